@@ -14,7 +14,7 @@ from podlaunch.doctor import preflight
 from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
-from podlaunch.provision import spot
+from podlaunch.provision import notices
 from podlaunch.runs import contents, models
 from podlaunch.runs.controller import supplies
 from podlaunch.runs.controller.errands import Errands
@@ -173,7 +173,7 @@ class Preparation:
             resume_step=self._attempt.resumed_step,
             max_seconds=max_seconds,
             first_ranks=self._stored.first_ranks,
-            notices=spot.metadata_of(self._cluster) if spot.is_spot(self._cluster) else None,
+            notices=notices.source_of(self._cluster),
             down_after=self._progress.down_after,
             is_rehearsal=self._run.header.is_rehearsal,
         )
