@@ -18,7 +18,7 @@ from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.spec import environment
 from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import devices, files
 from podlaunch_payload.train.xla import libpython
 
 PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
@@ -270,7 +270,11 @@ class Builder:
             environment.expand(pinned.variables, folder, pinned.python) | self._uv_variables(remote) | sources.variables
         )
         # Some libraries take the TPU or join the pod as they are imported, and would wait for hosts that do not build.
-        env |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_DISTRIBUTED_INIT": "0"}
+        # These two are for the build alone: the job gets the environment's own variables.
+        env |= {"JAX_PLATFORMS": "cpu", "ENABLE_DISTRIBUTED_INIT": "0"}
+        # Where there are TPU chips, `import torch_xla` needs the metadata server to learn their version.
+        if self._cluster.is_this_machine and not devices.tpu_chips():
+            env["TPU_SKIP_MDS_QUERY"] = "1"
         return [{"command": command, "env": env, "cwd": str(folder.parent)} for command in commands]
 
     @staticmethod
