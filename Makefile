@@ -3,11 +3,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 SOURCES := launcher payload stacks tools benchmarks examples tests
 
-TOOLS := $(CURDIR)/.tools
+# Relative, since make cannot have a space in a target's name.
+TOOLS := .tools
 # Last, so that your own Pulumi comes first, and so does your own Python.
-export PATH := $(PATH):$(TOOLS)/bin
+export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: demo install tools test test-heavy test-stacks test-long test-all drill bench lint docs lock
+.PHONY: demo install tools test test-heavy test-stacks test-lifelike test-gpu test-long test-all drill bench lint docs lock
 
 demo: install
 	$(BIN)/launch run --stack local
@@ -18,33 +19,47 @@ test: $(VENV)/dev.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
 
 test-heavy: $(VENV)/dev.installed
-	$(BIN)/pytest -m "heavy and not long" --ignore tests/stacks
+	$(BIN)/pytest -m "heavy and not long and not lifelike" --ignore tests/stacks
 
 test-long: $(VENV)/dev.installed
 	$(BIN)/pytest -m long
 
 test-stacks: $(VENV)/dev.installed
-	$(BIN)/pytest -n 2 -m "heavy and not long and not drill" tests/stacks
+	$(BIN)/pytest -n 2 -m "heavy and not long and not drill and not lifelike" tests/stacks
+
+test-lifelike: $(VENV)/dev.installed
+	$(BIN)/pytest -m "lifelike and not long"
+
+test-gpu: $(VENV)/dev.installed
+	@$(BIN)/python -c 'import sys; from podlaunch_payload.helper import devices; \
+		sys.exit(0 if devices.gpus() else "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none on this machine.")'
+	$(BIN)/pytest -s -m gpu
 
 drill: $(VENV)/dev.installed
 	$(BIN)/pytest -s -m drill tests/stacks/test_drill.py
 
 # SkyPilot is here only to be timed.
 bench: install $(TOOLS)/sky/bin/sky
-	PATH="$$PATH:$(TOOLS)/sky/bin" $(BIN)/python -m benchmarks $(ONLY)
+	PATH="$$PATH:$(CURDIR)/$(TOOLS)/sky/bin" $(BIN)/python -m benchmarks $(ONLY)
 
 $(TOOLS)/sky/bin/sky:
 	$(PYTHON) -m venv $(TOOLS)/sky
 	$(TOOLS)/sky/bin/pip install --quiet skypilot
 
-test-all: test test-heavy test-stacks test-long
+test-all: test test-heavy test-stacks test-lifelike test-long
 
-# The programs that the tests of the stacks need, and a Python that the gemma library takes.
-tools: $(TOOLS)/bin/tofu
+# The programs that the tests of the stacks need, and a Python that the gemma library takes. Then the Pythons that
+# the lifelike hosts and `test-laptop` use, each alone in its folder.
+tools: $(TOOLS)/bin/tofu $(foreach version,3.10 3.11 3.14,$(TOOLS)/python$(version)/bin/python3)
 
 $(TOOLS)/bin/tofu:
-	micromamba create --yes --quiet --prefix $(TOOLS) --override-channels --channel conda-forge \
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(TOOLS)" --override-channels --channel conda-forge \
 		pulumi-core=3.125 pulumi-sdk-python=3.125 python=3.12 opentofu terraform-provider-aws=6.46
+
+# After the programs, since micromamba refuses to make an environment in a folder that holds anything.
+$(TOOLS)/python%/bin/python3: | $(TOOLS)/bin/tofu
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(TOOLS)/python$*" --override-channels --channel conda-forge \
+		python=$*
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check $(SOURCES)
