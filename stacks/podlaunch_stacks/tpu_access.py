@@ -2,9 +2,11 @@
 
 import pulumi
 import pulumi_gcp as gcp
+from pulumi.dynamic import CreateResult, DiffResult, Resource
 
 from podlaunch.clouds import gcp_identity
 from podlaunch.spec.stackconfig import TpuConfig
+from podlaunch_stacks.dynamic import Props, Provider, changed
 
 IAP_RANGE = "35.235.240.0/20"
 # Ahead of a network's usual rules, which have 1000 or more.
@@ -72,10 +74,27 @@ def declare_network(
     return network, subnet, rules
 
 
+class AccountWaitProvider(Provider):
+    def create(self, props: Props) -> CreateResult:
+        gcp_identity.wait_for_account(props["email"])
+        return CreateResult(props["email"], props)
+
+    def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
+        replaces = changed(olds, news, "email")
+        return DiffResult(changes=bool(replaces), replaces=replaces)
+
+
+class AccountWait(Resource, module="podlaunch", name="AccountWait"):
+    """Waits until a new service account can be used. It is a resource so that it waits only once for an account."""
+
+    def __init__(self, name: str, email: pulumi.Input[str], opts: pulumi.ResourceOptions) -> None:
+        super().__init__(AccountWaitProvider(), f"{name}-account", {"email": email}, opts)
+
+
 def declare_account(
     name: str, config: TpuConfig, project: str, node: pulumi.Output[str], bucket: str, opts: pulumi.ResourceOptions
 ) -> tuple[pulumi.Input[str], list[pulumi.Resource]]:
-    """The account's address, and its grants."""
+    """Declare the hosts' service account. Returns its address, and the grants that the node has to wait for."""
     if config.service_account:
         return config.service_account, []
     account = gcp.serviceaccount.Account(
@@ -85,6 +104,8 @@ def declare_account(
         description=node.apply(lambda unique: f"podlaunch-id={unique}"),
         opts=opts,
     )
+    usable = AccountWait(name, account.email, pulumi.ResourceOptions(parent=opts.parent))
+    opts = opts.merge(pulumi.ResourceOptions(depends_on=[usable]))
     member = account.email.apply(lambda email: f"serviceAccount:{email}")
     roles = dict.fromkeys(config.read_buckets, "roles/storage.objectViewer") | {bucket: "roles/storage.objectAdmin"}
     grants: list[pulumi.Resource] = [
@@ -93,15 +114,11 @@ def declare_account(
     ]
     if not pulumi.runtime.is_dry_run():
         gcp_identity.ensure_role(project)
-    own_only = gcp.projects.IAMMemberConditionArgs(title=node, expression=node.apply(_own_node_only))
+    # Cloud TPU does not tell IAM a node's name, so a binding with a condition on that name would never grant.
     role = gcp_identity.role_name(project)
-    grants.append(
-        gcp.projects.IAMMember(name, project=project, role=role, member=member, condition=own_only, opts=opts)
+    grants.append(gcp.projects.IAMMember(name, project=project, role=role, member=member, opts=opts))
+    pulumi.log.warn(
+        f"so that the TPU can delete itself when idle, its hosts may delete every TPU of the project {project}: "
+        "Google cannot limit that right to one. To withhold it, name your own podlaunch:service_account."
     )
     return account.email, grants
-
-
-def _own_node_only(node: str) -> str:
-    """Refuses any other node or request that IAM is told the name of, and does not shut out its own if it is not."""
-    names = [f'resource.name.extract("/{collection}/{{name}}")' for collection in ("nodes", "queuedResources")]
-    return " && ".join(f'({name} == "" || {name} == "{node}")' for name in names)

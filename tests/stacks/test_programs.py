@@ -90,7 +90,7 @@ def test_a_tpu_is_open_to_its_owner_and_to_itself_only(declare, cloud):
     assert grants == {"models": "roles/storage.objectViewer", made.cluster.store[5:]: "roles/storage.objectAdmin"}
     role = cloud.google.roles[made["IAMMember"]["role"]]
     assert role["includedPermissions"] == ["tpu.nodes.delete", "tpu.nodes.get", "tpu.operations.get"]
-    assert made["IAMMember"]["condition"]["expression"].count(f'== "{tag}"') == 2
+    assert "condition" not in made["IAMMember"]
 
 
 def test_a_locked_down_tpu_uses_what_exists(declare):

@@ -71,6 +71,25 @@ def host_keys(provider: Provider, instance_ids: Sequence[str]) -> list[list[str]
     return [re.findall(r"(?:ssh|ecdsa)-\S+ AAAA\S+", found[-1]) if found else [] for found in blocks]
 
 
+def shutdown_behaviors(provider: Provider, instance_ids: Sequence[str]) -> dict[str, str]:
+    """Ask what each instance does when it shuts itself down: `terminate` or `stop`."""
+    behaviors = {}
+    with client(provider, "ec2", "say what the instances do at a shutdown") as ec2:
+        for name in instance_ids:
+            answer = ec2.describe_instance_attribute(InstanceId=name, Attribute="instanceInitiatedShutdownBehavior")
+            behaviors[name] = answer["InstanceInitiatedShutdownBehavior"]["Value"]
+    return behaviors
+
+
+def reservation_end(provider: Provider, reservation_id: str) -> float | None:
+    """Return the end of a Capacity Block as a Unix time. None for other reservations, whose instances outlive them."""
+    with client(provider, "ec2", f"describe {reservation_id}") as ec2:
+        found = ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])["CapacityReservations"][0]
+    if found.get("ReservationType") != "capacity-block" or "EndDate" not in found:
+        return None
+    return float(found["EndDate"].timestamp())
+
+
 def ensure_bucket(provider: Provider, bucket: str, labels: dict[str, str]) -> None:
     """Every step is repeated for a bucket that exists, since the first try may have been cut short."""
     owned = {"Bucket": bucket, "ExpectedBucketOwner": provider.account}

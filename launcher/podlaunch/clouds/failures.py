@@ -6,7 +6,7 @@ from typing import Literal
 
 from podlaunch.errors import LaunchError, UnreachableError
 
-Cause = Literal["credentials", "permission", "quota", "capacity", "network", "other"]
+Cause = Literal["credentials", "permission", "quota", "capacity", "network", "propagation", "other"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ _SIGNS: list[tuple[str, Cause, str]] = [
         r"BILLING_DISABLED|billing account",
         "permission",
         "Link the project to a billing account. A grant needs one too.",
+    ),
+    (
+        r"service account \S+ (does not exist|(was )?not found)|Role \S+ does not exist in the resource's hierarchy"
+        r"|Invalid IAM Instance Profile",
+        "propagation",
+        "A new identity can take minutes to appear, so run this again. If the stack file names it, check its spelling.",
     ),
     (r"requireOsLogin", "permission", "Your organization enforces OS Login. Set `podlaunch:os_login: true`."),
     (
@@ -131,6 +137,7 @@ def explained(doing: str, said: str) -> CloudError:
         "quota": "the quota is too low",
         "capacity": "there is no capacity",
         "network": "the cloud did not answer",
+        "propagation": "the hosts' identity was not found",
     }.get(failure.cause)
     quoted = "".join(f"\n  {line}" for line in said.replace(failure.advice, "").strip().splitlines())
     message = f"{doing}{f': {headline}' if headline else ''}.{quoted}\n{failure.advice}".strip()

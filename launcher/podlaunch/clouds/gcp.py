@@ -50,7 +50,12 @@ def request_machine(path: str, request: tpu_v2.QueuedResource) -> Machine:
 
 
 def node_machine(path: str, node: tpu_v2.Node) -> Machine:
-    return Machine(path, _NODE_STATES.get(_name_of(node.state), "stopped"), _name_of(node.state))
+    """Describe a node. One in maintenance comes back by itself, unless its state is final."""
+    said = _name_of(node.state)
+    state = _NODE_STATES.get(said, "stopped")
+    if state != "dead" and (said == "REPAIRING" or _name_of(node.health) == "UNHEALTHY_MAINTENANCE"):
+        return Machine(path, "running" if state == "running" else "starting", said, is_in_maintenance=True)
+    return Machine(path, state, said)
 
 
 def worker_addresses(node: tpu_v2.Node) -> list[tuple[str, str]]:

@@ -1,8 +1,11 @@
 """Who is who on Google Cloud: the user who logs in to a TPU, and the role with which a TPU ends itself."""
 
+import time
+
 from google.cloud import tpu_v2
 
 from podlaunch.clouds import gcp
+from podlaunch.clouds.failures import CloudError
 from podlaunch.clouds.gcp_api import asking, call
 from podlaunch.errors import InputError
 
@@ -10,6 +13,7 @@ USER = "podlaunch"
 _ROLE = "podlaunchSelfDelete"
 # Queued resources have no permissions of their own: the node's cover them.
 _ROLE_PERMISSIONS = ["tpu.nodes.delete", "tpu.nodes.get", "tpu.operations.get"]
+_NEW_ACCOUNT_SECONDS = 120
 
 
 def key_lines(public_keys: list[str]) -> str:
@@ -46,6 +50,26 @@ def os_login_user(project: str, public_key: str) -> str:
     if not accounts:
         raise InputError(f"OS Login has no user for {email}. Ask for the role roles/compute.osAdminLogin.")
     return str(accounts[0]["username"])
+
+
+def wait_for_account(email: str) -> None:
+    """Wait until IAM says that the caller may give a new service account to a TPU, which the TPU API checks too.
+
+    It returns after two minutes in any case. If something is wrong, the next call says what.
+    """
+    path = f"v1/projects/-/serviceAccounts/{email}:testIamPermissions"
+    deadline, pause = time.monotonic() + _NEW_ACCOUNT_SECONDS, 0.1
+    while time.monotonic() < deadline:
+        try:
+            with asking(f"find the new service account {email}"):
+                if call("POST", "iam", path, {"permissions": ["iam.serviceAccounts.actAs"]}).get("permissions"):
+                    return
+        except CloudError as error:
+            # IAM answers 403 as well as 404 for an account that it does not know yet.
+            if error.cause == "credentials":
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 5)
 
 
 def role_name(project: str) -> str:

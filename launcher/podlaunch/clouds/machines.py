@@ -18,6 +18,7 @@ class Machine:
     id: str
     state: State
     said: str  # the state in the cloud's own word
+    is_in_maintenance: bool = False  # it may not answer for hours, and then runs again
 
     def __str__(self) -> str:
         return f"{self.id} is {self.said}"

@@ -24,6 +24,8 @@ from podlaunch.spec.stackconfig import AnyConfig, Ec2Config, TpuConfig
 from podlaunch.ssh.session import Session
 
 _LONGEST_PAUSE_FACTOR = 5
+# With a pause of a minute, this covers the seven minutes that Google says a change in IAM may take.
+_PROPAGATION_RETRIES = 7
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class _BringUp:
                 knowledge.current(self._engine.workspace)
 
     def _keep_trying(self) -> Known:
-        pause = daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
+        pause = _retry_seconds()
         situation = self._before
         for round_number in itertools.count(1):
             tried = self._zones(situation)
@@ -133,9 +135,24 @@ class _BringUp:
 
     def _attempt(self, zone: str) -> Known:
         self._report(Event("phase", f"Bringing stack {self._stack} up{f' in {zone}' if zone else ''}"))
-        self._engine.up(self._variables(zone), while_making=RefusalWatch(self._engine))
+        self._update(zone)
         known, _ = knowledge.learn(self._engine)
         return ready.wait(self._session, known, self._report, ready.patience())
+
+    def _update(self, zone: str) -> None:
+        """Run Pulumi's update, and again while the cloud does not find an identity that the stack has just made."""
+        is_named = getattr(self._config, "service_account", None) or getattr(self._config, "instance_profile", None)
+        for retries_left in reversed(range(1 + (0 if is_named else _PROPAGATION_RETRIES))):
+            try:
+                self._engine.up(self._variables(zone), while_making=RefusalWatch(self._engine))
+                return
+            except CloudError as error:
+                if error.cause != "propagation" or not retries_left:
+                    raise
+            seconds = _retry_seconds()
+            self._report(Event("phase", f"The hosts' new identity has not appeared yet. Trying again in {seconds:g} s"))
+            time.sleep(seconds)
+            recovery.settle(self._engine, self._report)
 
     def _zones(self, situation: Situation) -> list[str]:
         """With a host alive the stack stays where it is, which an empty name stands for."""
@@ -214,6 +231,10 @@ class _BringUp:
 
     def _ways_on(self) -> str:
         return f"Run `launch up --stack {self._stack}` again, or `launch down --stack {self._stack}`."
+
+
+def _retry_seconds() -> float:
+    return daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
 
 
 def _zones_of(config: AnyConfig) -> list[str]:

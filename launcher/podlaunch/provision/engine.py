@@ -22,7 +22,7 @@ from podlaunch.spec import outputs
 _QUICK_SECONDS = 120
 _DONE = {"create": "made", "create-replacement": "made", "update": "updated", "delete": "deleted"}
 _BEGUN = {"create": "making", "create-replacement": "making", "delete": "deleting", "delete-replaced": "deleting"}
-_BOOKKEEPING = ("pulumi:", "podlaunch:", outputs.PIN_TYPE)
+_BOOKKEEPING = ("pulumi:", "podlaunch:", outputs.PIN_TYPE, "pulumi-python:dynamic/podlaunch:AccountWait")
 _LOCKED = re.compile(r"currently locked|update is currently in progress")
 
 

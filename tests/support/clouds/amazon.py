@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import os
 import urllib.parse
 
@@ -26,7 +27,7 @@ class Amazon:
 
     def __init__(self, world):
         self.world = world
-        self.hosts, self.groups = {}, {}
+        self.hosts, self.groups, self.templates = {}, {}, {}
         self.reservation = {}
         self.image_mounts_after = 2
         self.account = ACCOUNT
@@ -74,6 +75,7 @@ class Amazon:
         )
         host.machine.set(tags=tags if template["metadataOptions"]["instanceMetadataTags"] == "enabled" else None)
         self.hosts[made["InstanceId"]], self.groups[made["InstanceId"]] = host, cards[0]["securityGroups"]
+        self.templates[made["InstanceId"]] = template
         self.world.boot(host, lambda machine: machine.boot_with_user_data(user_data))
         self.world.enforce_firewalls()
         self.world.faults.meet("created", zone)
@@ -81,6 +83,14 @@ class Amazon:
 
     def terminate(self, name):
         self.client("ec2").terminate_instances(InstanceIds=[name])
+
+    def host_policies(self):
+        """The policies of the instances' roles. All hosts present one key, which stands for every one of them."""
+        provider = self.world.provider
+        profiles = {template["iamInstanceProfile"]["name"] for template in list(self.templates.values())}
+        roles = {each.inputs["role"] for each in provider.of_type("InstanceProfile") if each.id in profiles}
+        policies = [each.inputs for each in provider.of_type("RolePolicy")]
+        return [json.loads(each["policy"]) for each in policies if each["role"] in roles]
 
     def admits(self, name, is_within):
         own = [each for each in self.world.provider.of_type("SecurityGroup") if each.id in self.groups[name]]
@@ -123,6 +133,10 @@ class Amazon:
             key = self.hosts[asked["InstanceId"]].host_key
             console = f"boot\r\n-----BEGIN SSH HOST KEY KEYS-----\r\n{key} root@ip\r\n-----END SSH HOST KEY KEYS-----"
             return f"<output>{base64.b64encode(console.encode()).decode()}</output>"
+        if asked.get("Attribute") == "instanceInitiatedShutdownBehavior" and asked["InstanceId"] in self.templates:
+            # The default is in the EC2 API's model, at RunInstances.
+            behavior = self.templates[asked["InstanceId"]].get("instanceInitiatedShutdownBehavior", "stop")
+            return f"<instanceInitiatedShutdownBehavior><value>{behavior}</value></instanceInitiatedShutdownBehavior>"
         if action == "DescribeCapacityReservations":
             fields = "".join(f"<{key}>{value}</{key}>" for key, value in self.reservation.items())
             return f"<capacityReservationSet><item>{fields}</item></capacityReservationSet>"

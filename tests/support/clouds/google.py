@@ -8,10 +8,12 @@ from werkzeug import Request, Response
 
 from podlaunch.spec import hardware
 from support.clouds.faults import Refusal
+from support.clouds.google_iam import PROJECT, Iam, denial
 from support.clouds.storage import HOST_KEY
 
-PROJECT = "my-project"
 _TYPES = "type.googleapis.com/"
+# Queued resources have no permissions of their own: cloud.google.com/tpu/docs/reference/rest/v2, at each method.
+_NODE_VERBS = {"GET": "get", "POST": "create", "PATCH": "update", "DELETE": "delete"}
 
 
 class Google:
@@ -19,7 +21,9 @@ class Google:
 
     def __init__(self, world):
         self.world = world
-        self.nodes, self.hosts, self.requests, self.buckets, self.objects, self.roles = {}, {}, {}, {}, {}, {}
+        self.nodes, self.hosts, self.requests, self.buckets, self.objects = {}, {}, {}, {}, {}
+        self.iam = Iam()
+        self.roles = self.iam.roles
         self.project_metadata = {"enable-oslogin": "TRUE"}
         self.os_login_keys = []
         self.queue_is_held = False
@@ -29,13 +33,18 @@ class Google:
 
     def create_node(self, path, node):
         self.world.faults.meet("create", path)
+        self.iam.look_up_account(node.service_account.email)
         pod = hardware.find_slice(node.accelerator_type)
         disks = [self.world.provider.resources[disk.source_disk].inputs["size"] for disk in node.data_disks]
         hosts = [self.world.new_host(chips=pod.chips_per_host, data_gb=int(sum(disks))) for _ in range(pod.hosts)]
         is_public = node.network_config.enable_external_ips
         node.name, node.state, node.id = path, "READY", next(self._ids)
         node.network_endpoints = [
-            {"ip_address": host.address, "access_config": {"external_ip": host.address * is_public}} for host in hosts
+            {
+                "ip_address": getattr(host, "private_address", host.address),
+                "access_config": {"external_ip": host.address if is_public else ""},
+            }
+            for host in hosts
         ]
         self.nodes[path], self.hosts[path] = node, hosts
         self.sync_keys(path)
@@ -61,7 +70,19 @@ class Google:
         for host in self.hosts[path]:
             host.power_off()
 
+    def set_maintenance(self, path, is_on):
+        """The workers do not answer meanwhile: cloud.google.com/tpu/docs/maintenance-events."""
+        node = self.nodes[path]
+        node.state, node.health = ("REPAIRING", "UNHEALTHY_MAINTENANCE") if is_on else ("READY", "HEALTHY")
+        self.world.enforce_firewalls()
+
+    def host_accounts(self):
+        """The nodes' service accounts. All hosts present one token, which stands for every one of them."""
+        return {node.service_account.email for node in list(self.nodes.values())}
+
     def admits(self, path, is_within):
+        if self.nodes[path].state.name == "REPAIRING":
+            return False
         tags = set(self.nodes[path].tags)
         rules = [each.inputs for each in self.world.provider.of_type("Firewall") if tags & {*each.inputs["targetTags"]}]
         return not tags or any("allows" in rule and is_within(rule.get("sourceRanges", [])) for rule in rules)
@@ -70,23 +91,28 @@ class Google:
         request = Request(environ)
         try:
             is_storage = not re.match(r"/(v1|v2|storage|compute)/", request.path)
-            hosts_may = is_storage or (request.method == "DELETE" and request.path.startswith("/v2/"))
-            if request.headers.get("Authorization") not in (
-                "Bearer made-up-token",
-                *[f"Bearer {HOST_KEY}"] * hosts_may,
-            ):
+            if request.headers.get("Authorization") not in ("Bearer made-up-token", f"Bearer {HOST_KEY}"):
                 raise Refusal("Request had invalid authentication credentials.", 401)
             if is_storage:
                 environ["wsgi.input"] = io.BytesIO(request.get_data())
                 return self.world.storage(environ, start_response)
             self.world.faults.meet("google", f"{request.method} {request.path}")
             with self.world.lock:
+                # Before the resource is looked for, so a missing one gives 403 to who may not ask: google.aip.dev/211.
+                self._authorize(request)
                 status, answer = 200, self._answer(request)
         except KeyError as missing:
             status, answer = 404, {"error": {"code": 404, "message": f"{missing} was not found"}}
         except Refusal as refusal:
             status, answer = refusal.status, {"error": {"code": refusal.status, "message": str(refusal)}}
         return Response(json.dumps(answer), status, mimetype="application/json")(environ, start_response)
+
+    def _authorize(self, request):
+        resource = request.path.split("/", 2)[2]
+        if HOST_KEY in request.headers["Authorization"]:
+            if not request.path.startswith("/v2/"):
+                raise denial("any", resource)
+            self.iam.check(self.host_accounts(), _tpu_permission(request), resource)
 
     def _answer(self, request):
         path = request.path.lstrip("/")
@@ -96,6 +122,7 @@ class Google:
             (r"v2/(operations/.*)", lambda *_: _begun() | {"done": True, "response": {"addedLater": 1}}),
             (r"storage/v1/b/?(.*)", self._storage),
             (r"v1/(projects/.*/roles.*)", self._roles),
+            (r"v1/projects/[^/]+/serviceAccounts/(.*):testIamPermissions", self._test_permissions),
             (r"(.*)", self._identity),
         ):
             if match := re.fullmatch(pattern, path):
@@ -125,6 +152,7 @@ class Google:
     def _queue(self, request, path):
         if request.method == "POST":
             queued = tpu_v2.QueuedResource.from_json(request.data)
+            self.iam.look_up_account(queued.tpu.node_spec[0].node.service_account.email)
             queued.name = f"{path}/{request.args['queuedResourceId']}"
             queued.state = {"state": "WAITING_FOR_RESOURCES"}
             self.requests[queued.name] = queued
@@ -182,6 +210,10 @@ class Google:
             return {}
         return self.roles[path]
 
+    def _test_permissions(self, request, email):
+        self.iam.look_up_account(email, 404)
+        return {"permissions": request.json["permissions"]}
+
     def _identity(self, request, path):
         if path == f"compute/v1/projects/{PROJECT}":
             return {
@@ -193,6 +225,16 @@ class Google:
                 self.sync_keys(node)
             return {"loginProfile": {"posixAccounts": [{"primary": True, "username": "someone_example_com"}]}}
         return {"v1/userinfo": {"email": "someone@example.com"}}[path]
+
+
+def _tpu_permission(request):
+    if "/operations/" in request.path:
+        return "tpu.operations.get"
+    if request.method == "GET" and request.path.endswith(("/nodes", "/queuedResources")):
+        return "tpu.nodes.list"
+    if request.path.endswith(":getGuestAttributes"):
+        return "tpu.nodes.get"
+    return f"tpu.nodes.{_NODE_VERBS[request.method]}"
 
 
 def _plain(message):

@@ -120,6 +120,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
             for user in [*self.of_type("Instance"), *self.of_type("Subnet")]:
                 if request.id in json.dumps(user.inputs | user.outputs) and not self._is_gone(user):
                     raise Refusal(f"DependencyViolation: {request.id} is used by {user.id}")
+        self.world.google.iam.bindings.pop(request.id, None)
         self.resources.pop(request.id, None)
         return empty_pb2.Empty()
 
@@ -130,6 +131,14 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     def _create_account(self, made):
         made.outputs["email"] = f"{made.inputs['accountId']}@{PROJECT}.iam.gserviceaccount.com"
+        self.world.google.iam.add_account(made.outputs["email"])
+
+    def _create_iammember(self, made):
+        asked = made.inputs
+        condition = asked.get("condition", {}).get("expression", "")
+        self.world.google.iam.bind(made.id, asked["member"], asked["role"], asked.get("bucket"), condition)
+
+    _create_bucketiammember = _create_iammember
 
     def _create_v2vm(self, made):
         made.id = f"projects/{PROJECT}/locations/{made.inputs['zone']}/nodes/{made.inputs['name']}"
@@ -165,8 +174,8 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         )
         is_public = len(cards) == 1 and cards[0]["associatePublicIpAddress"] == "true"
         made.outputs = {
-            "publicIp": host.address * is_public,
-            "privateIp": host.address,
+            "publicIp": host.address if is_public else "",
+            "privateIp": getattr(host, "private_address", host.address),
             "primaryNetworkInterfaceId": f"eni-of-{made.id}",
             "availabilityZone": zone,
             "subnetId": cards[0]["subnetId"],

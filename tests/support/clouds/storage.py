@@ -4,6 +4,7 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from moto.s3.models import s3_backends
 from werkzeug import Request, Response
 
+from support.clouds import amazon_iam
 from support.clouds.faults import Refusal
 
 HOST_KEY = "key-of-a-host"
@@ -13,7 +14,8 @@ _S3 = create_backend_app("s3")
 class Storage:
     """moto's S3 for both clouds, since Cloud Storage's XML API differs only in how it asks for create-if-absent.
 
-    A host's own key opens only the stacks' buckets. The fault moment is `store`, at "KEY METHOD /PATH?QUERY".
+    A host's own key opens what its role or its service account has been granted. The fault
+    moment is `store`, at "KEY METHOD /PATH?QUERY".
     """
 
     def __init__(self, world):
@@ -52,8 +54,8 @@ class Storage:
         self.requests.append(line := f"{who} {method} {request.full_path}")
         try:
             self.world.faults.meet("store", line)
-            if who == "host" and not request.path.startswith("/podlaunch-"):
-                raise Refusal("AccessDenied", 403)
+            if who == "host":
+                self._check_host(request)
         except Refusal as refusal:
             return Response(f"<Error><Code>{refusal}</Code></Error>", refusal.status)(environ, start_response)
         if environ.get("HTTP_X_GOOG_IF_GENERATION_MATCH") == "0":
@@ -64,3 +66,38 @@ class Storage:
                 environ[name] = environ[name].replace("%2F", "/").replace("%2D", "-")
         with self._lock:
             return list(_S3(environ, start_response))
+
+    def _check_host(self, request):
+        bucket, _, key = request.path[1:].partition("/")
+        action, permission = rights_for(request)
+        if "Bearer" in request.headers["Authorization"]:
+            google = self.world.google
+            try:
+                google.iam.check(google.host_accounts(), permission, request.path, bucket)
+            except Refusal:
+                raise Refusal("AccessDenied", 403) from None
+        else:
+            is_about_objects = key or "delete" in request.args
+            arn = f"arn:aws:s3:::{bucket}/{key}" if is_about_objects else f"arn:aws:s3:::{bucket}"
+            if not amazon_iam.allows(self.world.amazon.host_policies(), action, arn):
+                raise Refusal("AccessDenied", 403)
+
+
+def rights_for(request):
+    """The S3 action and the Cloud Storage permission that a request for objects needs.
+
+    docs.aws.amazon.com/AmazonS3/latest/userguide/using-with-s3-policy-actions.html
+    cloud.google.com/storage/docs/access-control/iam-xml
+    """
+    method, has_key = request.method, bool(request.path[1:].partition("/")[2])
+    if "uploadId" in request.args and method == "DELETE":
+        return "s3:AbortMultipartUpload", "storage.multipartUploads.abort"
+    if "uploadId" in request.args and method == "GET":
+        return "s3:ListMultipartUploadParts", "storage.multipartUploads.listParts"
+    if "uploadId" in request.args or "uploads" in request.args:
+        return "s3:PutObject", "storage.multipartUploads.create"
+    if method == "DELETE" or "delete" in request.args:
+        return "s3:DeleteObject", "storage.objects.delete"
+    if method == "PUT":
+        return "s3:PutObject", "storage.objects.create"
+    return ("s3:GetObject", "storage.objects.get") if has_key else ("s3:ListBucket", "storage.objects.list")
