@@ -12,7 +12,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import adopted, stacks
 from podlaunch.runs import models, webhooks
 from podlaunch.runs.admission import checking, planning, resumption, submit
-from podlaunch.runs.admission.summoning import Confirm, Summoning
+from podlaunch.runs.admission.summoning import Ask, Confirm, Summoning
 from podlaunch.runs.contents import places_of
 from podlaunch.runs.results import archive
 from podlaunch.spec.cluster import Cluster
@@ -83,6 +83,8 @@ def run(
     webhook: str | None = None,
     confirm: Confirm | None = None,
     retry_until_up: bool = False,
+    allow_unguarded: bool = False,
+    ask: Ask | None = None,
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> RunStatus:
@@ -90,6 +92,8 @@ def run(
 
     A cloud stack that is down is brought up only with `confirm`, which sees the price and can raise to cancel.
     A job that does not fit by its plan runs only with `force`.
+    Hosts that cannot prove that they can end themselves and write to the bucket take it only with `allow_unguarded`.
+    `ask` puts a yes-or-no question to a user who is watching: whether to go on all the same, or to take hosts down.
     """
     webhooks.check(webhook)
     checked = checking.check(job, stack, name, overrides)
@@ -104,11 +108,14 @@ def run(
     check = _data_check(checked.cluster, report)
     with (
         Session(ask_passphrase) as session,
-        Summoning(session, stacks.cloud_workspace(stack), confirm, retry_until_up, down, report, check) as hosts,
+        Summoning(
+            session, stacks.cloud_workspace(stack), confirm, retry_until_up, down, report, check, allow_unguarded, ask
+        ) as hosts,
     ):
         if hosts.bring_up(checked.job, load_bucket, planning.cost_text(checked.sized.plan)):
             checked = checking.check(job, stack, name, overrides)  # against the hosts as they have turned out
-        return status(submit.submit(session, checked, cargo, down, report, webhook).name)
+        hosts.require_guards(checked.job)
+        return status(submit.submit(session, checked, cargo, down, report, webhook, hosts.has_brought_up).name)
 
 
 def resume(
@@ -123,6 +130,8 @@ def resume(
     webhook: str | None = None,
     confirm: Confirm | None = None,
     retry_until_up: bool = False,
+    allow_unguarded: bool = False,
+    ask: Ask | None = None,
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> RunStatus:
@@ -140,7 +149,7 @@ def resume(
     check = _data_check(cluster, report)
     with (
         Session(ask_passphrase) as session,
-        Summoning(session, workspace, confirm, retry_until_up, down, report, check) as hosts,
+        Summoning(session, workspace, confirm, retry_until_up, down, report, check, allow_unguarded, ask) as hosts,
     ):
         resumption.resume(session, found, request, hosts, report)
     return status(found.name)

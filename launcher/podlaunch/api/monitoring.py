@@ -32,6 +32,7 @@ class RunStatus:
     message: str
     exit_code: int | None
     controller_pid: int | None
+    left_billing: bool = False  # it failed before its first step, and the hosts that it made were still up
 
 
 def status(name: str | None = None) -> RunStatus:
@@ -97,4 +98,5 @@ def _status(run: RunRecord, progress: Progress) -> RunStatus:
         message=progress.message,
         exit_code=progress.exit_code,
         controller_pid=None if progress.is_final else progress.controller_pid,
+        left_billing=progress.left_billing,
     )

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.api.monitoring import stop
+from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import adopted, bringup, cloud, diagnosis, knowledge, pulumi_cli, stacks
+from podlaunch.provision import adopted, bringup, cloud, diagnosis, guards, knowledge, pulumi_cli, stacks
 from podlaunch.provision import bucket as buckets
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.bucket import Bucket
@@ -52,6 +53,8 @@ class StackStatus:
     idle_minutes: float | None = None
     since: float | None = None  # when a cloud stack's hosts were made
     cost: float | None = None  # since then, at its price
+    guarded: bool | None = None  # whether the hosts proved that they can end themselves and write to the bucket
+    guards: list[Check] = field(default_factory=list)  # those proofs; none if the hosts have not been asked
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,7 @@ def up(
 ) -> StackStatus:
     """Returns when every host is ready. `confirm` sees the price before anything is made, and can raise to cancel.
 
+    Hosts with an idle limit then prove that they can end themselves and write to the bucket: see `guarded`.
     Live hosts are replaced only with `replace`, and while they are in use only with `force` as well.
     """
     workspace = stacks.cloud_workspace(stack)
@@ -156,7 +160,14 @@ def up(
                 _stop_runs(before)
 
         choices = bringup.Choices(retry_until_up, replace, keep_on_failure, unlock)
-        return _status(cloud.hosts_of(bringup.bring_up(session, workspace, choices, agree, report)), stack)
+        known = bringup.bring_up(session, workspace, choices, agree, report)
+        cluster = cloud.hosts_of(known)
+        if cluster.idle_minutes:
+            # The whole wait also for old hosts, since this update may have changed their grants.
+            failed = guards.failures(guards.examine(session, known, report, guards.patience()))
+            if failed:
+                report(Event("warning", f"stack {stack} is UNGUARDED.\n{guards.describe(failed)}"))
+        return _status(cluster, stack)
 
 
 def down(
@@ -254,4 +265,6 @@ def _status(cluster: Cluster, name: str) -> StackStatus:
     is_up, known = stacks.is_up(cluster), stacks.known_of(cluster)
     since = known.born or None if known and is_up and known.cluster else None
     cost = since and max(0, time.time() - since) / 3600 * cluster.price_per_hour
-    return StackStatus(name, cluster.kind, is_up, *traits, hosts, *place, since, cost)
+    checks = list(known.guards) if known and known.cluster else []
+    guarded = not guards.failures(checks) if checks else None
+    return StackStatus(name, cluster.kind, is_up, *traits, hosts, *place, since, cost, guarded, checks)

@@ -43,6 +43,9 @@ yes = click.option("--yes", "-y", is_flag=True, help="Answer yes to any question
 force_fit = click.option("--force", is_flag=True, help="Run it even if, by its plan, it does not fit.")
 detach = click.option("--detach", "-d", is_flag=True, help="Return at once; the run goes on.")
 down_after = click.option("--down", is_flag=True, help="Take the stack down once the results are collected.")
+allow_unguarded = click.option(
+    "--allow-unguarded", is_flag=True, help="Run even if the hosts cannot end themselves, or write to the bucket."
+)
 webhook = click.option(
     "--webhook", metavar="URL", envvar="LAUNCH_WEBHOOK", help="Post to it when the run restarts, recovers or ends."
 )

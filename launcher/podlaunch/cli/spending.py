@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import select
 import sys
+import termios
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,6 +16,8 @@ from podlaunch.cli import options, output
 
 T = TypeVar("T")
 
+_ANSWER_SECONDS = 300
+
 
 def asker(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None]:
     def ask(proposal: api.Proposal) -> None:
@@ -22,7 +26,8 @@ def asker(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None
         zones = ", else ".join(proposal.zones)
         rows = [("Hosts", proposal.summary), ("Zone", zones), ("For", proposal.purpose)]
         rows += [("Changes", _summary(proposal.changes)), ("Destroys", ", ".join(proposal.destroys))]
-        rows += [("Idle", output.idle_text(proposal.idle_minutes))]
+        condition = ", once they have proved that they can" if proposal.idle_minutes else ""
+        rows += [("Idle", output.idle_text(proposal.idle_minutes) + condition)]
         rows += [("Price", price_text(proposal.price_per_hour)), *(("", note) for note in proposal.price_notes)]
         reporter.pause()
         output.note("".join(f"\n  {label:<9}{text}" for label, text in rows if text) + "\n")
@@ -30,6 +35,31 @@ def asker(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None
         options.confirm(f"{verb} stack {proposal.stack}, at {price_text(proposal.price_per_hour)}?", yes)
 
     return ask
+
+
+def questioner(reporter: output.Reporter, is_unattended: bool) -> Callable[[str], bool] | None:
+    """Return a function that asks a yes-or-no question while hosts bill, or None if nobody is there to answer."""
+    if is_unattended or not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return None
+
+    def ask(question: str) -> bool:
+        reporter.pause()
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed during the wait is no answer
+        click.echo(f"{output.plain(question)} [y/N]: ", nl=False, err=True)
+        # The user may have left, and the question must not keep the hosts billing.
+        if not select.select([sys.stdin], [], [], _ANSWER_SECONDS)[0]:
+            output.note(f"no answer within {_ANSWER_SECONDS} s")
+            return False
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    return ask
+
+
+def offer_to_take_down(ended: api.RunStatus, reporter: output.Reporter, is_unattended: bool) -> None:
+    """Ask whether to take down hosts that a failed run has left billing. The run's message has said what they cost."""
+    ask = questioner(reporter, is_unattended)
+    if ended.left_billing and ask and ask(f"Take stack {ended.stack} down now?"):
+        output.note(api.down(ended.stack, report=reporter, ask_passphrase=options.ask_passphrase).message)
 
 
 def with_pulumi(work: Callable[[], T], yes: bool) -> T:

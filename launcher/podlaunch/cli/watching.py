@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 
 from podlaunch import api
-from podlaunch.cli import output
+from podlaunch.cli import output, spending
 
 DETACHED = 130
 
 
-def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_json: bool) -> int:
+def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_json: bool, yes: bool = False) -> int:
+    """Follow a run to its end, unless `detach`, and return the exit code. With `yes`, no question is asked."""
     name = started.name
     hint = f"`launch attach {name}` watches it, and `launch stop {name}` ends it."
     if detach:
@@ -29,6 +30,8 @@ def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_js
     elif ended.message:
         output.note(ended.message)
     (output.note if as_json or ended.exit_code else output.line)(closing_line(ended))
+    if started.exit_code is None:  # else it had ended before, and the stack may have other uses by now
+        spending.offer_to_take_down(ended, reporter, is_unattended=yes)
     return ended.exit_code or 0
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
+from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.provision import routes
 from podlaunch.provision.engine import Engine
@@ -36,6 +37,7 @@ class Known:
     problem: str = ""  # why the output gives no cluster
     born: float = 0
     is_ready: bool = False  # every host has been seen prepared, from this machine
+    guards: tuple[Check, ...] = ()  # what these hosts last proved that they can do by themselves
     # These outlast the stack: the first until the provider has confirmed that its machines are gone.
     is_unconfirmed: bool = False
     provider_fields: dict[str, Any] | None = None
@@ -133,12 +135,14 @@ def _updated(known: Known, snapshot: Snapshot, mark: str | None) -> Known:
     except (InputError, LaunchError) as error:  # `down` must work whatever is wrong with the output
         return known.save(state_mark=None, output_fields=None, cluster=None, is_ready=False, problem=str(error))
     provider = provider or output.provider
+    has_same_hosts = identities(known.cluster) == identities(cluster)
     return known.save(
         state_mark=mark,
         output_fields=output.model_dump(),
         cluster=dataclasses.replace(cluster, profile=provider.profile if provider else ""),
         born=snapshot.born,
-        is_ready=known.is_ready and identities(known.cluster) == identities(cluster),
+        is_ready=known.is_ready and has_same_hosts,
+        guards=known.guards if has_same_hosts else (),
         provider_fields=provider.model_dump() if provider else None,
         instance_ids=tuple(host.instance_id for host in output.hosts),
         store=output.store,

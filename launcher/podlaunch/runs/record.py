@@ -88,6 +88,8 @@ class Progress:
     needs: list[str] = field(default_factory=list)  # secrets that the next controller must have
     down_after: bool = False
     controller_pid: int | None = None  # set once that controller has looked at the hosts
+    has_made_hosts: bool = False  # the command that began these attempts brought the stack up
+    left_billing: bool = False  # it failed before its first step, and the hosts that it made were still up
 
     @property
     def attempt(self) -> Attempt:
@@ -96,6 +98,12 @@ class Progress:
     @property
     def is_final(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def has_made_a_step(self) -> bool:
+        """Whether the job has got any further since the user last started or resumed it."""
+        series = self.attempts[-1 - self.attempt.restarts :]
+        return any(past.step > (past.resumed_step or 0) for past in series)
 
     @property
     def seconds(self) -> float:

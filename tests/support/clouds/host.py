@@ -21,6 +21,7 @@ class CloudHost:
     def __init__(self, folder, address, port, **hardware):
         self.folder, self.address = folder, address
         self.machine = Machine(folder / "root", folder / "home", **hardware)
+        self.machine.set(starts_watchdog=True)
         wrapper = glob.glob("/usr/lib/*/libnss_wrapper.so") or lacking("libnss-wrapper")
         accounts = [f"{user}:x:{os.getuid()}:{os.getgid()}::{self.machine.home}:/bin/sh" for user in USERS]
         (folder / "passwd").write_text("\n".join([*accounts, "sshd:x:65534:65534::/run/sshd:/bin/false", ""]))
@@ -50,8 +51,11 @@ class CloudHost:
             self.sshd.stop()
 
     def start_watchdog(self, settings):
-        """`idle_minutes` also overrules what `launch up` has told it."""
-        (line,) = [line for line in self.machine.calls("systemd-run") if "podlaunch-watchdog" in line]
+        """Start it again with other settings. `idle_minutes` also overrules what `launch up` has told it."""
+        line = [line for line in self.machine.calls("systemd-run") if "podlaunch-watchdog" in line][-1]
+        self.kill("watchdog.py")
+        if self._watchdog:
+            self._watchdog.wait()
         *_, script, settings_file = map(Path, line.split())
         for path in (settings_file, *settings_file.parent.glob("notes/*.stack")):
             path.write_text(json.dumps(json.loads(path.read_text()) | settings))

@@ -33,6 +33,8 @@ class Machine:
         subprocess.run(["install", "-m", "755", fake, self.tools / "faked"], check=True)  # not open here when it runs
         for name in FAKED.split():
             (self.tools / name).symlink_to("faked")
+        (root / "sbin").mkdir()
+        (root / "sbin/shutdown").symlink_to(self.tools / "faked")
         for card in range(efa):
             (root / f"sys/class/infiniband/efa_{card}").mkdir(parents=True)
         for chip in range(chips):
@@ -92,6 +94,7 @@ class Machine:
         headers = {"Authorization": "AWS4-HMAC-SHA256 Credential=any/20260101/us-east-1/ec2/aws4_request"}
         source = f"from urllib.request import *; urlopen(Request({url!r}, {request!r}, {headers!r}))"
         (self.root / "shutdown.py").write_text(f"#!{os.path.realpath(sys.executable)} -IS\n{source}\n")
+        (self.root / "sbin/shutdown").unlink()
         subprocess.run(["install", "-D", self.root / "shutdown.py", self.root / "sbin/shutdown"], check=True)
 
     def calls(self, name):

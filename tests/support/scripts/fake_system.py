@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -72,6 +73,14 @@ def curl():
     return print(system["tags"][tag] if tag else "\n".join(system["tags"]), end="")
 
 
+def systemd_run():
+    """Of the services, only the watchdog is really started, and only on a machine that is a running host."""
+    if system.get("starts_watchdog") and "podlaunch-watchdog" in words:
+        with (root / "var/log/podlaunch-watchdog.log").open("a") as log:
+            command = [sys.executable, *words[words.index("/usr/bin/python3") + 1 :]]
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+
+
 commands = {
     "lsblk": lsblk,
     "blkid": blkid,
@@ -83,7 +92,8 @@ commands = {
     "apt-get": apt_get,
     "curl": curl,
     "systemctl": lambda: words[0] == "is-enabled" and system["image_mounts_after"] is None,
-    "systemd-run": lambda: None,
+    "systemd-run": systemd_run,
+    "shutdown": lambda: None,
     "chown": lambda: None,
     "getent": lambda: print(f"{words[1]}:x:0:0::{system['home']}:/bin/sh"),
     "nvidia-smi": lambda: print(*(f"GPU {index}: stand-in" for index in range(system["gpus"])), sep="\n"),

@@ -21,6 +21,7 @@ from podlaunch.cli import completing, options, output, spending, watching
 @options.force_fit
 @options.detach
 @options.down_after
+@options.allow_unguarded
 @options.webhook
 @options.retry_until_up
 @options.yes
@@ -34,6 +35,7 @@ def command(
     force: bool,
     detach: bool,
     down: bool,
+    allow_unguarded: bool,
     webhook: str | None,
     retry_until_up: bool,
     yes: bool,
@@ -57,8 +59,10 @@ def command(
             webhook=webhook,
             confirm=spending.asker(reporter, yes),
             retry_until_up=retry_until_up,
+            allow_unguarded=allow_unguarded,
+            ask=spending.questioner(reporter, is_unattended=yes or detach),
             report=reporter,
             ask_passphrase=options.ask_passphrase,
         )
         started = spending.with_pulumi(start, yes)
-        return watching.watch(started, reporter, detach, as_json)
+        return watching.watch(started, reporter, detach, as_json, yes)

@@ -20,6 +20,7 @@ from podlaunch.runs import standby
 @options.force_fit
 @options.detach
 @options.down_after
+@options.allow_unguarded
 @options.webhook
 @options.retry_until_up
 @options.yes
@@ -34,6 +35,7 @@ def command(
     force: bool,
     detach: bool,
     down: bool,
+    allow_unguarded: bool,
     webhook: str | None,
     retry_until_up: bool,
     yes: bool,
@@ -60,13 +62,15 @@ def command(
             webhook=webhook,
             confirm=spending.asker(reporter, yes),
             retry_until_up=retry_until_up,
+            allow_unguarded=allow_unguarded,
+            ask=spending.questioner(reporter, is_unattended=yes or detach),
             report=reporter,
             ask_passphrase=options.ask_passphrase,
         )
         started = spending.with_pulumi(start, yes)
         if not detach:
             reporter(api.Event("detail", f"the run is named {started.name}; Ctrl-C detaches and leaves it running"))
-        return watching.watch(started, reporter, detach, as_json)
+        return watching.watch(started, reporter, detach, as_json, yes)
 
 
 def _print_plan(plan: api.DryRun) -> None:

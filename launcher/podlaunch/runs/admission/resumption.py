@@ -82,6 +82,7 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             if hosts.bring_up(job, load_bucket):
                 cluster = hosts_for(run, request.stack)[0]
                 amended = amendment.amend(stored, cluster, request.overrides, request.sync, layout)
+            hosts.require_guards(job)
             tell_terms(job, cluster, report)
             load_bucket(cluster.store, cluster.profile)
             report(Event("phase", f"Connecting to stack {cluster.stack}"))
@@ -90,7 +91,14 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             number = progress.attempt.number + 1
             _store(run, stored, amended, number, is_fresh=layout is None)
             attempts = [*run.progress().attempts, Attempt(number, mirror.size_of(run.events), wanted_step=request.step)]
-            run.save(Progress(attempts=attempts, step=progress.step, down_after=request.down_after))
+            run.save(
+                Progress(
+                    attempts=attempts,
+                    step=progress.step,
+                    down_after=request.down_after,
+                    has_made_hosts=hosts.has_brought_up,
+                )
+            )
         custody.ensure_controller(run)
 
 

@@ -42,8 +42,15 @@ def load_bucket(checked: Checked, cargo: Cargo, stack_store: str, profile: str, 
 
 
 def submit(
-    session: Session, checked: Checked, cargo: Cargo, down_after: bool, report: Report, webhook: str | None = None
+    session: Session,
+    checked: Checked,
+    cargo: Cargo,
+    down_after: bool,
+    report: Report,
+    webhook: str | None = None,
+    has_made_hosts: bool = False,
 ) -> RunRecord:
+    """Record the run and start its controller. `has_made_hosts` says that the stack was brought up for this run."""
     if checked.job.limits.max_cost and not checked.cluster.price_per_hour:
         report(Event("warning", f"limits.max_cost does not apply: stack {checked.cluster.stack} has no price"))
     tell_terms(checked.job, checked.cluster, report)
@@ -54,7 +61,8 @@ def submit(
     cluster = stacks.connect(session, checked.cluster, report, for_a_run=True)
     with locks.holding(Path(cluster.state_folder) / "submit.lock"):
         refuse_if_busy(session, cluster, own_run_id=None)
-        run = _create(checked, hosts_used(cluster, checked.job, checked.wanted.variables), cargo, down_after)
+        progress = Progress(down_after=down_after, has_made_hosts=has_made_hosts)
+        run = _create(checked, hosts_used(cluster, checked.job, checked.wanted.variables), cargo, progress)
         webhooks.remember(run, webhook)
         custody.ensure_controller(run)
     if run.header.bucket:
@@ -70,7 +78,7 @@ def tell_terms(job: Job, cluster: Cluster, report: Report) -> None:
         report(Event("warning", "preempted hosts are replaced only while this machine is on, so do not let it sleep"))
 
 
-def _create(checked: Checked, cluster: Cluster, cargo: Cargo, down_after: bool) -> RunRecord:
+def _create(checked: Checked, cluster: Cluster, cargo: Cargo, progress: Progress) -> RunRecord:
     name, job, profile = checked.name, checked.job, cluster.profile
     if root := staging.root_for(job, cluster.store):
         name = choose_name(checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile))
@@ -98,7 +106,7 @@ def _create(checked: Checked, cluster: Cluster, cargo: Cargo, down_after: bool) 
             commit=commit_of(checked.job_file.folder),
         )
         stored.save(folder)
-        records.save(folder / "progress.json", Progress(down_after=down_after))
+        records.save(folder / "progress.json", progress)
         run_id, workers = f"{name}-{secrets.token_hex(4)}", len(cluster.hosts)
         places = (os.getcwd(), str(results), str(store), root and f"{root}/{name}", profile)
         header = Header(

@@ -5,19 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from podlaunch.errors import InputError, LaunchError
+from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import bringup, bucket, knowledge, takedown
+from podlaunch.provision import bringup, bucket, guards, knowledge, ready, takedown
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.knowledge import Known
 from podlaunch.provision.workspace import Workspace
-from podlaunch.runs import record, teardown
+from podlaunch.runs import billing, limits, record, staging, teardown
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import Session
 
 Confirm = Callable[[Proposal], None]
 LoadBucket = Callable[[str, str], None]  # given the stack's bucket and the AWS profile
+Ask = Callable[[str], bool]  # puts a yes-or-no question to a user who is present
+
+
+class UnguardedError(RefusedError):
+    """The hosts could not prove what a run that nobody watches relies on."""
 
 
 @dataclass
@@ -29,29 +34,71 @@ class Summoning:
     down_after: bool
     report: Report
     before_paying: Callable[[Job], None]
-    _has_brought_up: bool = False
+    allow_unguarded: bool = False
+    ask: Ask | None = None  # None if nobody is watching
+    has_brought_up: bool = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         workspace = self.workspace
-        if not (error and workspace and self._has_brought_up) or record.live_runs(str(workspace.state_folder)):
+        if not (error and workspace and self.has_brought_up) or record.live_runs(str(workspace.state_folder)):
             return
-        problem = ""
-        if self.down_after and isinstance(error, Exception):
-            try:
+        notice = billing.notice(knowledge.load(workspace.state_folder) or Known(workspace, ""))
+        is_gone = False
+        try:
+            if isinstance(error, Exception) and self._should_take_down(error, notice):
                 takedown.take_down(workspace, self.report)
-                return
-            except (LaunchError, InputError) as failure:
-                problem = f"{failure}\n"
-        stack = workspace.stack
-        self.report(
-            Event("warning", f"{problem}stack {stack} is up, and bills. `launch down --stack {stack}` ends it.")
-        )
+                is_gone = True
+        except (LaunchError, InputError) as failure:
+            self.report(Event("warning", str(failure)))
+        finally:  # also after Ctrl-C at the question
+            if is_gone:
+                self.report(Event("phase", f"Stack {workspace.stack}, which was made for this run, is down again"))
+            else:
+                self.report(Event("warning", notice))
+
+    def _should_take_down(self, error: Exception, notice: str) -> bool:
+        if self.down_after:
+            return True
+        if isinstance(error, UnguardedError):
+            # Nothing else would end these hosts, so they stay only if the user says so.
+            return not (self.ask and self.ask(f"The run is refused: {error}\n{notice}\nKeep the stack up?"))
+        return bool(self.ask and self.ask(f"The run could not start: {error}\n{notice}\nTake the stack down now?"))
+
+    def require_guards(self, job: Job) -> None:
+        """Have the hosts prove that they can do without this machine. If they cannot, refuse an unattended run."""
+        known = knowledge.current(self.workspace) if self.workspace else None
+        if known is None or not guards.has_watchdog(known):
+            return
+        cluster = ready.for_a_run(self.session, known, self.report)
+        has_promise = self.down_after or limits.allowed_seconds(job, cluster) is not None
+        if not cluster.idle_minutes and not has_promise:
+            return
+        # With `idle_minutes: 0` the user has taken it on to end the hosts.
+        may_refuse = bool(cluster.idle_minutes) and not self.allow_unguarded
+        known = knowledge.current(known.workspace)
+        failed = guards.failures(guards.examine(self.session, known, self.report, None if may_refuse else 0))
+        if staging.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs":  # it has a bucket of its own
+            failed = [check for check in failed if check.name != guards.BUCKET]
+        if not failed:
+            return
+        problem = f"stack {cluster.stack} is UNGUARDED.\n{guards.describe(failed)}"
+        if not may_refuse:
+            self.report(Event("warning", problem))
+            return
+        # --down and limits are for when the user has left, so being present now is not enough for them.
+        if not has_promise and self.ask and self.ask(f"warning: {problem}\nRun it anyway, and watch it yourself?"):
+            return
+        advice = "Fix that and run this again, or add --allow-unguarded and keep this machine on until the run ends."
+        lines = [problem, advice]
+        if not self.has_brought_up:
+            lines.append(billing.notice(knowledge.current(known.workspace)))
+        raise UnguardedError("\n".join(lines))
 
     def bring_up(self, job: Job, load_bucket: LoadBucket, cost: str = "") -> bool:
-        """False if there was no need, or no `confirm` to ask."""
+        """Bring the stack up if it is down. Returns false if there was no need, or no `confirm` to ask."""
         workspace, confirm = self.workspace, self.confirm
         if workspace is None:
             return False
@@ -71,12 +118,12 @@ class Summoning:
             load_bucket(*bucket.make(workspace, proposal.zones))
 
         bringup.bring_up(self.session, workspace, bringup.Choices(self.retry_until_up), agree, self.report)
-        self._has_brought_up = True
+        self.has_brought_up = True
         return True
 
 
 def _answers(session: Session, known: Known) -> bool:
-    """Quicker than asking the provider."""
+    """Return whether any host answers, which is quicker to find out than asking the provider."""
     hosts = remotes(session, known.cluster) if known.cluster and known.is_ready else []
     return not all(try_each(hosts, lambda remote: remote.call("ping")))
 

@@ -16,7 +16,7 @@ from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, 
 from podlaunch.progress import Event
 from podlaunch.provision import diagnosis, spot, stacks
 from podlaunch.provision.knowledge import identities
-from podlaunch.runs import custody, teardown, webhooks
+from podlaunch.runs import billing, custody, teardown, webhooks
 from podlaunch.runs.controller import accounting, restarts, revival
 from podlaunch.runs.controller.prepare import Preparation
 from podlaunch.runs.controller.watch import Watch
@@ -73,6 +73,8 @@ class Controller:
             verdict = self._take_down(verdict)
         elif known and {"lost", "gone"} & {*progress.hosts}:
             teardown.reconcile(known, self._run.report, self._run.header.run_id)
+        if not progress.down_after:
+            verdict = self._with_billing_notice(verdict)
         self._tell(verdict.state, verdict.message).result()
         self._conclude(verdict)
 
@@ -256,6 +258,15 @@ class Controller:
         if known := stacks.known_of(self._stored.cluster):
             for finding in diagnosis.diagnose(known).findings:
                 self._run.report(Event("warning", finding))
+
+    def _with_billing_notice(self, verdict: Verdict) -> Verdict:
+        """Add what is still billing, if the run has failed before its first step on hosts that it made."""
+        progress, known = self._progress, stacks.known_of(self._stored.cluster)
+        has_failed_early = verdict.state == "failed" and not progress.has_made_a_step
+        if not (has_failed_early and progress.has_made_hosts and known and known.has_resources):
+            return verdict
+        progress.left_billing = True
+        return dataclasses.replace(verdict, message=f"{verdict.message}\n{billing.notice(known)}")
 
     def _take_down(self, verdict: Verdict) -> Verdict:
         """The verdict keeps its state if the stack stays up, but says so, and does not exit with 0."""

@@ -1,0 +1,155 @@
+"""Has a stack's hosts prove that they can do without this machine: write to the bucket, and end themselves."""
+
+import dataclasses
+import time
+import urllib.parse
+from collections.abc import Sequence
+
+from podlaunch import daemons
+from podlaunch.checklist import Check
+from podlaunch.errors import InputError, LaunchError
+from podlaunch.progress import Event, Report
+from podlaunch.provision import cloud, knowledge, selfcheck
+from podlaunch.provision.knowledge import Known
+from podlaunch.spec import outputs
+from podlaunch.ssh.remote import on_each, remotes
+from podlaunch.ssh.session import Session
+
+BUCKET, SELF_DELETE = "bucket", "self-delete"
+
+_LONGEST_PAUSE_SECONDS = 10
+_SCHEMES = {"ec2": "s3://", "tpu": "gs://"}
+_AWAITED = {BUCKET: "write to the bucket", SELF_DELETE: "end themselves"}
+_CONSEQUENCES = {
+    BUCKET: "The hosts cannot write to the bucket by themselves, so checkpoints stop reaching it when keys lent by "
+    "this machine expire.",
+    SELF_DELETE: "The hosts cannot end themselves. The idle limit does not hold, and neither do --down and a job's "
+    "limits while this machine is off.",
+}
+_REMEDIES = {
+    ("tpu", BUCKET): "Give the TPU's service account roles/storage.objectAdmin on the bucket.",
+    ("ec2", BUCKET): "Give the instances' role s3:PutObject and s3:DeleteObject on the bucket.",
+    ("tpu", SELF_DELETE): "The TPU's service account needs tpu.nodes.delete with no IAM condition, which `launch up` "
+    "grants unless the account is your own. The watchdog logs to `journalctl -u podlaunch-watchdog`.",
+    ("ec2", SELF_DELETE): "The image needs systemd, /usr/bin/python3 and /sbin/shutdown. The watchdog logs to "
+    "`journalctl -u podlaunch-watchdog`.",
+}
+
+
+def patience() -> float:
+    """Return how long a new grant is given to take effect."""
+    return daemons.seconds_setting("LAUNCH_GUARD_SECONDS", 420)
+
+
+def has_watchdog(known: Known) -> bool:
+    """Return whether the stack's hosts are meant to end themselves, in a cloud that podlaunch knows."""
+    return bool(known.provider and known.cluster and known.cluster.idle_minutes is not None)
+
+
+def examine(session: Session, known: Known, report: Report, seconds: float | None = None) -> list[Check]:
+    """Run both checks on every host of a stack that is ready, and remember the result.
+
+    A refusal is tried again for `seconds`. By default that is only while the hosts, and so their grants, are new.
+    Raises UnreachableError if a host does not answer.
+    """
+    if not has_watchdog(known):
+        return [Check(name, "skipped", "the stack's hosts have no watchdog") for name in (BUCKET, SELF_DELETE)]
+    if seconds is None:
+        seconds = min(known.born + patience() - time.time(), patience())
+    report(Event("phase", "Checking that the hosts can write to the bucket and end themselves"))
+    requests: dict[str, dict[str, str]] = {SELF_DELETE: {}}
+    checks = _check_shutdown_behavior(known)
+    bucket = _bucket_request(known)
+    if isinstance(bucket, Check):
+        checks.append(bucket)
+    else:
+        requests[BUCKET] = bucket
+    checks += _ask_hosts(session, known, requests, seconds, report)
+    checks.sort(key=lambda check: check.name)
+    latest = knowledge.load(known.workspace.state_folder) or known
+    latest.save(guards=tuple(checks))
+    return checks
+
+
+def failures(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.status == "failed"]
+
+
+def describe(failed: list[Check]) -> str:
+    """Say what the failed checks mean, with one host's evidence for each, and the next step."""
+    lines = []
+    for name in dict.fromkeys(check.name for check in failed):
+        first = next(check for check in failed if check.name == name)
+        where = "" if first.worker is None else f"worker {first.worker}: "
+        lines += [_CONSEQUENCES[name], f"  {where}{first.detail}", f"  {first.remedy}"]
+    return "\n".join(lines)
+
+
+def _bucket_request(known: Known) -> dict[str, str] | Check:
+    """Return the arguments of the bucket's check, or its result if there is no need to ask the hosts."""
+    from podlaunch.clouds import buckets  # slow to import
+
+    assert known.provider
+    cluster, kind, metadata = cloud.hosts_of(known), known.provider.kind, outputs.metadata_url()
+    if not cluster.store.startswith(_SCHEMES[kind]):
+        return Check(BUCKET, "skipped", "the stack has no bucket in the hosts' own cloud")
+    if not metadata:
+        return Check(BUCKET, "failed", "the hosts may not use their identity", "Unset LAUNCH_METADATA_URL.")
+    try:
+        access = buckets.access_to(cluster.store, cluster.profile)
+    except (LaunchError, InputError) as error:
+        return Check(BUCKET, "failed", str(error), _REMEDIES[kind, BUCKET])
+    endpoint = access.endpoint.rstrip("/") or f"https://s3.{access.region}.amazonaws.com"
+    folder = urllib.parse.quote(cluster.store.partition("://")[2].rstrip("/"))
+    return {"cloud": kind, "metadata": metadata, "folder_url": f"{endpoint}/{folder}/runs", "region": access.region}
+
+
+def _check_shutdown_behavior(known: Known) -> list[Check]:
+    """Ask EC2 whether a shutdown terminates each instance, which the instance cannot see itself."""
+    if not known.provider or known.provider.kind != "ec2":
+        return []
+    from podlaunch.clouds import aws  # slow to import
+
+    try:
+        behaviors = aws.shutdown_behaviors(known.provider, known.instance_ids)
+    except (LaunchError, InputError) as error:
+        # Only a warning, since podlaunch asks for `terminate`, and a stopped instance bills only for its disk.
+        remedy = "Allow your account ec2:DescribeInstanceAttribute."
+        return [Check(SELF_DELETE, "warning", f"whether a shutdown terminates the hosts is not known: {error}", remedy)]
+    remedy = "Set the instance's shutdown behavior back to `terminate`."
+    return [
+        Check(
+            SELF_DELETE, "failed", f"a shutdown would only stop {name}, whose disk would go on billing", remedy, index
+        )
+        for index, name in enumerate(known.instance_ids)
+        if behaviors.get(name) != "terminate"
+    ]
+
+
+def _ask_hosts(
+    session: Session, known: Known, requests: dict[str, dict[str, str]], seconds: float, report: Report
+) -> list[Check]:
+    assert known.provider
+    hosts = remotes(session, cloud.hosts_of(known))
+    deadline, pause, has_told = time.monotonic() + seconds, 0.5, False
+    while True:
+        answers = on_each(hosts, lambda remote: selfcheck.run(remote, requests))
+        awaited = {name: answer for each in answers for name, answer in each.items() if answer.may_pass}
+        left = deadline - time.monotonic()
+        if not awaited or left <= 0:
+            break
+        if not has_told:
+            rights = " and to ".join(_AWAITED[name] for name in sorted(awaited))
+            report(Event("phase", f"Waiting up to {left:.0f} s for the hosts' right to {rights}; IAM can take minutes"))
+            report(Event("detail", next(iter(awaited.values())).text))
+            has_told = True
+        time.sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    checks = []
+    for worker, each in enumerate(answers):
+        for name, answer in each.items():
+            check = Check(name, "passed", answer.text, worker=worker)
+            if not answer.passed:
+                check = dataclasses.replace(check, status="failed", remedy=_REMEDIES[known.provider.kind, name])
+            checks.append(check)
+    return checks

@@ -1,0 +1,24 @@
+"""Tells the user what a cloud stack that has been left up is costing."""
+
+from podlaunch.provision import guards
+from podlaunch.provision.knowledge import Known
+from podlaunch.spec.offer import price_text
+
+
+def notice(known: Known) -> str:
+    """Say what is billing, at what price, for how long, and which command ends it."""
+    stack, cluster = known.workspace.stack, known.cluster
+    command = f"`launch down --stack {stack}` ends it."
+    if cluster is None:
+        return f"Stack {stack} is partly up, and may bill. {command}"
+    count = len(cluster.hosts)
+    hosts = "1 host" if count == 1 else f"{count} hosts"
+    if cluster.device_name:
+        hosts += f" ({cluster.device_name})"
+    can_end = all(check.name != guards.SELF_DELETE for check in guards.failures(known.guards))
+    if cluster.idle_minutes and can_end:
+        until = f"until it has been idle for {cluster.idle_minutes:g} minutes"
+    else:
+        until = "until it is taken down"
+    price = price_text(cluster.price_per_hour or None)
+    return f"Stack {stack} is still up, and bills: {hosts} at {price}, {until}. {command}"
