@@ -2,16 +2,16 @@ import hashlib
 import zipfile
 
 
-def make_wheel(folder, name, version, requires=(), source=""):
+def make_wheel(folder, name, version, requires=(), source="", tag="py3-none-any"):
     """A real wheel of one module. Returns its line for a lock."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{name}-{version}-py3-none-any.whl"
+    path = folder / f"{name}-{version}-{tag}.whl"
     info = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {need}\n" for need in requires)
     members = {
         f"{name}.py": f"VERSION = {version!r}\n{source}",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
     members[f"{info}/RECORD"] = "".join(f"{member},,\n" for member in (*members, f"{info}/RECORD"))
     with zipfile.ZipFile(path, "w") as wheel:

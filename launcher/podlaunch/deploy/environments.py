@@ -1,28 +1,28 @@
 """Settles on one Python and one lock for a whole cluster, and builds that environment on every host."""
 
+import functools
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from podlaunch import paths
-from podlaunch.deploy import growth, locks, uv, wheelhouse
+from podlaunch.deploy import growth, hostsystem, locks, resolving, uv, wheelhouse
 from podlaunch.deploy.pipconfig import PackageSources, read_sources
 from podlaunch.deploy.relay import Relay
 from podlaunch.deploy.sources import sources_on
 from podlaunch.deploy.wanted import Variant, Wanted
-from podlaunch.errors import InputError, LaunchError
+from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.spec import environment
 from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.helper import devices, files
+from podlaunch_payload.helper import devices
 from podlaunch_payload.train.xla import libpython
 
 PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
 _UV_CHATTER = ("+ ", "Using Python ", "Downloaded ", "Prepared ", "Resolved ")
+_FINDING_PYTHON = 0  # the first of the steps
 _STEP_FAILURES = (
     (
         "has no Python {python}, and uv could not fetch one",
@@ -72,6 +72,13 @@ class Pinned:
 WheelSupply = Callable[[Pinned], list[Path]]
 
 
+def _pinned(wanted: Wanted, variant: Variant, python: str, lock: str) -> Pinned:
+    options = "".join(f"{option}\n" for option in wanted.source_options)
+    return Pinned(
+        wanted.label, python, options + lock, wanted.imports, wanted.variables, variant.trial, variant.torch_backend
+    )
+
+
 class Builder:
     def __init__(self, hosts: list[Remote], report: Report) -> None:
         self._hosts = hosts
@@ -86,24 +93,31 @@ class Builder:
     def find(self, wanted: Wanted) -> Pinned | None:
         """What every host has built already, if that will do."""
         known = [
-            pinned
+            _pinned(wanted, variant, python, lock)
             for variant in wanted.variants
             for python in wanted.pythons
-            if (pinned := self._pin(wanted, variant, python, may_resolve=False))
+            for lock in self._known_locks(wanted, variant, python)
         ]
         if not any(pinned.name in self._seen for pinned in known):
             self._look_for(known)
         return next((pinned for pinned in known if pinned.name in self._seen), None)
 
     def settle(self, wanted: Wanted) -> Pinned:
-        """A second run installs and looks up nothing."""
+        """Chooses the variant, the Python and the lock. A second run installs and looks up nothing."""
         if found := self.find(wanted):
             return found
-        python = self._choose_python(wanted.pythons)
-        variant = next((each for each in wanted.variants if self._is_obtainable(each, python)), wanted.variants[-1])
-        resolved = self._pin(wanted, variant, python, may_resolve=True)
-        assert resolved
-        return resolved
+        self._system.check_can_run(wanted.variants[-1].lock, self._where)
+        variant = next(
+            (each for each in wanted.variants[:-1] if self._is_obtainable(wanted, each)), wanted.variants[-1]
+        )
+        python = wanted.choose_python(variant, self._hosts_have)
+        if not wanted.unlocked:
+            return _pinned(wanted, variant, python, variant.lock)
+        lock = resolving.kept(wanted, variant, python, self._system)
+        if lock is None:
+            flags = self._source_flags(variant.trial, variant.torch_backend, python)
+            lock = resolving.resolve(wanted, variant, python, self._system, flags, self._report)
+        return _pinned(wanted, variant, python, lock)
 
     def build(self, pinned: Pinned) -> list[str]:
         """Each host's build id, which changes whenever its environment is made anew."""
@@ -111,11 +125,25 @@ class Builder:
             self._look_for([pinned])
         if pinned.name in self._seen:
             return self._seen[pinned.name]
+        self._system.check_can_run(pinned.lock, self._where)
         self._report(Event("phase", f"Installing the {pinned.label} environment (Python {pinned.python})"))
         self._bring_uv()
         flags = self._source_flags(pinned.trial, pinned.torch_backend, pinned.python)
         self._supplied = self.supply(pinned) if self.supply else []
         return on_each(self._hosts, lambda remote: self._build_on(remote, pinned, flags, self._report))
+
+    @functools.cached_property
+    def _system(self) -> hostsystem.HostSystem:
+        return hostsystem.found_on(self._hosts)
+
+    @property
+    def _where(self) -> str:
+        return "this machine" if self._cluster.is_this_machine else f"a host of stack {self._cluster.stack}"
+
+    def _known_locks(self, wanted: Wanted, variant: Variant, python: str) -> list[str]:
+        if wanted.unlocked:
+            return resolving.every_kept(wanted, variant, python, self._cluster.platform)
+        return [variant.lock]
 
     def _look_for(self, candidates: list[Pinned]) -> None:
         names = [pinned.name for pinned in candidates]
@@ -130,31 +158,28 @@ class Builder:
             uv.bring_to(self._hosts, self._sources, self._report)
             self._has_uv = True
 
-    def _choose_python(self, pythons: list[str]) -> str:
-        """The first that every host has; failing that the first, which uv then fetches."""
+    def _hosts_have(self, python: str) -> bool:
+        def has(remote: Remote) -> bool:
+            find = [self._uv(remote), "python", "find", "--system", "--no-project", python]
+            return remote.run(find, env=self._uv_variables(remote)).exit_code == 0
+
         self._bring_uv()
-        for python in pythons:
+        return all(on_each(self._hosts, has))
 
-            def has(remote: Remote, python: str = python) -> bool:
-                find = [self._uv(remote), "python", "find", "--system", "--no-project", python]
-                return remote.run(find, env=self._uv_variables(remote)).exit_code == 0
-
-            if all(on_each(self._hosts, has)):
-                return python
-        return pythons[0]
-
-    def _is_obtainable(self, variant: Variant, python: str) -> bool:
+    def _is_obtainable(self, wanted: Wanted, variant: Variant) -> bool:
+        """Whether every host can get a preferred variant, and a Python for it."""
+        python = wanted.choose_python(variant, self._hosts_have)
         names = ", ".join(pin.requirement for pin in locks.parse(variant.trial))
-        if names:
-            self._report(Event("phase", f"Fetching {names}"))
+        self._report(Event("phase", f"Fetching {names} for Python {python}"))
         if self.supply:
-            return wheelhouse.is_obtainable(variant.trial, python, self._cluster.platform)
+            # Hosts that reach no index can seldom fetch a Python, so one that they have comes first.
+            has_python = self._hosts_have(python) or not any(map(self._hosts_have, wanted.pythons))
+            return has_python and wheelhouse.is_obtainable(variant.trial, python, self._cluster.platform)
         try:
             self._source_flags(variant.trial, variant.torch_backend, python)
         except BuildError as error:
-            if error.step == 0:
-                raise
-            self._report(Event("warning", f"not every host can get {names}, so all use the larger default build"))
+            lacking = f"Python {python} for {names}" if error.step == _FINDING_PYTHON else names
+            self._report(Event("warning", f"not every host can get {lacking}, so all use the larger default build"))
             return False
         return True
 
@@ -170,53 +195,10 @@ class Builder:
 
         try:
             return works("trial", []) if trial and not self.supply else []
-        except BuildError:
-            if not torch_backend or self._sources.no_index:
+        except BuildError as error:
+            if error.step == _FINDING_PYTHON or not torch_backend or self._sources.no_index:
                 raise
             return works(f"trial-{torch_backend}", ["--torch-backend", torch_backend])
-
-    def _pin(self, wanted: Wanted, variant: Variant, python: str, may_resolve: bool) -> Pinned | None:
-        lock = variant.lock
-        if wanted.unlocked:
-            request = (
-                lock,
-                wanted.unlocked,
-                wanted.constraints,
-                wanted.source_options,
-                python,
-                self._cluster.platform,
-            )
-            cached = paths.cache() / "locks" / f"{hashlib.sha256(repr(request).encode()).hexdigest()}.txt"
-            if not cached.exists():
-                if not may_resolve:
-                    return None
-                files.write_atomically(cached, self._resolve(wanted, variant, python).encode())
-            lock = cached.read_text()
-        options = "".join(f"{option}\n" for option in wanted.source_options)
-        return Pinned(
-            wanted.label, python, options + lock, wanted.imports, wanted.variables, variant.trial, variant.torch_backend
-        )
-
-    def _resolve(self, wanted: Wanted, variant: Variant, python: str) -> str:
-        self._report(Event("phase", "Locking the job's requirements"))
-        base = locks.parse(variant.lock)
-        with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-            constraints.write("\n".join([*(pin.constraint for pin in base), *wanted.constraints]))
-            constraints.flush()
-            arguments = [
-                *("pip", "compile", "-", "--constraints", constraints.name),
-                *("--generate-hashes", "--no-header", "--no-annotate"),
-                *("--python-version", python, "--python-platform", uv.target_of(self._cluster.platform)),
-                *self._source_flags(variant.trial, variant.torch_backend, python),
-            ]
-            try:
-                resolved = uv.run_here(arguments, self._sources, "\n".join([*wanted.source_options, *wanted.unlocked]))
-            except uv.UvError as error:
-                raise InputError(
-                    f"requirements: they cannot be locked for the {wanted.label} environment:\n{error}\n"
-                    "Check their names and versions, or give the job an `environment` of its own."
-                ) from None
-        return locks.render(locks.extend(base, locks.parse(resolved)))
 
     def _build_on(self, remote: Remote, pinned: Pinned, flags: list[str], report: Report) -> str:
         folder = remote.host.folders.environments / pinned.name

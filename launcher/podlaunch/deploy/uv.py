@@ -45,7 +45,14 @@ def target_of(host_platform: str) -> str:
     return _TARGETS[host_platform]
 
 
-def run_here(arguments: list[str], sources: PackageSources, stdin: str = "", cwd: Path | None = None) -> str:
+def run_here(
+    arguments: list[str],
+    sources: PackageSources,
+    stdin: str = "",
+    cwd: Path | None = None,
+    variables: dict[str, str] | None = None,
+) -> str:
+    """Runs uv on this machine with the user's pip settings and none of their uv settings, and returns its output."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     own = {
         "UV_CACHE_DIR": str(paths.cache() / "uv-cache"),
@@ -67,7 +74,7 @@ def run_here(arguments: list[str], sources: PackageSources, stdin: str = "", cwd
             capture_output=True,
             text=True,
             cwd=cwd,
-            env=inherited | sources.variables | own,
+            env=inherited | sources.variables | own | (variables or {}),
             timeout=_LONGEST_SECONDS,
         )
     except subprocess.TimeoutExpired:

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,11 +22,12 @@ _SOURCE_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links
 
 @dataclass(frozen=True)
 class Variant:
-    """`trial` is the part of the lock that not every host can get."""
+    """One build of an environment. `trial` is the part of the lock that not every host can get."""
 
     lock: str
     trial: str = ""
     torch_backend: str | None = None
+    pythons: list[str] = field(default_factory=list, compare=False)  # if it has fewer than its environment
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Wanted:
     source_options: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+    platforms: list[str] = field(default_factory=list, compare=False)  # where it can exist; none means anywhere
 
     @property
     def package_names(self) -> set[str]:
@@ -47,6 +50,15 @@ class Wanted:
 
     def plus(self, requirements: list[str]) -> "Wanted":
         return replace(self, unlocked=[*self.unlocked, *requirements])
+
+    def choose_python(self, variant: Variant, hosts_have: Callable[[str], bool]) -> str:
+        """The first of the variant's Pythons that every host has; failing that its first, which uv then fetches."""
+        pythons = variant.pythons or self.pythons
+        return next(filter(hosts_have, pythons), pythons[0])
+
+    def is_satisfied_by(self, earlier: "Wanted") -> bool:
+        """Whether what was built for `earlier` will still do: nothing differs, except that more Pythons are allowed."""
+        return set(earlier.pythons) <= set(self.pythons) and replace(self, pythons=earlier.pythons) == earlier
 
 
 def read_wanted(name_or_path: str, platform: str) -> Wanted:
@@ -63,13 +75,22 @@ def _from_folder(folder: Path, platform: str) -> Wanted:
     is_locked = (folder / environment.LOCK).exists()
     variants = [Variant(text.read_small(folder / environment.LOCK) if is_locked else "")]
     preferred, preferred_lock = wants.preferred, folder / environment.PREFERRED_LOCK
-    if preferred and preferred_lock.exists() and platform.partition("-")[0] in preferred.platforms:
+    if preferred and preferred_lock.exists() and environment.is_among(platform, preferred.platforms):
         lock, names = text.read_small(preferred_lock), {locks.Pin(want).name for want in preferred.wants}
         trial = locks.render([pin for pin in locks.parse(lock) if pin.name in names])
-        variants.insert(0, Variant(lock, trial, preferred.torch_backend))
+        if pythons := [python for python in wants.python if python in (preferred.python or wants.python)]:
+            variants.insert(0, Variant(lock, trial, preferred.torch_backend, pythons))
     label = re.sub(r"[^\w.-]", "-", folder.name)
     unlocked = [] if is_locked else wants.wants
-    return Wanted(label, wants.python, variants, unlocked, imports=wants.imports, variables=wants.variables)
+    return Wanted(
+        label,
+        wants.python,
+        variants,
+        unlocked,
+        imports=wants.imports,
+        variables=wants.variables,
+        platforms=wants.platforms,
+    )
 
 
 def _from_uv_lock(path: Path) -> Wanted:

@@ -17,19 +17,22 @@ AGENT = "agent"
 USUAL = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}  # by a stack's accelerator
 # Each has a build for every kind of stack that it runs on, and its name alone means the one that suits.
 FAMILIES = ("jax", "keras", "easydel", "gemma")
+_INHERITED = ("python", "platforms", "preferred")
 
 
 class Preferred(Section):
     """Other builds of some packages, used when every host can get them."""
 
     wants: list[str]
-    platforms: list[str] = ["linux", "darwin"]
+    platforms: list[str] = ["linux", "darwin"]  # systems, or platforms such as linux-x86_64
+    python: list[str] = []  # those that its lock has hashes for; none means all of the environment's
     torch_backend: str | None = None
 
 
 class Wants(Section):
     extends: str | None = None  # a bundled environment, which gives all but the variables
     python: list[str] = pydantic.Field(["3.11", "3.12", "3.13"], min_length=1)
+    platforms: list[str] = []  # where it can exist; none means anywhere
     wants: list[str] = []
     leave_out: list[str] = []  # what the wants would bring and nothing uses
     imports: list[str] = []
@@ -53,6 +56,11 @@ def cpu_twin(name: str) -> str:
     return {"cuda": "cpu", "tpu": "xla-cpu"}.get(name, name)
 
 
+def is_among(platform: str, platforms: list[str]) -> bool:
+    """Whether a platform, such as linux-x86_64, is listed by its whole name or by its system's."""
+    return platform in platforms or platform.partition("-")[0] in platforms
+
+
 def is_named(name: str) -> bool:
     return name in FAMILIES or name in bundled_environments()
 
@@ -70,7 +78,7 @@ def read_wants(folder: Path) -> Wants:
         raise document.error(("extends",), f"not a bundled environment. {nearest(own.extends, bundled)}")
     base = read_wants(bundled[own.extends])
     joined = {key: [*getattr(base, key), *getattr(own, key)] for key in ("wants", "leave_out", "imports")}
-    inherited = {key: getattr(base, key) for key in ("python", "preferred") if key not in own.model_fields_set}
+    inherited = {key: getattr(base, key) for key in _INHERITED if key not in own.model_fields_set}
     return own.model_copy(update=joined | inherited)
 
 

@@ -121,7 +121,7 @@ def _with_job(
     changed = dataclasses.replace(
         stored,
         job_fields=job.model_dump(mode="json"),
-        wanted=wanted,
+        wanted=stored.wanted if wanted.is_satisfied_by(stored.wanted) else wanted,
         inputs=inputs,
         overrides=every_override,
         chose_environment=job_file.job.environment is not None,

@@ -12,10 +12,10 @@ from podlaunch.deploy.wanted import Wanted
 from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.engines.plan import AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.progress import size_text
+from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import contents
-from podlaunch.runs.admission import planning, suiting
+from podlaunch.runs.admission import locking, planning, suiting
 from podlaunch.runs.admission.naming import choose_name, folder_store
 from podlaunch.runs.admission.planning import Sized
 from podlaunch.spec.cluster import Cluster
@@ -80,7 +80,9 @@ def check_on(
     )
 
 
-def weigh(checked: Checked, resume_from: str | Path | None) -> Cargo:
+def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> Cargo:
+    """Does the slow work that needs no host: locks the job's requirements, and hashes its inputs."""
+    locking.lock_ahead(checked.wanted, checked.cluster, report)
     job, inputs = checked.job, contents.bundle_inputs(checked.job, checked.cluster.profile)
     if resume_from is None:
         return Cargo(inputs)

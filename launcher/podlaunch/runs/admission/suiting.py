@@ -3,7 +3,7 @@
 from podlaunch.deploy.wanted import Wanted, read_wanted
 from podlaunch.engines import JAX, ON_XLA, xla
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments, cpu_twin
+from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments, cpu_twin, is_among
 from podlaunch.spec.job import EngineName, Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train.keras import settings
@@ -42,6 +42,7 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Wanted
         _check_xla(job, wanted, cluster, document)
     if engine == JAX:
         _check_jax(job, wanted, cluster, document)
+    _check_platform(wanted, cluster, document)
     if job.train:
         if job.train.strategy and engine != "deepspeed":
             raise document.error(("train", "strategy"), f"ZeRO needs `engine: deepspeed`, and this job has {engine}.")
@@ -99,6 +100,13 @@ def _usual_engine(job: Job, environment: str, packages: set[str]) -> EngineName:
     if job.train and "torch-xla" in packages:
         return "xla-spmd"
     return next((name for name, needed in _ENGINE_NEEDS.items() if needed in packages), "plain")
+
+
+def _check_platform(wanted: Wanted, cluster: Cluster, document: Document) -> None:
+    if wanted.platforms and not is_among(cluster.platform, wanted.platforms):
+        places = " and ".join(wanted.platforms)
+        problem = f"{wanted.label} is built for {places} alone, and stack {cluster.stack} is {cluster.platform}."
+        raise document.error(("environment",), f"{problem} Choose another environment, or another stack.")
 
 
 def _check_xla(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:

@@ -1,0 +1,65 @@
+"""Locks a job's requirements before a cloud stack's hosts are made, so that a mistake in them costs nothing."""
+
+import contextlib
+
+from podlaunch.deploy import resolving
+from podlaunch.deploy.hostsystem import IMAGES, UBUNTU_22_04, UBUNTU_24_04, HostSystem, Image
+from podlaunch.deploy.pipconfig import read_sources
+from podlaunch.deploy.wanted import Variant, Wanted
+from podlaunch.errors import InputError
+from podlaunch.progress import Report, ignore
+from podlaunch.provision import cloud, stacks
+from podlaunch.spec.cluster import Cluster
+from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
+
+
+def lock_ahead(wanted: Wanted, cluster: Cluster, report: Report) -> None:
+    """Raises InputError if the requirements can be locked for no image that the hosts may have.
+
+    Local and adopted hosts are there already, and are asked what they have when the environment is built.
+    """
+    if not wanted.unlocked or cluster.kind not in cloud.KINDS or not cluster.platform.startswith("linux"):
+        return
+    images, failures = possible_images(cluster), []
+    for image in images:
+        try:
+            _lock_for(image, wanted, cluster.platform, report)
+        except InputError as error:
+            failures.append(error)
+        report = ignore
+    if len(failures) == len(images):
+        raise failures[0]
+
+
+def possible_images(cluster: Cluster) -> tuple[Image, ...]:
+    """The one image that a bundled stack has, or every known one for an image or a program of the user's own."""
+    try:
+        workspace = stacks.cloud_workspace(cluster.stack)
+        config = workspace.config() if workspace else None
+    except InputError:  # a stack that is up works without its file
+        return IMAGES
+    if isinstance(config, TpuConfig) and not config.runtime:
+        return (UBUNTU_22_04,)
+    if isinstance(config, Ec2Config) and not config.ami:
+        return (UBUNTU_24_04,)
+    return IMAGES
+
+
+def _lock_for(image: Image, wanted: Wanted, platform: str, report: Report) -> None:
+    system = HostSystem(platform, image.glibc)
+
+    def lock(variant: Variant, flags: list[str], report: Report) -> None:
+        python = wanted.choose_python(variant, lambda python: python == image.python)
+        if not resolving.is_kept_exactly(wanted, variant, python, system):
+            resolving.resolve(wanted, variant, python, system, flags, report)
+
+    *preferred, default = wanted.variants
+    lock(default, [], report)
+    for variant in preferred:
+        try:
+            lock(variant, [], ignore)
+        except InputError:
+            # Only the hosts can tell whether they get a preferred build. If they cannot, they use the default lock.
+            if variant.torch_backend and not read_sources().no_index:
+                with contextlib.suppress(InputError):
+                    lock(variant, ["--torch-backend", variant.torch_backend], ignore)
