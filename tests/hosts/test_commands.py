@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import stat
+import sys
 import termios
 
 import paramiko
@@ -13,7 +14,7 @@ import pytest
 
 from support.sshd import make_key
 from support.terminal import Terminal
-from support.waiting import is_alive, wait_for
+from support.waiting import is_alive, linux_only, wait_for
 
 AWKWARD = ["two words", "it's", '"q"', "$HOME", "a&b;c", "line\nbreak", "안녕", "", "`x`", "\\n", "*"]
 
@@ -45,9 +46,9 @@ def test_exit_codes_and_folding(launch):
 def test_input_larger_than_the_window_reaches_a_host_while_another_ignores_it(launch):
     data = os.urandom(30_000_000)
     read = launch.signals / "read"
-    line = (
-        f'if [ $LAUNCH_WORKER = 0 ]; then sha256sum; touch "{read}"; else until [ -e "{read}" ]; do sleep .1; done; fi'
-    )
+    digest = "sha256sum" if sys.platform == "linux" else "shasum -a 256"
+    waiting = f'until [ -e "{read}" ]; do sleep .1; done'
+    line = f'if [ $LAUNCH_WORKER = 0 ]; then {digest}; touch "{read}"; else {waiting}; fi'
     assert hashlib.sha256(data).hexdigest() in launch.json("ssh-all", "--", line, stdin=data)[0]["stdout"]
     both = launch.json("ssh-all", "--", "cat", stdin="to all\n")
     assert [result["stdout"] for result in both] == ["to all\n"] * 2
@@ -64,6 +65,7 @@ def test_timeout_ends_the_command_and_keeps_its_output(launch):
     assert not any(is_alive(result["stdout"]) for result in results)
 
 
+@linux_only
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_ending_the_cli_ends_the_remote_commands(launch, how):
     process = launch.spawn("ssh-all", "--", "trap '' TERM HUP; setsid sleep 600 & echo $$ $!; sleep 600")

@@ -49,6 +49,7 @@ def test_forward_carries_both_ways_with_half_a_close_and_says_when_nothing_liste
 
 
 def test_plain_ssh_and_rsync_reach_hosts_behind_a_jump_and_a_proxy_and_refuse_another_key(launch, site):
+    require("nc")
     gate, behind, proxied = (site.server() for _ in range(3))
     site.name("gate", gate)
     proxy = f'{sys.executable} -c \'import os; os.execvp("nc", ["nc", "%h", "%p"])\' # 100%%'

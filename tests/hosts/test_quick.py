@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import platformdirs
@@ -61,7 +62,8 @@ def test_however_it_ends_so_do_the_commands(launch, how):
     pids = set()
     while len(pids) < 2:
         pids |= set(process.stdout.readline().split()[2:])
-    assert not any("pydantic" in region.path for region in launch.processes("ssh-all")[0].memory_maps())
+    if sys.platform == "linux":  # macOS does not show a process's maps
+        assert not any("pydantic" in region.path for region in launch.processes("ssh-all")[0].memory_maps())
     if how == "close":
         process.stdout.close()
     elif how == "pool":

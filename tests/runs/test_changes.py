@@ -178,7 +178,7 @@ def test_a_gpu_stack_has_its_own_recipe_and_the_cuda_environment(here, monkeypat
     ],
 )
 def test_a_strategy_that_cannot_work_is_refused(here, train, expected):
-    (here / "broken.json").write_text('{"a": 1,\n}')
+    (here / "broken.json").write_text('{"a": 1,\n"b"}')
     (here / "launch.yaml").write_text(json.dumps({"train": {"model": "org/name", "data": "org/rows", **train}}))
     with pytest.raises(InputError, match=expected):
         api.dry_run()

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support.waiting import is_alive, wait_for
+from support.waiting import is_alive, linux_only, wait_for
 
 HANG = 'tell(f"pid-{WORKER}", os.getpid()); pause()'
 
@@ -26,7 +26,11 @@ def started(launch, code=HANG, *flags, **keys):
         ('print("last words"); sys.exit(7)', ["rank 1 failed with exit code 7", "last words"]),
         ("os.kill(os.getpid(), 9)", ["rank 1 was killed by SIGKILL", "ran out of memory"]),
         ("import threading; threading.Thread(target=pause).start(); 1 / 0", ["rank 1 failed", "ZeroDivisionError"]),
-        ('open("/dev/full", "wb", 0).write(b"x")', ["rank 1 failed", "Next: The disk is full", "host-1/scratch"]),
+        pytest.param(
+            'open("/dev/full", "wb", 0).write(b"x")',
+            ["rank 1 failed", "Next: The disk is full", "host-1/scratch"],
+            marks=linux_only,
+        ),
     ],
 )
 def test_the_failing_rank_leads_the_message(launch, failure, expected):

@@ -14,10 +14,10 @@ from podlaunch.errors import InputError
 from podlaunch.progress import ignore
 from podlaunch.runs.admission import checking
 from podlaunch.runs.definition import Definition
+from support.waiting import linux_only
 from support.wheels import make_wheel
 
 OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="these hosts have glibc")
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_mac_gets_the_wheels_of_its_own_macos(wheels, macos, expected):
     assert locks.parse(lock)[0].version == expected
 
 
-@on_linux
+@linux_only
 def test_hosts_reuse_the_lock_that_was_made_for_their_image_unless_their_glibc_is_older(launch, wheels):
     launch.env |= {"PIP_FIND_LINKS": wheels.as_uri(), "LAUNCH_CACHE": str(launch.root / "cache")}
     for name in ("PIP_NO_INDEX", "PIP_CONFIG_FILE"):

@@ -44,7 +44,8 @@ class Project:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env = inherited | {"LAUNCH_HOME": str(self.home), "LAUNCH_CACHE": str(SHARED_CACHE)} | NO_CLOUD
         self.env["PULUMI_HOME"] = str(root / "pulumi")
-        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
+        for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):  # as on a laptop
+            self.env.pop(name, None)
         self.command = LAUNCH
         self.sites = []
         self._spawned = []

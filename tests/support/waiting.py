@@ -1,9 +1,12 @@
 import os
 import shutil
+import sys
 import time
 
 import psutil
 import pytest
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses something that only Linux has")
 
 
 def wait_for(condition, what="the condition", seconds=120):
@@ -23,7 +26,9 @@ def is_alive(pid):
 
 
 def require(program):
-    return shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin") or lacking(program)
+    """The program's path. sshd is seldom on a user's PATH, and `make test-laptop` is to do without it."""
+    path = os.environ["PATH"] if os.environ.get("TESTS_USE_PATH_ALONE") else f"{os.environ['PATH']}:/usr/sbin"
+    return shutil.which(program, path=path) or lacking(program)
 
 
 def lacking(what):

@@ -2,13 +2,17 @@
 
 import gc
 import os
-
-from podlaunch.cli import quick
+import sys
 
 _ALLOCATIONS_A_COLLECTION = 50_000  # imports make many objects and no garbage
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.stderr.write("error: podlaunch runs on Linux and macOS. On Windows, install and run it inside WSL.\n")
+        sys.exit(2)
+    from podlaunch.cli import quick
+
     command, failure = quick.prepared(), None
     try:
         has_run = bool(command and command.run())

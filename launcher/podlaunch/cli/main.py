@@ -110,8 +110,8 @@ def main() -> None:
 
 
 def exit_after(work: Callable[[], int]) -> None:
-    output.prepare_streams()
     try:
+        output.prepare_streams()  # it flushes, and the quick `ssh-all` may have left bytes for a closed pipe
         code = work()
     except click.ClickException as error:
         error.show()

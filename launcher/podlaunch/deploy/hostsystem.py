@@ -1,5 +1,6 @@
 """The operating system of a cluster's hosts, as far as it decides which wheels they can run."""
 
+import platform as python_platform
 import re
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 from podlaunch.deploy import locks, uv
 from podlaunch.errors import RefusedError
 from podlaunch.ssh.remote import Remote, on_each
+from podlaunch_payload.helper import facts
 
 Release = tuple[int, int]
 
@@ -90,10 +92,18 @@ def found_on(hosts: list[Remote]) -> HostSystem:
 
     def ask(remote: Remote) -> Release | None:
         answer = remote.run(question, timeout=60)
-        numbers = re.search(r"(\d+)\.(\d+)", answer.text) if answer.exit_code == 0 else None
-        return (int(numbers[1]), int(numbers[2])) if numbers else None
+        return _release_in(answer.text) if answer.exit_code == 0 else None
 
     return HostSystem(platform, min(filter(None, on_each(hosts, ask)), default=None))
+
+
+def of_this_machine() -> HostSystem:
+    return HostSystem(facts.platform_name(), _release_in(python_platform.mac_ver()[0] or python_platform.libc_ver()[1]))
+
+
+def _release_in(text: str) -> Release | None:
+    numbers = re.search(r"(\d+)\.(\d+)", text)
+    return (int(numbers[1]), int(numbers[2])) if numbers else None
 
 
 def _version(pin: locks.Pin) -> Version | None:

@@ -10,7 +10,9 @@ from pathlib import Path
 from podlaunch import paths
 from podlaunch.checklist import Check, Outcome
 from podlaunch.clouds import access
+from podlaunch.deploy import hostsystem, uv
 from podlaunch.deploy.pipconfig import read_sources
+from podlaunch.deploy.wanted import read_wanted
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import size_text
 from podlaunch.provision import pulumi_cli
@@ -30,6 +32,7 @@ def examine(cluster: Cluster | None, config: AnyConfig | None) -> list[Check]:
     kind = config.kind if config else None
     lack: Outcome = "failed" if config else "warning"
     checks: list[Callable[[], Check]] = [functools.partial(_key, cluster), _hub_token, _disk, _pip_settings]
+    checks.append(functools.partial(examine_system, hostsystem.of_this_machine()))
     if config or not cluster:
         checks.insert(0, functools.partial(_pulumi, lack))
     for cloud, own_kind, who in (("AWS", "ec2", _aws_account), ("Google Cloud", "tpu", _google_project)):
@@ -37,6 +40,17 @@ def examine(cluster: Cluster | None, config: AnyConfig | None) -> list[Check]:
             checks.insert(1, functools.partial(_credentials, cloud, functools.partial(who, config), lack))
     with ThreadPoolExecutor(len(checks)) as threads:
         return list(threads.map(lambda check: check(), checks))
+
+
+def examine_system(system: hostsystem.HostSystem) -> Check:
+    """Whether this machine can train by itself. One that cannot can still launch on other hosts."""
+    try:
+        uv.target_of(system.platform)
+        system.check_can_run(read_wanted("cpu", system.platform).variants[-1].lock, "this machine")
+    except InputError as error:
+        remedy = "The `local` stack and `launch rehearse` need it. Cloud stacks and adopted hosts do not."
+        return Check("system", "warning", str(error).partition(". ")[0], remedy)
+    return Check("system", "passed", f"{system.platform} with {system.release_name}")
 
 
 def _pulumi(lack: Outcome) -> Check:

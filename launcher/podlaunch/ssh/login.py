@@ -2,14 +2,24 @@
 
 import base64
 import contextlib
+import io
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import paramiko
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from paramiko.agent import AgentSSH
 
 from podlaunch.spec.cluster import Route
+
+_PKCS8_HEADERS = (b"BEGIN PRIVATE KEY", b"BEGIN ENCRYPTED PRIVATE KEY")
+_KEY_KINDS: tuple[tuple[type, type[paramiko.PKey]], ...] = (
+    (rsa.RSAPrivateKey, paramiko.RSAKey),
+    (ec.EllipticCurvePrivateKey, paramiko.ECDSAKey),
+    (ed25519.Ed25519PrivateKey, paramiko.Ed25519Key),
+)
 
 
 class LockedKeyError(paramiko.AuthenticationException):
@@ -26,16 +36,36 @@ class Keyring:
 
     def unlock(self, path: str, passphrase: str) -> bool:
         try:
-            self._unlocked[path] = paramiko.PKey.from_path(path, passphrase.encode())  # type: ignore[arg-type]
+            self._unlocked[path] = _read_key(path, passphrase.encode())
         except (ValueError, TypeError, paramiko.SSHException):
             return False
         return True
 
     def load(self, path: str) -> paramiko.PKey:
         try:
-            return self._unlocked.get(path) or paramiko.PKey.from_path(path)
+            return self._unlocked.get(path) or _read_key(path, None)
         except (TypeError, paramiko.PasswordRequiredException) as error:
             raise LockedKeyError(path) from error
+
+
+def _read_key(path: str, passphrase: bytes | None) -> paramiko.PKey:
+    """Reads a private key and any certificate beside it. Raises TypeError if it needs a passphrase."""
+    file = Path(path).expanduser()
+    content = file.read_bytes()
+    if not any(header in content for header in _PKCS8_HEADERS):
+        return paramiko.PKey.from_path(path, passphrase)  # type: ignore[arg-type]
+    # paramiko cannot read PKCS#8, so it is given the same key in OpenSSH's format.
+    private = serialization.load_pem_private_key(content, passphrase)
+    kind = next((kind for loaded, kind in _KEY_KINDS if isinstance(private, loaded)), None)
+    if kind is None:
+        raise paramiko.SSHException("it is not an RSA, ECDSA or Ed25519 key")
+    converted = private.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+    )
+    key = kind.from_private_key(io.StringIO(converted.decode()))
+    if (certificate := Path(f"{file}-cert.pub")).exists():
+        key.load_certificate(str(certificate))
+    return key
 
 
 class _Agent(AgentSSH):

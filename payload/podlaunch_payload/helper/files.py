@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import shutil
@@ -178,7 +179,7 @@ def write_atomically(path: Path, content: bytes, exclusive: bool = False, durabl
             file.write(content)
             file.flush()
             if durable:
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
         if exclusive:
             _publish_once(temporary, path)
         else:
@@ -231,11 +232,20 @@ def remove(path: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
+def sync_file(descriptor: int) -> None:
+    """Returns once the file would survive a power cut. On a Mac, fsync leaves it in the drive's own cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with contextlib.suppress(OSError):  # some file systems have only fsync
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network disks cannot
-            os.fsync(descriptor)
+            sync_file(descriptor)
     finally:
         os.close(descriptor)
 

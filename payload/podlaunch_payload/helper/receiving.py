@@ -108,7 +108,7 @@ def receive(root: Path, entry: Entry, offset: int, blocks: Iterator[bytes], dura
             raise _changed(entry)
         os.fchmod(file.fileno(), entry.mode & 0o777)
         if durable:
-            os.fsync(file.fileno())
+            files.sync_file(file.fileno())
         partial.replace(path)
     if durable:
         files.sync_folder(path.parent)

@@ -22,14 +22,19 @@ def lacking_packages(ops: list[str]) -> dict[str, str]:
     lacking = {}
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         lacking[f"python{sysconfig.get_python_version()}-dev"] = "Python's headers"
+    if ops and not _links(compiler, "int main() {}", "-fopenmp"):
+        if sys.platform == "darwin":
+            lacking["gcc"] = "a compiler with OpenMP (Apple's has none; set CXX in the job's `env` to Homebrew's g++)"
+        else:
+            lacking["libomp-dev"] = "OpenMP"
     if "async_io" in ops and not _links(compiler, "#include <libaio.h>\nint main() {}", "-laio"):
         lacking["libaio-dev"] = "libaio"
     return lacking
 
 
-def _links(compiler: str, source: str, library: str) -> bool:
+def _links(compiler: str, source: str, flag: str) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        command = [compiler, "-x", "c++", "-", "-o", f"{folder}/probe", library]
+        command = [compiler, "-x", "c++", "-", "-o", f"{folder}/probe", flag]
         return subprocess.run(command, input=source, text=True, capture_output=True).returncode == 0
 
 
