@@ -1,3 +1,4 @@
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,9 @@ from werkzeug.serving import make_server
 from podlaunch.doctor import host, together
 from podlaunch_payload.helper import links
 from support.models import LLAMA_8B, write_job
+from support.project import SCRIPTS
 from support.sshd import free_port
+from support.wheels import make_wheel
 
 NVIDIA_SMI = """#!/bin/sh
 state=$(dirname "$0")
@@ -88,7 +91,8 @@ def test_a_dead_host_hides_no_other_and_a_changed_environment_shows(doctor, laun
 def test_devices_their_driver_and_their_holders(doctor, launch, gpus):
     assert doctor("--stack", "site")["devices", 0] == ("passed", "2 x NVIDIA L4")
     write_job(launch.folder, LLAMA_8B)
-    assert launch.json("plan", "--stack", "site", expect=1)["memory"]["device"]["available"] == 23034 << 20
+    available = launch.json("plan", "--stack", "site", expect=1)["memory"]["device"]["available"]
+    assert 21.9 < available / 2**30 <= 22.03  # torch sees 22.03 GiB of the 22.49 that nvidia-smi gives
     (gpus / "holders").write_text("1\n")
     assert "held by process 1 (" in doctor("--stack", "site", expect=1)["device holders", 0][1]
     (gpus / "gpus").write_text("NVIDIA L4, 23034, 0, 535.1\n" * 2)
@@ -102,6 +106,26 @@ def test_a_lost_gpu_ends_a_run_before_anything_is_installed(launch, gpus, site):
     launch.job("pass", environment="cuda")
     assert "it shows 1 of its 2 GPUs" in launch("run", "--stack", "site", expect=2).stderr
     assert not list(site.folder.glob("*/home/.cache/podlaunch/environments/*"))
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+def test_gpus_must_all_reduce_before_the_job_starts_and_are_tried_once(launch, gpus):
+    wheels = launch.root / "wheels"
+    make_wheel(wheels, "torch", "99", source=(SCRIPTS / "fake_torch.py").read_text())
+    launch.env["PIP_FIND_LINKS"] = str(wheels)
+    launch.write("requirements.txt", "torch==99")
+    launch.job("tell('started', os.environ['PYTHONHASHSEED'])", environment="requirements.txt")
+
+    def run(setting, expect):
+        return launch("run", "--stack", "site", "--set", "name=null", "--set", setting, expect=expect).stderr
+
+    assert "nvidia-fabricmanager" in run("env.NCCL_FAKE_ERROR=system not yet initialized", expect=1)
+    assert not (launch.signals / "started").exists()
+    assert "over 2 devices" in run("env.NCCL_FAKE_SECONDS=0.01", expect=0)
+    assert "all-reduce" not in run("env.NCCL_FAKE_SECONDS=0.01", expect=0)
+    _, passed = map(json.loads, (launch.signals / "all-reduces").read_text().splitlines())
+    assert (passed["request"]["kind"], passed["env"]["PYTHONHASHSEED"]) == ("gpu", launch.heard("started"))
 
 
 def test_a_port_that_is_shut_is_found_by_a_knock():

@@ -1,5 +1,6 @@
 """What each host of a pod is told, and what is refused, without torch_xla."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -13,7 +14,10 @@ import safetensors.numpy
 from podlaunch import api, paths
 from podlaunch.checkpoints.layouts import layout_of
 from podlaunch.deploy import locks
+from podlaunch.engines import ENGINES
+from podlaunch.engines.placement import Placement
 from podlaunch.errors import InputError
+from podlaunch.provision import stacks
 from podlaunch_payload.helper import devices
 from podlaunch_payload.train import chips, shards
 from podlaunch_payload.train.xla import libpython, program
@@ -119,6 +123,18 @@ def test_a_live_holder_of_the_lock_is_named_and_a_dead_ones_lock_is_cleared(tmp_
         holder.kill()
     chips.claim(lock)
     assert not lock.exists()
+
+
+@pytest.mark.parametrize(("pci_id", "functions", "processes"), [("0x005e", 1, 4), ("0x0076", 2, 8)])
+def test_a_tpu7x_chip_is_two_devices_with_a_process_each(here, pci_id, functions, processes):
+    for address in (f"0000:00:0{chip}.{function}" for chip in range(4) for function in range(functions)):
+        (here / address).mkdir()
+        (here / address / "vendor").write_text("0x1ae0\n")
+        (here / address / "device").write_text(f"{pci_id}\n")
+    names = devices.tpu_chips(here)
+    cluster = dataclasses.replace(stacks.describe("tpu-v4-8"), device_name=names[0])
+    launch = ENGINES["xla-spawn"](Placement(cluster, 0, None, "e", "python", 1, []))
+    assert (len(names), launch.ranks, launch.env["LAUNCH_XLA_DEVICES"]) == (4, processes, str(processes))
 
 
 def test_libpython_is_linked_where_torch_xla_looks(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch.deploy import system
@@ -23,11 +23,22 @@ class Tasks:
     private: dict[str, str]  # variables of this machine, secrets among them
     hidden: Sequence[str]  # values that are masked in what the commands print
     report: Report
+    _from_host: dict[str, dict[str, str]] = field(default_factory=dict, init=False)  # by the host's name
 
     def run(
-        self, remote: Remote, module: str, *words: str, failing: str, request: Any = None, timeout: float | None = None
+        self,
+        remote: Remote,
+        module: str,
+        *words: str,
+        failing: str,
+        request: Any = None,
+        timeout: float | None = None,
+        env: dict[str, str] | None = None,
     ) -> str:
-        """Passes its output on as progress, but for a last line of JSON, which is returned."""
+        """Runs a task, and returns the last line that it prints, which is JSON. Its other output is progress.
+
+        `env` goes on top of all other variables.
+        """
 
         def tell(event: Event) -> None:
             if not event.message.startswith(("{", "[", '"')):
@@ -35,10 +46,11 @@ class Tasks:
 
         relay = Relay(remote.worker, tell, self.hidden)
         stdin = b"" if request is None else json.dumps(request).encode()
-        done = remote.run(
-            self._command(remote, module, words), stdin, on_output=relay, timeout=timeout, **self._place(remote)
-        )
+        place = self._place(remote, env)
+        done = remote.run(self._command(remote, module, words), stdin, on_output=relay, timeout=timeout, **place)
         tail = relay.tail()
+        if done.timed_out:
+            raise LaunchError(f"{remote.label} {failing}, since it took over {timeout:g} s:\n{tail.rstrip()}")
         if done.exit_code:
             raise LaunchError(f"{remote.label} {failing}:\n{tail.rstrip()}")
         return done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
@@ -78,11 +90,28 @@ class Tasks:
     def _command(self, remote: Remote, module: str, words: Sequence[str]) -> list[str]:
         return [str(self.deployment.python(remote.host)), "-P", "-m", f"podlaunch_payload.train.tasks.{module}", *words]
 
-    def _place(self, remote: Remote) -> dict[str, Any]:
+    def variables(self, remote: Remote) -> dict[str, str]:
+        """Returns the variables that the job gets on this host, without those of its engine and its attempt."""
+        given = self.private | self.deployment.job_variables(self.job, remote.cluster, remote.host)
+        if remote.host.name not in self._from_host:
+            self._from_host[remote.host.name] = self._ask_host(remote, given)
+        return given | self._from_host[remote.host.name]
+
+    def _ask_host(self, remote: Remote, given: dict[str, str]) -> dict[str, str]:
+        python = self.deployment.python(remote.host)
+        request = {"environment": str(python.parents[1]), "given": given, "hosts": len(remote.cluster.hosts)}
+        command = [str(python), "-P", "-m", "podlaunch_payload.agent.hostenv"]
+        done = remote.run(command, json.dumps(request).encode(), env=self.deployment.payload_variables(remote.host))
+        if f"No module named {command[-1]}" in done.text:  # an earlier release sent this run's payload
+            return {}
+        if done.exit_code:
+            raise LaunchError(f"{remote.label} could not start the job's Python:\n{done.text[-2000:]}")
+        return dict(json.loads(done.stdout))
+
+    def _place(self, remote: Remote, on_top: dict[str, str] | None = None) -> dict[str, Any]:
         host, deployment = remote.host, self.deployment
-        env = (
-            self.private | deployment.job_variables(self.job, remote.cluster, host) | deployment.payload_variables(host)
-        )
-        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
-        quiet |= {"USE_TORCH_XLA": "0", "JAX_PLATFORMS": "cpu"}  # one host alone would wait for the rest of its pod
-        return {"env": env | quiet, "path_first": str(deployment.python(host).parent)}
+        env = self.variables(remote) | deployment.payload_variables(host)
+        env |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
+        # Most tasks run on one host alone, which would wait for ever for the rest of its pod.
+        env |= {"USE_TORCH_XLA": "0", "JAX_PLATFORMS": "cpu"}
+        return {"env": env | (on_top or {}), "path_first": str(deployment.python(host).parent)}

@@ -6,8 +6,15 @@ from pathlib import Path
 from podlaunch.deploy.environments import PROXY_VARIABLES
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Cluster
+from podlaunch_payload.helper import devices
 
-_HUB = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
+_HUB = (
+    "HF_ENDPOINT",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "HF_XET_HIGH_PERFORMANCE",
+)
 _THIS_MACHINE = (
     *PROXY_VARIABLES,
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "HF_HUB_OFFLINE"),
@@ -16,7 +23,6 @@ _THIS_MACHINE = (
 _NO_CLOUD = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
-    "TPU_SKIP_MDS_QUERY": "1",
     "JAX_PLATFORMS": "cpu",
 }
 
@@ -35,6 +41,7 @@ def secret_values(names: list[str]) -> dict[str, str]:
 
 
 def passed_on(cluster: Cluster) -> dict[str, str]:
+    """Returns the variables that the cluster's hosts get from this machine, without the job's secrets."""
     names = (*_HUB, *(_THIS_MACHINE if cluster.is_this_machine else ()))
     variables = {
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -44,6 +51,9 @@ def passed_on(cluster: Cluster) -> dict[str, str]:
         threads = max(1, (os.cpu_count() or 1) // sum(host.slots for host in cluster.hosts))
         # The user's cache of models but not their login, which a real host would not have either.
         variables |= {**_NO_CLOUD, "HF_HUB_CACHE": str(_hub_cache()), "OMP_NUM_THREADS": str(threads)}
+        # Where there are TPU chips, `import torch_xla` needs the metadata server to learn their version.
+        if not devices.tpu_chips():
+            variables["TPU_SKIP_MDS_QUERY"] = "1"
     return variables
 
 

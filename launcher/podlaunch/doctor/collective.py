@@ -1,7 +1,9 @@
-"""An all-reduce between the devices themselves, by the library that training uses."""
+"""An all-reduce between the devices themselves, by the library and with the variables that training uses."""
 
 import json
 import random
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from podlaunch.checklist import Check
@@ -9,69 +11,191 @@ from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.deploy.wanted import read_wanted
 from podlaunch.doctor import together
+from podlaunch.engines import allreduce
 from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError
 from podlaunch.progress import ignore, size_text
-from podlaunch.spec.environment import USUAL
+from podlaunch.spec import hardware
+from podlaunch.spec.cluster import Cluster
+from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each, try_each
+from podlaunch_payload.train import jax, xla
 
 NAME = "device all-reduce"
 _BYTES = {"cpu": 16 * 2**20, "gpu": 256 * 2**20, "tpu": 256 * 2**20}
 _PATIENCE_SECONDS = 240
 _NOTICEABLE_SECONDS = {"cpu": 0.05, "gpu": 0.002, "tpu": 0.002}
+_EFA_REMEDY = (
+    "Use an image with AWS's NCCL plugin, 1.12 or later, and a security group that is open to itself both ways. To do "
+    "without EFA, put `NCCL_NET: Socket` under the job's `env`."
+)
+# By words of the error.
+_REMEDIES = {
+    "not yet initialized": "NVIDIA's Fabric Manager is not up. Run `sudo systemctl start nvidia-fabricmanager` there.",
+    **dict.fromkeys(("Libfabric", "NET/OFI", "NET plugin"), f"NCCL cannot use the EFA cards. {_EFA_REMEDY}"),
+}
+_USUAL_REMEDY = "See that all ports are open between the hosts. A job with NCCL_DEBUG=INFO under `env` says more."
+
+# What one host's task found, or why it failed.
+Outcome = dict[str, Any] | LaunchError
 
 
-def examine(hosts: list[Remote], installed: list[str]) -> list[Check]:
-    cluster = hosts[0].cluster
-    kind, ranks = cluster.accelerator, sum(remote.host.slots for remote in hosts)
-    name = next((name for name in installed if name.rpartition("-")[0] == USUAL[kind]), None)
-    if ranks == 1 or name is None:
-        return [
-            Check(NAME, "skipped", "there is one device" if ranks == 1 else f"`{USUAL[kind]}` is not installed yet")
-        ]
-    outcomes = _run(hosts, name)
-    remedy = "See that all ports are open between the hosts. A job with NCCL_DEBUG=INFO under `env` says more."
-    pairs = list(zip(hosts, outcomes, strict=True))
-    if failed := [(remote, error) for remote, error in pairs if isinstance(error, LaunchError)]:
-        return [Check(NAME, "failed", str(error).strip(), remedy, remote.worker) for remote, error in failed]
-    results = {remote.worker: found for remote, found in pairs if not isinstance(found, LaunchError)}
-    every = [rank for on_host in results.values() for rank in on_host]
+@dataclass(frozen=True)
+class Trial:
+    """What an all-reduce runs on."""
+
+    library: str  # torch, torch_xla or jax
+    kind: str  # cpu, gpu or tpu
+    slots: list[int]  # the devices of each host
+
+
+def examine(hosts: list[Remote], installed: list[str], *, env: dict[str, str] | None = None) -> list[Check]:
+    """Runs the all-reduce in the environment, of those `installed`, that suits the stack best, and judges it.
+
+    `env` has a job's own variables. If they hide the accelerators, the processors take part, and there is no floor.
+    """
+    cluster, own = hosts[0].cluster, env or {}
+    libraries = _libraries(cluster.accelerator)
+    name = next((name for label in libraries for name in installed if name.rpartition("-")[0] == label), None)
+    if name is None:
+        return [Check(NAME, "skipped", f"it needs one of these environments installed: {', '.join(libraries)}")]
+    label = name.rpartition("-")[0]
+    pinned_variables = read_wanted(label, cluster.platform).variables
+    first = hosts[0]
+    (library,) = first.call("matching", folder=str(first.host.folders.environments / name), pattern="lib/python3*")
+    digest, python = bundles.of_payload().digest, library.rpartition("python")[2]
+    deployment = Deployment(name, "", digest, pinned_variables, python_version=python)
+    return measure(hosts, Tasks(Job(env=own), deployment, variables.passed_on(cluster), [], ignore), libraries[label])
+
+
+def measure(hosts: list[Remote], tasks: Tasks, library: str) -> list[Check]:
+    """Runs the all-reduce with `library` in the environment of `tasks`, and judges it."""
+    own = tasks.job.env
+    trial = trial_of(hosts, library, tasks.deployment.variables | own)
+    if sum(trial.slots) < 2:
+        return [Check(NAME, "skipped", "there is one device")]
+    if trial.library == "torch_xla" and trial.kind == "cpu":
+        return [Check(NAME, "skipped", "XLA's CPU device has no link between hosts")]
+    payload = bundles.of_payload()
+    on_each(hosts, lambda remote: bundles.place_payload(remote, payload))
+    outcomes = dict(zip((each.worker for each in hosts), run(hosts, tasks, trial), strict=True))
+    return judge(hosts[0].cluster, trial, outcomes, own)
+
+
+def _libraries(accelerator: str) -> dict[str, str]:
+    """Returns the bundled environments for an accelerator, the usual one first, each with its library."""
+    builds = [build_of(family, accelerator) for family in FAMILIES]
+    on_jax = {name: "jax" for name in builds if name in bundled_environments()}
+    return {USUAL[accelerator]: "torch_xla" if accelerator == "tpu" else "torch"} | on_jax
+
+
+def trial_of(hosts: list[Remote], library: str, job_variables: Mapping[str, str]) -> Trial:
+    """Returns the devices that a job with these variables, its environment's among them, computes on."""
+    cluster, slots = hosts[0].cluster, [remote.host.slots for remote in hosts]
+    visible = job_variables.get("CUDA_VISIBLE_DEVICES") if cluster.accelerator == "gpu" else None
+    switch = {"torch": "DS_ACCELERATOR", "torch_xla": "PJRT_DEVICE", "jax": "JAX_PLATFORMS"}[library]
+    if cluster.accelerator == "cpu" or visible in ("", "-1") or job_variables.get(switch, "").lower() == "cpu":
+        return Trial(library, "cpu", slots)
+    if visible:
+        slots = [min(count, len(visible.split(","))) for count in slots]
+    per_slot = hardware.devices_per_chip(cluster.device_name)
+    return Trial(library, cluster.accelerator, [count * per_slot for count in slots])
+
+
+def run(hosts: list[Remote], tasks: Tasks, trial: Trial) -> list[Outcome]:
+    """Runs the all-reduce on all hosts at once."""
+    address = hosts[0].host.private_address
+    (port,) = hosts[0].call("free_ports", address=address, candidates=random.sample(PORTS, 50), count=1)
+
+    def take_part(remote: Remote) -> dict[str, Any]:
+        place = hosts.index(remote)
+        request = {
+            "library": trial.library,
+            "kind": trial.kind,
+            "bytes": _BYTES[trial.kind],
+            "address": remote.host.private_address,
+            "ranks": sum(trial.slots),
+            "slots": trial.slots[place],
+            "first_rank": sum(trial.slots[:place]),
+        }
+        env = _meeting_variables(hosts, place, port, trial, tasks.variables(remote))
+        # A device's plugin may come from the job's own path.
+        folders = (tasks.deployment.payload_variables(remote.host)["PYTHONPATH"], tasks.job.env.get("PYTHONPATH"))
+        env["PYTHONPATH"] = ":".join(filter(None, folders))
+        said = tasks.run(remote, "collective", failing="failed", request=request, timeout=_PATIENCE_SECONDS, env=env)
+        return dict(json.loads(said))
+
+    return try_each(hosts, take_part)
+
+
+def _meeting_variables(
+    hosts: list[Remote], place: int, port: int, trial: Trial, job_variables: dict[str, str]
+) -> dict[str, str]:
+    """Returns what the library's engine would tell the host at `place`, so that it finds the others."""
+    addresses, devices = [remote.host.private_address for remote in hosts], str(sum(trial.slots))
+    env = {"LAUNCH_WORKER": str(place), "LAUNCH_NUM_WORKERS": str(len(hosts)), "LAUNCH_HOSTS": ",".join(addresses)}
+    if trial.kind == "gpu":
+        env["NCCL_DEBUG"] = job_variables.get("NCCL_DEBUG", "WARN")  # or its errors name no cause
+    if trial.library == "torch":
+        return env | {"MASTER_ADDR": addresses[0], "MASTER_PORT": str(port)}
+    if trial.library == "torch_xla":
+        env |= {xla.MODE_VARIABLE: xla.SPMD, xla.DEVICES_VARIABLE: devices, xla.PORT_VARIABLE: str(port)}
+        return env | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    env |= {
+        jax.COORDINATOR_VARIABLE: f"[{addresses[0]}]:{port}" if ":" in addresses[0] else f"{addresses[0]}:{port}",
+        jax.PLATFORM_VARIABLE: trial.kind,
+        jax.DEVICES_VARIABLE: devices,
+    }
+    if trial.kind == "cpu":
+        return env | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(trial.slots[place])}
+    return env | {"JAX_PLATFORMS": job_variables.get("JAX_PLATFORMS", "")}
+
+
+def judge(cluster: Cluster, trial: Trial, outcomes: dict[int, Outcome], own: Mapping[str, str]) -> list[Check]:
+    """Turns each worker's outcome into checks. `own` has the job's own variables."""
+    failed = {worker: str(error).strip() for worker, error in outcomes.items() if isinstance(error, LaunchError)}
+    if failed:
+        return [Check(NAME, "failed", said, _remedy_for(said), worker) for worker, said in failed.items()]
+    results = {worker: found for worker, found in outcomes.items() if not isinstance(found, LaunchError)}
+    every = [rank for found in results.values() for rank in found["ranks"]]
+    if not every:
+        return [Check(NAME, "skipped", "the environment's torch was built without CUDA")]
     if not all(rank["is_right"] for rank in every):
         return [Check(NAME, "failed", "its sums are wrong", "A device or a link alters data. Replace the hosts.")]
-    took = f"{size_text(_BYTES[kind])} over {ranks} devices in {max(rank['seconds'] for rank in every) * 1e3:,.1f} ms"
-    slowest = {worker: max(rank["computing"] for rank in on_host) for worker, on_host in results.items()}
-    return [Check(NAME, "passed", took)] + [
+    size, ranks, seconds = _BYTES[trial.kind], sum(trial.slots), max(rank["seconds"] for rank in every)
+    took = f"{size_text(size)} over {ranks} devices in {seconds * 1e3:,.1f} ms"
+    if trial.kind == "gpu":
+        cards = min(found["efa_cards"] for found in results.values())
+        speed = allreduce.bus_bandwidth(size, ranks, seconds)
+        checks = [_against_floor(cluster, len(results), cards, speed, took, own)]
+    else:
+        checks = [Check(NAME, "passed", took)]
+    slowest = {worker: max(rank["computing"] for rank in found["ranks"]) for worker, found in results.items()}
+    return checks + [
         Check(NAME, "warning", f"it is slow: a device takes {factor:.0f} times as long", together.REPLACE, worker)
-        for worker, factor in together.slow_ones(slowest, _NOTICEABLE_SECONDS[kind]).items()
+        for worker, factor in together.slow_ones(slowest, _NOTICEABLE_SECONDS[trial.kind]).items()
     ]
 
 
-def _run(hosts: list[Remote], environment: str) -> list[list[dict[str, Any]] | LaunchError]:
-    first, cluster, payload = hosts[0], hosts[0].cluster, bundles.of_payload()
-    on_each(hosts, lambda remote: bundles.place_payload(remote, payload))
-    (library,) = first.call(
-        "matching", folder=str(first.host.folders.environments / environment), pattern="lib/python3*"
-    )
-    wanted = read_wanted(USUAL[cluster.accelerator], cluster.platform)
-    python = library.rpartition("python")[2]
-    deployment = Deployment(environment, "", payload.digest, wanted.variables, python_version=python)
-    tasks = Tasks(Job(), deployment, variables.passed_on(cluster), [], ignore)
-    address = first.host.private_address
-    (port,) = first.call("free_ports", address=address, candidates=random.sample(PORTS, 50), count=1)
-    slots = [remote.host.slots for remote in hosts]
+def _remedy_for(error: str) -> str:
+    return next((remedy for words, remedy in _REMEDIES.items() if words in error), _USUAL_REMEDY)
 
-    def take_part(remote: Remote) -> list[dict[str, Any]]:
-        place = hosts.index(remote)
-        request = {
-            "kind": cluster.accelerator,
-            "bytes": _BYTES[cluster.accelerator],
-            "address": remote.host.private_address,
-            "env": {"MASTER_ADDR": address, "MASTER_PORT": str(port)},
-        } | {"ranks": sum(slots), "slots": slots[place], "first_rank": sum(slots[:place])}
-        return list(
-            json.loads(tasks.run(remote, "collective", failing="failed", request=request, timeout=_PATIENCE_SECONDS))
-        )
 
-    return try_each(hosts, take_part)
+def _against_floor(
+    cluster: Cluster, hosts: int, efa_cards: int, speed: float, took: str, own: Mapping[str, str]
+) -> Check:
+    given = allreduce.own_floor(own)
+    floor = allreduce.usual_floor(cluster.device_name, hosts, efa_cards) if given is None else given
+    detail = f"{took}: a bus bandwidth of {speed:,.2f} GB/s, where the floor is {floor:g}"
+    if speed >= floor:
+        return Check(NAME, "passed", detail)
+    if hosts > 1 and efa_cards:
+        cause = f"NCCL may be using TCP. {_EFA_REMEDY}"
+    else:
+        cause = "Look at the links with `nvidia-smi topo -m`, and at the job's NCCL_* variables."
+    remedy = f"{cause} To accept this speed, put `{allreduce.FLOOR_VARIABLE}: 0` under `env`."
+    # Only EC2's links are known: the same GPUs are also sold without NVLink.
+    is_certain = cluster.kind == "ec2" or given is not None
+    return Check(NAME, "failed" if is_certain else "warning", detail, remedy)

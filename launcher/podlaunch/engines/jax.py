@@ -2,7 +2,7 @@
 
 from podlaunch.engines.placement import Launch, Placement
 from podlaunch.engines.xla import devices_of
-from podlaunch_payload.train.jax import COORDINATOR_VARIABLE, DEVICES_VARIABLE, PLATFORM_VARIABLE
+from podlaunch_payload.train.jax import CACHE_VARIABLE, COORDINATOR_VARIABLE, DEVICES_VARIABLE, PLATFORM_VARIABLE
 
 
 def launch(place: Placement) -> Launch:
@@ -12,9 +12,12 @@ def launch(place: Placement) -> Launch:
         COORDINATOR_VARIABLE: f"{f'[{address}]' if ':' in address else address}:{place.rendezvous_port}",
         PLATFORM_VARIABLE: cluster.accelerator,
         DEVICES_VARIABLE: str(devices_of(cluster)),
+        CACHE_VARIABLE: str(cluster.hosts[place.worker].folders.ops(place.environment) / f"jax-{place.worker}"),
     }
-    if cluster.accelerator != "tpu":
-        env["TPU_SKIP_MDS_QUERY"] = "1"
+    # GPU hosts share out the tuning of kernels while they compile, so one that missed its cache would wait for ever
+    # for one that did not.
+    if cluster.accelerator == "tpu" or (cluster.accelerator == "gpu" and len(cluster.hosts) == 1):
+        env["JAX_COMPILATION_CACHE_DIR"] = env[CACHE_VARIABLE]
     if cluster.accelerator == "cpu" and place.slots > 1:
         env["JAX_NUM_CPU_DEVICES"] = str(place.slots)
     return Launch(

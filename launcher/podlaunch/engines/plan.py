@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from podlaunch.engines import ENGINES
+from podlaunch.engines import ENGINES, allreduce
 from podlaunch.engines.placement import Placement
 from podlaunch.spec.cluster import Cluster, Host
 from podlaunch.spec.environment import expand
@@ -80,6 +80,7 @@ class HostPlan:
 
 
 def plan_attempt(job: Job, cluster: Cluster, deployment: Deployment, attempt: AttemptSpec) -> list[HostPlan]:
+    allreduce.own_floor(job.env)  # so that a bad value is refused before any host is made
     return [_plan_host(job, cluster, worker, deployment, attempt) for worker in cluster.workers()]
 
 

@@ -6,14 +6,16 @@ from podlaunch.engines.placement import Launch, Placement
 from podlaunch.errors import InputError
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
-from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, SPAWN, SPMD
+from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, PORT_VARIABLE, SPAWN, SPMD
 
 NAMES = (SPAWN, SPMD)
 _CPU_DEVICES = "CPU_NUM_DEVICES"
 
 
 def spawn(place: Placement) -> Launch:
-    return _launch(place, SPAWN, place.slots)
+    # The two devices of a v2 or v3 chip are threads of one process. Those of a TPU7x each take a process.
+    per_chip = 2 if hardware.is_tpu7x(place.cluster.device_name) else 1
+    return _launch(place, SPAWN, place.slots * per_chip)
 
 
 def spmd(place: Placement) -> Launch:
@@ -21,18 +23,22 @@ def spmd(place: Placement) -> Launch:
 
 
 def _launch(place: Placement, mode: str, processes: int) -> Launch:
-    host = place.cluster.hosts[place.worker]
+    cluster, host = place.cluster, place.cluster.hosts[place.worker]
     place.insist_on_even_slots(mode)
+    env = {
+        MODE_VARIABLE: mode,
+        DEVICES_VARIABLE: str(devices_of(cluster)),
+        PORT_VARIABLE: str(place.rendezvous_port),
+        "XLA_PERSISTENT_CACHE_PATH": str(host.folders.ops(place.environment) / mode),
+    }
+    # `hosts_used` takes the device's name away where a job leaves the stack's TPUs idle.
+    if cluster.accelerator != "tpu" or not cluster.device_name:
+        env[_CPU_DEVICES] = str(place.slots if mode == SPMD else 1)
+        env["TF_CPP_MIN_LOG_LEVEL"] = "2"  # each compilation for the CPU would warn of XLA's own future
     return Launch(
         command=[place.python, "-P", "-m", "podlaunch_payload.train.xla.spawner", str(processes), *place.rank_command],
         ranks=processes,
-        env={
-            MODE_VARIABLE: mode,
-            DEVICES_VARIABLE: str(devices_of(place.cluster)),
-            _CPU_DEVICES: str(place.slots if mode == SPMD else 1),
-            "TF_CPP_MIN_LOG_LEVEL": "2",  # each compilation would warn of XLA's own future
-            "XLA_PERSISTENT_CACHE_PATH": str(host.folders.ops(place.environment) / mode),
-        },
+        env=env,
         interpreter_flags=["-P", "-m", "podlaunch_payload.train.xla.start"],
     )
 

@@ -72,11 +72,10 @@ class Gpu:
     tflops: int  # dense, in 16 bits
     link_gbps: int  # what an all-gather within a host reaches, in GB a second
     has_bf16: bool = True
-    usable_mib: int | None = None  # where error correction takes a part that EC2's figure includes
 
 
 GPUS = {
-    "T4": Gpu(65, 6, has_bf16=False, usable_mib=15360),
+    "T4": Gpu(65, 6, has_bf16=False),
     "V100": Gpu(125, 60, has_bf16=False),
     "A10G": Gpu(70, 8),
     "L4": Gpu(121, 8),
@@ -85,6 +84,33 @@ GPUS = {
     "H100": Gpu(989, 300),
     "H200": Gpu(989, 300),
 }
+
+
+# What torch calls a GPU's total capacity, in GiB, by EC2's name and MiB for it. The driver and error correction keep
+# the rest. These are from torch's out-of-memory messages in public reports, and vary by up to 0.2 with the driver.
+_GIB_FOR_TORCH = {
+    ("T4", 16384): 14.56,
+    ("A10G", 22888): 22.03,
+    ("L4", 22888): 22.03,
+    ("L40S", 45776): 44.34,
+    ("A100", 40960): 39.49,
+    ("A100", 81920): 79.1,
+    ("H100", 81920): 79.1,
+    ("H200", 144384): 139.72,
+}
+
+
+def gpu_bytes_of(row: InstanceType) -> int:
+    """Returns the memory that torch sees of one of an instance's GPUs."""
+    return round(_GIB_FOR_TORCH[row.gpu, row.gpu_mib] * 2**30)
+
+
+def without_drivers_share(total_bytes: int) -> int:
+    """Returns the memory that torch sees of a GPU with this total in nvidia-smi.
+
+    The driver keeps 450 to 920 MiB of the GPUs above, and this takes off at least as much for each of them.
+    """
+    return max(0, total_bytes - 400 * 2**20 - total_bytes // 150)
 
 
 def find_gpu(device_name: str) -> Gpu | None:
@@ -197,9 +223,16 @@ class Slice:
 
 
 def devices_per_chip(device_name: str) -> int:
-    """Of a cluster's device, such as `TPU v3-8`."""
+    """Returns how many devices XLA sees in one chip of a cluster's device, such as `TPU v3-8`."""
+    if is_tpu7x(device_name):
+        return 2
     family = re.match(r"TPU (v\d)", device_name)
     return GENERATIONS[family[1]].devices_per_chip if family and family[1] in GENERATIONS else 1
+
+
+def is_tpu7x(device_name: str) -> bool:
+    """No stack can make a TPU7x, but its hosts can be adopted."""
+    return bool(re.match(r"TPU (tpu)?7x", device_name, re.IGNORECASE))
 
 
 def region_of(google_zone: str) -> str:

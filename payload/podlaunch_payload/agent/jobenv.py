@@ -3,16 +3,16 @@
 import ipaddress
 import os
 import socket
+from pathlib import Path
 
 import psutil
 
-from podlaunch_payload.agent import processes
+from podlaunch_payload.agent import hostenv, processes
 from podlaunch_payload.agent.masking import MASKED_NAMES
 from podlaunch_payload.agent.protocol import Confidences, Order
 
 # An account's start-up files may set these, and they would lead the job out of its pinned environment.
 _NOT_INHERITED = ("PYTHON", "CONDA_", "VIRTUAL_ENV", "SSH_", "LAUNCH_")
-_SEARCH_PATHS = ("LD_LIBRARY_PATH", "LIBRARY_PATH")
 
 
 def job_environment(order: Order, confidences: Confidences) -> dict[str, str]:
@@ -22,9 +22,8 @@ def job_environment(order: Order, confidences: Confidences) -> dict[str, str]:
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     if order.ranks > 1:
         env.setdefault("OMP_NUM_THREADS", str(max(1, (psutil.cpu_count(logical=False) or 1) // order.ranks)))
-    # The host's own folders hold its EFA plugin, and must stay behind the environment's.
-    behind = {name: f"{order.env[name]}:{env[name]}" for name in _SEARCH_PATHS if order.env.get(name) and env.get(name)}
-    env |= confidences.env | order.env | behind
+    given = confidences.env | order.env
+    env |= given | hostenv.variables(Path(order.path_first).parent, given, len(order.peers))
     env["PATH"] = f"{order.path_first}:{env['PATH']}"
     env[MASKED_NAMES] = " ".join(confidences.masked)
     env[processes.MARKER] = order.marker

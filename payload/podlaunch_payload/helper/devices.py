@@ -18,6 +18,7 @@ _TPU_PCI_DEVICES = {
     "0x006f": "v6e",
     "0x0076": "7x",
 }
+_AMAZON_PCI_VENDOR = "0x1d0f"
 _CHIP = re.compile(r"/dev/(accel\d+|vfio/\d+)")
 
 
@@ -67,9 +68,23 @@ def gpu_holders() -> set[int]:
         return set()
 
 
+def efa_cards(rdma_devices: Path = Path("/sys/class/infiniband")) -> int:
+    """Counts the EFA cards. Their driver calls them efa_0 and so on, and udev may rename them."""
+    return sum(
+        card.name.startswith("efa") or read(card / "device/vendor") == _AMAZON_PCI_VENDOR
+        for card in rdma_devices.glob("*")
+    )
+
+
 def tpu_chips(pci_devices: Path = Path("/sys/bus/pci/devices")) -> list[str]:
-    googles = (device for device in pci_devices.glob("*") if read(device / "vendor") == _GOOGLE_PCI_VENDOR)
-    return [f"TPU {kind}" for kind in (_TPU_PCI_DEVICES.get(read(device / "device")) for device in googles) if kind]
+    """Lists a name for each TPU chip on the PCI bus."""
+    chips = {}
+    for device in pci_devices.glob("*"):
+        kind = _TPU_PCI_DEVICES.get(read(device / "device")) if read(device / "vendor") == _GOOGLE_PCI_VENDOR else None
+        if kind:
+            # A TPU7x chip shows its two devices as two functions of one PCI address.
+            chips[device.stem if kind == "7x" else device.name] = f"TPU {kind}"
+    return list(chips.values())
 
 
 def tpu_lock_file() -> Path:

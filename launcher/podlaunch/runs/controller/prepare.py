@@ -6,7 +6,7 @@ import random
 import time
 from pathlib import Path
 
-from podlaunch.deploy import bundles, system, variables
+from podlaunch.deploy import bundles, locks, system, variables
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.deploy.wanted import Wanted, read_wanted
@@ -118,6 +118,7 @@ class Preparation:
             supply.place(name, bundle, [remote.host.folders.input(bundle.digest) for remote in self._hosts])
         on_each(self._hosts, lambda remote: self._set_up(remote, deployment, builds[remote.worker]))
         tasks = self._tasks(deployment)
+        preflight.insist_on_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
         ops = contents.ops_needed(self._job, Path(self._stored.code.root))
         # trl's loss is a Triton kernel on a GPU, and Triton compiles a helper at the first step.
         uses_triton = (
@@ -148,7 +149,7 @@ class Preparation:
             self._folders[remote.worker].code,
             deployment.python(remote.host).parents[1],
             build_id,
-            tasks.private | deployment.job_variables(self._job, self._cluster, remote.host) | worker_variables(remote),
+            tasks.variables(remote) | worker_variables(remote),
             tasks.hidden,
             self._run.report,
         )
@@ -173,7 +174,7 @@ class Preparation:
             resume_step=self._attempt.resumed_step,
             max_seconds=max_seconds,
             first_ranks=self._stored.first_ranks,
-            notices=notices.source_of(self._cluster),
+            notices=notices.source_of(self._cluster, self._run.report),
             down_after=self._progress.down_after,
             is_rehearsal=self._run.header.is_rehearsal,
         )

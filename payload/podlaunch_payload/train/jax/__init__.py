@@ -5,6 +5,8 @@ ENGINE = "jax"
 COORDINATOR_VARIABLE = "LAUNCH_JAX_COORDINATOR"
 # The stack's platform as JAX names it, and how many devices all hosts have.
 PLATFORM_VARIABLE, DEVICES_VARIABLE = "LAUNCH_JAX_PLATFORM", "LAUNCH_JAX_DEVICES"
+# A folder of this host alone for JAX's compile cache, which outlives the run.
+CACHE_VARIABLE = "LAUNCH_JAX_CACHE"
 STATE_FOLDER = "state"
 
 

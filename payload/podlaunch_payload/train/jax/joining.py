@@ -9,11 +9,17 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.jax import COORDINATOR_VARIABLE, DEVICES_VARIABLE, PLATFORM_VARIABLE, uses_accelerator
+from podlaunch_payload.train.jax import (
+    CACHE_VARIABLE,
+    COORDINATOR_VARIABLE,
+    DEVICES_VARIABLE,
+    PLATFORM_VARIABLE,
+    uses_accelerator,
+)
 
 # JAX gives up after five minutes on a host that is still tokenizing, or still uploading. The agent sees to stalls.
 _PATIENCE_SECONDS = 7 * 24 * 3600
@@ -40,6 +46,27 @@ def patch_jax(jax: ModuleType) -> None:
 
     jax.distributed.initialize = join
     bridge.backends = join_first
+    _cache_on_every_host(jax)
+
+
+def _cache_on_every_host(jax: ModuleType) -> None:
+    """Lets every host write to its own compile cache.
+
+    JAX takes the folder to be shared, and writes from the first process only. The other hosts would compile
+    everything again in each attempt, and the first would wait for them.
+    """
+    compiler: Any = sys.modules.get("jax._src.compiler")
+    write = getattr(compiler, "_cache_write", None)
+    if not isinstance(write, FunctionType):  # a JAX of the user's, which then caches on the first host only
+        return
+    first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
+    write_as_first = FunctionType(write.__code__, write.__globals__ | {"distributed": first}, None, write.__defaults__)
+
+    def write_own(*args: Any, **kwargs: Any) -> None:
+        is_own = jax.config.jax_compilation_cache_dir == os.environ.get(CACHE_VARIABLE)
+        (write_as_first if is_own else write)(*args, **kwargs)
+
+    compiler._cache_write = write_own
 
 
 def seed_keras(keras: ModuleType) -> None:

@@ -9,6 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from podlaunch_payload import startup
+from podlaunch_payload.errors import InputError
+from podlaunch_payload.helper import devices
+from podlaunch_payload.train import chips
 
 _PATIENCE = datetime.timedelta(seconds=90)
 
@@ -45,12 +48,16 @@ def _rank(slot: int, request: dict[str, Any], results: Any) -> None:
 
 
 def _with_torch(request: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns no ranks if GPUs are asked of a torch that was built without CUDA."""
     import torch.multiprocessing
 
-    from podlaunch_payload.agent.jobenv import interface_of
+    if request["kind"] == "gpu" and not torch.version.cuda:
+        return []
+    if request["kind"] == "cpu":
+        from podlaunch_payload.agent.jobenv import interface_of  # it needs psutil, which a user's lock may lack
 
-    if interface := interface_of(request["address"]):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if interface := interface_of(request["address"]):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     torch.multiprocessing.spawn(_rank, (request, results), request["slots"])
     return [results.get() for _ in range(request["slots"])]
@@ -61,10 +68,11 @@ def _with_xla(request: dict[str, Any]) -> list[dict[str, Any]]:
     import torch
     import torch_xla
     import torch_xla.distributed.spmd as xs
-    import torch_xla.runtime as xr
 
-    xr.use_spmd()
-    count = xr.global_runtime_device_count()
+    from podlaunch_payload.train.xla import hosts, start
+
+    start.join(0, 1)
+    count = request["ranks"]
     rows = torch.ones(count, request["bytes"] // 4 // count).to(torch_xla.device())
     xs.mark_sharding(rows, xs.Mesh(list(range(count)), (count,), ("all",)), ("all", None))
     sums: list[Any] = []
@@ -73,10 +81,41 @@ def _with_xla(request: dict[str, Any]) -> list[dict[str, Any]]:
         sums[:] = [rows.sum(0)]
 
     seconds = _best_seconds(reduce, lambda: torch_xla.sync(wait=True))
-    return [{"computing": 0, "seconds": seconds, "is_right": bool(sums[0].cpu().eq(count).all())}]
+    is_right = bool(sums[0].cpu().eq(count).all())
+    hosts.leave()
+    return [{"computing": 0, "seconds": seconds, "is_right": is_right}]
+
+
+def _with_jax(request: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each device has one row, and all get the sum of the rows."""
+    startup.install()  # which joins the hosts, as for a job
+    import jax
+    import numpy
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    mesh, count = Mesh(numpy.array(jax.devices()), ("all",)), request["ranks"]
+    row = numpy.ones((1, request["bytes"] // 4), numpy.float32)
+    rows = jax.make_array_from_callback((count, row.size), NamedSharding(mesh, PartitionSpec("all")), lambda _: row)
+    add_up = jax.jit(lambda values: values.sum(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    seconds = _best_seconds(lambda: add_up(rows).block_until_ready(), lambda: None)
+    is_right = bool((numpy.asarray(add_up(rows).addressable_data(0)) == count).all())
+    return [{"computing": 0, "seconds": seconds, "is_right": is_right}]
+
+
+def main(request: dict[str, Any]) -> dict[str, Any]:
+    if request["kind"] == "tpu":
+        chips.claim(devices.tpu_lock_file())
+    ranks = {"torch": _with_torch, "torch_xla": _with_xla, "jax": _with_jax}[request["library"]](request)
+    # The plugin answers to these names. Any other is the job's choice to do without EFA.
+    uses_efa = os.environ.get("NCCL_NET", "").lower() in ("libfabric", "aws libfabric", "ofi")
+    return {"ranks": ranks, "efa_cards": devices.efa_cards() if uses_efa else 0}
 
 
 if __name__ == "__main__":
-    _request = json.load(sys.stdin)
-    os.environ.update(_request["env"])
-    print("\n" + json.dumps(_with_xla(_request) if "PJRT_DEVICE" in os.environ else _with_torch(_request)))
+    # NCCL and gloo write to standard output from C, also while Python exits, and the result has to be its last line.
+    _result = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        print(json.dumps(main(json.load(sys.stdin))), file=_result, flush=True)
+    except InputError as _error:
+        sys.exit(f"error: {_error}")

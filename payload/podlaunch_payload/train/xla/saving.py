@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import shards
-from podlaunch_payload.train.xla import SPMD_MARK, sharding, workarounds
+from podlaunch_payload.train.xla import SPMD_MARK, hosts, sharding, workarounds
 
 _OPTIMIZER, _SCHEDULER, _SPLITS = "optimizer.pt", "scheduler.pt", "spmd_splits"
 _ADAPTER_PART = re.compile(r"lora_|modules_to_save|(embed_tokens|lm_head)\.base_layer")
@@ -52,7 +52,10 @@ def save_model(trainer: Any, folder: Path, is_checkpoint: bool) -> None:
             _save_ordinary(trainer.model, whole, folder, is_checkpoint)
     if writes:
         _save_descriptions(trainer, folder, with_config=is_sharded and (is_checkpoint or not is_adapter))
-    xm.rendezvous("podlaunch.saved")
+    if xr.is_spmd():
+        hosts.wait_for_all("a save")
+    else:
+        xm.rendezvous("podlaunch.saved")
 
 
 def _is_adapter(model: Any) -> bool:

@@ -15,7 +15,10 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, SPMD, program, workarounds
+from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, SPMD, hosts, program, workarounds
+
+# This torch_xla cannot load a program from its compile cache, on a TPU or on the CPU.
+_NEVER_READS_ITS_CACHE = "2.9."
 
 
 def main(words: list[str]) -> None:
@@ -23,25 +26,31 @@ def main(words: list[str]) -> None:
     sys.argv = [job.path, *job.args]
     # The runtime numbers the devices, and not by worker. This number is only for reporting a failure.
     is_first = os.environ.pop("RANK") == "0"
-    devices = _join(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    devices = join(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
     for note in job.notes * is_first:
         print(f"podlaunch: {note}", file=sys.stderr)
     workarounds.leave_hub_kernels_out()
     pjrt.spawn = _spawn_in_place
-    if len(devices) == 1:
-        job.run(xr.global_ordinal())
-    else:
+    if len(devices) > 1:
         _run_in_threads(job, devices)
+        return
+    try:
+        job.run(xr.global_ordinal())
+    except SystemExit as ending:
+        if ending.code:  # a host that fails does not wait, since the agents then stop the others
+            raise
+    hosts.leave()
 
 
-def _join(local_rank: int, processes: int) -> list[str]:
-    """The devices that this process has to run the job on."""
+def join(local_rank: int, processes: int) -> list[str]:
+    """Starts the runtime, and returns the devices that this process has to run the job on."""
     if xr.device_type() == "TPU" and not tpu.num_available_chips():
         raise InputError("this host shows no TPU chips. Make the stack anew, or say `environment: xla-cpu`.")
-    # The cache does not take two writers.
-    cache = Path(os.environ["XLA_PERSISTENT_CACHE_PATH"], str(local_rank))
-    cache.mkdir(parents=True, exist_ok=True)
-    xr.initialize_cache(str(cache))
+    if folder := os.environ.get("XLA_PERSISTENT_CACHE_PATH"):
+        cache = Path(folder, str(local_rank))  # it does not take two writers
+        cache.mkdir(parents=True, exist_ok=True)
+        # What cannot be loaded would only fill the disk, and cost a warning for each program in the next attempt.
+        xr.initialize_cache(str(cache), readonly=torch_xla.__version__.startswith(_NEVER_READS_ITS_CACHE))
     if is_spmd := os.environ[MODE_VARIABLE] == SPMD:
         xr.use_spmd()
     else:
@@ -52,7 +61,10 @@ def _join(local_rank: int, processes: int) -> list[str]:
             f"XLA finds {found} {xr.device_type()} devices, and the stack should have {expected}. Check that it lists "
             "every host of the pod, and that no TPU_* variable in `env` hides a chip."
         )
-    return ["SPMD"] if is_spmd else list(xm.get_xla_supported_devices())
+    if not is_spmd:
+        return list(xm.get_xla_supported_devices())
+    hosts.connect()
+    return ["SPMD"]
 
 
 def _spawn_in_place(

@@ -1,0 +1,52 @@
+"""The least speed at which an all-reduce between GPUs shows that their links work as they should."""
+
+import math
+from collections.abc import Mapping
+
+from podlaunch.errors import InputError
+from podlaunch.spec import hardware
+
+FLOOR_VARIABLE = "PODLAUNCH_ALL_REDUCE_FLOOR"
+# Floors are bus bandwidths, as nccl-tests defines them, in GB a second. Each is far below what sound hosts reach, and
+# is meant to catch a fall to a slower kind of link. Two to four p4d hosts are reported at 30 to 57 over their 4 cards.
+_FLOOR_OF_AN_EFA_CARD = 2.0
+_FLOOR_OF_TCP = 0.1
+_SHARE_OF_A_HOSTS_LINKS = 1 / 8
+_FLOOR_OF_AN_UNKNOWN_GPU = 0.5
+
+
+def is_off(job_variables: Mapping[str, str]) -> bool:
+    """Whether the job does without the all-reduce before its first attempt."""
+    return job_variables.get(FLOOR_VARIABLE, "").lower() == "off"
+
+
+def own_floor(job_variables: Mapping[str, str]) -> float | None:
+    """Returns the floor that the job sets, if it does. Raises InputError for a value that is no floor."""
+    if FLOOR_VARIABLE not in job_variables:
+        return None
+    if is_off(job_variables):
+        return 0
+    try:
+        floor = float(job_variables[FLOOR_VARIABLE])
+    except ValueError:
+        floor = math.nan
+    if not 0 <= floor < math.inf:
+        raise InputError(
+            f"env.{FLOOR_VARIABLE}: {job_variables[FLOOR_VARIABLE]!r:.40} is not a speed. Give GB a second, as in 2.5, "
+            "or `off` to leave the all-reduce out."
+        )
+    return floor
+
+
+def usual_floor(device_name: str, hosts: int, efa_cards: int) -> float:
+    """Returns the floor for this hardware. `efa_cards` are those of one host that NCCL is told to use."""
+    gpu = hardware.find_gpu(device_name)
+    within_a_host = gpu.link_gbps * _SHARE_OF_A_HOSTS_LINKS if gpu else _FLOOR_OF_AN_UNKNOWN_GPU
+    if hosts == 1:
+        return within_a_host
+    return min(within_a_host, efa_cards * _FLOOR_OF_AN_EFA_CARD or _FLOOR_OF_TCP)
+
+
+def bus_bandwidth(size: int, ranks: int, seconds: float) -> float:
+    """Returns the GB a second that each link carried in an all-reduce of `size` bytes."""
+    return size * 2 * (ranks - 1) / ranks / seconds / 1e9

@@ -1,0 +1,65 @@
+"""The variables of a job, and of its tasks, that depend on what the host has.
+
+The agent calls `variables`. The launcher runs this module in the job's environment, with the arguments as JSON on
+standard input, so it uses the standard library alone.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from podlaunch_payload.helper import devices, facts
+
+# Xet's fast mode may buffer 64 GB of a download.
+_FAST_DOWNLOAD_BYTES = 100 * 2**30
+
+
+def variables(environment: Path, given: Mapping[str, str], hosts: int) -> dict[str, str]:
+    """Returns what to set on top of the account's variables and the `given` ones, which are the job's.
+
+    `environment` is the folder of the job's Python environment, and `hosts` the number of hosts in the job.
+    """
+    wheels = prepare_nvidia_libraries(environment)
+    # These two replace the account's. Older TPU images preload tcmalloc, which aborts torch_xla. And hosts that walk
+    # a set of names in different orders would run different programs.
+    found = {"PYTHONHASHSEED": "0"}
+    if "LD_PRELOAD" in os.environ:
+        found["LD_PRELOAD"] = ""
+    found |= {name: value for name, value in _defaults(given, hosts).items() if name not in os.environ}
+    found = {name: value for name, value in found.items() if name not in given}
+    # The image's folders hold its EFA plugin, but also CUDA libraries of other versions, so they come last.
+    for name, own in (("LD_LIBRARY_PATH", wheels), ("LIBRARY_PATH", [])):
+        folders = [*given.get(name, "").split(":"), *map(str, own), *os.environ.get(name, "").split(":")]
+        if any(folders):
+            found[name] = ":".join(dict.fromkeys(filter(None, folders)))
+    return found
+
+
+def _defaults(given: Mapping[str, str], hosts: int) -> dict[str, str]:
+    found = {}
+    if facts.memory() >= _FAST_DOWNLOAD_BYTES:
+        found["HF_XET_HIGH_PERFORMANCE"] = "1"
+    # If its EFA plugin does not load, NCCL falls back to TCP without a word. With the network named, it fails.
+    if hosts > 1 and "NCCL_NET_PLUGIN" not in given and devices.efa_cards():
+        found["NCCL_NET"] = "Libfabric"
+    return found
+
+
+def prepare_nvidia_libraries(environment: Path) -> list[Path]:
+    """Returns the library folders of the environment's NVIDIA wheels, after adding the names without a version.
+
+    The wheels have libcudart.so.13 but no libcudart.so, which is what the EFA plugin and the linker look for.
+    """
+    folders = sorted(environment.glob("lib/python*/site-packages/nvidia/*/lib"))
+    for library in (library for folder in folders for library in sorted(folder.glob("lib*.so.*"))):
+        with contextlib.suppress(FileExistsError):
+            library.with_name(library.name.partition(".so.")[0] + ".so").symlink_to(library.name)
+    return folders
+
+
+if __name__ == "__main__":
+    _request = json.load(sys.stdin)
+    json.dump(variables(Path(_request["environment"]), _request["given"], _request["hosts"]), sys.stdout)
