@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from podlaunch import api
+from podlaunch.spec import hardware
 from support.models import GEMMA, LLAMA_8B, LLAMA_70B, write_job
 
 GIB = 2**30
@@ -24,8 +25,8 @@ def sent(plan):
 def test_70b_goes_on_nvme_on_one_p4d_and_on_the_cpu_on_two(here):
     write_job(here, LLAMA_70B, **LONG)
     one, two = api.plan(stack="p4d"), api.plan(stack="p4d-x2")
-    assert (one.fits, layout(one), two.fits, layout(two)) == (True, (3, "nvme", "none"), True, (3, "cpu", "none"))
-    assert "would need 1,577 GiB of 1,152" in one.passed_over[-1]
+    assert (one.fits, layout(one), two.fits, layout(two)) == (True, (3, "nvme", "cpu"), True, (3, "cpu", "none"))
+    assert "it would need 38.8 GiB of 39.5, less a margin of 2.0" in one.passed_over[-1]
     assert round(two.memory.host.needed / GIB, 1) == 788.5
     assert (one.steps, one.global_batch, one.tokens) == (6, 32, 3 * 64 * 8192)
     assert one.cost == pytest.approx([hours * 21.958 for hours in one.hours]) and one.hours[0] < one.hours[1]
@@ -146,3 +147,48 @@ def test_a_count_that_is_not_positive_is_named(here, setting):
     write_job(here, SMALL)
     with pytest.raises(api.InputError, match=setting.partition("=")[0]):
         api.plan(overrides=[f"train.args.{setting}"])
+
+
+@pytest.mark.parametrize(("stack", "gib"), [("p4d", 39.49), ("g4dn", 14.56), ("g6", 22.03), ("p5", 79.1)])
+def test_a_gpu_has_what_torch_sees_of_it(here, stack, gib):
+    write_job(here, SMALL)
+    assert api.plan(stack=stack).memory.device.available / GIB == pytest.approx(gib, abs=0.005)
+
+
+def test_every_instance_type_has_a_figure_for_what_torch_sees():
+    for row in hardware.INSTANCE_TYPES.values():
+        assert 0.9 < hardware.gpu_bytes_of(row) / (row.gpu_mib * 2**20) < 1, row.name
+
+
+def test_a_job_that_leaves_a_gpu_no_margin_does_not_fit(here):
+    write_job(here, LLAMA_70B, train={"strategy": {"offload_optimizer": "nvme"}}, **LONG)
+    plan = api.plan(stack="p4d")
+    assert plan.memory.device.needed < plan.memory.device.available
+    assert plan.fits is False and "a margin of 2.0" in plan.reasons[0]
+    assert api.plan(stack="p4d", overrides=plan.changes[0].overrides).fits
+
+
+def test_a_tight_fit_is_called_so_and_chosen_only_where_nothing_is_roomier(here, launch):
+    tight = LONG | {"max_length": 7168}
+    write_job(launch.folder, LLAMA_70B, train={"strategy": {"offload_optimizer": "nvme"}}, **tight)
+    assert launch.json("plan", "--stack", "p4d")["tight"] is True
+    assert "It fits, but only just" in launch("plan", "--stack", "p4d").stdout
+    write_job(here, LLAMA_70B, **tight)
+    plan = api.plan(stack="p4d")
+    assert (plan.fits, plan.tight, layout(plan)) == (True, False, (3, "nvme", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stacks"),
+    [
+        ("llama-70b-full", ["p4d", "p4d-x2", "p5"]),
+        ("llama-8b-qlora", ["g6", "g4dn"]),
+        ("gemma3-lora", ["tpu-v4-8", "tpu-v4-32", "tpu-v5e-16", "tpu-v6e-16"]),
+    ],
+)
+def test_the_bundled_recipes_fit_their_stacks_with_rows_of_full_length(here, monkeypatch, recipe, stacks):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    write_job(here, SMALL)
+    for stack in stacks:
+        plan = api.plan(recipe, stack=stack, overrides=["train.data=rows.jsonl"])
+        assert (plan.fits, plan.tight) == (True, False), stack

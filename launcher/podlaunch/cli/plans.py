@@ -53,6 +53,8 @@ def show(plan: api.Plan) -> None:
     )
     output.line("")
     verdict = {True: "It fits", False: "It does not fit", None: "Whether it fits is not known"}[plan.fits]
+    if plan.tight:
+        verdict += ", but only just, and may run out of memory. A smaller batch or max_length would leave more room"
     output.wrapped(f"{verdict}{': ' * bool(plan.reasons)}{'; '.join(plan.reasons)}.".replace("?.", "?"))
     for change in plan.changes:
         output.wrapped(f"It would fit if you {change.description}:")
@@ -65,7 +67,7 @@ def show_all(plans: list[api.Plan]) -> None:
     rows = [
         (
             plan.stack,
-            {True: "yes", False: "no", None: "?"}[plan.fits],
+            "tight" if plan.tight else {True: "yes", False: "no", None: "?"}[plan.fits],
             "?" if plan.price_per_hour is None else f"{plan.price_per_hour:,.2f}",
             _hours(plan) or "-",
             _cost(plan) or "-",
@@ -90,6 +92,7 @@ def _draw(label: str, need: api.Need) -> None:
     bar = f"[{'#' * filled:{'.'}<{_BAR}}{'>' if need.short else ']'}" if need.available else " " * (_BAR + 2)
     room = f" of {need.available / _GIB:,.1f}" if need.available else ""
     over = f", {need.short / _GIB:,.1f} too much" if need.short else ""
+    over += f", with {need.margin / _GIB:,.1f} kept free" if need.margin else ""
     parts = [f"{name} {size / _GIB:,.1f}".replace(" ", "\xa0") for name, size in need.parts.items() if size]
     apart = "; not all at once" if sum(need.parts.values()) > 1.02 * need.needed else ""
     output.fields([(label, f"{bar} {need.needed / _GIB:,.1f}{room} GiB{over}"), ("", ", ".join(parts) + apart)])

@@ -13,8 +13,6 @@ from podlaunch_payload.train.recipe import Recipe
 CHECKPOINTING = "activation_checkpointing"
 # Activations are the least certain part, so they are all kept only with room to spare.
 _MOST_WITHOUT_CHECKPOINTING = 0.8
-# A shard of the weights costs little speed, and is worth it before a device is this full.
-_MOST_UNSHARDED = 0.9
 _LAYOUTS = [
     *((stage, "none", "none") for stage in (2, 1, 3)),
     *((2, "cpu", "none"), (3, "cpu", "none"), (3, "cpu", "cpu")),
@@ -45,13 +43,13 @@ def ranked(work: Workload) -> list[Weighed]:
 
 
 def choose(options: list[Weighed]) -> Weighed:
-    """If none fits, the one that comes closest."""
+    """Returns the fastest option with room to spare, else the fastest that fits, else the one that comes closest."""
 
     def is_roomy(option: Weighed) -> bool:
-        tactic, device = option.tactic, option.needs.device
-        is_unsharded = tactic.zero_stage in (1, 2) and tactic.offload_optimizer == "none"
-        most = _MOST_WITHOUT_CHECKPOINTING if not tactic.checkpointing else _MOST_UNSHARDED if is_unsharded else 1
-        return device.needed <= most * (device.available or 0)
+        device = option.needs.device
+        if not option.tactic.checkpointing:
+            return device.needed <= _MOST_WITHOUT_CHECKPOINTING * (device.available or 0)
+        return bool(device.available) and not device.is_tight
 
     fitting = [option for option in options if not option.needs.shortfalls]
     return next(iter([*filter(is_roomy, fitting), *fitting]), None) or min(options, key=lambda each: each.needs.strain)

@@ -44,14 +44,15 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, kind: str, ranks: int) 
     room, network, disk_rate = cluster.room, 1.0 * GB, 0.5 * GB
     if isinstance(config, Ec2Config):
         row = config.instance_type
-        usable = hardware.GPUS[row.gpu].usable_mib or row.gpu_mib
-        room = Room(usable * 2**20, row.ram_gib * GIB, row.nvme_disks * row.nvme_gb * GB, row.vcpus // 2)
+        room = Room(hardware.gpu_bytes_of(row), row.ram_gib * GIB, row.nvme_disks * row.nvme_gb * GB, row.vcpus // 2)
         network = config.efa_cards * (10 if row.efa_cards > 1 else 4) * GB or GB
         disk_rate = row.nvme_disks * (1.5 if row.nvme_gb >= 900 else 0.3) * GB
     elif cluster.is_this_machine:
         gpus = devices.gpus() if kind == "gpu" else []
         name, free = gpus[0]["name"] if gpus else "", files.free_bytes(Path(cluster.hosts[0].scratch))
         room = Room(min((gpu["bytes"] for gpu in gpus), default=0), facts.memory(), free, facts.cores())
+    if not isinstance(config, Ec2Config):  # the figure is nvidia-smi's
+        room = dataclasses.replace(room, device=hardware.without_drivers_share(room.device))
     known = Machines("cpu", "CPU", hosts, each, room, 0, network, disk_rate, True, cluster.is_this_machine)
     known = dataclasses.replace(known, is_rented=config is not None)
     if kind == "gpu":

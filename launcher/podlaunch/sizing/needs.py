@@ -9,6 +9,10 @@ from podlaunch.sizing.workload import Tactic, Workload
 SAVES_ON_A_HOST = 4
 # Python and its libraries; CUDA's context, its workspaces and NCCL; XLA's program.
 _RUNTIME = {"cpu": 0.85 * GIB, "gpu": 1.0 * GIB, "tpu": 0.75 * GIB}
+# The share of an accelerator that a plan leaves free, since its allocator cannot use every gap between tensors.
+_MARGIN = 0.05
+# On processors, estimates have been up to 11% too low, so a fit above this share is called tight.
+_TIGHT = 0.9
 _REUSE_DISTANCE = 1e9  # DeepSpeed's default
 _RANK_ON_HOST = 2.5 * GIB
 _ENVIRONMENT = {"cpu": 2 * GB, "gpu": 8 * GB, "tpu": 8 * GB}
@@ -16,15 +20,28 @@ _ENVIRONMENT = {"cpu": 2 * GB, "gpu": 8 * GB, "tpu": 8 * GB}
 
 @dataclass(frozen=True)
 class Need:
-    """In bytes. `needed` is the peak, which is less than the sum of `parts` where they are not all held at once."""
+    """In bytes. `needed` is the peak, which is less than the sum of `parts` where they are not all held at once.
+
+    `margin` is the part of `available` that has to stay free.
+    """
 
     needed: int
     available: int | None
     parts: dict[str, int]
+    margin: int = 0
 
     @property
     def short(self) -> int:
-        return max(0, self.needed - self.available) if self.available else 0
+        return max(0, self.needed + self.margin - self.available) if self.available else 0
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether it fits with less room than the estimate may be wrong by."""
+        return bool(self.available and not self.short and self.needed > _TIGHT * self.available)
+
+    def __str__(self) -> str:
+        margin = f", less a margin of {gib(self.margin)}" if self.margin else ""
+        return f"{gib(self.needed)} GiB of {gib(self.available)}{margin}"
 
 
 @dataclass(frozen=True)
@@ -36,11 +53,7 @@ class Needs:
     @property
     def shortfalls(self) -> list[str]:
         named = (("a device's memory", self.device), ("a host's memory", self.host), ("a scratch disk", self.scratch))
-        return [
-            f"{name} is short by {gib(need.short)} GiB: it would need {gib(need.needed)} GiB of {gib(need.available)}"
-            for name, need in named
-            if need.short
-        ]
+        return [f"{name} is short by {gib(need.short)} GiB: it would need {need}" for name, need in named if need.short]
 
     @property
     def strain(self) -> float:
@@ -59,9 +72,9 @@ def of(work: Workload, tactic: Tactic) -> Needs:
     return Needs(device, _host(work, tactic, held, device), _scratch(work, tactic, held))
 
 
-def _need(parts: dict[str, float], available: int, peak: float | None = None) -> Need:
+def _need(parts: dict[str, float], available: int, peak: float | None = None, margin: float = 0) -> Need:
     needed = sum(parts.values()) if peak is None else peak
-    return Need(round(needed), available or None, {name: round(size) for name, size in parts.items()})
+    return Need(round(needed), available or None, {name: round(size) for name, size in parts.items()}, round(margin))
 
 
 def _device(work: Workload, tactic: Tactic, held: states.States) -> Need:
@@ -83,7 +96,8 @@ def _device(work: Workload, tactic: Tactic, held: states.States) -> Need:
     peak = sum(parts.values()) + passing + runtime
     parts["weights"] += gathered
     parts |= {"activations": kept + layer, "logits": logits, "runtime": runtime}
-    return _need(parts, work.machines.room.device, min(peak, sum(parts.values())))
+    available = work.machines.room.device
+    return _need(parts, available, min(peak, sum(parts.values())), 0 if is_on_cpu else _MARGIN * available)
 
 
 def _still_gathered(work: Workload, tactic: Tactic) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from podlaunch.engines import JAX
 from podlaunch.sizing import choice, duration, remedies, states
 from podlaunch.sizing.choice import Weighed
-from podlaunch.sizing.needs import Needs
+from podlaunch.sizing.needs import Needs, gib
 from podlaunch.sizing.remedies import Change
 from podlaunch.sizing.workload import Tactic, Workload
 from podlaunch_payload.train.xla import SPAWN, SPMD
@@ -60,6 +60,7 @@ class Plan:
     assumption: str = ""
     measured_in: str | None = None
     notes: list[str] = field(default_factory=list)
+    tight: bool = False  # it fits, with less of a device to spare than the estimate may be wrong by
 
 
 def describe(tactic: Tactic, engine: str) -> str:
@@ -68,6 +69,16 @@ def describe(tactic: Tactic, engine: str) -> str:
     for what, place in (("optimizer", tactic.offload_optimizer), ("weights", tactic.offload_param)):
         parts += [f"{what} on {'NVMe' if place == 'nvme' else 'CPU'}"] * (place != "none")
     return ", ".join(parts + ["gradient checkpointing"] * tactic.checkpointing)
+
+
+def tightness(plan: Plan) -> str:
+    """Returns the warning for a plan that is `tight`."""
+    assert plan.memory
+    device = plan.memory.device
+    return (
+        f"it needs about {gib(device.needed)} of a device's {gib(device.available)} GiB, and may run out of memory. "
+        "A smaller batch or max_length would leave more room"
+    )
 
 
 def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: Weighed) -> Plan:
@@ -83,6 +94,7 @@ def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: We
         plan,
         fits=False if reasons else is_known or None,
         reasons=reasons or ([] if is_known else [f"the memory of stack {plan.stack}'s devices is not known"]),
+        tight=not reasons and chosen.needs.device.is_tight,
         caveats=_caveats(work),
         trained_parameters=work.trained,
         strategy=PlannedStrategy(*layout, _FSDP.get(work.engine), left_open, describe(tactic, work.engine)),

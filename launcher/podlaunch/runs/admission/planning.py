@@ -100,6 +100,8 @@ def admit(made: Plan, force: bool, report: Report) -> None:
             f"the job does not fit stack {made.stack}: {'; '.join(made.reasons)}.{advice}\n"
             "`launch plan` compares the stacks, and --force runs it all the same."
         )
+    if made.tight:
+        report(Event("warning", f"by its plan the job only just fits: {plan.tightness(made)}"))
     if made.memory and made.strategy.chosen and made.fits is not None:
         device = made.memory.device
         used = f"{needs.gib(device.needed)} of {needs.gib(device.available)} GiB on each device"
