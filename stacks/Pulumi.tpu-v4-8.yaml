@@ -1,4 +1,6 @@
 # One host with 4 TPU v4 chips.
+# It needs v4 quota in us-central2-b, which a project has only once Google has approved a request, or through a
+# TPU Research Cloud grant. `podlaunch:type: v6e-4` has as many chips, and v6e has quota by default.
 config:
   podlaunch:kind: tpu
   podlaunch:type: v4-8

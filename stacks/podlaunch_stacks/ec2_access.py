@@ -13,6 +13,11 @@ Tags = Mapping[str, pulumi.Input[str]]
 _ANYWHERE = "0.0.0.0/0"
 _READ = ["s3:GetObject", "s3:ListBucket", "s3:GetBucketLocation"]
 _WRITE = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
+# The least that the SSM agent needs to take a session.
+_SESSIONS = [
+    "ssm:UpdateInstanceInformation",
+    *(f"ssmmessages:{verb}{kind}Channel" for verb in ("Create", "Open") for kind in ("Control", "Data")),
+]
 
 
 def declare_subnet(
@@ -77,8 +82,10 @@ def declare_profile(
 
     trust = policy({"Action": "sts:AssumeRole", "Principal": {"Service": "ec2.amazonaws.com"}})
     role = aws.iam.Role(name, assume_role_policy=trust, tags=tags, opts=opts)
-    rights = policy(grant(_READ, [bucket, *config.read_buckets]), grant(_WRITE, [bucket]))
-    granted = aws.iam.RolePolicy(name, role=role.id, policy=rights, opts=opts)
+    rights = [grant(_READ, [bucket, *config.read_buckets]), grant(_WRITE, [bucket])]
+    if "ssm" in (config.proxy_command or "").lower():
+        rights.append({"Action": _SESSIONS, "Resource": "*"})
+    granted = aws.iam.RolePolicy(name, role=role.id, policy=policy(*rights), opts=opts)
     after = opts.merge(pulumi.ResourceOptions(depends_on=[granted]))
     return aws.iam.InstanceProfile(name, role=role.id, tags=tags, opts=after).id
 

@@ -104,7 +104,7 @@ def _await_active(path: str) -> None:
         try:
             request = gcp.get_request(path)
         except CloudError as error:
-            if error.cause in ("credentials", "permission"):  # anything else passes, in hours of waiting
+            if error.cause in ("credentials", "permission", "zone"):  # anything else passes, in hours of waiting
                 raise
         else:
             machine = None if request is None else gcp.request_machine(path, request)

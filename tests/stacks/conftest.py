@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from podlaunch import api
-from support.clouds.mocks import run_program
+from podlaunch.provision.stacks import cloud_workspace
+from support.clouds.mocks import forget_google_login, run_program
 from support.waiting import require
 
 
@@ -16,12 +17,24 @@ def add_settings(folder, stack, settings):
 
 
 @pytest.fixture
-def declare(cloud, launch, monkeypatch):
-    """Runs a bundled stack's program under Pulumi's mocks, with settings added to its file."""
+def configure(cloud, launch, monkeypatch):
+    """Points this process at the stand-in clouds. Adds settings to a bundled stack's file, and gives its workspace."""
     for name, value in (cloud.variables | {"LAUNCH_HOME": str(launch.home)}).items():
         monkeypatch.setenv(name, value)
     api.init(launch.folder)
     monkeypatch.chdir(launch.folder / "stacks")
+    forget_google_login()
+
+    def add(stack, **settings):
+        add_settings(launch.folder, stack, settings)
+        return cloud_workspace(stack)
+
+    return add
+
+
+@pytest.fixture
+def declare(configure, launch, monkeypatch):
+    """Runs a bundled stack's program under Pulumi's mocks, with settings added to its file."""
 
     def run(stack, workers=4, **settings):
         add_settings(launch.folder, stack, settings)

@@ -11,10 +11,11 @@ NO_EC2 = "api error InsufficientInstanceCapacity: We currently do not have suffi
 NO_TPU = "Error code 8, message: There is no more capacity in the zone"
 
 
-def test_half_a_cluster_is_removed_and_the_next_zone_tried(stacks, launch, cloud):
-    cloud.faults.add("create", NO_EC2, where="us-east-1a", skip=1)
-    assert launch.json("up", "--stack", "p4d-x2", "-y")["zone"] == "us-east-1b"
+def test_half_a_cluster_is_removed_and_not_paid_for_again_in_the_next_zone(stacks, launch, cloud):
+    cloud.amazon.room = {"us-east-1a": 1, "us-east-1b": 1}
+    assert launch.json("up", "--stack", "p4d-x2", "-y")["zone"] == "us-east-1c"
     assert sorted(cloud.amazon.states().values()) == ["running", "running", "terminated"]
+    assert list(cloud.amazon.held.values()) == [False]
     stacks.ssh("p4d-x2")
 
     failing = cloud.faults.add("delete", "UnauthorizedOperation", where=cloud.amazon.running()[0])
@@ -88,7 +89,7 @@ def test_a_host_that_cannot_be_prepared_is_not_left_billing(stacks, cloud):
 
 def test_a_node_that_outlives_its_failed_creation_is_found_and_deleted(stacks, cloud):
     cloud.faults.add("created", "Error waiting to create Vm: timeout while waiting for state to become 'done'")
-    assert "Deleting what a failed update left" in stacks.up("tpu-v4-8", expect=1).stderr and stacks.is_empty()
+    assert "Ending podlaunch-tpu-v4-8-" in stacks.up("tpu-v4-8", expect=1).stderr and stacks.is_empty()
 
 
 def test_gone_is_said_only_when_the_provider_confirms_it(stacks, launch, cloud):

@@ -12,6 +12,7 @@ from google.cloud import tpu_v2
 
 from podlaunch.clouds import access
 from podlaunch_stacks import tpu_queue
+from support.clouds import amazon_iam
 from support.clouds.mocks import run_program
 from support.clouds.provider import node_of
 from support.sshd import make_key
@@ -217,6 +218,16 @@ def test_a_locked_down_account_gets_only_a_template_and_instances(declare, cloud
         "10.130.0.0",
         "s3://mine",
     )
+
+
+def test_hosts_behind_the_ssm_proxy_may_take_its_sessions(declare):
+    made = declare("g6", proxy_command="aws ssm start-session --target {instance_id}")
+    policy = json.loads(made["RolePolicy"]["policy"])
+    # docs.aws.amazon.com/systems-manager/latest/userguide/getting-started-create-iam-instance-profile.html
+    channels = ("CreateControlChannel", "CreateDataChannel", "OpenControlChannel", "OpenDataChannel")
+    for action in ("ssm:UpdateInstanceInformation", *(f"ssmmessages:{each}" for each in channels)):
+        assert amazon_iam.allows([policy], action, "arn:aws:ec2:us-east-1:1:instance/i-1")
+    assert not amazon_iam.allows([policy], "ssm:GetParameters")
 
 
 def test_a_zone_that_does_not_offer_the_type_is_refused_before_any_resource(declare):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.clouds import permissions
 from support.clouds.mocks import snake, terraform_name
 from support.waiting import lacking, require
 
@@ -66,10 +67,17 @@ def test_the_provider_plans_several_hosts_and_would_notice_a_wrong_value(declare
     assert code == 1 and "needed" in said
 
 
-def test_the_provider_applies_a_host_and_then_leaves_it_alone(declare, cloud, tofu):
+def test_the_provider_applies_leaves_alone_and_destroys_a_host_with_the_documented_permissions(declare, cloud, tofu):
     made = declare("g6")
+    cloud.amazon.actions.clear()
     code, said = tofu(made, "apply", "-auto-approve")
     assert code == 0, said
     assert len(cloud.amazon.running()) == 1
     code, said = tofu(made, "plan")
     assert code == 0 and "# aws_instance" not in said and "0 to destroy" in said, said
+    code, said = tofu(made, "destroy", "-auto-approve")
+    assert code == 0 and not cloud.amazon.running(), said
+    kinds = {kind for kind, *_ in made.resources if kind not in _NOT_AWS}
+    operations = ("create", "read", "delete")
+    listed = {action for kind in kinds for each in operations for action in permissions.aws_actions(kind, each)}
+    assert cloud.amazon.actions - listed <= {"sts:GetCallerIdentity"}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from podlaunch.api.monitoring import RunStatus, status
+from podlaunch.checkpoints import copying
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.runs import custody, record
@@ -27,10 +28,13 @@ class Checkpoint:
     damaged: str | None = None
 
 
-def checkpoints(name: str | None = None, *, verify: bool = False) -> list[Checkpoint]:
-    """The committed checkpoints, oldest first."""
+def checkpoints(name: str | None = None, *, verify: bool = False, report: Report = ignore) -> list[Checkpoint]:
+    """The committed checkpoints, oldest first. `report` hears first what verifying a bucket's would cost."""
     run = archive.find(name, ignore)
     custody.catch_up(run)
+    committed = {commit.id.step: commit for commit in commits.committed(run.store)}.values()
+    if verify and run.bucket:
+        copying.warn_of_download(run.bucket, "verifying", sum(commit.size for commit in committed), report)
 
     def place_of(step: StepId) -> str:
         shown = run.results / "checkpoints" / f"checkpoint-{step.step}"
@@ -44,7 +48,7 @@ def checkpoints(name: str | None = None, *, verify: bool = False) -> list[Checkp
             place_of(commit.id),
             commits.first_damaged_file(run.store, commit) if verify else None,
         )
-        for commit in {commit.id.step: commit for commit in commits.committed(run.store)}.values()
+        for commit in committed
     ]
 
 

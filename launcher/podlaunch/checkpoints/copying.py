@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from podlaunch.progress import Meter, Report
+from podlaunch.progress import Event, Meter, Report, size_text
+from podlaunch.spec import transfer
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Manifest
@@ -19,6 +20,12 @@ Choice = Callable[[str], bool]  # of a file, by its path in a part
 
 def everything(_: str) -> bool:
     return True
+
+
+def warn_of_download(bucket: "BucketStore", doing: str, size: int, report: Report) -> None:
+    """Say what the cloud charges for sending this much to this machine, if it is worth mentioning."""
+    if cost := transfer.download_text(bucket.url, size):
+        report(Event("warning", f"{doing} ({size_text(size)}) costs {cost}"))
 
 
 def bring_claims(bucket: "BucketStore", mirror: FolderStore) -> None:
@@ -47,11 +54,15 @@ def bring_parts(
     wanted: Choice = everything,
 ) -> None:
     """The mirror's manifest lists what has been brought."""
+    parts = []
     for manifest in manifests:
         part, before = commits.part_key(prefix, manifest.worker), commits.read_manifest(mirror, prefix, manifest.worker)
         had = set(before.files) - set(mirror.lacking(part, before.files)) if before else set()
         chosen = [entry for entry in manifest.files if entry in had or wanted(entry.path)]
-        if missing := [entry for entry in chosen if entry not in had]:
+        parts.append((manifest, part, before, chosen, [entry for entry in chosen if entry not in had]))
+    warn_of_download(bucket, f"fetching {what}", sum(entry.size for *_, missing in parts for entry in missing), report)
+    for manifest, part, before, chosen, missing in parts:
+        if missing:
             size = sum(entry.size for entry in missing)
             files.check_room(mirror.root, size, what)
             bucket.on_bytes = Meter(report, what, size, manifest.worker).add

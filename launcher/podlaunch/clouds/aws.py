@@ -57,10 +57,21 @@ def machines(provider: Provider, instance_ids: Sequence[str]) -> list[Machine]:
 
 
 def remove(provider: Provider, doomed: Sequence[Machine]) -> None:
-    ids = [machine.id for machine in doomed]
-    with client(provider, "ec2", f"terminate {', '.join(ids)}") as ec2:
-        ec2.terminate_instances(InstanceIds=ids)
-        ec2.get_waiter("instance_terminated").wait(InstanceIds=ids, WaiterConfig={"Delay": 10, "MaxAttempts": 180})
+    """One request for each, since EC2 refuses a whole request for one instance that it may not terminate."""
+    ending, failures = [], []
+    for machine in doomed:
+        try:
+            with client(provider, "ec2", f"terminate {machine.id}") as ec2:
+                ec2.terminate_instances(InstanceIds=[machine.id])
+            ending.append(machine.id)
+        except CloudError as error:
+            failures.append(error)
+    if ending:
+        with client(provider, "ec2", f"finish terminating {', '.join(ending)}") as ec2:
+            patience = {"Delay": 10, "MaxAttempts": 180}
+            ec2.get_waiter("instance_terminated").wait(InstanceIds=ending, WaiterConfig=patience)
+    if failures:
+        raise failures[0]
 
 
 def host_keys(provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
@@ -114,6 +125,19 @@ def _has_lifecycle(s3: Any, owned: dict[str, str]) -> bool:
             raise
         return False
     return True
+
+
+def bucket_region(provider: Provider, bucket: str) -> str | None:
+    with client(provider, "s3", f"find the bucket {bucket}") as s3:
+        try:
+            answer = s3.head_bucket(Bucket=bucket)
+        except ClientError as error:
+            answer = error.response  # one who may use only a folder of it is refused, and still told the region
+            if answer["Error"]["Code"] in ("404", "NoSuchBucket"):
+                return None
+            if "x-amz-bucket-region" not in answer["ResponseMetadata"]["HTTPHeaders"]:
+                raise
+        return str(answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or s3.meta.region_name or "")
 
 
 def holdings(provider: Provider, bucket: str) -> Holdings | None:

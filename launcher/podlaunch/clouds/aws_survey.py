@@ -65,6 +65,24 @@ def image(provider: Provider, ami: str | None) -> dict[str, Any]:
     return {"id": ami, "root_device": root, "root_gb": max(sizes, default=0)}
 
 
+def subnets_behind_nat(provider: Provider, subnets: list[str], bucket_region: str) -> list[str]:
+    """Return those of one VPC's subnets that reach S3 in that region through a NAT gateway."""
+    with aws.client(provider, "ec2", "show the subnets' routes") as ec2:
+        vpc = ec2.describe_subnets(SubnetIds=subnets)["Subnets"][0]["VpcId"]
+        within = [{"Name": "vpc-id", "Values": [vpc]}]
+        tables = ec2.describe_route_tables(Filters=within)["RouteTables"]
+        endpoints = ec2.describe_vpc_endpoints(Filters=within)["VpcEndpoints"]
+    to_s3 = [each for each in endpoints if each["ServiceName"].endswith(f".{bucket_region}.s3")]
+    if any(each.get("VpcEndpointType") == "Interface" and each.get("PrivateDnsEnabled") for each in to_s3):
+        return []
+    served = {table for each in to_s3 for table in each.get("RouteTableIds", [])}
+    is_behind_nat: dict[str, bool] = {}
+    for table in tables:
+        uses_nat = table["RouteTableId"] not in served and any("NatGatewayId" in route for route in table["Routes"])
+        is_behind_nat |= {link.get("SubnetId") or "main": uses_nat for link in table["Associations"]}
+    return [subnet for subnet in subnets if is_behind_nat.get(subnet, is_behind_nat.get("main", False))]
+
+
 def _reservation(ec2: Any, config: Ec2Config) -> dict[str, Any]:
     answer = ec2.describe_capacity_reservations(CapacityReservationIds=[config.reservation])
     found: dict[str, Any] = answer["CapacityReservations"][0]

@@ -85,18 +85,10 @@ def _amazon_endpoint() -> str:
 
 @functools.cache
 def _region(bucket: str, profile: str) -> str:
-    from botocore.exceptions import ClientError
-
     from podlaunch.clouds import aws
     from podlaunch.spec.outputs import Provider
 
-    with aws.client(Provider(kind="ec2", profile=profile), "s3", f"open the bucket {bucket}") as s3:
-        try:
-            answer = s3.head_bucket(Bucket=bucket)
-        except ClientError as error:
-            answer = error.response  # one who may use only a folder of it is refused, and still told the region
-            if answer["Error"]["Code"] in ("404", "NoSuchBucket"):
-                raise InputError(f"there is no bucket s3://{bucket}. Check its spelling, or make it.") from None
-            if "x-amz-bucket-region" not in answer["ResponseMetadata"]["HTTPHeaders"]:
-                raise
-        return str(answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or s3.meta.region_name or "")
+    region = aws.bucket_region(Provider(kind="ec2", profile=profile), bucket)
+    if region is None:
+        raise InputError(f"there is no bucket s3://{bucket}. Check its spelling, or make it.")
+    return region

@@ -6,7 +6,13 @@ from typing import Literal
 
 from podlaunch.errors import LaunchError, UnreachableError
 
-Cause = Literal["credentials", "permission", "quota", "capacity", "network", "propagation", "other"]
+Cause = Literal["credentials", "permission", "zone", "quota", "capacity", "network", "busy", "propagation", "other"]
+
+V4_ADVICE = (
+    "A project has no v4 quota until Google approves a request, or the TPU Research Cloud grants some. v5e and v6e "
+    "have quota by default: try `--stack tpu-v6e-16`."
+)
+_BUSY_ADVICE = "This usually passes. Run it again in a few minutes."
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,12 @@ class CloudUnreachableError(CloudError, UnreachableError):
 
 # The first match wins. Quota comes before capacity, since Google gives both the same code.
 _SIGNS: list[tuple[str, Cause, str]] = [
+    (
+        r"ServiceLinkedRoleCreationNotPermitted",
+        "permission",
+        "An account's first spot request makes a role, which you may not. Have an administrator run "
+        "`aws iam create-service-linked-role --aws-service-name spot.amazonaws.com` once.",
+    ),
     (
         r"ExpiredToken|RequestExpired|InvalidClientTokenId|AuthFailure|UnrecognizedClient|SignatureDoesNotMatch"
         r"|InvalidAccessKeyId|Unable to locate credentials|No valid credential sources|SSO.* (token|session)"
@@ -58,6 +70,13 @@ _SIGNS: list[tuple[str, Cause, str]] = [
         "propagation",
         "A new identity can take minutes to appear, so run this again. If the stack file names it, check its spelling.",
     ),
+    (r"(?s)(?=.*us-central2-b).*(Permission denied on .{0,2}locations/|Read access to project)", "zone", V4_ADVICE),
+    (
+        r"Permission denied on .{0,2}locations/|Read access to project .* was denied",
+        "zone",
+        "Google says this of a zone that it has not opened to the project, and no role changes it. Set "
+        "`podlaunch:zones` to where you have quota. Check the project's id, and that a grant has not ended.",
+    ),
     (r"requireOsLogin", "permission", "Your organization enforces OS Login. Set `podlaunch:os_login: true`."),
     (
         r"vmExternalIpAccess",
@@ -86,6 +105,8 @@ _SIGNS: list[tuple[str, Cause, str]] = [
         "quota",
         "The project has all the networks that it may. Take another stack down, or set `podlaunch:network`.",
     ),
+    (r"quota.*per ?minute", "busy", _BUSY_ADVICE),
+    (r"quota.*TPUV4|TPUV4.*quota", "quota", V4_ADVICE),
     (
         r"QuotaFailure|QUOTA_EXCEEDED|quota.*(exceeded|exhausted|reached)|(exceed|exhaust|insufficient)\w* .{0,40}quota"
         r"|reached \w+ limit",
@@ -114,6 +135,12 @@ _SIGNS: list[tuple[str, Cause, str]] = [
         "Ask your account's administrator for that permission, or name existing resources in the stack file.",
     ),
     (
+        r"RequestLimitExceeded|Throttl(ed|ing)|SlowDown|InternalError|InternalFailure|Service ?Unavailable"
+        r"|StatusCode: 5\d\d|\((Unavailable|5\d\d)\)|Error 500",
+        "busy",
+        _BUSY_ADVICE,
+    ),
+    (
         r"Could not connect|Connect(ion)? ?timeout|Max retries exceeded|no such host|dial tcp|timed out"
         r"|Connection (aborted|reset)|Error 50[234]|^50[234] ",
         "network",
@@ -130,16 +157,18 @@ def classify(text: str) -> Failure:
 
 
 def explained(doing: str, said: str) -> CloudError:
-    failure = classify(said)
+    failure = classify(f"{said}\n{doing}" if "Read access to project" in said else said)  # which omits the zone
     headline = {
         "credentials": "the credentials were refused or not found",
         "permission": "permission was denied",
+        "zone": "the project may not use this zone",
         "quota": "the quota is too low",
         "capacity": "there is no capacity",
         "network": "the cloud did not answer",
+        "busy": "the cloud is busy, or has a fault",
         "propagation": "the hosts' identity was not found",
     }.get(failure.cause)
     quoted = "".join(f"\n  {line}" for line in said.replace(failure.advice, "").strip().splitlines())
     message = f"{doing}{f': {headline}' if headline else ''}.{quoted}\n{failure.advice}".strip()
-    kind = CloudUnreachableError if failure.cause in ("credentials", "network") else CloudError
+    kind = CloudUnreachableError if failure.cause in ("credentials", "network", "busy") else CloudError
     return kind(message, failure.cause)

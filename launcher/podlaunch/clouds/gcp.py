@@ -127,6 +127,12 @@ def ensure_bucket(provider: Provider, bucket: str, labels: dict[str, str]) -> No
             call("POST", "storage", "storage/v1/b", wanted, project=provider.project)
 
 
+def bucket_region(_: Provider, bucket: str) -> str | None:
+    with asking(f"find the bucket {bucket}"):
+        found = call("GET", "storage", f"storage/v1/b/{bucket}")
+    return None if found is None else str(found["location"]).lower()
+
+
 def holdings(_: Provider, bucket: str) -> Holdings | None:
     with asking(f"list the bucket {bucket}"):
         if call("GET", "storage", f"storage/v1/b/{bucket}") is None:

@@ -60,10 +60,13 @@ def access_token(afresh: bool = False) -> str:
     return str(credentials.token)
 
 
-def node_ids(project: str, zone: str) -> list[str]:
+def nodes(project: str, zone: str) -> list[tpu_v2.Node]:
     with asking(f"list the TPUs of {project} in {zone}"):
-        nodes = tpu().list_nodes(parent=f"projects/{project}/locations/{zone}", **READING)
-        return [node.name.rpartition("/")[2] for node in nodes]
+        return list(tpu().list_nodes(parent=f"projects/{project}/locations/{zone}", **READING))
+
+
+def node_ids(project: str, zone: str) -> list[str]:
+    return [node.name.rpartition("/")[2] for node in nodes(project, zone)]
 
 
 @functools.cache

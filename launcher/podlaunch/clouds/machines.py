@@ -45,6 +45,9 @@ class Cloud(Protocol):
 
     def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str], /) -> None: ...
 
+    def bucket_region(self, provider: Provider, bucket: str, /) -> str | None:
+        """None if there is no such bucket."""
+
     def holdings(self, provider: Provider, bucket: str, /) -> Holdings | None:
         """None if there is no such bucket."""
 

@@ -12,11 +12,12 @@ from podlaunch.clouds import access
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import cloud, knowledge, ready, recovery, takedown
+from podlaunch.provision import cloud, knowledge, quota, ready, recovery, takedown, transfers
 from podlaunch.provision.engine import Engine, LockedError, Step
 from podlaunch.provision.knowledge import Known
 from podlaunch.provision.recovery import Situation
 from podlaunch.provision.refusals import RefusalWatch
+from podlaunch.provision.room import Room
 from podlaunch.provision.snapshot import FIREWALL_TYPES, MACHINE_TYPES, ZONAL_TYPES, label_of
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import ZONE_VARIABLE
@@ -52,15 +53,20 @@ class Choices:
 
 
 def bring_up(
-    session: Session, workspace: Workspace, choices: Choices, agree: Callable[[Proposal], None], report: Report
+    session: Session,
+    workspace: Workspace,
+    choices: Choices,
+    agree: Callable[[Proposal], None],
+    report: Report,
+    room: Room | None = None,
 ) -> Known:
-    """`agree` raises to cancel."""
+    """`agree` raises to cancel. A caller that tries again passes the same `room` each time."""
     config = workspace.config()
     if config.kind == "local":
         raise RefusedError(f"stack {workspace.stack} is now local, but its cloud hosts exist. Take it down first.")
     with recovery.changing(workspace, report, choices.unlock) as engine:
         report(Event("phase", f"Previewing stack {workspace.stack}"))
-        return _BringUp(session, engine, config, choices, report).carry_out(agree)
+        return _BringUp(session, engine, config, choices, report, room or Room()).carry_out(agree)
 
 
 def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) -> Known:
@@ -79,9 +85,11 @@ def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) 
 
 
 class _BringUp:
-    def __init__(self, session: Session, engine: Engine, config: AnyConfig, choices: Choices, report: Report) -> None:
+    def __init__(
+        self, session: Session, engine: Engine, config: AnyConfig, choices: Choices, report: Report, room: Room
+    ) -> None:
         self._session, self._engine, self._config = session, engine, config
-        self._choices, self._report = choices, report
+        self._choices, self._report, self._room = choices, report, room
         self._stack = engine.workspace.stack
         self._allowed_zones = _zones_of(config)
         self._before = recovery.settle(engine, report)
@@ -94,15 +102,20 @@ class _BringUp:
                 f"{', '.join(map(str, before.machines))}, but the state of stack {self._stack} does not list it. "
                 f"Restore the state in {self._engine.backend}, or remove it with `launch down --stack {self._stack}`."
             )
+        lost, has_survivors = _lost(before), bool(self._survivors(before))
+        if not has_survivors:
+            self._allowed_zones = self._check_quota(self._allowed_zones)
         self._engine.ensure_stack()
-        lost = _lost(before)
         steps = self._engine.preview(self._variables(self._zones(before)[0]))
+        makes_hosts = any(step.type in MACHINE_TYPES and step.operation in ("create", "replace") for step in steps)
+        if has_survivors and (lost or makes_hosts):
+            self._check_quota(self._present_zone() or self._allowed_zones[:1])
         if lost or not before.known.cluster or any(step.operation != "update" for step in steps):
             agree(self._proposal(steps, lost))
         try:
             if lost:
                 self._report(Event("phase", "Removing the hosts that are lost"))
-                self._engine.destroy(lost)
+                recovery.remove(self._engine, before, lost, self._report)
             return self._keep_trying()
         except KeyboardInterrupt:
             self._report(Event("warning", f"interrupted. Hosts may exist, or be queued, and bill. {self._ways_on()}"))
@@ -111,6 +124,15 @@ class _BringUp:
             with contextlib.suppress(LaunchError, InputError):
                 knowledge.current(self._engine.workspace)
 
+    def _check_quota(self, zones: list[str]) -> list[str]:
+        provider = self._before.snapshot.provider
+        return quota.zones_with_room(self._config, zones, provider.name if provider else "", self._report)
+
+    def _present_zone(self) -> list[str]:
+        """Return the zone that the stack is in, unless it is in none or has to leave it."""
+        provider = self._before.snapshot.provider
+        return [provider.zone] if provider and provider.zone in self._allowed_zones else []
+
     def _keep_trying(self) -> Known:
         pause = _retry_seconds()
         situation = self._before
@@ -118,13 +140,14 @@ class _BringUp:
             tried = self._zones(situation)
             for zone in tried:
                 try:
+                    self._room.require(self._config, zone, self._report)
                     return self._attempt(zone)
                 except (LaunchError, InputError) as error:
                     if not (isinstance(error, CloudError) and error.cause == "capacity"):
                         self._give_up(error)
                     shortage = error
                 self._report(Event("warning", f"no capacity{f' in {zone}' if zone else ''}"))
-                situation = self._remove_new_hosts(shortage)
+                situation = self._remove_new_hosts(shortage, zone)
             if not self._choices.retry_until_up:
                 where = f"\nZones tried: {', '.join(filter(None, tried))}." if any(tried) else ""
                 self._give_up(CloudError(f"{shortage}{where}", "capacity"))
@@ -144,7 +167,7 @@ class _BringUp:
         is_named = getattr(self._config, "service_account", None) or getattr(self._config, "instance_profile", None)
         for retries_left in reversed(range(1 + (0 if is_named else _PROPAGATION_RETRIES))):
             try:
-                self._engine.up(self._variables(zone), while_making=RefusalWatch(self._engine))
+                self._engine.up(self._variables(zone), while_making=RefusalWatch(self._engine, self._report))
                 return
             except CloudError as error:
                 if error.cause != "propagation" or not retries_left:
@@ -191,41 +214,45 @@ class _BringUp:
         changes = [f"{step.operation} {step.label}" for step in steps if step.label not in remade]
         changes += [f"replace {label}, which is lost" for label in sorted(remade)]
         if before.snapshot.provider and not any(zones):
-            zones = [before.snapshot.provider.zone] if before.snapshot.provider.zone in self._allowed_zones else []
+            zones = self._present_zone()
         where = list(filter(None, zones)) or self._allowed_zones[:1]
-        price, idle = (terms.price_per_hour, terms.price_notes), getattr(self._config, "idle_minutes", None)
+        notes = [*terms.price_notes, *transfers.price_notes(self._engine.workspace, where)]
+        price, idle = (terms.price_per_hour, notes), getattr(self._config, "idle_minutes", None)
         return Proposal(self._stack, terms.summary, where, *price, changes, destroys, idle_minutes=idle)
 
-    def _remove_new_hosts(self, cause: Exception) -> Situation:
+    def _remove_new_hosts(self, cause: Exception, full_zone: str = "") -> Situation:
         """Half a cluster bills, and is of no use."""
         try:
             situation = recovery.settle(self._engine, self._report)
             survivors = self._survivors(situation)
             new = [each["urn"] for each in situation.snapshot.machines if each["id"] not in survivors]
+            if new and full_zone:
+                self._room.note_partial(self._config, full_zone, len(new), self._report)
             new += [] if survivors else [each["urn"] for each in situation.snapshot.of_type(*ZONAL_TYPES)]
             if new and situation.snapshot.provider:
-                self._engine.destroy(new)
+                recovery.remove(self._engine, situation, new, self._report)
                 situation = recovery.settle(self._engine, self._report)
         except LaunchError as error:
-            left = takedown.what_is_left(self._engine)
-            raise LaunchError(f"{cause}\nClearing up failed too: {error}\n{left} {self._ways_on()}") from error
+            left = takedown.what_is_left(self._engine.workspace)
+            message = f"{cause}\nClearing up failed too: {error}\n{left} {self._ways_on()}"
+            raise CloudError(message, error.cause if isinstance(error, CloudError) else "other") from error
         return situation
 
     def _give_up(self, error: LaunchError | InputError) -> NoReturn:
         if isinstance(error, LockedError):
             raise error  # the stack is in somebody else's hands
         if self._choices.keep_on_failure or self._config.kind == "custom":
-            after = f"{takedown.what_is_left(self._engine)} {self._ways_on()}"
+            after = f"{takedown.what_is_left(self._engine.workspace)} {self._ways_on()}"
         elif self._before.snapshot.is_empty:
             self._report(Event("phase", "Removing what was made"))
             try:
-                takedown.destroy(self._engine, self._report)
+                takedown.destroy(self._engine.workspace, self._report)
                 after = "Everything that was made has been removed, but for the bucket. No host is billing."
             except LaunchError as failure:
                 after = f"Clearing up failed too: {failure}"
         else:
             self._remove_new_hosts(error)
-            after = f"{takedown.what_is_left(self._engine)} {self._ways_on()}"
+            after = f"{takedown.what_is_left(self._engine.workspace)} {self._ways_on()}"
         error.args = (f"{error}\n{after}",)
         raise error
 
@@ -246,7 +273,11 @@ def _zones_of(config: AnyConfig) -> list[str]:
     if isinstance(config, TpuConfig):
         from podlaunch.clouds import gcp_api
 
-        gcp_api.node_ids(gcp_api.project_id(config.project), config.candidate_zones[0])
+        try:
+            gcp_api.nodes(gcp_api.project_id(config.project), config.candidate_zones[0])
+        except CloudError as error:
+            if error.cause != "zone":  # the check of quota passes over such a zone
+                raise
         return config.candidate_zones
     return []
 

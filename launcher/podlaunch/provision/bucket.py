@@ -26,7 +26,7 @@ class Bucket:
 
 def make(workspace: Workspace, zones: list[str]) -> tuple[str, str]:
     """Ahead of the stack, which finds it again. Returns its URL, if that can be known, and the AWS profile."""
-    config, (provider, url) = workspace.config(), _by_config(workspace)
+    config, (provider, url) = workspace.config(), by_config(workspace)
     if provider and isinstance(config, CloudConfig) and not config.bucket:
         if isinstance(config, TpuConfig):
             provider = provider.model_copy(update={"region": hardware.region_of((zones or config.candidate_zones)[0])})
@@ -39,7 +39,7 @@ def find_bucket(known: Known) -> tuple[Provider, Bucket] | None:
     """Also for a stack that this machine has never seen up."""
     workspace, provider, url = known.workspace, known.provider, known.store
     if not provider or not url:
-        provider, url = _by_config(workspace)
+        provider, url = by_config(workspace)
     if provider is None or not url.startswith(("s3://", "gs://")):
         return None
     name = url.split("/")[2]
@@ -62,7 +62,8 @@ def _own_bucket(workspace: Workspace, provider: Provider) -> str:
     return naming.bucket(provider.account or provider.project, workspace.project, workspace.stack)
 
 
-def _by_config(workspace: Workspace) -> tuple[Provider | None, str]:
+def by_config(workspace: Workspace) -> tuple[Provider | None, str]:
+    """Return the stack's cloud and its bucket's URL, going by its file. The bucket need not exist."""
     config = workspace.config()
     if isinstance(config, Ec2Config):
         from podlaunch.clouds import aws

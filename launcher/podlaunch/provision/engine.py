@@ -84,8 +84,9 @@ class Engine:
         flags += ["--target-dependents"] if flags else ["--continue-on-error"]
         self._operate("could not be taken down", ["destroy", "--yes", "--skip-preview", *flags], {})
 
-    def refresh(self) -> None:
-        self._operate("could not be refreshed", ["refresh", "--yes", "--skip-preview", "--clear-pending-creates"], {})
+    def refresh(self, targets: Iterable[str] = ()) -> None:
+        words = ["refresh", "--yes", "--skip-preview", "--clear-pending-creates", *_targeting(targets)]
+        self._operate("could not be refreshed", words, {})
 
     def _operate(
         self,

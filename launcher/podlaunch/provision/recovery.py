@@ -5,15 +5,17 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from podlaunch.clouds.failures import CloudError
 from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import diagnosis, knowledge, pulumi_cli
 from podlaunch.provision.engine import Engine
 from podlaunch.provision.knowledge import Known
-from podlaunch.provision.snapshot import MACHINE_TYPES, Snapshot, label_of
+from podlaunch.provision.snapshot import MACHINE_TYPES, Resource, Snapshot, label_of
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.naming import ID_LABEL
+from podlaunch.spec.outputs import Provider
 from podlaunch_payload.helper import locks
 
 
@@ -31,6 +33,12 @@ class Situation:
 
 @contextlib.contextmanager
 def changing(workspace: Workspace, report: Report, unlock: bool = False) -> Iterator[Engine]:
+    with exclusive(workspace, report):
+        yield open_engine(workspace, report, unlock)
+
+
+@contextlib.contextmanager
+def exclusive(workspace: Workspace, report: Report) -> Iterator[None]:
     """One command at a time changes a stack from this machine."""
     lock = locks.acquire(workspace.state_folder / "change.lock", wait=False)
     if lock is None:
@@ -38,12 +46,56 @@ def changing(workspace: Workspace, report: Report, unlock: bool = False) -> Iter
     try:
         if pulumi_cli.end_leftover(workspace.state_folder):
             report(Event("detail", "ended the Pulumi that an earlier `launch` left running"))
-        engine = Engine(workspace, knowledge.current(workspace).backend, report)
-        if unlock:
-            engine.unlock()
-        yield engine
+        yield
     finally:
         os.close(lock)
+
+
+def open_engine(workspace: Workspace, report: Report, unlock: bool = False) -> Engine:
+    engine = Engine(workspace, knowledge.current(workspace).backend, report)
+    if unlock:
+        engine.unlock()
+    return engine
+
+
+def end(provider: Provider, machines: list[Machine], snapshot: Snapshot, report: Report) -> None:
+    """End machines through the provider, except those that Pulumi is told to keep.
+
+    A failure is only a warning, since Pulumi tries next and may have other credentials.
+    """
+    kept = {_name_in(each.get("id", "")) for each in snapshot.kept}
+    if not (doomed := [machine for machine in machines if _name_in(machine.id) not in kept]):
+        return
+    report(Event("phase", f"Ending {', '.join(dict.fromkeys(_name_in(machine.id) for machine in doomed))}"))
+    try:
+        cloud_of(provider).remove(provider, doomed)
+    except CloudError as error:
+        report(Event("warning", str(error)))
+
+
+def remove(engine: Engine, situation: Situation, urns: list[str], report: Report) -> None:
+    """Remove some of a stack's resources. The machines among them are ended first."""
+    snapshot = situation.snapshot
+    assert snapshot.provider
+    doomed = [each for each in snapshot.machines if each["urn"] in urns]
+    ids = {each["id"] for each in doomed}
+    end(snapshot.provider, [machine for machine in situation.machines if machine.id in ids], snapshot, report)
+    if forget_ended_spot_hosts(engine, doomed):
+        urns = [each["urn"] for each in engine.snapshot().resources if each["urn"] in urns]
+    if urns:
+        engine.destroy(urns)
+
+
+def forget_ended_spot_hosts(engine: Engine, machines: list[Resource]) -> bool:
+    """Refresh the spot instances among these, which drops those that have ended. Returns whether there were any.
+
+    To delete one, Pulumi's provider would first cancel its spot request, and stop at any error. AWS deletes that
+    request four hours after the instance has ended.
+    """
+    urns = [each["urn"] for each in machines if each.get("outputs", {}).get("spotInstanceRequestId")]
+    if urns:
+        engine.refresh(urns)
+    return bool(urns)
 
 
 def settle(engine: Engine, report: Report) -> Situation:
@@ -66,9 +118,13 @@ def settle(engine: Engine, report: Report) -> Situation:
 
 
 def _strays(snapshot: Snapshot, machines: list[Machine]) -> list[Machine]:
-    """By the last part of an id, which a queued request shares with the node that it is making."""
-    tracked = {resource["id"].rpartition("/")[2] for resource in snapshot.machines}
-    return [machine for machine in machines if machine.id.rpartition("/")[2] not in tracked]
+    tracked = {_name_in(resource["id"]) for resource in snapshot.machines}
+    return [machine for machine in machines if _name_in(machine.id) not in tracked]
+
+
+def _name_in(machine_id: str) -> str:
+    """Return the last part of an id, which a queued request shares with the node that it is making."""
+    return machine_id.rpartition("/")[2]
 
 
 def _name_possible_strays(snapshot: Snapshot, report: Report) -> None:

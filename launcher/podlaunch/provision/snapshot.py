@@ -41,6 +41,11 @@ class Snapshot:
         return self.of_type(*MACHINE_TYPES)
 
     @property
+    def kept(self) -> list[Resource]:
+        """The resources that `pulumi destroy` would not delete."""
+        return [each for each in self.resources if any(map(each.get, ("protect", "retainOnDelete", "external")))]
+
+    @property
     def provider(self) -> outputs.Provider | None:
         """For podlaunch's own stacks this is known before any host exists."""
         pins = {each["outputs"]["role"]: each["outputs"]["value"] for each in self.of_type(outputs.PIN_TYPE)}

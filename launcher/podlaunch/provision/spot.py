@@ -1,6 +1,7 @@
 """Hosts that the cloud may take away: hearing of it, making sure of it, and making them anew."""
 
 import time
+from collections.abc import Callable
 
 from podlaunch import daemons
 from podlaunch.clouds.failures import CloudError
@@ -8,6 +9,7 @@ from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import bringup, cloud, diagnosis, knowledge, stacks
 from podlaunch.provision.knowledge import Known
+from podlaunch.provision.room import Room
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
@@ -16,6 +18,10 @@ from podlaunch_payload.agent.protocol import Metadata
 
 # How long to try for capacity: not long while other hosts bill for nothing, and are about to end themselves.
 _SECONDS_BESIDE_SURVIVORS, _SECONDS_ALONE = 1200, 24 * 3600
+# A host that has just ended can still count against the quota. A refusal that outlasts this is taken to be meant.
+_LINGERING_SECONDS = 1200
+_PASSING = ("capacity", "network", "busy")
+_LINGERING = ("quota", "propagation")
 
 
 def is_spot(cluster: Cluster) -> bool:
@@ -51,8 +57,13 @@ def can_ask(cluster: Cluster) -> bool:
 
 
 def has_survivors(known: Known) -> bool:
-    """A TPU goes as a whole."""
-    machines = diagnosis.existing_machines(known) if known.provider and known.provider.kind == "ec2" else []
+    """Return whether some hosts still run, or may. A TPU goes as a whole."""
+    try:
+        machines = diagnosis.existing_machines(known) if known.provider and known.provider.kind == "ec2" else []
+    except CloudError as error:
+        if error.cause not in _PASSING:
+            raise
+        return True
     return any(machine.state in ("starting", "running") for machine in machines)
 
 
@@ -70,13 +81,25 @@ def replace(session: Session, cluster: Cluster, report: Report) -> None:
     agree(None)  # and again once the stack is locked
     session.ask_pool("disconnect", state_folder=cluster.state_folder)
     deadline = time.monotonic() + (_SECONDS_BESIDE_SURVIVORS if has_survivors(known) else _SECONDS_ALONE)
+    room = Room()
+    _keep_trying(
+        lambda: bringup.bring_up(session, known.workspace, bringup.Choices(), agree, report, room), deadline, report
+    )
+
+
+def _keep_trying(attempt: Callable[[], object], deadline: float, report: Report) -> None:
+    """Repeat the attempt while it fails with errors that pass."""
+    lingering_until: float | None = None
     while True:
         try:
-            bringup.bring_up(session, known.workspace, bringup.Choices(), agree, report)
+            attempt()
             return
         except CloudError as error:
-            if error.cause not in ("capacity", "network") or time.monotonic() > deadline:
+            now = time.monotonic()
+            lingering_until = (lingering_until or now + _LINGERING_SECONDS) if error.cause in _LINGERING else None
+            if error.cause not in (*_PASSING, *_LINGERING) or now > min(deadline, lingering_until or deadline):
                 raise
+            report(Event("detail", str(error).splitlines()[0]))
         seconds = daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
         report(Event("phase", f"Trying again in {seconds:g} s"))
         time.sleep(seconds)

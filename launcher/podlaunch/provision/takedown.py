@@ -1,4 +1,4 @@
-"""Destroys a cloud stack, and has the provider confirm it."""
+"""Takes a cloud stack down: the provider ends its machines, Pulumi removes the rest, and the provider confirms it."""
 
 import contextlib
 import time
@@ -11,8 +11,12 @@ from podlaunch.progress import Event, Report
 from podlaunch.provision import diagnosis, knowledge, recovery
 from podlaunch.provision.engine import Engine
 from podlaunch.provision.knowledge import Known
+from podlaunch.provision.snapshot import Snapshot
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import Provider
+
+# How Pulumi fails when it is missing, or its state is locked, damaged or out of reach.
+_FAILURES = (LaunchError, InputError, OSError)
 
 
 def check_possible(known: Known) -> None:
@@ -21,41 +25,80 @@ def check_possible(known: Known) -> None:
     diagnosis.existing_machines(known)
 
 
+def last_known(workspace: Workspace) -> Known:
+    """Read the stack's state. If Pulumi cannot, return this machine's record, which is enough to end the hosts."""
+    try:
+        return knowledge.current(workspace, afresh=True)
+    except _FAILURES:
+        known = knowledge.load(workspace.state_folder)
+        if known and known.provider and known.is_unconfirmed:
+            return known  # `take_down` meets the same error, and raises it once the hosts have ended
+        raise
+
+
 def take_down(workspace: Workspace, report: Report, unlock: bool = False, only_without_hosts: bool = False) -> bool:
     """True if the provider has confirmed that the machines are gone, and False if the stack names no provider."""
-    with recovery.changing(workspace, report, unlock) as engine:
-        # From the state as it is now, since a colleague may have made new hosts.
-        known, snapshot = knowledge.learn(engine) if only_without_hosts else (None, None)
-        if known and snapshot and (snapshot.pending or diagnosis.existing_machines(known)):
-            return False
-        return destroy(engine, report)
+    with recovery.exclusive(workspace, report):
+        if only_without_hosts:
+            # From the state as it is now, since a colleague may have made new hosts.
+            known, snapshot = knowledge.learn(recovery.open_engine(workspace, report))
+            if snapshot.pending or diagnosis.existing_machines(known):
+                return False
+        return destroy(workspace, report, unlock)
 
 
-def destroy(engine: Engine, report: Report) -> bool:
-    stack = engine.workspace.stack
+def destroy(workspace: Workspace, report: Report, unlock: bool = False) -> bool:
+    """As `take_down`, for a caller that already has the stack to itself."""
     try:
-        situation = recovery.settle(engine, report)
-        if situation.snapshot.resources:
-            report(Event("phase", f"Taking stack {stack} down"))
+        engine, snapshot = _end_machines_and_open(workspace, report, unlock)
+        if snapshot.pending:
+            snapshot = recovery.settle(engine, report).snapshot
+        if snapshot.resources:
+            report(Event("phase", f"Taking stack {workspace.stack} down"))
+            recovery.forget_ended_spot_hosts(engine, snapshot.machines)
             engine.destroy()
         known, _ = knowledge.learn(engine)
         if known.provider and known.is_unconfirmed:
             _see_out(known, known.provider, report)
-    except LaunchError as error:
-        error.args = (f"{error}\n{what_is_left(engine)} Run `launch down --stack {stack}` again.",)
+    except (LaunchError, InputError) as error:
+        error.args = (f"{error}\n{what_is_left(workspace)} Run `launch down --stack {workspace.stack}` again.",)
         raise
     known.save(is_unconfirmed=False)
     return known.provider is not None
 
 
-def what_is_left(engine: Engine) -> str:
-    with contextlib.suppress(LaunchError, InputError):
-        known, _ = knowledge.learn(engine)
+def what_is_left(workspace: Workspace) -> str:
+    """Say which of the stack's machines the provider still lists."""
+    with contextlib.suppress(*_FAILURES):
+        known = last_known(workspace)
         if known.provider:
             if left := diagnosis.existing_machines(known):
                 return f"Still there, and perhaps billing: {', '.join(map(str, left))}."
             return "The provider confirms that no host is left."
     return "Hosts may still exist, and bill."
+
+
+def _end_machines_and_open(workspace: Workspace, report: Report, unlock: bool) -> tuple[Engine, Snapshot]:
+    """End the machines whether or not Pulumi can open the stack. If it cannot, raise its error afterwards."""
+    try:
+        engine = recovery.open_engine(workspace, report, unlock)
+        known, snapshot = knowledge.learn(engine)
+    except _FAILURES:
+        if remembered := knowledge.load(workspace.state_folder):
+            _end_machines(remembered, Snapshot(), report)
+        raise
+    _end_machines(known, snapshot, report)
+    return engine, snapshot
+
+
+def _end_machines(known: Known, snapshot: Snapshot, report: Report) -> None:
+    """A program of the user's own may export hosts that it did not make, and those are left alone."""
+    if not (known.provider and known.is_unconfirmed):
+        return
+    machines = diagnosis.existing_machines(known)
+    if not known.provider.name:
+        machines = [machine for machine in machines if machine.id in {each["id"] for each in snapshot.machines}]
+    recovery.end(known.provider, machines, snapshot, report)
 
 
 def _see_out(known: Known, provider: Provider, report: Report) -> None:

@@ -101,6 +101,7 @@ class CloudConfig(StackConfig):
     recipe: str | None = None
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
     idle_minutes: Annotated[float, Field(ge=0), AfterValidator(_long_enough)] = 30
+    check_quota: bool = True
     bucket: Bucket | None = None
     read_buckets: Annotated[list[Bucket], Many] = []
     tags: dict[str, str] = {}

@@ -2,6 +2,8 @@ import base64
 import io
 import json
 import os
+import re
+import threading
 import urllib.parse
 
 os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
@@ -16,14 +18,26 @@ from werkzeug import Response
 
 from podlaunch.clouds.aws_survey import IMAGE_PARAMETER
 from podlaunch.spec.hardware import INSTANCE_TYPES
+from support.clouds import amazon_iam, permissions
 from support.clouds.faults import Refusal
+from support.clouds.storage import HOST_KEY
 
 ACCOUNT, REGION = "123456789012", "us-east-1"
 _MOTO = DomainDispatcherApplication(create_backend_app)
+# The keys of the tests' own client, and of a host that shuts down. They stand for AWS itself, and need no rights.
+_OWN_KEYS = ("administrator", "any")
+# They need no permission: docs.aws.amazon.com/STS/latest/APIReference, at each action.
+_OPEN_ACTIONS = ("sts:GetCallerIdentity", "sts:GetSessionToken")
+# Quotas count the vCPUs of a region's instances, by family and apart for spot:
+# docs.aws.amazon.com/AWSEC2/latest/UserGuide/ec2-on-demand-instances.html and using-spot-limits.html.
+_QUOTA_CODES = {"L-417A185B": "p", "L-7212CCBC": "p spot", "L-DB2E81BA": "g", "L-3819A6DF": "g spot"}
 
 
 class Amazon:
-    """moto, with what it lacks: the Deep Learning AMI, consoles with host keys, reservations, and running hosts."""
+    """moto, with what it lacks: the Deep Learning AMI, consoles with host keys, reservations, and running hosts.
+
+    The user has the manual's policy and no other right. A test takes one away by adding it to `withheld`.
+    """
 
     def __init__(self, world):
         self.world = world
@@ -31,8 +45,16 @@ class Amazon:
         self.reservation = {}
         self.image_mounts_after = 2
         self.account = ACCOUNT
+        self.policy, self.withheld, self.actions = permissions.documented("AWS"), set(), set()
+        self.quotas = dict.fromkeys(_QUOTA_CODES.values(), 768)
+        self.has_spot_role = False
+        self.room = {}  # how many instances each of these zones can hold. Other zones hold any number.
+        self.held = {}  # the capacity reservations that podlaunch has made, with whether each is still active
+        self._zones = {}
+        self._spot_requests = {}
+        self._launching = threading.Lock()
         BackendDict.reset()
-        self._session = boto3.Session("made-up", "made-up", region_name=REGION)
+        self._session = boto3.Session("administrator", "made-up", region_name=REGION)
         self._clients = {}
         self._has_image = False
         self._answers = {}
@@ -62,13 +84,15 @@ class Amazon:
     def create_instance(self, template, zone, tags, user_data):
         self.world.faults.meet("create", zone)
         row, cards = INSTANCE_TYPES[template["instanceType"]], template["networkInterfaces"]
-        (made,) = self.client("ec2").run_instances(
-            ImageId=template["imageId"],
-            InstanceType=row.name,
-            MinCount=1,
-            MaxCount=1,
-            TagSpecifications=[{"ResourceType": "instance", "Tags": [{"Key": k, "Value": v} for k, v in tags.items()]}],
-        )["Instances"]
+        is_spot = template.get("instanceMarketOptions", {}).get("marketType") == "spot"
+        with self._launching:
+            if is_spot:
+                self._make_spot_role()
+            if "capacityReservationSpecification" not in template:
+                self._check_quota(row, is_spot)
+            self._check_room(zone, 1)
+            made = self.run_instance(template["imageId"], row.name, is_spot, tags)
+            self._zones[made["InstanceId"]] = zone
         efa = sum(card["interfaceType"].startswith("efa") for card in cards)
         host = self.world.new_host(
             nvme=row.nvme_disks, gpus=row.gpus, efa=efa, image_mounts_after=self.image_mounts_after
@@ -80,6 +104,87 @@ class Amazon:
         self.world.enforce_firewalls()
         self.world.faults.meet("created", zone)
         return made["InstanceId"], host
+
+    def run_instance(self, image, kind, is_spot, tags):
+        """An instance that is only listed, and has no host."""
+        (made,) = self.client("ec2").run_instances(
+            ImageId=image,
+            InstanceType=kind,
+            MinCount=1,
+            MaxCount=1,
+            TagSpecifications=[{"ResourceType": "instance", "Tags": [{"Key": k, "Value": v} for k, v in tags.items()]}],
+            **({"InstanceMarketOptions": {"MarketType": "spot"}} if is_spot else {}),
+        )["Instances"]
+        if is_spot:
+            self._spot_requests[made["InstanceId"]] = f"sir-{made['InstanceId'][-8:]}"
+        return made
+
+    def spot_request_of(self, name):
+        return self._spot_requests.get(name)
+
+    def let_four_hours_pass(self):
+        """A spot request is deleted four hours after its instance has ended: the EC2 API's model, at
+        DescribeSpotInstanceRequests."""
+        running = self.running()
+        self._spot_requests = {name: request for name, request in self._spot_requests.items() if name in running}
+
+    def cancel_spot_request(self, request):
+        self.require("ec2:CancelSpotInstanceRequests")
+        if request not in self._spot_requests.values():
+            raise Refusal(f"InvalidSpotInstanceRequestID.NotFound: The request ID '{request}' does not exist")
+
+    def _make_spot_role(self):
+        """At the first use of spot: docs.aws.amazon.com/AWSEC2/latest/UserGuide/service-linked-roles-spot-instance-
+        requests.html."""
+        role = f"arn:aws:iam::{ACCOUNT}:role/aws-service-role/spot.amazonaws.com/AWSServiceRoleForEC2Spot"
+        if not self.has_spot_role and not self._allows("iam:CreateServiceLinkedRole", role):
+            raise Refusal("AuthFailure.ServiceLinkedRoleCreationNotPermitted: The provided credentials do not have it")
+        self.has_spot_role = True
+
+    def _check_quota(self, row, is_spot):
+        counted = [
+            INSTANCE_TYPES[each.instance_type].vcpus
+            for each in ec2_backends[ACCOUNT][REGION].all_instances()
+            if each.state != "terminated"
+            and each.instance_type[0] == row.name[0]
+            and (each.id in self._spot_requests) == is_spot
+        ]
+        if sum(counted) + row.vcpus > self.quotas[f"{row.name[0]} spot" if is_spot else row.name[0]]:
+            raise Refusal("MaxSpotInstanceCountExceeded" if is_spot else "VcpuLimitExceeded")
+
+    def _check_room(self, zone, count):
+        if zone in self.room:
+            live = [each.id for each in ec2_backends[ACCOUNT][REGION].all_instances() if each.state != "terminated"]
+            if sum(self._zones.get(name) == zone for name in live) + count > self.room[zone]:
+                raise Refusal("InsufficientInstanceCapacity: We currently do not have sufficient capacity")
+
+    def _allows(self, action, resource=None):
+        return action not in self.withheld and amazon_iam.allows([self.policy], action, resource)
+
+    def require(self, action, resource=None):
+        """Refuse, unless the user may do this."""
+        self.actions.add(action)
+        if action not in _OPEN_ACTIONS and not self._allows(action, resource):
+            code = "UnauthorizedOperation" if action.startswith("ec2:") else "AccessDenied"
+            raise Refusal(f"{code}: You are not authorized to perform: {action}", 403)
+
+    def is_user(self, environ):
+        key = re.search(r"Credential=([^/]*)", environ.get("HTTP_AUTHORIZATION", ""))
+        return key is not None and key[1] not in (*_OWN_KEYS, HOST_KEY)
+
+    def _authorize(self, environ, asked):
+        service = re.search(r"([^/]*)/aws4_request", environ.get("HTTP_AUTHORIZATION", ""))
+        name = asked.get("Action") or environ.get("HTTP_X_AMZ_TARGET", "").rpartition(".")[2]
+        if self.is_user(environ):
+            self.require(f"{service[1]}:{name}")
+            # Tags that are given at creation need the right to tag too:
+            # docs.aws.amazon.com/AWSEC2/latest/UserGuide/supported-iam-actions-tagging.html.
+            if "TagSpecification.1.ResourceType" in asked:
+                self.require("ec2:CreateTags")
+        elif HOST_KEY in environ.get("HTTP_AUTHORIZATION", ""):
+            action = f"{service[1]}:{name}"
+            if action not in _OPEN_ACTIONS and not amazon_iam.allows(self.host_policies(), action):
+                raise Refusal("AccessDenied", 403)
 
     def terminate(self, name):
         self.client("ec2").terminate_instances(InstanceIds=[name])
@@ -115,15 +220,31 @@ class Amazon:
         if "/s3/aws4_request" in environ.get("HTTP_AUTHORIZATION", ""):
             return self.world.storage(environ, start_response)
         asked = dict(urllib.parse.parse_qsl(body.decode(errors="replace")))
+        if "HTTP_X_AMZ_TARGET" in environ:
+            return self._json_answer(environ, body)(environ, start_response)
         try:
+            self._authorize(environ, asked)
             self.world.faults.meet("aws", asked.get("Action", ""))
             answer, status = self._own_answer(asked), 200
         except Refusal as refusal:
-            error = f"<Error><Code>{refusal}</Code><Message>refused</Message></Error>"
+            code, _, message = str(refusal).partition(": ")
+            error = f"<Error><Code>{code}</Code><Message>{message or 'refused'}</Message></Error>"
             answer, status = f"<Errors>{error}</Errors>{error}", refusal.status
         if answer is None:
             return _MOTO(environ, start_response)
         return Response(f"<Response>{answer}</Response>", status)(environ, start_response)
+
+    def _json_answer(self, environ, body):
+        """For the services that speak JSON: SSM, and Service Quotas, in which moto has nothing of EC2."""
+        try:
+            self._authorize(environ, {})
+        except Refusal as refusal:
+            error = {"__type": "AccessDeniedException", "message": str(refusal).partition(": ")[2]}
+            return Response(json.dumps(error), 400)
+        if not environ["HTTP_X_AMZ_TARGET"].endswith(".GetServiceQuota"):
+            return _MOTO
+        name = _QUOTA_CODES[json.loads(body)["QuotaCode"]]
+        return Response(json.dumps({"Quota": {"QuotaName": name, "Value": float(self.quotas[name])}}))
 
     def _own_answer(self, asked):
         action = asked.get("Action")
@@ -137,6 +258,15 @@ class Amazon:
             # The default is in the EC2 API's model, at RunInstances.
             behavior = self.templates[asked["InstanceId"]].get("instanceInitiatedShutdownBehavior", "stop")
             return f"<instanceInitiatedShutdownBehavior><value>{behavior}</value></instanceInitiatedShutdownBehavior>"
+        if action == "CreateCapacityReservation":
+            # It fails if the zone lacks room for all: docs.aws.amazon.com/AWSEC2/latest/APIReference, at this action.
+            self._check_room(asked["AvailabilityZone"], int(asked["InstanceCount"]))
+            self.held[name := f"cr-{len(self.held)}"] = True
+            fields = f"<capacityReservationId>{name}</capacityReservationId><state>active</state>"
+            return f"<capacityReservation>{fields}</capacityReservation>"
+        if action == "CancelCapacityReservation":
+            self.held[asked["CapacityReservationId"]] = False
+            return "<return>true</return>"
         if action == "DescribeCapacityReservations":
             fields = "".join(f"<{key}>{value}</{key}>" for key, value in self.reservation.items())
             return f"<capacityReservationSet><item>{fields}</item></capacityReservationSet>"

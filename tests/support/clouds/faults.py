@@ -22,7 +22,10 @@ class Fault:
 
 
 class Faults:
-    """The moments of a machine are `create`, `created` and `delete`; `google` and `aws` are any API call."""
+    """The moments of a machine are `create`, `created` and `delete`; `google` and `aws` are any API call.
+
+    `resource` and `resource deletion` are Pulumi's steps, at the resource's type.
+    """
 
     def __init__(self):
         self._faults = []

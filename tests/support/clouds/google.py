@@ -14,6 +14,32 @@ from support.clouds.storage import HOST_KEY
 _TYPES = "type.googleapis.com/"
 # Queued resources have no permissions of their own: cloud.google.com/tpu/docs/reference/rest/v2, at each method.
 _NODE_VERBS = {"GET": "get", "POST": "create", "PATCH": "update", "DELETE": "delete"}
+# The permission that each of the other methods needs, from its page in the REST reference. None if it needs none.
+_PERMISSIONS = {
+    r"GET /storage/v1/b": "storage.buckets.list",
+    r"POST /storage/v1/b": "storage.buckets.create",
+    r"GET /storage/v1/b/[^/]+": "storage.buckets.get",
+    r"DELETE /storage/v1/b/[^/]+": "storage.buckets.delete",
+    r"GET /storage/v1/b/[^/]+/o": "storage.objects.list",
+    r"DELETE /storage/v1/b/[^/]+/o/.+": "storage.objects.delete",
+    r"GET /v1/projects/[^/]+/roles/.+": "iam.roles.get",
+    r"POST /v1/projects/[^/]+/roles": "iam.roles.create",
+    r"POST /v1/projects/[^/]+/roles/.+:undelete": "iam.roles.undelete",
+    r"GET /compute/v1/projects/[^/]+": "compute.projects.get",
+    r"GET /v1beta1/.+/consumerQuotaMetrics": "serviceusage.quotas.get",
+    r"POST /v1/.+:testIamPermissions|POST /v1/users/.+:importSshPublicKey|GET /v1/userinfo": None,
+}
+# Quota counts cores, by zone and generation, and apart for spot: cloud.google.com/tpu/docs/quota. Google does not
+# document these names; they are those that users' scripts have.
+_METRICS = {
+    "v2": "tpu-v2",
+    "v3": "tpu-v3",
+    "v4": "tpu-v4s-pod",
+    "v5litepod": "tpu-v5s-litepod",
+    "v5p": "tpu-v5p",
+    "v6e": "tpu-v6e",
+}
+_SPOT = "-preemptible"
 
 
 class Google:
@@ -29,12 +55,16 @@ class Google:
         self.queue_is_held = False
         self.looks_left = 3  # before a request that is set to PROVISIONING moves on
         self.publishes_keys = True
+        # For each metric, its limit in any zone ("") and in some. This project has been granted v4.
+        self.quotas = {name + kind: {"": 512} for name in _METRICS.values() for kind in ("", _SPOT)}
+        self.closed_zones = set()  # that Google has not opened to the project, as us-central2-b is without v4 quota
         self._ids = itertools.count(1)
 
     def create_node(self, path, node):
         self.world.faults.meet("create", path)
         self.iam.look_up_account(node.service_account.email)
         pod = hardware.find_slice(node.accelerator_type)
+        self._check_quota(path, node)
         disks = [self.world.provider.resources[disk.source_disk].inputs["size"] for disk in node.data_disks]
         hosts = [self.world.new_host(chips=pod.chips_per_host, data_gb=int(sum(disks))) for _ in range(pod.hosts)]
         is_public = node.network_config.enable_external_ips
@@ -52,6 +82,14 @@ class Google:
             self.world.boot(host, lambda machine: machine.boot(node.metadata["startup-script"]))
         self.world.enforce_firewalls()
         self.world.faults.meet("created", path)
+
+    def _check_quota(self, path, node):
+        zone, metric = path.split("/")[3], _metric_of(node)
+        others = [each for name, each in list(self.nodes.items()) if f"/{zone}/" in name and _metric_of(each) == metric]
+        cores = sum(hardware.find_slice(each.accelerator_type).size for each in (node, *others))
+        limits = self.quotas.get(metric, {"": 0})
+        if not node.scheduling_config.reserved and cores > (limit := limits.get(zone, limits[""])):
+            raise Refusal(f"Error 429: Quota '{metric}' exhausted. Limit {limit} in zone {zone}", 429)
 
     def sync_keys(self, path):
         """As the guest agent does."""
@@ -90,7 +128,7 @@ class Google:
     def __call__(self, environ, start_response):
         request = Request(environ)
         try:
-            is_storage = not re.match(r"/(v1|v2|storage|compute)/", request.path)
+            is_storage = not re.match(r"/(v1|v1beta1|v2|storage|compute)/", request.path)
             if request.headers.get("Authorization") not in ("Bearer made-up-token", f"Bearer {HOST_KEY}"):
                 raise Refusal("Request had invalid authentication credentials.", 401)
             if is_storage:
@@ -113,6 +151,17 @@ class Google:
             if not request.path.startswith("/v2/"):
                 raise denial("any", resource)
             self.iam.check(self.host_accounts(), _tpu_permission(request), resource)
+        elif request.path.startswith("/v2/"):
+            for zone in self.closed_zones & {*resource.split("/")}:
+                raise Refusal(f"Permission denied on 'locations/{zone}' (or it may not exist).", 403)
+            self.iam.require(_tpu_permission(request), resource)
+            if request.method == "POST" and request.path.endswith("/queuedResources"):
+                self.iam.require("iam.serviceAccounts.actAs", resource)
+        else:
+            line = f"{request.method} {request.path}"
+            (permission,) = [needed for pattern, needed in _PERMISSIONS.items() if re.fullmatch(pattern, line)]
+            if permission:
+                self.iam.require(permission, resource)
 
     def _answer(self, request):
         path = request.path.lstrip("/")
@@ -123,6 +172,7 @@ class Google:
             (r"storage/v1/b/?(.*)", self._storage),
             (r"v1/(projects/.*/roles.*)", self._roles),
             (r"v1/projects/[^/]+/serviceAccounts/(.*):testIamPermissions", self._test_permissions),
+            (r"v1beta1/(projects/[^/]+)/services/tpu.googleapis.com/consumerQuotaMetrics", self._quota_metrics),
             (r"(.*)", self._identity),
         ):
             if match := re.fullmatch(pattern, path):
@@ -174,7 +224,8 @@ class Google:
             return _begun()
         if queued.state.state.name == "WAITING_FOR_RESOURCES" and not self.queue_is_held:
             try:
-                self.create_node(node_path, tpu_v2.Node(spec.node))
+                scheduling = {"spot": "spot" in queued, "reserved": "guaranteed" in queued}
+                self.create_node(node_path, tpu_v2.Node(spec.node, scheduling_config=scheduling))
                 queued.state = {"state": "ACTIVE"}
             except Refusal as refusal:
                 queued.state = {"state": "FAILED", "failed_data": {"error": {"code": 8, "message": str(refusal)}}}
@@ -212,7 +263,19 @@ class Google:
 
     def _test_permissions(self, request, email):
         self.iam.look_up_account(email, 404)
-        return {"permissions": request.json["permissions"]}
+        return {"permissions": [name for name in request.json["permissions"] if name in self.iam.user_permissions]}
+
+    def _quota_metrics(self, request, _):
+        """In pages. As in all of Google's JSON, a zero is left out and a 64-bit number is text."""
+        first, metrics = int(request.args.get("pageToken", 0)), []
+        for name, limits in list(self.quotas.items())[first : first + 8]:
+            buckets = [
+                ({"dimensions": {"zone": zone}} if zone else {}) | ({"effectiveLimit": str(limit)} if limit else {})
+                for zone, limit in sorted(limits.items())
+            ]
+            by_zone = {"unit": "1/{project}/{zone}", "quotaBuckets": buckets}
+            metrics.append({"metric": f"tpu.googleapis.com/{name}", "consumerQuotaLimits": [by_zone]})
+        return {"metrics": metrics} | ({"nextPageToken": str(first + 8)} if first + 8 < len(self.quotas) else {})
 
     def _identity(self, request, path):
         if path == f"compute/v1/projects/{PROJECT}":
@@ -225,6 +288,11 @@ class Google:
                 self.sync_keys(node)
             return {"loginProfile": {"posixAccounts": [{"primary": True, "username": "someone_example_com"}]}}
         return {"v1/userinfo": {"email": "someone@example.com"}}[path]
+
+
+def _metric_of(node):
+    is_spot = node.scheduling_config.spot or node.scheduling_config.preemptible
+    return _METRICS[hardware.find_slice(node.accelerator_type).generation.prefix] + (_SPOT if is_spot else "")
 
 
 def _tpu_permission(request):

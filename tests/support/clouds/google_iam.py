@@ -1,4 +1,4 @@
-"""Google's IAM for the hosts' service accounts: roles, bindings, conditions, and the time that changes take.
+"""Google's IAM: the user's permissions, and the hosts' roles, bindings, conditions, and the time that changes take.
 
 Time is counted in requests, so that no test waits on the clock.
 """
@@ -6,6 +6,7 @@ Time is counted in requests, so that no test waits on the clock.
 import re
 from dataclasses import dataclass
 
+from support.clouds import permissions
 from support.clouds.faults import Refusal
 
 PROJECT = "my-project"
@@ -29,9 +30,13 @@ class Binding:
 
 
 class Iam:
-    """A service account that no stack made exists, and has no grants until a test calls `bind`."""
+    """The user has the manual's permissions and no others, and a test may take some out of `user_permissions`.
+
+    A service account that no stack made exists, and has no grants until a test calls `bind`.
+    """
 
     def __init__(self):
+        self.user_permissions = set(permissions.documented("Google")["includedPermissions"])
         self.roles = {}
         self.bindings = {}
         # A new account is not found at first: "Note that service account creation is eventually consistent",
@@ -41,6 +46,11 @@ class Iam:
         # cloud.google.com/iam/docs/access-change-propagation.
         self.binding_lag = 1
         self._misses_left = {}
+
+    def require(self, permission, resource):
+        """Refuse, unless the user has this permission."""
+        if permission not in self.user_permissions:
+            raise denial(permission, resource)
 
     def add_account(self, email):
         self._misses_left[email] = self.account_lag

@@ -61,10 +61,14 @@ class Declared(pulumi.runtime.Mocks):
         return args.name if kind == "Instance" else f"${{{address}.id}}", references | args.inputs | computed
 
 
-def run_program(stack, monkeypatch, workers=4, main=program.export_cluster):
-    """In the folder of the stack's file."""
+def forget_google_login():
     for cached in (gcp_api.tpu, gcp_api._session, gcp_api._login):
         cached.cache_clear()
+
+
+def run_program(stack, monkeypatch, workers=4, main=program.export_cluster):
+    """In the folder of the stack's file."""
+    forget_google_login()
     declared, exported = Declared(workers), {}
     asyncio.set_event_loop(asyncio.new_event_loop())
     pulumi.runtime.set_mocks(declared, project="project", stack=stack, preview=False)

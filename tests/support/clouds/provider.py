@@ -8,6 +8,8 @@ from google.cloud import tpu_v2
 from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 
+from support.clouds import permissions
+from support.clouds.amazon import ACCOUNT
 from support.clouds.faults import Refusal
 from support.clouds.google import PROJECT
 
@@ -84,6 +86,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
     def Create(self, request):
         kind, inputs = _type(request), _plain(request.properties)
         made = Made(f"{kind.lower()}-{next(self._numbers):08x}", kind, inputs, {})
+        self._authorize(request, "create")
         self.world.faults.meet("resource", kind)
         getattr(self, f"_create_{kind.lower()}", lambda _: None)(made)
         self.resources[made.id] = made
@@ -91,6 +94,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     @_refusing
     def Update(self, request):
+        self._authorize(request, "update")
         made = self.resources[request.id]
         made.inputs = _plain(request.news)
         if made.type == "V2Vm":
@@ -103,18 +107,26 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         self.world.enforce_firewalls()
         return provider_pb2.UpdateResponse(properties=_struct(made.inputs | made.outputs))
 
-    def Read(self, request, context):
+    @_refusing
+    def Read(self, request):
+        self._authorize(request, "read")
         made = self.resources.get(request.id)
         if made is None or self._is_gone(made):
+            self.resources.pop(request.id, None)
             return provider_pb2.ReadResponse()
         return provider_pb2.ReadResponse(id=made.id, properties=request.properties, inputs=request.inputs)
 
     @_refusing
     def Delete(self, request):
         kind = _type(request)
+        self._authorize(request, "delete")
+        self.world.faults.meet("resource deletion", kind)
         if kind == "V2Vm":
             self.world.google.delete_node(request.id)
         elif kind == "Instance":
+            # terraform-provider-aws cancels the request first, and stops at any error: resourceInstanceDelete.
+            if spot_request := _plain(request.properties).get("spotInstanceRequestId"):
+                self.world.amazon.cancel_spot_request(spot_request)
             self.world.amazon.terminate(request.id)
         elif kind in ("Vpc", "Subnet", "SecurityGroup"):
             for user in [*self.of_type("Instance"), *self.of_type("Subnet")]:
@@ -123,6 +135,19 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         self.world.google.iam.bindings.pop(request.id, None)
         self.resources.pop(request.id, None)
         return empty_pb2.Empty()
+
+    def _authorize(self, request, operation):
+        """Refuse, unless the user may make every call that the real provider would."""
+        kind, name = _type(request), request.urn.rpartition("::")[2]
+        if kind in permissions.GOOGLE:
+            for permission in permissions.GOOGLE[kind].needed_to(operation):
+                self.world.google.iam.require(permission, name)
+            return
+        for action in permissions.aws_actions(kind, operation):
+            # Pulumi names a role or a profile after its resource, with a random ending.
+            collection = "instance-profile" if action.endswith("InstanceProfile") else "role"
+            arn = f"arn:aws:iam::{ACCOUNT}:{collection}/{name}-0a1b2c3" if action.startswith("iam:") else None
+            self.world.amazon.require(action, arn)
 
     def _is_gone(self, made):
         if made.type == "Instance":
@@ -181,6 +206,8 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
             "subnetId": cards[0]["subnetId"],
             "vpcSecurityGroupIds": cards[0]["securityGroups"],
         }
+        if spot_request := self.world.amazon.spot_request_of(made.id):
+            made.outputs |= {"instanceLifecycle": "spot", "spotInstanceRequestId": spot_request}
 
 
 def _type(request):

@@ -1,3 +1,4 @@
+import io
 import threading
 
 from moto.moto_server.werkzeug_app import create_backend_app
@@ -9,6 +10,17 @@ from support.clouds.faults import Refusal
 
 HOST_KEY = "key-of-a-host"
 _S3 = create_backend_app("s3")
+_BUCKET_ACTIONS = {
+    ("PUT", ""): "s3:CreateBucket",
+    ("DELETE", ""): "s3:DeleteBucket",
+    ("GET", "lifecycle"): "s3:GetLifecycleConfiguration",
+    ("PUT", "lifecycle"): "s3:PutLifecycleConfiguration",
+    ("PUT", "publicAccessBlock"): "s3:PutBucketPublicAccessBlock",
+    ("PUT", "tagging"): "s3:PutBucketTagging",
+    ("GET", "versions"): "s3:ListBucketVersions",
+    ("GET", "uploads"): "s3:ListBucketMultipartUploads",
+    ("GET", "location"): "s3:GetBucketLocation",
+}
 
 
 class Storage:
@@ -56,6 +68,8 @@ class Storage:
             self.world.faults.meet("store", line)
             if who == "host":
                 self._check_host(request)
+            else:
+                self._check_user(request)
         except Refusal as refusal:
             return Response(f"<Error><Code>{refusal}</Code></Error>", refusal.status)(environ, start_response)
         if environ.get("HTTP_X_GOOG_IF_GENERATION_MATCH") == "0":
@@ -66,6 +80,18 @@ class Storage:
                 environ[name] = environ[name].replace("%2F", "/").replace("%2D", "-")
         with self._lock:
             return list(_S3(environ, start_response))
+
+    def _check_user(self, request):
+        action, permission = rights_for(request)
+        try:
+            if "Bearer" in request.headers.get("Authorization", ""):
+                self.world.google.iam.require(permission, request.path)
+            elif self.world.amazon.is_user(request.environ):
+                # The manual tells users to add their own buckets to the policy.
+                is_own = not request.path.startswith("/podlaunch-")
+                self.world.amazon.require(action, None if is_own else f"arn:aws:s3:::{request.path[1:]}")
+        except Refusal:
+            raise Refusal("AccessDenied", 403) from None
 
     def _check_host(self, request):
         bucket, _, key = request.path[1:].partition("/")
@@ -83,13 +109,26 @@ class Storage:
                 raise Refusal("AccessDenied", 403)
 
 
+def _body_of(environ):
+    """Read the body, and leave it there for moto."""
+    body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+    environ["wsgi.input"] = io.BytesIO(body)
+    return body
+
+
 def rights_for(request):
-    """The S3 action and the Cloud Storage permission that a request for objects needs.
+    """The S3 action and the Cloud Storage permission that a request needs.
 
     docs.aws.amazon.com/AmazonS3/latest/userguide/using-with-s3-policy-actions.html
     cloud.google.com/storage/docs/access-control/iam-xml
     """
     method, has_key = request.method, bool(request.path[1:].partition("/")[2])
+    if request.path == "/":
+        return "s3:ListAllMyBuckets", "storage.buckets.list"
+    if not has_key and (action := _BUCKET_ACTIONS.get((method, next(iter(request.args), "")))):
+        return action, "storage.buckets.update"
+    if "delete" in request.args and b"<VersionId>" in _body_of(request.environ):
+        return "s3:DeleteObjectVersion", "storage.objects.delete"
     if "uploadId" in request.args and method == "DELETE":
         return "s3:AbortMultipartUpload", "storage.multipartUploads.abort"
     if "uploadId" in request.args and method == "GET":

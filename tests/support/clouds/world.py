@@ -22,7 +22,7 @@ from support.clouds.storage import Storage
 from support.sshd import free_port
 
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
-_GOOGLE_SERVICES = ("TPU", "STORAGE", "IAM", "COMPUTE", "OSLOGIN", "OPENIDCONNECT")
+_GOOGLE_SERVICES = ("TPU", "STORAGE", "IAM", "COMPUTE", "OSLOGIN", "OPENIDCONNECT", "SERVICEUSAGE")
 
 
 class World:

@@ -11,7 +11,8 @@ from podlaunch.progress import size_text
 @options.as_json
 def command(name: str | None, verify: bool, as_json: bool) -> int:
     """A checkpoint is committed once every host's part of it is whole in the store."""
-    found = api.checkpoints(name, verify=verify)
+    with output.Reporter(stdout_is_taken=True) as reporter:
+        found = api.checkpoints(name, verify=verify, report=reporter)
     if as_json:
         output.as_json(found)
     elif found:

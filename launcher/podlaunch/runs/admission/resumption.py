@@ -11,10 +11,10 @@ from podlaunch.checkpoints.restore import by_hashing, choose_commit
 from podlaunch.deploy import bundles, variables
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import cloud, knowledge, stacks
+from podlaunch.provision import cloud, knowledge, stacks, transfers
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import contents, custody, limits, mirror, models, staging
-from podlaunch.runs.admission import amendment, planning
+from podlaunch.runs.admission import amendment, planning, traffic
 from podlaunch.runs.admission.amendment import Amended
 from podlaunch.runs.admission.submit import tell_terms
 from podlaunch.runs.admission.summoning import Summoning
@@ -66,7 +66,8 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             _refuse_to_leave_results(run, stored, cluster)
             if request.step == 0:
                 stored = dataclasses.replace(stored, imported=None, imported_step=0)
-            layout = stored.layout_of(_commit_to_resume(run, stored, request.step))
+            commit = _commit_to_resume(run, stored, request.step)
+            layout = stored.layout_of(commit)
             if request.sync and (keys := sorted({assignment.partition("=")[0] for assignment in stored.overrides})):
                 report(Event("warning", f"an earlier --set still overrules the job file for {', '.join(keys)}"))
 
@@ -77,6 +78,12 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
                 models.check_access(job, report)
             if amended.plan:
                 planning.admit(amended.plan, request.force, report)
+                traffic.warn_of_saves(job, amended.plan, cluster, hosts.workspace, report, run.header.bucket)
+            if commit and run.header.bucket:
+                restoring = f"restoring checkpoint {commit.id.step}"
+                transfers.warn_of_traffic(
+                    hosts.workspace, cluster.zone, run.header.bucket, restoring, commit.size, report
+                )
             limits.seconds_left(job, cluster, progress)
             load_bucket = functools.partial(_load_bucket, run, amended.definition, report)
             if hosts.bring_up(job, load_bucket):

@@ -8,6 +8,7 @@ from podlaunch.progress import Event, size_text
 from podlaunch.runs import mirror
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import Attempt, Progress, RunRecord
+from podlaunch.spec import transfer
 from podlaunch_payload.agent import commits
 
 # Of a model, and of other output.
@@ -41,6 +42,7 @@ def bring_down(run: RunRecord, attempt: Attempt, most_bytes: float) -> None:
             copying.bring_parts(bucket, run.mirror, prefix, manifests, what, run.report, wanted)
         elif most_bytes:
             advice = f"`launch collect {run.name}` brings it here"
+            advice += f", for {cost}" if (cost := transfer.download_text(bucket.url, size)) else ""
             run.report(
                 Event("phase", f"{what.capitalize()} ({size_text(size)}) is in {bucket.where(prefix)}. {advice}")
             )

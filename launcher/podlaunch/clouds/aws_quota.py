@@ -1,0 +1,53 @@
+"""An AWS account's quota of vCPUs for GPU instances, and how much of it is in use."""
+
+from dataclasses import dataclass
+
+from podlaunch.clouds import aws
+from podlaunch.spec.naming import ID_LABEL
+from podlaunch.spec.outputs import Provider
+from podlaunch.spec.stackconfig import Ec2Config
+
+# By the first letter of a type, and the kind of capacity.
+_CODES = {
+    ("p", "on-demand"): "L-417A185B",
+    ("p", "spot"): "L-7212CCBC",
+    ("g", "on-demand"): "L-DB2E81BA",
+    ("g", "spot"): "L-3819A6DF",
+}
+_FAMILIES = {"p": ("p",), "g": ("g", "vt")}
+
+
+@dataclass(frozen=True)
+class Quota:
+    code: str
+    name: str
+    limit: int
+    used: int  # by instances of other stacks, or of none
+
+
+def read(provider: Provider, config: Ec2Config) -> Quota:
+    """Read the quota that the stack's hosts count against. The stack's own are known by `provider.name`."""
+    code = _CODES[config.type[0], config.capacity]
+    with aws.client(provider, "service-quotas", f"show the quota {code}") as quotas:
+        found = quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]
+    return Quota(code, found["QuotaName"], int(found["Value"]), _vcpus_in_use(provider, config))
+
+
+def _vcpus_in_use(provider: Provider, config: Ec2Config) -> int:
+    lifecycle = "spot" if config.capacity == "spot" else None  # a Capacity Block's instances count against neither
+    own_tag = {"Key": ID_LABEL, "Value": provider.name}
+    with aws.client(provider, "ec2", "list the instances") as ec2:
+        live = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]
+        pages = ec2.get_paginator("describe_instances").paginate(Filters=live)
+        types = [
+            each["InstanceType"]
+            for each in pages.search("Reservations[].Instances[]")
+            if each["InstanceType"].startswith(_FAMILIES[config.type[0]])
+            and each.get("InstanceLifecycle") == lifecycle
+            and own_tag not in each.get("Tags", [])
+        ]
+        if not types:
+            return 0
+        described = ec2.describe_instance_types(InstanceTypes=sorted(set(types)))["InstanceTypes"]
+    vcpus = {each["InstanceType"]: int(each["VCpuInfo"]["DefaultVCpus"]) for each in described}
+    return sum(vcpus[name] for name in types)

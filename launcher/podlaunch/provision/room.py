@@ -1,0 +1,45 @@
+"""Keeps a cluster of EC2 hosts from paying for some of its hosts in one zone after another.
+
+Pulumi asks for instances one by one, so a zone with room for one of two starts that one, which then bills.
+"""
+
+import time
+
+from podlaunch.clouds.failures import CloudError
+from podlaunch.progress import Event, Report
+from podlaunch.spec.stackconfig import AnyConfig, Ec2Config
+
+# How long a shortage is taken to last. EC2 can refuse to reserve what it would start, so the caution has to end.
+_WARY_SECONDS = 1800
+
+
+class Room:
+    """Remembers the zones that had room for only part of a cluster. Until there is one, every zone is simply tried."""
+
+    def __init__(self) -> None:
+        self._partial_at: dict[str, float] = {}
+
+    def note_partial(self, config: AnyConfig, zone: str, made: int, report: Report) -> None:
+        if isinstance(config, Ec2Config):
+            self._partial_at[zone] = time.monotonic()
+            report(Event("warning", f"{zone} had room for {made} of {config.hosts} hosts, which bill until they end"))
+
+    def require(self, config: AnyConfig, zone: str, report: Report) -> None:
+        """Raise a lack of capacity, without starting a host, if the zone is likely to have room for only a part."""
+        recent = [name for name, when in self._partial_at.items() if time.monotonic() - when < _WARY_SECONDS]
+        if not (recent and zone and isinstance(config, Ec2Config)):
+            return
+        if config.capacity != "spot" and not config.reservation:
+            from podlaunch.clouds import aws, aws_room  # slow to import
+
+            provider = aws.log_in(config.region, config.profile)
+            try:
+                aws_room.require(provider, config.type, config.hosts, zone)
+                return
+            except CloudError as error:
+                if error.cause == "capacity":
+                    raise
+                report(Event("warning", f"{zone} is tried without knowing that it has room: {error}"))
+        # Spot capacity cannot be reserved, so all that can be done is to ask less often.
+        if zone in recent:
+            raise CloudError(f"{zone} lately had room for only some of the {config.hosts} hosts.", "capacity")
