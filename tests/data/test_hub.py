@@ -28,7 +28,19 @@ def parquet(objects):
     return out.getvalue()
 
 
+def lines(*texts):
+    return "".join(f"{json.dumps({'text': text})}\n" for text in texts).encode()
+
+
+def numbered(start, end):
+    return [f"row {number}" for number in range(start, end)]
+
+
 SETS = {
+    "shards": {
+        **{f"train-{shard}.jsonl": lines(*numbered(10 * shard, 10 * shard + 10)) for shard in range(4)},
+        "test.jsonl": lines("held out"),
+    },
     "dolly": {"dolly.jsonl": "\n".join(map(json.dumps, DOLLY)).encode()},
     "gozaru": {"gozaru.json": json.dumps(GOZARU).encode()},
     "table": {"train.csv": b"prompt,completion\nNA,007\n", "test.csv": b"prompt,completion\nq,a\nq,\n"},
@@ -39,14 +51,17 @@ SETS = {
 }
 # The clients read their endpoint once, on import, so they get a process of their own.
 READER = """
-import json, sys
+import itertools, json, sys, time
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import rows
 
-def attempt(name, keys):
+time.sleep = lambda seconds: None
+
+def attempt(name, keys, wanted=None):
     try:
-        return [found.row for found in rows.read(rows.Source(name, **keys))]
-    except InputError as error:
+        found = rows.read(rows.Source(name, **keys), only_the_start=bool(wanted))
+        return [each.row for each in itertools.islice(found, wanted)]
+    except (InputError, ConnectionError) as error:
         return str(error)
 
 print(json.dumps([attempt(*case) for case in json.loads(sys.argv[1])]))
@@ -60,6 +75,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
         if not found or found[2] not in SETS:
             return self.reply(b"{}", 404, "RepoNotFound")
         files, action, name = SETS[found[2]], found[3], found[4]
+        request = f"{self.command} {found[2]}/{name if action == 'resolve' else action or 'info'}"
+        self.server.requests.append(request)
+        if statuses := self.server.faults.get(request):
+            return self.reply(b"{}", statuses.pop())
         if action == "resolve":
             return self.reply(files[name]) if name in files else self.reply(b"{}", 404, "EntryNotFound")
         listed = [{"type": "file", "path": path, "size": len(body), "oid": COMMIT} for path, body in files.items()]
@@ -79,7 +98,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def reply(self, body, status=200, error=""):
         headers = {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": COMMIT, "X-Error-Code": error}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        if status == 200 and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             body, status = body[int(wanted[1]) : int(wanted[2]) + 1], 206
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
@@ -93,19 +112,28 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        kept = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        yield kept | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # or `datasets` reports each load to a server of its own
-            "NO_PROXY": "127.0.0.1",
-        }
+        server.requests, server.faults = [], {}
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
         server.shutdown()
+
+
+def read(hub, folder, cases):
+    """The rows or the error of each case: a set, its keys, and how many rows a check on the laptop wants."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(folder / "hf"),
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # or `datasets` reports each load to a server of its own
+        "NO_PROXY": "127.0.0.1",
+    }
+    command = [sys.executable, "-c", READER, json.dumps(cases)]
+    done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def test_hub_sets(hub, tmp_path):
@@ -119,14 +147,49 @@ def test_hub_sets(hub, tmp_path):
         ("me/dolly", {"split": "train[1:]"}, dolly[1:]),
         ("me/gozaru", {"limit": 64}, [chat("質問", "ござる")]),
         ("me/table", {}, [chat("NA", "007")]),
+        ("me/table", {"split": "train[-1:]+test[:1]"}, [chat("NA", "007"), chat("q", "a")]),
+        ("me/wiki", {"subset": "two", "split": "train[-1:]", "limit": 1}, ["two"]),
         ("me/wiki", {"subset": "two"}, ["two"]),
         ("me/table", {"split": "test"}, "me/table: test.csv:3: completion: expected text"),
         ("me/table", {"split": "tset"}, "Did you mean 'test'?"),
+        ("me/dolly", {"split": "trian[:1]"}, "Did you mean 'train'?"),
         ("me/wiki", {}, "['one', 'two']. Set train.data.subset."),
         ("me/absent", {}, "neither a file here nor a data set that the Hub lets you read"),
     ]
-    command = [sys.executable, "-c", READER, json.dumps([case[:2] for case in cases])]
-    done = subprocess.run(command, env=hub, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for (_, _, expected), found in zip(cases, json.loads(done.stdout), strict=True):
+    for (_, _, expected), found in zip(cases, read(hub, tmp_path, [case[:2] for case in cases]), strict=True):
         assert expected in found if isinstance(expected, str) else expected == found
+
+
+def test_a_slice_is_read_without_the_rest_of_its_set(hub, tmp_path):
+    def downloaded():
+        return {request.removeprefix("GET shards/") for request in hub.requests if re.match("GET.*jsonl", request)}
+
+    cases = [("train[:3]", None), ("train[8:12]+train[:1]", None), ("train[:50%]", 2), ("train[2:-5]", 2)]
+    found = read(hub, tmp_path, [("me/shards", {"split": split}, wanted) for split, wanted in cases])
+    assert found == [numbered(0, 3), [*numbered(8, 12), "row 0"], numbered(0, 2), numbered(2, 4)]
+    assert downloaded() == {"train-0.jsonl", "train-1.jsonl"}
+    # Where this one starts depends on the length of its split, but not on the other splits.
+    assert read(hub, tmp_path, [("me/shards", {"split": "train[90%:]"}, 99)]) == [numbered(36, 40)]
+    assert "test.jsonl" not in downloaded()
+
+
+def test_a_slice_has_the_same_rows_whether_it_is_streamed_or_downloaded(hub, tmp_path):
+    slices = {
+        "train[:13%]": numbered(0, 5),
+        "train[:-90%]": numbered(0, 4),
+        "train[1:-37]": numbered(1, 3),
+        "train[5:10%]": numbered(2, 4),
+        "train[-2:] + test": [*numbered(38, 40), "held out"],
+        "train[39:1_000]": ["row 39"],
+    }
+    cases = [("me/shards", {"split": split}, wanted) for wanted in (99, None) for split in slices]
+    assert read(hub, tmp_path, cases) == [*slices.values()] * 2
+
+
+def test_passing_errors_are_ridden_out_and_no_row_comes_twice(hub, tmp_path):
+    hub.faults = {"GET shards/info": [429], "GET shards/train-2.jsonl": [502] * 30, "GET dolly/dolly.jsonl": [503]}
+    hub.faults["GET gozaru/info"] = [502] * 1000
+    cases = [("me/shards", {"limit": 40}), ("me/dolly", {}), ("me/gozaru", {})]
+    shards, dolly, gozaru = read(hub, tmp_path, cases)
+    assert shards == numbered(0, 40) and len(dolly) == 3 and "me/gozaru: the Hub does not answer" in gozaru
+    assert [request for request, statuses in hub.faults.items() if statuses] == ["GET gozaru/info"]

@@ -1,4 +1,6 @@
+import hashlib
 import json
+import re
 import threading
 
 from werkzeug import Request, Response
@@ -6,10 +8,13 @@ from werkzeug.serving import make_server
 
 
 class Hub:
-    """As much of the Hugging Face Hub as a gated model and an upload take. Every file counts as a small one."""
+    """As much of the Hugging Face Hub as a download, a gated model and an upload take. Every file is a small one."""
 
     def __init__(self):
         self.repositories = {}
+        self.requests = []  # as "GET /path"
+        self._published = {}  # by model: its commits' files, oldest first
+        self._faults = []
         self._server = make_server("127.0.0.1", 0, Request.application(self._answer), threaded=True)
         self.url = f"http://127.0.0.1:{self._server.port}"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
@@ -18,7 +23,36 @@ class Hub:
         self._server.shutdown()
         self._server.server_close()
 
+    def publish(self, model, files):
+        """Adds a commit to a public model's main branch, and returns its hash."""
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self._published.setdefault(model, {})[commit] = files
+        return commit
+
+    def fail(self, pattern, status, times=1, after=0):
+        """Answers with `status` to so many of the requests that match, as in "GET .*safetensors"."""
+        self._faults.append((pattern, iter([None] * after + [status] * times)))
+
+    def _download(self, request, model, action, revision, name):
+        commits = self._published[model]
+        commit = list(commits)[-1] if revision == "main" else revision
+        if commit not in commits:
+            return Response(status=404, headers={"X-Error-Code": "RevisionNotFound"})
+        files, headers = commits[commit], {"X-Repo-Commit": commit}
+        if action == "tree":
+            return _json([{"type": "file", "path": path, "size": len(files[path]), "oid": commit} for path in files])
+        if name not in files:
+            return Response(status=404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        return Response(files[name], headers=headers | {"ETag": hashlib.sha1(files[name].encode()).hexdigest()})
+
     def _answer(self, request):
+        self.requests.append(line := f"{request.method} {request.path}")
+        for pattern, statuses in self._faults:
+            if re.search(pattern, line) and (status := next(statuses, None)):
+                return Response(status=status)
+        asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(resolve|tree)/([^/]+)/?(.*)", request.path)
+        if asked and asked[1] in self._published:
+            return self._download(request, *asked.groups())
         if "forbidden/resolve/" in request.path:
             return Response(status=403)
         if "/resolve/" in request.path:

@@ -12,6 +12,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.locations import is_url
+from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 TOKEN = "HF_TOKEN"
@@ -30,12 +31,14 @@ def token_of(job: Job) -> str | None:
 
 
 def check_access(job: Job, report: Report) -> None:
+    """Raises InputError if the hosts will be refused the model, or could not train it."""
     if not job.train or is_local(job.train.model) or is_url(job.train.model) or "model" in job.stage:
         return
     from podlaunch_payload.train.tasks import fetch
 
+    needs_weights = job.train.method != "scratch"
     try:
-        fetch.resolve(job.train.model, job.train.revision, token_of(job) or False)
+        fetch.look_up(job.train.model, job.train.revision, token_of(job) or False, needs_weights, retrying.FOR_A_CHECK)
     except InputError:
         raise
     except Exception as error:  # the Hub's client has no one error for being out of reach

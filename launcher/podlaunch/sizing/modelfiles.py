@@ -1,5 +1,6 @@
 """A model's small files, from a folder, a bucket or the Hub. No weights are fetched."""
 
+import functools
 import json
 import struct
 from math import prod
@@ -10,6 +11,7 @@ from podlaunch.deploy import copies
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import ignore
 from podlaunch_payload import text
+from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 _LONGEST_HEADER = 100_000_000
@@ -68,22 +70,32 @@ class ModelFiles:
         if is_local(self._model):
             return path if (path := Path(self._model, name)).is_file() else None
         import huggingface_hub
-        from huggingface_hub.utils.tqdm import disable_progress_bars
 
-        cached = huggingface_hub.try_to_load_from_cache(self._model, name, revision=self._revision)
+        commit = self._hub_config.parent.name
+        cached = huggingface_hub.try_to_load_from_cache(self._model, name, revision=commit)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
+        return self._download(name, commit)
+
+    @functools.cached_property
+    def _hub_config(self) -> Path:
+        """The config at the branch's latest commit. Without the Hub, the client gives the one that it last saw."""
+        return self._download("config.json", self._revision)
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        import huggingface_hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
         with disable_progress_bars():
-            return Path(huggingface_hub.hf_hub_download(self._model, name, revision=self._revision))
+            return Path(huggingface_hub.hf_hub_download(self._model, name, revision=revision))
 
     def _explained(self, error: Exception) -> Exception:
         import huggingface_hub
 
-        from podlaunch_payload.train.data.formats.hub import is_unreachable
         from podlaunch_payload.train.tasks import fetch
 
         try:
-            if not is_unreachable(error):
+            if not retrying.is_unreachable(error):
                 fetch.resolve(self._model, self._revision, huggingface_hub.get_token())
         except InputError as refusal:
             return refusal

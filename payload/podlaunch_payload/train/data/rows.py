@@ -96,4 +96,4 @@ def _records(source: Source, token: str | None, only_the_start: bool) -> Iterato
             yield from files.read(path, options)
     else:
         name = hub.HubSet(source.location, source.split, source.subset, source.revision, token)
-        yield from hub.read(name, options, only_the_start or source.limit is not None)
+        yield from hub.read(name, options, only_the_start or source.limit is not None, is_a_check=only_the_start)

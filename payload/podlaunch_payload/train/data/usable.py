@@ -7,9 +7,8 @@ import os
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import architecture
+from podlaunch_payload.train import architecture, retrying
 from podlaunch_payload.train.data import examples, rows
-from podlaunch_payload.train.data.formats import hub
 from podlaunch_payload.train.recipe import Recipe
 
 # Up to these, every row is counted; it takes seconds.
@@ -50,7 +49,7 @@ def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
             trust_remote_code=recipe.trusts_code,
         )
     except Exception as error:  # transformers passes on whatever the Hub's client and the parsers raise
-        if hub.is_unreachable(error):
+        if retrying.is_unreachable(error):
             raise ConnectionError(f"{recipe.model}: the Hub does not answer. Check the network.") from error
         reason = str(error).strip().partition("\n")[0].rstrip(".: ")
         advice = "Check the name; a private or gated model needs HF_TOKEN."

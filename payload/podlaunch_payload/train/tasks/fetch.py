@@ -4,6 +4,7 @@ With --resolve it only finds the commit. The last line is JSON.
 """
 
 import contextlib
+import functools
 import json
 import sys
 import threading
@@ -14,8 +15,12 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train import retrying
 
 COMPANIONS = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
+_WEIGHTS = (".safetensors", ".bin")
+_NOT_THE_MODEL = ("consolidated", "adapter_")
+_OTHER_WEIGHTS = (*_WEIGHTS, ".gguf", ".onnx", ".h5", ".msgpack", ".pth", ".pt", ".npz")
 _REPORT_SECONDS = 5
 _TIMEOUT_SECONDS = 30
 
@@ -47,9 +52,33 @@ def resolve(model: str, revision: str | None, token: str | bool | None) -> str:
 def needed(names: list[str]) -> list[str]:
     """Repositories often hold the weights twice: as .bin, under original/, or consolidated for another runtime."""
     near = [name for name in names if "/" not in name or name.startswith("additional_chat_templates/")]
-    safe = [name for name in near if name.endswith(".safetensors") and not name.startswith("consolidated")]
+    safe = [name for name in near if name.endswith(".safetensors") and not name.startswith(_NOT_THE_MODEL)]
     weights = safe or [name for name in near if name.startswith("pytorch_model") and name.endswith(".bin")]
     return weights + [name for name in near if name.endswith(COMPANIONS)]
+
+
+def look_up(
+    model: str, revision: str | None, token: str | bool | None, with_weights: bool, retries: retrying.Retries
+) -> tuple[str, list[str]]:
+    """Returns the commit and the files to get from it. Raises InputError if the model cannot be had or trained."""
+    commit = retrying.call(lambda: resolve(model, revision, token), retries)
+    listed = retrying.call(lambda: huggingface_hub.list_repo_files(model, revision=commit, token=token), retries)
+    if not with_weights:
+        return commit, [name for name in needed(listed) if not name.endswith(_WEIGHTS)]
+    check_weights(model, listed)
+    return commit, needed(listed)
+
+
+def check_weights(model: str, names: list[str]) -> None:
+    """Raises InputError unless the model's files include weights that transformers loads."""
+    if any(name.endswith(_WEIGHTS) for name in needed(names)):
+        return
+    others = [name for name in names if name.endswith(_OTHER_WEIGHTS)]
+    held = f", only {others[0]}{' and the like' * (len(others) > 1)}" if others else ""
+    raise InputError(
+        f"train.model: {model} has no weights that transformers can train{held}. Name a model with model.safetensors "
+        "or pytorch_model.bin, such as the one that this was made from, or say `method: scratch`."
+    )
 
 
 def has_weights(folder: Path) -> bool:
@@ -63,27 +92,50 @@ def has_weights(folder: Path) -> bool:
 
 
 def download(model: str, revision: str | None, config_only: bool = False, with_weights: bool = True) -> Path:
+    """Returns the model's folder in the cache. A whole copy there will do while the Hub is out of reach."""
+    cached = _whole_copy(model, revision, with_weights)
+    retries = retrying.FOR_A_CHECK if cached else retrying.FOR_A_DOWNLOAD
     try:
-        commit = resolve(model, revision, huggingface_hub.get_token())
-        names = needed(huggingface_hub.list_repo_files(model, revision=commit))
+        commit, names = look_up(model, revision, huggingface_hub.get_token(), with_weights, retries)
     except InputError:
         raise
     except Exception:  # the Hub's client has no one error for being out of reach
-        cached = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if not isinstance(cached, str) or not (config_only or not with_weights or has_weights(Path(cached).parent)):
+        if not cached:
             raise
         print("the Hub does not answer, so the copy on this host is used")
-        return Path(cached).parent
-    folder = Path(huggingface_hub.hf_hub_download(model, "config.json", revision=commit)).parent
+        return cached
+
+    # The cache learns a branch's commit only from a download by the branch's name, and `_whole_copy` needs that.
+    for wanted in dict.fromkeys((revision, commit)):
+        get_config = functools.partial(huggingface_hub.hf_hub_download, model, "config.json", revision=wanted)
+        folder = Path(retrying.call(get_config, retrying.FOR_A_DOWNLOAD)).parent
     if config_only:
         return folder
-    names = [name for name in names if with_weights or not name.endswith((".safetensors", ".bin"))]
     done = threading.Event()
     threading.Thread(target=_report, args=(folder.parents[1] / "blobs", done), daemon=True).start()
     try:
-        huggingface_hub.snapshot_download(model, revision=commit, allow_patterns=names)
+        # The weights come last, so that a copy which has them has everything.
+        for part in ([name for name in names if name.endswith(COMPANIONS)], names):
+            retrying.call(functools.partial(_get_files, model, commit, part, None), retrying.FOR_A_DOWNLOAD)
     finally:
         done.set()
+    return folder
+
+
+def _whole_copy(model: str, revision: str | None, with_weights: bool) -> Path | None:
+    config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    return folder if (has_weights(folder) if with_weights else any(folder.glob("tokenizer*"))) else None
+
+
+def _get_files(model: str, commit: str, names: list[str], token: str | None) -> Path:
+    folder = Path(huggingface_hub.snapshot_download(model, revision=commit, allow_patterns=names, token=token))
+    # If the Hub fails to list the files, the client returns whatever it has of them, without a word.
+    for name in names:
+        if not (folder / name).exists():
+            huggingface_hub.hf_hub_download(model, name, revision=commit, token=token)
     return folder
 
 
@@ -95,11 +147,9 @@ def download_companions(model: str, revision: str | None, token: str | None) -> 
     """All but the weights. `token` is the one that the hosts will have."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    commit = resolve(model, revision, token or False)
-    listed = needed(huggingface_hub.list_repo_files(model, revision=commit, token=token))
+    commit, names = look_up(model, revision, token or False, False, retrying.FOR_A_CHECK)
     with disable_progress_bars():
-        names = [name for name in listed if name.endswith(COMPANIONS)]
-        return Path(huggingface_hub.snapshot_download(model, revision=commit, allow_patterns=names, token=token))
+        return retrying.call(lambda: _get_files(model, commit, names, token), retrying.FOR_A_CHECK)
 
 
 def _report(blobs: Path, done: threading.Event) -> None:
@@ -125,3 +175,8 @@ if __name__ == "__main__":
         print(json.dumps(main(sys.argv[1:])))
     except InputError as error:
         sys.exit(str(error))
+    except Exception as error:
+        if not retrying.is_unreachable(error):
+            raise
+        said = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        sys.exit(f"the Hub stays out of reach: {said}. Try `launch resume` later, or add `stage: [model]` to the job.")

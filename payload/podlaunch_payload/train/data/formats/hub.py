@@ -1,14 +1,19 @@
 """Data sets on the Hugging Face Hub."""
 
-import re
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.data.formats import delimited
+from podlaunch_payload.train import retrying
+from podlaunch_payload.train.data.formats import delimited, slices
 from podlaunch_payload.train.data.formats.base import Options, Record
+
+# `datasets` itself tries again for a while when a connection fails.
+_FOR_ALL_ROWS = retrying.Retries(if_busy=retrying.FOR_A_DOWNLOAD.if_busy, if_silent=1)
 
 
 @dataclass(frozen=True)
@@ -20,12 +25,12 @@ class HubSet:
     token: str | None = field(repr=False)
 
 
-def read(source: HubSet, options: Options, only_the_start: bool) -> Iterator[Record]:
-    """Raises ConnectionError when the Hub is out of reach."""
+def read(source: HubSet, options: Options, only_the_start: bool, is_a_check: bool) -> Iterator[Record]:
+    """Yields the set's rows. Raises ConnectionError when the Hub is out of reach, which a check waits less for."""
     import datasets
 
     try:
-        yield from _records(source, options, only_the_start)
+        yield from _retried(source, options, only_the_start, retrying.FOR_A_CHECK if is_a_check else _FOR_ALL_ROWS)
     except InputError:
         raise
     except datasets.exceptions.DatasetNotFoundError as error:
@@ -35,7 +40,7 @@ def read(source: HubSet, options: Options, only_the_start: bool) -> Iterator[Rec
             "If it is private or gated, set HF_TOKEN and list it under `secrets`."
         ) from error
     except Exception as error:  # `datasets` has no error of its own for most failures
-        if is_unreachable(error):
+        if retrying.is_unreachable(error):
             raise ConnectionError(
                 f"{source.name}: the Hub does not answer. Check the network and HF_ENDPOINT."
             ) from error
@@ -44,38 +49,69 @@ def read(source: HubSet, options: Options, only_the_start: bool) -> Iterator[Rec
         raise InputError(f"{source.name} cannot be read: {reason:.600}. {advice}") from error
 
 
-def is_unreachable(error: BaseException | None) -> bool:
-    while error:
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        status = getattr(getattr(error, "response", None), "status_code", 0)
-        if kinds & {"ConnectionError", "TimeoutError", "TransportError"} or status >= 500 or status == 429:
-            return True
-        if status:
-            return False
-        error = error.__cause__ or error.__context__
-    return False
+def _retried(source: HubSet, options: Options, only_the_start: bool, retries: retrying.Retries) -> Iterator[Record]:
+    """Starts again after an error that passes, and skips the rows that it has given."""
+    given = failures = 0
+    while True:
+        before = given
+        try:
+            for record in itertools.islice(_records(source, options, only_the_start), given, None):
+                given += 1
+                yield record
+            return
+        except Exception as error:  # all that does not pass is raised again
+            failures = failures if given == before else 0
+            if not retrying.pause_after(error, failures, retries):
+                raise
+            failures += 1
 
 
 def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator[Record]:
     import datasets
 
+    builder = _builder(source)
+    files, parts = builder.config.data_files or {}, slices.parse(source.split)
+    for part in parts:
+        if files and part.split not in files:
+            raise InputError(f"{source.name} has no split '{part.split}'. {nearest(part.split, map(str, files))}")
+    if not parts:
+        yield from _downloaded(source, builder, source.split)
+    for part in parts:
+        is_short = only_the_start or part.has_fixed_end
+        if builder.name == "csv" and _has_usual_form(builder.config, files[part.split]):
+            yield from part.cut(functools.partial(_tables, source, files[part.split], options))
+        elif not (is_short and files) or datasets.config.HF_HUB_OFFLINE:
+            yield from _downloaded(source, builder, str(part))
+        elif part.has_fixed_start:
+            yield from part.cut(functools.partial(_streamed, source, builder, part.split))
+        else:
+            # The split must be counted, but the other splits can stay where they are.
+            alone = _builder(source, data_files={part.split: list(files[part.split])}) if len(files) > 1 else builder
+            yield from _downloaded(source, alone, str(part), is_whole_set=alone is builder)
+
+
+def _builder(source: HubSet, **choices: Any) -> Any:
+    import datasets
+
     # Or it asks a second server for figures that are not needed, and waits long where only the Hub is let through.
     datasets.config.USE_PARQUET_EXPORT = False
-    builder = datasets.load_dataset_builder(source.name, source.subset, revision=source.revision, token=source.token)
-    files = builder.config.data_files or {}
-    is_whole = bool(re.fullmatch(r"[\w.]+", source.split)) and source.split != "all"  # not as in `train[:100]`
-    if is_whole and files and source.split not in files:
-        raise InputError(f"{source.name} has no split '{source.split}'. {nearest(source.split, map(str, files))}")
-    if is_whole and builder.name == "csv" and _has_usual_form(builder.config, files[source.split]):
-        yield from _tables(source, files[source.split], options)
-        return
-    if is_whole and only_the_start and not datasets.config.HF_HUB_OFFLINE:
-        rows = builder.as_streaming_dataset(source.split)
-    else:
-        builder.download_and_prepare()
-        rows = builder.as_dataset(source.split)
-    for number, fields in enumerate(rows, 1):
-        yield Record(f"{source.name}: {source.split}, row {number}", fields)
+    return datasets.load_dataset_builder(
+        source.name, source.subset, revision=source.revision, token=source.token, **choices
+    )
+
+
+def _streamed(source: HubSet, builder: Any, split: str) -> Iterator[Record]:
+    return _numbered(source, split, builder.as_streaming_dataset(split))
+
+
+def _downloaded(source: HubSet, builder: Any, notation: str, is_whole_set: bool = True) -> Iterator[Record]:
+    # The check is that every split of the set's card is there.
+    builder.download_and_prepare(verification_mode=None if is_whole_set else "no_checks")
+    return _numbered(source, notation, builder.as_dataset(notation))
+
+
+def _numbered(source: HubSet, split: str, rows: Iterable[Any]) -> Iterator[Record]:
+    return (Record(f"{source.name}: {split}, row {number}", fields) for number, fields in enumerate(rows, 1))
 
 
 def _has_usual_form(config: Any, urls: list[str]) -> bool:
