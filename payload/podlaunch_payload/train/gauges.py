@@ -1,14 +1,20 @@
 """A rank's speed and peak memory, which go into every record of the metrics that has a loss."""
 
 import collections
-import contextlib
 import os
 import resource
 import statistics
 import sys
+import threading
 import time
 
 _REMEMBERED_STEPS = 200
+_NAMES_IN_TORCH_XLA = {
+    "bytes_in_use": "bytes_used",
+    "peak_bytes_in_use": "peak_bytes_used",
+    "bytes_limit": "bytes_limit",
+}
+_has_failed = threading.Event()
 
 
 class StepClock:
@@ -31,10 +37,10 @@ class StepClock:
 
 
 def peak_memory() -> int | None:
-    """In bytes, of the device that this rank trains on. For a processor, that is the process's resident memory."""
+    """Returns the peak bytes of this rank's device, or None if unknown. For a processor, they are the process's."""
     if stats := device_stats():
         return stats.get("peak_bytes_in_use")
-    if os.environ.get("PJRT_DEVICE") == "TPU":
+    if os.environ.get("PJRT_DEVICE") == "TPU" or _has_failed.is_set():
         return None
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         free, total = torch.cuda.mem_get_info()
@@ -44,13 +50,28 @@ def peak_memory() -> int | None:
 
 
 def device_stats() -> dict[str, int]:
-    """Those of an accelerator under XLA, by JAX's names. Empty for any other device."""
-    with contextlib.suppress(Exception):  # a figure is not worth a run
-        if "LAUNCH_JAX_PLATFORM" in os.environ:
-            return dict(sys.modules["jax"].local_devices()[0].memory_stats())
-        if os.environ.get("PJRT_DEVICE") == "TPU":
-            native = sys.modules["torch_xla"]._XLAC
-            found = native._xla_memory_info(native._xla_get_runtime_devices()[0])
-            names = {"bytes_in_use": "bytes_used", "peak_bytes_in_use": "peak_bytes_used", "bytes_limit": "bytes_limit"}
-            return {ours: int(found[theirs]) for ours, theirs in names.items()}
-    return {}
+    """Returns the memory figures of an accelerator under XLA, by JAX's names. Empty for any other device."""
+    if _has_failed.is_set():
+        return {}
+    try:
+        return _ask_xla()
+    except RuntimeError as error:  # a figure is not worth a run, but its absence must not go unexplained
+        _has_failed.set()
+        reason = str(error).partition("\n")[0]
+        print(f"podlaunch: the device's memory cannot be read: {reason}", file=sys.stderr)
+        return {}
+
+
+def _ask_xla() -> dict[str, int]:
+    if "LAUNCH_JAX_PLATFORM" in os.environ and (jax := sys.modules.get("jax")):
+        return dict(jax.local_devices()[0].memory_stats() or {})
+    if os.environ.get("PJRT_DEVICE") != "TPU" or "torch_xla" not in sys.modules:
+        return {}
+    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
+
+    # Under SPMD, torch_xla maps every device's name to its one virtual device, for which it refuses to answer.
+    if xr.is_spmd():
+        return {}
+    found = xm.get_memory_info(sys.modules["torch_xla"].device())
+    return {ours: int(found[theirs]) for ours, theirs in _NAMES_IN_TORCH_XLA.items() if theirs in found}
