@@ -9,6 +9,7 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 _REPORT_TO = "LAUNCH_RANK_REPORT"
+_WORKAROUNDS = "podlaunch_payload.train.hook.workarounds"
 
 
 def install() -> None:
@@ -18,9 +19,10 @@ def install() -> None:
     patches = {
         "transformers.trainer": "podlaunch_payload.train.hook.trainer:patch_trainer",
         "transformers.training_args": "podlaunch_payload.train.hook.settling:settle_arguments",
-        "deepspeed": "podlaunch_payload.train.hook.workarounds:mend_deepspeed",
-        "torch.utils.file_baton": "podlaunch_payload.train.hook.workarounds:lock_builds_by_flock",
-        "torch.distributed": "podlaunch_payload.train.hook.workarounds:keep_rendezvous_on_loopback",
+        "transformers.integrations.sdpa_attention": f"{_WORKAROUNDS}:avoid_quadratic_attention",
+        "deepspeed": f"{_WORKAROUNDS}:mend_deepspeed",
+        "torch.utils.file_baton": f"{_WORKAROUNDS}:lock_builds_by_flock",
+        "torch.distributed": f"{_WORKAROUNDS}:keep_rendezvous_on_loopback",
     }
     if "LAUNCH_JAX_COORDINATOR" in os.environ:
         patches["jax"] = "podlaunch_payload.train.jax.joining:patch_jax"

@@ -18,6 +18,15 @@ def has_bf16() -> bool:
     return has_gpu() and bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
+def without_hub_kernels() -> dict[str, Any]:
+    """Returns the arguments that keep from_pretrained to the kernels of the locked packages.
+
+    On a GPU, transformers otherwise downloads the Hub's newest, and does without them where that fails. Hosts and
+    attempts could then compute differently.
+    """
+    return {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
+
+
 def four_bit(dtype: Any, device: Any) -> dict[str, Any]:
     """Arguments for from_pretrained. With one device named, what does not fit is an error, and never spills."""
     quantization = transformers.BitsAndBytesConfig(

@@ -122,7 +122,7 @@ def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
         "bf16": has_bf16 and not recipe.args.get("fp16"),
         "fp16": has_gpu and not has_bf16 and not recipe.args.get("bf16"),
         "dataloader_pin_memory": has_gpu,
-        "pad_to_multiple_of": "auto" if has_gpu else None,
+        **({} if has_gpu else {"pad_to_multiple_of": None}),  # on a GPU, trl's default suits its own version
         "eval_strategy": "steps" if recipe.data.eval and recipe.args.get("eval_steps") else "no",
         "disable_tqdm": "LAUNCH_RUN" in os.environ,
         "report_to": "none",
@@ -176,6 +176,8 @@ def _loading(recipe: Recipe, config: Any) -> dict[str, Any]:
     ours = {"dtype": narrow if config.deepspeed or recipe.is_adapter else torch.float32, "device_map": None}
     if recipe.method == "qlora":
         ours = devices.four_bit(narrow, config.device)
+    if recipe.method != "scratch":
+        ours |= devices.without_hub_kernels()
     return ours | ({"revision": recipe.revision} if recipe.revision else {}) | (config.model_init_kwargs or {})
 
 

@@ -3,7 +3,6 @@
 Loaded while those libraries are being imported, so nothing here imports them at the top.
 """
 
-import contextlib
 import os
 import socket
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from podlaunch_payload.agent import hostenv
 from podlaunch_payload.helper import locks
 from podlaunch_payload.train.hook import zero_resume
 
@@ -21,15 +21,29 @@ def mend_deepspeed(deepspeed: ModuleType) -> None:
     if backend := sys.modules.get("deepspeed.comm.torch"):
         vars(backend)["build_shm_op"] = lambda: None
     zero_resume.patch_engine(deepspeed.DeepSpeedEngine)
-    _name_cuda_libraries()
+    if "LAUNCH_RUN" not in os.environ and os.access(sys.prefix, os.W_OK):  # the agent does it for its own jobs
+        hostenv.prepare_nvidia_libraries(Path(sys.prefix))
 
 
-def _name_cuda_libraries() -> None:
-    """NVIDIA's wheels have libcurand.so.10 but no libcurand.so, which is the name that the linker looks for."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/"))
-    for library in toolkit.glob("lib/lib*.so.*") if toolkit.is_relative_to(sys.prefix) else ():
-        with contextlib.suppress(OSError):
-            library.with_name(library.name.partition(".so.")[0] + ".so").symlink_to(library.name)
+def avoid_quadratic_attention(sdpa_attention: Any) -> None:
+    """Makes transformers repeat the key heads wherever a GPU cannot run flash attention.
+
+    Without a mask, transformers leaves the grouped heads to torch. Of torch's kernels for a GPU older than Ampere, or
+    for 32 bits, only the plain one takes them, and it keeps every head's scores: 8 GiB a layer at 8,192 tokens.
+    """
+    stock = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
+    if stock is None:  # an older transformers always repeats them
+        return
+    torch = sys.modules["torch"]
+
+    def leaves_groups_to_torch(attention_mask: Any, key: Any, *more: Any, **options: Any) -> bool:
+        if key.is_cuda:
+            is_16_bit = key.dtype != torch.float32 or torch.is_autocast_enabled()
+            if torch.cuda.get_device_capability(key.device) < (8, 0) or not is_16_bit:
+                return False
+        return bool(stock(attention_mask, key, *more, **options))
+
+    sdpa_attention.use_gqa_in_sdpa = leaves_groups_to_torch
 
 
 def lock_builds_by_flock(file_baton: Any) -> None:

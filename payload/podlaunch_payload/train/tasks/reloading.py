@@ -15,6 +15,7 @@ def load(folder: Path, base: str | None, on_gpu: bool | None = None, four_bit: b
     """`four_bit` is for an adapter's base. On a GPU that is loaded as it was for training."""
     on_gpu = devices.has_gpu() if on_gpu is None else on_gpu
     placing: dict[str, Any] = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}
+    loading = devices.without_hub_kernels() | loading
     adapter_config = folder / "adapter_config.json"
     if not adapter_config.exists():
         return transformers.AutoModelForCausalLM.from_pretrained(folder, **placing | loading)
