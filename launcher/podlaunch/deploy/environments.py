@@ -254,6 +254,7 @@ class Builder:
         # Some libraries take the TPU or join the pod as they are imported, and would wait for hosts that do not build.
         # These two are for the build alone: the job gets the environment's own variables.
         env |= {"JAX_PLATFORMS": "cpu", "ENABLE_DISTRIBUTED_INIT": "0"}
+        env["LD_PRELOAD"] = ""  # older TPU images preload tcmalloc, which aborts `import torch_xla`
         # Where there are TPU chips, `import torch_xla` needs the metadata server to learn their version.
         if self._cluster.is_this_machine and not devices.tpu_chips():
             env["TPU_SKIP_MDS_QUERY"] = "1"
