@@ -58,6 +58,13 @@ def test_requirements_that_cannot_be_locked_are_refused_before_hosts_are_made(he
         weigh(here, "tpu-v4-32", "runtime")
 
 
+def test_requirements_that_a_resume_adds_are_locked_before_hosts_are_made(launch):
+    launch.job("raise SystemExit(1)")
+    launch("run", expect=1)
+    words = ["resume", "--stack", "p4d", "--set", "requirements=[absent]"]
+    assert "cannot be locked" in launch(*words, env={"PIP_NO_INDEX": "1"}, expect=2).stderr
+
+
 def test_an_image_of_the_users_own_may_be_either_ubuntu(here, wheels):
     (here / "stacks").mkdir()
     (here / "stacks/Pulumi.yaml").write_text("name: mine")

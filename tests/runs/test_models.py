@@ -12,10 +12,12 @@ from huggingface_hub import constants, hf_api
 
 from podlaunch.errors import InputError
 from podlaunch.runs import models
+from podlaunch.runs.admission import checking
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.spec.job import Job
 from podlaunch_payload.train.tasks import fetch
 from support.hub import Hub
+from support.models import LLAMA_8B, write_job
 
 MODEL = "org/small"
 SMALL_FILES = {"config.json": '{"version": 1}', "tokenizer.json": "words"}
@@ -132,6 +134,19 @@ def test_a_model_without_usable_weights_is_refused_unless_it_is_trained_from_scr
             attempt()
     models.check_access(job_of("scratch"), print)
     assert contents(fetch.download(MODEL, None, with_weights=False)) == SMALL_FILES
+
+
+def test_a_folder_without_weights_is_refused_before_hosts_are_made(here):
+    def weigh(*overrides):
+        return checking.weigh(checking.check(None, "p4d", None, overrides), None)
+
+    write_job(here, LLAMA_8B, rows=1, words=1, method="lora")
+    (here / "model/model.gguf").touch()
+    with pytest.raises(InputError, match=r"has no weights .* only model\.gguf"):
+        weigh()
+    assert weigh("train.method=scratch").inputs
+    (here / "model/pytorch_model.bin").touch()
+    assert weigh().inputs
 
 
 def test_an_adapter_does_not_hide_the_weights_beside_it():

@@ -46,6 +46,16 @@ def check_access(job: Job, report: Report) -> None:
         report(Event("warning", f"the Hub could not say whether {job.train.model} can be had: {said}"))
 
 
+def check_folder(recipe: Recipe, names: list[str]) -> None:
+    """Raises InputError if a model that is sent to the hosts, with these files, has no weights to train."""
+    from podlaunch_payload.train.tasks import fetch
+
+    loading = recipe.args.get("model_init_kwargs")
+    names_its_own = isinstance(loading, dict) and {"subfolder", "gguf_file"} & loading.keys()
+    if recipe.method != "scratch" and not names_its_own:
+        fetch.check_weights(recipe.model, names)
+
+
 def fetched(run: RunRecord) -> Fetched | None:
     return records.load_if_present(Fetched, run.base_model)
 

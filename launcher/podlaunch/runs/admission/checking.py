@@ -10,11 +10,11 @@ from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.deploy.wanted import Wanted
 from podlaunch.engines import JAX, hosts_used, ranks_on
-from podlaunch.engines.plan import AttemptSpec, Deployment, HostPlan, plan_attempt
+from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
-from podlaunch.runs import contents
+from podlaunch.runs import contents, models
 from podlaunch.runs.admission import locking, planning, suiting
 from podlaunch.runs.admission.naming import choose_name, folder_store
 from podlaunch.runs.admission.planning import Sized
@@ -84,6 +84,8 @@ def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ign
     """Does the slow work that needs no host: locks the job's requirements, and hashes its inputs."""
     locking.lock_ahead(checked.wanted, checked.cluster, report)
     job, inputs = checked.job, contents.bundle_inputs(checked.job, checked.cluster.profile)
+    if job.train and (model := inputs.get(MODEL_INPUT)):
+        models.check_folder(job.train, [entry.path for entry in model.entries])
     if resume_from is None:
         return Cargo(inputs)
     folder = Path(resume_from).expanduser().absolute()

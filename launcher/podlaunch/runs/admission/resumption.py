@@ -14,7 +14,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import cloud, knowledge, stacks, transfers
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import contents, custody, limits, mirror, models, staging
-from podlaunch.runs.admission import amendment, planning, traffic
+from podlaunch.runs.admission import amendment, locking, planning, traffic
 from podlaunch.runs.admission.amendment import Amended
 from podlaunch.runs.admission.submit import tell_terms
 from podlaunch.runs.admission.summoning import Summoning
@@ -76,6 +76,8 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             contents.refuse_written_secrets(job, variables.secret_values(job.secrets))
             if _base_of(job) != _base_of(stored.job):
                 models.check_access(job, report)
+            if amended.definition.wanted != stored.wanted:
+                locking.lock_ahead(amended.definition.wanted, cluster, report)
             if amended.plan:
                 planning.admit(amended.plan, request.force, report)
                 traffic.warn_of_saves(job, amended.plan, cluster, hosts.workspace, report, run.header.bucket)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import retrying
@@ -27,6 +26,9 @@ _TIMEOUT_SECONDS = 30
 
 def resolve(model: str, revision: str | None, token: str | bool | None) -> str:
     """The commit. It asks for a file, since a gated model shows its listing to anybody."""
+    # Slow to import, and of no use to a job whose model is a folder.
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+
     url = huggingface_hub.hf_hub_url(model, "config.json", revision=revision)
     secret = (
         "Check that HF_TOKEN may read it." if token else "Export HF_TOKEN, and add `secrets: [HF_TOKEN]` to the job."
