@@ -8,15 +8,24 @@ TOOLS := .tools
 # Last, so that your own Pulumi comes first, and so does your own Python.
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: demo install tools test test-heavy test-stacks test-lifelike test-gpu test-long test-all drill bench lint docs lock
+.PHONY: demo install tools test test-heavy test-stacks test-lifelike test-gpu test-laptop test-long test-all
+.PHONY: check-locks drill bench lint docs lock
 
 demo: install
 	$(BIN)/launch run --stack local
 
 install: $(VENV)/launcher.installed
 
+# Add TESTS=tests/unit to run a part.
 test: $(VENV)/dev.installed
-	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy" $(TESTS)
+
+# Add ALL=1 for all of the README's commands, on the oldest and the newest Python.
+test-laptop:
+	tools/laptop.sh
+
+check-locks: install
+	$(BIN)/python tools/check_locks.py
 
 test-heavy: $(VENV)/dev.installed
 	$(BIN)/pytest -m "heavy and not long and not lifelike" --ignore tests/stacks
@@ -76,6 +85,7 @@ lock: install
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "podlaunch needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	@$(PYTHON) tools/check_system.py
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
 
 # pip rather than uv, so that your pip settings apply.
