@@ -1,34 +1,15 @@
 """Rehearsals of scripts on Python alone. Those of Trainers are in tests/training/."""
 
+import json
+from types import SimpleNamespace
+
 import pytest
 
 from podlaunch import api
-from podlaunch.rehearse import stage
+from podlaunch.rehearse import evidence, stage
 from podlaunch_payload.helper import facts
-
-SCRIPT = """
-fault, resumed = os.environ["FAULT"], os.environ.get("LAUNCH_RESUME_FROM")
-assert os.environ["LAUNCH_REHEARSAL"]
-state = {"step": 0, "weight": 1, "momentum": 0}
-if resumed and fault != "starts over":
-    state = json.loads(Path(resumed, "state.json").read_text()) | ({"momentum": 0} if fault == "drops state" else {})
-
-def save_checkpoint(folder):
-    if fault == "crashes at save":
-        raise TypeError("cannot pickle the optimizer")
-    folder.mkdir()
-    (folder / "state.json").write_text(json.dumps(state))
-    (folder / ".done").touch()
-
-while state["step"] < 6:
-    step, weight, momentum = state.values()
-    state = {"step": step + 1, "weight": weight + momentum, "momentum": momentum + 1}
-    if state["step"] % 2 == 0 and fault != "never saves":
-        save_checkpoint(OUTPUT / f"checkpoint-{state['step']}")
-    if (ATTEMPT, state["step"], fault) == (2, 5, "none"):
-        pause()
-(OUTPUT / "result.json").write_text(json.dumps(state))
-"""
+from podlaunch_payload.train.hook import rehearsal
+from support.rehearsed import SCRIPT
 
 
 def rehearse(launch, fault, *words, expect=0):
@@ -87,3 +68,57 @@ def test_on_a_mac_xla_asks_for_a_linux_host(here, monkeypatch):
     with pytest.raises(api.RefusedError, match=r"XLA runs only on Linux.*--on"):
         api.rehearse(stack="tpu-v4-8")
     assert not list((here.parent / "state").glob(f"*/{stage.NAME}-*"))
+
+
+def test_a_failure_on_the_hosts_leaves_a_report_without_secrets(launch):
+    secrets = {"MY_LOGIN": "listed/secret+1", "OTHER_API_KEY": "only-named-like-one"}
+    leak = """
+    import sys, urllib.parse
+    print(os.environ["MY_LOGIN"], urllib.parse.quote(os.environ["MY_LOGIN"], safe=""), sys.argv, Path.home())
+    print("only-named-like-one", os.environ["DB"], os.environ["DB_PASSWORD"])
+    raise ValueError("the cause")
+    """
+    env = {"DB": "postgres://me:in-a-url@db/x", "DB_PASSWORD": "written-in-the-job"}
+    launch.job(leak, secrets=["MY_LOGIN"], env=env, args=["--api-key", "after-a-flag"])
+    found = launch.json("rehearse", "--on-hosts", "--report", "out/bug.json", expect=1, env=secrets)
+    assert found["report_file"] == str(launch.folder / "out/bug.json") and found["is_up"]
+    text = (launch.folder / "out/bug.json").read_text()
+    report = json.loads(text)
+    assert [check["name"] for check in report["checks"] if check["status"] == "failed"] == ["train"]
+    assert "ValueError: the cause" in str(report["logs"]) and len(report["stack"]["hosts"]) == 2
+    for secret in ("secret+1", "secret%2B1", "only-named-like-one", "in-a-url", "written-in-the-job", "after-a-flag"):
+        assert secret not in text
+    assert launch.json("status", "--all") == []
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--on-hosts", "--on", "lab"], "Give one of them"),
+        (["--keep-up"], "--keep-up applies only with --on-hosts"),
+        (["--report", "x.json"], "--report applies only with --on-hosts"),
+        (["--on-hosts", "--report", "job.py/x.json"], "the report cannot be written"),
+    ],
+)
+def test_flags_that_cannot_take_effect_are_refused(launch, words, said):
+    launch.job("pass")
+    assert said in launch("rehearse", *words, expect=2).stderr
+
+
+@pytest.mark.parametrize(("loss", "status"), [(2.0, "passed"), (2.01, "warning"), (2.1, "failed"), (None, "failed")])
+def test_on_accelerators_only_a_small_difference_is_let_pass(loss, status):
+    unbroken, resumed = (evidence.Evidence([{"step": 3, "loss": each}], {}, {}) for each in (2.0, loss))
+    assert evidence.compare_on_accelerators(unbroken, [resumed]).status == status
+    assert evidence.compare(unbroken, [resumed]).status == ("passed" if loss == 2 else "failed")
+
+
+def test_on_its_own_hosts_a_job_keeps_its_precision_and_optimizer(monkeypatch):
+    def shortened():
+        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+        given = {"eval_strategy": "no", "bf16": True, "optim": "paged_adamw_8bit", "push_to_hub": True, "max_steps": 99}
+        rehearsal.shorten(arguments := SimpleNamespace(**given, **dict.fromkeys(sizes, 8)), is_settled=False)
+        return arguments.bf16, arguments.optim, arguments.push_to_hub, arguments.max_steps
+
+    assert shortened() == (False, "adamw_torch", False, 6)
+    monkeypatch.setenv(rehearsal.ON_HOSTS_VARIABLE, "1")
+    assert shortened() == (True, "paged_adamw_8bit", False, 6)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         up,
     )
     from podlaunch.api.rehearsing import rehearse
+    from podlaunch.api.rehearsing_on_hosts import Rehearsal, rehearse_on_hosts
     from podlaunch.api.reporting import HostView, Overview, overviews, write_report
     from podlaunch.api.results import Checkpoint, Removal, checkpoints, collect, generate, remove
     from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError
@@ -62,6 +63,7 @@ __all__ = [
     "Proposal",
     "PulumiMissingError",
     "RefusedError",
+    "Rehearsal",
     "Removal",
     "RunStatus",
     "ShownRow",
@@ -96,6 +98,7 @@ __all__ = [
     "pull",
     "push",
     "rehearse",
+    "rehearse_on_hosts",
     "remove",
     "resume",
     "run",
@@ -124,6 +127,7 @@ _HOMES = {
         "adopt diagnose down install_pulumi list_stacks live_runs up"
     ),
     "podlaunch.api.rehearsing": "rehearse",
+    "podlaunch.api.rehearsing_on_hosts": "Rehearsal rehearse_on_hosts",
     "podlaunch.api.reporting": "HostView Overview overviews write_report",
     "podlaunch.api.results": "Checkpoint Removal checkpoints collect generate remove",
     "podlaunch.errors": "InputError LaunchError RefusedError StoreError UnreachableError",

@@ -7,7 +7,7 @@ from podlaunch.deploy.pipconfig import PackageSources, read_sources
 from podlaunch.doctor import collective, host, machine, together
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import diagnosis, stacks
+from podlaunch.provision import diagnosis, guards, stacks
 from podlaunch.runs import occupancy
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, remotes, try_each
@@ -28,11 +28,18 @@ def doctor(
         checks.append(Check("hosts", "skipped", f"stack {stack} is down", f"`launch up --stack {stack}` makes them."))
     elif cluster:
         with Session(ask_passphrase) as session:
-            checks += _of_hosts(remotes(session, stacks.connect(session, cluster, report, for_a_run=False)), report)
+            hosts = remotes(session, stacks.connect(session, cluster, report, for_a_run=False))
+            checks += examine_hosts(hosts, report)
+            if (known := stacks.known_of(cluster)) and guards.has_watchdog(known):
+                if any(check.name == "SSH" and check.status == "failed" for check in checks):
+                    checks += guards.failed_endings(session, known)
+                else:
+                    checks += guards.examine(session, known, report, 0)
     return Checklist.of(checks)
 
 
-def _of_hosts(hosts: list[Remote], report: Report) -> list[Check]:
+def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool = True) -> list[Check]:
+    """Check each host, and all together. `with_environments` adds the checks that need one to be installed."""
     report(Event("phase", f"Checking {len(hosts)} host{'s' * (len(hosts) > 1)}"))
     try:
         sources = read_sources()
@@ -55,7 +62,7 @@ def _of_hosts(hosts: list[Remote], report: Report) -> list[Check]:
             reached.append(remote)
     if not reached:
         return checks
-    compared, installed = together.environments(reached)
+    compared, installed = together.environments(reached) if with_environments else ([], [])
     checks += compared + together.rendezvous(reached)
     if live:
         return [*checks, Check("all-reduce", "skipped", f"it would disturb run {', '.join(sorted(live))}")]
@@ -63,6 +70,8 @@ def _of_hosts(hosts: list[Remote], report: Report) -> list[Check]:
         return [*checks, Check("all-reduce", "skipped", "the hosts do not reach each other")]
     report(Event("phase", "Timing an all-reduce"))
     checks += together.all_reduce(reached)
+    if not with_environments:
+        return checks
     if any(check.status == "failed" and check.name not in ("Hub", "package index", "clock") for check in checks):
         return [*checks, Check(collective.NAME, "skipped", "it needs every host and device")]
     return checks + collective.examine(reached, installed)

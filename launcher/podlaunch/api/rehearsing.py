@@ -8,12 +8,12 @@ from pathlib import Path
 from podlaunch import paths
 from podlaunch.api import data
 from podlaunch.checklist import Check, Checklist
-from podlaunch.deploy import variables
+from podlaunch.deploy import bundles, variables
+from podlaunch.engines import ranks_on
 from podlaunch.errors import InputError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
 from podlaunch.rehearse import acts, shrinking, stage
-from podlaunch.rehearse.stage import Stage
 from podlaunch.runs import models
 from podlaunch.runs.admission import checking, planning, suiting
 from podlaunch.sizing import subject
@@ -21,7 +21,7 @@ from podlaunch.sizing.plan import Plan
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
-from podlaunch.ssh.remote import remotes
+from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.helper import files
 
@@ -40,6 +40,20 @@ def rehearse(
 
     `on` is an adopted stack to use in place of local hosts. An attempt that takes longer than `minutes` is stopped.
     """
+    job_file, target, checks = check_job(job, stack, overrides)
+    small = dataclasses.replace(job_file, job=shrinking.for_processors(job_file.job, minutes))
+    with Session(ask_passphrase) as session, stage.working_folder(session) as folder:
+        here = stage.hosts_for(job_file.job, target, on, folder)
+        checks += _play(session, small, target, here, folder, minutes * 60, report)
+        keep_logs(folder, checks, report)
+    checks += unreached(checks, acts.NAMES)
+    order = ["job", "fit", "secrets", "data", "model", "environment", *acts.NAMES]
+    checks.sort(key=lambda check: order.index(check.name))
+    return Checklist.of(checks + shrinking.untried(job_file.job, target, here))
+
+
+def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> tuple[JobFile, Cluster, list[Check]]:
+    """Returns the job with the engine, environment and strategy that it has on the stack, the stack, and the checks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
     target = stacks.describe(stack, cached=True)
     sized = planning.for_a_run(*suiting.choose_environment(job_file, target), target)
@@ -49,16 +63,7 @@ def rehearse(
     ]
     if unset := variables.unset(sized.job.secrets):
         checks.append(Check("secrets", "warning", f"{', '.join(unset)} is not set", "Export it before `launch run`."))
-    small = dataclasses.replace(job_file, job=shrinking.for_processors(sized.job, minutes))
-    with Session(ask_passphrase) as session, stage.set_up(session, sized.job, target, on) as here:
-        checks += _play(session, small, target, here, minutes * 60, report)
-        if logs := _keep_logs(here, checks):
-            report(Event("phase", f"The logs are kept in {logs}"))
-    done = {check.name for check in checks}
-    checks += [Check(name, "skipped", "it was not reached") for name in acts.NAMES if name not in done]
-    order = ["job", "fit", "secrets", "data", "model", "environment", *acts.NAMES]
-    checks.sort(key=lambda check: order.index(check.name))
-    return Checklist.of(checks + shrinking.untried(sized.job, target, here.cluster))
+    return dataclasses.replace(job_file, job=sized.job), target, checks
 
 
 def _fit(plan: Plan) -> Check:
@@ -70,47 +75,63 @@ def _fit(plan: Plan) -> Check:
     return Check("fit", "failed", "; ".join(plan.reasons), remedy or f"See `launch plan --stack {plan.stack}`.")
 
 
+def check_data(job: Job, profile: str, folder: Path, report: Report) -> tuple[Check, bundles.Bundle]:
+    """Tries a recipe's rows with its tokenizer. Also returns the model's config and tokenizer, put under `folder`."""
+    assert job.train
+    report(Event("phase", "Checking the data with the model's tokenizer"))
+    source = shrinking.small_files(job.train, models.token_of(job), profile, folder / "source")
+    warnings = data.check_usable(job.train, models.token_of(job), profile)
+    detail = "\n".join(warnings) or "the real rows and tokenizer"
+    return Check("data", "warning" if warnings else "passed", detail), source
+
+
+def shrink_recipe(
+    job_file: JobFile, source: bundles.Bundle, hosts: list[Remote], profile: str, report: Report
+) -> tuple[Check, JobFile]:
+    """Makes the model's miniature on the first host. Also returns the job with it, and with few rows."""
+    job, cluster = job_file.job, hosts[0].cluster
+    assert job.train
+    suited, wanted = suiting.choose_environment(job_file, cluster)
+    model = shrinking.miniature_of(suited, wanted, source, hosts, report)
+    corpus = subject.Subject(job.train, profile).corpus
+    recipe = shrinking.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))
+    detail = f"the architecture of {job.train.model} in a few small layers, with random weights"
+    return Check("model", "passed", detail), dataclasses.replace(job_file, job=job.model_copy(update={"train": recipe}))
+
+
 def _play(
-    session: Session, job_file: JobFile, target: Cluster, here: Stage, seconds: float, report: Report
+    session: Session, job_file: JobFile, target: Cluster, here: Cluster, folder: Path, seconds: float, report: Report
 ) -> Iterator[Check]:
-    job, doing = job_file.job, "data"
+    doing = "data"
     try:
-        if recipe := job.train:
-            report(Event("phase", "Checking the data with the model's tokenizer"))
-            source = shrinking.small_files(recipe, models.token_of(job), target.profile, here.folder / "source")
-            warnings = data.check_usable(recipe, models.token_of(job), target.profile)
-            yield Check(
-                "data", "warning" if warnings else "passed", "\n".join(warnings) or "the real rows and tokenizer"
-            )
+        if job_file.job.train:
+            check, source = check_data(job_file.job, target.profile, folder, report)
+            yield check
             doing = "model"
-            suited, wanted = suiting.choose_environment(job_file, here.cluster)
-            hosts = remotes(session, stacks.wake(here.cluster))
-            model = shrinking.miniature_of(suited, wanted, source, hosts, report)
-            yield Check(
-                "model", "passed", f"the architecture of {recipe.model} in a few small layers, with random weights"
-            )
-            corpus = subject.Subject(recipe, target.profile).corpus
-            job = job.model_copy(update={"train": shrinking.with_few_rows(recipe, model, corpus)})
+            hosts = remotes(session, stacks.wake(here))
+            check, job_file = shrink_recipe(job_file, source, hosts, target.profile, report)
+            yield check
     except UnreachableError:
         raise
     except (InputError, LaunchError) as error:
         yield Check(doing, "failed", str(error), "Mend that, and rehearse again.")
         return
-    checked = checking.check_on(dataclasses.replace(job_file, job=job), here.cluster, here.name, here.folder, True)
-    yield from _with_environment(acts.Acts(session, checked, seconds, report).play(), checked.job)
-
-
-def _with_environment(checks: Iterator[Check], job: Job) -> Iterator[Check]:
-    found = list(checks)
+    checked = checking.check_on(job_file, here, folder.name, folder, True)
+    found = list(acts.Acts(session, checked, seconds, report).play())
     if not any(check.name == "environment" for check in found):
-        yield Check("environment", "passed", f"{job.environment} installs and imports")
+        yield Check("environment", "passed", f"{checked.job.environment} installs and imports")
     yield from found
 
 
-def _keep_logs(here: Stage, checks: list[Check]) -> Path | None:
-    """Those of the latest rehearsal that failed."""
-    logs, kept = here.folder / here.name / "logs", paths.home() / "rehearsal-logs"
-    if Checklist.of(checks).ok or not logs.is_dir():
-        return None
-    files.remove(kept)
-    return Path(shutil.copytree(logs, kept))
+def unreached(checks: list[Check], names: Sequence[str]) -> list[Check]:
+    done = {check.name for check in checks}
+    return [Check(name, "skipped", "it was not reached") for name in names if name not in done]
+
+
+def keep_logs(folder: Path, checks: list[Check], report: Report) -> None:
+    """Keeps the logs if the rehearsal has failed, in place of those of the last one that did."""
+    logs, kept = folder / folder.name / "logs", paths.home() / "rehearsal-logs"
+    if not Checklist.of(checks).ok and logs.is_dir():
+        files.remove(kept)
+        shutil.copytree(logs, kept)
+        report(Event("phase", f"The logs are kept in {kept}"))

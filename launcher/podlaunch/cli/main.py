@@ -22,7 +22,7 @@ COMMANDS = {
     "init": "Write a project: a job, sample data and stacks.",
     "data": "Show a job's rows as the model will see them.",
     "plan": "Say whether a job fits a stack, how it would run, and what it would cost.",
-    "rehearse": "Try a job in miniature on this machine: train, save, kill, resume and export.",
+    "rehearse": "Try a job in miniature, here or on its hosts: train, save, kill, resume and export.",
     "doctor": "Check this machine, and a stack's hosts.",
     "run": "Run a job on a stack, and collect its results.",
     "status": "Show how a run is doing.",

@@ -1,1 +1,1 @@
-"""A job in miniature on processors: trained, saved, killed, resumed, compared, exported and loaded again."""
+"""A job in miniature: trained, saved, killed, resumed, compared, exported and loaded again."""

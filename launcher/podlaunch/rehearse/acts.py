@@ -31,8 +31,11 @@ _EVALUATING = ("evaluation_loop", "in evaluate", "on_evaluate", "compute_metrics
 
 
 class Acts:
-    def __init__(self, session: Session, checked: checking.Checked, seconds: float, report: Report) -> None:
+    def __init__(
+        self, session: Session, checked: checking.Checked, seconds: float, report: Report, on_accelerators: bool = False
+    ) -> None:
         self._session, self._checked, self._seconds, self._report = session, checked, seconds, report
+        self._compare = evidence.compare_on_accelerators if on_accelerators else evidence.compare
         self._is_out_of_time = False
         self.run: RunRecord
 
@@ -149,7 +152,7 @@ class Acts:
         else:
             yield Check("resume", "passed", f"from step {', and then from step '.join(map(str, starts))}")
             is_whole = not (was_cut_short or self._is_out_of_time)
-            yield evidence.compare(unbroken if is_whole else dataclasses.replace(unbroken, results={}), resumed)
+            yield self._compare(unbroken if is_whole else dataclasses.replace(unbroken, results={}), resumed)
 
     def _kill(self) -> bool:
         hosts = remotes(self._session, stacks.wake(Definition.load(self.run.folder).cluster))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Manifest
 
 _WEIGHTS = (".safetensors", "model.bin")
+# Sums in another order move a 16-bit loss by a unit or two of its last place, which is about 0.4%.
+_LOSS_TOLERANCE = 0.01
 _ADVICE = (
     "Some state is not saved or not restored. Keep the optimizer, the random numbers and the place in the data in "
     "the checkpoint, and seed whatever else is random."
@@ -94,6 +97,24 @@ def compare(unbroken: Evidence, resumed: list[Evidence]) -> Check:
         detail = f"the {' and '.join(compared)} are equal, but {differing} is not"
         return Check(name, "warning", detail, f"That is as it should be for a log. Otherwise: {_ADVICE.lower()}")
     return Check(name, "passed", f"{' and '.join(compared)}: bit-identical to the unbroken run's")
+
+
+def compare_on_accelerators(unbroken: Evidence, resumed: list[Evidence]) -> Check:
+    """As `compare`, but a small difference is only a warning, since many kernels add in no fixed order."""
+    exact = compare(unbroken, resumed)
+    if exact.status != "failed":
+        return exact
+    before = unbroken.series("loss")
+    for step, loss in (pair for each in resumed for pair in each.series("loss").items() if pair[0] in before):
+        if None in (loss, before[step]) or not math.isclose(loss, before[step], rel_tol=_LOSS_TOLERANCE):
+            detail = f"at step {step} the resumed run's loss is {loss}, and the unbroken run's {before[step]}"
+            return Check(exact.name, "failed", detail, _ADVICE)
+    remedy = (
+        "That is usual on accelerators, whose kernels add in no fixed order. To see whether any state is lost, "
+        "rehearse without --on-hosts: on processors the two runs must be bit-identical."
+    )
+    close = f"the losses agree within {_LOSS_TOLERANCE:.0%}, but " if before else ""
+    return Check(exact.name, "warning", close + exact.detail, remedy)
 
 
 def _differing(expected: dict[tuple[int, str], str], found: dict[tuple[int, str], str]) -> str | None:

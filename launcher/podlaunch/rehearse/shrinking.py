@@ -1,4 +1,4 @@
-"""Makes a job fit for processors and for a few minutes, and says what that leaves untried."""
+"""Makes a job fit for a few minutes, on processors or on its own hosts, and says what that leaves untried."""
 
 import hashlib
 import shutil
@@ -21,13 +21,15 @@ from podlaunch.spec.job import Checkpoints, Job, Limits
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import download
 from podlaunch_payload.helper import files
+from podlaunch_payload.locations import is_url
+from podlaunch_payload.train.hook import rehearsal
 from podlaunch_payload.train.recipe import Recipe, is_local
 from podlaunch_payload.train.tasks import fetch, miniature
 
 _ROWS, _HELD_OUT_ROWS = 96, 2
 _LEAST_LENGTH = 128
 _KEPT_CHECKPOINTS = 50
-_ON_PROCESSORS = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "WANDB_MODE": "disabled"}
+_ON_PROCESSORS = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 def for_processors(job: Job, minutes: float) -> Job:
@@ -35,32 +37,49 @@ def for_processors(job: Job, minutes: float) -> Job:
     device = {"PJRT_DEVICE": "CPU"} if job.engine in xla.NAMES else {"DS_ACCELERATOR": "cpu"}
     changes: dict[str, object] = {
         "environment": cpu_twin(job.environment or ""),
-        "env": job.env | _ON_PROCESSORS | device,
-        "secrets": [name for name in job.secrets if name not in variables.unset(job.secrets)],
         "apt": [],
         "stage": [],
         "ops": [name for name in job.ops if name != "fused_adam"],
-        "checkpoints": Checkpoints(keep=_KEPT_CHECKPOINTS),
+    }
+    return _shortened(job, minutes, _ON_PROCESSORS | device, store=None).model_copy(update=changes)
+
+
+def for_own_hosts(job: Job, minutes: float) -> Job:
+    """Returns the job as its own stack rehearses it. If it names a bucket, that is the one to try."""
+    store = job.checkpoints.store if is_url(job.checkpoints.store or "") else None
+    return _shortened(job, minutes, {rehearsal.ON_HOSTS_VARIABLE: "1"}, store)
+
+
+def _shortened(job: Job, minutes: float, env: dict[str, str], store: str | None) -> Job:
+    changes: dict[str, object] = {
+        "env": job.env | env | {"WANDB_MODE": "disabled"},
+        "secrets": [name for name in job.secrets if name not in variables.unset(job.secrets)],
+        "checkpoints": Checkpoints(store=store, keep=_KEPT_CHECKPOINTS),
         "limits": Limits(max_restarts=0, save_seconds=0, stall_seconds=minutes * 60),
     }
     return job.model_copy(update=changes)
 
 
-def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus) -> Recipe:
-    """Rows are cut where a quarter of them end, or not at all if they are short."""
+def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Recipe:
+    """Returns the recipe with the small model, and enough rows for a few steps on `ranks` ranks.
+
+    Rows are cut where a quarter of them end, or not at all if they are short.
+    """
+    rows = max(_ROWS, rehearsal.STEPS * rehearsal.MOST_BATCH**2 * ranks)
+    held_out = _HELD_OUT_ROWS if ranks <= _HELD_OUT_ROWS else rehearsal.MOST_BATCH * ranks
     length = recipe.args.get("max_length", 1024)
     lengths = [each for each, count in corpus.lengths or () for _ in range(min(count, 1000))]
     usual = lengths[len(lengths) // 4] if lengths else length
     is_text_in_blocks = recipe.trainer_args.get("packing_strategy") == "wrapped"
     enough = _LEAST_LENGTH if is_text_in_blocks else usual and max(_LEAST_LENGTH, usual)
     data = recipe.data
-    held = float(_HELD_OUT_ROWS) if isinstance(data.eval, float) and (corpus.rows or _ROWS) > 8 else data.eval
+    held = float(held_out) if isinstance(data.eval, float) and (corpus.rows or rows) > 4 * held_out else data.eval
     changes: dict[str, object] = {
         "model": str(model),
         "revision": None,
         "config": {},
         "ask": [],
-        "data": data.model_copy(update={"limit": min(data.limit or _ROWS, _ROWS), "eval": held}),
+        "data": data.model_copy(update={"limit": min(data.limit or rows, rows), "eval": held}),
         "args": recipe.args | {"max_length": min(filter(None, (length, enough)), default=None)},
     }
     return recipe.model_copy(update=changes)
@@ -128,4 +147,15 @@ def untried(job: Job, target: Cluster, stage: Cluster) -> list[Check]:
         found.append("the bucket, and the cloud's quota and capacity: `launch doctor` checks your credentials")
     if not job.train:
         found.append("what a script does besides loading with transformers and training with Trainer runs at full size")
+    return [Check("not rehearsed", "skipped", what) for what in found]
+
+
+def untried_on_hosts(job: Job, cluster: Cluster) -> list[Check]:
+    found = ["memory and speed at full size: `launch plan` estimates them"]
+    if job.train:
+        found.append("downloading the model's weights, and saving a checkpoint of full size")
+    else:
+        found.append("what a script does besides loading with transformers and training with Trainer runs at full size")
+    if cluster.idle_minutes is not None:
+        found.append("a preemption or maintenance, and the hosts' ending themselves: only their right to it is checked")
     return [Check("not rehearsed", "skipped", what) for what in found]

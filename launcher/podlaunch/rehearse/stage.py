@@ -5,12 +5,11 @@ import dataclasses
 import os
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.engines import xla
-from podlaunch.errors import InputError, LaunchError, RefusedError
+from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.localhosts import cluster as local
 from podlaunch.provision import adopted
 from podlaunch.runs import custody, record
@@ -22,15 +21,6 @@ from podlaunch_payload.helper import files, locks
 from podlaunch_payload.train import strategy
 
 NAME = "rehearsal"
-
-
-@dataclass(frozen=True)
-class Stage:
-    """`name` is that of its run, too."""
-
-    name: str
-    folder: Path
-    cluster: Cluster
 
 
 def needs_linux(job: Job) -> str | None:
@@ -61,19 +51,22 @@ def hosts_for(job: Job, target: Cluster, borrowed: str | None, folder: Path) -> 
 
 
 @contextlib.contextmanager
-def set_up(session: Session, job: Job, target: Cluster, borrowed: str | None) -> Iterator[Stage]:
-    """Afterwards nothing of it is left. What a killed rehearsal left is cleared by the next."""
+def working_folder(session: Session) -> Iterator[Path]:
+    """Yields a new folder, whose name is that of the rehearsal's run too.
+
+    Afterwards nothing of either is left. What a killed rehearsal left is cleared by the next.
+    """
     home = paths.home() / "rehearsals"
     for lock in home.glob("*.lock"):
         if (held := locks.acquire(lock, wait=False)) is not None:
-            with contextlib.suppress(LaunchError, InputError):
+            with contextlib.suppress(LaunchError, InputError, StoreError):
                 _strike(session, lock.with_suffix(""))
             os.close(held)
     folder = home / f"{NAME}-{secrets.token_hex(3)}"
     with locks.holding(folder.with_suffix(".lock")):
         try:
             folder.mkdir(mode=0o700)
-            yield Stage(folder.name, folder, hosts_for(job, target, borrowed, folder))
+            yield folder
         finally:
             with Session() as own:  # Ctrl-C closes the other
                 _strike(own, folder)

@@ -70,15 +70,19 @@ def bundle_inputs(job: Job, profile: str = "") -> dict[str, Bundle]:
     places = places_of(job)
     if job.train and "model" in job.stage and MODEL_INPUT not in places:
         places[MODEL_INPUT] = _download(job.train)
-    found = {
-        name: bundles.of_url(name, place, profile) if is_url(place) else bundles.of_input(Path(place))
-        for name, place in places.items()
-    }
+    found = bundle_places(places, profile)
     if (model := found.get(MODEL_INPUT)) and "config.json" not in [entry.path for entry in model.entries]:
         raise InputError(
             f"train.model: {places[MODEL_INPUT]} has no config.json. Name a folder written by save_pretrained."
         )
     return found
+
+
+def bundle_places(places: dict[str, str], profile: str) -> dict[str, Bundle]:
+    return {
+        name: bundles.of_url(name, place, profile) if is_url(place) else bundles.of_input(Path(place))
+        for name, place in places.items()
+    }
 
 
 def _download(recipe: Recipe) -> str:

@@ -31,8 +31,12 @@ def send_part(store: BucketStore, part: Path, prefix: str) -> None:
 class HandIn:
     """All that it remembers it can read again from the store, so it may be killed at any instant."""
 
-    def __init__(self, store: BucketStore, folder: AttemptFolder, attempt: int, worker: int, workers: int) -> None:
+    def __init__(
+        self, store: BucketStore, folder: AttemptFolder, attempt: int, worker: int, workers: int, skips: bool = True
+    ) -> None:
+        """Unless it `skips` to the newest, it takes the steps in order. A rehearsal resumes from an early one."""
         self.committed = -1
+        self._skips = skips
         self._store, self._folder = store, folder
         self._attempt, self._worker, self._workers = attempt, worker, workers
         self._void: set[int] = set()
@@ -48,7 +52,7 @@ class HandIn:
         if named is None and self._worker == 0:
             if not (candidates := self._open_of(sealed)):
                 return "done" if is_final else "waiting"
-            named = StepId(self._attempt, candidates[-1])
+            named = StepId(self._attempt, candidates[-1] if self._skips else candidates[0])
             self._pin(named)
             self._store.write(f"{named.prefix}/{_NAMED}", b"")
         if named is None or f"worker-{self._worker}.json" in held:

@@ -35,7 +35,9 @@ class Uploader:
         self._folder, self._order = folder, order
         self._store = open_store(order.store, folder)
         self._store.on_bytes = self._count
-        self._steps = handin.HandIn(self._store, folder, order.attempt, order.worker, len(order.peers))
+        self._steps = handin.HandIn(
+            self._store, folder, order.attempt, order.worker, len(order.peers), skips=not order.keep_first
+        )
         self._note = notes.Note(folder, order)
         self._upload, self._status = Upload(), Status()
         self._sent_bytes, self._pruned_at = 0, -1

@@ -79,7 +79,7 @@ def in_miniature(launch, models):
     def flags(model, *overrides, **args):
         rows = [{"prompt": f"What is {number}?", "completion": f"It is {number * 7}."} for number in range(400)]
         launch.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-        args = {"max_length": 32, "max_steps": 3, "learning_rate": 0.01, "warmup_steps": 0} | args
+        args = {"max_length": 64, "max_steps": 3, "learning_rate": 0.01, "warmup_steps": 0} | args
         changes = [f"train.model={models.folder / model}", "train.data=rows.jsonl", "name=r", *overrides]
         changes += [f"train.args.{name}={value}" for name, value in args.items()]
         return [word for change in changes for word in ("--set", change)]

@@ -18,7 +18,7 @@ from support.waiting import require
 
 _HERE = Path(__file__).parent
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
-_STAND_INS = ("systemd-run", "systemctl", "systemd-inhibit", "lsblk", "apt-get")
+_STAND_INS = ("systemd-run", "systemctl", "systemd-inhibit", "busctl", "lsblk", "apt-get")
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # The host's root is this machine's, so it loses what could reach beyond the namespaces.
 _CONFINED = ["setpriv", "--bounding-set=-sys_boot,-sys_time,-sys_module,-sys_rawio,-sys_admin,-mknod,-dac_read_search"]

@@ -39,7 +39,7 @@ def tpu_environment(folder):
 
 
 def downloads_of(environment, python):
-    """Returns a uv cache with a bundled environment's packages, so that hosts link gigabytes and do not each fetch them.
+    """Returns a uv cache with a bundled environment's packages, so that hosts link them and do not each fetch them.
 
     It belongs to the hosts' user, since Linux lets nobody link another's files.
     """

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
@@ -62,6 +63,12 @@ def systemd_inhibit():
     os.execvp(command[0], command)
 
 
+def busctl():
+    """No shutdown is ever being prepared. A host asks again and again, so a slow answer spares the CPU."""
+    time.sleep(30)
+    print("b false")
+
+
 def shutdown():
     if os.getuid() != 0:
         sys.exit("Failed to power off system via logind: Interactive authentication required.")
@@ -91,6 +98,7 @@ COMMANDS = {
     "systemd-run": systemd_run,
     "systemctl": systemctl,
     "systemd-inhibit": systemd_inhibit,
+    "busctl": busctl,
     "shutdown": shutdown,
     "lsblk": lsblk,
     "nvidia-smi": nvidia_smi,

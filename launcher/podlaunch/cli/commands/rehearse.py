@@ -1,7 +1,9 @@
+from typing import Any
+
 import click
 
 from podlaunch import api
-from podlaunch.cli import checklists, completing, options, output
+from podlaunch.cli import checklists, completing, options, output, spending
 
 
 @click.command()
@@ -16,21 +18,58 @@ from podlaunch.cli import checklists, completing, options, output
 )
 @options.overrides
 @click.option("--on", metavar="STACK", help="An adopted stack to rehearse on, in place of this machine.")
+@click.option("--on-hosts", is_flag=True, help="Rehearse on the stack's own hosts and devices. It asks before paying.")
 @click.option("--minutes", type=click.FloatRange(0, min_open=True), default=10, help="Stop an attempt after so many.")
+@click.option(
+    "--down/--keep-up",
+    default=None,
+    help="With --on-hosts: take the stack down afterwards, or leave it up. By default it is left as it was found.",
+)
+@click.option(
+    "--report",
+    "report_file",
+    metavar="FILE",
+    help="With --on-hosts: where the report goes. By default runs/rehearsal-STACK.json.",
+)
+@options.retry_until_up
+@options.yes
 @options.as_json
 def command(
-    job: str | None, stack: str, overrides: tuple[str, ...], on: str | None, minutes: float, as_json: bool
+    job: str | None,
+    stack: str,
+    overrides: tuple[str, ...],
+    on: str | None,
+    on_hosts: bool,
+    minutes: float,
+    down: bool | None,
+    report_file: str | None,
+    retry_until_up: bool,
+    yes: bool,
+    as_json: bool,
 ) -> int:
     """It trains a miniature of the model on processors, with the stack's engine and strategy and the real data. It
-    saves, kills, resumes, compares, exports and reloads. The stack itself is not touched."""
+    saves, kills, resumes, compares, exports and reloads. The stack itself is not touched.
+
+    With --on-hosts it does that on the stack's own devices instead, checks the hosts, and writes a report without
+    secrets that you can attach to a bug report."""
+    if on and on_hosts:
+        raise click.UsageError("--on and --on-hosts name different hosts to rehearse on. Give one of them.")
+    for_hosts = {
+        "--down": down,
+        "--keep-up": down is False,
+        "--report": report_file,
+        "--retry-until-up": retry_until_up,
+    }
+    if not on_hosts and (given := [flag for flag, is_given in for_hosts.items() if is_given]):
+        raise click.UsageError(f"{given[0]} applies only with --on-hosts. Add that, or leave it out.")
     with output.Reporter(stdout_is_taken=True) as report:
-        found = api.rehearse(
-            job,
-            stack,
-            overrides=overrides,
-            on=on,
-            minutes=minutes,
-            report=report,
-            ask_passphrase=options.ask_passphrase,
-        )
+        settings: dict[str, Any] = {"overrides": overrides, "minutes": minutes, "report": report}
+        settings["ask_passphrase"] = options.ask_passphrase
+        found: api.Checklist
+        if on_hosts:
+            settings |= {"down": down, "report_file": report_file, "retry_until_up": retry_until_up}
+            confirm = spending.asker(report, yes)
+            found = spending.with_pulumi(lambda: api.rehearse_on_hosts(job, stack, confirm=confirm, **settings), yes)
+        else:
+            found = api.rehearse(job, stack, on=on, **settings)
     return checklists.show(found, as_json, "The rehearsal passed.")

@@ -1,4 +1,4 @@
-"""Under `launch rehearse`, makes any Trainer's run a few steps of a small model on processors, with nothing published.
+"""Under `launch rehearse`, makes any Trainer's run a few steps of a small model, with nothing published.
 
 Loaded while transformers is being imported, so nothing here imports it at the top.
 """
@@ -19,12 +19,14 @@ from podlaunch_payload.train import xla
 from podlaunch_payload.train.tasks import miniature
 
 VARIABLE = "LAUNCH_REHEARSAL"
+# Set on the stack's own hosts, where the job keeps its precision, its optimizer and its kernels.
+ON_HOSTS_VARIABLE = "PODLAUNCH_REHEARSAL_ON_HOSTS"
 STEPS, SAVE_STEPS = 6, 2
 # This attempt waits at the end of this step, one past a save, to be killed.
 HELD_ATTEMPT, HELD_STEP = 2, 5
 MOST_BATCH = 2
 _EVALUATED_ROWS = 8
-_OFF = ("push_to_hub", "use_liger_kernel", "torch_compile", "activation_offloading", "dataloader_pin_memory")
+_SPEED_UPS = ("use_liger_kernel", "torch_compile", "activation_offloading", "dataloader_pin_memory")
 _PRECISIONS = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval")
 _OF_THE_HUB = ("revision", "subfolder", "token", "cache_dir", "variant", "use_safetensors", "gguf_file")
 _OF_GPUS = ("device_map", "max_memory")
@@ -34,22 +36,26 @@ def is_on() -> bool:
     return VARIABLE in os.environ
 
 
+def _is_on_hosts() -> bool:
+    return ON_HOSTS_VARIABLE in os.environ
+
+
 def shorten(arguments: Any, is_settled: bool) -> None:
     """Under SPMD, arguments that `is_settled` hold the batch of all devices together."""
     evaluates = getattr(arguments.eval_strategy, "value", arguments.eval_strategy) != "no"
-    changes = {
+    changes: dict[str, Any] = {
         "max_steps": STEPS,
         "logging_strategy": "steps",
         "logging_steps": 1,
         "report_to": "none",
         "save_strategy": "steps",
         "save_steps": SAVE_STEPS,
-        "tf32": None,
-        "torch_compile_backend": None,
+        "push_to_hub": False,
         **({"eval_strategy": "steps", "eval_steps": SAVE_STEPS, "eval_delay": 0} if evaluates else {}),
-        **dict.fromkeys((*_OFF, *_PRECISIONS), False),
-        "optim": _on_processors(getattr(arguments.optim, "value", arguments.optim)),
     }
+    if not _is_on_hosts():
+        changes |= dict.fromkeys((*_SPEED_UPS, *_PRECISIONS), False) | {"tf32": None, "torch_compile_backend": None}
+        changes["optim"] = _on_processors(getattr(arguments.optim, "value", arguments.optim))
     for name, value in changes.items():
         if hasattr(arguments, name):
             setattr(arguments, name, value)
@@ -63,7 +69,8 @@ def shortened(settings: dict[str, Any]) -> dict[str, Any]:
     """The changes for the Keras trainer."""
     sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
     changes = {"max_steps": STEPS, "logging_steps": 1, "save_strategy": "steps", "save_steps": SAVE_STEPS}
-    return changes | {"bf16": False} | {name: min(settings[name], MOST_BATCH) for name in sizes}
+    precision = {} if _is_on_hosts() else {"bf16": False}
+    return changes | precision | {name: min(settings[name], MOST_BATCH) for name in sizes}
 
 
 def hold_after(step: int) -> None:
@@ -85,7 +92,9 @@ def prepare(trainer: Any) -> None:
 
     trainer.add_callback(Hold())
     if hasattr(rows := trainer.eval_dataset, "select"):
-        trainer.eval_dataset = rows.select(range(min(len(rows), _EVALUATED_ROWS)))
+        # At least one whole batch, since `dataloader_drop_last` would leave nothing of a smaller one.
+        ranks = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
+        trainer.eval_dataset = rows.select(range(min(len(rows), max(_EVALUATED_ROWS, MOST_BATCH * ranks))))
 
 
 def patch_models(module: ModuleType) -> None:
@@ -118,6 +127,8 @@ def patch_models(module: ModuleType) -> None:
 
 def _without_flash(config: Any, given: dict[str, Any]) -> None:
     """The Auto classes move this argument into the config."""
+    if _is_on_hosts():
+        return
     if "flash" in str(given.get("attn_implementation")):
         del given["attn_implementation"]
     if "flash" in str(getattr(config, "_attn_implementation", None)):

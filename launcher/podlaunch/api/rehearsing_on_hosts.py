@@ -1,0 +1,265 @@
+"""A job's trial at small scale on its stack's own hosts, to learn in minutes whether everything there works."""
+
+import dataclasses
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from podlaunch.api import rehearsing
+from podlaunch.api.examining import examine_hosts
+from podlaunch.checklist import Check, Checklist
+from podlaunch.deploy import bundles
+from podlaunch.doctor import collective
+from podlaunch.engines import allreduce
+from podlaunch.engines.plan import MODEL_INPUT
+from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
+from podlaunch.progress import Event, Report, ignore
+from podlaunch.provision import adopted, guards, stacks
+from podlaunch.provision.bringup import Proposal
+from podlaunch.provision.pulumi_cli import PulumiMissingError
+from podlaunch.rehearse import acts, devices, shrinking, stage
+from podlaunch.rehearse.bugreport import BugReport
+from podlaunch.runs import billing, contents, occupancy, record, teardown
+from podlaunch.runs.admission import checking, locking, submit
+from podlaunch.runs.admission.summoning import Confirm, Summoning
+from podlaunch.spec.job import Job
+from podlaunch.spec.jobfile import JobFile
+from podlaunch.spec.offer import price_text
+from podlaunch.ssh.remote import Remote, remotes
+from podlaunch.ssh.session import AskPassphrase, Session
+
+# An allowance for making the hosts, installing, three short attempts and taking the hosts down. It is no measurement.
+_LEAST_MINUTES, _MOST_MINUTES = 15, 30
+_ATTEMPTS = 3
+# After one of these has failed, the miniature would only fail too, and more slowly.
+_VITAL = ("SSH", "devices", "driver", "device holders", "scratch disk", "rendezvous", collective.NAME)
+_FAILURES = (LaunchError, InputError, StoreError)
+_ASK_FOR_HELP = "Mend that, and rehearse again. If the cause is not yours, attach the report to a bug report."
+
+
+@dataclass(frozen=True)
+class Rehearsal(Checklist):
+    """`report_file` has no secrets. `is_up` says whether the stack has been left up."""
+
+    report_file: str
+    is_up: bool
+
+
+def rehearse_on_hosts(
+    job: str | Path | None = None,
+    stack: str = "local",
+    *,
+    overrides: Sequence[str] = (),
+    minutes: float = 10,
+    down: bool | None = None,
+    report_file: str | Path | None = None,
+    confirm: Confirm | None = None,
+    retry_until_up: bool = False,
+    report: Report = ignore,
+    ask_passphrase: AskPassphrase | None = None,
+) -> Rehearsal:
+    """Check the stack's hosts, then train, save, kill, resume and export a miniature of the job on their devices.
+
+    A cloud stack that is down is brought up only with `confirm`, which sees the price and can raise to cancel.
+    Afterwards the stack is as it was found, unless `down` says whether to take it down.
+    `report_file` is written whether the rehearsal passes or fails. By default it is runs/rehearsal-STACK.json.
+    """
+    job_file, target, checks = rehearsing.check_job(job, stack, overrides)
+    if down and target.kind == adopted.KIND:
+        raise InputError(f"--down: stack {stack} is adopted, and its hosts are never destroyed. Leave it out.")
+    if confirm is None and stacks.cloud_workspace(stack) and not stacks.is_up(target):
+        raise RefusedError(f"stack {stack} is down. Bring it up first, or pass `confirm`.")
+    teardown.refuse_while_live(target, "Or wait for it to end")
+    path = Path(report_file or f"runs/rehearsal-{stack.replace('/', '-')}.json").expanduser().absolute()
+    bug_report = BugReport(path, job_file.job, report)
+    small = dataclasses.replace(job_file, job=shrinking.for_own_hosts(job_file.job, minutes))
+    with Session(ask_passphrase) as session:
+        rehearsal = _OnHosts(session, stack, small, checks, minutes, down, bug_report)
+        rehearsal.carry_out(confirm, retry_until_up)
+    is_up = stacks.is_up(stacks.describe(stack, cached=True))
+    return Rehearsal(Checklist.of(checks).ok, checks, str(path), is_up)
+
+
+class _OnHosts:
+    """Adds to `checks` as it goes. An error becomes a failed check with the name of what was being done."""
+
+    def __init__(
+        self,
+        session: Session,
+        stack: str,
+        job_file: JobFile,
+        checks: list[Check],
+        minutes: float,
+        down: bool | None,
+        report: BugReport,
+    ) -> None:
+        self._session, self._stack, self._job_file, self._checks = session, stack, job_file, checks
+        self._minutes, self._down, self._report = minutes, down, report
+        self._cluster = stacks.describe(stack, cached=True)
+        self._doing = "job"
+        self._was_declined = self._has_made_hosts = self._has_reached_stack = False
+
+    def carry_out(self, confirm: Confirm | None, retry_until_up: bool) -> None:
+        try:
+            with stage.working_folder(self._session) as folder:
+                self._rehearse(folder, confirm, retry_until_up)
+                self._doing = "clean-up"
+        except _FAILURES as error:
+            if self._is_refusal(error):
+                raise
+            self._checks.append(Check(self._doing, "failed", str(error), _ASK_FOR_HELP))
+        except BaseException as error:  # Ctrl-C, or a fault of podlaunch's own, of which the report has the trace
+            detail = "it was interrupted" if isinstance(error, KeyboardInterrupt) else traceback.format_exc()
+            self._checks.append(Check(self._doing, "failed", detail, _ASK_FOR_HELP))
+            if not self._was_declined:
+                self._finish()
+            raise
+        self._finish()
+
+    def _is_refusal(self, error: Exception) -> bool:
+        """Whether the rehearsal has not begun, because of what the user has given or answered."""
+        is_early = self._doing in ("job", "occupancy") and isinstance(error, InputError)
+        return self._was_declined or isinstance(error, PulumiMissingError) or (is_early and not self._has_made_hosts)
+
+    def _rehearse(self, folder: Path, confirm: Confirm | None, retry_until_up: bool) -> None:
+        try:
+            checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
+            locking.lock_ahead(checked.wanted, self._cluster, self._report)
+            source = self._check_data(folder)
+            hosts = self._reach_hosts(checked, confirm, retry_until_up)
+            if self._check_hosts(hosts) and self._check_devices(folder, hosts):
+                self._run_miniature(folder, source, hosts)
+        except _FAILURES as error:
+            if self._is_refusal(error):
+                raise
+            self._checks.append(Check(self._doing, "failed", str(error), _ASK_FOR_HELP))
+        finally:
+            if folder.name in record.run_names():
+                self._report.add_run(record.find_run(folder.name))
+        rehearsing.keep_logs(folder, self._checks, self._report)
+
+    def _check_data(self, folder: Path) -> bundles.Bundle | None:
+        if not self._job_file.job.train:
+            return None
+        self._doing = "data"
+        check, source = rehearsing.check_data(self._job_file.job, self._cluster.profile, folder, self._report)
+        self._checks.append(check)
+        return source
+
+    def _reach_hosts(self, checked: checking.Checked, confirm: Confirm | None, retry_until_up: bool) -> list[Remote]:
+        """States the price, and brings the stack up if it is down."""
+        self._doing = "job"
+        but_the_model = {name: place for name, place in contents.places_of(checked.job).items() if name != MODEL_INPUT}
+        cargo = checking.Cargo(contents.bundle_places(but_the_model, self._cluster.profile))
+        for check in (check for check in self._checks if check.status in ("failed", "warning")):
+            self._report(Event("warning", f"{check.name}: {check.detail}"))
+
+        def agree(proposal: Proposal) -> None:
+            assert confirm
+            self._was_declined = True
+            confirm(dataclasses.replace(proposal, purpose=self._purpose(proposal.price_per_hour, is_new=True)))
+            self._was_declined = False
+
+        self._doing = "hosts"
+        workspace = stacks.cloud_workspace(self._stack)
+        summoning = Summoning(
+            self._session, workspace, confirm and agree, retry_until_up, bool(self._down), self._report, lambda _: None
+        )
+        self._has_made_hosts = summoning.bring_up(
+            checked.job, lambda url, profile: submit.load_bucket(checked, cargo, url, profile, self._report)
+        )
+        self._has_reached_stack, self._cluster = True, stacks.describe(self._stack)
+        if not self._has_made_hosts and self._cluster.price_per_hour:
+            price = self._cluster.price_per_hour
+            self._report(Event("phase", f"Stack {self._stack} bills {price_text(price)}, for {self._purpose(price)}"))
+        self._cluster = stacks.connect(self._session, self._cluster, self._report, for_a_run=True)
+        self._doing = "occupancy"
+        occupancy.refuse_if_busy(self._session, self._cluster, own_run_id=None)
+        count, made = len(self._cluster.hosts), "made" if self._has_made_hosts else "there already"
+        self._checks.append(Check("hosts", "passed", f"{count} on stack {self._stack}, {made}"))
+        return remotes(self._session, self._cluster)
+
+    def _purpose(self, price: float | None, is_new: bool = False) -> str:
+        allowance = f"Allow {_LEAST_MINUTES} to {_MOST_MINUTES} minutes"
+        if price:
+            allowance += f", which is ${price * _LEAST_MINUTES / 60:,.2f} to ${price * _MOST_MINUTES / 60:,.2f}"
+        afterwards = "taken down" if self._goes_down(is_new) else "left up"
+        return (
+            f"a rehearsal in miniature. {allowance}. Each of its {_ATTEMPTS} attempts is stopped after "
+            f"{self._minutes:g} minutes. The stack is {afterwards} afterwards"
+        )
+
+    def _goes_down(self, is_new: bool) -> bool:
+        return is_new if self._down is None else self._down
+
+    def _check_hosts(self, hosts: list[Remote]) -> bool:
+        self._doing = "SSH"
+        self._report.add_hosts(hosts)
+        job = self._job_file.job
+        self._checks += [_as_needed(check, job) for check in examine_hosts(hosts, self._report, False)]
+        all_answer = not any(check.name == "SSH" and check.status == "failed" for check in self._checks)
+        if all_answer and (known := stacks.known_of(self._cluster)):
+            self._doing = guards.SELF_DELETE
+            self._checks += guards.examine(self._session, known, self._report)
+        return self._can_go_on()
+
+    def _check_devices(self, folder: Path, hosts: list[Remote]) -> bool:
+        self._doing = "environment"
+        checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
+        pinned = devices.install(checked.job, checked.wanted, hosts, self._report)
+        self._report.add_environment(pinned)
+        detail = f"{checked.job.environment} installs and imports, on Python {pinned.python}"
+        self._checks.append(Check("environment", "passed", detail))
+        self._doing = collective.NAME
+        self._checks += devices.all_reduce(checked.job, pinned, hosts, self._report)
+        return self._can_go_on()
+
+    def _can_go_on(self) -> bool:
+        return not any(check.status == "failed" and check.name in _VITAL for check in self._checks)
+
+    def _run_miniature(self, folder: Path, source: bundles.Bundle | None, hosts: list[Remote]) -> None:
+        job = self._job_file.job
+        # The all-reduce has just been made, and a run would make it again.
+        job = job.model_copy(update={"env": job.env | {allreduce.FLOOR_VARIABLE: "off"}})
+        job_file = dataclasses.replace(self._job_file, job=job)
+        if source:
+            self._doing = "model"
+            check, job_file = rehearsing.shrink_recipe(job_file, source, hosts, self._cluster.profile, self._report)
+            self._checks.append(check)
+        self._doing = acts.NAMES[0]
+        checked = checking.check_on(job_file, self._cluster, folder.name, folder, True)
+        on_accelerators = self._cluster.accelerator != "cpu"
+        for check in acts.Acts(self._session, checked, self._minutes * 60, self._report, on_accelerators).play():
+            self._checks.append(check)
+            self._doing = next((each.name for each in rehearsing.unreached(self._checks, acts.NAMES)), check.name)
+
+    def _finish(self) -> None:
+        """Takes the stack down if it should go, and writes the report, also after a second Ctrl-C."""
+        self._checks += rehearsing.unreached(self._checks, acts.NAMES)
+        try:
+            if self._has_reached_stack and self._goes_down(self._has_made_hosts):
+                self._checks.append(self._take_down())
+        finally:
+            if (known := stacks.known_of(self._cluster)) and known.has_resources:
+                self._report(Event("warning", billing.notice(known)))
+            self._checks += shrinking.untried_on_hosts(self._job_file.job, self._cluster)
+            self._report.write(self._cluster, self._checks)
+            self._report(Event("phase", f"The report, which has no secrets, is in {self._report.path}"))
+
+    def _take_down(self) -> Check:
+        try:
+            with Session() as session:  # Ctrl-C closes the other
+                teardown.refuse_if_in_use(session, self._cluster, self._report)
+                is_gone = teardown.take_down(session, self._cluster, self._report)
+        except _FAILURES as error:
+            return Check("down", "failed", str(error), f"Run `launch down --stack {self._stack}`.")
+        return Check("down", "passed", teardown.gone_message(self._cluster, is_gone))
+
+
+def _as_needed(check: Check, job: Job) -> Check:
+    """Turns a server that is out of reach into a warning, unless the job's run would get its model there."""
+    needs_hub = job.train and MODEL_INPUT not in contents.places_of(job) and "model" not in job.stage
+    # Whether packages can be had shows when they are installed.
+    can_do_without = check.name == "package index" or (check.name == "Hub" and not needs_hub)
+    return dataclasses.replace(check, status="warning") if check.status == "failed" and can_do_without else check

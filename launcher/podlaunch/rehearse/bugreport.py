@@ -1,0 +1,140 @@
+"""The one file that a rehearsal on real hosts leaves, for a user to attach to a bug report."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from podlaunch.checklist import Check, Checklist
+from podlaunch.deploy import locks
+from podlaunch.deploy.environments import Pinned
+from podlaunch.deploy.pipconfig import read_sources
+from podlaunch.errors import InputError, LaunchError
+from podlaunch.progress import Event, Report
+from podlaunch.runs.record import RunRecord
+from podlaunch.runs.results import follow
+from podlaunch.spec import secrecy
+from podlaunch.spec.cluster import Cluster
+from podlaunch.spec.job import Job
+from podlaunch.ssh.remote import Remote, try_each
+from podlaunch_payload.agent.masking import Masker
+from podlaunch_payload.helper import files
+
+_LOG_LINES = 300
+_OWN_PACKAGES = ("podlaunch", "pulumi", "pulumi-aws", "pulumi-gcp", "boto3", "fabric", "paramiko", "obstore", "uv")
+_HOST_FACTS = ("platform", "gpus", "gpu_bytes", "tpu_chips", "memory", "cores", "disks")
+_STACK_FACTS = ("stack", "kind", "accelerator", "device_name", "zone", "price_per_hour", "idle_minutes")
+_SYSTEM_QUESTION = "uname -srm; grep PRETTY_NAME /etc/os-release; getconf GNU_LIBC_VERSION; python3 -V; ulimit -l"
+# A shorter value of a variable that only looks like a secret, such as 1 or true, is a switch.
+_SHORTEST_GUESSED_SECRET = 8
+
+
+class BugReport:
+    """Gathers what happens, and writes it without secrets. It is a `Report` that passes each event on."""
+
+    def __init__(self, path: Path, job: Job, report: Report) -> None:
+        """Raises InputError now if the file cannot be written later."""
+        self.path = path
+        self._job, self._report = job, report
+        self._began = time.time()
+        self._events: list[Event] = []
+        self._hosts: list[dict[str, Any]] = []
+        self._packages: list[str] = []
+        self._logs: dict[str, list[str]] = {}
+        existing = next(folder for folder in path.parents if folder.exists())
+        if path.is_dir() or not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"the report cannot be written to {path}. Name another file with --report.")
+
+    def __call__(self, event: Event) -> None:
+        self._events.append(event)
+        self._report(event)
+
+    def add_hosts(self, hosts: list[Remote]) -> None:
+        def describe(remote: Remote) -> dict[str, Any]:
+            facts = remote.call("facts")
+            system = remote.run(["sh", "-c", _SYSTEM_QUESTION], timeout=60).text.splitlines()
+            return {name: facts[name] for name in _HOST_FACTS} | {"system": system}
+
+        found = try_each(hosts, describe)
+        self._hosts = [{"error": str(each)} if isinstance(each, LaunchError) else each for each in found]
+
+    def add_environment(self, pinned: Pinned) -> None:
+        self._packages = [f"python {pinned.python}", *(f"{pin.name} {pin.version}" for pin in locks.parse(pinned.lock))]
+
+    def add_run(self, run: RunRecord) -> None:
+        """Takes the run's events and the end of each log, before the run is removed."""
+        logs = {f"worker {worker}": run.log(worker) for worker in range(run.header.workers)}
+        for name, path in (logs | {"controller": run.controller_log}).items():
+            if path.exists():
+                self._logs[name] = path.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        shown = {(event.time, event.message) for event in self._events}
+        own = filter(None, map(follow.event_of, follow.Tail(run.events, 0).lines()))
+        self._events += [event for event in own if (event.time, event.message) not in shown]
+
+    def write(self, cluster: Cluster, checks: list[Check]) -> None:
+        stack = {name: getattr(cluster, name) for name in _STACK_FACTS}
+        content = {
+            "ok": Checklist.of(checks).ok,
+            "began": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._began)),
+            "seconds": round(time.time() - self._began),
+            "launcher": {"system": platform.platform(), "python": platform.python_version(), **_own_versions()},
+            "stack": stack | {"hosts": self._hosts},
+            "job": self._job.model_dump(mode="json", exclude_defaults=True),
+            "checks": [dataclasses.asdict(check) for check in checks],
+            "events": [self._line_of(event) for event in sorted(self._events, key=lambda event: event.time)],
+            "logs": self._logs,
+            "packages": self._packages,
+        }
+        hidden = without_secrets(content, self._job, cluster)
+        files.write_atomically(self.path, (json.dumps(hidden, indent=2) + "\n").encode())
+
+    def _line_of(self, event: Event) -> str:
+        where = "" if event.worker is None else f"worker {event.worker}: "
+        return f"{event.time - self._began:7.1f} s  {event.kind}: {where}{event.message}"
+
+
+def without_secrets(content: Any, job: Job, cluster: Cluster) -> Any:
+    """Returns JSON data with secrets masked, and with the hosts' public addresses and the user's home left out."""
+    masker = Masker(_secrets_of(job))
+    places = {host.route.address: f"<worker {worker}>" for worker, host in enumerate(cluster.hosts)}
+    places |= {str(Path.home()): "~"}
+    named = "|".join(re.escape(place) for place in places if len(place) > 1)
+    as_a_whole = re.compile(rf"(?<![\w.-])(?:{named})(?![\w-]|\.\w)")
+
+    def hide(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {hide(key): hide(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [hide(each) for each in value]
+        if not isinstance(value, str):
+            return value
+        return as_a_whole.sub(lambda found: places.get(found[0], ""), masker.mask(value))
+
+    # By value first, since masking by name cuts long text, perhaps in the middle of a secret.
+    return secrecy.masked(hide(content))
+
+
+def _secrets_of(job: Job) -> Iterator[str]:
+    """Yields every value that is known or likely to be a secret, wherever a program may have printed it."""
+    yield from (os.environ.get(name, "") for name in job.secrets)
+    flags = [*itertools.pairwise(job.args), *(arg.partition("=")[::2] for arg in job.args)]
+    settings = [pair for pair in (job.train.args if job.train else {}).items() if isinstance(pair[1], str)]
+    for name, value in (*os.environ.items(), *job.env.items(), *flags, *settings):
+        has_password = "://" in value and "@" in value
+        if (secrecy.is_secret(name) and len(value) >= _SHORTEST_GUESSED_SECRET) or has_password:
+            yield value
+    with contextlib.suppress(InputError):  # then no setting of pip's was used
+        yield from read_sources().confidential
+
+
+def _own_versions() -> dict[str, str]:
+    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    return {name: installed[name] for name in _OWN_PACKAGES if name in installed}

@@ -1,0 +1,44 @@
+"""Installs a job's environment on its own hosts, and tries their devices with it."""
+
+from podlaunch.checklist import Check
+from podlaunch.deploy import bundles, locks, system, variables
+from podlaunch.deploy.environments import Builder, Pinned
+from podlaunch.deploy.tasks import Tasks
+from podlaunch.deploy.wanted import Wanted
+from podlaunch.doctor import collective
+from podlaunch.engines import JAX, allreduce
+from podlaunch.engines.plan import Deployment
+from podlaunch.progress import Event, Report, ignore
+from podlaunch.runs.controller import supplies
+from podlaunch.spec.job import Job
+from podlaunch.ssh.remote import Remote, on_each
+
+
+def install(job: Job, wanted: Wanted, hosts: list[Remote], report: Report) -> Pinned:
+    """Installs what a run would, so that a run after the rehearsal finds it there."""
+    on_each(hosts, lambda remote: remote.call("private_folder", path=str(remote.host.folders.root)))
+    if job.apt:
+        report(Event("phase", "Checking system packages"))
+        on_each(hosts, lambda remote: system.ensure_apt(remote, job.apt, report))
+    builder = Builder(hosts, report)
+    if "environment" in job.stage:
+        builder.supply = supplies.wheels_over_ssh(hosts, report)
+    builder.build(pinned := builder.settle(wanted))
+    return pinned
+
+
+def all_reduce(job: Job, pinned: Pinned, hosts: list[Remote], report: Report) -> list[Check]:
+    """Runs an all-reduce between the devices, with the library and the variables that the job trains with."""
+    packages = {pin.name.replace("-", "_") for pin in locks.parse(pinned.lock)}
+    libraries = ("jax",) if job.engine == JAX else ("torch_xla", "torch")
+    library = next((name for name in libraries if name in packages), None)
+    if library is None:
+        return [Check(collective.NAME, "skipped", "the job's environment has neither torch nor JAX")]
+    if allreduce.is_off(job.env):
+        return [Check(collective.NAME, "skipped", f"the job sets {allreduce.FLOOR_VARIABLE} to off")]
+    report(Event("phase", "Timing an all-reduce between the devices"))
+    payload = bundles.of_payload().digest
+    deployment = Deployment(pinned.name, "", payload, pinned.variables, python_version=pinned.python)
+    own = variables.passed_on(hosts[0].cluster) | variables.secret_values(job.secrets)
+    hidden = [own[name] for name in variables.confidential(own, job.secrets)]
+    return collective.measure(hosts, Tasks(job, deployment, own, hidden, ignore), library)
