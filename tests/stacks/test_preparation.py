@@ -112,6 +112,15 @@ def test_a_tpu_gets_huge_pages_and_scratch_space_in_memory(tmp_path):
     assert (tmp_path / "tmp/tpu_logs").stat().st_mode & 0o7777 == 0o1777
 
 
+def test_a_tpu_delays_its_shutdown_and_is_not_ready_meanwhile(tmp_path):
+    machine = Machine(tmp_path / "with a space", chips=4)
+    assert machine.boot(tpu_script()).returncode == 0
+    assert machine.press_power_button() == 30
+    assert (machine.status().returncode, machine.status().stdout) == (75, "shutting down\n")
+    machine.reboot()
+    assert machine.boot(tpu_script()).returncode == 0
+
+
 def test_a_tpus_disk_is_formatted_once_and_never_the_boot_disk_of_the_same_size(tmp_path):
     machine = Machine(tmp_path / "with", chips=2, data_gb=100)
     for _ in range(2):

@@ -1,10 +1,12 @@
 """Cloud hosts with nobody watching: preemption, limits and idleness."""
 
+import datetime
 import subprocess
 
 import pytest
 
 from support import lockstep
+from support.clouds.maintenance import Maintenance, preempt_without_notice, shut_down
 from support.counter import assert_as_if_unbroken, stopped_after_two_commits
 from support.waiting import wait_for
 
@@ -28,16 +30,109 @@ def test_a_preempted_tpu_saves_first_and_is_made_anew_in_the_next_zone(stacks, l
     said = launch("run", "--stack", "tpu-v4-8", "-y", "-d", "--down").stderr
     assert "replaced only while this machine is on" in said and "after 30 idle minutes" in said
     reached = lockstep.step_of(launch, 1, 3)
-    cloud.metadata.has_notice = True
-    wait_for(lambda: len(stored(cloud, "attempt-1/outcomes")) == 2)
-    cloud.metadata.has_notice = False
     cloud.faults.add("create", "Error code 8, message: There is no more capacity in the zone", where="us-central2-b")
+    preempt_without_notice(cloud, lambda: len(stored(cloud, "attempt-1/outcomes")) == 2)
+    assert stored(cloud, "attempt-1/outcomes"), "the hosts were ended before they had saved"
     last = lockstep.finish_at(launch, lockstep.step_of(launch, 1) + 5)
-    cloud.google.preempt(*cloud.google.nodes)
     assert "up in us-central2-c" in launch("attach").stderr
     assert lockstep.resumed_at(launch, 2) >= reached and stacks.is_empty()
     lockstep.assert_as_if_unbroken(launch, last)
     assert {line.split()[0] for line in cloud.storage.requests if " PUT " in line and "/step-" in line} == {"host"}
+
+
+def has_said(launch, text):
+    return text in (launch.home / "runs/r/events.jsonl").read_text()
+
+
+@long
+def test_an_on_demand_tpu_saves_before_maintenance_and_goes_on_at_new_addresses(stacks, launch, cloud):
+    stacks.set("tpu-v4-8", type="v4-16")
+    lockstep.write_job(launch, env={"SAVE_EVERY": "1000000"}, limits={"max_restarts": 0})
+    launch("run", "--stack", "tpu-v4-8", "-y", "-d", env={"LAUNCH_RECOVER_SECONDS": "0.001"})
+    reached, maintenance = lockstep.step_of(launch, 1, 3), Maintenance(cloud)
+    maintenance.announce()
+    wait_for(lambda: has_said(launch, "maintenance to begin"), "the last save")
+    last = lockstep.finish_at(launch, lockstep.step_of(launch, 1) + 5)
+    maintenance.begin()
+    wait_for(lambda: has_said(launch, "maintenance to end"))
+    maintenance.end_on_other_hosts()
+    launch("attach")
+    assert lockstep.resumed_at(launch, 2) >= reached
+    lockstep.assert_as_if_unbroken(launch, last)
+
+    (launch.home / "stacks/project/tpu-v4-8/known.json").unlink()  # as for a colleague, who has only Pulumi's state
+    up = launch.json("up", "--stack", "tpu-v4-8", "-y")
+    assert [host["address"] for host in up["hosts"]] == [host.address for host in cloud.live_hosts()]
+
+
+@long
+@pytest.mark.parametrize("is_away", [False, True])
+def test_maintenance_with_no_notice_is_waited_out(stacks, launch, cloud, is_away):
+    stacks.set("tpu-v4-8", type="v4-16")
+    lockstep.write_job(launch, limits={"max_restarts": int(is_away)})
+    launch("run", "--stack", "tpu-v4-8", "-y", "-d", "--down")
+    wait_for(launch.steps)
+    maintenance = Maintenance(cloud)
+    if is_away:
+        go_away(launch)
+    maintenance.begin()
+    last = lockstep.finish_at(launch, lockstep.step_of(launch, 1) + 5)
+    if is_away:
+        maintenance.end_on_other_hosts()
+    else:
+        wait_for(lambda: has_said(launch, "maintenance to end"))
+        maintenance.end_in_place()
+    launch("attach")
+    assert lockstep.resumed_at(launch, 2) and stacks.is_empty()
+    lockstep.assert_as_if_unbroken(launch, last)
+
+
+@long
+def test_a_tpu_that_is_shut_down_with_no_word_from_google_saves_first_and_goes_on(stacks, launch, cloud):
+    lockstep.write_job(launch, env={"SAVE_EVERY": "1000000"}, limits={"max_restarts": 0})
+    launch("run", "--stack", "tpu-v4-8", "-y", "-d")
+    reached, maintenance = lockstep.step_of(launch, 1, 3), Maintenance(cloud)
+    shut_down(cloud.live_hosts(), lambda: has_said(launch, "Waiting for the hosts to answer"))
+    assert stored(cloud, "attempt-1/outcomes"), "the host was ended before it had saved"
+    last = lockstep.finish_at(launch, lockstep.step_of(launch, 1) + 5)
+    maintenance.begin()
+    maintenance.end_in_place()
+    launch("attach")
+    assert lockstep.resumed_at(launch, 2) >= reached
+    lockstep.assert_as_if_unbroken(launch, last, workers=1)
+
+
+@long
+def test_the_wait_for_announced_maintenance_bills_and_so_ends_at_the_limit(stacks, launch, cloud):
+    stacks.set("tpu-v4-8", price_per_hour=3600)
+    launch.job(limits={"max_cost": 60})
+    cloud.metadata.maintenance_event = "TERMINATE_ON_HOST_MAINTENANCE"
+    said = launch("run", "--stack", "tpu-v4-8", "-y", expect=1).stderr
+    assert "maintenance to begin" in said and "used up its limits" in said and stacks.is_empty()
+
+
+@long
+def test_a_run_saves_before_its_capacity_block_ends(stacks, launch, cloud):
+    # EC2 begins to terminate instances 30 minutes before the end:
+    # docs.aws.amazon.com/AWSEC2/latest/UserGuide/capacity-blocks-using.html
+    stacks.set("g6", reservation="cr-0123456789abcdef0")
+    cloud.amazon.reservation = {
+        "instanceType": "g6.xlarge",
+        "state": "active",
+        "availabilityZone": "us-east-1a",
+        "totalInstanceCount": 1,
+        "reservationType": "capacity-block",
+    }
+    setup = f"touch '{launch.signals}/built'; until [ -e '{launch.signals}/dated' ]; do sleep 0.1; done"
+    lockstep.write_job(launch, env={"SAVE_EVERY": "1000000"}, setup=setup)
+    launch("run", "--stack", "g6", "-y", "-d")
+    wait_for((launch.signals / "built").exists, seconds=300)
+    end = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=31)
+    cloud.amazon.reservation["endDate"] = end.isoformat()
+    (launch.signals / "dated").touch()
+    said = launch("attach", expect=1).stderr
+    assert "Capacity Block is about to end" in said and "Extend the block" in said
+    assert launch.steps() and launch.json("status")["attempt"] == 1
 
 
 def test_hosts_end_themselves_after_a_run_with_down_but_not_before_the_bucket_has_it(stacks, launch, cloud):

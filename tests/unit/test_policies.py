@@ -27,21 +27,22 @@ from podlaunch_stacks.scripts.watchdog import DEFAULTS, Report, reason_to_end
 from support.waiting import is_alive, wait_for
 
 GRACE, IDLE = DEFAULTS["grace"], 600
+FREE = ("preemption", "maintenance")
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(["job", "fault", "preemption"]), st.booleans()), min_size=1, max_size=30),
+    st.lists(st.tuples(st.sampled_from(["job", "fault", *FREE]), st.booleans()), min_size=1, max_size=30),
     st.integers(0, 4),
 )
-def test_restarts_are_bounded_and_preemptions_are_free(fates, allowed):
+def test_restarts_are_bounded_and_preemptions_and_maintenance_are_free(fates, allowed):
     attempts = []
     for number, (blame, has_committed) in enumerate(fates):
         verdict = Verdict("failed", 1, "", blame, "KeyError" * (blame == "job"))
         attempts.append(Attempt(number + 1, restarts=number, verdict=verdict, has_committed=has_committed))
-        charged = sum(past != "preemption" for past, _ in fates[: number + 1])
+        charged = sum(past not in FREE for past, _ in fates[: number + 1])
         is_repeat = blame == "job" and not has_committed and number and fates[number - 1][0] == "job"
         is_fruitless = number >= 9 and not any(committed for _, committed in fates[number - 9 : number + 1])
-        expected = not is_fruitless if blame == "preemption" else charged <= allowed and not is_repeat
+        expected = not is_fruitless if blame in FREE else charged <= allowed and not is_repeat
         assert restarts.choose(attempts, allowed, is_spot=True).restart == expected
         if not expected:
             break

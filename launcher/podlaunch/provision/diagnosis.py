@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from podlaunch.clouds import access
 from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.provision import knowledge, routes
+from podlaunch.provision import addresses, knowledge, routes
 from podlaunch.provision.knowledge import Known
 
 
@@ -19,19 +19,27 @@ class Diagnosis:
 
 
 def diagnose(before: Known) -> Diagnosis:
-    """Whatever cannot be asked now is passed over."""
+    """Find out why the hosts do not answer, by the stack's state, its provider and this machine's key and address."""
     stack, known = before.workspace.stack, before
     with contextlib.suppress(LaunchError, InputError):
-        known = knowledge.current(before.workspace, afresh=True)
+        known = addresses.relearn(knowledge.current(before.workspace, afresh=True))
     if known.cluster is None:
         return Diagnosis([f"Stack {stack} has been taken down." if before.cluster else f"Stack {stack} is not up."])
     if before.cluster and [h.route for h in before.cluster.hosts] != [h.route for h in known.cluster.hosts]:
         return Diagnosis([f"Stack {stack} has changed since it was last read, and is now up to date. Try again."])
     if lost := lost_machines(known):
         return Diagnosis([f"The provider says that {'; '.join(lost)}. `launch up --stack {stack}` replaces it."])
+    if node_in_maintenance(known):
+        return Diagnosis([f"The provider says that stack {stack} is in maintenance, which can take hours."])
     shut_out = exclusion(known)
-    if shut_out.findings or known.is_ready:
+    if shut_out.findings:
         return shut_out
+    try:
+        existing_machines(known)
+    except (LaunchError, InputError) as error:  # so the checks above have shown nothing
+        return Diagnosis([f"The provider cannot be asked what has become of the hosts: {error}"])
+    if known.is_ready:
+        return Diagnosis()
     return Diagnosis([f"The hosts may still be starting. `launch up --stack {stack}` waits for them."])
 
 
@@ -71,6 +79,16 @@ def lost_machines(known: Known) -> list[str]:
     ]
     unusable = [str(machine) for machine in machines if machine.state in ("stopped", "dead")]
     return [*unusable, *(f"{name} no longer exists" for name in gone)]
+
+
+def node_in_maintenance(known: Known | None) -> Machine | None:
+    """Return the stack's TPU if the provider says that it is in maintenance. None if the provider cannot be asked."""
+    if not (known and known.provider and known.provider.kind == "tpu"):
+        return None
+    try:
+        return next((machine for machine in existing_machines(known) if machine.is_in_maintenance), None)
+    except (LaunchError, InputError):
+        return None
 
 
 def _update(stack: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ from podlaunch_payload import records
 # A remote backend is asked again after this long, and whenever a host does not answer.
 _TRUSTED_SECONDS = 600
 _FILE = "known.json"
+_IPV4 = re.compile(r"\d+(\.\d+){3}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Known:
     born: float = 0
     is_ready: bool = False  # every host has been seen prepared, from this machine
     guards: tuple[Check, ...] = ()  # what these hosts last proved that they can do by themselves
+    # Each worker's public and private address, if the provider has changed them since Pulumi made the hosts.
+    addresses: tuple[tuple[str, ...], ...] = ()
     # These outlast the stack: the first until the provider has confirmed that its machines are gone.
     is_unconfirmed: bool = False
     provider_fields: dict[str, Any] | None = None
@@ -129,8 +133,10 @@ def _updated(known: Known, snapshot: Snapshot, mark: str | None) -> Known:
     # Pulumi keeps a stack's old outputs when an update fails, or removes only the hosts.
     if snapshot.output is None or (provider and not snapshot.machines):
         return known.save(state_mark=mark, output_fields=None, cluster=None, is_ready=False)
+    if snapshot.born != known.born:
+        known = dataclasses.replace(known, addresses=())
     try:
-        output = outputs.parse(snapshot.output, known.workspace.stack)
+        output = with_addresses(outputs.parse(snapshot.output, known.workspace.stack), known.addresses)
         cluster = routes.cluster_of(known.workspace, output, snapshot, known.cluster)
     except (InputError, LaunchError) as error:  # `down` must work whatever is wrong with the output
         return known.save(state_mark=None, output_fields=None, cluster=None, is_ready=False, problem=str(error))
@@ -147,6 +153,21 @@ def _updated(known: Known, snapshot: Snapshot, mark: str | None) -> Known:
         instance_ids=tuple(host.instance_id for host in output.hosts),
         store=output.store,
     )
+
+
+def with_addresses(output: outputs.ClusterOutput, addresses: tuple[tuple[str, ...], ...]) -> outputs.ClusterOutput:
+    """Return the output with its hosts at these addresses. A host that is reached by a name keeps that name."""
+    if len(addresses) != len(output.hosts):
+        return output
+    hosts = []
+    for host, (public, private) in zip(output.hosts, addresses, strict=True):
+        changes = {}
+        if private and _IPV4.fullmatch(host.private_address):
+            changes["private_address"] = private
+        if private and _IPV4.fullmatch(host.address) and host.address not in (public, private):
+            changes["address"] = private if host.address == host.private_address else public or private
+        hosts.append(host.model_copy(update=changes))
+    return output.model_copy(update={"hosts": hosts})
 
 
 def identities(cluster: Cluster | None) -> list[str]:

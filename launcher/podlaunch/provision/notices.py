@@ -1,10 +1,70 @@
 """Where hosts hear that the cloud is about to stop them."""
 
-from podlaunch.provision import spot
+import dataclasses
+import time
+
+from podlaunch.errors import InputError, LaunchError
+from podlaunch.progress import Event, Report, ignore
+from podlaunch.provision import selfcheck, spot, stacks
+from podlaunch.provision.knowledge import Known
+from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
+from podlaunch.spec.stackconfig import Ec2Config
+from podlaunch.ssh.remote import remotes, try_each
+from podlaunch.ssh.session import Session
+from podlaunch_payload.agent.metadata import STOPPING_MAINTENANCE_EVENT, UPLOAD_SECONDS
 from podlaunch_payload.agent.protocol import Metadata
 
+# EC2 begins to terminate a Capacity Block's instances this long before the block's end.
+_TERMINATION_SECONDS = 1800
+_MAINTENANCE_EVENT = "maintenance-event"
 
-def source_of(cluster: Cluster) -> Metadata | None:
-    """Return the metadata server that the agents watch for notices, or None if no notice can come."""
-    return spot.metadata_of(cluster) if spot.is_spot(cluster) else None
+
+def source_of(cluster: Cluster, report: Report = ignore) -> Metadata | None:
+    """Return the metadata server that the agents watch for notices, or None if no notice can come.
+
+    On-demand hosts are watched too, since maintenance or the end of a Capacity Block stops them as well.
+    """
+    metadata = spot.metadata_of(cluster)
+    if metadata is None:
+        return None
+    return dataclasses.replace(metadata, terminates_at=_termination_time(cluster, report))
+
+
+def is_block_extended(cluster: Cluster, save_seconds: float, report: Report) -> bool:
+    """Return whether the hosts' Capacity Block now ends too late to have been the reason for a last save."""
+    terminates_at = _termination_time(cluster, report)
+    return terminates_at is not None and terminates_at - time.time() > save_seconds + UPLOAD_SECONDS
+
+
+def is_maintenance_announced(session: Session, known: Known | None) -> bool:
+    """Return whether any worker that answers has notice of maintenance, which only its metadata server gives."""
+    url = outputs.metadata_url()
+    if not (url and known and known.cluster and known.provider and known.provider.kind == "tpu"):
+        return False
+    request = {_MAINTENANCE_EVENT: {"metadata": url}}
+    events = try_each(
+        remotes(session, known.cluster), lambda remote: selfcheck.run(remote, request)[_MAINTENANCE_EVENT].text
+    )
+    return STOPPING_MAINTENANCE_EVENT in events
+
+
+def _termination_time(cluster: Cluster, report: Report) -> float | None:
+    """Return when the hosts' Capacity Block starts to terminate them, if they are in one."""
+    known = stacks.known_of(cluster)
+    if not (known and known.provider):
+        return None
+    try:
+        config = known.workspace.config()
+    except InputError:  # hosts that are up take runs without their stack's file
+        return None
+    if not (isinstance(config, Ec2Config) and config.reservation):
+        return None
+    from podlaunch.clouds import aws  # slow to import
+
+    try:
+        end = aws.reservation_end(known.provider, config.reservation)
+    except (LaunchError, InputError) as error:
+        report(Event("warning", f"the end of {config.reservation} is not known, so it gets no last save: {error}"))
+        return None
+    return None if end is None else end - _TERMINATION_SECONDS

@@ -1,18 +1,16 @@
 """Waits until every host of a cloud stack takes a login and has finished its own preparation."""
 
-import contextlib
 import dataclasses
+import functools
 import json
-import re
 import time
 from dataclasses import dataclass
 
 from podlaunch import daemons
 from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.machines import cloud_of
-from podlaunch.errors import HostError, InputError, LaunchError, UnreachableError
+from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import cloud, diagnosis, routes
+from podlaunch.provision import addresses, cloud, diagnosis, routes
 from podlaunch.provision.knowledge import Known
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes, try_each
@@ -22,7 +20,6 @@ _STILL_PREPARING = (75, 126, 127)  # the last two: the command is not installed 
 _LONGEST_PAUSE_SECONDS = 5
 _ASK_PROVIDER_SECONDS = 30
 _BOOT_SECONDS = 300
-_ED25519 = re.compile(r"ssh-ed25519 AAAA[A-Za-z0-9+/]{64}")
 
 
 @dataclass(frozen=True)
@@ -36,20 +33,24 @@ def patience() -> float:
 
 
 def wait(session: Session, known: Known, report: Report, seconds: float) -> Known:
+    """Wait until every host is prepared, and return the stack with what was learnt of its hosts."""
+    if time.time() - known.born > _ASK_PROVIDER_SECONDS:  # a TPU may have moved since Pulumi made it
+        known = addresses.relearn(known)
     cluster = cloud.hosts_of(known)
     report(Event("phase", f"Waiting for the host{'s' * (len(cluster.hosts) > 1)} to be ready"))
     started = asked = time.monotonic()
     waiting, probes = remotes(session, cluster), dict[int, _Probe]()
     pause = 0.25
     while True:
-        outcomes = dict(zip(waiting, try_each(waiting, lambda remote: _probe(remote, known)), strict=True))
-        for remote, outcome in outcomes.items():
+        answers = try_each(waiting, functools.partial(_probe, known=known))
+        outcomes = {remote.worker: answer for remote, answer in zip(waiting, answers, strict=True)}
+        for worker, outcome in outcomes.items():
             if isinstance(outcome, HostError):
                 raise outcome
             probe = outcome if isinstance(outcome, _Probe) else _Probe(said="waiting for SSH")
-            if probe != probes.get(remote.worker):
-                _tell(report, remote.worker, probe)
-            probes[remote.worker] = probe
+            if probe != probes.get(worker):
+                _tell(report, worker, probe)
+            probes[worker] = probe
         waiting = [remote for remote in waiting if not probes[remote.worker].scratch]
         if not waiting:
             return _settled(session, known, [probes[worker].scratch for worker in cluster.workers()], report)
@@ -58,8 +59,10 @@ def wait(session: Session, known: Known, report: Report, seconds: float) -> Know
             asked = time.monotonic()
             if lost := diagnosis.lost_machines(known):
                 raise CloudError(f"the provider says that {'; '.join(lost)}.", "capacity")
+            known = addresses.relearn(known)
+            waiting = remotes(session, cloud.hosts_of(known), [remote.worker for remote in waiting])
         if is_late:
-            reasons = [_reason(remote, outcomes[remote]) for remote in waiting]
+            reasons = [_reason(remote, outcomes[remote.worker]) for remote in waiting]
             raise UnreachableError(
                 "\n".join([f"stack {cluster.stack} was not ready within {seconds:.0f} s.", *reasons])
             )
@@ -120,15 +123,12 @@ def _reason(remote: Remote, outcome: _Probe | LaunchError) -> str:
 def _settled(session: Session, known: Known, scratches: list[str], report: Report) -> Known:
     """Until now the hosts' keys were taken on trust. Nothing of the user's has been sent yet."""
     cluster = cloud.hosts_of(known)
-    published: list[list[str]] = [[] for _ in cluster.hosts]
-    if known.provider and not all(host.host_key for host in cluster.hosts):
-        with contextlib.suppress(LaunchError, InputError):
-            published = cloud_of(known.provider).host_keys(known.provider, known.instance_ids)
+    keys = [host.host_key for host in cluster.hosts]
+    if not all(keys):
+        keys = [own or published for own, published in zip(keys, addresses.published_keys(known), strict=True)]
     hosts = [
-        dataclasses.replace(
-            routes.with_scratch(host, scratch), host_key=host.host_key or next(filter(_ED25519.fullmatch, keys), None)
-        )
-        for host, scratch, keys in zip(cluster.hosts, scratches, published, strict=True)
+        dataclasses.replace(routes.with_scratch(host, scratch), host_key=key)
+        for host, scratch, key in zip(cluster.hosts, scratches, keys, strict=True)
     ]
     cluster = dataclasses.replace(cluster, hosts=hosts)
     if not all(host.host_key for host in hosts):

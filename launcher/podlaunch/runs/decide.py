@@ -23,6 +23,7 @@ class Sight:
     upload: Upload | None = None
     uploader_alive: bool = False
     is_from_store: bool = False  # the host is out of reach, but has stored its outcome
+    is_in_maintenance: bool = False  # the loss is only for a while
 
     @property
     def is_unstarted(self) -> bool:

@@ -8,10 +8,12 @@ from typing import Literal
 
 from podlaunch.runs.decide import Sight
 from podlaunch.spec.cluster import Cluster
-from podlaunch_payload.agent.protocol import Ending, Outcome
+from podlaunch_payload.agent.protocol import Cause, Ending, Outcome
 
-# What another attempt might get past: the job's own error, a fault of a process or a link, or the loss of a host.
-Blame = Literal["", "job", "fault", "preemption"]
+# What another attempt might get past: the job's own error, a fault of a process or a link, the loss of a host, a host
+# that the cloud stops for a while, or the end of a Capacity Block, which can be extended.
+Blame = Literal["", "job", "fault", "preemption", "maintenance", "reservation"]
+CLOUDS_DOING: tuple[Blame, ...] = ("reservation", "preemption", "maintenance")  # the first that applies is blamed
 
 # What a rank says when another rank has gone. A download can be reset too, so the library must be named.
 _ECHO = re.compile(
@@ -84,7 +86,7 @@ def judge(sights: Sequence[Sight], cluster: Cluster, stop_requested: bool, saw_f
         (item for item in endings.items() if item[1].outcome == "failed"),
         key=lambda item: (_is_echo(item[1]), item[1].time),
     )
-    if meant_to_stop and all(_is_echo(ending) or ending.cause == "preemption" for _, ending in failures):
+    if meant_to_stop and all(_is_echo(ending) or ending.cause in CLOUDS_DOING for _, ending in failures):
         reason = ["It reached its limit of time or cost."] if timed_out else []
         return Verdict("stopped", 3 if unreachable else 1, "\n".join(reason + unreachable), is_at_limit=timed_out)
     if not failures:
@@ -99,8 +101,9 @@ def judge(sights: Sequence[Sight], cluster: Cluster, stop_requested: bool, saw_f
     if advice := _advice(first, cluster, worker):
         lines.append(f"Next: {advice}")
     exit_code, message = 3 if unreachable and first.cause == "silence" else 1, "\n".join(lines)
-    if any(ending.cause == "preemption" for ending in endings.values()):
-        return Verdict("failed", exit_code, message, "preemption")
+    for blame in CLOUDS_DOING:
+        if any(ending.cause == blame for ending in endings.values()):
+            return Verdict("failed", exit_code, message, blame)
     if first.cause == "model":
         return Verdict("failed", exit_code, message)  # the same steps would give the same model
     if first.cause in ("rank", "engine") and (first.exit_code or 0) > 0 and not _is_echo(first):
@@ -116,7 +119,8 @@ def _symptom(ending: Ending) -> str:
 
 def _ending_of(sight: Sight) -> Ending | None:
     if sight.loss:
-        return Ending("failed", "preemption", 0, f"the provider says that {sight.loss}")
+        cause: Cause = "maintenance" if sight.is_in_maintenance else "preemption"
+        return Ending("failed", cause, 0, f"the provider says that {sight.loss}")
     if sight.is_wiped:
         return Ending("failed", "agent", 0, "the run's folder is gone: the disk was wiped, or the host replaced")
     return sight.status.ending if sight.status else None

@@ -121,6 +121,11 @@ class AttemptFolder:
         return self.root / "upload.json"
 
     @property
+    def hashed(self) -> Path:
+        """Its time of change is when the agent last got further with hashing a checkpoint or the results."""
+        return self.root / "hashed"
+
+    @property
     def upload_lock(self) -> Path:
         return self.root / "upload.lock"
 

@@ -37,7 +37,7 @@ class Note:
             "phase": phase if status.ended or phase == "done" else "training",
             "afterwards": afterwards,
             "deadline": self._began + (order.max_seconds or 0) + order.save_seconds if has_deadline else None,
-            "moved": self.moved,
+            "moved": max(self.moved, self._last_hashed()),
             "lock": str(self._folder.upload_lock),
             "revive": uploader_command(self._folder),
             "env": {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "PODLAUNCH_ROOT") if name in os.environ},
@@ -46,3 +46,9 @@ class Note:
         if phase == "done":  # on a full disk, no note is better than one that keeps the host busy
             path.unlink(missing_ok=True)
         files.write_if_room(path, json.dumps(note).encode())
+
+    def _last_hashed(self) -> float:
+        try:
+            return self._folder.hashed.stat().st_mtime
+        except FileNotFoundError:
+            return 0

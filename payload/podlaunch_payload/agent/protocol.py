@@ -17,6 +17,8 @@ Cause = Literal[
     "peer",  # a peer failed or was stopped
     "deadline",
     "preemption",  # the cloud gave notice
+    "maintenance",  # the cloud stops the host, and starts it again later
+    "reservation",  # the host's Capacity Block is about to end
     "request",
 ]
 
@@ -36,6 +38,7 @@ class Metadata:
 
     cloud: str
     url: str
+    terminates_at: float | None = None  # a Unix time, if the cloud has fixed one in advance
 
 
 @dataclass(frozen=True)

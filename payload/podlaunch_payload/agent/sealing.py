@@ -1,6 +1,8 @@
 """Seals this host's part of each checkpoint, and keeps the newest two and the one being collected."""
 
 import contextlib
+import hashlib
+import math
 import os
 import shutil
 import threading
@@ -13,14 +15,34 @@ from podlaunch_payload.agent import staging
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME, DONE, AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Order
 from podlaunch_payload.helper import files
+from podlaunch_payload.helper.wire import CHUNK
 
 KEEP_NEWEST = 2
 _SAVES_AHEAD = 2
+_MARK_SECONDS = 1
 _REMOVAL_SHOWS_SECONDS = 0.5
 
 
-def seal(part: Path, order: Order) -> None:
-    records.save(manifest_of(part), Manifest(order.worker, len(order.peers), files.describe(part)))
+def seal(folder: AttemptFolder, part: Path, order: Order) -> None:
+    """Hash a part's files, and write its manifest.
+
+    A terabyte takes longer than the watchdog waits for a run that is past its limit, so it leaves signs of progress.
+    """
+    marked_at = -math.inf
+
+    def hash_of(path: Path | str, _: os.stat_result) -> str:
+        nonlocal marked_at
+        digest = hashlib.sha256()
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(CHUNK):
+                digest.update(block)
+                if time.monotonic() - marked_at > _MARK_SECONDS:
+                    marked_at = time.monotonic()
+                    with contextlib.suppress(OSError):  # a full disk must not stop the sealing
+                        folder.hashed.touch()
+        return digest.hexdigest()
+
+    records.save(manifest_of(part), Manifest(order.worker, len(order.peers), files.describe(part, hash_of)))
 
 
 def read_number(path: Path) -> int | None:
@@ -63,7 +85,7 @@ class Sealer:
                     files.remove(part)
                 elif step not in self.sealed:
                     if not manifest_of(part).exists():
-                        seal(part, self._order)
+                        seal(self._folder, part, self._order)
                     self.sealed = sorted([*self.sealed, step])
                     self._make_room(part, kept)
         except OSError as error:

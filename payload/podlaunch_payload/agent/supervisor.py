@@ -41,7 +41,7 @@ class Supervisor:
         self._peers = Peers(order.worker, order.peers, confidences.token)
         self._sealer = Sealer(folder, order, self._warn)
         self._last_save = LastSave(folder, self._peers)
-        self._notices = Notices(order.notices)
+        self._notices = Notices(order.notices, order.save_seconds, self._warn)
         self._memory = MemoryGauge(folder, order.accelerator)
         self._stop_requested = threading.Event()
         self._save_requested = threading.Event()
@@ -56,6 +56,7 @@ class Supervisor:
         self._folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))
         self._folder.output.mkdir(exist_ok=True)
         self._sealer.start()
+        self._notices.start()
         while not (ending := self._tick()):
             time.sleep(TICK_SECONDS)
         self._peers.announce(ending.outcome)
@@ -152,10 +153,8 @@ class Supervisor:
         """The job is well, so it may save first."""
         order, last_save = self._order, self._last_save
         seconds = order.save_seconds if self._launcher else 0
-        if (notice := self._notices.seconds_left) is not None:
-            last_save.end_after(
-                self._ending("failed", "preemption", "the host is being preempted"), min(seconds, notice)
-            )
+        if notice := self._notices.notice:
+            last_save.end_after(self._ending("failed", notice.cause, notice.message), min(seconds, notice.save_seconds))
         if self._save_requested.is_set():
             last_save.end_after(self._ending("stopped", "request", "a stop was requested"), seconds)
         if order.max_seconds is not None and time.monotonic() - self._born > order.max_seconds:

@@ -41,7 +41,7 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
     try:
         for path in results.gather(folder, order.outputs, left_out):
             status.warnings.append(f"{path} cannot be read, and is not collected")
-        sealing.seal(folder.results, order)
+        sealing.seal(folder, folder.results, order)
         if succeeded:
             results.check(folder)
     except ModelError as error:

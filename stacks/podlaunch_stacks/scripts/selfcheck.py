@@ -24,6 +24,7 @@ from typing import Any, Callable
 ROOT = os.environ.get("PODLAUNCH_ROOT", "")
 WATCHDOG_FOLDER = ROOT + "/var/lib/podlaunch"
 _TIMEOUT_SECONDS = 20
+_RECENT_SECONDS = 60
 # Metadata servers are never behind a proxy, and the watchdog uses none.
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -109,6 +110,9 @@ def check_self_delete() -> str:
     """See that the watchdog runs, and that what it would do to end this host is allowed."""
     if not is_watchdog_running():
         raise CheckError("the watchdog is not running")
+    failure = last_watchdog_failure()
+    if failure and not failure["reason"] and time.time() - failure["time"] < _RECENT_SECONDS:
+        raise CheckError(f"the watchdog cannot tell whether the host is idle: {failure['error']}", may_pass=True)
     settings = json.loads(Path(WATCHDOG_FOLDER, "watchdog.json").read_text())
     if settings.get("node"):
         check_right_to_delete(settings["node"], settings["metadata"])
@@ -116,6 +120,20 @@ def check_self_delete() -> str:
     if not os.access(ROOT + "/sbin/shutdown", os.X_OK):
         raise CheckError("the image has no /sbin/shutdown")
     return "the watchdog runs, and the host can shut down"
+
+
+def last_watchdog_failure() -> dict[str, Any]:
+    path = Path(WATCHDOG_FOLDER, "watchdog-failure.json")
+    return dict(json.loads(path.read_text())) if path.exists() else {}
+
+
+def check_no_failed_ending() -> str:
+    """See that the watchdog has never tried in vain to end this host."""
+    failure = last_watchdog_failure()
+    if failure.get("reason"):
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(failure["time"]))
+        raise CheckError(f"the watchdog could not end this host at {when} ({failure['reason']}): {failure['error']}")
+    return "the watchdog has not failed to end this host"
 
 
 def is_watchdog_running() -> bool:
@@ -152,6 +170,7 @@ def read_maintenance_event(metadata: str) -> str:
 CHECKS: dict[str, Callable[..., str]] = {
     "bucket": check_bucket,
     "self-delete": check_self_delete,
+    "watchdog": check_no_failed_ending,
     "maintenance-event": read_maintenance_event,
 }
 

@@ -5,6 +5,10 @@ if [ -e "$state/failed" ]; then
     cat "$state/failed"
     exit 1
 fi
+if [ -e "$state/shutting-down" ]; then
+    echo "shutting down"
+    exit 75
+fi
 if [ ! -s "$state/ready" ]; then
     cat "$state/doing" 2>/dev/null
     exit 75

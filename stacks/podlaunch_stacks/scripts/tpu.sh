@@ -19,8 +19,35 @@ has_chips() {
     (($(wc -l <<<"$devices") >= CHIPS))
 }
 
+# await_shutdown MARK: leaves the mark, which the job's agent watches for, once logind has been told to power off.
+await_shutdown() {
+    local manager=(org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager)
+    until [[ $(busctl get-property "${manager[@]}" PreparingForShutdown) == "b true" ]]; do
+        sleep 1
+    done
+    touch "$1"
+    sleep infinity
+}
+
+# Google's notice of a preemption comes with the power-off itself, and systemd would end the job's session at once.
+# A delay inhibitor makes logind wait, which gives the job the 30 s until the hard power-off for its last save.
+delay_shutdown() {
+    local folder=$root/etc/systemd/logind.conf.d script
+    printf -v script '#!/bin/bash\n%s\nawait_shutdown %q\n' "$(declare -f await_shutdown)" "$state/shutting-down"
+    install_command podlaunch-await-shutdown "$script" &&
+        mkdir -p "$folder" &&
+        # Of the files that set this, the last by name counts.
+        printf '[Login]\nInhibitDelayMaxSec=30\n' >"$folder/zz-podlaunch.conf" &&
+        systemctl kill --signal=SIGHUP systemd-logind &&
+        { systemctl stop podlaunch-inhibit || true; } &&
+        systemd-run --unit podlaunch-inhibit --property Restart=always --property RestartSec=5 \
+            systemd-inhibit --what=shutdown --mode=delay --who=podlaunch --why="A job saves first" \
+            "$root/usr/local/bin/podlaunch-await-shutdown"
+}
+
 begin
 settle_system
+delay_shutdown || warn "the shutdown could not be delayed, so a job gets no last save when this host is preempted"
 echo always >"$root/sys/kernel/mm/transparent_hugepage/enabled" ||
     warn "huge pages could not be turned on, so the TPU runtime will start and stop slowly"
 # Whoever made it first would own it, and the runtime would flood everyone else's logs.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import http.client
 import json
 import math
 import os
@@ -17,12 +18,15 @@ import time
 import traceback
 import urllib.request
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 ROOT = os.environ.get("PODLAUNCH_ROOT", "")
 NOTES = Path(ROOT + "/var/lib/podlaunch/notes")
+FAILURE = Path(ROOT + "/var/lib/podlaunch/watchdog-failure.json")
 DEFAULTS = {"tick": 5, "grace": 1800, "after_run": 120, "longest_boot": 3600, "port": 29399}
+IDLE = "every host is idle"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_last_logged: dict[str, str] = {}
 
 
 class Report(NamedTuple):
@@ -32,7 +36,7 @@ class Report(NamedTuple):
     is_waiting: bool = False  # for the other hosts' uploads
     patience: float = math.inf  # that the last run left it with
     overdue: float = 0  # since the last run's deadline
-    unmoved: float = math.inf  # since the bucket took something
+    unmoved: float = math.inf  # since the bucket took something, or the agent hashed something for it
     is_ending: bool = False
 
 
@@ -48,7 +52,7 @@ def reason_to_end(own: Report, peers: list[tuple[Report | None, float]], idle: f
     if any(report.is_waiting for report in heard):
         patience = max(patience, grace)
     is_idle = len(heard) > len(present) and min(report.quiet for report in heard) > patience
-    return "every host is idle" if is_idle else ""
+    return IDLE if is_idle else ""
 
 
 class Host:
@@ -57,6 +61,9 @@ class Host:
         self._booted = self._busy = self._looked = time.time()
         self._used: dict[str, float] = {}
         self._revived: dict[str, float] = {}
+
+    def restart_idle_time(self) -> None:
+        self._busy = time.time()
 
     def report(self) -> Report:
         now, runs = time.time(), sorted(notes("run"), key=lambda note: note["began"])
@@ -136,17 +143,18 @@ class Peers:
     def __init__(self, port: int) -> None:
         self._port = port
         self._socket: socket.socket | None = None
+        self._address = ""
         self._heard: dict[str, tuple[Report | None, float]] = {}
 
     def exchange(self, own: Report, address: str, others: list[str]) -> list[tuple[Report | None, float]]:
         now = time.monotonic()
         self._heard = {other: self._heard.get(other, (None, now)) for other in others}
-        with contextlib.suppress(OSError):
-            if others and not self._socket:
+        with logged("listening for the other hosts"):
+            if others and address != self._address:
                 fresh = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
                 fresh.bind((address, self._port))
                 fresh.setblocking(False)
-                self._socket = fresh
+                self._socket, self._address = fresh, address
         for other in others:
             with contextlib.suppress(OSError):
                 if self._socket:
@@ -157,6 +165,28 @@ class Peers:
                 if sender in self._heard:
                     self._heard[sender] = (Report(*json.loads(datagram)), now)
         return [(report, now - at) for report, at in self._heard.values()]
+
+
+@contextlib.contextmanager
+def logged(doing: str) -> Iterator[None]:
+    """Log a failure, unless it is the same as last time, and go on: the host has to be ended all the same."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
+        if _last_logged.get(doing) != str(error):
+            print(f"{doing} failed: {error}", flush=True)
+        _last_logged[doing] = str(error)
+
+
+def record_failure(error: Exception, reason: str) -> None:
+    """Leave a file that selfcheck.py reads. `reason` is why the host should have ended, if the watchdog got so far."""
+    with logged("recording a failure"):
+        draft = FAILURE.with_suffix(".draft")
+        draft.write_text(
+            json.dumps({"time": time.time(), "reason": reason, "error": f"{type(error).__name__}: {error}"})
+        )
+        draft.chmod(0o644)
+        draft.replace(FAILURE)
 
 
 def request(url: str, headers: dict[str, str], method: str = "GET") -> str:
@@ -170,7 +200,7 @@ def from_google(settings: dict[str, Any], path: str) -> str:
 
 def pod_of(settings: dict[str, Any]) -> dict[str, Any]:
     """A TPU knows its workers before any `launch` has told it."""
-    with contextlib.suppress(OSError, ValueError):
+    with logged("asking for the pod's workers"):
         if settings.get("node"):
             listed = from_google(settings, "attributes/worker-network-endpoints").split(",")
             own = from_google(settings, "network-interfaces/0/ip")
@@ -178,31 +208,55 @@ def pod_of(settings: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def authorization(settings: dict[str, Any]) -> dict[str, str]:
+    token = json.loads(from_google(settings, "service-accounts/default/token"))["access_token"]
+    return {"Authorization": f"Bearer {token}"}
+
+
+def is_being_repaired(settings: dict[str, Any]) -> bool:
+    """Return whether this is a TPU in maintenance, which does not bill. False if that cannot be found out."""
+    with logged("asking for the node's state"):
+        if settings.get("node"):
+            url = settings["node"].partition("?")[0].replace("/queuedResources/", "/nodes/")
+            return bool(json.loads(request(url, authorization(settings))).get("state") == "REPAIRING")
+    return False
+
+
 def end(settings: dict[str, Any]) -> None:
     """An instance terminates when it shuts down. A TPU would go on billing, and has to be deleted."""
     if not settings.get("node"):
-        subprocess.run([ROOT + "/sbin/shutdown", "-h", "now"])
+        subprocess.run([ROOT + "/sbin/shutdown", "-h", "now"], check=True)
         return
-    token = json.loads(from_google(settings, "service-accounts/default/token"))["access_token"]
-    request(settings["node"], {"Authorization": f"Bearer {token}"}, "DELETE")
+    request(settings["node"], authorization(settings), "DELETE")
 
 
 def main(settings: dict[str, Any]) -> None:
-    host, peers, pod, tried = Host(settings), Peers(settings["port"]), pod_of(settings), -math.inf
+    host, peers, tried = Host(settings), Peers(settings["port"]), -math.inf
+    pod: dict[str, Any] = {}
+    pod_asked = -math.inf
     while True:
+        reason = ""
         try:
             told = max(notes("stack"), key=lambda note: note["began"], default={})
-            stack = {"own": "", "hosts": [], **settings, **pod, **told}
+            if time.monotonic() - pod_asked > 12 * settings["tick"]:
+                pod, pod_asked = pod_of(settings) or pod, time.monotonic()
+            # Google's word comes last, since a note may name the addresses from before maintenance.
+            stack = {"own": "", "hosts": [], **settings, **told, **pod}
             place = (stack["own"], [each for each in stack["hosts"] if each != stack["own"]])
             own = host.report()._replace(is_ending=time.monotonic() - tried < 12 * settings["tick"])
             reason = reason_to_end(own, peers.exchange(own, *place), 60 * stack["idle_minutes"], settings)
-            if reason and not own.is_ending:
+            if reason == IDLE and not own.is_ending and is_being_repaired(settings):
+                # The first workers to come back look idle for as long as their run waits for the last.
+                print("not ending this host: the TPU is in maintenance", flush=True)
+                host.restart_idle_time()
+            elif reason and not own.is_ending:
                 tried = time.monotonic()
                 print(f"ending this host: {reason}", flush=True)
                 peers.exchange(own._replace(is_ending=True), *place)
                 end(settings)
-        except Exception:  # whatever it was, the host still bills
+        except Exception as error:  # whatever it was, the host still bills
             traceback.print_exc()
+            record_failure(error, reason)
         time.sleep(settings["tick"])
 
 

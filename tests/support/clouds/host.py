@@ -2,6 +2,7 @@ import contextlib
 import glob
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -78,6 +79,14 @@ class CloudHost:
             for process in found:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+
+    def end_sessions(self):
+        """Send what systemd sends a login session's scope at shutdown: SendSIGHUP in systemd.kill(5)."""
+        self.sshd.stop()
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGTERM)
+                process.send_signal(signal.SIGHUP)
 
     def power_off(self):
         self.is_on = False

@@ -2,13 +2,15 @@ import base64
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 from support.project import SCRIPTS
 
-FAKED = "lsblk blkid mount mountpoint mkfs.ext4 mdadm sleep apt-get curl systemctl systemd-run chown getent nvidia-smi"
+FAKED = "lsblk blkid mount mountpoint mkfs.ext4 mdadm sleep apt-get curl chown getent nvidia-smi"
+FAKED += " systemctl systemd-run busctl"
 HARMLESS = "bash cat chmod cut grep id mkdir mv rm sort tail touch wc"
 
 
@@ -76,6 +78,7 @@ class Machine:
 
     def reboot(self):
         shutil.rmtree(self.root / "run")
+        self.set(is_shutting_down=False)
         self.set(
             mounts=[], disks=[disk | {"mount": "/" * (disk["name"] == "/dev/boot")} for disk in self.system["disks"]]
         )
@@ -88,6 +91,21 @@ class Machine:
         (timer,) = [line for line in self.calls("systemd-run") if "--on-active" in line]
         command = timer[timer.index(str(self.root)) :].rsplit(" ", 1)
         assert self.run(*command).returncode == 0
+
+    def press_power_button(self):
+        """Return for how many seconds logind puts off the power-off, by systemd-inhibit(1) and logind.conf(5).
+
+        Not at all without a delay inhibitor on shutdown. With one, for InhibitDelayMaxSec, which is 5 by default. The
+        inhibitor's command is run only now, when it has something to see.
+        """
+        self.set(is_shutting_down=True)
+        needed = {"systemd-inhibit", "--what=shutdown", "--mode=delay"}
+        inhibitors = [line for line in self.calls("systemd-run") if needed <= set(line.split())]
+        if not inhibitors:
+            return 0
+        assert self.run(inhibitors[-1][inhibitors[-1].index(str(self.root)) :]).returncode == 0
+        settings = re.findall(r"(?m)^\[Login\]\nInhibitDelayMaxSec=(\d+)$", self.system.get("logind", ""))
+        return int(settings[-1]) if settings else 5
 
     def shut_down_by(self, url, instance):
         request = f"Action=TerminateInstances&InstanceId.1={instance}&Version=2016-11-15".encode()

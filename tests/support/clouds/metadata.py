@@ -10,6 +10,7 @@ class Metadata:
 
     def __init__(self):
         self.has_notice = False
+        self.maintenance_event = "NONE"
 
     def __call__(self, environ, start_response):
         request = Request(environ)
@@ -27,6 +28,7 @@ class Metadata:
             answers = {
                 "/computeMetadata/v1/instance/service-accounts/default/token": json.dumps({"access_token": HOST_KEY}),
                 "/computeMetadata/v1/instance/preempted": str(self.has_notice).upper(),
+                "/computeMetadata/v1/instance/maintenance-event": self.maintenance_event,
             }
         answer = answers.get(request.path)
         return Response(answer, 404 if answer is None else 200)(environ, start_response)

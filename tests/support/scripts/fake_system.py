@@ -73,6 +73,21 @@ def curl():
     return print(system["tags"][tag] if tag else "\n".join(system["tags"]), end="")
 
 
+def systemctl():
+    """logind reads its settings when it starts, and again on SIGHUP."""
+    if words[0] == "kill" and words[-1] == "systemd-logind" and any("HUP" in word for word in words):
+        system["logind"] = "".join(path.read_text() for path in sorted(root.glob("etc/systemd/logind.conf.d/*.conf")))
+    return words[0] == "is-enabled" and system["image_mounts_after"] is None
+
+
+def busctl():
+    """The property is true while logind delays a shutdown: org.freedesktop.login1(5)."""
+    manager = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
+    if words != ["get-property", *manager, "PreparingForShutdown"]:
+        return 1
+    return print("b", json.dumps(system.get("is_shutting_down", False)))
+
+
 def systemd_run():
     """Of the services, only the watchdog is really started, and only on a machine that is a running host."""
     if system.get("starts_watchdog") and "podlaunch-watchdog" in words:
@@ -91,8 +106,9 @@ commands = {
     "sleep": sleep,
     "apt-get": apt_get,
     "curl": curl,
-    "systemctl": lambda: words[0] == "is-enabled" and system["image_mounts_after"] is None,
+    "systemctl": systemctl,
     "systemd-run": systemd_run,
+    "busctl": busctl,
     "shutdown": lambda: None,
     "chown": lambda: None,
     "getent": lambda: print(f"{words[1]}:x:0:0::{system['home']}:/bin/sh"),

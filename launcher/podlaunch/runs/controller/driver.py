@@ -14,7 +14,7 @@ from podlaunch.checkpoints import copying
 from podlaunch.deploy import variables
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
-from podlaunch.provision import diagnosis, spot, stacks
+from podlaunch.provision import diagnosis, notices, spot, stacks
 from podlaunch.provision.knowledge import identities
 from podlaunch.runs import billing, custody, teardown, webhooks
 from podlaunch.runs.controller import accounting, restarts, revival
@@ -54,6 +54,9 @@ class Controller:
                 return
             verdict = progress.attempt.verdict or (None if progress.attempt.prepared else self._prepare())
             verdict = verdict or self._watch(progress.attempt).until_over(self._stop_request, self._note)
+            # Maintenance that came with no notice first shows as hosts that fall silent.
+            if verdict.blame == "fault" and diagnosis.node_in_maintenance(stacks.known_of(self._stored.cluster)):
+                verdict = dataclasses.replace(verdict, blame="maintenance")
             # Stored before the hosts may go, or a later controller would take their absence for a failure.
             progress.attempt.verdict = verdict
             self._save()
@@ -194,12 +197,20 @@ class Controller:
         is_doomed = was_preempted and identities(stacks.wake(cluster)) == before.instance_ids
         try:
             seconds_left(self._stored.job, cluster, self._progress)  # before any host is paid for
-            revival.revive(self._session, cluster, is_doomed, lambda: bool(self._stop_request()), self._run.report)
+            revival.revive(
+                self._session, cluster, is_doomed, lambda: bool(self._stop_request()), self._charge, self._run.report
+            )
         except ClosedError:
             return Verdict("stopped", 1)
         except (LaunchError, InputError, OSError) as error:
             return _failure(error)
         return None
+
+    def _charge(self, seconds: float) -> None:
+        """Count time in which the hosts billed while the run waited. Raises LimitError once the limits are used up."""
+        self._progress.attempt.setup_seconds += seconds * bool(self._stored.cluster.price_per_hour)
+        self._save()
+        seconds_left(self._stored.job, self._stored.cluster, self._progress)
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[Session]:
@@ -250,9 +261,13 @@ class Controller:
     def _choose(self) -> restarts.Choice:
         if self._stop_request():
             return restarts.Choice(False)
-        cluster, allowed = self._stored.cluster, self._stored.job.limits.max_restarts
+        cluster, limits = self._stored.cluster, self._stored.job.limits
         usual = restarts.CLOUD_RESTARTS if stacks.known_of(cluster) else 0
-        return restarts.choose(self._progress.attempts, usual if allowed is None else allowed, spot.is_spot(cluster))
+        allowed = usual if limits.max_restarts is None else limits.max_restarts
+        verdict = self._progress.attempt.verdict
+        is_at_block_end = verdict is not None and verdict.blame == "reservation"
+        is_extended = is_at_block_end and notices.is_block_extended(cluster, limits.save_seconds, self._run.report)
+        return restarts.choose(self._progress.attempts, allowed, spot.is_spot(cluster), is_extended)
 
     def _explain_silence(self) -> None:
         if known := stacks.known_of(self._stored.cluster):

@@ -5,7 +5,7 @@ import threading
 import time
 
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.provision import spot
+from podlaunch.provision import addresses, diagnosis, spot, stacks
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import RunRecord
 from podlaunch.spec.cluster import Cluster
@@ -19,6 +19,7 @@ class Inquest:
     def __init__(self, run: RunRecord, attempt: int, cluster: Cluster) -> None:
         self._run, self._attempt, self._cluster = run, attempt, cluster
         self._found: tuple[str, dict[int, Status]] = ("", {})
+        self._was_in_maintenance = False
         self._asking: threading.Thread | None = None
         self._next_at = 0.0
 
@@ -39,11 +40,21 @@ class Inquest:
         loss, outcomes = self._found
         if sight.worker in outcomes:
             return Sight(sight.worker, outcomes[sight.worker], upload=Upload("done", True), is_from_store=True)
-        return Sight(sight.worker, loss=loss) if loss and sight.unreachable else sight
+        if loss and sight.unreachable:
+            return Sight(sight.worker, loss=loss)
+        if self._was_in_maintenance:
+            return Sight(sight.worker, loss="the TPU is in maintenance", is_in_maintenance=True)
+        return sight
 
     def _ask(self, workers: int) -> None:
         """The store comes second, so that no host can finish and end itself between the two."""
         loss = self._found[0] or spot.loss(self._cluster)
-        with contextlib.suppress(LaunchError, InputError, OSError):
+        is_in_maintenance = False
+        if not loss and (known := stacks.known_of(self._cluster)):
+            is_in_maintenance = diagnosis.node_in_maintenance(known) is not None
+            if not is_in_maintenance:  # it may be over, and have left the workers at other addresses
+                addresses.relearn(known)
+        with contextlib.suppress(LaunchError, InputError, OSError):  # asked again while a host is absent
             read = {worker: commits.read_outcome(self._run.store, self._attempt, worker) for worker in range(workers)}
             self._found = loss, self._found[1] | {worker: status for worker, status in read.items() if status}
+            self._was_in_maintenance |= is_in_maintenance

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from podlaunch.runs.record import Attempt
+from podlaunch.runs.verdict import CLOUDS_DOING
 
 # Where hosts bill while a failed run waits for its owner.
 CLOUD_RESTARTS = 3
@@ -16,19 +17,23 @@ class Choice:
     why_not: str = ""
 
 
-def choose(attempts: Sequence[Attempt], max_restarts: int, is_spot: bool) -> Choice:
+def choose(attempts: Sequence[Attempt], max_restarts: int, is_spot: bool, is_block_extended: bool = False) -> Choice:
     """The last attempt has its verdict. Only those since the user last started or resumed the run count."""
     last = attempts[-1]
     series = attempts[len(attempts) - 1 - last.restarts :]
     blames = [attempt.verdict.blame if attempt.verdict else "" for attempt in series]
     if not blames[-1] or last.problem:
         return Choice(False)
-    if blames[-1] == "preemption":
+    if blames[-1] == "reservation" and not is_block_extended:
+        return Choice(False, "Extend the block and run `launch resume`, or move the run with `launch resume --stack`.")
+    if blames[-1] in CLOUDS_DOING:  # which does not count against limits.max_restarts
         recent = series[-MOST_FRUITLESS_PREEMPTIONS:]
         if len(recent) == MOST_FRUITLESS_PREEMPTIONS and not any(attempt.has_committed for attempt in recent):
             return Choice(False, f"{len(recent)} attempts in a row ended before a checkpoint. Save more often.")
-        return Choice(is_spot, "" if is_spot else "Only spot and preemptible hosts are made anew unasked.")
-    if sum(blame != "preemption" for blame in blames) > max_restarts:
+        if blames[-1] == "preemption" and not is_spot:
+            return Choice(False, "Only spot and preemptible hosts are made anew unasked.")
+        return Choice(True)
+    if sum(blame not in CLOUDS_DOING for blame in blames) > max_restarts:
         return Choice(
             False, f"It has used up its {max_restarts} restarts (limits.max_restarts)." if max_restarts else ""
         )

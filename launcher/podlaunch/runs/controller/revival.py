@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from podlaunch import daemons
+from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import LaunchError, UnreachableError
-from podlaunch.progress import Event, Report
-from podlaunch.provision import spot, stacks, takedown
+from podlaunch.progress import Event, Report, ignore
+from podlaunch.provision import addresses, ready, spot, stacks, takedown
+from podlaunch.runs.controller.maintenance import MaintenanceWait
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import ClosedError, Session
@@ -19,16 +21,28 @@ _NOTICE_SECONDS = 300
 
 
 def revive(
-    session: Session, cluster: Cluster, was_preempted: bool, is_stopped: Callable[[], bool], report: Report
+    session: Session,
+    cluster: Cluster,
+    was_preempted: bool,
+    is_stopped: Callable[[], bool],
+    charge: Callable[[float], None],
+    report: Report,
 ) -> None:
-    """Raises ClosedError if the run is stopped meanwhile."""
+    """Return once every host is ready for the next attempt. Raises ClosedError if the run is stopped meanwhile.
+
+    `charge` is given the seconds for which hosts have billed during maintenance, and may raise to end the wait.
+    """
     began, patience, has_told = time.monotonic(), daemons.seconds_setting("LAUNCH_RECOVER_SECONDS", 600), False
+    maintenance = MaintenanceWait(session, cluster, charge, report)
     while not is_stopped():
+        if maintenance.goes_on():
+            began, patience = time.monotonic(), max(patience, ready.patience())  # the hosts boot afterwards
+            maintenance.pause(is_stopped)
+            continue
         waited = time.monotonic() - began
-        answers = try_each(remotes(session, stacks.wake(cluster)), lambda remote: remote.call("ping"))
-        silent = [str(answer) for answer in answers if isinstance(answer, LaunchError)]
         is_doomed = was_preempted and waited < min(_NOTICE_SECONDS, patience)
-        if not silent and not is_doomed:
+        silent = _silent_hosts(session, cluster)
+        if not silent and not is_doomed and not (silent := _unprepared_hosts(session, cluster)):
             return
         if loss := spot.loss(cluster) or _half_replaced(cluster):
             _replace(session, cluster, loss, is_stopped, report)
@@ -42,8 +56,26 @@ def revive(
                 Event("phase", "Waiting for the hosts to answer" if silent else "Waiting for the preempted hosts to go")
             )
             has_told = True
+        if silent and (known := stacks.known_of(cluster)):
+            addresses.relearn(known)
         time.sleep(2 if stacks.known_of(cluster) else 0.2)
     raise ClosedError
+
+
+def _silent_hosts(session: Session, cluster: Cluster) -> list[str]:
+    answers = try_each(remotes(session, stacks.wake(cluster)), lambda remote: remote.call("ping"))
+    return [str(answer) for answer in answers if isinstance(answer, LaunchError)]
+
+
+def _unprepared_hosts(session: Session, cluster: Cluster) -> list[str]:
+    """Say which hosts are still being prepared. One that has rebooted answers before its scratch disk is mounted."""
+    known = stacks.known_of(cluster)
+    if known and known.cluster:
+        try:
+            ready.wait(session, known, ignore, 0)
+        except (UnreachableError, CloudError) as error:
+            return [str(error)]
+    return []
 
 
 def _half_replaced(cluster: Cluster) -> str:
