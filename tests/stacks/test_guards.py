@@ -10,6 +10,7 @@ from botocore.credentials import Credentials
 
 from podlaunch_stacks.scripts import selfcheck
 from support.terminal import Terminal
+from support.waiting import wait_for
 
 heavy, long = pytest.mark.heavy, pytest.mark.long
 pytestmark = pytest.mark.timeout(900)
@@ -86,8 +87,26 @@ def test_hosts_that_a_refused_run_has_made_are_taken_down(stacks, launch, cloud)
     said = launch("run", "--stack", "tpu-v4-8", "-y", "-d", expect=2, env=NO_WAIT).stderr
     assert "UNGUARDED" in said and "is down again" in said and stacks.is_empty()
 
-    stacks.set("tpu-v4-8", idle_minutes=0)
-    assert "UNGUARDED" in launch("run", "--stack", "tpu-v4-8", "-y", "--down").stderr and stacks.is_empty()
+    stacks.set("tpu-v4-8", idle_minutes=0)  # which says nothing about --down
+    assert "UNGUARDED" in launch("run", "--stack", "tpu-v4-8", "-y", "--down", expect=2, env=NO_WAIT).stderr
+    assert stacks.is_empty()
+
+
+@heavy
+@long
+def test_a_watchdog_that_could_not_end_its_host_shows_in_status_doctor_and_stacks(stacks, launch, cloud):
+    stack = "tpu-v4-8"
+    assert "after 30 idle minutes" in stacks.up(stack).stdout
+    assert "could not end" not in launch("status", "--stack", stack).stderr
+    cloud.google.iam.revoke("podlaunchSelfDelete")
+    cloud.start_watchdogs(idle_minutes=0.01)
+    wait_for((cloud.live_hosts()[0].machine.root / "var/lib/podlaunch/watchdog-failure.json").exists)
+    said = launch("status", "--stack", stack).stderr
+    assert "could not end this host" in said and "403" in said
+    checks = json.loads(launch("doctor", "--stack", stack, "--json", expect=1).stdout)["checks"]
+    found = {check["name"]: check["status"] for check in checks}
+    assert [found[name] for name in ("bucket", "self-delete", "watchdog")] == ["passed", "failed", "warning"]
+    assert "up, UNGUARDED" in launch("stacks").stdout
 
 
 @heavy
@@ -127,3 +146,5 @@ def test_a_run_that_fails_before_its_first_step_says_what_bills_and_offers_to_en
         terminal.type(b"y\n")
     terminal.expect(b"the provider confirms")
     assert terminal.process.wait() == 1 and stacks.is_empty()
+    status = launch.json("status")
+    assert not status["left_billing"] and "7" in status["message"] and "still up" not in status["message"]

@@ -60,7 +60,8 @@ def test_an_on_demand_tpu_saves_before_maintenance_and_goes_on_at_new_addresses(
     assert lockstep.resumed_at(launch, 2) >= reached
     lockstep.assert_as_if_unbroken(launch, last)
 
-    (launch.home / "stacks/project/tpu-v4-8/known.json").unlink()  # as for a colleague, who has only Pulumi's state
+    (known,) = launch.home.glob("stacks/*/tpu-v4-8/known.json")
+    known.unlink()  # as for a colleague, who has only Pulumi's state
     up = launch.json("up", "--stack", "tpu-v4-8", "-y")
     assert [host["address"] for host in up["hosts"]] == [host.address for host in cloud.live_hosts()]
 

@@ -11,7 +11,7 @@ from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import adopted, stacks
 from podlaunch.runs import models, webhooks
-from podlaunch.runs.admission import checking, planning, resumption, submit
+from podlaunch.runs.admission import checking, planning, resumption, submit, traffic
 from podlaunch.runs.admission.summoning import Ask, Confirm, Summoning
 from podlaunch.runs.contents import places_of
 from podlaunch.runs.results import archive
@@ -100,7 +100,8 @@ def run(
     _check_down(checked.cluster, down)
     models.check_access(checked.job, report)
     planning.admit(checked.sized.plan, force, report)
-    cargo = checking.weigh(checked, resume_from)
+    traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
+    cargo = checking.weigh(checked, resume_from, report)
 
     def load_bucket(url: str, profile: str) -> None:
         submit.load_bucket(checked, cargo, url, profile, report)

@@ -6,6 +6,7 @@ Each of these starts a live run's controller again if it has died.
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from podlaunch.errors import UnreachableError
 from podlaunch.progress import Event, Report, ignore
@@ -32,7 +33,7 @@ class RunStatus:
     message: str
     exit_code: int | None
     controller_pid: int | None
-    left_billing: bool = False  # it failed before its first step, and the hosts that it made were still up
+    left_billing: bool = False  # it failed before its first step, and the hosts that it made are still up
 
 
 def status(name: str | None = None) -> RunStatus:
@@ -86,6 +87,14 @@ def stop(name: str | None = None, *, force: bool = False) -> RunStatus:
 
 
 def _status(run: RunRecord, progress: Progress) -> RunStatus:
+    message, left_billing = progress.message, progress.left_billing
+    if left_billing:  # which the stack may have ceased to be since
+        from podlaunch.provision import knowledge  # slow to import
+        from podlaunch.runs import billing
+
+        known = knowledge.load(Path(run.header.state_folder))
+        if not (known and known.has_resources):
+            message, left_billing = billing.without_notice(message, run.header.stack), False
     return RunStatus(
         name=run.name,
         state=progress.state,
@@ -95,8 +104,8 @@ def _status(run: RunRecord, progress: Progress) -> RunStatus:
         created=run.header.created,
         results=run.header.results,
         hosts=progress.hosts,
-        message=progress.message,
+        message=message,
         exit_code=progress.exit_code,
         controller_pid=None if progress.is_final else progress.controller_pid,
-        left_billing=progress.left_billing,
+        left_billing=left_billing,
     )

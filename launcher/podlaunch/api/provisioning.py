@@ -11,13 +11,13 @@ from podlaunch.api.monitoring import stop
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import adopted, bringup, cloud, diagnosis, guards, knowledge, pulumi_cli, stacks
+from podlaunch.provision import adopted, bringup, cloud, diagnosis, guards, knowledge, pulumi_cli, stacks, takedown
 from podlaunch.provision import bucket as buckets
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.bucket import Bucket
 from podlaunch.provision.diagnosis import Diagnosis
 from podlaunch.provision.pulumi_cli import PulumiMissingError
-from podlaunch.runs import occupancy, record, teardown
+from podlaunch.runs import billing, occupancy, record, teardown
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.hostfile import read_hostfile
 from podlaunch.ssh.remote import on_each, remotes
@@ -163,10 +163,7 @@ def up(
         known = bringup.bring_up(session, workspace, choices, agree, report)
         cluster = cloud.hosts_of(known)
         if cluster.idle_minutes:
-            # The whole wait also for old hosts, since this update may have changed their grants.
-            failed = guards.failures(guards.examine(session, known, report, guards.patience()))
-            if failed:
-                report(Event("warning", f"stack {stack} is UNGUARDED.\n{guards.describe(failed)}"))
+            _prove_guards(session, known, report)
         return _status(cluster, stack)
 
 
@@ -185,7 +182,7 @@ def down(
     `confirm` is called once the guards have passed, with the bucket if that is to go too, and can raise to cancel.
     """
     workspace = stacks.cloud_workspace(stack)
-    known = knowledge.current(workspace, afresh=True) if workspace else None
+    known = takedown.last_known(workspace) if workspace else None
     cluster = stacks.describe(stack, cached=True)
     if delete_bucket and not known:
         raise InputError(f"--delete-bucket: stack {stack} is in no cloud, and has no bucket. Leave it out.")
@@ -213,10 +210,12 @@ def down(
 
 
 def live_runs(stack: str, *, report: Report = ignore, ask_passphrase: AskPassphrase | None = None) -> list[LiveRun]:
-    """What the hosts are running, whoever started it."""
+    """What the hosts are running, whoever started it. Hosts that have failed to end themselves are warned of."""
     with Session(ask_passphrase) as session:
         cluster = stacks.connect(session, stacks.describe(stack), report, for_a_run=False)
         found = on_each(remotes(session, cluster), occupancy.live_on)
+        if known := stacks.known_of(cluster):
+            guards.warn(guards.failed_endings(session, known), report)
     own = {run.header.run_id for run in record.all_runs()}
     return [
         LiveRun(run_name_of(run_id), [worker for worker, ids in enumerate(found) if run_id in ids], run_id in own)
@@ -238,6 +237,18 @@ def diagnose(stack: str) -> Diagnosis:
 def install_pulumi() -> str:
     """Install the Pulumi CLI under LAUNCH_HOME, and return its path."""
     return pulumi_cli.install()
+
+
+def _prove_guards(session: Session, known: knowledge.Known, report: Report) -> None:
+    try:
+        # The whole wait also for old hosts, since this update may have changed their grants.
+        checks = guards.examine(session, known, report, guards.patience())
+    except (LaunchError, KeyboardInterrupt):  # `up` fails, which must not pass for nothing having been made
+        report(Event("warning", billing.notice(known)))
+        raise
+    guards.warn(checks, report)
+    if failed := guards.failures(checks):
+        report(Event("warning", f"stack {known.workspace.stack} is UNGUARDED.\n{guards.describe(failed)}"))
 
 
 def _stop_runs(cluster: Cluster) -> None:

@@ -58,8 +58,12 @@ def questioner(reporter: output.Reporter, is_unattended: bool) -> Callable[[str]
 def offer_to_take_down(ended: api.RunStatus, reporter: output.Reporter, is_unattended: bool) -> None:
     """Ask whether to take down hosts that a failed run has left billing. The run's message has said what they cost."""
     ask = questioner(reporter, is_unattended)
-    if ended.left_billing and ask and ask(f"Take stack {ended.stack} down now?"):
+    if not (ended.left_billing and ask and ask(f"Take stack {ended.stack} down now?")):
+        return
+    try:
         output.note(api.down(ended.stack, report=reporter, ask_passphrase=options.ask_passphrase).message)
+    except (api.LaunchError, api.InputError) as error:  # the command still exits with the run's own code
+        output.error(f"stack {ended.stack} stays up: {error}")
 
 
 def with_pulumi(work: Callable[[], T], yes: bool) -> T:

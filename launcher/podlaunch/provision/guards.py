@@ -1,6 +1,5 @@
 """Has a stack's hosts prove that they can do without this machine: write to the bucket, and end themselves."""
 
-import dataclasses
 import time
 import urllib.parse
 from collections.abc import Sequence
@@ -12,10 +11,10 @@ from podlaunch.progress import Event, Report
 from podlaunch.provision import cloud, knowledge, selfcheck
 from podlaunch.provision.knowledge import Known
 from podlaunch.spec import outputs
-from podlaunch.ssh.remote import on_each, remotes
+from podlaunch.ssh.remote import on_each, remotes, try_each
 from podlaunch.ssh.session import Session
 
-BUCKET, SELF_DELETE = "bucket", "self-delete"
+BUCKET, SELF_DELETE, WATCHDOG = "bucket", "self-delete", "watchdog"
 
 _LONGEST_PAUSE_SECONDS = 10
 _SCHEMES = {"ec2": "s3://", "tpu": "gs://"}
@@ -34,6 +33,10 @@ _REMEDIES = {
     ("ec2", SELF_DELETE): "The image needs systemd, /usr/bin/python3 and /sbin/shutdown. The watchdog logs to "
     "`journalctl -u podlaunch-watchdog`.",
 }
+_AFTER_A_FAILED_ENDING = (
+    "Do not rely on the idle limit until you know why: see `journalctl -u podlaunch-watchdog` on that host. "
+    "`launch down` ends the hosts from this machine."
+)
 
 
 def patience() -> float:
@@ -57,7 +60,7 @@ def examine(session: Session, known: Known, report: Report, seconds: float | Non
     if seconds is None:
         seconds = min(known.born + patience() - time.time(), patience())
     report(Event("phase", "Checking that the hosts can write to the bucket and end themselves"))
-    requests: dict[str, dict[str, str]] = {SELF_DELETE: {}}
+    requests: dict[str, dict[str, str]] = {SELF_DELETE: {}, WATCHDOG: {}}
     checks = _check_shutdown_behavior(known)
     bucket = _bucket_request(known)
     if isinstance(bucket, Check):
@@ -73,6 +76,24 @@ def examine(session: Session, known: Known, report: Report, seconds: float | Non
 
 def failures(checks: Sequence[Check]) -> list[Check]:
     return [check for check in checks if check.status == "failed"]
+
+
+def warn(checks: Sequence[Check], report: Report) -> None:
+    """Report the first of each kind of warning, since a stack's hosts mostly say the same."""
+    for check in {check.name: check for check in reversed(checks) if check.status == "warning"}.values():
+        report(Event("warning", f"{check.detail.rstrip('.')}. {check.remedy}", check.worker))
+
+
+def failed_endings(session: Session, known: Known) -> list[Check]:
+    """Return a warning for each host that answers, and whose watchdog has tried in vain to end it."""
+    hosts = remotes(session, cloud.hosts_of(known)) if has_watchdog(known) else []
+    answers = try_each(hosts, lambda remote: selfcheck.run(remote, {WATCHDOG: {}}))
+    return [
+        check
+        for worker, each in enumerate(answers)
+        if not isinstance(each, LaunchError)
+        for check in _checks_of(known, worker, each)
+    ]
 
 
 def describe(failed: list[Check]) -> str:
@@ -129,12 +150,12 @@ def _check_shutdown_behavior(known: Known) -> list[Check]:
 def _ask_hosts(
     session: Session, known: Known, requests: dict[str, dict[str, str]], seconds: float, report: Report
 ) -> list[Check]:
-    assert known.provider
     hosts = remotes(session, cloud.hosts_of(known))
     deadline, pause, has_told = time.monotonic() + seconds, 0.5, False
     while True:
         answers = on_each(hosts, lambda remote: selfcheck.run(remote, requests))
         awaited = {name: answer for each in answers for name, answer in each.items() if answer.may_pass}
+        awaited.pop(WATCHDOG, None)
         left = deadline - time.monotonic()
         if not awaited or left <= 0:
             break
@@ -145,11 +166,18 @@ def _ask_hosts(
             has_told = True
         time.sleep(min(pause, left))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    return [check for worker, each in enumerate(answers) for check in _checks_of(known, worker, each)]
+
+
+def _checks_of(known: Known, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:
+    """Turn one host's answers into checks. An earlier failure is only a warning, since its cause may be gone."""
+    assert known.provider
     checks = []
-    for worker, each in enumerate(answers):
-        for name, answer in each.items():
-            check = Check(name, "passed", answer.text, worker=worker)
-            if not answer.passed:
-                check = dataclasses.replace(check, status="failed", remedy=_REMEDIES[known.provider.kind, name])
-            checks.append(check)
+    for name, answer in answers.items():
+        if name == WATCHDOG:
+            checks += [] if answer.passed else [Check(name, "warning", answer.text, _AFTER_A_FAILED_ENDING, worker)]
+        elif answer.passed:
+            checks.append(Check(name, "passed", answer.text, worker=worker))
+        else:
+            checks.append(Check(name, "failed", answer.text, _REMEDIES[known.provider.kind, name], worker))
     return checks

@@ -8,17 +8,27 @@ from podlaunch.spec.offer import price_text
 def notice(known: Known) -> str:
     """Say what is billing, at what price, for how long, and which command ends it."""
     stack, cluster = known.workspace.stack, known.cluster
-    command = f"`launch down --stack {stack}` ends it."
+    command = _last_sentence(stack)
     if cluster is None:
         return f"Stack {stack} is partly up, and may bill. {command}"
     count = len(cluster.hosts)
     hosts = "1 host" if count == 1 else f"{count} hosts"
     if cluster.device_name:
         hosts += f" ({cluster.device_name})"
-    can_end = all(check.name != guards.SELF_DELETE for check in guards.failures(known.guards))
+    proofs = [check for check in known.guards if check.name == guards.SELF_DELETE]
+    can_end = any(check.status == "passed" for check in proofs) and not guards.failures(proofs)
     if cluster.idle_minutes and can_end:
         until = f"until it has been idle for {cluster.idle_minutes:g} minutes"
     else:
         until = "until it is taken down"
     price = price_text(cluster.price_per_hour or None)
     return f"Stack {stack} is still up, and bills: {hosts} at {price}, {until}. {command}"
+
+
+def without_notice(message: str, stack: str) -> str:
+    """Return a run's message without the notice that was added to it."""
+    return "\n".join(line for line in message.split("\n") if not line.endswith(_last_sentence(stack)))
+
+
+def _last_sentence(stack: str) -> str:
+    return f"`launch down --stack {stack}` ends it."

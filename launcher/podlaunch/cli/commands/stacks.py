@@ -19,7 +19,7 @@ def command(as_json: bool) -> None:
         (
             each.name,
             each.kind,
-            "up" if each.up else "down",
+            ("up, UNGUARDED" if each.guarded is False else "up") if each.up else "down",
             len(each.hosts),
             each.device or each.accelerator,
             f"{each.price_per_hour:,.2f}" if each.price_per_hour else "-",

@@ -74,18 +74,18 @@ class Summoning:
             return
         cluster = ready.for_a_run(self.session, known, self.report)
         has_promise = self.down_after or limits.allowed_seconds(job, cluster) is not None
-        if not cluster.idle_minutes and not has_promise:
+        if not cluster.idle_minutes and not has_promise:  # the user has taken it on to end the hosts
             return
-        # With `idle_minutes: 0` the user has taken it on to end the hosts.
-        may_refuse = bool(cluster.idle_minutes) and not self.allow_unguarded
         known = knowledge.current(known.workspace)
-        failed = guards.failures(guards.examine(self.session, known, self.report, None if may_refuse else 0))
+        checks = guards.examine(self.session, known, self.report, 0 if self.allow_unguarded else None)
+        guards.warn(checks, self.report)
+        failed = guards.failures(checks)
         if staging.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs":  # it has a bucket of its own
             failed = [check for check in failed if check.name != guards.BUCKET]
         if not failed:
             return
         problem = f"stack {cluster.stack} is UNGUARDED.\n{guards.describe(failed)}"
-        if not may_refuse:
+        if self.allow_unguarded:
             self.report(Event("warning", problem))
             return
         # --down and limits are for when the user has left, so being present now is not enough for them.
