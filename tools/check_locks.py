@@ -101,7 +101,7 @@ def check(all_locks: list[Lock], notes: list[str], sources: PackageSources) -> i
     all_locks = [lock.without(withheld) for lock in all_locks]
     with ThreadPoolExecutor(4) as threads:
         targets = itertools.product(SYSTEMS, PYTHONS)
-        found = threads.map(lambda target: problems_on(*target, all_locks, sources), targets)
+        found = threads.map(lambda target: problems_on(target[0], target[1], all_locks, sources), targets)
         problems = [problem for each in found for problem in each]
     for note in notes:
         print(f"NOT CHECKED: {note}")
