@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,18 @@ def lock_from_another_machine(launch):
     lock.parent.mkdir(parents=True, exist_ok=True)
     holder = {"pid": 1, "username": "someone", "hostname": "elsewhere", "timestamp": "2026-12-01T00:00:00Z"}
     lock.write_text(json.dumps(holder))
+
+
+def test_a_stack_remembered_in_format_1_goes_down_although_its_state_is_lost(stacks, launch, cloud):
+    stored = (Path(__file__).parents[1] / "project/stacks-format-1/known.json").read_text()
+    stored = stored.replace("@HOME@", str(launch.home)).replace("@FOLDER@", str(launch.folder))
+    (launch.home / "stacks/project/g6").mkdir(parents=True)
+    (launch.home / "stacks/project/g6/known.json").write_text(stored)
+    cloud.amazon.release_image("ami-1")
+    names = (json.loads(stored)["provider_fields"]["name"], "another-stack")
+    _, other = (cloud.amazon.run_instance("ami-1", "g6.xlarge", False, {"podlaunch-id": name}) for name in names)
+    assert launch.json("down", "--stack", "project/g6", "-y", "--force")["gone"]
+    assert cloud.amazon.running() == [other["InstanceId"]]
 
 
 def test_spot_hosts_end_although_pulumi_is_locked_and_their_expired_requests_stop_nothing(stacks, launch, cloud):

@@ -77,10 +77,10 @@ def grounds_of(known: Known) -> tuple[list[Path], float | None]:
     return [file_in(known.workspace.state_folder), *state], until
 
 
-def everything_up() -> list[Known]:
-    """Of every project, as last seen."""
+def everything_up(or_unconfirmed: bool = False) -> list[Known]:
+    """Of every project, as last seen. An unconfirmed stack's state is empty, but its machines may still exist."""
     found = [load(path.parent) for path in sorted(paths.home().glob(f"stacks/*/*/{_FILE}"))]
-    return [known for known in found if known and known.has_resources]
+    return [known for known in found if known and (known.has_resources or (or_unconfirmed and known.is_unconfirmed))]
 
 
 def current(workspace: Workspace, afresh: bool = False) -> Known:

@@ -44,7 +44,7 @@ def names() -> list[str]:
 def cloud_workspace(name: str) -> Workspace | None:
     """None for a local or adopted stack. While cloud resources exist, what the stack's file says does not matter."""
     if name not in defined_in_files():
-        for known in knowledge.everything_up():
+        for known in knowledge.everything_up(or_unconfirmed=True):
             if name == f"{known.workspace.project}/{known.workspace.stack}":
                 return known.workspace
         if name in adopted.names():
