@@ -1,31 +1,124 @@
-"""The `cuda` environment, on this machine's own GPU. Run them with `pytest -m gpu`."""
+"""QLoRA, ZeRO, a kill and resume, and the plan's memory, on one device. `make test-gpu` runs them on a GPU.
 
+Each test also has a variant for processors, so that it is kept working where there is no GPU. The models have random
+weights, so nothing is downloaded but the environment.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 import pytest
 
 from podlaunch_payload.helper import devices
-from support.training import losses, weights
+from podlaunch_payload.train.tasks import ops
+from support.project import SCRIPTS
+from support.training import losses, make_models, run_python, weights
+from support.waiting import wait_for
 
-pytestmark = [
-    *(pytest.mark.gpu, pytest.mark.heavy, pytest.mark.long, pytest.mark.timeout(3600)),
-    pytest.mark.skipif(not devices.gpus(), reason="this machine has no NVIDIA GPU"),
+pytestmark = [pytest.mark.heavy, pytest.mark.long, pytest.mark.timeout(3600)]
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not devices.gpus(), reason="this machine has no NVIDIA GPU")]
+GIB = 2**30
+ENDED = ("failed", "stopped", "succeeded")
+MAKE_LLAMA = """
+import sys, torch, transformers
+folder, width, layers = sys.argv[1], *map(int, sys.argv[2:])
+config = transformers.AutoConfig.from_pretrained(folder)
+config.update({"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "vocab_size": 32000})
+config.update({"num_attention_heads": width // 64, "num_key_value_heads": 4, "max_position_embeddings": 8192})
+transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+"""
+# The method, the strategy, the batch, the length on a GPU, and whether activations are checkpointed.
+MEMORY_CASES = [
+    ("full", None, 4, 512, False),
+    ("lora", None, 2, 1024, False),
+    ("qlora", None, 1, 8192, True),  # where attention that keeps its scores would add 4 GiB or more
+    ("full", {"zero_stage": 2}, 2, 512, False),
+    ("lora", {"zero_stage": 3}, 1, 2048, True),
 ]
 
 
+@dataclass
+class Device:
+    environment: str
+    models: Path
+
+    @property
+    def is_gpu(self):
+        return self.environment == "cuda"
+
+    def write_job(self, launch, model, method, strategy, args, **keys):
+        launch.write("stacks/Pulumi.yaml", "name: device")
+        launch.write("stacks/Pulumi.local.yaml", "config: {'podlaunch:kind': local, 'podlaunch:hosts': 1}")
+        train = {"model": str(model), "data": "rows.jsonl", "method": method, "strategy": strategy}
+        train["args"] = {"logging_steps": 1} | args
+        engine = "deepspeed" if strategy else "torchrun"
+        launch.write_job({"engine": engine, "environment": self.environment, "train": train, **keys})
+
+
+@pytest.fixture(scope="module", params=[pytest.param("cuda", marks=ON_A_GPU), "cpu"])
+def device(request, tmp_path_factory):
+    made = make_models(tmp_path_factory.mktemp(request.param), "tiny_model.py", request.param)
+    return Device(request.param, made / "output")
+
+
 @pytest.mark.parametrize(
-    ("method", "engine", "strategy"),
+    ("method", "strategy"),
     [
-        ("qlora", "torchrun", None),
-        ("full", "deepspeed", {"offload_optimizer": "cpu"}),
-        ("full", "deepspeed", {"offload_optimizer": "nvme", "offload_param": "nvme"}),
+        pytest.param("qlora", None, id="qlora"),
+        pytest.param("full", {"zero_stage": 3, "offload_optimizer": "cpu"}, id="zero-cpu"),
+        # What the plan chooses for the 70B recipe on one p4d.
+        pytest.param("full", {"offload_optimizer": "nvme", "offload_param": "cpu"}, id="zero-nvme"),
     ],
 )
-def test_the_payload_learns_and_resumes_on_a_gpu(launch, recipe, tiny, method, engine, strategy):
-    launch.write("stacks/Pulumi.yaml", "name: gpu")
-    launch.write("stacks/Pulumi.local.yaml", "config: {'podlaunch:kind': local, 'podlaunch:hosts': 1}")
-    recipe(method, engine, model=tiny.wide, strategy=strategy, learning_rate=1e-3, skip_memory_metrics=False)
-    launch("run", "--set", "environment=cuda")
-    unbroken = [loss for _, loss in losses(launch)]
-    assert unbroken[-1] < unbroken[0] - 0.1 and weights(launch)
-    assert any(record.get("train_mem_gpu_peaked_delta") for record in launch.metrics())
-    launch("resume", "--step", "5", "-y")
-    assert [loss for _, loss in losses(launch)] == pytest.approx(unbroken, abs=0.02)
+def test_the_payload_learns_and_a_killed_rank_resumes_with_the_same_losses(launch, device, method, strategy):
+    if strategy and "nvme" in strategy.values() and (lacking := ops.lacking_packages(["async_io"])):
+        pytest.skip(f"offloading to NVMe needs {', '.join(lacking)}")
+    rows = [{"prompt": f"What is {number}?", "completion": f"It is {number * 7}."} for number in range(64)]
+    launch.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    args = {"max_steps": 16, "save_steps": 6, "learning_rate": 1e-3, "per_device_train_batch_size": 4}
+    env = {"PYTHONPATH": str(SCRIPTS.parent / "held"), "HOLD": "11", "SIGNALS": str(launch.signals)}
+    device.write_job(
+        launch, device.models / "wide", method, strategy, args, name="r", env=env, limits={"max_restarts": 1}
+    )
+
+    launch("run", "-d")
+    progress, held = launch.home / "runs/r/progress.json", launch.signals / "attempt-1"
+    wait_for(lambda: held.exists() or json.loads(progress.read_text())["state"] in ENDED, seconds=3000)
+    assert held.exists(), launch("attach", expect=None).stderr
+    wait_for(lambda: launch.steps() == [6], "the first checkpoint")
+    psutil.Process(launch.heard("attempt-1")["pid"]).kill()
+    launch("attach")
+
+    killed, resumed = launch.heard("attempt-1"), launch.heard("attempt-2")
+    assert bool(killed["gpu_bytes"]) == bool(resumed["gpu_bytes"]) == device.is_gpu
+    repeated = {step: killed["losses"][step] for step in ("7", "8", "9", "10")}
+    # A GPU's kernels do not always add in the same order.
+    assert resumed["losses"] == pytest.approx(repeated, rel=0, abs=0.01 * device.is_gpu)
+    steps, values = zip(*losses(launch), strict=True)
+    assert steps == tuple(range(1, 17)) and values[-1] < values[0] - 0.1 and weights(launch)
+
+
+def test_the_planned_memory_is_close_to_the_peak(launch, device):
+    """The peak on a GPU includes what other programs hold of it."""
+    model = shutil.copytree(device.models / "wide", launch.root / "llama")
+    width, layers, shortening = (1024, 16, 1) if device.is_gpu else (512, 4, 8)
+    run_python((device.models / "python").read_text(), "-c", MAKE_LLAMA, model, width, layers, env={})
+    launch.write("rows.jsonl", "".join(json.dumps({"text": f"Row {row} is long. " * 600}) + "\n" for row in range(8)))
+
+    print("\n| Method | How | Batch x length | Planned, GiB | Peak, GiB | Error |\n|---|---|---|---|---|---|")
+    errors = []
+    for number, (method, strategy, batch, length, checkpointing) in enumerate(MEMORY_CASES):
+        args = {"max_steps": 2, "save_strategy": "no", "max_length": length // shortening}
+        args |= {"per_device_train_batch_size": batch, "activation_checkpointing": checkpointing}
+        device.write_job(launch, model, method, strategy, args, name=f"case-{number}")
+        launch("run")
+        account = json.loads((launch.results(f"case-{number}") / "sizing.json").read_text())
+        planned, peak = (account[key]["peak_memory"] / GIB for key in ("estimated", "measured"))
+        errors.append(planned / peak - 1)
+        how = (f"ZeRO-{strategy['zero_stage']}" if strategy else "torchrun") + ", checkpointing" * checkpointing
+        print(f"| {method} | {how} | {batch} x {args['max_length']} | {planned:.2f} | {peak:.2f} | {errors[-1]:+.0%} |")
+    # Too low a plan lets a job run out of memory, which costs more than one that is too high.
+    assert all(-0.15 < error < 0.5 for error in errors), errors
