@@ -68,12 +68,12 @@ def test_a_host_that_is_hashing_its_last_checkpoint_is_not_ended_at_the_limit(tm
 
 
 def run_idle_watchdog(monkeypatch, answers, refusal=None):
-    """Run the main loop of an idle TPU for three hours of a made-up clock. Returns when it asked to be deleted."""
+    """Run the main loop of an idle TPU for half an hour of a made-up clock. Returns when it asked to be deleted."""
     clock, deletions = SimpleNamespace(now=0), []
 
     def sleep(_):
         clock.now += 60
-        if clock.now > 3 * 3600:
+        if clock.now > 1800:
             raise KeyboardInterrupt
 
     def request(url, _headers, method="GET"):
@@ -122,7 +122,7 @@ def test_a_watchdog_that_is_refused_leaves_a_trace(monkeypatch, notes_folder):
 def test_a_watchdog_that_runs_but_fails_at_every_look_does_not_pass_for_a_guard(monkeypatch, notes_folder):
     (notes_folder / "damaged.run").write_text("{}")
     assert not run_idle_watchdog(monkeypatch, {})
-    monkeypatch.setattr(selfcheck, "time", SimpleNamespace(time=lambda: 3 * 3600))
+    monkeypatch.setattr(selfcheck, "time", SimpleNamespace(time=lambda: 1800))
     monkeypatch.setattr(selfcheck, "is_watchdog_running", lambda: True)
     assert "cannot tell whether the host is idle: KeyError" in selfcheck.answer("self-delete", {})["text"]
 
