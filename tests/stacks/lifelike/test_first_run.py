@@ -35,7 +35,7 @@ def environment_on(host, name):
 
 @pytest.mark.parametrize("is_killed", LAUNCHER)
 def test_gemma3_lora_on_a_v4_32(stacks, launch, cloud, models, in_miniature, tpu_environment, is_killed):
-    flags = in_miniature("gemma3", tpu_environment, save_steps=2)
+    flags = in_miniature("gemma3", tpu_environment, save_steps=2, per_device_train_batch_size=1)
     said = run(launch, cloud, ["gemma3-lora", "--stack", "tpu-v4-32", *flags], is_killed)
 
     assert "the provider confirms that its hosts are gone" in said and stacks.is_empty()

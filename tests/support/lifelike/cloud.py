@@ -45,10 +45,16 @@ class LifelikeWorld(World):
         self.switch.connect(host.pid, private_address)
         for server in network.made_inside(host.pid, lambda: self._servers_for(host)):
             host.serve(server)
-        if self.downloads:
-            self._give_downloads(host)
         self.on_new_host(host)
         return host
+
+    def boot(self, host, prepare):
+        def with_downloads(machine):
+            if self.downloads:
+                self._give_downloads(host)
+            prepare(machine)
+
+        super().boot(host, with_downloads)
 
     def _servers_for(self, host):
         """The clouds' APIs have the address on a host that they have on the laptop."""
