@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -79,6 +80,44 @@ def test_a_value_that_differs_between_hosts_is_not_saved_as_the_first_ones_and_a
     )
     launch.write("job.sh", f'python -c "{code}"')
     assert "differs between them" in launch("run", expect=1).stderr
+
+
+@long
+def test_every_host_finds_its_programs_in_the_compile_cache_of_an_earlier_run(launch):
+    code = """
+        os.environ["LAUNCH_JAX_CACHE"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{os.environ['SIGNALS']}/{WORKER}"
+        import jax
+
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        everywhere = jax.NamedSharding(jax.make_mesh((2,), ("all",)), jax.P())
+        jax.jit(lambda: jax.numpy.arange(8).sum(), out_shardings=everywhere)().block_until_ready()
+        tell(f"{os.environ['LAUNCH_RUN']}-{WORKER}", events.count("/jax/compilation_cache/cache_hits"))
+    """
+    launch.job(code, engine="jax", environment=None, env={"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"})
+    for name, hits in (("first", 0), ("second", 1)):
+        launch("run", "--name", name)
+        assert [launch.heard(f"{name}-{worker}") for worker in (0, 1)] == [hits, hits]
+
+
+@long
+def test_hosts_with_jax_alone_time_their_all_reduce_with_it(launch):
+    launch.job("tell('environment', Path(sys.prefix).name)", engine="jax", environment=None)
+    launch("run")
+    program = """
+import sys
+from podlaunch.doctor import collective
+from podlaunch.progress import ignore
+from podlaunch.provision import stacks
+from podlaunch.ssh.remote import remotes
+from podlaunch.ssh.session import Session
+
+with Session(None) as session:
+    hosts = remotes(session, stacks.connect(session, stacks.describe("local"), ignore, for_a_run=False))
+    print(*(f"{check.status}: {check.detail}" for check in collective.examine(hosts, sys.argv[1:])))
+"""
+    said = run_python(sys.executable, "-c", program, launch.heard("environment"), env=launch.env, cwd=launch.folder)
+    assert said.stdout.startswith("passed: ") and "over 2 devices" in said.stdout
 
 
 @long

@@ -60,7 +60,8 @@ def _cache_on_every_host(jax: ModuleType) -> None:
     if not isinstance(write, FunctionType):  # a JAX of the user's, which then caches on the first host only
         return
     first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
-    write_as_first = FunctionType(write.__code__, write.__globals__ | {"distributed": first}, None, write.__defaults__)
+    names = write.__globals__ | {"distributed": first}
+    write_as_first = FunctionType(write.__code__, names, None, write.__defaults__, write.__closure__)
 
     def write_own(*args: Any, **kwargs: Any) -> None:
         is_own = jax.config.jax_compilation_cache_dir == os.environ.get(CACHE_VARIABLE)
