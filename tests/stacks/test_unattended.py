@@ -225,3 +225,17 @@ def test_a_set_up_that_hangs_is_ended_by_the_limit(stacks, launch):
     launch.job(setup=f"touch '{launch.signals}/hung'; sleep 9999", limits={"max_cost": 20})
     assert "used up its limits" in launch("run", "--stack", "g6", "-y", expect=1).stderr
     assert (launch.signals / "hung").exists() and stacks.is_empty()
+
+
+@long
+def test_a_job_that_fails_unwatched_is_told_by_its_own_error_though_its_hosts_have_ended(stacks, launch, cloud):
+    launch.job("tell('begun', True); pause('go'); raise SystemExit('the rows are empty')")
+    launch("run", "--stack", "g6", "-y", "-d", "--down")
+    launch.heard("begun")
+    go_away(launch)
+    cloud.start_watchdogs(after_run=1, idle_minutes=0.01)
+    launch.allow("go")
+    wait_for(lambda: not cloud.amazon.running())
+    launch("attach", expect=1)
+    message = launch.json("status")["message"]
+    assert "the rows are empty" in message and "It could not be restarted" in message and stacks.is_empty()

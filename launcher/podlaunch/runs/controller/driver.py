@@ -203,7 +203,11 @@ class Controller:
         except ClosedError:
             return Verdict("stopped", 1)
         except (LaunchError, InputError, OSError) as error:
-            return _failure(error)
+            failure, cause = _failure(error), before.verdict
+            if failure.state == "failed" and cause and cause.blame == "job":
+                # Hosts end themselves after a job that fails unwatched, so their absence is not what went wrong.
+                return Verdict("failed", cause.exit_code, f"{cause.message}\nIt could not be restarted. {error}")
+            return failure
         return None
 
     def _charge(self, seconds: float) -> None:
