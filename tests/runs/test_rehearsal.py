@@ -71,10 +71,11 @@ def test_on_a_mac_xla_asks_for_a_linux_host(here, monkeypatch):
 
 
 def test_a_failure_on_the_hosts_leaves_a_report_without_secrets(launch):
-    secrets = {"MY_LOGIN": "listed/secret+1", "OTHER_API_KEY": "only-named-like-one"}
+    secrets = {"MY_LOGIN": "is listed/secret+1", "OTHER_API_KEY": "only-named-like-one"}
     leak = """
     import sys, urllib.parse
     print(os.environ["MY_LOGIN"], urllib.parse.quote(os.environ["MY_LOGIN"], safe=""), sys.argv, Path.home())
+    print(urllib.parse.quote(os.environ["MY_LOGIN"]), urllib.parse.urlencode({"q": os.environ["MY_LOGIN"]}))
     print("only-named-like-one", os.environ["DB"], os.environ["DB_PASSWORD"])
     raise ValueError("the cause")
     """
@@ -98,6 +99,9 @@ def test_a_failure_on_the_hosts_leaves_a_report_without_secrets(launch):
         (["--keep-up"], "--keep-up applies only with --on-hosts"),
         (["--report", "x.json"], "--report applies only with --on-hosts"),
         (["--on-hosts", "--report", "job.py/x.json"], "the report cannot be written"),
+        (["--on-hosts", "--report", "launch.yaml"], "which is not an earlier report"),
+        (["--on-hosts", "--down", "--keep-up"], "Give one of them"),
+        (["--minutes", "nan"], "--minutes must be a number above 0"),
     ],
 )
 def test_flags_that_cannot_take_effect_are_refused(launch, words, said):

@@ -40,7 +40,7 @@ _ASK_FOR_HELP = "Mend that, and rehearse again. If the cause is not yours, attac
 
 @dataclass(frozen=True)
 class Rehearsal(Checklist):
-    """`report_file` has no secrets. `is_up` says whether the stack has been left up."""
+    """`report_file` has the secrets masked. `is_up` says whether the stack has been left up."""
 
     report_file: str
     is_up: bool
@@ -98,7 +98,7 @@ class _OnHosts:
         self._minutes, self._down, self._report = minutes, down, report
         self._cluster = stacks.describe(stack, cached=True)
         self._doing = "job"
-        self._was_declined = self._has_made_hosts = self._has_reached_stack = False
+        self._was_declined = self._has_agreed = self._has_made_hosts = self._has_reached_stack = False
 
     def carry_out(self, confirm: Confirm | None, retry_until_up: bool) -> None:
         try:
@@ -113,6 +113,8 @@ class _OnHosts:
             detail = "it was interrupted" if isinstance(error, KeyboardInterrupt) else traceback.format_exc()
             self._checks.append(Check(self._doing, "failed", detail, _ASK_FOR_HELP))
             if not self._was_declined:
+                # A bring-up that fails clears up after itself. One that is interrupted does not.
+                self._has_made_hosts |= self._has_agreed
                 self._finish()
             raise
         self._finish()
@@ -159,7 +161,7 @@ class _OnHosts:
             assert confirm
             self._was_declined = True
             confirm(dataclasses.replace(proposal, purpose=self._purpose(proposal.price_per_hour, is_new=True)))
-            self._was_declined = False
+            self._was_declined, self._has_agreed = False, True
 
         self._doing = "hosts"
         workspace = stacks.cloud_workspace(self._stack)
@@ -182,13 +184,12 @@ class _OnHosts:
 
     def _purpose(self, price: float | None, is_new: bool = False) -> str:
         allowance = f"Allow {_LEAST_MINUTES} to {_MOST_MINUTES} minutes"
+        limit = f"Each of its {_ATTEMPTS} attempts is stopped after {self._minutes:g} minutes"
         if price:
             allowance += f", which is ${price * _LEAST_MINUTES / 60:,.2f} to ${price * _MOST_MINUTES / 60:,.2f}"
+            limit += f", so that a job which hangs adds at most ${price * _ATTEMPTS * self._minutes / 60:,.2f}"
         afterwards = "taken down" if self._goes_down(is_new) else "left up"
-        return (
-            f"a rehearsal in miniature. {allowance}. Each of its {_ATTEMPTS} attempts is stopped after "
-            f"{self._minutes:g} minutes. The stack is {afterwards} afterwards"
-        )
+        return f"a rehearsal in miniature. {allowance}. {limit}. The stack is {afterwards} afterwards"
 
     def _goes_down(self, is_new: bool) -> bool:
         return is_new if self._down is None else self._down
@@ -238,14 +239,21 @@ class _OnHosts:
         """Takes the stack down if it should go, and writes the report, also after a second Ctrl-C."""
         self._checks += rehearsing.unreached(self._checks, acts.NAMES)
         try:
-            if self._has_reached_stack and self._goes_down(self._has_made_hosts):
+            if (self._has_reached_stack or self._has_made_hosts) and self._goes_down(self._has_made_hosts):
                 self._checks.append(self._take_down())
         finally:
             if (known := stacks.known_of(self._cluster)) and known.has_resources:
                 self._report(Event("warning", billing.notice(known)))
             self._checks += shrinking.untried_on_hosts(self._job_file.job, self._cluster)
+            self._write_report()
+
+    def _write_report(self) -> None:
+        try:
             self._report.write(self._cluster, self._checks)
-            self._report(Event("phase", f"The report, which has no secrets, is in {self._report.path}"))
+        except OSError as error:  # the checks have been paid for, and are still to be shown
+            self._checks.append(Check("report", "failed", str(error), "Name another file with --report."))
+        else:
+            self._report(Event("phase", f"The report, with the secrets masked, is in {self._report.path}"))
 
     def _take_down(self) -> Check:
         try:

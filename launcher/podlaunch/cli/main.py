@@ -1,6 +1,7 @@
 """`launch`: finds a command's module when it is called, and turns errors into messages and exit codes."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -77,7 +78,7 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"podlaunch.cli.commands.{cmd_name.replace('-', '_')}").command
         if not any(parameter.name == "debug" for parameter in command.params):
             command.params.append(_debug_option())
-            command.help = f"{COMMANDS[cmd_name]}\n\n{command.help or ''}"
+            command.help = f"{COMMANDS[cmd_name]}\n\n{inspect.cleandoc(command.help or '')}"
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

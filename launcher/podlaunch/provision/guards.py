@@ -162,10 +162,12 @@ def _ask_hosts(
         if not has_told:
             rights = " and to ".join(_AWAITED[name] for name in sorted(awaited))
             report(Event("phase", f"Waiting up to {left:.0f} s for the hosts' right to {rights}; IAM can take minutes"))
-            report(Event("detail", next(iter(awaited.values())).text))
+            report(Event("detail", f"the answer so far: {next(iter(awaited.values())).text}"))
             has_told = True
         time.sleep(min(pause, left))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    if has_told and all(each[name].passed for each in answers for name in requests if name != WATCHDOG):
+        report(Event("detail", "the hosts now have that right"))
     return [check for worker, each in enumerate(answers) for check in _checks_of(known, worker, each)]
 
 

@@ -40,6 +40,7 @@ def _check_ec2(config: Ec2Config, own_name: str, report: Report) -> None:
             f"--quota-code {quota.code} --desired-value {quota.used + needed}\n{_WAY_PAST}",
             "quota",
         )
+    report(Event("detail", f"the quota in {region} has room for {needed} vCPUs"))
 
 
 def _tpu_zones(config: TpuConfig, zones: list[str], own_name: str, report: Report) -> list[str]:
@@ -70,6 +71,8 @@ def _tpu_zones(config: TpuConfig, zones: list[str], own_name: str, report: Repor
         )
     if lacks:
         report(Event("warning", f"some zones lack quota for {config.type}, and are not tried:{found}"))
+    if proven := [zone for zone in zones if zone in limits and zone not in lacks]:
+        report(Event("detail", f"the quota has room for {config.type} in {', '.join(proven)}"))
     return [zone for zone in zones if zone not in lacks]
 
 

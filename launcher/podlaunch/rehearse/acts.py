@@ -166,7 +166,7 @@ class Acts:
         """From the collected files, which are what a user gets."""
         collected, holder = self.run.results / "model", holders.on_stack(self._session, self.run, ignore)
         if holder is None or not collected.is_dir():
-            yield Check("export", "skipped", "the job saves no model")
+            yield from (Check(name, "skipped", "the job saves no model") for name in ("export", "reload"))
             return
         self._report(Event("phase", "Exporting the model, and loading it in a fresh process"))
         bundle, folder = bundles.of_input(collected), holder.model.parents[1] / "exported"

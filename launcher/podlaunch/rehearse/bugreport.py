@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,9 +50,7 @@ class BugReport:
         self._hosts: list[dict[str, Any]] = []
         self._packages: list[str] = []
         self._logs: dict[str, list[str]] = {}
-        existing = next(folder for folder in path.parents if folder.exists())
-        if path.is_dir() or not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"the report cannot be written to {path}. Name another file with --report.")
+        _require_writable(path)
 
     def __call__(self, event: Event) -> None:
         self._events.append(event)
@@ -85,7 +84,7 @@ class BugReport:
             "ok": Checklist.of(checks).ok,
             "began": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._began)),
             "seconds": round(time.time() - self._began),
-            "launcher": {"system": platform.platform(), "python": platform.python_version(), **_own_versions()},
+            "launcher": {"system": platform.platform(), "python": platform.python_version(), "packages": _versions()},
             "stack": stack | {"hosts": self._hosts},
             "job": self._job.model_dump(mode="json", exclude_defaults=True),
             "checks": [dataclasses.asdict(check) for check in checks],
@@ -99,6 +98,25 @@ class BugReport:
     def _line_of(self, event: Event) -> str:
         where = "" if event.worker is None else f"worker {event.worker}: "
         return f"{event.time - self._began:7.1f} s  {event.kind}: {where}{event.message}"
+
+
+def _require_writable(path: Path) -> None:
+    """Raises InputError if the report cannot go to `path`, or would replace anything but an earlier report."""
+    advice = "Name another file with --report."
+    if path.exists() and not _is_a_report(path):
+        raise InputError(f"the report would replace {path}, which is not an earlier report. {advice}")
+    try:
+        tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
+    except OSError as error:
+        raise InputError(f"the report cannot be written to {path}: {error.strerror}. {advice}") from error
+
+
+def _is_a_report(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else None
+    except (OSError, ValueError):
+        return False
+    return isinstance(content, dict) and {"launcher", "checks"} <= content.keys()
 
 
 def without_secrets(content: Any, job: Job, cluster: Cluster) -> Any:
@@ -135,6 +153,6 @@ def _secrets_of(job: Job) -> Iterator[str]:
         yield from read_sources().confidential
 
 
-def _own_versions() -> dict[str, str]:
+def _versions() -> dict[str, str]:
     installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
     return {name: installed[name] for name in _OWN_PACKAGES if name in installed}

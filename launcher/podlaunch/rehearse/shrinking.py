@@ -1,6 +1,7 @@
 """Makes a job fit for a few minutes, on processors or on its own hosts, and says what that leaves untried."""
 
 import hashlib
+import math
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,8 @@ def for_own_hosts(job: Job, minutes: float) -> Job:
 
 
 def _shortened(job: Job, minutes: float, env: dict[str, str], store: str | None) -> Job:
+    if not 0 < minutes < math.inf:
+        raise InputError(f"--minutes must be a number above 0, not {minutes:g}.")
     changes: dict[str, object] = {
         "env": job.env | env | {"WANDB_MODE": "disabled"},
         "secrets": [name for name in job.secrets if name not in variables.unset(job.secrets)],

@@ -48,8 +48,9 @@ class Masker:
 def _spellings(secret: str) -> set[str]:
     """The ways in which programs commonly print a value."""
     lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE}
-    quoted = urllib.parse.quote(os.fsencode(secret), safe="")
-    found = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], quoted, *lines}
+    raw = os.fsencode(secret)
+    quoted = {urllib.parse.quote(raw), urllib.parse.quote(raw, safe=""), urllib.parse.quote_plus(raw)}
+    found = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], *quoted, *lines}
     if "://" in secret and (password := re.search(r"://(?:[^/@:]*:)?([^/@]+)@", secret)):
         found |= {password[1], urllib.parse.unquote(password[1])}
     return found

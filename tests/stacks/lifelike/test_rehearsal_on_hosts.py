@@ -24,6 +24,7 @@ def test_it_states_the_price_then_rehearses_through_the_bucket_and_leaves_nothin
     launch.job(SCRIPT, env={"FAULT": "none"})
     refused = launch("rehearse", "--stack", "p4d", "--on-hosts", expect=2)
     assert "Allow 15 to 30 minutes, which is $5.49 to $10.98" in refused.stderr and "add -y" in refused.stderr
+    assert "a job which hangs adds at most $10.98" in refused.stderr
     assert stacks.is_empty() and not cloud.hosts and not (launch.folder / "runs").exists()
 
     found = launch.json("rehearse", "--stack", "p4d", "--on-hosts", "-y")
@@ -60,6 +61,19 @@ def test_ctrl_c_takes_down_the_hosts_that_it_made_and_leaves_a_report(stacks, la
     assert rehearsing.wait() == 130 and stacks.is_empty()
     statuses = by_name(report_of(launch, "g6"))
     assert (statuses["train"], statuses["down"]) == ("failed", "passed")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interruption_while_the_hosts_are_being_made_takes_them_down(stacks, launch, cloud, sent):
+    launch.job("pause()")
+    cloud.boot = lambda *_: None  # so the host is never ready
+    rehearsing = launch.spawn("rehearse", "--stack", "tpu-v4-8", "--on-hosts", "-y")
+    wait_for(lambda: cloud.google.nodes, seconds=300)
+    rehearsing.send_signal(sent)
+    assert rehearsing.wait() == 130 and stacks.is_empty()
+    statuses = by_name(report_of(launch, "tpu-v4-8"))
+    assert (statuses["hosts"], statuses["down"]) == ("failed", "passed")
 
 
 @pytest.mark.long

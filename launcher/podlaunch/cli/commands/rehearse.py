@@ -1,3 +1,6 @@
+import os
+import signal
+import sys
 from typing import Any
 
 import click
@@ -20,11 +23,8 @@ from podlaunch.cli import checklists, completing, options, output, spending
 @click.option("--on", metavar="STACK", help="An adopted stack to rehearse on, in place of this machine.")
 @click.option("--on-hosts", is_flag=True, help="Rehearse on the stack's own hosts and devices. It asks before paying.")
 @click.option("--minutes", type=click.FloatRange(0, min_open=True), default=10, help="Stop an attempt after so many.")
-@click.option(
-    "--down/--keep-up",
-    default=None,
-    help="With --on-hosts: take the stack down afterwards, or leave it up. By default it is left as it was found.",
-)
+@click.option("--down", is_flag=True, help="With --on-hosts: take the stack down afterwards, even if it was up before.")
+@click.option("--keep-up", is_flag=True, help="With --on-hosts: leave the stack up, even if it was down before.")
 @click.option(
     "--report",
     "report_file",
@@ -41,7 +41,8 @@ def command(
     on: str | None,
     on_hosts: bool,
     minutes: float,
-    down: bool | None,
+    down: bool,
+    keep_up: bool,
     report_file: str | None,
     retry_until_up: bool,
     yes: bool,
@@ -54,22 +55,37 @@ def command(
     secrets that you can attach to a bug report."""
     if on and on_hosts:
         raise click.UsageError("--on and --on-hosts name different hosts to rehearse on. Give one of them.")
-    for_hosts = {
-        "--down": down,
-        "--keep-up": down is False,
-        "--report": report_file,
-        "--retry-until-up": retry_until_up,
-    }
+    if down and keep_up:
+        raise click.UsageError("--down and --keep-up contradict each other. Give one of them.")
+    for_hosts = {"--down": down, "--keep-up": keep_up, "--report": report_file, "--retry-until-up": retry_until_up}
     if not on_hosts and (given := [flag for flag, is_given in for_hosts.items() if is_given]):
         raise click.UsageError(f"{given[0]} applies only with --on-hosts. Add that, or leave it out.")
+    _end_as_on_ctrl_c()
     with output.Reporter(stdout_is_taken=True) as report:
         settings: dict[str, Any] = {"overrides": overrides, "minutes": minutes, "report": report}
         settings["ask_passphrase"] = options.ask_passphrase
         found: api.Checklist
         if on_hosts:
-            settings |= {"down": down, "report_file": report_file, "retry_until_up": retry_until_up}
+            settings["down"] = down if down or keep_up else None
+            settings |= {"report_file": report_file, "retry_until_up": retry_until_up}
             confirm = spending.asker(report, yes)
             found = spending.with_pulumi(lambda: api.rehearse_on_hosts(job, stack, confirm=confirm, **settings), yes)
         else:
             found = api.rehearse(job, stack, on=on, **settings)
     return checklists.show(found, as_json, "The rehearsal passed.")
+
+
+def _end_as_on_ctrl_c() -> None:
+    """Has TERM and a closed terminal interrupt the rehearsal, which then takes down the hosts that it made."""
+    signals = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+
+    def interrupt(number: int, _frame: object) -> None:
+        for each in signals:  # a terminal and its shell both send HUP, and the second would end the clearing up
+            signal.signal(each, lambda *_: None)
+        if number == signal.SIGHUP:  # writing to the closed terminal would fail
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise KeyboardInterrupt
+
+    for each in signals:
+        signal.signal(each, interrupt)
