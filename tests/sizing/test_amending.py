@@ -45,7 +45,7 @@ def test_a_checkpoint_keeps_its_strategy(amend):
 
 
 def test_without_a_checkpoint_it_is_chosen_anew(amend):
-    assert layout(amend(stack="p4d", has_checkpoint=False)) == (3, "nvme", "none")
+    assert layout(amend(stack="p4d", has_checkpoint=False)) == (3, "nvme", "cpu")
     assert layout(amend("train.method=lora", has_checkpoint=False)) == (3, "none", "none")
     assert amend("engine=torchrun", has_checkpoint=False).definition.job.train.strategy is None
 
