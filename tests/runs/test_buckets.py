@@ -64,6 +64,7 @@ def test_another_machine_resumes_from_the_url_alone_past_a_damaged_step_and_remo
 
 
 @heavy
+@pytest.mark.long
 def test_a_run_that_is_live_elsewhere_is_not_removed_and_is_ended_by_a_resume(launch, cloud, root):
     lockstep.write_job(launch, checkpoints={"store": root})
     launch("run", "-d")

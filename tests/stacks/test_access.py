@@ -36,7 +36,7 @@ def test_a_new_address_is_noticed_and_down_needs_neither_ssh_nor_the_project(sta
     assert "no host answers" in stacks.down(name).stderr and stacks.is_empty()
 
 
-@pytest.mark.parametrize("stack", ["g6", "tpu-v4-8"])
+@pytest.mark.parametrize("stack", ["g6", pytest.param("tpu-v4-8", marks=pytest.mark.long)])
 def test_a_colleague_gets_in_without_a_restart_and_cannot_lose_the_owners_run(stacks, launch, cloud, stack):
     stacks.log_in()
     colleague = {"env": {"LAUNCH_HOME": str(launch.home / "colleague")}}

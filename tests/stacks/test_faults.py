@@ -43,6 +43,7 @@ def test_a_quota_refusal_that_the_provider_keeps_retrying_is_noticed(stacks, clo
     assert "the quota is too low" in said and "No host is billing" in said and stacks.is_empty()
 
 
+@pytest.mark.long
 def test_results_on_hosts_that_were_lost_do_not_hold_up_the_next_hosts(stacks, launch, cloud):
     script = (launch.folder / "job.py").read_text()
     launch.job('tell("up", 1); pause()')
@@ -127,6 +128,7 @@ def test_a_killed_up_and_a_killed_down_are_recovered_by_running_them_again(stack
     assert launch.json("down", "--stack", "g6", "-y")["gone"] and stacks.is_empty()
 
 
+@pytest.mark.long
 def test_a_queued_request_survives_ctrl_c_and_a_preempted_node_is_made_anew(stacks, launch, cloud):
     stacks.set("tpu-v4-8", grant="trc")
     cloud.google.queue_is_held = True

@@ -54,6 +54,7 @@ def tofu(launch, cloud):
     return run
 
 
+@pytest.mark.long
 def test_the_provider_plans_several_hosts_and_would_notice_a_wrong_value(declare, cloud, tofu):
     code, said = tofu(declare("p4d-x2", type="p5.48xlarge", capacity="spot"), "plan")
     assert code == 0 and "Plan: 17 to add" in said, said

@@ -97,6 +97,7 @@ class Drill:
     def wipe_host(self):
         host = self.host()
         host.kill()
+        host.start_watchdog({})  # as systemd would
         for folder in host.machine.root.glob("opt/dlami/nvme/scratch/*/podlaunch"):
             shutil.rmtree(folder.rename(folder.with_name(f"wiped-{self.attempt}")), ignore_errors=True)
 

@@ -51,7 +51,8 @@ def test_offloaded_weights_learn_and_resume_bit_for_bit(launch, recipe, tiny, st
     assert (weights(launch), losses(launch)) == unbroken
 
 
-@pytest.mark.parametrize(("method", "zero_stage"), [("full", 3), pytest.param("lora", 2, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("method", "zero_stage"), [("full", 3), ("lora", 2)])
+@pytest.mark.long
 def test_a_resume_on_one_host_comes_close_to_the_run_on_two(launch, recipe, tiny, method, zero_stage):
     add_one_host_stack(launch)
     lora = {"lora": {"dropout": 0}} if method == "lora" else {}
@@ -152,6 +153,7 @@ def test_every_destination_of_save_model_is_collected_with_saving_turned_off(lau
     assert weights(launch) == (launch.results() / "output/final/model.safetensors").read_bytes() and not launch.steps()
 
 
+@pytest.mark.long
 def test_a_host_that_is_up_merges_uploads_and_answers_for_a_model_too_large_for_this_machine(
     launch, site, cloud, recipe
 ):
