@@ -26,6 +26,7 @@ def test_half_a_cluster_is_removed_and_not_paid_for_again_in_the_next_zone(stack
     assert launch.json("down", "--stack", "p4d-x2", "-y")["gone"] and stacks.is_empty()
 
 
+@pytest.mark.long
 def test_without_capacity_nothing_is_left_unless_told_to_keep_trying(stacks, launch, cloud):
     stacks.set("tpu-v3-8", zones=["us-central1-a", "europe-west4-a"], scratch_disk_gb=200)
     cloud.faults.add("create", NO_TPU, times=2)

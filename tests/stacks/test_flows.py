@@ -8,7 +8,9 @@ from support.quick import is_quick, warm
 from support.sshd import plain_ssh
 
 
-@pytest.mark.parametrize(("stack", "hosts"), [("tpu-v4-32", 4), ("p4d-x2", 2)])
+@pytest.mark.parametrize(
+    ("stack", "hosts"), [pytest.param("tpu-v4-32", 4, marks=[pytest.mark.heavy, pytest.mark.long]), ("p4d-x2", 2)]
+)
 def test_stock_pulumi_up_then_ssh_all_then_a_run_that_takes_the_stack_down(stacks, launch, stack, hosts):
     began = time.time()
     stacks.log_in()

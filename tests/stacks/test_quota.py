@@ -15,7 +15,7 @@ V6E_ZONES = ["us-east1-d", "us-east5-a", "us-east5-b"]
 
 
 def check(workspace, own_name=""):
-    """Return the zones that pass, and the warnings."""
+    """Return the zones that pass, and what is said of them."""
     config, events = workspace.config(), []
     zones = quota.zones_with_room(config, getattr(config, "candidate_zones", ["any"]), own_name, events.append)
     return zones, "\n".join(event.message for event in events)
@@ -29,7 +29,7 @@ def test_vcpus_are_counted_by_family_and_capacity_without_the_stacks_own(configu
     amazon.run_instance("ami-1", "g6.xlarge", False, {"team": "other"})
     amazon.terminate(amazon.run_instance("ami-1", "p4d.24xlarge", False, {"team": "other"})["InstanceId"])
     amazon.quotas |= {"p": 192, "p spot": 287, "g": 7}
-    assert check(configure("p4d-x2"), "own") == (["any"], "")
+    assert check(configure("p4d-x2"), "own") == (["any"], "the quota in us-east-1 has room for 192 vCPUs")
     with pytest.raises(CloudError, match=r"(?s)needs 192 vCPUs.* is 192, .* use 96.*L-417A185B --desired-value 288"):
         check(configure("p4d-x2"))
     with pytest.raises(CloudError, match="L-7212CCBC --desired-value 288"):

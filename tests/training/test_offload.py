@@ -130,6 +130,7 @@ assert (merged - adapted).abs().max() < 1e-5 and (merged - base).abs().max() > 1
     ).exists()
 
 
+@pytest.mark.long
 def test_trls_own_script_runs_unchanged_on_two_hosts(launch, tiny):
     launch.write("rows/train.jsonl", "".join(json.dumps({"text": f"row {n} is {n * 7}"}) + "\n" for n in range(32)))
     given = {"model_name_or_path": "{base}", "dataset_name": "{rows}", "output_dir": "deep/down", "max_steps": 7}

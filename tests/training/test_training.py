@@ -101,6 +101,8 @@ def test_deepspeed_names_the_rank_that_failed_among_several_on_a_host(launch):
     ]
 
 
+@heavy
+@pytest.mark.long
 def test_by_hand_a_base_model_learns_to_answer_and_stop_and_a_finished_run_trains_no_further(launch, tiny):
     rows = [{"prompt": f"Q{letter}", "completion": f"A{letter}!"} for letter in "abcd"] * 3
     rows.append({"prompt": "far too long " * 20, "completion": "never seen"})

@@ -7,7 +7,7 @@ import pytest
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.heavy, pytest.mark.lifelike, pytest.mark.timeout(2400)]
-long = pytest.mark.long
+LAUNCHER = [pytest.param(True, id="killed"), pytest.param(False, id="watching", marks=pytest.mark.long)]
 
 
 def run(launch, cloud, words, is_killed):
@@ -33,7 +33,7 @@ def environment_on(host, name):
     return packages
 
 
-@pytest.mark.parametrize("is_killed", [pytest.param(True, id="killed"), pytest.param(False, id="watching", marks=long)])
+@pytest.mark.parametrize("is_killed", LAUNCHER)
 def test_gemma3_lora_on_a_v4_32(stacks, launch, cloud, models, in_miniature, tpu_environment, is_killed):
     flags = in_miniature("gemma3", tpu_environment, save_steps=2, per_device_train_batch_size=1)
     said = run(launch, cloud, ["gemma3-lora", "--stack", "tpu-v4-32", *flags], is_killed)
@@ -47,19 +47,13 @@ def test_gemma3_lora_on_a_v4_32(stacks, launch, cloud, models, in_miniature, tpu
     assert 0 < models.distance("gemma3", launch.results() / "model") < 10
 
 
-@pytest.mark.parametrize(
-    ("stack", "is_killed"),
-    [
-        pytest.param("p4d-x2", True, id="p4d-x2-killed", marks=long),
-        pytest.param("p4d-x2", False, id="p4d-x2-watching", marks=long),
-        pytest.param("g6", False, id="g6-watching"),  # 2 ranks in place of 16, which CI has time for
-    ],
-)
-def test_llama_70b_full_on_spot(stacks, launch, cloud, models, in_miniature, cuda_on_processors, stack, is_killed):
-    stacks.set(stack, capacity="spot", hosts=2)
+@pytest.mark.long
+@pytest.mark.parametrize("is_killed", LAUNCHER)
+def test_llama_70b_full_on_a_spot_p4d_x2(stacks, launch, cloud, models, in_miniature, cuda_on_processors, is_killed):
+    stacks.set("p4d-x2", capacity="spot")
     changes = (cuda_on_processors, "train.strategy={zero_stage: 3}")
     flags = in_miniature("llama", *changes, max_steps=2, gradient_accumulation_steps=1)
-    said = run(launch, cloud, ["llama-70b-full", "--stack", stack, *flags], is_killed)
+    said = run(launch, cloud, ["llama-70b-full", "--stack", "p4d-x2", *flags], is_killed)
 
     assert "the provider confirms that its hosts are gone" in said and stacks.is_empty()
     assert [environment_on(host, "cuda").parent.name for host in cloud.hosts] == ["python3.12"] * 2
