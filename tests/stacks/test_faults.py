@@ -156,6 +156,7 @@ def test_a_queued_request_survives_ctrl_c_and_a_preempted_node_is_made_anew(stac
     assert stacks.is_empty()
 
 
+@pytest.mark.long
 def test_a_later_up_keeps_the_image_and_replaces_no_host_unasked(stacks, launch, cloud):
     stacks.up("g6")
     hosts = cloud.amazon.running()

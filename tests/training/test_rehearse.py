@@ -25,6 +25,7 @@ def without_weights(launch, tiny, config):
     return ["--set", "train.model=base", "--set", "train.data={path: rows.jsonl, eval: 0.1}"]
 
 
+@pytest.mark.long
 def test_qlora_on_8b_is_rehearsed_from_its_config_alone(launch, tiny):
     config = GATED["meta-llama/Llama-3.1-8B-Instruct"] | {"vocab_size": 1024}
     checks = rehearse(launch, "--stack", "g4dn", *without_weights(launch, tiny, config))

@@ -70,6 +70,7 @@ def test_model_states_are_those_of_deepspeeds_estimator(reference):
         assert [held.host, held.weights + held.gradients + held.optimizer] == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.long
 def test_a_run_records_its_peak_and_speed_and_the_next_plan_uses_them(launch, recipe):
     recipe(max_steps=-1, num_train_epochs=1)
     before = launch.json("plan", "--stack", "local")

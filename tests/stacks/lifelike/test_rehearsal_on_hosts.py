@@ -35,7 +35,7 @@ def test_it_states_the_price_then_rehearses_through_the_bucket_and_leaves_nothin
 
     report = report_of(launch, "p4d")
     assert by_name(report) == statuses
-    assert report["stack"]["hosts"][0]["gpu_bytes"] > 0 and "Checkpoint 2 is committed" in str(report["events"])
+    assert report["stack"]["hosts"][0]["gpu_bytes"] > 0 and "Checkpoint 6 is committed" in str(report["events"])
     assert cloud.hosts[0].address not in json.dumps(report)
 
 
