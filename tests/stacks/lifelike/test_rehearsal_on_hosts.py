@@ -46,7 +46,8 @@ def test_a_failed_guard_is_reported_and_a_stack_that_was_up_stays_up(stacks, lau
     launch.env["LAUNCH_GUARD_SECONDS"] = "0.001"
     stacks.up("tpu-v4-8")
     done = launch("rehearse", "--stack", "tpu-v4-8", "--on-hosts", expect=1)
-    assert "Failed: self-delete." in done.stdout and by_name(report_of(launch, "tpu-v4-8"))["compare"] == "passed"
+    assert "Failed: bucket, self-delete." in done.stdout
+    assert by_name(report_of(launch, "tpu-v4-8"))["compare"] == "passed"
     assert "bills $12.88 an hour" in done.stderr and "until it is taken down" in done.stderr
     launch("rehearse", "--stack", "tpu-v4-8", "--on-hosts", "--down", expect=1)
     assert stacks.is_empty()
