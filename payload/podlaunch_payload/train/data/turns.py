@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.train.data.formats.base import Unreadable
@@ -23,8 +23,11 @@ _NO_TOOLS = "tool calls are not supported. Write them into an assistant turn's t
 
 
 class Turn(TypedDict):
+    """`weight` is 0 on an assistant turn that is only context, and absent from every other turn."""
+
     role: str
     content: str
+    weight: NotRequired[int]
 
 
 Row = list[Turn] | str
@@ -39,9 +42,12 @@ def row_of(fields: Mapping[str, Any], layout: Columns) -> Row:
         turns = _conversation(*given["messages"])
     else:
         turns = _history(*given["history"]) if "history" in given else []
-        turns += _side(*given["prompt"], "user")
+        turns += (prompt := _side(*given["prompt"], "user"))
         if turns and (context := _optional(*given.get("context", (None, "")))):
             turns[-1]["content"] += f"\n\n{context}"
+        for turn in prompt:
+            if turn["role"] == "assistant":
+                turn["weight"] = 0
         turns += _side(*given["completion"], "assistant")
     if not any(turn["role"] == "assistant" for turn in turns[1:]):
         name = layout.get("messages") or layout["completion"]
@@ -130,7 +136,10 @@ def _turn(turn: dict[Any, Any], name: str) -> Turn:
         offer = nearest(role, ("system", "user", "assistant", "human", "gpt"))
         raise InputError(f"{name}.{who}: '{role:.60}' is not a role. {offer}")
     what = what or ("value" if who == "from" else "content")
-    return {"role": _ROLES[role], "content": _content(turn.get(what), f"{name}.{what}")}
+    read: Turn = {"role": _ROLES[role], "content": _content(turn.get(what), f"{name}.{what}")}
+    if read["role"] == "assistant" and turn.get("weight") in ("0", 0):
+        read["weight"] = 0
+    return read
 
 
 def _content(value: Any, name: str) -> str:
