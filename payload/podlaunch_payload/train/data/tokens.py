@@ -5,6 +5,7 @@ Labels go by position and never by id, so a stop token that doubles as padding i
 
 import enum
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ IGNORED = -100
 _MARK = "\ue000answer\ue001"
 
 
-class Remark(enum.Enum):
+class Remark(enum.StrEnum):
     """What a user should know about a row that is trained on all the same."""
 
     SYSTEM_JOINED = "the chat template takes no system turn, so its text leads the first user turn"
@@ -25,6 +26,18 @@ class Remark(enum.Enum):
     OTHER_PROMPT = "the chat template opens an answer differently in training than at inference"
     EMPTY_ANSWER = "an answer is empty, which teaches the model to say nothing"
     EMPTY_PROMPT = "a user turn is empty"
+
+
+@dataclass(frozen=True)
+class Loss:
+    """SFTConfig's two settings for which tokens are trained. None means that the job does not set one."""
+
+    assistant_only: bool | None = None
+    completion_only: bool | None = None
+
+    @classmethod
+    def of(cls, args: Mapping[str, Any]) -> "Loss":
+        return cls(args.get("assistant_only_loss"), args.get("completion_only_loss"))
 
 
 @dataclass
@@ -58,11 +71,11 @@ class Encoder:
     At the first conversation, the tokenizer gets the template that it will be saved with.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int | None = None) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
+    def __init__(self, tokenizer: Any, max_length: int | None = None, loss: Loss | None = None) -> None:
+        self._tokenizer, self._max_length, self._loss = tokenizer, max_length, loss or Loss()
         self._template_stops: bool | None = None
 
-    def __call__(self, row: Row) -> Encoded:
+    def __call__(self, row: Row, is_pair: bool = False) -> Encoded:
         if isinstance(row, str):
             ids = list(self._tokenizer(row, verbose=False)["input_ids"])
             ids += [] if ids[-1:] == [self._end_of_text()] else [self._end_of_text()]
@@ -74,7 +87,11 @@ class Encoder:
             return _conversation(self._tokenizer, row, self._max_length)
         encoded = _conversation(self._tokenizer, row[: _answers(row)[-1] + 1], self._max_length)
         end = [self._end_of_text()]
-        return Encoded(encoded.input_ids + end, encoded.labels + end, encoded.remarks)
+        return Encoded(
+            encoded.input_ids + end,
+            encoded.labels + (end if row[_answers(row)[-1]].get("weight") != 0 else [IGNORED]),
+            encoded.remarks,
+        )
 
     def _end_of_text(self) -> int:
         if self._tokenizer.eos_token_id is None:
@@ -83,7 +100,9 @@ class Encoder:
 
 
 def _conversation(tokenizer: Any, row: list[Turn], max_length: int | None) -> Encoded:
-    turns, text = templates.accepted(tokenizer, row)
+    turns, text = templates.accepted(tokenizer, [{"role": turn["role"], "content": turn["content"]} for turn in row])
+    # Counted from the end, since a system turn may have been joined to the next.
+    context = {len(turns) - len(row) + index for index, turn in enumerate(row) if turn.get("weight") == 0}
     *earlier, last = _answers(turns)
     prompt = templates.render(tokenizer, turns[:last], as_prompt=True)
     rendered = text
@@ -103,8 +122,9 @@ def _conversation(tokenizer: Any, row: list[Turn], max_length: int | None) -> En
 
     labels = [IGNORED] * len(ids)
     start, end = map(position, _span(tokenizer, turns, last, prompt, text))
-    labels[start:end] = ids[start:end]
-    for index in earlier:
+    if last not in context:
+        labels[start:end] = ids[start:end]
+    for index in sorted(set(earlier) - context):
         opening = templates.render(tokenizer, turns[:index], as_prompt=True)
         start, end = map(position, _span(tokenizer, turns, index, opening, rendered))
         labels[start:end] = ids[start:end]
