@@ -1,5 +1,6 @@
 """Keeps secrets' values out of what is written or shown."""
 
+import functools
 import json
 import os
 import re
@@ -12,10 +13,16 @@ _SHORTEST_LINE = 8
 
 
 class Masker:
+    """Replaces secrets, as they are or escaped for a URL, JSON or Python.
+
+    Encoders disagree on which characters they escape, so each character is matched by itself, in any of its spellings.
+    """
+
     def __init__(self, secrets: Iterable[str]) -> None:
-        forms = {os.fsencode(form) for secret in secrets for form in _spellings(secret) if form}
-        self._forms = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, self._forms))) if forms else None
+        values = sorted({part for secret in secrets for part in _secret_parts(secret) if part}, key=len, reverse=True)
+        self._whole = re.compile(b"|".join(map(_whole_pattern, values))) if values else None
+        self._unfinished = re.compile(b"|".join(map(_unfinished_pattern, values)))
+        self._longest = max((sum(len(_spellings(each)[0]) for each in value) for value in values), default=0)
         self._held = b""
 
     @classmethod
@@ -23,15 +30,16 @@ class Masker:
         return cls(os.environ.get(name, "") for name in os.environ.get(MASKED_NAMES, "").split())
 
     def mask(self, text: str) -> str:
-        return self._mask(text.encode(errors="replace")).decode(errors="replace")
+        return self._mask(text.encode(errors="backslashreplace")).decode(errors="replace")
 
     def feed(self, data: bytes) -> bytes:
         """Mask a piece of a stream, holding back an end that may turn out to begin a secret."""
-        if not self._pattern:
+        if not self._whole:
             return data
         data = self._held + data
-        cut = min(_start_of_unfinished(data, form) for form in self._forms)
-        for match in self._pattern.finditer(data):
+        unfinished = self._unfinished.search(data, max(0, len(data) - self._longest))
+        cut = unfinished.start() if unfinished else len(data)
+        for match in self._whole.finditer(data):
             if match.start() < cut < match.end():
                 cut = match.start()
         self._held = data[cut:]
@@ -42,22 +50,62 @@ class Masker:
         return self._mask(held)
 
     def _mask(self, data: bytes) -> bytes:
-        return self._pattern.sub(MASK, data) if self._pattern else data
+        return self._whole.sub(MASK, data) if self._whole else data
 
 
-def _spellings(secret: str) -> set[str]:
-    """The ways in which programs commonly print a value."""
+def _secret_parts(secret: str) -> set[str]:
+    """Return the secret, and those parts of it that programs print alone: its longer lines, and a URL's password."""
     lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE}
-    raw = os.fsencode(secret)
-    quoted = {urllib.parse.quote(raw), urllib.parse.quote(raw, safe=""), urllib.parse.quote_plus(raw)}
-    found = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], *quoted, *lines}
-    if "://" in secret and (password := re.search(r"://(?:[^/@:]*:)?([^/@]+)@", secret)):
-        found |= {password[1], urllib.parse.unquote(password[1])}
-    return found
+    parts = {secret, secret.strip(), *lines}
+    if password := re.search(r"://(?:[^/@:]*:)?([^/@]+)@", secret):
+        parts |= {password[1], urllib.parse.unquote(password[1])}
+    return parts
 
 
-def _start_of_unfinished(data: bytes, form: bytes) -> int:
-    start = data.find(form[:1], max(0, len(data) - len(form) + 1))
-    while start != -1 and not form.startswith(data[start:]):
-        start = data.find(form[:1], start + 1)
-    return len(data) if start == -1 else start
+@functools.cache
+def _spellings(character: str) -> list[bytes]:
+    """Return the ways to print a character, the longest first.
+
+    It may be escaped twice, as in a URL that is another URL's parameter, or JSON in a JSON log.
+    """
+    once = _escapes(character)
+    twice = {"".join(map(escape, spelling)) for spelling in once for escape in (_for_url, _for_json)}
+    return sorted(map(os.fsencode, once | twice), key=len, reverse=True)
+
+
+def _escapes(character: str) -> set[str]:
+    if character.isascii() and character.isalnum():
+        return {character}
+    raw, units = os.fsencode(character), character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    in_url = {"".join(f"%{byte:02{case}}" for byte in raw) for case in "xX"}
+    in_json = {"".join(rf"\u{case(unit)}" for unit in units) for case in (str.lower, str.upper)}
+    in_python = {repr(character)[1:-1], ascii(character)[1:-1], repr(raw)[2:-1]}
+    short = {" ": "+", "/": r"\/", "'": r"\'"}.get(character, character)
+    return {character, short, _for_json(character), *in_url, *in_json, *in_python}
+
+
+def _for_url(text: str) -> str:
+    return urllib.parse.quote(os.fsencode(text), safe="")
+
+
+def _for_json(text: str) -> str:
+    return json.dumps(text)[1:-1]
+
+
+def _whole_pattern(value: str) -> bytes:
+    return b"".join(_any_of(map(re.escape, _spellings(character))) for character in value)
+
+
+def _unfinished_pattern(value: str) -> bytes:
+    """Return a pattern for a start of `value` that the data ends in, perhaps halfway through an escape."""
+    patterns = []
+    for position, character in enumerate(value, 1):
+        spellings = _spellings(character)
+        starts = {spelling[:length] for spelling in spellings for length in range(len(spelling))}
+        cut_off = _any_of(map(re.escape, starts)) + rb"\Z"
+        patterns.append(cut_off if position == len(value) else _any_of([*map(re.escape, spellings), cut_off]))
+    return b"".join(patterns)
+
+
+def _any_of(patterns: Iterable[bytes]) -> bytes:
+    return b"(?:" + b"|".join(patterns) + b")"
