@@ -35,6 +35,8 @@ _RETRIES: Any = {
     "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 3},
 }
 _NOT_IN_A_KEY = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+# A percent sign that would read as the escape of one of those characters, or of such a sign.
+_LOOKS_ESCAPED = re.compile(r"%(?=(25)*([01][0-9A-F]|7F|ED%[AB][0-9A-F]%[89AB][0-9A-F]))")
 
 
 def open_objects(access: BucketAccess, keys: Callable[[], dict[str, str]]) -> Any:
@@ -108,14 +110,10 @@ class BucketStore:
 
     def lacking(self, prefix: str, entries: list[Entry]) -> list[Entry]:
         sizes = {each["path"]: each["size"] for each in self._list(prefix)} if entries else {}
-        return [each for each in entries if not each.is_folder and sizes.get(_name(prefix, each.path)) != each.size]
+        return [each for each in entries if not each.is_folder and sizes.get(self._find(prefix, each)) != each.size]
 
     def holds(self, prefix: str, entry: Entry) -> bool:
-        digest = hashlib.sha256()
-        with contextlib.suppress(MismatchError):
-            for block in self.blocks(prefix, entry):
-                digest.update(block)
-        return digest.hexdigest() == entry.sha256
+        return self._has_bytes_of(self._find(prefix, entry), entry)
 
     def send(self, root: Path, entries: list[Entry], prefix: str) -> None:
         """Passes over what an earlier try has sent.
@@ -124,7 +122,7 @@ class BucketStore:
         """
 
         def send_one(entry: Entry) -> None:
-            self.put(_name(prefix, entry.path), _verified(root / entry.path, entry), entry.size)
+            self.put(file_key(prefix, entry.path), _verified(root / entry.path, entry), entry.size)
 
         _small_ones_together(send_one, self.lacking(prefix, entries))
 
@@ -174,8 +172,25 @@ class BucketStore:
         _small_ones_together(fetch_one, entries)
 
     def blocks(self, prefix: str, entry: Entry, offset: int = 0) -> Iterator[bytes]:
-        """In order, with the next ones on their way."""
-        key = _name(prefix, entry.path)
+        """Yield a file's bytes in order, with the next ones on their way."""
+        return self._blocks(self._find(prefix, entry), entry, offset)
+
+    def _find(self, prefix: str, entry: Entry) -> str:
+        """Return the key under which a file is stored, or is to be."""
+        key, unescaped = file_key(prefix, entry.path), _name(prefix, entry.path)
+        if key == unescaped or entry.sha256.startswith(ETAG):  # somebody else's object is named by its very key
+            return unescaped
+        # The first release did not escape percent signs. That key can also be another file's, so the bytes decide.
+        return unescaped if self.describe(unescaped) and self._has_bytes_of(unescaped, entry) else key
+
+    def _has_bytes_of(self, key: str, entry: Entry) -> bool:
+        digest = hashlib.sha256()
+        with contextlib.suppress(MismatchError):
+            for block in self._blocks(key, entry):
+                digest.update(block)
+        return digest.hexdigest() == entry.sha256
+
+    def _blocks(self, key: str, entry: Entry, offset: int = 0) -> Iterator[bytes]:
         same = {"if_match": entry.sha256.removeprefix(ETAG)} if entry.sha256.startswith(ETAG) else {}
 
         def get(start: int) -> bytes:
@@ -212,6 +227,11 @@ class BucketStore:
             code = re.search(r"<Code>(\w+)</Code>", str(error))
             said = code[1] if code else str(error).partition("\n")[0].partition("<")[0][:300]
             raise StoreError(f"{self.where(key)} cannot be {done}: {said}") from None
+
+
+def file_key(prefix: str, path: str) -> str:
+    """Return the key for a file. No two paths have the same one, and an ordinary path is its own key."""
+    return _name(prefix, _LOOKS_ESCAPED.sub("%25", path))
 
 
 def _name(*parts: str) -> str:
