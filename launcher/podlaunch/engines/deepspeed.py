@@ -1,6 +1,7 @@
 """DeepSpeed's launcher, run on every host with --no_ssh, so that no host holds a private key."""
 
 from podlaunch.engines.placement import Launch, Placement
+from podlaunch_payload.train.hook.joining import MUST_JOIN_VARIABLE
 
 
 def launch(place: Placement) -> Launch:
@@ -16,7 +17,7 @@ def launch(place: Placement) -> Launch:
             *("--quiet", "--no_local_rank", "--no_python", *place.rank_command),
         ],
         ranks=place.slots,
-        env={"LOCAL_WORLD_SIZE": str(place.slots)},
+        env={"LOCAL_WORLD_SIZE": str(place.slots), MUST_JOIN_VARIABLE: "1"},
         # Without SSH the names are only labels, and addresses can repeat.
         files={hostfile: "".join(f"worker-{worker} slots={host.slots}\n" for worker, host in enumerate(hosts))},
         payload_flags=["--deepspeed"],

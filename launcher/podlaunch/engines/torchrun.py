@@ -1,6 +1,7 @@
 """torchrun with a static rendezvous, so that ranks follow the order of the workers."""
 
 from podlaunch.engines.placement import Launch, Placement
+from podlaunch_payload.train.hook.joining import MUST_JOIN_VARIABLE
 
 
 def launch(place: Placement) -> Launch:
@@ -13,4 +14,5 @@ def launch(place: Placement) -> Launch:
             *("--nproc-per-node", str(place.slots), "--no-python", *place.rank_command),
         ],
         ranks=place.slots,
+        env={MUST_JOIN_VARIABLE: "1"},
     )

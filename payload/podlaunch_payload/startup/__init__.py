@@ -10,6 +10,7 @@ from typing import Any
 
 _REPORT_TO = "LAUNCH_RANK_REPORT"
 _WORKAROUNDS = "podlaunch_payload.train.hook.workarounds"
+_JOINING = "podlaunch_payload.train.hook.joining"
 
 
 def install() -> None:
@@ -23,7 +24,10 @@ def install() -> None:
         "deepspeed": f"{_WORKAROUNDS}:mend_deepspeed",
         "torch.utils.file_baton": f"{_WORKAROUNDS}:lock_builds_by_flock",
         "torch.distributed": f"{_WORKAROUNDS}:keep_rendezvous_on_loopback",
+        "accelerate.state": f"{_JOINING}:join_on_processors",
     }
+    if "LAUNCH_RANKS_MUST_JOIN" in os.environ:
+        patches["torch.optim.optimizer"] = f"{_JOINING}:insist_on_joining"
     if "LAUNCH_JAX_COORDINATOR" in os.environ:
         patches["jax"] = "podlaunch_payload.train.jax.joining:patch_jax"
         patches["keras"] = "podlaunch_payload.train.jax.joining:seed_keras"

@@ -6,9 +6,8 @@ import os
 from types import ModuleType
 from typing import Any
 
-from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import rescaling, xla
-from podlaunch_payload.train.hook import rehearsal
+from podlaunch_payload.train.hook import joining, rehearsal
 from podlaunch_payload.train.xla import arguments as xla_arguments
 
 _rescaled: set[tuple[int, int]] = set()
@@ -44,11 +43,8 @@ def _choose_device(arguments: Any) -> None:
         arguments.use_cpu = True
         if arguments.deepspeed and "RANK" in os.environ:
             importlib.import_module("deepspeed").init_distributed("gloo")
-    elif accelerator == "cuda" and not importlib.import_module("torch").cuda.is_available():
-        raise InputError(
-            "the `cuda` environment finds no GPU here. It needs NVIDIA's driver 580 or later: see nvidia-smi. "
-            "To train on processors, set `environment: cpu`."
-        )
+    else:
+        joining.insist_on_gpu()
 
 
 def _keep_global_batch(arguments: Any) -> None:

@@ -1,0 +1,81 @@
+"""Makes a job's ranks train together, and fails a job in which each would train alone.
+
+Loaded while torch and accelerate are being imported, so nothing here imports them at the top.
+"""
+
+import functools
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from podlaunch_payload.errors import InputError
+
+# Set by the engines whose whole purpose is one process group. Under `plain`, hosts may well work apart.
+MUST_JOIN_VARIABLE = "LAUNCH_RANKS_MUST_JOIN"
+
+
+def join_on_processors(accelerate_state: ModuleType) -> None:
+    """Make accelerate join the ranks where it finds no accelerator. By itself it does so only when given `cpu=True`."""
+    state_class = accelerate_state.PartialState
+    choose_backend = getattr(state_class, "_prepare_backend", None)
+    if choose_backend is None:  # in another version, `insist_on_joining` still catches ranks that train alone
+        return
+
+    @functools.wraps(choose_backend)
+    def choose_one_that_joins(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        backend, distributed_type = choose_backend(self, cpu, *args, **kwargs)
+        if distributed_type != "NO" or _ranks() == 1:
+            return backend, distributed_type
+        if not cpu:
+            insist_on_gpu()
+        return choose_backend(self, True, *args, **kwargs)
+
+    state_class._prepare_backend = choose_one_that_joins
+
+
+def insist_on_gpu() -> None:
+    """Raise if the environment was made for GPUs and finds none, since the job would crawl along on processors."""
+    if os.environ.get("DS_ACCELERATOR") == "cuda" and not importlib.import_module("torch").cuda.is_available():
+        raise InputError(
+            "the `cuda` environment finds no GPU here. It needs NVIDIA's driver 580 or later: see nvidia-smi. "
+            "To train on processors, set `environment: cpu`."
+        )
+
+
+def insist_on_joining(torch_optimizer: ModuleType) -> None:
+    """Make an optimizer's step fail in a rank that has not joined the others.
+
+    The step is what tells training from work that ranks may well do apart, such as generating or tokenizing.
+    """
+    optimizer_class = torch_optimizer.Optimizer
+    construct = optimizer_class.__init__
+
+    @functools.wraps(construct)
+    def construct_with_check(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        if _is_alone() and hasattr(self, "register_step_pre_hook"):
+            self.register_step_pre_hook(_refuse_to_step_alone)
+
+    optimizer_class.__init__ = construct_with_check
+
+
+def _refuse_to_step_alone(*_: Any) -> None:
+    if _is_alone():
+        raise InputError(
+            f"the job's {_ranks()} ranks never joined, so each would train a model of its own on all the data. "
+            "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel, or use "
+            "accelerate or Trainer. If they are meant to train apart, use `engine: plain`, or have the script set "
+            "WORLD_SIZE to 1."
+        )
+
+
+def _is_alone() -> bool:
+    distributed = sys.modules["torch"].distributed
+    # torch_xla joins its ranks without a process group.
+    return _ranks() > 1 and "torch_xla" not in sys.modules and not distributed.is_initialized()
+
+
+def _ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
