@@ -55,7 +55,7 @@ def test_resume_takes_settings_and_code_only_when_asked(launch):
 
 
 def test_a_job_that_leaves_nothing_is_warned_of_and_holds_down(launch):
-    launch.job("open('weights', 'w').write('kept')")
+    launch.job("Path(os.environ['LAUNCH_SCRATCH'], 'weights').write_text('kept')")
     said = launch("run", "--down", expect=2).stderr
     assert "warning: the job left nothing to collect" in said and "Stack local stays up" in said
     assert launch.json("status")["state"] == "succeeded" and list(launch.home.glob("stacks/**/weights"))

@@ -11,7 +11,7 @@ from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.runs import custody, record
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
-from podlaunch.runs.results import answers, archive, holders, removal
+from podlaunch.runs.results import answers, archive, holders, leftovers, removal
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import StepId
@@ -71,6 +71,7 @@ def collect(
         run.also_report = report
         archive.take_in_attempts(run)
         Controller(run, session).collect_again(checkpoints)
+        leftovers.fetch(run, session)
     return status(run.name)
 
 

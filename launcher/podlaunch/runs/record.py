@@ -68,6 +68,7 @@ class Attempt:
     price_per_hour: float = 0
     step: int = 0  # the last that it reached
     told: list[str] = field(default_factory=list)  # the webhook's events
+    left_on: list[int] = field(default_factory=list)  # workers with files of the job that only `collect` fetches
 
     @property
     def paid_seconds(self) -> float:
@@ -243,9 +244,17 @@ def live_runs(state_folder: str) -> list[RunRecord]:
 def uncollected_runs(state_folder: str, instance_ids: list[str] | None = None) -> list[str]:
     """The runs of which something may exist only on the stack's hosts. Given those, earlier hosts do not count."""
 
-    def is_held(past: Attempt) -> bool:
-        is_replaced = instance_ids and past.instance_ids and not {*instance_ids} & {*past.instance_ids}
-        return bool(past.started) and not past.collected and not is_replaced
+    def is_replaced(past: Attempt) -> bool:
+        return bool(instance_ids and past.instance_ids and not {*instance_ids} & {*past.instance_ids})
 
-    on_stack = [run for run in all_runs() if run.header.state_folder == state_folder]
-    return [run.name for run in on_stack if any(map(is_held, run.progress().attempts))]
+    def is_held(progress: Progress) -> bool:
+        last = progress.attempt
+        # Files that were too large to collect unasked do not keep paid hosts up beyond the run's limits.
+        must_end = bool(last.verdict and last.verdict.is_at_limit and last.price_per_hour)
+        return any(
+            (past.started and not past.collected) or (past.left_on and not must_end)
+            for past in progress.attempts
+            if not is_replaced(past)
+        )
+
+    return [run.name for run in all_runs() if run.header.state_folder == state_folder and is_held(run.progress())]

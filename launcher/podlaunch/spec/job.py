@@ -33,7 +33,7 @@ def _requirement(line: str) -> str:
 
 
 def _inside_job_folder(pattern: str) -> str:
-    path = Path(pattern)
+    path = Path(pattern.removeprefix("!"))
     if path.is_absolute() or ".." in path.parts or not path.parts:
         raise ValueError("name a file, folder or pattern below the job's folder")
     if any("**" in part and part != "**" for part in path.parts):
@@ -114,7 +114,9 @@ class Job(Section):
     )
     inputs: dict[InputName, str] = setting("Names for files, folders or bucket URLs to put on every host's disk.", {})
     outputs: list[Annotated[str, AfterValidator(_inside_job_folder)]] = setting(
-        "Files, folders or patterns below the job's folder to collect besides the output folder.", []
+        "Files, folders or patterns below the job's folder to collect whatever their size. One that starts with `!` is "
+        "never collected.",
+        [],
     )
 
     @property

@@ -25,7 +25,9 @@ class Note:
         if not order.has_watchdog:
             return
         is_at_limit = bool(ending and ending.cause == "deadline")
-        if ending and (ending.outcome == "failed" or ending.cause == "peer"):
+        if status.has_left_files and not is_at_limit:
+            afterwards = "stay"
+        elif ending and (ending.outcome == "failed" or ending.cause == "peer"):
             afterwards = "after a grace" if order.down_after else "stay"  # the controller may restart it
         else:
             # A job that left nothing may have written elsewhere.

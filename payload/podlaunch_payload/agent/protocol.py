@@ -120,6 +120,7 @@ class Status:
     sealed: list[int] = field(default_factory=list)
     spent: list[str] = field(default_factory=list)  # the job's own checkpoint folders, below the attempt's
     ungathered: str = ""  # why the results could not be sealed
+    has_left_files: bool = False  # the job wrote more into its own folder than is collected unasked
     warnings: list[str] = field(default_factory=list)
     memory: list[int] = field(default_factory=list)  # bytes in use and in all, of the fullest device
 

@@ -1,11 +1,13 @@
 """Gathers what the job leaves on this host into `model/` and `output/`, by hard links."""
 
 import fnmatch
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from podlaunch_payload import records
+from podlaunch_payload.agent import changes
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.modelcheck import WEIGHT_FILES, check_index, check_model
 from podlaunch_payload.agent.protocol import SavedModel
@@ -30,37 +32,122 @@ MODEL_FILES = (
     "training_args.bin",
     "README.md",
 )
+# Where a file goes whose place in `output/` another file has.
+_CLASHES = "job-folder"
+_MOST_NAMED = 5
 
 
-def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> list[Path]:
-    """The last saved model is the run's model; earlier ones join the output. Returns what cannot be read."""
-    *earlier, last = _saved_models(folder) or [SavedModel(str(folder.output / "model"), 0, False, {})]
-    sources = {f"model/{path}": Path(last.folder) / path for path in _model_paths(last)}
-    in_model = set(sources.values())
+def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> list[str]:
+    """Link the job's results into `folder.results`, and return warnings about those that are not there.
 
-    def add(root: Path, paths: Iterator[str], prefix: str) -> None:
-        for path in paths:
-            if root / path not in in_model:
-                sources.setdefault(f"output/{prefix}{path}", root / path)
+    The last saved model is the run's model; earlier ones join the output. So does what the job wrote into its own
+    folder, up to a limit. The rest of that is linked into `left_behind(folder)`, for `launch collect`.
+    """
+    unwanted = {match for pattern in outputs if pattern.startswith("!") for match in _matches(folder, pattern[1:])}
+    left_out = left_out | unwanted
+    tree = _declared_results(folder, [pattern for pattern in outputs if not pattern.startswith("!")], left_out)
+    taken = set(tree.sources.values())
+    written = {
+        path: size
+        for path, size in changes.written_by_job(folder).items()
+        if (source := folder.code / path) not in taken and left_out.isdisjoint([source, *source.parents])
+    }
+    chosen = changes.within_limit(written)
+    for path in sorted(chosen):
+        tree.add_output(path, folder.code / path)
+    too_much = {path: size for path, size in written.items() if path not in chosen}
 
-    add(folder.output, _walk(folder.output, left_out), "")
-    for saved in earlier:
-        if not Path(saved.folder).is_relative_to(folder.output):
-            add(Path(saved.folder), _model_paths(saved), f"{Path(saved.folder).name}/")
-    for pattern in outputs:
-        for match in sorted(folder.code.glob(pattern.rstrip("/"))):
-            name = match.relative_to(folder.code).as_posix()
-            if match.is_dir():
-                add(match, _walk(match, left_out), f"{name}/")
-            else:
-                add(folder.code, iter([name]), "")
-
+    files.remove(left_behind(folder))
     files.remove(folder.results)
     folder.results.mkdir()
-    unreadable = {path: source for path, source in sources.items() if not os.access(source, os.R_OK)}
-    for path in sources.keys() - unreadable.keys():
-        files.link_or_copy(sources[path], folder.results / path)
-    return list(unreadable.values())
+    warnings = _link(tree.sources, folder.results)
+    warnings += _link({path: folder.code / path for path in too_much}, left_behind(folder))
+    return [*warnings, _too_much_warning(too_much)] if too_much else warnings
+
+
+def left_behind(folder: AttemptFolder) -> Path:
+    """Return the folder of the files that were over the limit. It exists until they have been collected."""
+    return folder.root / "left-behind"
+
+
+class _Tree:
+    """The source of each path in the results. No file takes the place of another."""
+
+    def __init__(self, sources: dict[str, Path]) -> None:
+        self.sources = sources
+        self._in_model = set(sources.values())
+        self._folders: set[str] = set()
+
+    def add_output(self, path: str, source: Path) -> None:
+        if source in self._in_model:
+            return
+        places = itertools.chain(["", f"{_CLASHES}/"], (f"{_CLASHES}-{number}/" for number in itertools.count(2)))
+        place = next(each for prefix in places if self._is_free(each := f"output/{prefix}{path}", source))
+        self.sources.setdefault(place, source)
+        self._folders.update(_folders_of(place))
+
+    def _is_free(self, place: str, source: Path) -> bool:
+        is_below_a_file = any(parent in self.sources for parent in _folders_of(place))
+        is_taken = not place.endswith("/") and (place in self._folders or self.sources.get(place, source) != source)
+        return not is_below_a_file and not is_taken
+
+
+def _folders_of(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("/")[:-1], lambda parent, name: f"{parent}/{name}")
+
+
+def _declared_results(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> _Tree:
+    """Return what is collected whatever its size: saved models, the output folder and the job's `outputs`."""
+    *earlier, last = _saved_models(folder) or [SavedModel(str(folder.output / "model"), 0, False, {})]
+    tree = _Tree({f"model/{path}": Path(last.folder) / path for path in _model_paths(last)})
+    for path in _walk(folder.output, left_out):
+        tree.add_output(path, folder.output / path)
+    for saved in earlier:
+        if not (root := Path(saved.folder)).is_relative_to(folder.output):
+            # Two stages may both save into a `final/` of their own.
+            is_name_shared = sum(Path(other.folder).name == root.name for other in earlier) > 1
+            name = f"{root.parent.name}/{root.name}" if is_name_shared else root.name
+            for path in _model_paths(saved):
+                tree.add_output(f"{name}/{path}", root / path)
+    for match in (match for pattern in outputs for match in _matches(folder, pattern)):
+        name = match.relative_to(folder.code).as_posix()
+        if match.is_dir():
+            for path in _walk(match, left_out):
+                tree.add_output(f"{name}/{path}", match / path)
+        elif match not in left_out:
+            tree.add_output(name, match)
+    return tree
+
+
+def _matches(folder: AttemptFolder, pattern: str) -> list[Path]:
+    return sorted(folder.code.glob(pattern.rstrip("/")))
+
+
+def _link(sources: dict[str, Path], root: Path) -> list[str]:
+    """Link each source to its path below `root`. Returns a warning for each that cannot be read."""
+    warnings = []
+    for path, source in sources.items():
+        if os.access(source, os.R_OK):
+            files.link_or_copy(source, root / path)
+        else:
+            warnings.append(f"{source} cannot be read, and is not collected")
+    return warnings
+
+
+def _too_much_warning(sizes: dict[str, int]) -> str:
+    groups = sorted(changes.by_top_folder(sizes).items(), key=lambda group: -sum(group[1].values()))
+    named = [
+        f"{next(iter(group)) if len(group) == 1 else f'{len(group):,} files in {top}'} "
+        f"({sum(group.values()) / 1e9:.2f} GB)"
+        for top, group in groups[:_MOST_NAMED]
+    ]
+    if len(groups) > _MOST_NAMED:
+        named.append(f"{len(groups) - _MOST_NAMED:,} more")
+    return (
+        f"the job wrote more into its own folder than the {changes.MOST_BYTES / 1e9:g} GB and {changes.MOST_FILES:,} "
+        f"files that are collected unasked. Still on this host: {', '.join(named)}. `launch collect` fetches that, "
+        "until the host ends. Next time, list it under `outputs`, or as '!PATH' there if it is no result."
+    )
 
 
 def check(folder: AttemptFolder) -> None:

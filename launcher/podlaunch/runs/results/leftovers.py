@@ -1,0 +1,48 @@
+"""Fetches the files that a job wrote into its own folder beyond what is collected unasked."""
+
+import dataclasses
+
+from podlaunch.progress import Event
+from podlaunch.provision import stacks
+from podlaunch.runs.definition import Definition
+from podlaunch.runs.record import Attempt, RunRecord
+from podlaunch.ssh.remote import Remote, remotes
+from podlaunch.ssh.session import Session
+from podlaunch.ssh.transfer import download
+from podlaunch_payload.agent.results import left_behind
+from podlaunch_payload.helper import files
+from podlaunch_payload.helper.files import Entry
+
+
+def fetch(run: RunRecord, session: Session) -> None:
+    """Copy those files from the hosts into the run's `output/`. The caller holds the run's lock."""
+    progress, cluster = run.progress(), Definition.load(run.folder).cluster
+    for attempt in progress.attempts:
+        if attempt.left_on:
+            hosts = remotes(session, stacks.wake(cluster)) if stacks.is_up(cluster) else []
+            _fetch_attempt(run, attempt, [remote for remote in hosts if remote.worker in attempt.left_on])
+            attempt.left_on = []
+            run.save(progress)
+
+
+def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> None:
+    target = run.results / "output"
+    lost = set(attempt.left_on)
+    folders = [left_behind(each.host.folders.attempt(run.header.run_id, each.worker, attempt.number)) for each in hosts]
+    for remote, folder in zip(hosts, folders, strict=True):
+        if not remote.call("kind_of", path=str(folder)):
+            continue
+        lost.remove(remote.worker)
+        sources: dict[Entry, str] = {}
+        for entry in (Entry(**fields) for fields in remote.call("describe", path=str(folder))["entries"]):
+            # As in the rest of the output, a file that differs from the one in its place goes under `worker-K/`.
+            is_taken = (place := files.below(target, entry.path)).exists() and not files.holds(place, entry)
+            path = f"worker-{remote.worker}/{entry.path}" if is_taken else entry.path
+            sources[dataclasses.replace(entry, path=path)] = entry.path
+        source_paths = {entry.path: source for entry, source in sources.items()}
+        download(remote, folder, list(sources), target, "the job's files", run.report, source_paths, durable=True)
+    # Only now, so that a `collect` that is cut off finds all of them again.
+    for remote, folder in zip(hosts, folders, strict=True):
+        remote.call("remove", folder=str(folder.parent), patterns=[folder.name])
+    for worker in sorted(lost):
+        run.report(Event("warning", f"the files that attempt {attempt.number} left on worker {worker} are gone"))

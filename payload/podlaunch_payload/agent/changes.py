@@ -1,0 +1,90 @@
+"""Finds the files that a job has created or changed in its own folder, and chooses which of them to collect."""
+
+import collections
+import contextlib
+import json
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.helper import files
+
+# For each host. A job that downloads its data into its own folder must not send all of it back unasked.
+MOST_BYTES = 2 * 10**9
+MOST_FILES = 10_000
+
+_NO_RESULTS = {".git", "__pycache__"}
+# A folder with one of these is a Python environment, or says itself that it is a cache.
+_MARKS_OF_NO_RESULTS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+
+
+def note_start(folder: AttemptFolder) -> None:
+    """Record what the job's folder holds before the job starts: its code, and whatever `setup` has made."""
+    stamps = {path: _stamp(status) for path, status in _files_in(folder.code).items()}
+    files.write_atomically(_start_record(folder), json.dumps(stamps).encode(), durable=False)
+
+
+def written_by_job(folder: AttemptFolder) -> dict[str, int]:
+    """Return the size of each file that is new or changed since the start, by its path in the job's folder."""
+    try:
+        before = json.loads(_start_record(folder).read_bytes())
+    except FileNotFoundError:  # the job never started
+        return {}
+    except ValueError:  # cut short by a power failure, so any file may be the job's
+        before = {}
+    found = _files_in(folder.code).items()
+    return {path: status.st_size for path, status in found if before.get(path) != _stamp(status)}
+
+
+def within_limit(sizes: Mapping[str, int]) -> set[str]:
+    """Return the files that fit the limit. Small folders go first, so that a large one crowds no result out."""
+    shares = {top: _share_of_limit(group) for top, group in by_top_folder(sizes).items()}
+    chosen: set[str] = set()
+    room = MOST_BYTES
+    for path in sorted(sizes, key=lambda path: (shares[_top_of(path)], sizes[path], path)):
+        if sizes[path] <= room and len(chosen) < MOST_FILES:
+            chosen.add(path)
+            room -= sizes[path]
+    return chosen
+
+
+def by_top_folder(sizes: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    """Group files by the first part of their paths, such as `final/`."""
+    groups: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    for path, size in sizes.items():
+        groups[_top_of(path)][path] = size
+    return groups
+
+
+def _top_of(path: str) -> str:
+    return "".join(path.partition("/")[:2])
+
+
+def _share_of_limit(sizes: Mapping[str, int]) -> float:
+    return max(sum(sizes.values()) / MOST_BYTES, len(sizes) / MOST_FILES)
+
+
+def _start_record(folder: AttemptFolder) -> Path:
+    return folder.code.with_name("code-at-start.json")
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    """Return what changes when a file is written. Stamps are only compared for equality, so the clock may jump."""
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def _files_in(root: Path) -> dict[str, os.stat_result]:
+    """Return the regular files below `root`. Links are not followed: they lead to inputs, caches or these files."""
+    found = {}
+    for parent, folders, names in os.walk(root):
+        if parent != str(root) and _MARKS_OF_NO_RESULTS.intersection([*folders, *names]):
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name not in _NO_RESULTS]
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG((status := path.lstat()).st_mode):
+                    found[path.relative_to(root).as_posix()] = status
+    return found
