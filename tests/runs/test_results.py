@@ -1,5 +1,7 @@
 """Nothing that a job wrote is lost without a word, and no unsound model passes."""
 
+import shutil
+
 import pytest
 
 from support.waiting import wait_for
@@ -103,3 +105,19 @@ def test_a_restart_waits_for_a_terminal_that_has_the_secret(launch):
 def test_output_without_a_newline_shows_while_it_keeps_coming(launch):
     launch.job('while True: sys.stdout.write("."); time.sleep(0.1)')
     assert launch.spawn("run").stdout.readline().endswith("..\n")
+
+
+@pytest.mark.parametrize(
+    ("saving", "advice"),
+    [
+        ('put("checkpoint-5/w"); put("checkpoint-5/.done")', "`--step 5`"),
+        ('put("notes")', "no model and no checkpoint"),
+        ('put("model/m.safetensors", tensor("w"))', "`launch collect r`"),
+    ],
+    ids=["checkpoints", "neither", "a model that was deleted here"],
+)
+def test_export_without_a_model_advises_what_can_work(launch, saving, advice):
+    launch.job(HELPERS + saving)
+    launch("run", "--down")
+    shutil.rmtree(launch.results() / "model", ignore_errors=True)
+    assert advice in launch("export", "r", "--to", "copy", expect=2).stderr

@@ -18,10 +18,11 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import record
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.results import holders
+from podlaunch.runs.results import harvest, holders
 from podlaunch.runs.results.holders import Holder
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import download
+from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.train import modelfolder
@@ -62,7 +63,7 @@ def export(
         raise InputError("--public goes with hf://OWNER/NAME. Leave it out.")
     is_folder = "://" not in destination
     with Session(ask_passphrase) as session, _model_of(run, step, report) as model:
-        holder = holders.uncollected(session, run, report) if step is None else None
+        holder = _holder_of_uncollected(session, run, report) if step is None else None
         if merge and not (holder.is_adapter if holder else (model / modelfolder.ADAPTER_CONFIG).exists()):
             raise InputError(f"--merge: the model of run {run.name} is whole, and no adapter. Leave it out.")
         if is_folder:
@@ -93,6 +94,27 @@ def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path
             mirror = FolderStore(Path(folder, "store"))
             copying.bring_checkpoints(run.bucket, mirror, report, extraction.is_of_model, only=step)
         yield extraction.model_of_step(run.store, mirror, step, Path(folder))
+
+
+def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> Holder | None:
+    """Return the host that holds the model, or None if it is here. Raises with what to do if the run has none."""
+    try:
+        return holders.uncollected(session, run, report)
+    except RefusedError:
+        attempt = run.progress().attempt
+        may_be_collected = not attempt.collected and attempt.succeeded
+        if may_be_collected or (attempt.succeeded and harvest.has_model(run, attempt)):
+            raise
+    if steps := [commit.id.step for commit in commits.committed(run.store)]:
+        raise RefusedError(
+            f"run {run.name} has no model, only checkpoints (its state is {run.progress().state}). Export the model "
+            f"of the newest with `--step {steps[-1]}`; `launch checkpoints {run.name}` lists them all."
+        )
+    raise RefusedError(
+        f"run {run.name} has no model and no checkpoint (its state is {run.progress().state}). Its model is what it "
+        "saves with Trainer.save_model or into $LAUNCH_OUTPUT_DIR/model, once it has succeeded. "
+        f"Its other files are in {run.results / 'output'}."
+    )
 
 
 def _holder(session: Session, run: RunRecord, merge: bool, is_folder: bool, report: Report) -> Holder | None:
