@@ -39,8 +39,8 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
     files.remove(folder.rows)
     status.ungathered = ""
     try:
-        for path in results.gather(folder, order.outputs, left_out):
-            status.warnings.append(f"{path} cannot be read, and is not collected")
+        status.warnings += results.gather(folder, order.outputs, left_out)
+        status.has_left_files = results.left_behind(folder).exists()
         sealing.seal(folder, folder.results, order)
         if succeeded:
             results.check(folder)

@@ -56,7 +56,9 @@ def is_stored(run: RunRecord, attempt: Attempt) -> bool:
 def is_empty_handed(run: RunRecord, attempt: Attempt) -> bool:
     manifests = commits.read_whole(run.store, commits.results_prefix(attempt.number)) or []
     has_files = any(not entry.is_folder for manifest in manifests for entry in manifest.files)
-    return not (has_files or commits.committed(run.store) or commits.loose_steps(run.store, attempt.number))
+    if attempt.left_on or has_files:
+        return False
+    return not (commits.committed(run.store) or commits.loose_steps(run.store, attempt.number))
 
 
 def warn_of_loose_step(run: RunRecord, step: int, sights: Sequence[Sight]) -> None:
