@@ -21,8 +21,13 @@ class Route:
     proxy_command: str | None = None
     jump: "Route | None" = None
     connect_timeout: float | None = None
-    known_hosts: tuple[str, ...] = ()  # consulted on first contact, never written
+    known_hosts: tuple[str, ...] = ()  # read, and never written
     host_key_alias: str | None = None
+    certificate_files: tuple[str, ...] = ()
+    refuses_unknown_hosts: bool = False  # StrictHostKeyChecking yes
+    address_family: str = "any"  # any, inet or inet6
+    bind_address: str | None = None
+    unused_settings: tuple[str, ...] = ()  # the keywords of its ssh_config that podlaunch does not act on
 
     @property
     def endpoint(self) -> str:

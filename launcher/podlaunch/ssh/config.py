@@ -1,6 +1,8 @@
 """Resolves a host's name through ssh_config into a route."""
 
+import functools
 import getpass
+import hashlib
 import os
 import pwd
 import re
@@ -18,12 +20,32 @@ Settings = dict[str, list[str]]
 
 _MOST_JUMPS = 8
 DEFAULT_KEYS = ["~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519"]
+# Keywords are in lower case, as `ssh -G` prints them. ssh itself has applied Include, Match and Canonicalize*.
+_USED = re.compile(
+    "host|hostname|user|port|identityfile|certificatefile|identitiesonly|identityagent|proxyjump|proxycommand"
+    "|connecttimeout|hostkeyalias|(user|global)knownhostsfile|stricthostkeychecking|addressfamily|bindaddress"
+    "|canonical.*|tag"
+)
+# These have no bearing on whether a login succeeds. Any other keyword is named when one fails.
+_HARMLESS = re.compile(
+    ".*forward.*|sendenv|setenv|log.*|syslogfacility|serveralive.*|tcpkeepalive|compression|batchmode|hashknownhosts"
+    "|addkeystoagent|updatehostkeys|visualhostkey|checkhostip|fingerprinthash|requesttty|escapechar|ipqos|xauthlocation"
+    "|controlmaster|controlpersist|ignoreunknown|passwordauthentication|kbdinteractiveauthentication|gssapi.*"
+)
+# Only to spell keywords in messages as the manual does.
+_SPELLINGS = (
+    "BindInterface CASignatureAlgorithms Ciphers ConnectionAttempts ControlPath HostbasedAuthentication "
+    "HostKeyAlgorithms KexAlgorithms KnownHostsCommand LocalCommand MACs PermitLocalCommand PKCS11Provider "
+    "PreferredAuthentications ProxyUseFdpass PubkeyAcceptedAlgorithms PubkeyAuthentication RemoteCommand "
+    "RevokedHostKeys SecurityKeyProvider VerifyHostKeyDNS"
+)
 
 
 def resolve(destination: Destination, config: Path | None, jump: Route | None = None, depth: int = 0) -> Route:
     if config and not config.is_file():
         raise InputError(text.missing_path(config))
-    settings = _ask_openssh(destination, config) if shutil.which("ssh") else _ask_paramiko(destination, config)
+    has_openssh = bool(shutil.which("ssh"))
+    settings = _ask_openssh(destination, config) if has_openssh else _ask_paramiko(destination, config)
 
     def first(key: str) -> str | None:
         value = settings.get(key, ["none"])[0]
@@ -37,12 +59,16 @@ def resolve(destination: Destination, config: Path | None, jump: Route | None = 
         "d": str(Path.home()),
         "h": address,
         "i": str(os.getuid()),
+        "j": first("proxyjump") or "",
+        "k": first("hostkeyalias") or destination.host,
+        "L": socket.gethostname().partition(".")[0],
         "l": socket.gethostname(),
         "n": destination.host,
         "p": str(port),
         "r": user,
         "u": getpass.getuser(),
     }
+    tokens["C"] = hashlib.sha1("".join(tokens[letter] for letter in "lhprj").encode()).hexdigest()
 
     def expand(value: str) -> str:
         return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), value)
@@ -54,7 +80,11 @@ def resolve(destination: Destination, config: Path | None, jump: Route | None = 
         jump = _resolve_jumps(expand(hops), config, depth)
     proxy_command = None if jump else first("proxycommand")
     agent = settings.get("identityagent", ["SSH_AUTH_SOCK"])[0]
-    checks_keys = first("stricthostkeychecking") not in ("no", "false", "off")
+    strictness = (first("stricthostkeychecking") or "ask").lower()
+    known_hosts = [
+        *_paths(settings.get("userknownhostsfile", ["~/.ssh/known_hosts"])[0]),
+        *_paths(settings.get("globalknownhostsfile", ["/etc/ssh/ssh_known_hosts"])[0]),
+    ]
     return Route(
         address=address,
         port=port,
@@ -65,9 +95,40 @@ def resolve(destination: Destination, config: Path | None, jump: Route | None = 
         proxy_command=expand(proxy_command) if proxy_command else None,
         jump=jump,
         connect_timeout=float(first("connecttimeout") or 0) or None,
-        known_hosts=tuple(map(file, (first("userknownhostsfile") or "~/.ssh/known_hosts").split())) * checks_keys,
+        known_hosts=() if strictness in ("no", "false", "off") else tuple(map(file, known_hosts)),
         host_key_alias=first("hostkeyalias"),
+        certificate_files=tuple(file(path) for path in settings.get("certificatefile", []) if path != "none"),
+        refuses_unknown_hosts=strictness in ("yes", "true"),
+        address_family=first("addressfamily") or "any",
+        bind_address=first("bindaddress"),
+        unused_settings=_unused(settings, _openssh_defaults() if has_openssh else {}),
     )
+
+
+def unused_settings(route: Route) -> list[str]:
+    """The keywords that podlaunch does not act on, for a host and for its jump hosts."""
+    return sorted({*route.unused_settings, *(unused_settings(route.jump) if route.jump else ())})
+
+
+def _unused(settings: Settings, defaults: Settings) -> tuple[str, ...]:
+    spellings = {keyword.lower(): keyword for keyword in _SPELLINGS.split()}
+    return tuple(
+        spellings.get(keyword, keyword)
+        for keyword, values in settings.items()
+        if values != defaults.get(keyword) and not _USED.fullmatch(keyword) and not _HARMLESS.fullmatch(keyword)
+    )
+
+
+@functools.cache
+def _openssh_defaults() -> Settings:
+    return _ask_openssh(Destination("localhost"), Path(os.devnull))
+
+
+def _paths(value: str) -> list[str]:
+    """Splits a list of files. `ssh -G` prints them without quotes, so a space may also be part of a path."""
+    if value.lower() == "none":
+        return []
+    return re.split(r" (?=[/~%$])", value) if value.startswith(("/", "~")) else value.split()
 
 
 def _resolve_jumps(hops: str, config: Path | None, depth: int) -> Route | None:
@@ -105,7 +166,7 @@ def _ask_openssh(destination: Destination, config: Path | None) -> Settings:
     settings: Settings = {}
     for line in answer.stdout.splitlines():
         key, _, value = line.partition(" ")
-        settings.setdefault(key, []).append(value)
+        settings.setdefault(key.lower(), []).append(value)
     return settings
 
 

@@ -17,12 +17,13 @@ import fabric
 import paramiko
 
 from podlaunch.spec.cluster import Route
-from podlaunch.ssh.hostkeys import Pin, known_hosts_name
+from podlaunch.ssh.hostkeys import Pin
 from podlaunch.ssh.login import Keyring, LockedKeyError, Login
 from podlaunch.ssh.transport import make_transport
 
 # sshd starts to drop logins when ten are pending.
 _LOGINS_AT_ONCE = 8
+_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 OnClose = Callable[[Callable[[], object]], None]
 
@@ -78,7 +79,7 @@ class Dialer:
     def _reach(self, route: Route, pins: Path, caller: Caller, on_close: OnClose) -> Any:
         timeout = route.connect_timeout or caller.timeout
         if route.jump is None:
-            direct = socket.create_connection((route.address, route.port), timeout)
+            direct = _connect(route, timeout)
             on_close(direct.close)
             direct.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return direct
@@ -134,32 +135,43 @@ class Dialer:
     def _log_in(
         self, route: Route, pin: Pin, carrier: Any, caller: Caller, timeout: float, on_close: OnClose
     ) -> paramiko.Transport:
+        def transport_for_pin(carrier: Any, **options: Any) -> paramiko.Transport:
+            transport = make_transport(carrier, **options)
+            security = transport.get_security_options()
+            security.key_types = pin.key_types(tuple(security.key_types))
+            return transport
+
         with self._lock:  # Fabric's configuration is not made for threads
             connection = fabric.Connection(
                 route.address, route.user, route.port, self._config, gateway=False, forward_agent=False
             )
         connection.connect_kwargs = {
             "sock": carrier,
-            "transport_factory": make_transport,
+            "transport_factory": transport_for_pin,
             "auth_strategy": Login(route, self.keyring, caller.environ.get("SSH_AUTH_SOCK"), timeout),
             **dict.fromkeys(("timeout", "banner_timeout", "auth_timeout", "channel_timeout"), timeout),
         }
         on_close(connection.client.close)
-        # With a key listed, paramiko refuses any other before it logs in.
-        expected, source = pin.expected()
-        for key in expected:
-            connection.client.get_host_keys().add(known_hosts_name(route), key.get_name(), key)
-        try:
-            connection.open()
-        except paramiko.BadHostKeyException as error:
-            raise paramiko.AuthenticationException(
-                f"its host key has changed: it shows {error.key.fingerprint}, but {source} has "
-                f"{error.expected_key.fingerprint}. If you rebuilt an adopted host, run `launch adopt` with "
-                "--accept-new-keys. Otherwise another machine is answering at that address"
-            ) from None
+        connection.client.set_missing_host_key_policy(pin)
+        connection.open()
         transport: paramiko.Transport = connection.transport
         pin.remember(transport.get_remote_server_key())
         return transport
+
+
+def _connect(route: Route, timeout: float) -> socket.socket:
+    source = (route.bind_address, 0) if route.bind_address else None
+    family = _FAMILIES.get(route.address_family, socket.AF_UNSPEC)
+    *earlier, last = socket.getaddrinfo(route.address, route.port, family, socket.SOCK_STREAM)
+
+    def connect(address: Any) -> socket.socket:
+        host, _ = socket.getnameinfo(address, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)  # keeps an IPv6 scope
+        return socket.create_connection((host, route.port), timeout, source)
+
+    for *_, address in earlier:
+        with contextlib.suppress(OSError):
+            return connect(address)
+    return connect(last[-1])
 
 
 def _run_proxy(command: str, caller: Caller, on_close: OnClose) -> tuple[socket.socket, Callable[[], str]]:

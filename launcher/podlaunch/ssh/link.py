@@ -10,7 +10,7 @@ from pathlib import Path
 import paramiko
 
 from podlaunch.spec.cluster import Host
-from podlaunch.ssh import bootstrap
+from podlaunch.ssh import bootstrap, config
 from podlaunch.ssh.dialer import Caller, Dialer
 from podlaunch.ssh.hostkeys import Pin, pins_of
 from podlaunch.ssh.lanes import Reply, open_lanes
@@ -119,11 +119,18 @@ class Link:
         except LockedKeyError as error:
             self.close(str(error), cause="locked", key=error.path)
         except paramiko.AuthenticationException as error:
-            self.close(str(error), cause="refused")
+            self.close(self._explained(str(error)), cause="refused")
         except TimeoutError:
-            self.close(f"no answer for {timeout:g} s")
+            self.close(self._explained(f"no answer for {timeout:g} s"))
         except Exception as error:  # whatever it is, the callers must hear of it
-            self.close(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+            self.close(self._explained(getattr(error, "strerror", None) or str(error) or type(error).__name__))
+
+    def _explained(self, failure: str) -> str:
+        """Adds the ssh_config settings that were not used to a failure to log in, since they may be its cause."""
+        unused = [] if self._channel else config.unused_settings(self._host.route)
+        if not unused:
+            return failure
+        return f"{failure.rstrip('.')}. Your ssh_config also sets {', '.join(unused)}, which podlaunch does not use"
 
     def _connect(self, dialer: Dialer, caller: Caller, timeout: float) -> paramiko.Channel:
         # A few of paramiko's waits, and name look-ups, have no deadline of their own.

@@ -1,4 +1,4 @@
-"""Chooses and offers keys: the agent's, and key files with or without a passphrase."""
+"""Chooses and offers keys and their certificates: the agent's, and key files with or without a passphrase."""
 
 import base64
 import contextlib
@@ -11,10 +11,12 @@ import paramiko
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from paramiko.agent import AgentSSH
+from paramiko.pkey import PublicBlob
 
 from podlaunch.spec.cluster import Route
+from podlaunch.ssh import certificates
+from podlaunch.ssh.certificates import Certificate
 
-_PKCS8_HEADERS = (b"BEGIN PRIVATE KEY", b"BEGIN ENCRYPTED PRIVATE KEY")
 _KEY_KINDS: tuple[tuple[type, type[paramiko.PKey]], ...] = (
     (rsa.RSAPrivateKey, paramiko.RSAKey),
     (ec.EllipticCurvePrivateKey, paramiko.ECDSAKey),
@@ -49,23 +51,19 @@ class Keyring:
 
 
 def _read_key(path: str, passphrase: bytes | None) -> paramiko.PKey:
-    """Reads a private key and any certificate beside it. Raises TypeError if it needs a passphrase."""
-    file = Path(path).expanduser()
-    content = file.read_bytes()
-    if not any(header in content for header in _PKCS8_HEADERS):
-        return paramiko.PKey.from_path(path, passphrase)  # type: ignore[arg-type]
-    # paramiko cannot read PKCS#8, so it is given the same key in OpenSSH's format.
-    private = serialization.load_pem_private_key(content, passphrase)
+    """Reads a private key in OpenSSH, PEM or PKCS#8 format. Raises TypeError if it needs a passphrase."""
+    content = Path(path).expanduser().read_bytes()
+    is_openssh = b"BEGIN OPENSSH PRIVATE KEY" in content
+    load = serialization.load_ssh_private_key if is_openssh else serialization.load_pem_private_key
+    private = load(content, passphrase)
     kind = next((kind for loaded, kind in _KEY_KINDS if isinstance(private, loaded)), None)
     if kind is None:
         raise paramiko.SSHException("it is not an RSA, ECDSA or Ed25519 key")
-    converted = private.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-    )
-    key = kind.from_private_key(io.StringIO(converted.decode()))
-    if (certificate := Path(f"{file}-cert.pub")).exists():
-        key.load_certificate(str(certificate))
-    return key
+    # paramiko cannot read PKCS#8, and fails on a key that has a damaged certificate beside it, so it gets a plain copy.
+    is_ed25519 = kind is paramiko.Ed25519Key
+    form = serialization.PrivateFormat.OpenSSH if is_ed25519 else serialization.PrivateFormat.TraditionalOpenSSL
+    converted = private.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
+    return kind.from_private_key(io.StringIO(converted.decode()))
 
 
 class _Agent(AgentSSH):
@@ -74,6 +72,18 @@ class _Agent(AgentSSH):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self._connect(connection)  # type: ignore[attr-defined]
+
+
+class _Offer(paramiko.PKey):
+    """A public key or a certificate to show to the server, with the private key that signs for it."""
+
+    def __init__(self, label: str, blob: bytes, signer: paramiko.PKey) -> None:
+        self.label = label
+        self.public_blob = PublicBlob(certificates.type_of(blob), blob)
+        self._signer = signer
+
+    def sign_ssh_data(self, data: bytes, algorithm: str | None = None) -> paramiko.Message:
+        return self._signer.sign_ssh_data(data, algorithm)
 
 
 class Login:
@@ -86,23 +96,49 @@ class Login:
         self._timeout = timeout
         self._locked: list[LockedKeyError] = []
         self._tried: list[str] = []
+        self._problems: list[str] = []  # what is known to be wrong, as opposed to a key that was merely refused
 
     def authenticate(self, transport: paramiko.Transport) -> None:
         with socket.socket(socket.AF_UNIX) as agent_connection:
-            for name, key in self._candidates(self._agent_keys(agent_connection)):
-                self._tried.append(name)
+            for offer in self._offers(self._agent_keys(agent_connection)):
+                self._tried.append(offer.label)
                 with contextlib.suppress(paramiko.SSHException):
-                    transport.auth_publickey(self._route.user, key)
+                    self._try(transport, offer)
                 if transport.is_authenticated():
                     return
                 if not transport.is_active():
                     break
+            else:
+                self._note_other_methods(transport)
         if self._locked:
             raise self._locked[0]
         tried = f"tried {', '.join(self._tried)}" if self._tried else "no key was found to try"
-        raise paramiko.AuthenticationException(
-            f"login as {self._route.user} was refused ({tried}). Check User and IdentityFile in your ssh_config"
-        )
+        advice = ". ".join(dict.fromkeys(self._problems)) or "Check User and IdentityFile in your ssh_config"
+        raise paramiko.AuthenticationException(f"login as {self._route.user} was refused ({tried}). {advice}")
+
+    def _try(self, transport: paramiko.Transport, offer: _Offer) -> None:
+        if further := transport.auth_publickey(self._route.user, offer):
+            self._problems.append(
+                f"The host accepted {offer.label} and then asked for {' or '.join(further)}. podlaunch logs in with "
+                "keys and certificates only, so ask for an account that needs no more"
+            )
+
+    def _note_other_methods(self, transport: paramiko.Transport) -> None:
+        """Asks the server how it lets users in, in case keys are not the way."""
+        if self._problems:
+            return
+        try:
+            transport.auth_none(self._route.user)
+        except paramiko.BadAuthenticationType as refusal:
+            if "publickey" not in refusal.allowed_types:
+                self._problems.append(
+                    f"The host takes only {' or '.join(refusal.allowed_types)}, and podlaunch logs in with keys and "
+                    "certificates only. Turn on PubkeyAuthentication in its sshd_config"
+                )
+            elif "gssapi-with-mic" in refusal.allowed_types:
+                self._tried.append("but not Kerberos: podlaunch does not use GSSAPIAuthentication")
+        except paramiko.SSHException:
+            pass
 
     def _agent_keys(self, connection: socket.socket) -> list[paramiko.AgentKey]:
         if not self._agent_socket:
@@ -110,32 +146,105 @@ class Login:
         try:
             connection.settimeout(self._timeout)
             connection.connect(self._agent_socket)
-            return list(_Agent(connection).get_keys())
+            keys = list(_Agent(connection).get_keys())
         except (OSError, paramiko.SSHException):
+            if self._route.identity_agent:
+                self._problems.append(f"No agent answers at the IdentityAgent {self._agent_socket}. Start it")
             return []
+        for key in keys:
+            # paramiko would ask the agent to sign with a certificate's bare key, which the agent need not hold.
+            if key.name.endswith(certificates.TYPE_SUFFIX):
+                key.inner_key = None
+        return keys
 
-    def _candidates(self, in_agent: list[paramiko.AgentKey]) -> Iterator[tuple[str, paramiko.PKey]]:
+    def _offers(self, in_agent: list[paramiko.AgentKey]) -> Iterator[_Offer]:
+        """Each key's certificates and then the key itself, as ssh does. Nothing is offered twice."""
+        known = self._certificates(in_agent)
+        unpaired, offered = dict(known), set()
+        for label, public, signer, is_named in self._keys(in_agent):
+            own = {name: certificate for name, certificate in known.items() if certificate.key == public}
+            is_wanted = is_named or not self._route.identities_only
+            if not is_wanted and not own.keys() & set(self._route.certificate_files):
+                continue
+            for name, certificate in own.items():
+                unpaired.pop(name, None)
+                if certificate.blob not in offered:
+                    offered.add(certificate.blob)
+                    # The server has the last word: it may map principals to users, or have another clock.
+                    if problem := certificate.problem_for_user(self._route.user):
+                        self._problems.append(f"The certificate {name} may be the cause: {problem}. Get a new one")
+                    yield _Offer(f"the certificate {name}", certificate.blob, signer)
+            if is_wanted and signer.asbytes() not in offered:
+                offered.add(signer.asbytes())
+                yield _Offer(label, signer.asbytes(), signer)
+        self._problems += [
+            f"No private key was found for the CertificateFile {name}. Name it with IdentityFile, or `ssh-add` it"
+            for name in unpaired
+            if name in self._route.certificate_files
+        ]
+
+    def _certificates(self, in_agent: list[paramiko.AgentKey]) -> dict[str, Certificate]:
+        """By the name that messages use. They are read at every login, since they are often renewed."""
+        found: dict[str, Certificate] = {}
+        beside_keys = [f"{_private_path(path)}-cert.pub" for path in self._route.identity_files]
+        for path in (*self._route.certificate_files, *beside_keys):
+            if certificate := certificates.parse(_read_public(path)):
+                found[path] = certificate
+            elif path in self._route.certificate_files:
+                fault = "is not an OpenSSH certificate" if Path(path).exists() else "does not exist"
+                self._problems.append(f"The CertificateFile {path} {fault}. Get a new one")
+        for number, key in enumerate(in_agent, 1):
+            if certificate := certificates.parse(key.blob):
+                found[f"number {number} in the agent"] = certificate
+        return found
+
+    def _keys(self, in_agent: list[paramiko.AgentKey]) -> Iterator[tuple[str, bytes, paramiko.PKey, bool]]:
+        """Yields each key's label, its public half, its signer, and whether an IdentityFile names it."""
+        agent_keys = [(_public_half(key.blob), key) for key in in_agent]
         for path in self._route.identity_files:
-            held = [key for key in in_agent if _is_pair(path, key)]
-            if held:
-                in_agent = [key for key in in_agent if key not in held]
-                yield from ((f"{path} from the agent", key) for key in held)
-            elif Path(path).is_file():
-                try:
-                    yield path, self._keyring.load(path)
-                except LockedKeyError as locked:
-                    self._locked.append(locked)
-                except Exception as error:  # paramiko has no one error for a key that it cannot read
-                    self._tried.append(f"{path} (unreadable: {error})")
-        if not self._route.identities_only:
-            yield from ((f"the agent's {key.fingerprint}", key) for key in in_agent)
+            held = [(public, key) for public, key in agent_keys if _is_pair(path, public)]
+            yield from ((f"{path} from the agent", public, key, True) for public, key in held)
+            if all(public != key.blob for public, key in held) and (key_in_file := self._load(_private_path(path))):
+                yield path, key_in_file.asbytes(), key_in_file, True
+        yield from ((f"the agent's {key.fingerprint}", public, key, False) for public, key in agent_keys)
+
+    def _load(self, path: str) -> paramiko.PKey | None:
+        if not Path(path).is_file():
+            return None
+        try:
+            return self._keyring.load(path)
+        except LockedKeyError as locked:
+            self._locked.append(locked)
+        except Exception as error:  # paramiko has no one error for a key that it cannot read
+            if _read_public(f"{path}.pub")[4:].startswith(b"sk-"):
+                self._problems.append(f"{path} is on a security key, which needs an agent. Run `ssh-add {path}`")
+            else:
+                self._tried.append(f"{path} (unreadable: {error})")
+        return None
 
 
-def _is_pair(path: str, key: paramiko.AgentKey) -> bool:
+def _private_path(identity_file: str) -> str:
+    """IdentityFile may also name a key's public half or its certificate."""
+    return identity_file.removesuffix("-cert.pub").removesuffix(".pub")
+
+
+def _read_public(path: str) -> bytes:
+    """The key or certificate in a .pub file, in the wire format. Empty if there is none."""
+    try:
+        return base64.b64decode(Path(path).read_text().split()[1])
+    except (OSError, ValueError, IndexError):
+        return b""
+
+
+def _public_half(blob: bytes) -> bytes:
+    certificate = certificates.parse(blob)
+    return certificate.key if certificate else blob
+
+
+def _is_pair(path: str, public: bytes) -> bool:
     """By the .pub file, or by the public half that even an encrypted OpenSSH key holds in the clear."""
+    if in_file := _read_public(path if path.endswith(".pub") else f"{path}.pub"):
+        return public == _public_half(in_file)
     with contextlib.suppress(OSError, ValueError):
-        public = Path(path if path.endswith(".pub") else path + ".pub")
-        if public.exists():
-            return key.get_base64() in public.read_text()
-        return key.asbytes() in base64.b64decode("".join(Path(path).read_text().strip().splitlines()[1:-1]))
+        return public in base64.b64decode("".join(Path(path).read_text().strip().splitlines()[1:-1]))
     return False

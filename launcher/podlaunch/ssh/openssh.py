@@ -19,6 +19,9 @@ def write_config(cluster: Cluster) -> str:
         keys.extend(f"{name} {key.get_name()} {key.get_base64()}\n" for key in pin.expected()[0])
         settings = [("HostName", _literal(route.address)), ("Port", str(route.port)), ("User", _quoted(route.user))]
         settings += [("IdentityFile", _literal(path)) for path in route.identity_files if Path(path).exists()]
+        settings += [("CertificateFile", _literal(path)) for path in route.certificate_files]
+        settings += [("AddressFamily", route.address_family)] * (route.address_family != "any")
+        settings += [("BindAddress", route.bind_address)] if route.bind_address else []
         settings += [("IdentitiesOnly", "yes")] * route.identities_only
         if route.identity_agent is not None:
             settings.append(("IdentityAgent", _literal(route.identity_agent or "none")))
