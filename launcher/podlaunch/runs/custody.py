@@ -94,5 +94,5 @@ def write_off(run: RunRecord) -> None:
     with exclusive(run, "Stop it."):
         progress = run.progress()
         for attempt in progress.attempts:
-            attempt.collected = True
+            attempt.collected, attempt.left_on = True, []
         run.save(progress)

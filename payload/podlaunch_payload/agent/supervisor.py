@@ -11,7 +11,7 @@ import time
 import psutil
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import processes, wrapup
+from podlaunch_payload.agent import changes, processes, wrapup
 from podlaunch_payload.agent.jobenv import job_environment
 from podlaunch_payload.agent.joblog import JobLog
 from podlaunch_payload.agent.lastsave import LastSave
@@ -55,6 +55,7 @@ class Supervisor:
         processes.adopt_orphans()
         self._folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))
         self._folder.output.mkdir(exist_ok=True)
+        changes.note_start(self._folder)
         self._sealer.start()
         self._notices.start()
         while not (ending := self._tick()):

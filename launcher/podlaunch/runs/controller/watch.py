@@ -161,6 +161,7 @@ class Watch:
         try:
             self._storing.finish(sights, verdict.state == "succeeded")
             attempt.collected = all(sight.is_over for sight in sights)
+            attempt.left_on = [sight.worker for sight in sights if sight.status and sight.status.has_left_files]
             attempt.succeeded |= verdict.state == "succeeded"
             views.show_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
             self._metrics.show()
