@@ -86,11 +86,11 @@ def test_evaluation_from_a_file_or_a_folders_split(job, save):
 
 
 def test_the_check_counts_small_data_and_stops_early_in_large(job, monkeypatch):
-    recipe = job([ROWS[0], TOO_LONG, ROWS[1] | {"system": "s"}])
+    recipe = job([ROWS[0], TOO_LONG, ROWS[1] | {"id": 7}])
     left_out, unread = data.check_usable(recipe, None)
-    assert "1 of 3 rows are left out" in left_out and "d.jsonl:2" in left_out and "'system' is not read" in unread
+    assert "1 of 3 rows are left out" in left_out and "d.jsonl:2" in left_out and unread == "not used in training: 'id'"
     monkeypatch.setattr(usable, "_SMALL_BYTES", 10)
-    assert data.check_usable(recipe, None) == []
+    assert data.check_usable(recipe, None) == [unread]
     with pytest.raises(InputError, match="none of 2 rows has an answer within its first 40 tokens"):
         data.check_usable(job([TOO_LONG] * 2), None)
 

@@ -25,7 +25,7 @@ WITH_CONTEXT = [{"role": "user", "content": "q\n\nc"}, SAID]
             {},
             [SYSTEM, ASKED, SAID],
         ),
-        ({"Prompt ": "q", "completion": "a", "context": "unread", "messages": None}, {}, [ASKED, SAID]),
+        ({"Prompt ": "q", "completion": "a", "id": "unread", "messages": None}, {}, [ASKED, SAID]),
         ({"prompt": [ASKED], "completion": [SAID]}, {}, [ASKED, SAID]),
         ({"index": "0", "category": "x", "instruction": "q", "input": "c", "output": "a"}, {}, WITH_CONTEXT),
         ({"instruction": "q", "context": "c", "response": "a", "category": "x"}, {}, WITH_CONTEXT),

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,8 +14,9 @@ from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.sizing import corpus
 from podlaunch.spec.jobfile import find_job, load_job
-from podlaunch_payload.train.data import examples, tokens, usable
+from podlaunch_payload.train.data import examples, rows, tokens, usable
 from podlaunch_payload.train.data.examples import Example, Tally
+from podlaunch_payload.train.data.unused import Unused
 from podlaunch_payload.train.recipe import Recipe
 
 _PROGRESS_SECONDS = 5
@@ -55,7 +56,10 @@ class Lengths:
 
 @dataclass(frozen=True)
 class DataSummary:
-    """The counts cover `train.data.path`, rows held out included. Tokens are of usable rows, after truncation."""
+    """The counts cover `train.data.path`, rows held out included. Tokens are of usable rows, after truncation.
+
+    `files`, `skipped_files` and `unused_fields` cover the data for evaluation too. The last counts rows by field.
+    """
 
     rows: int
     usable_rows: int
@@ -71,6 +75,9 @@ class DataSummary:
     columns: dict[str, str]
     warnings: list[str]
     shown: list[ShownRow]
+    files: list[str] = field(default_factory=list)
+    skipped_files: list[str] = field(default_factory=list)
+    unused_fields: dict[str, int] = field(default_factory=dict)
 
 
 def inspect_data(
@@ -83,15 +90,16 @@ def inspect_data(
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, copies.of_recipe(recipe, "", report)
     data, max_length = recipe.data, examples.length_limit(recipe.trainer_args)
-    tally, eval_tally, shown = Tally(), Tally(), list[ShownRow]()
+    loss, unused = tokens.Loss.of(recipe.trainer_args), Unused()
+    tally, eval_tally, shown = Tally(unused=unused), Tally(unused=unused), list[ShownRow]()
     with _reaching_the_hub():
         tokenizer = usable.load_tokenizer(recipe, None)
-        for example in _reported(examples.stream(data.training(), tokenizer, max_length, tally), report):
+        for example in _reported(examples.stream(data.training(), tokenizer, max_length, tally, loss=loss), report):
             is_first_left_out = not example.trained and tally.rows - tally.usable_rows == 1
             if tally.rows <= show or (show and is_first_left_out):
                 shown.append(_shown(example, tokenizer))
         if source := data.evaluation():
-            for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally), report):
+            for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally, loss=loss), report):
                 pass
     corpus.remember(given, corpus.Corpus(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
     held = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
@@ -108,19 +116,28 @@ def inspect_data(
         source=given.data.path,
         model=given.model,
         columns=tally.columns,
-        warnings=tally.warnings() + eval_tally.warnings(),
+        warnings=tally.warnings() + eval_tally.warnings() + unused.warnings(),
         shown=shown,
+        files=unused.files,
+        skipped_files=list(unused.skipped_files),
+        unused_fields=dict(unused.fields),
     )
 
 
 def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[str]:
-    """Raise InputError if no row has anything to learn, and return warnings. Large data is read only in part."""
+    """Raise InputError if a row is refused or none has anything to learn, and return warnings.
+
+    Every local row is read, and the first rows of a Hub set. Large data is tokenized only in part.
+    """
     try:
         recipe = copies.of_recipe(recipe, profile, ignore, copies.CHECKED_BYTES)
     except copies.TooLargeError as error:
         return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
+    unused = Unused()
     with _reaching_the_hub():
-        return usable.check(recipe, token)
+        for source in filter(None, (recipe.data.training(), recipe.data.evaluation())):
+            unused.update(rows.survey(source, token))
+        return usable.check(recipe, token) + unused.warnings()
 
 
 @contextlib.contextmanager

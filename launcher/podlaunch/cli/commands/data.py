@@ -8,6 +8,7 @@ from podlaunch.cli import options, output
 
 _BAR = 30
 _LONGEST_SPAN = 1200
+_MOST_FILES = 30
 # Controls, and the marks that turn text around. The model sees them, so they are spelt out and not dropped.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -43,11 +44,21 @@ def _print_row(row: api.ShownRow) -> None:
     output.line("")
 
 
+def _print_files(summary: api.DataSummary) -> None:
+    names = [path.removeprefix(f"{summary.source}/") for path in summary.files]
+    if len(names) > _MOST_FILES:
+        names[_MOST_FILES:] = [f"and {len(names) - _MOST_FILES:,} more, which --json lists"]
+    for index, name in enumerate(names):
+        output.line(f"{'' if index else 'Files':<9}{name}")
+
+
 def _print_counts(summary: api.DataSummary) -> None:
     lengths = summary.lengths
     fields = ", ".join(part if part == name else f"{name} as {part}" for part, name in summary.columns.items())
     limit = f"rows are cut at {summary.max_length:,}" if summary.max_length else "rows are counted whole"
     output.line(f"Data     {summary.source} ({fields})")
+    if summary.files != [summary.source]:
+        _print_files(summary)
     output.line(f"Model    {summary.model}")
     output.line(
         f"Rows     {summary.rows:,} read, {summary.usable_rows:,} usable, {summary.truncated_rows:,} of them cut; "

@@ -13,13 +13,13 @@ from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
-from podlaunch_payload.train.data.shapes import Part
+from podlaunch_payload.train.data.shapes import Part, fold
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
 __all__ = ["Data", "is_local", "is_text", "locate", "settle"]
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
-_TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding")
+_TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding", "ignore")
 
 
 class Data(Section):
@@ -30,6 +30,7 @@ class Data(Section):
     sheet: str | None = setting("Of a workbook. By default the one with rows.", None)
     encoding: str | None = setting("For text without a byte-order mark. By default UTF-8.", None)
     columns: dict[Part, str] = setting("Your fields' names, where they are not recognised.", {})
+    ignore: list[str] = setting("Fields, and keys of turns, that are left out on purpose.", [])
     limit: PositiveInt | None = setting("Use only the first rows.", None)
     eval: Annotated[Annotated[float, Field(gt=0)] | str | None, Field(union_mode="left_to_right")] = setting(
         "A fraction or number of rows to hold out, a file, or a Hub split. It is evaluated at the end and every "
@@ -48,6 +49,16 @@ class Data(Section):
         """These are read as typed, so that a sheet may be called 2024."""
         return None if value in ("", "null", "~") else value
 
+    @pydantic.field_validator("ignore", mode="before")
+    @classmethod
+    def _one_name_alone(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_an_empty_ignore(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """A run resumes with the code that it began with, which refuses a key that it does not know."""
+        return {key: value for key, value in serialize(self).items() if key != "ignore" or value}
+
     @pydantic.field_validator("encoding")
     @classmethod
     def _a_known_encoding(cls, name: str | None) -> str | None:
@@ -59,7 +70,16 @@ class Data(Section):
 
     def training(self) -> rows.Source:
         return rows.Source(
-            self.path, self.columns, self.limit, self.split, self.subset, self.revision, self.sheet, self.encoding
+            self.path,
+            self.columns,
+            self.limit,
+            self.split,
+            self.subset,
+            self.revision,
+            self.sheet,
+            self.encoding,
+            tuple(self.ignore),
+            also_read=self.eval if isinstance(self.eval, str) else None,
         )
 
     def evaluation(self) -> rows.Source | None:
@@ -67,8 +87,12 @@ class Data(Section):
         if not isinstance(self.eval, str):
             return None
         if is_local(self.eval) or is_url(self.eval):
-            return rows.Source(self.eval, self.columns, encoding=self.encoding)
-        return dataclasses.replace(self.training(), split=self.eval, limit=None)
+            return rows.Source(
+                self.eval, self.columns, encoding=self.encoding, ignore=tuple(self.ignore), is_evaluation=True
+            )
+        return dataclasses.replace(
+            self.training(), split=self.eval, limit=None, also_read=self.split, is_evaluation=True
+        )
 
 
 def is_text(keys: KeyPath) -> bool:
@@ -86,6 +110,7 @@ def settle(data: Data, document: Document, check_rows: bool = True) -> Data:
         located["eval"] = locate(data.eval, ("train", "data", "eval"), document, must_be_local=True)
     settled = data.model_copy(update=located)
     _check_keys_apply(settled, is_file, document)
+    _check_columns(settled, document)
     if check_rows:
         _check_rows(settled, document)
     return settled
@@ -109,23 +134,33 @@ def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool
 
 
 def _check_keys_apply(data: Data, is_file: bool, document: Document) -> None:
-    for key, applies, what in (
-        ("revision", not is_local(data.path) and not is_url(data.path), "a Hub set"),
-        ("subset", not is_file, "a Hub set or a folder"),
-        (
-            "sheet",
-            data.path.lower().endswith((".xlsx", ".xlsm")) or Path(data.path).is_dir() or is_url(data.path),
-            "a workbook",
-        ),
+    is_on_hub = not is_local(data.path) and not is_url(data.path)
+    for key, is_given, applies, what in (
+        ("revision", data.revision, is_on_hub, "a Hub set"),
+        ("subset", data.subset, not is_file, "a Hub set or a folder"),
+        ("split", data.split != "train", not is_file, "a Hub set or a folder (`limit` takes a file's first rows)"),
+        ("sheet", data.sheet, files.is_workbook(data.path) if is_file else not is_on_hub, "a workbook"),
     ):
-        if getattr(data, key) and not applies:
+        if is_given and not applies:
             raise document.error(("train", "data", key), f"has an effect only on {what}. Remove it.")
+
+
+def _check_columns(data: Data, document: Document) -> None:
+    """Refuses a mapping that could not be followed in any row."""
+    for part, name in data.columns.items():
+        if fold(name) in map(fold, data.ignore):
+            raise document.error(("train", "data", "ignore"), f"'{name}' is also columns.{part}. Keep one of the two.")
+    for shape, takes in (("messages", {"system"}), ("text", set())):
+        if shape in data.columns and (others := sorted(data.columns.keys() - {shape, *takes})):
+            raise document.error(
+                ("train", "data", "columns", others[0]), f"has no effect beside columns.{shape}. Remove one of the two."
+            )
 
 
 def _check_rows(data: Data, document: Document) -> None:
     if (evaluation := data.evaluation()) and is_local(evaluation.location):
-        rows.count(evaluation)
+        rows.survey(evaluation)
     if is_local(data.path):
-        total = rows.count(data.training())
+        total = rows.survey(data.training()).rows
         if isinstance(data.eval, float) and rows.held_out(data.eval, total) >= total:
             raise document.error(("train", "data", "eval"), f"leaves none of {total} rows to train on. Lower it.")

@@ -1,12 +1,13 @@
 """Streams tokenized rows and keeps count. Training and `launch data` both go through here."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import rows, shapes, tokens
+from podlaunch_payload.train.data import rows, tokens
+from podlaunch_payload.train.data.unused import Unused
 
 # SFTConfig's own.
 _DEFAULT_MAX_LENGTH = 1024
@@ -34,6 +35,7 @@ class Tally:
     trained_tokens: int = 0
     columns: dict[str, str] = field(default_factory=dict)
     lengths: Counter[int] = field(default_factory=Counter)
+    unused: Unused = field(default_factory=Unused)
     _remarks: Counter[str] = field(default_factory=Counter)
     _first_places: dict[str, str] = field(default_factory=dict)
 
@@ -42,6 +44,7 @@ class Tally:
         self._first_places.setdefault(what, place)
 
     def warnings(self) -> list[str]:
+        """The warnings that come from tokenizing. `unused` has those that come from reading."""
         return [
             f"{count} of {self.rows} rows{what} (first at {self._first_places[what]})"
             for what, count in self._remarks.items()
@@ -68,13 +71,14 @@ def stream(
     tally: Tally,
     token: str | None = None,
     only_the_start: bool = False,
+    loss: tokens.Loss | None = None,
 ) -> Iterator[Example]:
     """Yields every row, also those with nothing to learn, and raises at the end if all were so."""
-    encode = tokens.Encoder(tokenizer, max_length)
+    encode = tokens.Encoder(tokenizer, max_length, loss)
     shortest_need = None
-    for found in rows.read(source, token, only_the_start):
+    for found in rows.read(source, token, only_the_start, tally.unused):
         try:
-            encoded = encode(found.row)
+            encoded = encode(found.row, is_pair="prompt" in found.layout)
         except InputError as error:
             raise InputError(f"{found.place}: {error}") from None
         labels = encoded.labels[:max_length]
@@ -86,7 +90,10 @@ def stream(
             shortest_need = min(shortest_need or len(encoded.labels), len(encoded.labels))
         yield example
     if not tally.usable_rows and shortest_need is None:
-        raise InputError(f"{source.location}: all {tally.rows} rows are empty. Fill them in, or map other columns.")
+        raise InputError(
+            f"{source.location}: all {tally.rows} rows are empty, or have only answers of weight 0. "
+            "Fill them in, or map other columns."
+        )
     if not tally.usable_rows:
         raise InputError(
             f"{source.location}: none of {tally.rows} rows has an answer within its first {max_length} tokens. "
@@ -101,13 +108,17 @@ def held_out(share: float, usable_rows: int) -> int:
     return held
 
 
-def _count(tally: Tally, example: Example, found: rows.Found, remarks: list[tokens.Remark]) -> None:
+def _count(tally: Tally, example: Example, found: rows.Found, remarks: Sequence[str]) -> None:
     tally.rows += 1
     tally.lengths[len(example.input_ids)] += 1
     tally.columns = {**found.layout, **tally.columns}
     is_cut = example.kept < len(example.input_ids)
     if not example.trained:
         why = f"no answer within {example.kept} tokens. Raise train.args.max_length" if is_cut else "they are empty"
+        if not isinstance(found.row, str) and all(
+            "weight" in turn for turn in found.row if turn["role"] == "assistant"
+        ):
+            why = "every answer in them has weight 0"
         tally.remark(f" are left out: {why}", example.place)
         return
     tally.usable_rows += 1
@@ -119,7 +130,4 @@ def _count(tally: Tally, example: Example, found: rows.Found, remarks: list[toke
             f" are cut at {example.kept} tokens, and lose their end. Raise train.args.max_length", example.place
         )
     for remark in remarks:
-        tally.remark(f": {remark.value}", example.place)
-    for name in shapes.passed_over([name for name, value in found.fields.items() if value], found.layout):
-        used = " and ".join(f"'{field}'" for field in found.layout.values())
-        tally.remark(f": '{name}' is not read, only {used}. To use it, map it with train.data.columns", example.place)
+        tally.remark(f": {remark}", example.place)

@@ -1,5 +1,8 @@
 """Streams the rows of a file, a folder or a Hub set, each with the place where the user will find it."""
 
+import collections
+import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -8,16 +11,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.data import shapes, turns
-from podlaunch_payload.train.data.formats import files, hub
+from podlaunch_payload.locations import is_url
+from podlaunch_payload.train.data import leftovers, shapes, turns
+from podlaunch_payload.train.data.formats import files, folders, hub
 from podlaunch_payload.train.data.formats.base import Options, Record
+from podlaunch_payload.train.data.leftovers import Leftover
 from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.unused import Unused
+
+HUB_ROWS_CHECKED = 1000
+_surveys: dict[str, Unused] = {}
 
 
 @dataclass(frozen=True)
 class Source:
-    """`location` is an absolute path or a Hub id."""
+    """`location` is an absolute path or a Hub id.
+
+    `also_read` is the other split, or the other path, that the same job reads. It is not reported as skipped.
+    """
 
     location: str
     columns: Columns = field(default_factory=dict)
@@ -27,13 +39,15 @@ class Source:
     revision: str | None = None
     sheet: str | None = None
     encoding: str | None = None
+    ignore: tuple[str, ...] = ()
+    also_read: str | None = None
+    is_evaluation: bool = False
 
 
 class Found(NamedTuple):
     place: str
     row: Row
     layout: Columns
-    fields: dict[str, Any]
 
 
 def is_local(location: str) -> bool:
@@ -41,32 +55,61 @@ def is_local(location: str) -> bool:
     return location.startswith("/")
 
 
-def read(source: Source, token: str | None = None, only_the_start: bool = False) -> Iterator[Found]:
-    """`only_the_start` says that the caller may stop early, so that a Hub set is streamed and not downloaded."""
+def read(
+    source: Source, token: str | None = None, only_the_start: bool = False, unused: Unused | None = None
+) -> Iterator[Found]:
+    """Yields the rows, and enters in `unused` all that the data holds besides.
+
+    `only_the_start` says that the caller may stop early, so that a Hub set is streamed and not downloaded.
+    """
+    unused = Unused() if unused is None else unused
+    ignores = _Ignores(source.ignore)
     # Rows may leave an optional field out, so a misspelt name shows only at the end.
     unseen, fields = dict(source.columns), None
     layout: Columns = {}
     first_uses: dict[tuple[str, str], str] = {}
-    for place, fields in itertools.islice(_records(source, token, only_the_start), source.limit):
+    for place, fields in itertools.islice(_records(source, token, only_the_start, unused), source.limit):
         try:
             if not isinstance(fields, dict):
                 raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
-            layout = shapes.recognise(fields, source.columns, layout)
-            row = turns.row_of(fields, layout)
+            kept = ignores.without(fields)
+            layout = _layout(kept, source.columns, layout)
+            row, left = turns.row_of(kept, layout, ignores)
+            unused.take(place, row, left, source.columns, source.ignore)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         _check_one_use(layout, place, first_uses)
         if unseen:
             unseen = {part: name for part, name in unseen.items() if part not in layout and name not in fields}
-        yield Found(place, row, layout, fields)
+        yield Found(place, row, layout)
     if fields is None:
         raise InputError(f"{source.location} has no rows. Add some; a table needs a header row above them.")
     for part, name in unseen.items():
         raise InputError(f"{source.location}: no row has a field '{name}' for columns.{part}. {nearest(name, fields)}")
+    if not source.is_evaluation:
+        for name in ignores.unmatched():
+            unused.note(f"'{name}' under train.data.ignore, which no row has")
 
 
 def count(source: Source) -> int:
     return sum(1 for _ in read(source))
+
+
+def survey(source: Source, token: str | None = None) -> Unused:
+    """Checks rows without tokenizing them: all local ones, and the first of a Hub set. Returns what goes unused.
+
+    Loading a job and checking it before a run both ask for this, so unchanged files are read only once.
+    """
+    unused = Unused()
+    if not is_local(source.location):
+        collections.deque(itertools.islice(read(source, token, True, unused), HUB_ROWS_CHECKED), maxlen=0)
+        return unused
+    selection = _selection(source)
+    key = repr((source, selection, [_version_of(path) for path in selection.chosen]))
+    if key not in _surveys:
+        collections.deque(read(source, unused=unused), maxlen=0)
+        _surveys[key] = unused
+    return _surveys[key]
 
 
 def held_out(share: float, total: int) -> int:
@@ -75,8 +118,52 @@ def held_out(share: float, total: int) -> int:
 
 
 def local_files(source: Source) -> list[Path]:
+    return _selection(source).chosen
+
+
+class _Ignores:
+    """Says whether `train.data.ignore` names a value, by its key alone or by its path."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = {shapes.fold(name): name for name in names}
+        self._matched: set[str] = set()
+
+    def __call__(self, left: Leftover) -> bool:
+        return bool(self._names) and self._lists(left.name, left.path)
+
+    def without(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if not self._lists(name)} if self._names else fields
+
+    def unmatched(self) -> list[str]:
+        return [name for folded, name in self._names.items() if folded not in self._matched]
+
+    def _lists(self, *names: str) -> bool:
+        found = self._names.keys() & map(shapes.fold, names)
+        self._matched |= found
+        return bool(found)
+
+
+def _layout(fields: dict[str, Any], columns: Columns, previous: Columns) -> Columns:
+    """Recognises a row's shape. Where it has none, the error also says what kind of data the row seems to be."""
+    try:
+        return shapes.recognise(fields, columns, previous)
+    except shapes.UnknownShapeError as error:
+        for left in leftovers.of_fields(fields, "text row"):
+            if kind := leftovers.kind_of(left):
+                raise InputError(f"{left.name}: {kind.what}. {kind.advice}. As it is, {error}") from None
+        raise
+
+
+def _version_of(path: Path) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError):  # reading the file gives the better error
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
+def _selection(source: Source) -> folders.Selection:
     path = Path(source.location)
-    return files.of_split(path / (source.subset or ""), source.split) if path.is_dir() else [path]
+    return folders.select(path / (source.subset or ""), source.split) if path.is_dir() else folders.Selection([path])
 
 
 def _check_one_use(layout: Columns, place: str, first_uses: dict[tuple[str, str], str]) -> None:
@@ -89,11 +176,52 @@ def _check_one_use(layout: Columns, place: str, first_uses: dict[tuple[str, str]
             )
 
 
-def _records(source: Source, token: str | None, only_the_start: bool) -> Iterator[Record]:
-    options = Options(functools.partial(shapes.is_header, columns=source.columns), source.encoding, source.sheet)
-    if is_local(source.location):
-        for path in local_files(source):
-            yield from files.read(path, options)
-    else:
-        name = hub.HubSet(source.location, source.split, source.subset, source.revision, token)
+def _records(source: Source, token: str | None, only_the_start: bool, unused: Unused) -> Iterator[Record]:
+    is_header = functools.partial(shapes.is_header, columns=source.columns)
+    options = Options(is_header, unused.note, unused.warn, source.encoding, source.sheet)
+    if not is_local(source.location):
+        name = hub.HubSet(source.location, source.split, source.subset, source.revision, token, source.also_read or "")
         yield from hub.read(name, options, only_the_start or source.limit is not None, is_a_check=only_the_start)
+        return
+    selection = _selection(source)
+    _report_files(source, selection, unused)
+    for path in selection.chosen:
+        unused.files.append(str(path))
+        records = files.read(path, options)
+        if first := next(records, None):
+            yield first
+            yield from records
+        else:
+            unused.warn(f"{path} has no rows. Add some; a table needs a header row above them")
+
+
+def _report_files(source: Source, selection: folders.Selection, unused: Unused) -> None:
+    """Enters the files that neither training nor evaluation reads, and warns of those that both do."""
+    if source.is_evaluation and source.also_read:
+        return  # the same folder has been reported for training
+    evaluated = _evaluated_files(source)
+    # A host keeps the files for evaluation apart from the folder that they came from, so their paths differ.
+    marks = {_name_and_size(path) for path in evaluated}
+    for path, reason in selection.skipped.items():
+        if not marks or _name_and_size(path) not in marks:
+            unused.skipped_files[str(path)] = reason
+    for path in selection.others:
+        unused.note(str(path.relative_to(source.location)))
+    for path in sorted(set(evaluated).intersection(selection.chosen)):
+        unused.warn(f"{path} is read for both training and evaluation. Give train.data.eval rows of its own")
+    if source.sheet and not any(files.is_workbook(path.name) for path in selection.chosen):
+        unused.warn(f"train.data.sheet has no effect, since no workbook of {source.location} is read. Remove it")
+    has_text = any(files.is_text(path.name) for path in selection.chosen + evaluated)
+    if source.encoding and not has_text and not source.is_evaluation:
+        unused.warn(f"train.data.encoding has no effect, since no text file of {source.location} is read. Remove it")
+
+
+def _evaluated_files(source: Source) -> list[Path]:
+    if not source.also_read or is_url(source.also_read):
+        return []
+    is_path = is_local(source.also_read)
+    return local_files(Source(source.also_read) if is_path else dataclasses.replace(source, split=source.also_read))
+
+
+def _name_and_size(path: Path) -> tuple[str, int]:
+    return path.name, path.stat().st_size

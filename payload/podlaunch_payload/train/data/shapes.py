@@ -17,17 +17,30 @@ _NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "user", "human", "질문", "質問"),
     "completion": ("completion", "output", "response", "answer", "assistant", "답변", "回答"),
     "context": ("context", "input"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "systeminstruction", "system_instruction"),
     "history": ("history",),
     "text": ("text",),
+}
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "chatbot", "bard", "bing", "bot", "model", "ai"), "assistant"),
+}
+# The tuning formats of Google's older models. These names are tried last, as other data uses them for other things.
+_OTHER_PAIRS = (("input_text", "output_text"), ("text_input", "output"))
+# These are read only if `columns` maps them, but a prompt is seldom whole without them.
+_MAPPED_ONLY = {
+    "context": ("contexts", "passage", "passages", "document", "documents", "choices", "options"),
+    "system": ("instructions", "system_message"),
 }
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
 
-class _UnknownShapeError(InputError):
-    pass
+class UnknownShapeError(InputError):
+    """None of a row's field names make up a shape."""
 
 
+@functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     return "_".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).lower().split())
 
@@ -37,30 +50,33 @@ def is_header(names: Sequence[str], columns: Columns) -> bool:
     if needed := {fold(name) for part, name in columns.items() if part not in OPTIONAL}:
         return needed <= folded
     has = {part for part, known in _NAMES.items() if folded.intersection(known)}
-    return bool(has & {"messages", "text"}) or ("completion" in has and ("prompt" in has or "input" in folded))
+    is_pair = "completion" in has and ("prompt" in has or "input" in folded)
+    return bool(has & {"messages", "text"}) or is_pair or any(map(folded.issuperset, _OTHER_PAIRS))
 
 
 def recognise(fields: Mapping[str, Any], columns: Columns, previous: Columns) -> Columns:
     """The errors do not name the row, so that the answer can be remembered for all rows that look alike."""
     empty = tuple(name for name, value in fields.items() if value is None)
+    lists = tuple(name for name, value in fields.items() if isinstance(value, list))
     try:
-        return _recognise(tuple(fields), empty, tuple(columns.items()))
-    except _UnknownShapeError:
+        return _recognise(tuple(fields), empty, lists, tuple(columns.items()))
+    except UnknownShapeError:
         # Part of a row like the one before: reading it that way names the field that it lacks.
         if not fields.keys() & previous.values():
             raise
         return previous
 
 
-def passed_over(names: Sequence[str], layout: Columns) -> list[str]:
-    """The fields that go unread, though their names suggest that they were meant for the model."""
-    parts = ("completion", *OPTIONAL) if "text" in layout else ("system",) if "messages" in layout else OPTIONAL
-    known = {name for part in parts for name in _NAMES[part]}
-    return [name for name in names if name not in layout.values() and fold(name) in known]
+@functools.lru_cache(maxsize=1024)
+def part_named(name: str) -> str | None:
+    """The part of a row that a field with this name usually holds."""
+    return next((part for part, known in (*_NAMES.items(), *_MAPPED_ONLY.items()) if fold(name) in known), None)
 
 
 @functools.lru_cache(maxsize=256)
-def _recognise(names: tuple[str, ...], empty: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> Columns:
+def _recognise(
+    names: tuple[str, ...], empty: tuple[str, ...], lists: tuple[str, ...], columns: tuple[tuple[str, str], ...]
+) -> Columns:
     by_folded = {fold(name): name for name in names}
     mapped = {}
     for part, column in columns:
@@ -74,15 +90,17 @@ def _recognise(names: tuple[str, ...], empty: tuple[str, ...], columns: tuple[tu
         filled.discard("text")  # copies of Alpaca carry both, rendered with a prompt that is not the model's
     # A mapping decides the shape, even where the rows also have a field that is known by name.
     layout = _by_own_names(set(mapped) - set(OPTIONAL) or filled, free | mapped)
-    layout = layout or _by_usual_names(free, mapped)
+    layout = layout or _by_usual_names(dict(free), mapped) or _by_services_names(free, mapped, lists)
     if not layout:
-        raise _UnknownShapeError(_explain(names, free, mapped))
+        raise UnknownShapeError(_explain(names, free, mapped))
+    if "text" not in layout and not {"system", "prompt", "completion", "messages"} & mapped.keys():
+        layout = layout | _system_field(layout, {folded: free[folded] for folded in filled})
     extras = OPTIONAL if "prompt" in layout else ("system",) if "messages" in layout else ()
     return layout | {part: mapped[part] for part in extras if part in mapped}
 
 
 def _by_own_names(given: set[str], fields: dict[str, str]) -> dict[str, str]:
-    """Fields named for their parts are taken as they stand, and nothing is added to them unasked."""
+    """Finds the fields that are named for their parts. No context or history is added to these unasked."""
     if "messages" in given:
         return {"messages": fields["messages"]}
     if given & {"prompt", "completion"}:
@@ -103,6 +121,24 @@ def _by_usual_names(free: dict[str, str], mapped: dict[str, str]) -> dict[str, s
     if len(pair) == 2:
         return pair | find(*OPTIONAL)
     return {} if pair else find("text")
+
+
+def _by_services_names(free: dict[str, str], mapped: dict[str, str], lists: tuple[str, ...]) -> dict[str, str]:
+    """Finds the shapes of hosted services: turns in Gemini's `contents` or the Responses API's `input`, or a pair."""
+    if mapped.keys() - set(OPTIONAL):
+        return {}
+    for name in ("contents", "input"):
+        if free.get(name) in lists:
+            return {"messages": free[name]}
+    pairs = (pair for pair in _OTHER_PAIRS if free.keys() >= set(pair))
+    return next(({"prompt": free[prompt], "completion": free[answer]} for prompt, answer in pairs), {})
+
+
+def _system_field(layout: dict[str, str], filled: dict[str, str]) -> dict[str, str]:
+    # In the Responses API, `instructions` is the system prompt. Elsewhere that name may mean anything.
+    is_response = "input" in map(fold, (layout.get("prompt", ""), layout.get("messages", "")))
+    names = (*_NAMES["system"], *(["instructions"] if is_response else []))
+    return next(({"system": filled[name]} for name in names if name in filled), {})
 
 
 def _only(part: str, free: dict[str, str]) -> str | None:

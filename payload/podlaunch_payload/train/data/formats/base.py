@@ -31,9 +31,15 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class Options:
-    """`is_header` says whether these are the field names of a row, which is how titles are told from headers."""
+    """`is_header` says whether these are the field names of a row, which is how titles are told from headers.
+
+    A reader tells of all that it passes over: `note` takes the name of something harmless, and `warn` a sentence
+    about something that may have been meant for training.
+    """
 
     is_header: Callable[[Sequence[str]], bool]
+    note: Callable[[str], None]
+    warn: Callable[[str], None]
     encoding: str | None = None
     sheet: str | None = None
 

@@ -19,6 +19,9 @@ def read(path: Path, options: Options) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     head = first_lines(path, options)
     separator, at = _find_header(head, options, "\t" if ".tsv" in path.name.lower() else ",")
+    if at:
+        above = [split(line, separator) for line in head[:at] if not line.lower().startswith("sep=")]
+        table.report_titles(above, split(head[at], separator), str(path), options)
     with open_data(path, options) as file:
         source = itertools.islice(lines(file, path), at, None)
         # Whoever types ", " between the names types it between the cells too.

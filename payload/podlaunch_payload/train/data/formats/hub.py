@@ -1,5 +1,6 @@
 """Data sets on the Hugging Face Hub."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,8 @@ class HubSet:
     subset: str | None
     revision: str | None
     token: str | None = field(repr=False)
+    # The splits that the job reads apart from `split`, in the same notation.
+    other_splits: str = ""
 
 
 def read(source: HubSet, options: Options, only_the_start: bool, is_a_check: bool) -> Iterator[Record]:
@@ -74,7 +77,13 @@ def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator
     for part in parts:
         if files and part.split not in files:
             raise InputError(f"{source.name} has no split '{part.split}'. {nearest(part.split, map(str, files))}")
-    if not parts:
+    if options.encoding and builder.name != "csv":
+        options.warn(f"train.data.encoding has no effect on {source.name}, which is not made of CSV files")
+    if parts:
+        used = {part.split for part in parts + slices.parse(source.other_splits)}
+        for split in sorted(map(str, files.keys() - used)):
+            options.note(f"the split {split} of {source.name}")
+    else:
         yield from _downloaded(source, builder, source.split)
     for part in parts:
         is_short = only_the_start or part.has_fixed_end
@@ -125,5 +134,15 @@ def _tables(source: HubSet, urls: list[str], options: Options) -> Iterator[Recor
     manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(token=source.token))
     for url in urls:
         path = Path(manager.download(url))
-        for place, fields in delimited.read(path, options):
-            yield Record(place.replace(str(path), f"{source.name}: {url.rpartition('/')[2]}"), fields)
+        yield from _table(path, f"{source.name}: {url.rpartition('/')[2]}", options)
+
+
+def _table(path: Path, name: str, options: Options) -> Iterator[Record]:
+    """Reads a downloaded table, and calls it `name` and not by its path in the cache."""
+    renaming = dataclasses.replace(
+        options,
+        note=lambda what: options.note(what.replace(str(path), name)),
+        warn=lambda warning: options.warn(warning.replace(str(path), name)),
+    )
+    for place, fields in delimited.read(path, renaming):
+        yield Record(place.replace(str(path), name), fields)

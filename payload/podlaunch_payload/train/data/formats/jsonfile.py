@@ -10,10 +10,22 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data.formats.base import LONGEST_ROW, Options, Record, open_data, too_long
+from podlaunch_payload.train.data.formats.base import LONGEST_ROW, Options, Record, Unreadable, open_data, too_long
+from podlaunch_payload.train.data.shapes import part_named
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object. Of a key that is given twice, the standard decoder would keep the last value alone."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value != fields[key]:
+                fields[key] = Unreadable("this key is given twice, with different values. Keep one.")
+    return fields
+
 
 # Numbers are text to the model. NaN is how pandas writes an empty cell.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object)
 
 _CHUNK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
@@ -38,10 +50,12 @@ _ADVICE = (
 def read(path: Path, options: Options) -> Iterator[Record]:
     with open_data(path, options) as file:
         scanner = _Scanner(file, path)
-        if scanner.peek() == "{" and _enters_wrapper(scanner, options):
+        if scanner.peek() == "{" and (opening := _enters_wrapper(scanner, options)):
+            _report_keys(opening[1], path, options)
             yield from _array(scanner)
-            if not (scanner.peek() and scanner.take(_WRAPPER_END)) or scanner.peek():
+            if not (scanner.peek() and (closing := scanner.take(_WRAPPER_END))) or scanner.peek():
                 raise InputError(f"{scanner.place}: expected the file to end after its list of rows. Keep one list.")
+            _report_keys(closing[0], path, options)
         while start := scanner.peek():
             if start == "[":
                 yield from _array(scanner)
@@ -49,15 +63,25 @@ def read(path: Path, options: Options) -> Iterator[Record]:
                 yield Record(scanner.place, scanner.value(scanner.place))
 
 
-def _enters_wrapper(scanner: "_Scanner", options: Options) -> bool:
+def _enters_wrapper(scanner: "_Scanner", options: Options) -> re.Match[str] | None:
     found = _WRAPPER.match(scanner.buffer, scanner.position)
     if not found or options.is_header([found[2], *re.findall(r'"([^"]*)"\s*:', found[1])]):
-        return False
+        return None
     try:
         whole = DECODER.raw_decode(scanner.buffer, scanner.position)[0]
     except (ValueError, RecursionError):
         whole = {}
-    return not options.is_header(list(whole)) and scanner.take(_WRAPPER)
+    return None if options.is_header(list(whole)) else scanner.take(_WRAPPER)
+
+
+def _report_keys(pairs: str, path: Path, options: Options) -> None:
+    """Tells of the keys that stand beside a file's list of rows."""
+    for pair in re.findall(_PLAIN_PAIR, pairs):
+        key = pair[1:].partition('"')[0]
+        if part_named(key):
+            options.warn(f"{path}: '{key}' stands beside the list of rows, and is not read. Put it in each row")
+        else:
+            options.note(f"'{key}' beside the rows of {path}")
 
 
 def _array(scanner: "_Scanner") -> Iterator[Record]:
@@ -85,10 +109,10 @@ class _Scanner:
         self._line += self.buffer.count("\n", self.position, position)
         self.position = position
 
-    def take(self, pattern: re.Pattern[str]) -> bool:
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if found := pattern.match(self.buffer, self.position):
             self.advance(found.end())
-        return bool(found)
+        return found
 
     def peek(self) -> str:
         """The first character of what comes next, or nothing at the end of the file."""

@@ -1,5 +1,6 @@
 """Rows of cells under a header, whether they come from delimited text or a sheet."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -38,6 +39,16 @@ def likeliest_header(head: Sequence[Cells]) -> int:
     return max(range(len(head)), key=lambda index: (min(2, width(head[index])), -index), default=0)
 
 
+def report_titles(above: Sequence[Cells], header: Cells, place: str, options: Options) -> None:
+    """Tells of the rows above a header. One that is as wide as the header may be data."""
+    filled = [cells for cells in above if width(cells)]
+    rows = f"{len(filled)} row{'s' * (len(filled) > 1)} above the header"
+    if any(width(cells) >= max(2, width(header)) for cells in filled):
+        options.warn(f"{place}: {rows} {'are' if len(filled) > 1 else 'is'} skipped. Move any data below the header")
+    elif filled:
+        options.note(f"{rows} of {place}")
+
+
 def records(header: Cells, rows: Iterable[tuple[str, Cells]], margin_notes: bool) -> Iterator[Record]:
     """`margin_notes` allows cells to the right of the header, which in delimited text mean a stray separator."""
     titles = names(header)
@@ -58,7 +69,13 @@ def records(header: Cells, rows: Iterable[tuple[str, Cells]], margin_notes: bool
                 f"{place}: has {len(cells)} cells under a header of {len(titles)}. "
                 "Put double quotes around text that holds the separator, or name the extra column."
             )
-        fields = {title: cell for title, cell in zip(titles, cells, strict=False) if title and not _is_blank(cell)}
+        fields = {
+            title or f"unnamed column {number}": cell
+            for number, (cell, title) in enumerate(
+                zip(cells, itertools.chain(titles, itertools.repeat("")), strict=False), 1
+            )
+            if not _is_blank(cell)
+        }
         yield Record(place, dict.fromkeys(filter(None, titles)) | fields | doubled)
 
 

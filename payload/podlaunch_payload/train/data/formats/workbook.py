@@ -29,9 +29,12 @@ def read(path: Path, options: Options) -> Iterator[Record]:
     try:
         with _opened(path, results=False) as book:
             sheet, at = _choose(book, path, options)
+            _report_others(book, sheet, path, options)
             rows = enumerate(_rows(sheet, path), 1)
             placed = ((f"{path}: sheet {sheet.title}, row {number}", cells) for number, cells in rows)
-            for _, header in itertools.islice(placed, at, at + 1):
+            above = [cells for _, cells in itertools.islice(placed, at)]
+            for _, header in itertools.islice(placed, 1):
+                table.report_titles(above, header, f"{path}, sheet {sheet.title}", options)
                 yield from table.records(header, placed, margin_notes=True)
     except InputError:
         raise
@@ -64,6 +67,21 @@ def _choose(book: Any, path: Path, options: Options) -> tuple[Any, int]:
         raise InputError(f"{path}: several sheets hold rows: {titles}. Choose one with train.data.sheet.")
     fullest = max(sheets, key=lambda sheet: len(heads[sheet]))
     return found[0] if found else (fullest, table.likeliest_header(heads[fullest]))
+
+
+def _report_others(book: Any, chosen: Any, path: Path, options: Options) -> None:
+    """Tells of every other sheet that has anything on it. Whoever named a sheet knows that the others are not read."""
+    for sheet in book.worksheets:
+        if sheet is chosen:
+            continue
+        head = list(itertools.islice(_rows(sheet, path), table.HEAD_ROWS))
+        if options.sheet is None and sum(table.width(cells) > 1 for cells in head) > 1:
+            options.warn(
+                f"{path}: the sheet {sheet.title} is skipped, and only {chosen.title} is read. "
+                "Move its rows there, or choose a sheet with train.data.sheet"
+            )
+        elif any(map(table.width, head)):
+            options.note(f"the sheet {sheet.title} of {path}")
 
 
 def _rows(sheet: Any, path: Path) -> Iterator[table.Cells]:
