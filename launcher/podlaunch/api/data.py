@@ -133,11 +133,25 @@ def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[s
         recipe = copies.of_recipe(recipe, profile, ignore, copies.CHECKED_BYTES)
     except copies.TooLargeError as error:
         return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
-    unused = Unused()
     with _reaching_the_hub():
-        for source in filter(None, (recipe.data.training(), recipe.data.evaluation())):
-            unused.update(rows.survey(source, token))
-        return usable.check(recipe, token) + unused.warnings()
+        unused = _unused(_sources(recipe), token)
+        return usable.check(recipe, token) + unused
+
+
+def unused_locally(recipe: Recipe) -> list[str]:
+    """Return warnings of what the job's local data holds and training will not use. This needs no tokenizer."""
+    return _unused([source for source in _sources(recipe) if rows.is_local(source.location)], None)
+
+
+def _sources(recipe: Recipe) -> list[rows.Source]:
+    return list(filter(None, (recipe.data.training(), recipe.data.evaluation())))
+
+
+def _unused(sources: list[rows.Source], token: str | None) -> list[str]:
+    unused = Unused()
+    for source in sources:
+        unused.update(rows.survey(source, token))
+    return unused.warnings()
 
 
 @contextlib.contextmanager

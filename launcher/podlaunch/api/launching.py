@@ -18,6 +18,7 @@ from podlaunch.runs.results import archive
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import AskPassphrase, Session
+from podlaunch_payload.train.data.unused import dropping_allowed
 from podlaunch_payload.train.recipe import is_local
 
 
@@ -101,12 +102,15 @@ def run(
     models.check_access(checked.job, report)
     planning.admit(checked.sized.plan, force, report)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
+    unused = data.unused_locally(checked.job.train) if checked.job.train else []
+    for warning in unused:
+        report(Event("warning", warning))
     cargo = checking.weigh(checked, resume_from, report)
 
     def load_bucket(url: str, profile: str) -> None:
         submit.load_bucket(checked, cargo, url, profile, report)
 
-    check = _data_check(checked.cluster, report)
+    check = _data_check(checked.cluster, report, already_said=unused)
     with (
         Session(ask_passphrase) as session,
         Summoning(
@@ -148,7 +152,9 @@ def resume(
     cluster, workspace = resumption.hosts_for(found, stack)
     _check_down(cluster, down)
     check = _data_check(cluster, report)
+    keeps_data = not sync and not any(each.strip().startswith("train.data") for each in overrides)
     with (
+        dropping_allowed(keeps_data),
         Session(ask_passphrase) as session,
         Summoning(session, workspace, confirm, retry_until_up, down, report, check, allow_unguarded, ask) as hosts,
     ):
@@ -156,13 +162,14 @@ def resume(
     return status(found.name)
 
 
-def _data_check(cluster: Cluster, report: Report) -> Callable[[Job], None]:
+def _data_check(cluster: Cluster, report: Report, already_said: Sequence[str] = ()) -> Callable[[Job], None]:
     def check(job: Job) -> None:
         # A run that was taken over has its local files on another machine.
         if job.train and all(map(os.path.exists, filter(is_local, places_of(job).values()))):
             report(Event("phase", "Checking the data with the model's tokenizer"))
             for warning in data.check_usable(job.train, models.token_of(job), cluster.profile):
-                report(Event("warning", warning))
+                if warning not in already_said:
+                    report(Event("warning", warning))
 
     return check
 

@@ -18,7 +18,7 @@ from podlaunch_payload.train.data.formats.base import Options, Record
 from podlaunch_payload.train.data.leftovers import Leftover
 from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
-from podlaunch_payload.train.data.unused import Unused
+from podlaunch_payload.train.data.unused import Unused, may_drop
 
 HUB_ROWS_CHECKED = 1000
 _surveys: dict[str, Unused] = {}
@@ -105,7 +105,7 @@ def survey(source: Source, token: str | None = None) -> Unused:
         collections.deque(itertools.islice(read(source, token, True, unused), HUB_ROWS_CHECKED), maxlen=0)
         return unused
     selection = _selection(source)
-    key = repr((source, selection, [_version_of(path) for path in selection.chosen]))
+    key = repr((source, selection, may_drop.get(), [_version_of(path) for path in selection.chosen]))
     if key not in _surveys:
         collections.deque(read(source, unused=unused), maxlen=0)
         _surveys[key] = unused

@@ -1,7 +1,9 @@
 """Keeps account of what a job's data holds and training does not use: fields, keys, files, sheets and splits."""
 
+import contextlib
+import contextvars
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from podlaunch_payload.errors import InputError
@@ -11,6 +13,21 @@ from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
 
 _MOST_NAMED = 20
+may_drop = contextvars.ContextVar("may_drop", default=False)
+
+
+@contextlib.contextmanager
+def dropping_allowed(is_allowed: bool) -> Iterator[None]:
+    """Within this, a field that would be refused gets a warning instead.
+
+    A run resumes with the code and the data that it began with. If that code dropped a field, the run's checkpoints
+    depend on it, and refusing the field now would only make them useless.
+    """
+    before = may_drop.set(is_allowed)
+    try:
+        yield
+    finally:
+        may_drop.reset(before)
 
 
 @dataclass
@@ -57,8 +74,10 @@ class Unused:
                     f"'{each.path}' is not read. To use it, {advice}; if it is not wanted, "
                     f"list it under train.data.ignore (first at {place})"
                 )
-        if refused:
+        if refused and not may_drop.get():
             raise InputError(leftovers.refusal(refused, ignore))
+        for each, kind in refused:
+            self._of_fields.setdefault(each.path, f"'{each.path}' is not read: {kind.what} (first at {place})")
         for path in dict.fromkeys(each.path for each in left):
             self.fields[path] += 1
 
