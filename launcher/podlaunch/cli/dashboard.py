@@ -62,6 +62,7 @@ def _heading(run: Overview) -> Text:
 def _facts(run: Overview) -> list[tuple[str, str]]:
     of = f"/{run.max_steps:,}" if run.max_steps else ""
     facts = {
+        "stage": run.stage if run.stage > 1 else None,
         "step": f"{run.step:,}{of}" if run.step else None,
         "ETA": duration_text(run.seconds_left) if run.seconds_left else None,
         "loss": None if run.loss is None else f"{run.loss:.4g}",

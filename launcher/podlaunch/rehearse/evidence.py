@@ -1,12 +1,12 @@
 """What an attempt of a rehearsal did, and whether a resumed one did the same."""
 
 import contextlib
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from podlaunch.checklist import Check
+from podlaunch.report import metric_lines
 from podlaunch.runs import mirror
 from podlaunch.runs.record import RunRecord
 from podlaunch_payload.agent import commits
@@ -52,10 +52,9 @@ def of(run: RunRecord, attempt: int) -> Evidence:
 
 
 def _record(line: bytes) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
-            return record
-    return {}
+    """Return the line's record, with its step counted through all stages."""
+    record = metric_lines.parse(line)
+    return {} if (step := metric_lines.step_of(record)) is None else record | {"step": step}
 
 
 def _hashes(manifests: list[Manifest]) -> dict[tuple[int, str], str]:

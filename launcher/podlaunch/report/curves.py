@@ -1,11 +1,13 @@
-"""Reads `metrics.jsonl` as it grows. A script may write anything there."""
+"""Reads `metrics.jsonl` as it grows. Steps are counted through all stages of the run."""
 
 import collections
-import json
 import math
 import os
 import statistics
 from pathlib import Path
+from typing import Any
+
+from podlaunch.report import metric_lines
 
 Points = list[tuple[int, float]]
 
@@ -20,11 +22,17 @@ class Curves:
         self._start_over(0)
 
     def _start_over(self, identity: int) -> None:
-        self.series: dict[str, Points] = collections.defaultdict(list)
+        self.stages: dict[int, dict[str, Points]] = collections.defaultdict(lambda: collections.defaultdict(list))
+        self.stage = 1  # the latest that has logged a loss
         self.max_steps: int | None = None
         self.loss: float | None = None  # the newest, which is NaN once the run has diverged
         self._identity, self._offset = identity, 0
         self._last: dict[str, float] = {}
+
+    @property
+    def series(self) -> dict[str, Points]:
+        """The latest stage's points, by the name of the metric."""
+        return self.stages[self.stage]
 
     def refresh(self) -> "Curves":
         """A later attempt replaces the file."""
@@ -37,7 +45,7 @@ class Curves:
                 for line in file:
                     if line.endswith(b"\n"):
                         self._offset += len(line)
-                        self._take(_numbers_in(line))
+                        self._take(metric_lines.parse(line))
         except OSError:
             pass
         return self
@@ -47,14 +55,18 @@ class Curves:
         recent = [value for _, value in self.series[name][-_RECENT:]]
         return statistics.median(recent) if recent else None
 
-    def _take(self, record: dict[str, float]) -> None:
-        if "step" not in record:
+    def _take(self, fields: dict[str, Any]) -> None:
+        if (step := metric_lines.step_of(fields)) is None:
             return
-        step = int(record["step"])
-        self.max_steps = int(record.get("max_steps", 0)) or self.max_steps
+        record, stage = _numbers_in(fields), metric_lines.stage_of(fields)
+        if "loss" in record and stage != self.stage:
+            self.stage, self.max_steps, self._last = stage, None, {}
+        if record.get("max_steps"):
+            self.max_steps = int(record["max_steps"] + step - record.get("step", step))
+        record["step"] = step
         self.loss = record.get("loss", self.loss)
         for name in record.keys() & _KEPT:
-            self.series[name] += [(step, record[name])] * math.isfinite(record[name])
+            self.stages[stage][name] += [(step, record[name])] * math.isfinite(record[name])
         if not record.keys() >= {"loss", "time"}:
             return
         gained = {name: record[name] - self._last[name] for name in record.keys() & self._last.keys()}
@@ -65,13 +77,9 @@ class Curves:
         self._last = record
 
 
-def _numbers_in(line: bytes) -> dict[str, float]:
-    try:
-        fields = json.loads(line)
-        usable = (name for name, value in fields.items() if type(value) in (int, float) and abs(value) < 1e100)
-        return ({"loss": math.nan} if "loss" in fields else {}) | {name: float(fields[name]) for name in usable}
-    except (ValueError, AttributeError, TypeError, RecursionError):
-        return {}
+def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
+    usable = (name for name, value in fields.items() if type(value) in (int, float) and abs(value) < 1e100)
+    return ({"loss": math.nan} if "loss" in fields else {}) | {name: float(fields[name]) for name in usable}
 
 
 def thinned(points: Points, most: int) -> Points:

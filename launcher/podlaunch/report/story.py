@@ -35,7 +35,7 @@ class Story:
     seconds: float
     cost: float
     loss: float | None
-    series: dict[str, Points]
+    stages: dict[int, dict[str, Points]]  # each stage's curves
     tries: list[Try]
     checkpoints: list[tuple[int, float]]  # steps, and when each was committed
     answers: list[tuple[str, str]]

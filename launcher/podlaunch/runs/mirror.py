@@ -1,13 +1,19 @@
 """Keeps hosts' logs and metrics in the store, and `runs/NAME/` showing them across attempts."""
 
-import contextlib
 import json
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from podlaunch.report import metric_lines
 from podlaunch.runs.record import RunRecord
 from podlaunch_payload.agent import commits
+from podlaunch_payload.agent.commits import Claim
 from podlaunch_payload.helper import files
+
+_TIMING = re.compile(r"time|.*_(runtime|per_second|time)")
 
 
 def size_of(path: Path) -> int:
@@ -46,7 +52,7 @@ def show_log(run: RunRecord, last_attempt: int, worker: int) -> None:
 
 
 class Metrics:
-    """metrics.jsonl has each step once: what a later attempt did again replaces the earlier record."""
+    """Keeps metrics.jsonl with each step of each stage once. A step that is trained again gets the later record."""
 
     def __init__(self, run: RunRecord, attempt: int) -> None:
         self._run = run
@@ -54,37 +60,72 @@ class Metrics:
         self._path = run.metrics
         self._source: Path | None = None
         self._offset = 0
+        self._history = _History()
         self.last_step = 0
 
     def show(self) -> None:
         source = self._written_by(self._attempt)
         if source != self._source or not self._path.exists():
-            files.write_atomically(self._path, self._earlier_attempts())
+            self._history = self._earlier_attempts()
+            files.write_atomically(self._path, b"".join(self._history.lines))
             self._source, self._offset = source, 0
         if size_of(source) > self._offset:
             with source.open("rb") as file:
                 file.seek(self._offset)
                 lines, newline, _ = file.read().rpartition(b"\n")
-            append(self._path, lines + newline)
+            new = list(self._history.new_among(lines + newline))
+            append(self._path, b"".join(new))
             self._offset += len(lines + newline)
-            self.last_step = max(self.last_step, _step_of(lines.rpartition(b"\n")[2]))
+            if new:
+                self.last_step = max(self.last_step, _position(metric_lines.parse(new[-1]))[1])
 
     def _written_by(self, attempt: int) -> Path:
         """Rank 0 writes them, on whichever worker it is."""
         paths = [stored_metrics(self._run, attempt, worker) for worker in range(self._run.header.workers)]
         return next((path for path in paths if size_of(path)), paths[0])
 
-    def _earlier_attempts(self) -> bytes:
-        kept: list[bytes] = []
+    def _earlier_attempts(self) -> "_History":
+        history = _History()
         for claim in commits.claims(self._run.mirror):
             if claim.attempt <= self._attempt:
-                kept = [line for line in kept if claim.resumed_from and _step_of(line) <= claim.resumed_from.step]
+                history.go_back_to(claim)
             if claim.attempt < self._attempt and size_of(source := self._written_by(claim.attempt)):
-                kept += [line for line in source.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
-        return b"".join(kept)
+                history.lines += history.new_among(source.read_bytes())
+        return history
 
 
-def _step_of(line: bytes) -> int:
-    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError):
-        return int(json.loads(line)["step"])
-    return 0
+class _History:
+    """The lines that an attempt inherits from the attempts before it."""
+
+    def __init__(self) -> None:
+        self.lines: list[bytes] = []
+        self._resumed_at = (0, 0)
+        self._known: set[str] = set()
+
+    def go_back_to(self, claim: Claim) -> None:
+        """Drop the lines of the steps that the claim's attempt trains again."""
+        self._resumed_at = (claim.resumed_stage, claim.resumed_from.step) if claim.resumed_from else (0, 0)
+        parsed = ((line, metric_lines.parse(line)) for line in self.lines)
+        kept = [(line, record) for line, record in parsed if _position(record) <= self._resumed_at]
+        self.lines = [line for line, _ in kept]
+        self._known = {identity for _, record in kept if (identity := self._identity(record))}
+
+    def new_among(self, text: bytes) -> Iterator[bytes]:
+        """Yield the whole lines that are records, except those that a resumed script logs again on its way back."""
+        for line in text.split(b"\n")[:-1]:
+            if (record := metric_lines.parse(line)) and self._identity(record) not in self._known:
+                yield line + b"\n"
+
+    def _identity(self, record: dict[str, Any]) -> str | None:
+        """Return what a repetition of the record would share with it, or None if it is not expected again."""
+        position = _position(record)
+        # A finished stage is replayed with no steps, so Trainer's summary of it has other values.
+        if position[0] < self._resumed_at[0] or (position == self._resumed_at and "train_runtime" in record):
+            return f"{position} {'summary' if 'train_runtime' in record else sorted(record)}"
+        if position == self._resumed_at:
+            return json.dumps({key: value for key, value in record.items() if not _TIMING.fullmatch(key)})
+        return None
+
+
+def _position(record: dict[str, Any]) -> tuple[int, int]:
+    return metric_lines.stage_of(record), metric_lines.step_of(record) or 0

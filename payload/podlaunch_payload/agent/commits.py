@@ -28,6 +28,7 @@ class Claim:
     workers: int
     lock_sha256: str
     resumed_from: StepId | None
+    resumed_stage: int = 1
 
 
 @dataclass(frozen=True)

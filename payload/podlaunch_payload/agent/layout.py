@@ -22,6 +22,11 @@ class AttemptFolder:
         return self.root / "status.json"
 
     @property
+    def heartbeat(self) -> Path:
+        """A counter that goes up for as long as the agent is at work."""
+        return self.root / "heartbeat"
+
+    @property
     def log(self) -> Path:
         return self.root / "job.log"
 
@@ -181,6 +186,11 @@ class HostFolders:
     @property
     def live_locks(self) -> Path:
         return self.root / "live" / self.machine
+
+    @property
+    def account_locks(self) -> Path:
+        """Like `live_locks`, for every run of this account on the machine, whichever scratch folder it uses."""
+        return self.cache / "live" / self.machine
 
     @property
     def environments(self) -> Path:

@@ -38,6 +38,7 @@ class Overview:
     cost: float | None
     checkpoint: int | None
     hosts: list[HostView]
+    stage: int = 1  # the losses and the rates are this stage's
 
 
 class Observer:
@@ -72,6 +73,7 @@ class Observer:
             cost=_cost(progress),
             checkpoint=self._checkpoint[0] if self._checkpoint and is_new else attempt.resumed_step,
             hosts=self._hosts(progress),
+            stage=curves.stage,
         )
 
     def _hosts(self, progress: Progress) -> list[HostView]:

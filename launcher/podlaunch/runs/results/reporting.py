@@ -48,7 +48,7 @@ def story_of(run: RunRecord, progress: Progress) -> Story:
         seconds=progress.seconds,
         cost=progress.cost,
         loss=curves.loss,
-        series=dict(curves.series),
+        stages=dict(curves.stages),
         tries=_tries(progress, checkpoints),
         checkpoints=checkpoints,
         answers=_answers(run),
