@@ -44,6 +44,11 @@ SETS = {
     "dolly": {"dolly.jsonl": "\n".join(map(json.dumps, DOLLY)).encode()},
     "gozaru": {"gozaru.json": json.dumps(GOZARU).encode()},
     "table": {"train.csv": b"prompt,completion\nNA,007\n", "test.csv": b"prompt,completion\nq,a\nq,\n"},
+    "mixed": {"chat_train.jsonl": lines("a"), "test.jsonl": lines("b"), "tools.jsonl": lines("c"), "README.md": b"Hi"},
+    "late": {
+        "train.jsonl": b'{"prompt": "q", "completion": "a", "label": true}\n' * 500
+        + b'{"prompt": "q", "completion": "a", "label": false}\n'
+    },
     "wiki": {
         "README.md": f"---\nconfigs:\n{SUBSETS}---\n".encode(),
         **{f"{name}/train.parquet": parquet([{"text": name}]) for name in ("one", "two")},
@@ -59,6 +64,8 @@ time.sleep = lambda seconds: None
 
 def attempt(name, keys, wanted=None):
     try:
+        if wanted == "warnings":
+            return rows.survey(rows.Source(name, **keys)).warnings()
         found = rows.read(rows.Source(name, **keys), only_the_start=bool(wanted))
         return [each.row for each in itertools.islice(found, wanted)]
     except (InputError, ConnectionError) as error:
@@ -158,6 +165,15 @@ def test_hub_sets(hub, tmp_path):
     ]
     for (_, _, expected), found in zip(cases, read(hub, tmp_path, [case[:2] for case in cases]), strict=True):
         assert expected in found if isinstance(expected, str) else expected == found
+
+
+def test_the_check_names_what_a_set_holds_besides_and_looks_past_its_first_row(hub, tmp_path):
+    cases = [("me/mixed", {}), ("me/shards", {"also_read": "test"}), ("me/dolly", {}), ("me/late", {})]
+    mixed, shards, dolly, late = read(hub, tmp_path, [(*case, "warnings") for case in cases])
+    assert mixed[0].startswith("me/mixed: tools.jsonl belongs to none of the set's splits")
+    assert mixed[1:] == ["not used in training: the split test of me/mixed"]
+    assert (shards, dolly) == ([], ["not used in training: 'category'"])
+    assert late.startswith("me/late: train, row 501: label: this marks an unwanted answer")
 
 
 def test_a_slice_is_read_without_the_rest_of_its_set(hub, tmp_path):

@@ -88,7 +88,7 @@ def read(
         raise InputError(f"{source.location}: no row has a field '{name}' for columns.{part}. {nearest(name, fields)}")
     if not source.is_evaluation:
         for name in ignores.unmatched():
-            unused.note(f"'{name}' under train.data.ignore, which no row has")
+            unused.note(f"'{name}' under train.data.ignore, which matches nothing that goes unread")
 
 
 def count(source: Source) -> int:

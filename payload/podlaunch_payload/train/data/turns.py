@@ -134,25 +134,12 @@ class _Reader:
             return None
         turn: Turn = {"role": _role(who[1], name, who[0]), "content": ""}
         is_answer = turn["role"] == "assistant"
-        if len(rest) > 1 and not self._bears_loss(rest, name, is_answer) and is_answer:
+        if len(rest) > 1 and not _bears_loss(rest, is_answer) and is_answer:
             turn["weight"] = 0
         if rest.get("type") == "message":
             del rest["type"]
         turn["content"] = self._body(rest, name, "answer" if is_answer else "turn", list(given))
         return turn
-
-    def _bears_loss(self, rest: dict[Any, Any], name: str, is_answer: bool) -> bool:
-        """Takes the turn's weights out of `rest`. One that cannot be applied stays, and so is left over."""
-        bears_loss = is_answer
-        for key, value in list(rest.items()):
-            if (folded := fold(str(key))) not in _WEIGHT_KEYS and folded != _MASKED_KEY:
-                continue
-            weight = leftovers.number(value)
-            weight = 1 - weight if weight is not None and folded == _MASKED_KEY else weight
-            if (weight == 0 or (weight == 1 and is_answer)) and not self._ignores(Leftover(name, key, value, "turn")):
-                bears_loss = bears_loss and weight == 1
-                del rest[key]
-        return bears_loss
 
     def _body(self, rest: dict[Any, Any], name: str, holder: Holder, keys: list[Any]) -> str:
         """Returns a turn's text, and leaves over the other keys in `rest`. `keys` are all that the turn had."""
@@ -200,6 +187,20 @@ def _take(rest: dict[Any, Any], wanted: tuple[str, ...]) -> tuple[str, Any] | No
 @functools.lru_cache(maxsize=256)
 def _matching(keys: tuple[Any, ...], wanted: tuple[str, ...]) -> list[Any]:
     return [key for name in wanted for key in keys if fold(str(key)) == name]
+
+
+def _bears_loss(rest: dict[Any, Any], is_answer: bool) -> bool:
+    """Takes the turn's weights out of `rest`. One that cannot be applied stays, and so is left over."""
+    bears_loss = is_answer
+    for key, value in list(rest.items()):
+        if (folded := fold(str(key))) not in _WEIGHT_KEYS and folded != _MASKED_KEY:
+            continue
+        weight = leftovers.number(value)
+        weight = 1 - weight if weight is not None and folded == _MASKED_KEY else weight
+        if weight == 0 or (weight == 1 and is_answer):
+            bears_loss = bears_loss and weight == 1
+            del rest[key]
+    return bears_loss
 
 
 def _role(value: Any, name: str, key: str) -> str:

@@ -62,6 +62,10 @@ def select(folder: Path, split: str) -> Selection:
     return selection
 
 
+def may_hold_rows(name: str) -> bool:
+    return bool(reader_of(name)) and not _NOT_DATA.fullmatch(Path(name).name.lower())
+
+
 def _files_below(folder: Path) -> list[Path]:
     """Follows links, as the copy that is sent to the hosts does."""
     try:

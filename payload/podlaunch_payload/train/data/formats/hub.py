@@ -10,7 +10,7 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.train import retrying
-from podlaunch_payload.train.data.formats import delimited, slices
+from podlaunch_payload.train.data.formats import delimited, folders, slices
 from podlaunch_payload.train.data.formats.base import Options, Record
 
 # `datasets` itself tries again for a while when a connection fails.
@@ -77,13 +77,8 @@ def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator
     for part in parts:
         if files and part.split not in files:
             raise InputError(f"{source.name} has no split '{part.split}'. {nearest(part.split, map(str, files))}")
-    if options.encoding and builder.name != "csv":
-        options.warn(f"train.data.encoding has no effect on {source.name}, which is not made of CSV files")
-    if parts:
-        used = {part.split for part in parts + slices.parse(source.other_splits)}
-        for split in sorted(map(str, files.keys() - used)):
-            options.note(f"the split {split} of {source.name}")
-    else:
+    _report_the_rest(source, builder, options)
+    if not parts:
         yield from _downloaded(source, builder, source.split)
     for part in parts:
         is_short = only_the_start or part.has_fixed_end
@@ -97,6 +92,32 @@ def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator
             # The split must be counted, but the other splits can stay where they are.
             alone = _builder(source, data_files={part.split: list(files[part.split])}) if len(files) > 1 else builder
             yield from _downloaded(source, alone, str(part), is_whole_set=alone is builder)
+
+
+def _report_the_rest(source: HubSet, builder: Any, options: Options) -> None:
+    """Tells of the set's splits, subsets and data files that the job does not read."""
+    import datasets
+    import huggingface_hub
+
+    files, subsets = builder.config.data_files or {}, builder.builder_configs
+    if options.encoding and builder.name != "csv":
+        options.warn(f"train.data.encoding has no effect on {source.name}, which is not made of CSV files")
+    if parts := slices.parse(source.split):
+        used = {part.split for part in parts + slices.parse(source.other_splits)}
+        for split in sorted(map(str, files.keys() - used)):
+            options.note(f"the split {split} of {source.name}")
+    if len(subsets) > 1 and not source.subset:
+        options.note(f"the subsets of {source.name} other than {builder.config.name}")
+    # With several subsets, the set's card says which files belong to each. Otherwise `datasets` goes by their names.
+    if len(subsets) <= 1 and files and not datasets.config.HF_HUB_OFFLINE:
+        listed = huggingface_hub.dataset_info(source.name, revision=source.revision, token=source.token).siblings
+        in_splits = {url.partition("@")[2].partition("/")[2] for urls in files.values() for url in urls}
+        names = [file.rfilename for file in listed or () if file.rfilename not in in_splits]
+        if skipped := [name for name in names if folders.may_hold_rows(name)]:
+            options.warn(
+                f"{source.name}: {', '.join(skipped):.300} belong{'s' * (len(skipped) == 1)} to none of the set's "
+                "splits, and will be skipped. To train on such a file, download it and name it as train.data"
+            )
 
 
 def _builder(source: HubSet, **choices: Any) -> Any:
