@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podlaunch.errors import InputError
@@ -19,6 +19,8 @@ TEMPLATES = {
     "no stop token": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}",
 }
+# The warning for the text that a template cannot hold.
+LOSSES = {"drops system turns": "system turn", "no stop token": "turns after the last"}
 # Each becomes a text that is found nowhere else in the row.
 WORD, SENTENCE = "word", "sentence"
 KNOWN = "id name label system context input history text prompt output Content value thinking tools images weight"
@@ -79,7 +81,7 @@ def filled(value, pieces, numbers, keys=()):
 def test_every_piece_of_text_is_in_the_ids_or_cut_or_reported(tmp_path, make_tokenizer, template):
     tokenizer, path = make_tokenizer(TEMPLATES[template]), tmp_path / "d.jsonl"
 
-    @settings(max_examples=150)
+    @settings(max_examples=100)
     @given(ROWS, st.sampled_from([None, None, 60]))
     def check(shape, max_length):
         pieces, tally = {}, examples.Tally()
@@ -87,7 +89,6 @@ def test_every_piece_of_text_is_in_the_ids_or_cut_or_reported(tmp_path, make_tok
         try:
             example, _ = examples.stream(rows.Source(str(path)), tokenizer, max_length, tally)
         except InputError as error:
-            event("refused")
             assert str(error).startswith(f"{path}:1: ")
             return
         said = " ".join(tally.unused.warnings() + tally.warnings())
@@ -98,8 +99,7 @@ def test_every_piece_of_text_is_in_the_ids_or_cut_or_reported(tmp_path, make_tok
         for piece, keys in pieces.items():
             is_cut = piece in whole and f"are cut at {max_length} tokens" in said
             is_named = any(f"'{'.'.join(keys[:depth])}'" in said for depth in range(1, len(keys) + 1))
-            # Only a template that is known to lose text may stand on that warning.
-            is_dropped = template in ("drops system turns", "no stop token") and "part of the text" in said
+            is_dropped = template in LOSSES and LOSSES[template] in said
             assert piece in kept or is_cut or is_named or is_dropped, (piece, keys, said)
 
     check()

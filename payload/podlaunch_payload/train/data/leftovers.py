@@ -207,5 +207,6 @@ def of_fields(fields: Mapping[str, Any], holder: Holder, within: str = "") -> li
 
 @functools.lru_cache(maxsize=1024)
 def _signs_of(name: str) -> list[tuple[Kind, Callable[[Leftover], bool]]]:
-    snake_case = shapes.fold(_WORD_START.sub("_", name)).replace("-", "_")
-    return [(kind, applies) for kind, pattern, applies in _SIGNS if re.fullmatch(pattern, snake_case)]
+    # A capital starts a word in toolUse, but not in CoT.
+    spellings = [shapes.fold(each).replace("-", "_") for each in (name, _WORD_START.sub("_", name))]
+    return [(kind, applies) for kind, pattern, applies in _SIGNS if any(re.fullmatch(pattern, s) for s in spellings)]
