@@ -13,10 +13,11 @@ from podlaunch.spec.jobfile import PLACEHOLDER
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
 from podlaunch_payload.agent.protocol import BucketAccess, Metadata, Order, Peer
 from podlaunch_payload.train.hook import rehearsal
-from podlaunch_payload.train.recipe import Recipe
+from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
 
 MODEL_INPUT, DATA_INPUT, EVAL_INPUT = "train.model", "train.data", "train.eval"
+TEMPLATE_INPUT = "train.args.chat_template_path"
 
 
 @dataclass(frozen=True)
@@ -175,4 +176,6 @@ def _recipe_on_host(recipe: Recipe, deployment: Deployment, host: Host) -> str:
     fields["model"] = deployment.input(host, MODEL_INPUT, recipe.model)
     fields["data"]["path"] = deployment.input(host, DATA_INPUT, recipe.data.path)
     fields["data"]["eval"] = deployment.input(host, EVAL_INPUT) or recipe.data.eval
+    if template := deployment.input(host, TEMPLATE_INPUT):
+        fields["args"][TEMPLATE_ARGUMENT] = template
     return json.dumps({"train": fields}, ensure_ascii=False, indent=2)

@@ -14,7 +14,8 @@ from podlaunch.progress import ignore
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.sizing.tokenizing import BYTES_PER_TOKEN, TokenCounter
 from podlaunch_payload import records
-from podlaunch_payload.train.data import examples, rows
+from podlaunch_payload.train.data import examples, rows, tokens
+from podlaunch_payload.train.data.tokenizer import own_template
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.recipe import Recipe, is_local
 
@@ -45,7 +46,7 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
     place = copies.of_data("train.data", recipe.data.path, profile, ignore, copies.CHECKED_BYTES)
     source = recipe.data.model_copy(update={"path": place}).training()
     sample, is_whole = _first_rows(source)
-    count = TokenCounter(files)
+    count = TokenCounter(files, recipe.args)
     lengths, is_sampled = _lengths(sample, count)
     limit = examples.length_limit(recipe.trainer_args)
     kept = [min(length, limit or length) for length in lengths]
@@ -77,7 +78,8 @@ def _remembered(recipe: Recipe) -> Path:
     read = rows.local_files(source) if is_local(source.location) else []
     read += sorted(Path(recipe.model).glob("*.j*")) if is_local(recipe.model) else []
     marks = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in read]
-    key = (source, marks, recipe.model, recipe.revision, examples.length_limit(recipe.trainer_args))
+    settings = (examples.length_limit(recipe.trainer_args), own_template(recipe.args), tokens.Loss.of(recipe.args))
+    key = (source, marks, recipe.model, recipe.revision, settings)
     return paths.cache() / "counts" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 from podlaunch.sizing.modelfiles import ModelFiles
-from podlaunch_payload.train.data import templates
+from podlaunch_payload.train.data import templates, transcript
+from podlaunch_payload.train.data.tokenizer import own_template
 from podlaunch_payload.train.data.turns import Row
 
 BYTES_PER_TOKEN = 4
@@ -15,17 +16,17 @@ _TOKENS_AROUND_A_TURN = 6
 
 
 class TokenCounter:
-    """Without a tokenizer.json it goes by bytes, and `has_tokenizer` is false."""
+    """Without a tokenizer.json it goes by bytes, and `has_tokenizer` is false. `args` are the job's `train.args`."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, args: Mapping[str, Any] | None = None) -> None:
         self._tokenizer: Any = None
-        self._render: Callable[..., str] | None = None
+        self._writer: transcript.Writer | None = None
         if path := files.find("tokenizer.json"):
             with contextlib.suppress(Exception):  # tokenizers raises bare ones
-                self._load(str(path), files)
+                self._load(str(path), files, args or {})
         self.has_tokenizer = self._tokenizer is not None
 
-    def _load(self, path: str, files: ModelFiles) -> None:
+    def _load(self, path: str, files: ModelFiles, args: Mapping[str, Any]) -> None:
         import tokenizers
 
         self._tokenizer = tokenizers.Tokenizer.from_file(path)
@@ -33,15 +34,15 @@ class TokenCounter:
         self._tokenizer.no_padding()
         found = files.find("tokenizer_config.json")
         settings = json.loads(found.read_text(encoding="utf-8")) if found else {}
-        source = settings.get("chat_template")
-        if not source and (found := files.find("chat_template.jinja")):
-            source = found.read_text(encoding="utf-8")
         special = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name in ("bos_token", "eos_token")
+            for name, token in [*settings.items(), *args.items()]
+            if token and name in ("bos_token", "eos_token", "pad_token")
         }
-        self._render = templates.compiled(source or templates.PLAIN_TEMPLATE, special)
+        source = own_template(args) or _models_template(files, settings) or templates.PLAIN_TEMPLATE
+        added = {token.content: token.special for token in self._tokenizer.get_added_tokens_decoder().values()}
+        template = templates.Template(templates.compiled(source, special))
+        self._writer = transcript.Writer(template, added, special.get("eos_token"))
 
     def __call__(self, rows: list[Row]) -> list[int]:
         texts, extras = zip(*map(self._text_of, rows), strict=True)
@@ -56,6 +57,17 @@ class TokenCounter:
         if isinstance(row, str):
             return row, 1 + (self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0)
         with contextlib.suppress(Exception):  # a template is a program; `launch data` tells why it failed
-            if self._render:
-                return self._render(messages=row), 0
+            if self._writer:
+                turns, rendered = self._writer.template.accepted(row)
+                return self._writer.write(turns, rendered).text if turns[-1]["role"] == "assistant" else rendered, 0
         return "\n".join(turn["content"] for turn in row), _TOKENS_AROUND_A_TURN * len(row)
+
+
+def _models_template(files: ModelFiles, settings: dict[str, Any]) -> str | None:
+    """As in transformers, a file of its own comes first, and of several named templates the default is used."""
+    if found := files.find("chat_template.jinja"):
+        return found.read_text(encoding="utf-8")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    return str(source) if source else None

@@ -20,7 +20,8 @@ JOB_FILE = "launch.yaml"
 DEFAULT_RECIPE = "persona"
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")
 _PATH_KEYS = re.compile(
-    r"environment|inputs\.[^.]+|checkpoints\.store|train\.(model|data|data\.path|data\.eval|strategy\.deepspeed)"
+    r"environment|inputs\.[^.]+|checkpoints\.store"
+    r"|train\.(model|data|data\.path|data\.eval|strategy\.deepspeed|args\.chat_template_path)"
 )
 _TEXT_KEYS = (
     "name",

@@ -8,23 +8,17 @@ import enum
 import json
 import sys
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from podlaunch_payload.errors import nearest
-from podlaunch_payload.yamlfile import Document
+from podlaunch_payload.train import fields
+from podlaunch_payload.yamlfile import Document, KeyPath
 
 FIELDS_FILE = Path(__file__).with_name("sft_fields.json")
 
-RESERVED = {
-    "output_dir": "podlaunch chooses it, and collects it into runs/NAME. Remove it.",
-    "deepspeed": "set train.strategy.deepspeed instead.",
-    "resume_from_checkpoint": "use `launch resume`, or `launch run --resume-from`.",
-    "save_total_limit": "set checkpoints.keep instead.",
-    "save_only_model": "such checkpoints cannot be resumed. Remove it.",
-    "load_best_model_at_end": "hosts share no disk to load it from. Remove it.",
-    "hub_token": "it would be stored with the run. List HF_TOKEN under `secrets` instead.",
-}
+RESERVED = fields.RESERVED
 _RENAMED = {
     "max_seq_length": "max_length",
     "evaluation_strategy": "eval_strategy",
@@ -32,6 +26,19 @@ _RENAMED = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
     "batch_size": "per_device_train_batch_size",
+}
+# Spellings that trl still takes, though it does not list them.
+_OLDER_CHOICES = ("bfd-requeue",)
+# Given text, Trainer reads these as JSON, or else as the name of a file, which the hosts would not have.
+_JSON_OR_FILE = ("accelerator_config", "fsdp_config")
+# Fields that do nothing unless one of some others is set.
+_NEEDS = {
+    "packing_strategy": ("packing", "eval_packing"),
+    "liger_kernel_config": ("use_liger_kernel",),
+    "greater_is_better": ("metric_for_best_model",),
+    **dict.fromkeys(("hub_always_push", "hub_model_id", "hub_private_repo", "hub_revision"), ("push_to_hub",)),
+    "hub_strategy": ("push_to_hub",),
+    **dict.fromkeys(("project", "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id"), ("report_to",)),
 }
 _TYPES = {
     bool: "bool",
@@ -55,7 +62,7 @@ _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "
 
 def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dict[str, Any]:
     """Returns the arguments with their proper types. An environment of the user's may have other fields."""
-    fields = json.loads(FIELDS_FILE.read_text())
+    pinned = json.loads(FIELDS_FILE.read_text())
     checked = {}
     for name, value in args.items():
         keys = ("train", "args", name)
@@ -63,14 +70,46 @@ def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dic
             raise document.error(keys, RESERVED[name])
         if not against_pinned:
             checked[name] = value
-        elif name not in fields:
-            raise document.error(keys, f"not a field of SFTConfig. {nearest(_RENAMED.get(name, name), fields)}")
+        elif name not in pinned:
+            raise document.error(keys, f"not a field of SFTConfig. {nearest(_RENAMED.get(name, name), pinned)}")
         else:
             try:
-                checked[name] = _typed(value, **fields[name])
+                checked[name] = _typed(value, **pinned[name])
             except ValueError as error:
                 raise document.error(keys, str(error)) from None
+        if name in _JSON_OR_FILE and isinstance(value, str):
+            checked[name] = _mapping(value, keys, document)
+    refuse_for("torch", checked, document)  # what it refuses, every trainer does
+    preparing = checked.get("dataset_kwargs")
+    if isinstance(preparing, dict) and preparing.get("skip_prepare_dataset"):
+        problem = "with skip_prepare_dataset, rows would be neither cut at max_length nor packed. Remove it."
+        raise document.error(("train", "args", "dataset_kwargs"), problem)
     return checked
+
+
+def refuse_for(trainer: fields.Trainer, args: Mapping[str, Any], document: Document) -> None:
+    """Raises InputError for the first argument that the trainer refuses."""
+    for name, reason in fields.of_kind("refused", args, trainer).items():
+        offer = f" It follows {', '.join(fields.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
+        raise document.error(("train", "args", name), reason + offer)
+
+
+def without_effect(args: Mapping[str, Any], trainer: fields.Trainer) -> dict[str, str]:
+    """Returns the arguments that change nothing, each with the reason."""
+    lacking = {
+        name: f"it needs {' or '.join(needed)}"
+        for name, needed in _NEEDS.items()
+        if args.get(name) is not None and all(args.get(each) in (None, False, "none") for each in needed)
+    }
+    return lacking | fields.of_kind("no effect", args, trainer)
+
+
+def _mapping(value: str, keys: KeyPath, document: Document) -> Any:
+    try:
+        return dict(json.loads(value))
+    except (ValueError, TypeError):
+        problem = f"expected a mapping, found {value!r:.80}. No file is sent for it, so write its keys here."
+        raise document.error(keys, problem) from None
 
 
 def _typed(value: Any, types: list[str], choices: list[str]) -> Any:
@@ -82,7 +121,7 @@ def _typed(value: Any, types: list[str], choices: list[str]) -> Any:
     if found not in types and not (found == "int" and "float" in types):
         wanted = " or ".join(_WORDS[kind] for kind in types if kind in _WORDS)
         raise ValueError(f"expected {wanted}, found {value!r:.80}.")
-    if choices and found == "str" and value not in choices:
+    if choices and found == "str" and value not in (*choices, *_OLDER_CHOICES):
         raise ValueError(f"{value!r:.80} is not a choice. {nearest(value, choices)}")
     return value
 
@@ -107,7 +146,8 @@ def describe(config_class: Any) -> dict[str, dict[str, list[str]]]:
             types = {_TYPES.get(typing.get_origin(kind) or kind, "str" if enums else "dict") for kind in members}
             described[field.name] = {
                 "types": sorted(types | ({"null"} if field.default is None else set())),
-                "choices": [member.value for kind in enums for member in typing.cast(Any, kind)],
+                "choices": [member.value for kind in enums for member in typing.cast(Any, kind)]
+                or list(field.metadata.get("choices", ())),
             }
     return described
 

@@ -1,6 +1,8 @@
 """The `train` section of a job. Light: the launcher checks it before anything is billed."""
 
+import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,13 +11,16 @@ from pydantic import Field, PositiveInt
 from podlaunch_payload import text
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.locations import is_url
-from podlaunch_payload.train import arguments, strategy
-from podlaunch_payload.train.data import datasource
+from podlaunch_payload.train import arguments, fields, strategy
+from podlaunch_payload.train.data import datasource, rows, templates
 from podlaunch_payload.train.data.datasource import Data, is_local
 from podlaunch_payload.train.strategy import Strategy
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
-__all__ = ["Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "settle"]
+__all__ = ["TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "settle"]
+
+TEMPLATE_ARGUMENT = "chat_template_path"
+_NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best_model")
 
 
 class Lora(Section):
@@ -50,6 +55,18 @@ class Recipe(Section):
         is_blocked = self.method == "scratch" and self.args.get("packing", True)
         return ({"packing": True, "packing_strategy": "wrapped"} if is_blocked else {}) | self.args
 
+    def warnings(self, engine: str | None = None) -> list[str]:
+        """Names each field of `args` that has no effect. Without the engine, those that have none under any."""
+        reasons = arguments.without_effect(self.trainer_args, fields.trainer_of(engine))
+        if self.data.eval is None:
+            reasons |= {name: "there is no train.data.eval" for name in _NEED_EVALUATION if self.args.get(name)}
+        if (field := self.args.get("dataset_text_field")) and self.data.columns.get("text") != field:
+            reasons["dataset_text_field"] = (
+                f"rows are read by their own fields. To train on '{field}' alone, set train.data.columns to "
+                f"{{text: {field}}}"
+            )
+        return [f"train.args.{name} has no effect: {why}" for name, why in reasons.items() if name in self.args]
+
 
 def is_text(keys: KeyPath) -> bool:
     return keys[:2] in (("train", "model"), ("train", "revision"), ("train", "ask")) or datasource.is_text(keys)
@@ -62,9 +79,15 @@ def settle(recipe: Recipe, document: Document, check_arguments: bool = True, che
     if recipe.lora and not recipe.is_adapter:
         raise document.error(("train", "lora"), "has no effect without `method: lora`. Add that, or remove this.")
     args = arguments.check(recipe.args, document, check_arguments)
-    data = recipe.data
+    if args.get(TEMPLATE_ARGUMENT) is not None:
+        args[TEMPLATE_ARGUMENT] = _locate_template(str(args[TEMPLATE_ARGUMENT]), document)
+    data = _with_text_field(recipe.data, args.get("dataset_text_field"), document)
     if args.get("eval_strategy", "no") != "no" and data.eval is None:
         raise document.error(("train", "args", "eval_strategy"), "there is no data for it. Set train.data.eval.")
+    if args.get("eval_on_start") and data.eval is None:
+        raise document.error(("train", "args", "eval_on_start"), "there is no data for it. Set train.data.eval.")
+    if args.get("max_length", 1) is None and recipe.model_copy(update={"args": args}).trainer_args.get("packing"):
+        raise document.error(("train", "args", "max_length"), "packing needs a length to fill. Give one.")
     model = datasource.locate(recipe.model, ("train", "model"), document)
     if is_local(model):
         _check_model_folder(Path(model), document)
@@ -77,6 +100,46 @@ def settle(recipe: Recipe, document: Document, check_arguments: bool = True, che
         )
     settled = {"model": model, "data": datasource.settle(data, document, check_rows), "args": args, "strategy": chosen}
     return recipe.model_copy(update=settled)
+
+
+def _locate_template(location: str, document: Document) -> str:
+    """Returns the absolute path of a template that compiles."""
+    keys = ("train", "args", TEMPLATE_ARGUMENT)
+    path = Path(os.path.abspath(document.path.parent / os.path.expanduser(location)))
+    if is_url(location) or path.is_dir() or path.suffix not in (".jinja", ".j2"):
+        # Given a tokenizer, trl also copies its tokens and resizes the embeddings.
+        problem = (
+            f"'{location}' is not a .jinja or .j2 file on this machine. To use another model's template, name a copy "
+            "of its chat_template.jinja. No tokens are added to the model."
+        )
+        raise document.error(keys, problem)
+    try:
+        templates.check_syntax(text.read_small(path), str(path))
+    except InputError as error:
+        raise document.error(keys, str(error)) from None
+    return str(path)
+
+
+def _with_text_field(data: Data, field: str | None, document: Document) -> Data:
+    """Maps `dataset_text_field` as the column of text."""
+    if field is None or data.columns.get("text") == field:
+        return data
+    mapped = data.model_copy(update={"columns": {"text": field}})
+    if field == "text":
+        # This is trl's default, which many jobs spell out beside chats. So it counts only where the rows have it.
+        return mapped if not data.columns and _has_local_rows(mapped, document) else data
+    if data.columns:
+        problem = "cannot go with train.data.columns, which names other fields. Keep one of the two."
+        raise document.error(("train", "args", "dataset_text_field"), problem)
+    return mapped
+
+
+def _has_local_rows(data: Data, document: Document) -> bool:
+    source = datasource.settle(data, document, check_rows=False).training()
+    try:
+        return is_local(source.location) and bool(rows.count(dataclasses.replace(source, limit=1)))
+    except InputError:
+        return False
 
 
 def _check_model_folder(folder: Path, document: Document) -> None:

@@ -14,8 +14,9 @@ import trl
 
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import architecture, devices, strategy, xla
+from podlaunch_payload.train import architecture, devices, fields, savedconfig, strategy, xla
 from podlaunch_payload.train.data import dataset, examples, tokens
+from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Lora, Recipe, Strategy
 
 _SWAP_PADDING = 1 << 16
@@ -30,7 +31,10 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         recipe.model, revision=recipe.revision, trust_remote_code=config.trust_remote_code
     )
-    sets = dataset.build(recipe.data, tokenizer, examples.length_limit(recipe.trainer_args), config.seed)
+    base = savedconfig.Base(recipe, tokenizer)
+    configure(tokenizer, recipe.args)
+    max_length, loss = examples.length_limit(recipe.trainer_args), tokens.Loss.of(recipe.args)
+    sets = dataset.build(recipe.data, tokenizer, max_length, config.seed, loss)
     trainer = (_on_xla if _is_xla() else _on_torch)(recipe, config, tokenizer, *sets)
     trainer.callback_handler.callbacks.insert(0, Perplexity())
     if recipe.lora:
@@ -44,12 +48,18 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
     elif not _is_xla():  # the XLA engines say it for any Trainer
         batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size
         print(f"Training on {len(sets[0])} rows; ranks: {config.world_size}; global batch: {batch}")
+    model = trainer.model  # before a wrapper for sharding takes its place
+    _save_for_inference(trainer, base, recipe.is_adapter)
     trainer.train()
     if trainer.eval_dataset is not None and not _evaluated_at_last_step(trainer.state):
         trainer.evaluate()
     trainer.save_model(str(output / "model"))
-    if trainer.is_world_process_zero() and recipe.is_adapter:
-        trainer.model.generation_config.save_pretrained(output / "model")
+    if config.should_save:
+        with base.for_saving(model.config):
+            for line in base.differences(
+                None if recipe.is_adapter else model.config, model.generation_config, tokenizer
+            ):
+                print(line)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
@@ -59,6 +69,19 @@ class Perplexity(transformers.TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "eval_loss" in logs:
             logs["eval_perplexity"] = torch.tensor(logs["eval_loss"], dtype=torch.float64).exp().item()
+
+
+def _save_for_inference(trainer: Any, base: savedconfig.Base, is_adapter: bool) -> None:
+    """Has every save, a checkpoint's too, hold the settings that the model should generate with."""
+    model, save_model = trainer.model, trainer.save_model
+
+    def save(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with base.for_saving(model.config):
+            save_model(output_dir, _internal_call=_internal_call)
+        if is_adapter and trainer.args.should_save:  # peft leaves it out, and it has the trained stop token
+            model.generation_config.save_pretrained(output_dir or trainer.args.output_dir)
+
+    trainer.save_model = save
 
 
 def _is_xla() -> bool:
@@ -117,6 +140,8 @@ def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
     has_gpu, has_bf16 = devices.has_gpu(), devices.has_bf16()
     if has_gpu and recipe.args.get("bf16") and not has_bf16:
         raise InputError(f"train.args.bf16: the {torch.cuda.get_device_name()} has no bf16. Remove it, to use fp16.")
+    trainer: fields.Trainer = "xla" if _is_xla() else "deepspeed" if with_deepspeed else "torch"
+    withheld = {*fields.FOR_TOKENIZING, *fields.of_kind("no effect", recipe.args, trainer)}
     settings = {
         "use_cpu": not has_gpu,
         "bf16": has_bf16 and not recipe.args.get("fp16"),
@@ -126,7 +151,7 @@ def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
         "eval_strategy": "steps" if recipe.data.eval and recipe.args.get("eval_steps") else "no",
         "disable_tqdm": "LAUNCH_RUN" in os.environ,
         "report_to": "none",
-        **recipe.trainer_args,
+        **{name: value for name, value in recipe.trainer_args.items() if name not in withheld},
         "output_dir": str(output),
         "save_total_limit": 1 if "LAUNCH_RUN" in os.environ else None,
     }

@@ -17,19 +17,21 @@ import pyarrow.ipc
 
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.helper import locks
-from podlaunch_payload.train.data import examples, rows
+from podlaunch_payload.train.data import examples, rows, tokens
 from podlaunch_payload.train.data.datasource import Data
 
 _SCHEMA = pyarrow.schema(dict.fromkeys(("input_ids", "labels"), pyarrow.list_(pyarrow.int32())))
 _BATCH_TOKENS = 500_000
 
 
-def build(data: Data, tokenizer: Any, max_length: int | None, seed: int) -> tuple[Any, Any | None]:
+def build(
+    data: Data, tokenizer: Any, max_length: int | None, seed: int, loss: tokens.Loss | None = None
+) -> tuple[Any, Any | None]:
     """Every rank gets the same sets. The tokenizer is left with the chat template that they were made with."""
     folder = _folder()
-    training = _tokenized(data.training(), tokenizer, max_length, folder)
+    training = _tokenized(data.training(), tokenizer, max_length, loss, folder)
     if source := data.evaluation():
-        return training, _tokenized(source, tokenizer, max_length, folder)
+        return training, _tokenized(source, tokenizer, max_length, loss, folder)
     if not isinstance(data.eval, float):
         return training, None
     held = examples.held_out(data.eval, len(training))
@@ -47,15 +49,17 @@ def _folder() -> Path:
     return folder
 
 
-def _tokenized(source: rows.Source, tokenizer: Any, max_length: int | None, folder: Path) -> Any:
+def _tokenized(
+    source: rows.Source, tokenizer: Any, max_length: int | None, loss: tokens.Loss | None, folder: Path
+) -> Any:
     """The first rank to come does the work, and the others wait for it."""
-    path = folder / f"{_digest(source, tokenizer.name_or_path, max_length)}.arrow"
+    path = folder / f"{_digest(source, tokenizer.name_or_path, max_length, loss)}.arrow"
     done = path.with_suffix(".json")
     with locks.holding(path.with_suffix(".lock")):
         if not done.exists():
             tally = examples.Tally()
-            _write(examples.stream(source, tokenizer, max_length, tally), path)
-            for warning in tally.warnings():
+            _write(examples.stream(source, tokenizer, max_length, tally, loss=loss), path)
+            for warning in tally.warnings() + tally.unused.warnings():
                 print(f"warning: {warning}", flush=True)
             done.write_text(json.dumps({"chat_template": tokenizer.chat_template}))
         tokenizer.chat_template = json.loads(done.read_text())["chat_template"]

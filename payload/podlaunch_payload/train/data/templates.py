@@ -115,6 +115,19 @@ def compiled(template: str, special_tokens: dict[str, str]) -> Render:
     return sandbox.from_string(unmarked, special_tokens | given).render
 
 
+def check_syntax(template: str, place: str) -> None:
+    """Raises InputError if the template is empty or is not valid Jinja."""
+    import jinja2
+
+    if not template.strip():
+        raise InputError(f"{place} is empty. Write a chat template into it.")
+    try:
+        compiled(template, {})
+    except jinja2.TemplateSyntaxError as error:
+        problem = str(error.message).rstrip(".")
+        raise InputError(f"{place}:{error.lineno} is not valid Jinja: {problem}. Mend it.") from None
+
+
 def _with_fixed_date(template: str) -> str:
     return _CLOCK_CALL.sub(lambda call: json.dumps(_DATE.strftime(call[2]), ensure_ascii=False), template)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import architecture, retrying
-from podlaunch_payload.train.data import examples, rows
+from podlaunch_payload.train.data import examples, rows, tokens
+from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Recipe
 
 # Up to these, every row is counted; it takes seconds.
@@ -22,12 +23,12 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
     Large data and Hub sets are read only up to the first usable row, so the warnings then cover no more.
     """
     data, max_length, warnings = recipe.data, examples.length_limit(recipe.trainer_args), []
-    tokenizer = load_tokenizer(recipe, token)
+    tokenizer, loss = load_tokenizer(recipe, token), tokens.Loss.of(recipe.args)
     if recipe.config:
         architecture.config_of(recipe, token)
     for source in filter(None, (data.training(), data.evaluation())):
         tally, enough = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
-        stream = examples.stream(source, tokenizer, max_length, tally, token, only_the_start=True)
+        stream = examples.stream(source, tokenizer, max_length, tally, token, only_the_start=True, loss=loss)
         if any(tally.tokens > enough for _ in stream):
             warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
             continue
@@ -38,6 +39,7 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
 
 
 def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
+    """Returns the model's tokenizer, with the template and the tokens that the job sets."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is absent, as it should be
     import transformers
 
@@ -58,7 +60,7 @@ def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
     # Given a config alone, transformers makes up a tokenizer that knows no text.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"train.model: {recipe.model} has no tokenizer. Save one there with save_pretrained.")
-    return tokenizer
+    return configure(tokenizer, recipe.args)
 
 
 def _is_small(source: rows.Source) -> bool:

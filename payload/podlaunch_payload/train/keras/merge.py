@@ -17,6 +17,10 @@ def merge(adapter: Path, base: Path, target: Path, _trust_remote_code: bool) -> 
             print(f"merging {shard.name}", flush=True)
             tensors = {name: weights.adapted(name, each) for name, each in safetensors.numpy.load_file(shard).items()}
             safetensors.numpy.save_file(tensors, target / shard.name, metadata={"format": "pt"})
-    for path in (base / "config.json", *base.glob("model.safetensors.index.json")):
+    for path in (
+        base / "config.json",
+        *base.glob("generation_config.json"),
+        *base.glob("model.safetensors.index.json"),
+    ):
         shutil.copyfile(path, target / path.name)
     copy_companions(adapter, target)

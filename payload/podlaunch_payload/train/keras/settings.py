@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from podlaunch_payload.errors import nearest
+from podlaunch_payload.train import arguments
 from podlaunch_payload.train.recipe import Lora, Recipe
 from podlaunch_payload.yamlfile import Document, Section
 
@@ -44,6 +45,12 @@ class Settings(Section):
     eval_strategy: Literal["no", "steps", "epoch"] | None = None
     eval_steps: PositiveFloat | None = None
     report_to: Tracker | list[Tracker] = "none"
+    # These are applied as the rows are tokenized.
+    chat_template_path: str | None = None
+    eos_token: str | None = None
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool | None = None
+    dataset_text_field: str | None = None
 
 
 def steps_of(amount: float, total: int) -> int:
@@ -58,9 +65,7 @@ def targets_of(lora: Lora) -> list[str]:
 def check(recipe: Recipe, document: Document) -> None:
     if recipe.method != "lora":
         raise document.error(("train", "method"), "`engine: jax` tunes with LoRA. Say `method: lora`.")
-    for name in sorted(recipe.args.keys() - Settings.model_fields.keys()):
-        problem = f"Keras has no such setting here. Remove it. It follows {', '.join(Settings.model_fields)}."
-        raise document.error(("train", "args", name), problem)
+    arguments.refuse_for("keras", recipe.args, document)
     document.validate(Settings, ("train", "args"))
     lora = recipe.lora or Lora()
     if lora.dropout not in (0, Lora().dropout):

@@ -11,8 +11,8 @@ import keras
 import transformers
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import gauges, rescaling
-from podlaunch_payload.train.data import dataset, tokens
+from podlaunch_payload.train import gauges, rescaling, savedconfig
+from podlaunch_payload.train.data import dataset, tokenizer, tokens
 from podlaunch_payload.train.hook import rehearsal
 from podlaunch_payload.train.jax import checkpoints, metrics
 from podlaunch_payload.train.keras import batches, gemma, learner, weights
@@ -27,6 +27,7 @@ def train(recipe: Recipe, output: Path, model_name: str) -> None:
     tuning = Tuning(recipe, model_name)
     tuning.run()
     tuning.write_model(output / "model")
+    tuning.say_what_differs()
 
 
 def _settings_of(recipe: Recipe) -> Settings:
@@ -46,7 +47,11 @@ class Tuning:
         self._base, config = Path(recipe.model), weights.config_of(Path(recipe.model))
         self._args = args = _settings_of(recipe)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(recipe.model)
-        self._training, self._evaluation = dataset.build(recipe.data, self._tokenizer, args.max_length, args.seed)
+        self._base_settings = savedconfig.Base(recipe, self._tokenizer)
+        tokenizer.configure(self._tokenizer, recipe.args)
+        self._training, self._evaluation = dataset.build(
+            recipe.data, self._tokenizer, args.max_length, args.seed, tokens.Loss.of(recipe.args)
+        )
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * jax.device_count()
         self._order = batches.Order(len(self._training), batch, args.seed, args.dataloader_drop_last)
         epoch = self._order.epoch_steps
@@ -96,10 +101,17 @@ class Tuning:
             return
         self._adapter.save(self._learner.state["adapter"], folder)
         self._tokenizer.save_pretrained(folder)
+        self._generation_config().save_pretrained(folder)
+
+    def say_what_differs(self) -> None:
+        for line in self._base_settings.differences(None, self._generation_config(), self._tokenizer):
+            _say(line)
+
+    def _generation_config(self) -> Any:
         has_own = (self._base / "generation_config.json").exists()
         generation = transformers.GenerationConfig.from_pretrained(self._base, *() if has_own else ["config.json"])
         tokens.stop_where_trained_to(generation, self._tokenizer)
-        generation.save_pretrained(folder)
+        return generation
 
     def _checkpoint(self, step: int, tally: "_Tally") -> dict[str, Any]:
         epoch, row = self._order.position(step)

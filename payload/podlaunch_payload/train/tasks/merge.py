@@ -23,7 +23,12 @@ def merge(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> N
     shards = sorted(base.glob("model*.safetensors"))
     if (pairs := _plain_pairs(adapter, settings, shards)) is not None:
         _merge_shards(pairs, settings, shards, target)
-        for path in (base / "config.json", *base.glob("model.safetensors.index.json"), *base.glob("*.py")):
+        for path in (
+            base / "config.json",
+            *base.glob("generation_config.json"),
+            *base.glob("model.safetensors.index.json"),
+            *base.glob("*.py"),
+        ):
             shutil.copyfile(path, target / path.name)
     else:
         model = reloading.load(adapter, str(base), on_gpu=False, dtype="auto", trust_remote_code=trust_remote_code)
