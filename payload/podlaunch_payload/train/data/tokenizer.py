@@ -30,4 +30,5 @@ def configure(tokenizer: Any, args: Mapping[str, Any]) -> Any:
 def own_template(args: Mapping[str, Any]) -> str | None:
     """Returns the text of the job's own chat template, if it has one."""
     path = args.get("chat_template_path")
-    return text.read_small(Path(path)) if path else None
+    # Settling a job makes the path absolute. A stored run with a relative one never tokenized with that template.
+    return text.read_small(Path(path)) if path and Path(path).is_absolute() else None
