@@ -55,6 +55,11 @@ class Recipe(Section):
         is_blocked = self.method == "scratch" and self.args.get("packing", True)
         return ({"packing": True, "packing_strategy": "wrapped"} if is_blocked else {}) | self.args
 
+    @property
+    def changes_tokens(self) -> bool:
+        """Whether `args` has a setting that only the model's tokenizer and the rows can show to be wrong."""
+        return any(self.args.get(name) is not None for name in (*fields.FOR_TOKENIZING, "eos_token", "pad_token"))
+
     def warnings(self, engine: str | None = None) -> list[str]:
         """Names each field of `args` that has no effect. Without the engine, those that have none under any."""
         reasons = arguments.without_effect(self.trainer_args, fields.trainer_of(engine))
