@@ -76,6 +76,7 @@ def read(
             layout = _layout(kept, source.columns, layout)
             row, left = turns.row_of(kept, layout, ignores)
             unused.take(place, row, left, source.columns, source.ignore)
+            turns.check_has_answer(row, layout)  # last, since a leftover such as `chosen` explains a missing answer
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         _check_one_use(layout, place, first_uses)

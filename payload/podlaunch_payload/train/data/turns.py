@@ -54,6 +54,12 @@ def row_of(
     return reader.row(), reader.left
 
 
+def check_has_answer(row: Row, layout: Columns) -> None:
+    if not isinstance(row, str) and not any(turn["role"] == "assistant" for turn in row[1:]):
+        name = layout.get("messages") or layout["completion"]
+        raise InputError(f"{name}: no assistant turn follows a prompt, so there is nothing to learn. Add one.")
+
+
 class _Reader:
     """Takes values out of copies of the row, its turns and their parts. What remains in a copy is left over."""
 
@@ -68,11 +74,6 @@ class _Reader:
         if "text" in given:
             return _text(*given["text"])
         turns = self._conversation(*given["messages"]) if "messages" in given else self._pair()
-        # An answer that is no message, such as a tool call, gets a better error as a leftover.
-        has_other = any(left.is_content for left in self.left)
-        if not has_other and not any(turn["role"] == "assistant" for turn in turns[1:]):
-            name = (given.get("messages") or given["completion"])[1]
-            raise InputError(f"{name}: no assistant turn follows a prompt, so there is nothing to learn. Add one.")
         if "system" in given and (system := self._system(*given["system"])).strip():
             if turns and turns[0]["role"] == "system":
                 self.left.append(Leftover("", given["system"][1], system, "row"))
@@ -167,6 +168,8 @@ class _Reader:
             return _text(what[1], f"{name}.{what[0]}")
         # Bedrock's and Gemini's parts have no type: their one key says what they are.
         kind = kind or next((key for key, value in rest.items() if not is_empty(value)), "text")
+        if kind in _TEXT_TYPES and is_empty(rest):
+            return _text(None, f"{name}.text")
         if kind in _TEXT_TYPES:
             raise InputError(f"{name}: has {_listing(list(given))}, but no text. Give the part a `text` or `value`.")
         self._leave(Leftover(name, str(kind), given, holder, is_content=True))
@@ -178,7 +181,9 @@ class _Reader:
 
 def _take(rest: dict[Any, Any], wanted: tuple[str, ...]) -> tuple[str, Any] | None:
     """Removes and returns the first of the wanted keys that has a value, however it is capitalized."""
-    for key in (wanted[0], *_matching(tuple(rest), wanted)):
+    if rest.get(wanted[0]) is not None:  # nearly always so, and much quicker
+        return wanted[0], rest.pop(wanted[0])
+    for key in _matching(tuple(rest), wanted):
         if rest.get(key) is not None:
             return key, rest.pop(key)
     return None
