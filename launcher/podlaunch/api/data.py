@@ -116,7 +116,7 @@ def inspect_data(
         source=given.data.path,
         model=given.model,
         columns=tally.columns,
-        warnings=tally.warnings() + eval_tally.warnings() + unused.warnings(),
+        warnings=given.warnings() + tally.warnings() + eval_tally.warnings() + unused.warnings(),
         shown=shown,
         files=unused.files,
         skipped_files=list(unused.skipped_files),

@@ -102,7 +102,8 @@ def run(
     models.check_access(checked.job, report)
     planning.admit(checked.sized.plan, force, report)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
-    unused = data.unused_locally(checked.job.train) if checked.job.train else []
+    recipe = checked.job.train
+    unused = recipe.warnings(checked.job.engine) + data.unused_locally(recipe) if recipe else []
     for warning in unused:
         report(Event("warning", warning))
     cargo = checking.weigh(checked, resume_from, report)
@@ -111,6 +112,9 @@ def run(
         submit.load_bucket(checked, cargo, url, profile, report)
 
     check = _data_check(checked.cluster, report, already_said=unused)
+    if recipe and recipe.changes_tokens:
+        # Only the tokenizer can tell whether these settings work, so hosts that are already up wait for it too.
+        check(checked.job)
     with (
         Session(ask_passphrase) as session,
         Summoning(
@@ -163,7 +167,14 @@ def resume(
 
 
 def _data_check(cluster: Cluster, report: Report, already_said: Sequence[str] = ()) -> Callable[[Job], None]:
+    """Return a function that checks a job's data the first time that it is called."""
+    is_done = False
+
     def check(job: Job) -> None:
+        nonlocal is_done
+        if is_done:
+            return
+        is_done = True
         # A run that was taken over has its local files on another machine.
         if job.train and all(map(os.path.exists, filter(is_local, places_of(job).values()))):
             report(Event("phase", "Checking the data with the model's tokenizer"))
