@@ -8,6 +8,8 @@ import podlaunch_payload
 from podlaunch.errors import InputError
 from podlaunch.home import home_folder
 
+RESULTS_MARK = ".launch-results"  # a file in each run's results folder
+
 _NAME = re.compile(r"[^\W_][\w.-]{0,62}")
 
 

@@ -36,7 +36,7 @@ def decode(kind: type[T], raw: bytes, origin: object) -> T:
                 f"{origin} has format {fields['format']}, and this podlaunch reads up to {FORMAT}. Upgrade podlaunch."
             )
         return build(kind, fields)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise RecordError(f"{origin} is damaged ({error}). Restore it from a copy, or remove it.") from error
 
 

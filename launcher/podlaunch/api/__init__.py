@@ -34,8 +34,9 @@ if TYPE_CHECKING:
     )
     from podlaunch.api.rehearsing import rehearse
     from podlaunch.api.rehearsing_on_hosts import Rehearsal, rehearse_on_hosts
+    from podlaunch.api.removing import Removal, remove
     from podlaunch.api.reporting import HostView, Overview, overviews, write_report
-    from podlaunch.api.results import Checkpoint, Removal, checkpoints, collect, generate, remove
+    from podlaunch.api.results import Checkpoint, checkpoints, collect, generate
     from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError
     from podlaunch.progress import Event
 
@@ -128,8 +129,9 @@ _HOMES = {
     ),
     "podlaunch.api.rehearsing": "rehearse",
     "podlaunch.api.rehearsing_on_hosts": "Rehearsal rehearse_on_hosts",
+    "podlaunch.api.removing": "Removal remove",
     "podlaunch.api.reporting": "HostView Overview overviews write_report",
-    "podlaunch.api.results": "Checkpoint Removal checkpoints collect generate remove",
+    "podlaunch.api.results": "Checkpoint checkpoints collect generate",
     "podlaunch.errors": "InputError LaunchError RefusedError StoreError UnreachableError",
     "podlaunch.progress": "Event",
 }

@@ -34,6 +34,7 @@ class RunStatus:
     exit_code: int | None
     controller_pid: int | None
     left_billing: bool = False  # it failed before its first step, and the hosts that it made are still up
+    taken_over_by: str = ""  # who has continued the run from another machine
 
 
 def status(name: str | None = None) -> RunStatus:
@@ -65,18 +66,28 @@ def logs(name: str | None = None, *, workers: str | None = None, follow: bool = 
     return following.read_logs(run, select_workers(workers, run.header.workers), follow)
 
 
-def stop(name: str | None = None, *, force: bool = False) -> RunStatus:
+def stop(name: str | None = None, *, force: bool = False, report: Report = ignore) -> RunStatus:
     """Returns once the job's processes are gone and what it finished is collected.
 
-    With `force`, neither a last checkpoint nor hosts that cannot be reached are waited for.
+    With `force`, neither a last checkpoint nor hosts that cannot be reached are waited for. It then returns whatever
+    state the run is in, and the status's `message` says what may be left. `report` hears of it if the run was live.
     """
-    run = record.find_run(name)
-    if not (progress := run.progress()).is_final:
-        run.request_stop(progress.attempt.number, force)
+    from podlaunch.runs import forcing, salvage  # slow to import
+
+    run = salvage.find_run(name) if force else record.find_run(name)
+    custody.follow_move(run)
+    if (progress := run.progress()).is_final:
+        return _status(run, progress)
+    report(Event("phase", f"Stopping run {run.name}"))
+    custody.wake_daemons(run)
+    if force:
+        forcing.stop(run)
+        return _status(run, run.progress())
+    run.request_stop(progress.attempt.number, force=False)
     last_heard = time.monotonic()
     for _ in following.until_final(run):
         progress = run.progress()
-        if force or progress.is_final or set(progress.hosts) != {"unreachable"}:
+        if progress.is_final or set(progress.hosts) != {"unreachable"}:
             last_heard = time.monotonic()
         elif time.monotonic() - last_heard > _STOP_UNHEARD_SECONDS:
             raise UnreachableError(
@@ -108,4 +119,5 @@ def _status(run: RunRecord, progress: Progress) -> RunStatus:
         exit_code=progress.exit_code,
         controller_pid=None if progress.is_final else progress.controller_pid,
         left_billing=left_billing,
+        taken_over_by=progress.taken_over_by,
     )

@@ -1,6 +1,6 @@
 """What runs have made: checkpoints, collected files, and the model's answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,10 +8,10 @@ from podlaunch.api.monitoring import RunStatus, status
 from podlaunch.checkpoints import copying
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
-from podlaunch.runs import custody, record
+from podlaunch.runs import custody, record, relocation
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
-from podlaunch.runs.results import answers, archive, holders, leftovers, removal
+from podlaunch.runs.results import answers, archive, holders, leftovers
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import StepId
@@ -69,41 +69,11 @@ def collect(
         return status(run.name)
     with custody.exclusive(run, "It collects by itself."), Session(ask_passphrase) as session:
         run.also_report = report
+        relocation.require(run)
         archive.take_in_attempts(run)
         Controller(run, session).collect_again(checkpoints)
         leftovers.fetch(run, session)
     return status(run.name)
-
-
-@dataclass(frozen=True)
-class Removal:
-    """`places` are where the run's checkpoints and results are."""
-
-    name: str
-    places: list[str]
-
-
-def remove(
-    name: str,
-    *,
-    force: bool = False,
-    confirm: Callable[[Removal], None] | None = None,
-    ask_passphrase: AskPassphrase | None = None,
-) -> Removal:
-    """Delete an ended run for good, and free its name. `confirm` can raise to cancel."""
-    run = archive.find(name, ignore)
-    outside = [] if run.mirror.root.is_relative_to(run.results) else [str(run.mirror.root)]
-    doomed = Removal(run.name, list(filter(None, [run.header.bucket, *outside, str(run.results)])))
-    with custody.exclusive(run, f"End it first, with `launch stop {run.name}`."), Session(ask_passphrase) as session:
-        if not force and archive.take_in_attempts(run):
-            raise RefusedError(
-                f"another machine's attempt of run {run.name} has stored no outcome, and may be live. "
-                "Have it stopped there, or add --force."
-            )
-        if confirm:
-            confirm(doomed)
-        removal.remove(session, run)
-    return doomed
 
 
 def generate(
@@ -120,6 +90,7 @@ def generate(
     By default on this machine's processors, and on the run's stack if the model is too large for its memory.
     """
     run = record.find_run(name)
+    custody.follow_move(run)
     stored = Definition.load(run.folder)
     needed, free = answers.memory_needed(run), answers.memory_here()
     too_large = f"the model needs about {size_text(needed)} of memory, and this machine has {size_text(free)} free"

@@ -44,7 +44,7 @@ def wait(name: str, reporter: output.Reporter, is_live: bool) -> api.RunStatus:
         return api.wait(name, report=view)
 
 
-def closing_line(ended: api.RunStatus) -> str:
+def closing_line(ended: api.RunStatus, reads_store: bool = True) -> str:
     name, results = ended.name, Path(ended.results)
     shown = os.path.relpath(results) if results.is_relative_to(Path.cwd()) else results
     if ended.state == "succeeded":
@@ -54,9 +54,12 @@ def closing_line(ended: api.RunStatus) -> str:
             else ""
         )
         return f"Run {name} succeeded. Its results are in {shown}.{ask}"
+    if ended.taken_over_by:
+        return f"This machine's attempt of run {name} has ended. Its logs are in {shown}/logs."
     try:
-        steps = [checkpoint.step for checkpoint in api.checkpoints(name)]
+        steps = [checkpoint.step for checkpoint in api.checkpoints(name)] if reads_store else []
         again = f"continues from step {steps[-1]}" if steps else "starts it again, with the same code and settings"
+        again = again if reads_store else "continues from its newest checkpoint, if it has one"
     except (api.LaunchError, api.InputError, OSError):
         again = "continues it, once its store can be read"
     stopped = f"Run {name} is stopped. " if ended.state == "stopped" else ""

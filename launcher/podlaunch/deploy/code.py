@@ -8,6 +8,7 @@ from pathlib import Path
 import pathspec
 
 from podlaunch.errors import InputError
+from podlaunch.paths import RESULTS_MARK
 from podlaunch.progress import size_text
 from podlaunch_payload import text
 from podlaunch_payload.helper import files
@@ -15,7 +16,6 @@ from podlaunch_payload.helper import files
 MOST_BYTES = 200_000_000
 MOST_FILES = 20_000
 IGNORE_FILES = (".gitignore", ".launchignore")
-RESULTS_MARK = ".launch-results"
 
 _NEVER = pathspec.GitIgnoreSpec.from_lines([".git", ".env", ".env.*", "__pycache__/", "/runs/"])
 

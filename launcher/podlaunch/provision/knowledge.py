@@ -111,7 +111,7 @@ def _checked(known: Known, afresh: bool) -> Known:
     mark = known.workspace.state_mark(known.backend)
     if mark == "" and not known.has_resources:
         return known  # never made, so nothing is written and Pulumi is not needed
-    is_recent = known.cluster is not None and time.time() - known.checked < _TRUSTED_SECONDS
+    is_recent = known.cluster is not None and 0 <= time.time() - known.checked < _TRUSTED_SECONDS
     if not afresh and (is_recent if mark is None else mark == known.state_mark):
         return known
     return learn(Engine(known.workspace, known.backend))[0]

@@ -24,6 +24,7 @@ from podlaunch_payload import records
 INSTALL_PAGE = "https://www.pulumi.com/docs/install/"
 # The first signal lets calls under way end, the second abandons them.
 _SIGNAL_PATIENCE_SECONDS = (8, 4)
+_EVENTS = "pulumi-events.jsonl"
 
 OnEvent = Callable[[dict[str, Any]], None]
 
@@ -35,7 +36,7 @@ class PulumiMissingError(RefusedError):
 @dataclass(frozen=True)
 class Running:
     pid: int
-    started: float
+    started: float  # for earlier releases, which know the process by it
 
 
 def install_folder() -> Path:
@@ -61,7 +62,7 @@ def install() -> str:
 
 def run_watched(command: list[str], folder: Path, env: Mapping[str, str], files: Path, on_event: OnEvent) -> int:
     """Its output goes to `files/pulumi.log`, so that it outlives a closed terminal. An empty event is a tick."""
-    events, running = files / "pulumi-events.jsonl", files / "pulumi-process.json"
+    events, running = files / _EVENTS, files / "pulumi-process.json"
     events.write_bytes(b"")
     with (files / "pulumi.log").open("wb") as log, events.open("rb") as stream:
         process = subprocess.Popen(
@@ -88,7 +89,8 @@ def end_leftover(files: Path) -> bool:
     running = records.load_if_present(Running, files / "pulumi-process.json")
     try:
         engine = psutil.Process(running.pid) if running else None
-        if not running or not engine or abs(engine.create_time() - running.started) > 2:
+        # Its command line tells it from a process that has reused its id. A start time moves when the clock is set.
+        if not engine or str(files / _EVENTS) not in engine.cmdline():
             return False
         family = [engine, *engine.children(recursive=True)]
     except psutil.Error:

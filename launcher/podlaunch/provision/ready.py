@@ -77,8 +77,13 @@ def for_a_run(session: Session, known: Known, report: Report) -> Cluster:
         return cluster
     if diagnosis.exclusion(known).findings:
         on_each(remotes(session, cluster), lambda remote: remote.call("ping"))  # no wait would help
-    left = known.born + patience() - time.time() if known.born else patience()
+    left = patience() - _age(known) if known.born else patience()
     return cloud.hosts_of(wait(session, known, report, max(left, 0)))
+
+
+def _age(known: Known) -> float:
+    """Return the seconds since the hosts were made. Another machine's clock may have stamped that, and be ahead."""
+    return max(0, time.time() - known.born)
 
 
 def for_commands(session: Session, known: Known, report: Report) -> Cluster:
@@ -86,7 +91,7 @@ def for_commands(session: Session, known: Known, report: Report) -> Cluster:
     cluster = cloud.hosts_of(known)
     if known.is_ready or diagnosis.exclusion(known).findings:
         return cluster
-    left = known.born + min(_BOOT_SECONDS, patience()) - time.time()
+    left = min(_BOOT_SECONDS, patience()) - _age(known)
     try:
         return cloud.hosts_of(wait(session, known, report, max(left, 0)))
     except LaunchError as error:

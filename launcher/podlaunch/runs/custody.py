@@ -2,18 +2,20 @@
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from podlaunch import daemons
 from podlaunch.errors import RefusedError
-from podlaunch.runs import standby
+from podlaunch.runs import relocation, standby
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch_payload.helper import locks
 
 _CATCH_UP_SECONDS = 20
 _EXIT_SECONDS = 10
+_SEIZE_SECONDS = 5
 
 
 def waiting_message(run: RunRecord, secrets: list[str]) -> str:
@@ -47,11 +49,22 @@ def ensure_controller(run: RunRecord) -> bool:
     return False
 
 
+def follow_move(run: RunRecord) -> None:
+    """Point the run at its results if they have been moved. A controller, if there is one, finishes that itself."""
+    relocation.follow(run)
+    if relocation.has_strays(run) and (lock := locks.acquire(run.lock, wait=False)) is not None:
+        try:
+            relocation.gather_strays(run)
+        finally:
+            os.close(lock)
+
+
 def catch_up(run: RunRecord, settle: bool = False) -> Progress:
     """The run's progress, after a controller that had to be started anew has looked at the hosts.
 
     With `settle`, a run that is found collecting gets a while to finish.
     """
+    follow_move(run)
     if ensure_controller(run):
         daemons.wait_until(
             lambda: run.progress().controller_pid is not None or not run.has_controller(), _CATCH_UP_SECONDS
@@ -78,6 +91,35 @@ def exclusive(run: RunRecord, advice: str) -> Iterator[None]:
     raise RefusedError(f"run {run.name} is still {run.progress().state}. {advice}")
 
 
+@contextlib.contextmanager
+def seized(run: RunRecord) -> Iterator[None]:
+    """Stand in for the run's controller, whatever state it is in. A controller that is still there is killed."""
+    from podlaunch_payload.agent import processes  # slow to import
+
+    deadline = time.monotonic() + _SEIZE_SECONDS
+    # A command that is watching the run starts another controller, and may be the quicker to take the lock.
+    while (lock := locks.acquire(run.lock, wait=False)) is None and time.monotonic() < deadline:
+        processes.signal_all(processes.with_file_open(processes.running(standby.MODULE), run.lock), signal.SIGKILL)
+        daemons.wait_until(lambda: not run.has_controller(), 0.2)
+    try:
+        yield
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def wake_daemons(run: RunRecord) -> None:
+    """Continue the processes on this machine that a stop needs, in case something has suspended them."""
+    from podlaunch.ssh.address import pool_socket
+    from podlaunch_payload.agent import processes  # slow to import
+
+    needed = processes.with_file_open(processes.running(standby.MODULE), run.lock)
+    needed += processes.running("podlaunch.ssh.pool", pool_socket())
+    for folder in Path(run.header.state_folder).glob("host-*") if run.header.state_folder else ():
+        needed += processes.running("podlaunch.localhosts.server", str(folder))
+    processes.signal_all(needed, signal.SIGCONT)
+
+
 def model_of(run: RunRecord) -> Path:
     """The collected model's folder."""
     progress = catch_up(run, settle=True)
@@ -85,6 +127,8 @@ def model_of(run: RunRecord) -> Path:
         advice = {"succeeded": f"If it made one, `launch collect {run.name}` brings it here."}.get(
             progress.state, "It has one once it has succeeded."
         )
+        if earlier := sorted(path.name for path in run.results.glob("model-attempt-*")):
+            advice += f" An earlier attempt's is in {', '.join(earlier)} there."
         raise RefusedError(f"run {run.name} has no model in {run.results} (its state is {progress.state}). {advice}")
     return run.results / "model"
 

@@ -24,6 +24,8 @@ class Sight:
     uploader_alive: bool = False
     is_from_store: bool = False  # the host is out of reach, but has stored its outcome
     is_in_maintenance: bool = False  # the loss is only for a while
+    is_frozen: bool = False  # its agent lives, but has long shown no sign of working
+    froze_in_mid_job: bool = False  # now or earlier
 
     @property
     def is_unstarted(self) -> bool:
@@ -40,12 +42,18 @@ class Sight:
     @property
     def has_given_up(self) -> bool:
         ending = self.status.ending if self.status else None
-        return self.is_wiped or self.agent_died or bool(ending and ending.outcome != "succeeded")
+        return self.has_failed or bool(ending and ending.outcome != "succeeded")
 
     @property
     def has_failed(self) -> bool:
         ending = self.status.ending if self.status else None
-        return self.is_wiped or self.agent_died or bool(ending and ending.outcome == "failed")
+        return self.is_wiped or self.agent_died or self.has_stalled or bool(ending and ending.outcome == "failed")
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the frozen agent is what went wrong. Once woken, it may report that the job had ended by itself."""
+        ending = self.status.ending if self.status else None
+        return self.froze_in_mid_job and (ending is None or ending.outcome == "stopped")
 
     @property
     def is_over(self) -> bool:
@@ -64,7 +72,8 @@ def decide(sights: Sequence[Sight], stop: bool, abandon: bool = False) -> Decisi
     """A host that is merely unreachable is not dead: nothing is ended on that account alone."""
     if not stop and not any(sight.has_given_up for sight in sights):
         unstarted = [sight.worker for sight in sights if sight.is_unstarted]
-        return Decision(start=unstarted, end=[], finish=all(sight.is_over for sight in sights))
+        frozen = [sight.worker for sight in sights if sight.is_frozen]  # after their job has succeeded
+        return Decision(start=unstarted, end=frozen, finish=all(sight.is_over for sight in sights))
 
     # Reachable hosts pass the word on to the others. With none reachable, the job may well be running.
     may_give_up = abandon or not all(sight.unreachable for sight in sights)
@@ -74,5 +83,5 @@ def decide(sights: Sequence[Sight], stop: bool, abandon: bool = False) -> Decisi
         return sight.is_over or (bool(sight.unreachable) and may_give_up and waited)
 
     end = [sight.worker for sight in sights if not (sight.unreachable or sight.is_over or sight.is_wiped)]
-    is_well = not abandon and not any(sight.has_given_up for sight in sights)
+    is_well = not abandon and not any(sight.has_given_up or sight.is_frozen for sight in sights)
     return Decision(start=[], end=end, finish=all(map(is_settled, sights)), may_save=is_well)

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -68,6 +69,9 @@ class Attempt:
     price_per_hour: float = 0
     step: int = 0  # the last that it reached
     told: list[str] = field(default_factory=list)  # the webhook's events
+    started_boot: str = ""  # with `started_uptime`: `started_at` on a clock that cannot be set
+    started_uptime: float = 0
+    frozen: list[int] = field(default_factory=list)  # workers whose agent stopped working while the job ran
     left_on: list[int] = field(default_factory=list)  # workers with files of the job that only `collect` fetches
 
     @property
@@ -91,6 +95,7 @@ class Progress:
     controller_pid: int | None = None  # set once that controller has looked at the hosts
     has_made_hosts: bool = False  # the command that began these attempts brought the stack up
     left_billing: bool = False  # it failed before its first step, and the hosts that it made were still up
+    taken_over_by: str = ""  # who has continued the run from another machine
 
     @property
     def attempt(self) -> Attempt:
@@ -119,10 +124,7 @@ class Progress:
 class RunRecord:
     def __init__(self, folder: Path, header: Header | None = None) -> None:
         self.folder = folder
-        self.header = header or records.load(Header, folder / "run.json")
-        self.name = self.header.name
-        self.results = Path(self.header.results)
-        self.mirror = FolderStore(Path(self.header.store))
+        self.use_header(header or records.load(Header, folder / "run.json"))
         self.lock = folder / "controller.lock"
         self.controller_log = folder / "controller.log"
         self.token = folder / "token"  # signs the heartbeats between the run's agents
@@ -130,10 +132,17 @@ class RunRecord:
         self.events = folder / "events.jsonl"
         self.pinned = folder / "environment.json"
         self.base_model = folder / "model.json"
-        self.metrics, self.answers = self.results / "metrics.jsonl", self.results / "answers.jsonl"
         self.also_report: Report = ignore
         self._appending = threading.Lock()
         self._bucket: BucketStore | None = None
+
+    def use_header(self, header: Header) -> None:
+        """Take the places of the results and the store from `header`. They change when the project folder is moved."""
+        self.header = header
+        self.name = header.name
+        self.results = Path(header.results)
+        self.mirror = FolderStore(Path(header.store))
+        self.metrics, self.answers = self.results / "metrics.jsonl", self.results / "answers.jsonl"
 
     @property
     def bucket(self) -> "BucketStore | None":
@@ -155,7 +164,10 @@ class RunRecord:
         return hashlib.sha256(self.token.read_bytes()).hexdigest()[:16]
 
     def progress(self) -> Progress:
-        return records.load(Progress, self.folder / "progress.json")
+        progress = records.load(Progress, path := self.folder / "progress.json")
+        if not progress.attempts:
+            raise records.RecordError(f"{path} is damaged (it lists no attempt). Restore it from a copy, or remove it.")
+        return progress
 
     def save(self, progress: Progress) -> None:
         records.save(self.folder / "progress.json", progress)
@@ -194,6 +206,11 @@ def runs_folder() -> Path:
     return paths.home() / "runs"
 
 
+def creation_time() -> float:
+    """Return the time for a new run's header. It orders the runs, so it is the latest even if the clock went back."""
+    return max([time.time(), *(run.header.created + 0.001 for run in all_runs())])
+
+
 def make_folder(folder: Path) -> None:
     files.remove(folder)  # what an interrupted submission left
     folder.mkdir(mode=0o700)
@@ -211,7 +228,7 @@ def all_runs() -> list[RunRecord]:
         try:
             found.append(RunRecord(runs_folder() / name))
             found[-1].progress()
-        except records.RecordError:
+        except (records.RecordError, FileNotFoundError):
             found = [run for run in found if run.name != name]
     return sorted(found, key=lambda run: run.header.created)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from podlaunch import daemons, paths
 
-_MODULE = "podlaunch.runs.controller"
+MODULE = "podlaunch.runs.controller"
 _waiting: list[tuple[socket.socket, dict[str, str]]] = []
 
 
@@ -22,7 +22,7 @@ def standing_by() -> Iterator[None]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         spare = (ours, _environment())
-        process = daemons.spawn(_MODULE, Path(str(theirs.fileno())), Path(os.devnull), spare[1], theirs.fileno())
+        process = daemons.spawn(MODULE, Path(str(theirs.fileno())), Path(os.devnull), spare[1], theirs.fileno())
         theirs.close()
         _waiting.append(spare)
         try:
@@ -40,7 +40,7 @@ def start_controller(folder: Path, log: Path, lock: int) -> None:
         with contextlib.suppress(OSError), _waiting.pop()[0] as line, log.open("ab") as output:
             socket.send_fds(line, [os.fsencode(folder)], [lock, output.fileno()])
             return
-    daemons.spawn(_MODULE, folder, log, environment, keep_open=lock)
+    daemons.spawn(MODULE, folder, log, environment, keep_open=lock)
 
 
 def assigned_folder(argument: str) -> Path | None:

@@ -57,6 +57,10 @@ _ADVICE = (
         "Open all traffic between the hosts, or give their private addresses in the hostfile.",
     ),
     (
+        r"its agent was frozen",
+        "Something paused its processes, such as SIGSTOP, a debugger or a disk that hangs. Look at that host.",
+    ),
+    (
         r"no host has shown output",
         "A rank may be frozen. If the job is just quiet, raise limits.stall_seconds.",
     ),
@@ -80,11 +84,13 @@ def judge(sights: Sequence[Sight], cluster: Cluster, stop_requested: bool, saw_f
     unreachable = [f"{sight.unreachable} What is on it was not collected." for sight in sights if sight.unreachable]
     timed_out = any(ending.cause == "deadline" for ending in endings.values())
     # The controller also asks hosts to stop after a failure, so only a request that came first counts.
-    first_cause = min(endings.values(), key=lambda ending: ending.time).cause if endings else None
-    meant_to_stop = stop_requested or timed_out or (first_cause == "request" and not saw_failure)
+    was_asked_first = not saw_failure and any(ending.cause == "request" for ending in endings.values())
+    was_asked_first &= not any(ending.outcome == "failed" and not ending.is_after_peer for ending in endings.values())
+    meant_to_stop = stop_requested or timed_out or was_asked_first
+    # Hosts' clocks disagree, so the time only orders failures of which the hosts themselves could not tell the first.
     failures = sorted(
         (item for item in endings.items() if item[1].outcome == "failed"),
-        key=lambda item: (_is_echo(item[1]), item[1].time),
+        key=lambda item: (_is_echo(item[1]), item[1].is_after_peer, item[1].time),
     )
     if meant_to_stop and all(_is_echo(ending) or ending.cause in CLOUDS_DOING for _, ending in failures):
         reason = ["It reached its limit of time or cost."] if timed_out else []
@@ -123,6 +129,8 @@ def _ending_of(sight: Sight) -> Ending | None:
         return Ending("failed", cause, 0, f"the provider says that {sight.loss}")
     if sight.is_wiped:
         return Ending("failed", "agent", 0, "the run's folder is gone: the disk was wiped, or the host replaced")
+    if sight.has_stalled:
+        return Ending("failed", "stall", 0, "the job stalled: its agent was frozen")
     return sight.status.ending if sight.status else None
 
 

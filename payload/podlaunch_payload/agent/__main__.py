@@ -10,31 +10,28 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
-
 from podlaunch_payload import records
-from podlaunch_payload.agent import notes, processes, wrapup
-from podlaunch_payload.agent.layout import AttemptFolder, run_id_of_lock, run_name_of
+from podlaunch_payload.agent import heartbeat, hostlock, notes, processes, wrapup
+from podlaunch_payload.agent.heartbeat import Heartbeat
+from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.peers import Peers
 from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, Confidences, Ending, Order, Status
 from podlaunch_payload.agent.supervisor import Supervisor
-from podlaunch_payload.helper import files, locks
+
+_MODULE = "podlaunch_payload.agent"
+_ANSWER_SECONDS = 10  # for an agent that was told to end its job to show that it is at work
 
 
 def start(folder: AttemptFolder, order: Order) -> int:
     confidences = records.decode(Confidences, sys.stdin.buffer.read(), "the agent's input")
-    live_lock = Path(order.live_lock)
-    with locks.holding(_door(order)):
+    with hostlock.deciding(order):
         if folder.status.exists():
             return 0
-        for other in live_lock.parent.glob("*"):
-            is_rival = other == live_lock or run_id_of_lock(other.name) != order.run_id
-            if is_rival and locks.is_held(other):
-                sys.stdout.write(run_name_of(run_id_of_lock(other.name)))
-                return BUSY_EXIT_CODE
-            if is_rival:
-                files.remove(other)
-        locks.acquire(live_lock)  # inherited below, and held until the last of those processes exits
+        if rival := hostlock.rival(order):
+            sys.stdout.buffer.write(records.encode(rival))
+            return BUSY_EXIT_CODE
+        hostlock.take(folder, order)
+        Heartbeat(folder).beat()
         records.save(folder.status, Status())
     upload(folder, order)
     if os.fork() == 0:
@@ -58,18 +55,25 @@ def stop(folder: AttemptFolder, order: Order) -> int:
 
 
 def end(folder: AttemptFolder, order: Order, word: signal.Signals = signal.SIGTERM) -> int:
-    """Ask a live agent to stop, or clear up after a dead one."""
-    with locks.holding(_door(order)):
+    """Ask a live agent to stop, kill one that does not react, and clear up after one that is dead."""
+    agents = processes.running(_MODULE, str(folder.root))
+    processes.signal_all([*agents, *processes.running(f"{_MODULE}.uploader", str(folder.root))], signal.SIGCONT)
+    with hostlock.deciding(order):
         status = records.load_if_present(Status, folder.status)
         if status is None:
             ending = Ending("stopped", "request", time.time(), "stopped before it started")
             records.save(folder.status, Status(ending=ending, ended=True))
             return 0
-        if locks.is_held(Path(order.live_lock)):
-            _signal_agent(status, word)
+        if not (is_alive := hostlock.is_held_for(order)):
+            hostlock.take(folder, order)
+    if is_alive:
+        processes.signal_all([agent for agent in agents if agent.pid == status.pid], word)
+        # While the job saves, a slow disk can hold the agent up for longer than an answer is waited for.
+        if word != signal.SIGTERM or _is_at_work(folder, order):
             return 0
-        locks.acquire(Path(order.live_lock))
-    wrapup.after_agent_died(folder, order)
+        _kill_agent(folder, order)
+    with Heartbeat(folder).in_background():
+        wrapup.after_agent_died(folder, order)
     return 0
 
 
@@ -78,18 +82,31 @@ def crash(_: AttemptFolder, order: Order) -> int:
     return 0 if processes.kill_marked(order.marker) else 1
 
 
-def _door(order: Order) -> Path:
-    """Held while deciding who has this host."""
-    live_locks = Path(order.live_lock).parent
-    return live_locks.with_name(live_locks.name + ".door")
+def _is_at_work(folder: AttemptFolder, order: Order) -> bool:
+    """Wait for the agent to beat or to exit. False if it does neither."""
+    silence, first = heartbeat.Silence(longest_gap=1), heartbeat.read(folder)
+    while hostlock.is_held_for(order) and heartbeat.read(folder) == first:
+        if silence.seconds(first) > _ANSWER_SECONDS:
+            return False
+        time.sleep(0.02)
+    return True
 
 
-def _signal_agent(status: Status, word: signal.Signals) -> None:
-    with contextlib.suppress(psutil.Error):
-        # Start times shift a little when the clock is set, but a reused id is far newer.
-        if status.pid and abs((agent := psutil.Process(status.pid)).create_time() - status.pid_started) < 30:
-            agent.send_signal(word)
-            agent.send_signal(signal.SIGCONT)
+def _kill_agent(folder: AttemptFolder, order: Order) -> None:
+    """Kill the agent's processes, and take its place."""
+    agents = processes.with_file_open(processes.running(_MODULE, str(folder.root)), Path(order.live_lock))
+    # What the job started with a cleared environment is known only as the agent's descendant.
+    processes.signal_all(processes.descendants(agents), signal.SIGKILL)
+    processes.signal_all(agents, signal.SIGKILL)
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while hostlock.is_held_for(order) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    with hostlock.deciding(order):
+        hostlock.take(folder, order)
+    status = records.load(Status, folder.status)
+    status.ending = status.ending or Ending("stopped", "request", time.time(), "a stop was requested")
+    status.warnings.append(f"the agent did not react for {_ANSWER_SECONDS} s, and was killed with its job")
+    wrapup.publish(folder, status)
 
 
 def _detach(folder: AttemptFolder) -> None:
@@ -116,7 +133,8 @@ def _guard(folder: AttemptFolder, order: Order, confidences: Confidences) -> Non
     with contextlib.suppress(OSError):
         if not records.load(Status, folder.status).ending:
             Peers(order.worker, order.peers, confidences.token).announce("failed")
-    wrapup.after_agent_died(folder, order)
+    with Heartbeat(folder).in_background():
+        wrapup.after_agent_died(folder, order)
 
 
 if __name__ == "__main__":

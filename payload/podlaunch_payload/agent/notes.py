@@ -40,6 +40,7 @@ class Note:
             "afterwards": afterwards,
             "deadline": self._began + (order.max_seconds or 0) + order.save_seconds if has_deadline else None,
             "moved": max(self.moved, self._last_hashed()),
+            "progress": [self.moved, self._last_hashed()],  # changes also after the clock has been set back
             "lock": str(self._folder.upload_lock),
             "revive": uploader_command(self._folder),
             "env": {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "PODLAUNCH_ROOT") if name in os.environ},

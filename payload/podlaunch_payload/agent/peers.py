@@ -21,6 +21,7 @@ class Heard:
     last_progress: float
     vote: int | None
     has_saved: bool
+    ended_at: float  # on this host's monotonic clock. It means nothing without `outcome`.
 
 
 class Peers:
@@ -34,6 +35,7 @@ class Peers:
         self._worker = worker
         self._token = token.encode()
         self._outcome: Outcome | None = None
+        self._ended_at = 0.0
         self._heard: dict[int, Heard] = {}
         self._others = {number: peer for number, peer in enumerate(everyone) if number != worker}
         if self._others:
@@ -43,7 +45,8 @@ class Peers:
             threading.Thread(target=self._listen, daemon=True).start()
             threading.Thread(target=self._keep_beating, daemon=True).start()
 
-    def announce(self, outcome: Outcome) -> None:
+    def announce(self, outcome: Outcome, seconds_ago: float = 0) -> None:
+        self._ended_at = time.monotonic() - seconds_ago
         self._outcome = outcome
         self.beat()
 
@@ -64,8 +67,10 @@ class Peers:
         return self.has_saved and all(heard.has_saved or heard.outcome for heard in self._heard.copy().values())
 
     def beat(self) -> None:
-        quiet_seconds = time.monotonic() - self.last_progress
-        body = json.dumps([self._worker, self._outcome, quiet_seconds, self._vote, self.has_saved]).encode()
+        # Times travel as ages, since no two hosts' clocks agree.
+        outcome, now = self._outcome, time.monotonic()
+        news = [self._worker, outcome, now - self.last_progress, self._vote, self.has_saved, now - self._ended_at]
+        body = json.dumps(news).encode()
         for peer in self._others.values():
             with contextlib.suppress(OSError):
                 self._socket.sendto(self._sign(body) + body, (peer.address, peer.port))
@@ -80,6 +85,11 @@ class Peers:
             for number, heard in self._heard.copy().items()
             if heard.outcome and heard.outcome != "succeeded"
         }
+
+    def seconds_since_given_up(self) -> float:
+        """Return how long ago the first peer failed or was stopped, or 0 if none has."""
+        now = time.monotonic()
+        return max((now - self._heard[worker].ended_at for worker in self.given_up()), default=0)
 
     def working(self) -> dict[int, float]:
         """For each peer whose job has not ended, the seconds since it was heard."""
@@ -107,12 +117,15 @@ class Peers:
                 if hmac.compare_digest(signature, self._sign(body)):
                     self._hear(*json.loads(body))
 
-    def _hear(self, worker: int, outcome: Outcome | None, quiet_seconds: float, vote: int | None, saved: bool) -> None:
+    def _hear(
+        self, worker: int, outcome: Outcome | None, quiet_seconds: float, vote: int | None, saved: bool, age: float = 0
+    ) -> None:
         before, now = self._heard.get(worker), time.monotonic()
+        ended_at = before.ended_at if before and before.outcome else now - age
         # Datagrams can overtake each other, and nothing that was said is taken back.
         if before:
             outcome, saved = outcome or before.outcome, saved or before.has_saved
             vote = before.vote if vote is None else vote
-        self._heard[worker] = Heard(now, outcome, now - quiet_seconds, vote, saved)
+        self._heard[worker] = Heard(now, outcome, now - quiet_seconds, vote, saved, ended_at)
         if before is None and not self.unheard():
             self.beat()

@@ -1,4 +1,4 @@
-"""Finds and ends a job's processes, and no others."""
+"""Finds and ends the processes of a job and of its agent, and no others."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -53,10 +55,46 @@ def end_all(marker: str) -> list[int]:
 
 def kill_marked(marker: str) -> bool:
     doomed = _find(marker, set())
-    for process in doomed:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    signal_all(doomed, signal.SIGKILL)
     return bool(doomed)
+
+
+def running(module: str, argument: str | None = None) -> list[psutil.Process]:
+    """Return the other processes that were started with `-m module`, and have `argument` on their command line.
+
+    A command line tells our process from one that has reused its id. A start time does not, since the system works that
+    out from the wall clock.
+    """
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            words = process.cmdline()
+            if module in words and argument in (None, *words) and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+def with_file_open(candidates: Iterable[psutil.Process], path: Path) -> list[psutil.Process]:
+    found, wanted = [], os.path.realpath(path)
+    for process in candidates:
+        with contextlib.suppress(psutil.Error, OSError):
+            if any(file.path == wanted for file in process.open_files()):
+                found.append(process)
+    return found
+
+
+def descendants(parents: Iterable[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for parent in parents:
+        with contextlib.suppress(psutil.Error):
+            found += parent.children(recursive=True)
+    return found
+
+
+def signal_all(chosen: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in chosen:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def _find(marker: str, known: set[psutil.Process]) -> set[psutil.Process]:

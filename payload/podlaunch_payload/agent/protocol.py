@@ -82,6 +82,8 @@ class Order:
     down_after: bool = False
     keep_first: int = 0  # steps that stay sealed besides the newest, for a rehearsal
     accelerator: str = "cpu"
+    owner: str = ""  # who started the attempt, as user@machine
+    account_lock: str = ""  # like `live_lock`, but at a path that does not depend on the scratch folder
 
     @property
     def marker(self) -> str:
@@ -106,12 +108,13 @@ class Ending:
     rank: int | None = None
     exit_code: int | None = None  # negative for a signal
     tail: str = ""
+    is_after_peer: bool = False  # another host had failed or been stopped before
 
 
 @dataclass
 class Status:
     pid: int = 0
-    pid_started: float = 0
+    pid_started: float = 0  # written by earlier releases, and no longer read
     started: bool = False
     ending: Ending | None = None
     ended: bool = False  # no process is left, and all that can be collected is sealed

@@ -2,16 +2,16 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import signal
 import subprocess
 import threading
 import time
 
-import psutil
-
 from podlaunch_payload import records
 from podlaunch_payload.agent import changes, processes, wrapup
+from podlaunch_payload.agent.heartbeat import Heartbeat
 from podlaunch_payload.agent.jobenv import job_environment
 from podlaunch_payload.agent.joblog import JobLog
 from podlaunch_payload.agent.lastsave import LastSave
@@ -35,8 +35,9 @@ class Supervisor:
         self._folder = folder
         self._order = order
         self._env = job_environment(order, confidences)
-        self._status = Status(pid=os.getpid(), pid_started=psutil.Process().create_time())
+        self._status = Status(pid=os.getpid())
         self._published = Status()
+        self._heartbeat = Heartbeat(folder)
         self._log = JobLog(folder.log, Masker(self._env.get(name, "") for name in confidences.masked))
         self._peers = Peers(order.worker, order.peers, confidences.token)
         self._sealer = Sealer(folder, order, self._warn)
@@ -55,17 +56,20 @@ class Supervisor:
         processes.adopt_orphans()
         self._folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))
         self._folder.output.mkdir(exist_ok=True)
-        changes.note_start(self._folder)
+        with self._heartbeat.in_background():
+            changes.note_start(self._folder)
         self._sealer.start()
         self._notices.start()
         while not (ending := self._tick()):
             time.sleep(TICK_SECONDS)
-        self._peers.announce(ending.outcome)
-        self._end_job(ending)
-        wrapup.seal_results(self._folder, self._order, self._status)
-        self._see_peers_out()
+        self._peers.announce(ending.outcome, _age_of(ending))
+        with self._heartbeat.in_background():
+            self._end_job(ending)
+            wrapup.seal_results(self._folder, self._order, self._status)
+            self._see_peers_out()
 
     def _tick(self) -> Ending | None:
+        self._heartbeat.beat()
         self._note_progress()
         self._publish()
         ending = self._job_ending() or self._outside_ending() or self._overdue_ending() or self._planned_ending()
@@ -180,6 +184,7 @@ class Supervisor:
         if launcher and (ending.cause == "rank" or "failed" in self._peers.given_up().values()):
             time.sleep(SETTLE_SECONDS)
             ending = self._rank_failure() or ending
+        ending = dataclasses.replace(ending, is_after_peer=self._peers.seconds_since_given_up() > _age_of(ending))
         self._status.ending = ending
         self._status.seconds = time.monotonic() - self._born
         self._publish()
@@ -223,3 +228,8 @@ class Supervisor:
     def _warn(self, message: str) -> None:
         if message not in self._status.warnings:
             self._status.warnings.append(message)
+
+
+def _age_of(ending: Ending) -> float:
+    """Return how long ago it came about. That is moments ago, unless this host's clock has been set since."""
+    return min(max(time.time() - ending.time, 0), 5 * SETTLE_SECONDS)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, handin, notes
+from podlaunch_payload.agent import commits, handin, heartbeat, hostlock, notes
 from podlaunch_payload.agent.fetching import open_store
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Order, Phase, Status, Upload
@@ -21,7 +21,7 @@ _TICK_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2
 _RETRY_SECONDS = 3
 _CHECK_SECONDS = 10
-_FROZEN_SECONDS = 300  # the agent writes its status every ten
+_FROZEN_SECONDS = 300
 # A log is sent whole, and so the more rarely the longer it is.
 _LOG_SECONDS, _LOG_BYTES_A_SECOND = 20, 100_000
 # A last checkpoint goes ahead of the results, unless the other hosts are this slow to ask for it.
@@ -42,6 +42,7 @@ class Uploader:
         self._upload, self._status = Upload(), Status()
         self._sent_bytes, self._pruned_at = 0, -1
         self._is_superseded = False
+        self._silence = heartbeat.Silence(longest_gap=2 * _CHECK_SECONDS)
         self._log_sizes: dict[Path, int] = {}
         self._checked = self._logged = self._worked = self._published = time.monotonic()
 
@@ -107,8 +108,8 @@ class Uploader:
         if time.monotonic() - self._checked < _CHECK_SECONDS:
             return
         self._checked, status = time.monotonic(), self._status
-        is_frozen = not status.ending and time.time() - self._folder.status.stat().st_mtime > _FROZEN_SECONDS
-        is_dead = not locks.is_held(Path(self._order.live_lock))
+        is_frozen = not status.ending and self._silence.seconds(heartbeat.read(self._folder)) > _FROZEN_SECONDS
+        is_dead = not hostlock.is_held_for(self._order)
         if status.ungathered or (not status.ended and (is_frozen or is_dead or self._is_superseded)):
             subprocess.run([sys.executable, "-P", "-m", "podlaunch_payload.agent", "end", self._folder.root])
         self._is_superseded = self._store.read(commits.superseded_key(self._order.attempt)) is not None

@@ -58,30 +58,47 @@ def reason_to_end(own: Report, peers: list[tuple[Report | None, float]], idle: f
 class Host:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
-        self._booted = self._busy = self._looked = time.time()
+        self._booted = self._busy = self._looked = time.monotonic()
+        self._seen: dict[str, tuple[object, float]] = {}
+        self._has_looked = False
         self._used: dict[str, float] = {}
         self._revived: dict[str, float] = {}
 
     def restart_idle_time(self) -> None:
-        self._busy = time.time()
+        self._busy = time.monotonic()
 
     def report(self) -> Report:
-        now, runs = time.time(), sorted(notes("run"), key=lambda note: note["began"])
+        now, runs = time.monotonic(), self.in_order(notes("run"))
         phases = {self._phase(note) for note in runs}
         is_prepared = any(os.path.exists(f"{ROOT}/run/podlaunch/{name}") for name in ("ready", "failed"))
         is_booting = not is_prepared and now - self._booted < self._settings["longest_boot"]
         if self._is_in_use(now) or is_booting or phases & {"training", "sending"}:
             self._busy = now
-        busy = max([self._busy, *(path.stat().st_mtime for path in NOTES.glob("*.active"))])
+        busy = max([self._busy, *(self._when(str(path), path.stat().st_mtime) for path in NOTES.glob("*.active"))])
         last = runs[-1] if runs else {}
+        deadline = last["at"] + last["deadline"] - last["began"] if last.get("deadline") else now
+        moved = self._when("moved", last["moved"], last.get("progress")) if last.get("moved") else -math.inf
+        self._has_looked = True
         patience = {"end": self._settings["after_run"], "after a grace": self._settings["grace"]}
         return Report(
             quiet=now - busy,
             is_waiting="waiting" in phases,
             patience=patience.get(last.get("afterwards", ""), math.inf),
-            overdue=now - (last.get("deadline") or now),
-            unmoved=now - last.get("moved", 0),
+            overdue=now - deadline,
+            unmoved=now - moved,
         )
+
+    def in_order(self, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return notes oldest first, each with `at`: when it began, on the monotonic clock."""
+        timed = [{**note, "at": self._when(note["path"], note["began"])} for note in found]
+        return sorted(timed, key=lambda note: (note["at"], note["began"]))
+
+    def _when(self, name: str, stamp: float, detail: object = None) -> float:
+        """Return when a stamp was seen to change. The wall clock may jump, so it dates only those found at boot."""
+        if name not in self._seen or self._seen[name][0] != (stamp, detail):
+            age = 0 if self._has_looked else max(0, time.time() - stamp)
+            self._seen[name] = ((stamp, detail), time.monotonic() - age)
+        return self._seen[name][1]
 
     def _phase(self, note: dict[str, Any]) -> str:
         """Starts an uploader that has died, as in a reboot."""
@@ -90,8 +107,8 @@ class Host:
         with open(note["lock"]) as lock, contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             lock.close()
-            if time.time() - self._revived.get(note["lock"], 0) > 12 * self._settings["tick"]:
-                self._revived[note["lock"]] = time.time()
+            if time.monotonic() - self._revived.get(note["lock"], -math.inf) > 12 * self._settings["tick"]:
+                self._revived[note["lock"]] = time.monotonic()
                 subprocess.Popen(note["revive"], env=note["env"], preexec_fn=lambda: become(note["stat"]))  # noqa: PLW1509
         return str(note["phase"])
 
@@ -135,7 +152,7 @@ def notes(kind: str) -> list[dict[str, Any]]:
     for path in NOTES.glob(f"*.{kind}"):
         with contextlib.suppress(OSError, ValueError), path.open() as file:
             stat = os.fstat(file.fileno())
-            found.append({"began": stat.st_mtime, **json.load(file), "stat": stat})
+            found.append({"began": stat.st_mtime, **json.load(file), "stat": stat, "path": str(path)})
     return found
 
 
@@ -237,7 +254,7 @@ def main(settings: dict[str, Any]) -> None:
     while True:
         reason = ""
         try:
-            told = max(notes("stack"), key=lambda note: note["began"], default={})
+            told = [{}, *host.in_order(notes("stack"))][-1]
             if time.monotonic() - pod_asked > 12 * settings["tick"]:
                 pod, pod_asked = pod_of(settings) or pod, time.monotonic()
             # Google's word comes last, since a note may name the addresses from before maintenance.

@@ -6,7 +6,7 @@ from podlaunch.cli import completing, options, output
 
 @click.command()
 @click.argument("name", metavar="RUN", shell_complete=completing.runs)
-@click.option("--force", is_flag=True, help="Also if another machine may still be running it.")
+@click.option("--force", is_flag=True, help="Stop it first, and go on whatever cannot be reached or read.")
 @options.yes
 @options.as_json
 def command(name: str, force: bool, yes: bool, as_json: bool) -> None:
@@ -18,4 +18,9 @@ def command(name: str, force: bool, yes: bool, as_json: bool) -> None:
         )
 
     removed = api.remove(name, force=force, confirm=ask, ask_passphrase=options.ask_passphrase)
-    output.as_json(removed) if as_json else output.line(f"Run {removed.name} is deleted.")
+    if as_json:
+        output.as_json(removed)
+    elif removed.left:
+        output.line("\n".join([f"Run {removed.name} is forgotten, but some of it may be left:", *removed.left]))
+    else:
+        output.line(f"Run {removed.name} is deleted.")

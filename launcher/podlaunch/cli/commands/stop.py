@@ -11,19 +11,25 @@ from podlaunch.cli import options, output, watching
 @options.as_json
 def command(name: str | None, force: bool, yes: bool, as_json: bool) -> int:
     """The job saves first, if it can. Returns when no process of the run is left. `launch resume` goes on."""
-    before = api.status(name)
-    was_live = before.exit_code is None
+    events: list[api.Event] = []  # there are none unless the run was live
     with output.Reporter(as_json) as reporter:
-        if was_live:
-            reporter(api.Event("phase", f"Stopping run {before.name}"))
-        ended = api.stop(before.name, force=force)
+
+        def report(event: api.Event) -> None:
+            events.append(event)
+            reporter(event)
+
+        ended = api.stop(name, force=force, report=report)
+    is_unconfirmed = "unreachable" in ended.hosts and not ended.taken_over_by
     if as_json:
         output.as_json(ended)
     elif ended.state == "stopped":
-        output.line(watching.closing_line(ended))
+        # Naming the step to resume from reads the store, and a bucket that is down would hold that up for minutes.
+        output.line(watching.closing_line(ended, reads_store=not force))
     else:
         output.line(f"Run {ended.name} had already {ended.state}.")
-    if was_live and "unreachable" in ended.hosts:
+    if events and is_unconfirmed:
         output.error(f"not every host confirmed the stop.\n{ended.message}")
         return 3
+    if ended.message and not as_json and (events or is_unconfirmed or ended.taken_over_by):
+        output.note(ended.message)
     return 0

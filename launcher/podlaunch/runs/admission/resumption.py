@@ -13,7 +13,7 @@ from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import cloud, knowledge, stacks, transfers
 from podlaunch.provision.workspace import Workspace
-from podlaunch.runs import contents, custody, limits, mirror, models, staging
+from podlaunch.runs import contents, custody, limits, mirror, models, relocation, staging
 from podlaunch.runs.admission import amendment, locking, planning, traffic
 from podlaunch.runs.admission.amendment import Amended
 from podlaunch.runs.admission.submit import tell_terms
@@ -21,7 +21,7 @@ from podlaunch.runs.admission.summoning import Summoning
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.occupancy import refuse_if_busy
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import archive
+from podlaunch.runs.results import archive, earlier_model
 from podlaunch.runs.results.archive import StoredRun
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
@@ -57,6 +57,8 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
     cluster = hosts_for(run, request.stack)[0]
     with locks.holding(Path(cluster.state_folder) / "submit.lock"):
         with custody.exclusive(run, f"Watch it with `launch attach {run.name}`, or `launch stop {run.name}` first."):
+            if run.header.bucket or request.step == 0:  # else `_check_store` refuses
+                relocation.require(run)
             if archive.take_in_attempts(run):
                 report(Event("warning", "another machine's attempt has stored no outcome. If it is live, this ends it"))
             stored, progress = Definition.load(run.folder), run.progress()
@@ -108,6 +110,8 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
                     has_made_hosts=hosts.has_brought_up,
                 )
             )
+            if earlier := earlier_model.set_aside(run, run.progress()):
+                report(Event("phase", f"The model that the run has made so far is kept in {earlier}"))
         custody.ensure_controller(run)
 
 
@@ -184,7 +188,8 @@ def _check_store(run: RunRecord, starts_over: bool) -> None:
     header, raw = run.header, run.store.read("run.json")
     if raw is None and not starts_over:
         raise RefusedError(
-            f"the store of run {run.name} is not at {run.store.where()}. Put it back, or start over with --step 0."
+            f"the store of run {run.name} is not at {run.store.where()}. Put it back, run this in the project "
+            "folder if that was moved, or start over with --step 0."
         )
     if raw and records.decode(StoredRun, raw, run.store.where("run.json")).run_id != header.run_id:
         raise RefusedError(f"{run.store.where()} belongs to another run. Put this run's store there, or remove that.")

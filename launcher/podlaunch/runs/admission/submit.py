@@ -2,16 +2,15 @@
 
 import os
 import secrets
-import time
 from pathlib import Path
 
 from podlaunch.deploy import bundles, wheelhouse
-from podlaunch.deploy.code import RESULTS_MARK, commit_of
+from podlaunch.deploy.code import commit_of
 from podlaunch.engines import hosts_used
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import spot, stacks
-from podlaunch.runs import custody, limits, record, staging, webhooks
+from podlaunch.runs import custody, limits, record, relocation, staging, webhooks
 from podlaunch.runs.admission.checking import Cargo, Checked
 from podlaunch.runs.admission.naming import choose_name, names_in, store_of, taken_by
 from podlaunch.runs.definition import Definition
@@ -110,12 +109,18 @@ def _create(checked: Checked, cluster: Cluster, cargo: Cargo, progress: Progress
         run_id, workers = f"{name}-{secrets.token_hex(4)}", len(cluster.hosts)
         places = (os.getcwd(), str(results), str(store), root and f"{root}/{name}", profile)
         header = Header(
-            name, run_id, time.time(), cluster.stack, cluster.state_folder, workers, *places, checked.is_rehearsal
+            name,
+            run_id,
+            record.creation_time(),
+            cluster.stack,
+            cluster.state_folder,
+            workers,
+            *places,
+            checked.is_rehearsal,
         )
         run = RunRecord(folder, header)
         if not run.store.create("run.json", records.encode(StoredRun(name, run_id, workers, stored.job_fields))):
             raise RefusedError(f"{run.store.where()} has just been taken by another run. Choose another --name.")
-        results.mkdir(parents=True, exist_ok=True)
-        (results / RESULTS_MARK).touch()
+        relocation.mark(results, run_id)
         records.save(folder / "run.json", header)
     return run

@@ -4,22 +4,28 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
+from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.provision import stacks
-from podlaunch.runs import standby
+from podlaunch.runs import forcing, relocation, standby
 from podlaunch.runs.controller import awake
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.verdict import Verdict
 from podlaunch.ssh.session import Session
+from podlaunch_payload import records
+
+MOST_CRASHES = 3
+_HEALTHY_SECONDS = 300  # a controller that has lived this long did not crash of what the one before it did
 
 
-def main(folder: Path) -> None:
-    run = RunRecord(folder)
-    with contextlib.suppress(OSError):
-        os.chdir(run.header.working_folder)  # pip's settings may hold relative paths
+def main(folder: Path, crashes: int = 0) -> None:
+    """Drive the run. After a crash, start over as a new process, and fail the run if that keeps happening."""
 
     def exit_when_forgotten() -> None:
         while not threading.Event().wait(1):
@@ -27,15 +33,60 @@ def main(folder: Path) -> None:
                 os._exit(1)
 
     threading.Thread(target=exit_when_forgotten, daemon=True).start()
-    is_paid_for = stacks.known_of(Definition.load(folder).cluster)
+    run, began = RunRecord(folder), time.monotonic()
+    try:
+        _drive(run)
+    except relocation.MovedError:
+        _start_over(folder, crashes)
+    except Exception as error:
+        if not _is_a_crash(error):
+            raise
+        traceback.print_exc()
+        crashes = crashes + 1 if time.monotonic() - began < _HEALTHY_SECONDS else 1
+        if crashes < MOST_CRASHES:
+            time.sleep(crashes / 2)
+            _start_over(folder, crashes)
+        _give_up(run, error)
+
+
+def _drive(run: RunRecord) -> None:
+    relocation.follow(run)
+    relocation.gather_strays(run)
+    with contextlib.suppress(OSError):
+        os.chdir(run.header.working_folder)  # pip's settings may hold relative paths
+    is_paid_for = stacks.known_of(Definition.load(run.folder).cluster)
     with Session() as session, awake.kept_awake() if is_paid_for else contextlib.nullcontext():
         Controller(run, session).drive()
+
+
+def _is_a_crash(error: Exception) -> bool:
+    """Return False for what the next command may not meet, such as a bad variable in this one or a cut network."""
+    if isinstance(error, records.RecordError):
+        return not isinstance(error, records.NewerRecordError)
+    return not isinstance(error, LaunchError | InputError | StoreError)
+
+
+def _start_over(folder: Path, crashes: int) -> NoReturn:
+    """Replace this process, and so all its threads, with a new controller. That inherits the run's lock."""
+    sys.stderr.flush()
+    os.execv(sys.executable, [sys.executable, "-P", "-m", standby.MODULE, str(folder), str(crashes)])
+
+
+def _give_up(run: RunRecord, error: Exception) -> None:
+    progress = run.progress()
+    run.save(progress)  # if the record cannot be written, as on a full disk, the job is better left running
+    request = run.stop_request(progress)
+    message = (
+        f"Its controller crashed {MOST_CRASHES} times in a row: {type(error).__name__}: {str(error)[:500]}\n"
+        f"See {run.controller_log}."
+    )
+    forcing.conclude(run, Verdict("stopped" if request else "failed", 1, message), may_save=request != "abandon")
 
 
 if __name__ == "__main__":
     try:
         if _folder := standby.assigned_folder(sys.argv[1]):
-            main(_folder)
+            main(_folder, *map(int, sys.argv[2:]))
     except Exception:
         traceback.print_exc()  # the run stays live, since its job may be, and the next command tries again
     os._exit(0)

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import hashlib
 import hmac
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,20 +14,23 @@ from podlaunch.engines.plan import Deployment
 from podlaunch.errors import HostError, LaunchError, RefusedError
 from podlaunch.runs import mirror
 from podlaunch.runs.decide import Sight
-from podlaunch.runs.occupancy import busy_message
+from podlaunch.runs.occupancy import busy_on_host
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
+from podlaunch_payload.agent import heartbeat, hostlock
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, Confidences, Status, Upload
 
 _LOG_BYTES_A_LOOK = 4 * 1024 * 1024
 _END_AGAIN_SECONDS = 2
 _LOOK_SECONDS = 1.0
+# An agent is frozen once its heartbeat has stood still for `limits.stall_seconds`, kept within these bounds.
+_LEAST_FROZEN_SECONDS, _MOST_FROZEN_SECONDS = 10, 300
 
 
 class Agents:
-    def __init__(self, run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> None:
+    def __init__(self, run: RunRecord, attempt: Attempt, hosts: list[Remote], stall_seconds: float = 0) -> None:
         self.hosts = hosts
         self.deployment = records.load(Deployment, run.deployment(attempt.number))
         self.folders: list[AttemptFolder] = [
@@ -41,6 +45,8 @@ class Agents:
         self._cannot_end: dict[int, HostError] = {}
         self._sights: dict[int, Sight] = {}
         self._answered = dict.fromkeys(range(len(hosts)), time.monotonic())
+        self._silences = [heartbeat.Silence(longest_gap=3) for _ in hosts]
+        self._frozen_seconds = min(max(stall_seconds or math.inf, _LEAST_FROZEN_SECONDS), _MOST_FROZEN_SECONDS)
 
     def look(self) -> list[Sight]:
         """A host that is slow to answer keeps its last sight, so that it holds up no news of the others."""
@@ -123,7 +129,7 @@ class Agents:
         env = self.deployment.payload_variables(remote.host)
         answer = remote.run(command, stdin, env=env, starts_daemon=action in ("start", "upload"))
         if answer.exit_code == BUSY_EXIT_CODE:
-            raise RefusedError(busy_message(remote.label, answer.text))
+            raise RefusedError(busy_on_host(remote.label, records.decode(hostlock.Holder, answer.stdout, remote.label)))
         if answer.exit_code:
             raise HostError(f"{remote.label}: the agent could not {action}:\n{answer.text[-2000:]}", "failed")
 
@@ -131,7 +137,7 @@ class Agents:
         worker = remote.worker
         was_started = worker in self._attempt.started
         try:
-            status, agent_alive = self._read(remote)
+            status, agent_alive, beat = self._read(remote)
             upload, uploader_alive = self._read_upload(remote) if status and self.deployment.store else (None, False)
             # A host that answers but cannot run the agent is as far out of reach as one that does not.
             if worker in self._cannot_end and not (status.ended if status else was_started):
@@ -140,15 +146,31 @@ class Agents:
             silence = time.monotonic() - self._answered[worker]
             return Sight(worker, was_started=was_started, unreachable=str(error), unreachable_seconds=silence)
         self._answered[worker] = time.monotonic()
-        return Sight(worker, status, agent_alive, was_started, upload=upload, uploader_alive=uploader_alive)
+        # An agent from an earlier release has no heartbeat.
+        is_frozen = agent_alive and bool(beat) and self._silences[worker].seconds(beat) > self._frozen_seconds
+        if is_frozen and status and not status.ending and worker not in self._attempt.frozen:
+            self._attempt.frozen.append(worker)
+        return Sight(
+            worker,
+            status,
+            agent_alive,
+            was_started,
+            upload=upload,
+            uploader_alive=uploader_alive,
+            is_frozen=is_frozen,
+            froze_in_mid_job=worker in self._attempt.frozen,
+        )
 
     def _read_upload(self, remote: Remote) -> tuple[Upload, bool]:
         folder = self.folders[remote.worker]
         (raw,), is_alive = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
         return records.decode(Upload, raw, f"{remote.label}: {folder.upload}") if raw else Upload(), is_alive
 
-    def _read(self, remote: Remote) -> tuple[Status | None, bool]:
-        """The status is read before the log, so the log of an ended job is whole."""
+    def _read(self, remote: Remote) -> tuple[Status | None, bool, bytes]:
+        """Copy the host's new log and metrics. Return its status, whether its agent lives, and its heartbeat.
+
+        The status is read before the log, so the log of an ended job is whole.
+        """
         worker, folder, number = remote.worker, self.folders[remote.worker], self._attempt.number
         lock = remote.host.folders.live_lock(self._run.header.run_id, worker)
         copies = (
@@ -157,10 +179,11 @@ class Agents:
         )
         while True:
             offsets = [
-                (folder.status, 0),
+                *((path, 0) for path in (lock, folder.heartbeat, folder.status)),
                 *zip((folder.log, folder.metrics), map(mirror.size_of, copies), strict=True),
             ]
-            (raw, *fresh), agent_alive = remote.peek(offsets, _LOG_BYTES_A_LOOK, lock)
+            (holder, beat, raw, *fresh), is_held = remote.peek(offsets, _LOG_BYTES_A_LOOK, lock)
+            agent_alive = is_held and hostlock.holder_of(lock.name, holder).may_be(number)
             status = records.decode(Status, raw, f"{remote.label}: {folder.status}") if raw else None
             try:
                 for copy, data in zip(copies, fresh, strict=True):
@@ -169,6 +192,6 @@ class Agents:
                 mirror.show_log(self._run, number, worker)
             except OSError as error:  # the job is still supervised while this machine's disk is full
                 self.mirror_error = error
-                return status, agent_alive
+                return status, agent_alive, beat
             if not (status and status.ended) or max(map(len, fresh)) < _LOG_BYTES_A_LOOK:
-                return status, agent_alive
+                return status, agent_alive, beat

@@ -16,7 +16,7 @@ from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, 
 from podlaunch.progress import Event
 from podlaunch.provision import diagnosis, notices, spot, stacks
 from podlaunch.provision.knowledge import identities
-from podlaunch.runs import billing, custody, teardown, webhooks
+from podlaunch.runs import billing, custody, relocation, takeover, teardown, webhooks
 from podlaunch.runs.controller import accounting, restarts, revival
 from podlaunch.runs.controller.prepare import Preparation
 from podlaunch.runs.controller.watch import Watch
@@ -24,7 +24,7 @@ from podlaunch.runs.decide import Sight
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import LimitError, seconds_left
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import harvest, reporting
+from podlaunch.runs.results import earlier_model, harvest, reporting
 from podlaunch.runs.verdict import Blame, Verdict
 from podlaunch.ssh.remote import Remote, on_each, remotes
 from podlaunch.ssh.session import ClosedError, Session
@@ -57,9 +57,14 @@ class Controller:
             # Maintenance that came with no notice first shows as hosts that fall silent.
             if verdict.blame == "fault" and diagnosis.node_in_maintenance(stacks.known_of(self._stored.cluster)):
                 verdict = dataclasses.replace(verdict, blame="maintenance")
+            if verdict.state == "failed":  # perhaps only because the store was moved. The next controller tries again.
+                relocation.raise_if_moved(self._run)
             # Stored before the hosts may go, or a later controller would take their absence for a failure.
             progress.attempt.verdict = verdict
             self._save()
+            if owner := takeover.successor(self._run, progress.attempt):
+                self._give_way(owner, verdict)
+                return
             if not (choice := self._choose()).restart:
                 break
             self._run.report(
@@ -109,6 +114,7 @@ class Controller:
             if with_checkpoints:
                 copying.bring_checkpoints(run.bucket, run.mirror, run.report)
         harvest.lay_out(run, progress)
+        earlier_model.set_aside(run, progress)
         reporting.leave_report(run, progress)
 
     def _collect_ended(self, attempt: Attempt) -> Verdict:
@@ -116,6 +122,14 @@ class Controller:
         verdict = self._watch(attempt).until_over(lambda: "collect", lambda *_: None)
         self._save()
         return verdict
+
+    def _give_way(self, owner: takeover.Owner, verdict: Verdict) -> None:
+        """End this machine's part in a run that another has taken over. The hosts are now that machine's to end."""
+        message = takeover.message(self._run, owner)
+        verdict = Verdict("succeeded", 0, message) if verdict.state == "succeeded" else Verdict("stopped", 1, message)
+        self._progress.taken_over_by = owner.name
+        self._tell(verdict.state, message).result()
+        self._conclude(verdict)
 
     def _conclude(self, verdict: Verdict) -> None:
         progress = self._progress
@@ -164,6 +178,8 @@ class Controller:
         began, progress.attempt.began_at = time.monotonic(), time.time()
         self._save()
         try:
+            # Before anything is put in this attempt's folder, which another machine's attempt may have by now.
+            takeover.refuse_if_taken(self._run, progress.attempt)
             for earlier in progress.attempts[:-1]:
                 if earlier.started and not earlier.collected:  # it may hold a newer checkpoint
                     self._collect_ended(earlier)
@@ -196,6 +212,7 @@ class Controller:
         # Unless an earlier controller has replaced them already.
         is_doomed = was_preempted and identities(stacks.wake(cluster)) == before.instance_ids
         try:
+            takeover.refuse_if_taken(self._run, self._progress.attempt)
             seconds_left(self._stored.job, cluster, self._progress)  # before any host is paid for
             revival.revive(
                 self._session, cluster, is_doomed, lambda: bool(self._stop_request()), self._charge, self._run.report

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import time
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from podlaunch.engines.plan import Deployment
 from podlaunch.errors import HostError, LaunchError
 from podlaunch.progress import Event, Meter, Report
 from podlaunch.provision import spot
+from podlaunch.runs import clocks
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
@@ -68,9 +69,9 @@ class Errands:
 
         if access.identity:
             return
-        made, keys = self._loans.get(access.scheme, (0.0, ""))
-        if time.time() - made > _RENEW_SECONDS:
-            made, keys = self._loans[access.scheme] = time.time(), json.dumps(buckets.loan(access, self._profile))
+        made, keys = self._loans.get(access.scheme, (-math.inf, ""))
+        if clocks.uptime() - made > _RENEW_SECONDS:
+            made, keys = self._loans[access.scheme] = clocks.uptime(), json.dumps(buckets.loan(access, self._profile))
         if again or self._lent.get((remote.worker, access.scheme)) != made:
             remote.call("private_folder", path=str(loans := self._folders[remote.worker].loans))
             remote.write({str(loans / access.scheme): keys})

@@ -15,7 +15,7 @@ from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
-from podlaunch.runs import contents, models
+from podlaunch.runs import contents, models, occupancy
 from podlaunch.runs.controller import supplies
 from podlaunch.runs.controller.errands import Errands
 from podlaunch.runs.controller.starting import Starting
@@ -182,8 +182,10 @@ class Preparation:
 
         def write(remote: Remote) -> None:
             plan = plans[remote.worker]
-            order = {str(self._folders[remote.worker].order): records.encode(plan.order).decode()}
-            remote.write({**plan.files, **order})
+            account_locks = occupancy.account_locks(remote)
+            account_lock = str(account_locks / Path(plan.order.live_lock).name) if account_locks else ""
+            order = dataclasses.replace(plan.order, owner=occupancy.own_name(), account_lock=account_lock)
+            remote.write({**plan.files, str(self._folders[remote.worker].order): records.encode(order).decode()})
 
         on_each(self._hosts, write)
         records.save(self._run.deployment(self._attempt.number), deployment)

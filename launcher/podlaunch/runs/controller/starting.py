@@ -8,7 +8,8 @@ from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines import ranks_on
 from podlaunch.errors import HostError, RefusedError
 from podlaunch.progress import Event, ignore
-from podlaunch.runs.controller import supplies
+from podlaunch.runs import relocation, takeover
+from podlaunch.runs.controller import eviction, supplies
 from podlaunch.runs.controller.errands import Errands
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, RunRecord
@@ -52,8 +53,12 @@ class Starting:
 
     def _claim(self, pinned: Pinned) -> Commit | None:
         run, store, number = self._run, self._run.store, self._attempt.number
+        relocation.raise_if_moved(run)
+        takeover.refuse_if_taken(run, self._attempt)
+        takeover.announce(run, number)
         held = commits.claims(store)
         if run.bucket and (previous := max((claim.attempt for claim in held if claim.attempt < number), default=0)):
+            eviction.end_earlier_attempt(run, self._stored.job, self._hosts, self._tasks.deployment, previous)
             store.write(commits.superseded_key(previous), b"")
         # A claim abandons what lies after its step, so once made it settles the step for good.
         earlier = next((claim for claim in held if claim.attempt == number), None)
@@ -63,6 +68,11 @@ class Starting:
             commit = restore.choose_commit(store, step, self._restore, run.report)
             if commits.committed(store) == before:  # else hosts of an earlier attempt were still uploading
                 break
+        if commit is None and step != 0 and number > 1 and store.read("run.json") is None:
+            raise RefusedError(
+                f"the store of run {run.name} is not at {store.where()}, and the run does not start over without it. "
+                f"Put it back, or go to the project folder if that was moved. Then run `launch resume {run.name}`."
+            )
         claim = Claim(number, run.claimant, len(self._hosts), pinned.sha256, commit.id if commit else None)
         if not commits.claim(store, claim):
             raise RefusedError(

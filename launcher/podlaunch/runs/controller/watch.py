@@ -9,7 +9,7 @@ from podlaunch.checkpoints import views
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
-from podlaunch.runs import mirror
+from podlaunch.runs import clocks, mirror, relocation
 from podlaunch.runs.controller import uploads
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.controller.carrying import Carrying
@@ -45,7 +45,7 @@ class Watch:
         self._attempt = attempt
         self._reach = reach
         self._save = save
-        self._agents = Agents(run, attempt, reach())
+        self._agents = Agents(run, attempt, reach(), job.limits.stall_seconds)
         self._storing = (Uploads if self._agents.deployment.store else Carrying)(run, job, attempt, self._agents)
         self._metrics = mirror.Metrics(run, attempt.number)
         self._background = ThreadPoolExecutor(1)
@@ -76,6 +76,9 @@ class Watch:
             self._agents.close()
 
     def _look(self, is_first: bool = False) -> list[Sight]:
+        if not relocation.is_in_place(self._run):
+            relocation.raise_if_moved(self._run)
+            self._warn(f"{relocation.lost_message(self._run)}. Until then, new results go to the old path")
         sights = self._inquest.review(self._agents.look(), wait=is_first)
         for sight in sights:
             label = self._agents.hosts[sight.worker].label
@@ -100,7 +103,8 @@ class Watch:
         )
         if self._attempt.started_at and not self._attempt.verdict and any(sight.loss for sight in sights):
             # Nobody saw when it went, and it may have ended itself at the run's limit.
-            self._attempt.seconds = max(self._attempt.seconds, time.time() - self._attempt.started_at)
+            start = (self._attempt.started_boot, self._attempt.started_uptime, self._attempt.started_at)
+            self._attempt.seconds = max(self._attempt.seconds, clocks.seconds_since(*start))
         if any(sight.unreachable for sight in sights):
             with contextlib.suppress(LaunchError):
                 self._agents.hosts = self._reach()
@@ -126,7 +130,9 @@ class Watch:
         self._save()
 
     def _start_on(self, remote: Remote) -> None:
-        self._attempt.started_at = self._attempt.started_at or time.time()
+        if not (attempt := self._attempt).started_at:
+            attempt.started_boot, attempt.started_uptime = clocks.boot_id(), clocks.uptime()
+            attempt.started_at = time.time()
         if isinstance(self._storing, Uploads):
             self._storing.lend(remote.worker)
         self._agents.start(remote, self._job.secrets)

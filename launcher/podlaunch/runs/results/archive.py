@@ -2,20 +2,18 @@
 
 import dataclasses
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
 from podlaunch.checkpoints import copying
-from podlaunch.deploy.code import RESULTS_MARK
 from podlaunch.errors import InputError, RefusedError, nearest
 from podlaunch.progress import Event, Report
-from podlaunch.runs import record
+from podlaunch.runs import custody, record, relocation, takeover
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
-from podlaunch.runs.results import harvest
+from podlaunch.runs.results import earlier_model, harvest
 from podlaunch.spec.cluster import Route
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
@@ -50,7 +48,9 @@ def store(run: RunRecord, stored: Definition) -> None:
 
 def find(name: str | None, report: Report) -> RunRecord:
     """The record of a run at a URL is made here, unless it is here."""
-    return _take_over(name, report) if name and is_url(name) else record.find_run(name)
+    run = _take_over(name, report) if name and is_url(name) else record.find_run(name)
+    custody.follow_move(run)
+    return run
 
 
 def _take_over(given: str, report: Report) -> RunRecord:
@@ -83,12 +83,12 @@ def _take_over(given: str, report: Report) -> RunRecord:
                 files.write_atomically(folder / pin, content)
         dataclasses.replace(stored, code=dataclasses.replace(stored.code, root=str(folder / "code"))).save(folder)
         records.save(folder / "progress.json", Progress("stopped", [Attempt(1, collected=True)], exit_code=1))
-        results.mkdir(parents=True)
-        (results / RESULTS_MARK).touch()
+        relocation.mark(results, described.run_id)
         workers = max([described.workers, *(claim.workers for claim in commits.claims(bucket))])
         places = (os.getcwd(), str(results), str(results / "store"), url)
         records.save(
-            folder / "run.json", Header(name, described.run_id, time.time(), stored.cluster.stack, "", workers, *places)
+            folder / "run.json",
+            Header(name, described.run_id, record.creation_time(), stored.cluster.stack, "", workers, *places),
         )
     run = RunRecord(folder)
     take_in_attempts(run)
@@ -120,8 +120,11 @@ def take_in_attempts(run: RunRecord) -> bool:
             step=progress.step,
         )
         harvest.bring_down(run, attempts[claim.attempt], most_bytes=0)
-    progress.attempts, progress.message = [attempts[number] for number in sorted(attempts)], ""
+    progress.attempts = [attempts[number] for number in sorted(attempts)]
     progress.state, progress.exit_code = ("succeeded", 0) if succeeded else ("stopped", 1)
+    owner = None if all(outcomes) else takeover.successor(run, progress.attempt)
+    progress.taken_over_by, progress.message = (owner.name, takeover.message(run, owner)) if owner else ("", "")
     harvest.lay_out(run, progress)
+    earlier_model.set_aside(run, progress)
     run.save(progress)
     return not all(outcomes)

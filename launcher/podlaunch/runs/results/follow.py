@@ -7,7 +7,7 @@ from pathlib import Path
 
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, size_text
-from podlaunch.runs import custody, mirror
+from podlaunch.runs import custody, mirror, relocation
 from podlaunch.runs.record import RunRecord
 from podlaunch_payload import records
 
@@ -23,6 +23,10 @@ class Tail:
         self._offset = offset
         self._unfinished = b""
         self._begun_at = time.monotonic()
+
+    def move_to(self, path: Path) -> None:
+        """Read on from the same place in a file that has been moved."""
+        self._path = path
 
     def lines(self) -> Iterator[str]:
         """The lines that have been finished since the last call."""
@@ -57,6 +61,7 @@ def read_logs(run: RunRecord, workers: list[int], follow: bool) -> Iterator[Even
 
 def follow_attempt(run: RunRecord, timeout: float | None = None) -> Iterator[Event]:
     """The latest attempt from its beginning, or a long log from near its end, until the run ends."""
+    custody.follow_move(run)
     attempt = run.progress().attempt
     logs = {}
     for worker in range(run.header.workers):
@@ -83,10 +88,13 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
             if said and len(revivals) == _MOST_REVIVALS and revivals[-1] - revivals[0] < 60:
                 raise LaunchError(
                     f"the controller of run {run.name} keeps failing: {said}\nThe job itself may still be running. "
-                    f"See {run.controller_log}, mend the cause, and run `launch attach {run.name}`."
+                    f"See {run.controller_log}, mend the cause, and run `launch attach {run.name}`. "
+                    f"Or end the run with `launch stop {run.name} --force`."
                 )
+        relocation.follow(run)
         yield
         time.sleep(0.05)
+    custody.follow_move(run)
     yield
 
 
@@ -99,6 +107,7 @@ def _stream(
         first_after = next((index + 1 for index, event in enumerate(fresh) if event.kind == "start"), 0)
         yield from fresh[:first_after]
         for worker, log in logs.items():
+            log.move_to(run.log(worker))
             yield from (Event("log", line, worker) for line in log.lines())
             yield from (Event("log", line, worker) for line in log.rest(_UNFINISHED_LINE_SECONDS if follow else 0))
         yield from fresh[first_after:]
@@ -109,5 +118,5 @@ def _stream(
 def event_of(line: str) -> Event | None:
     try:
         return records.build(Event, json.loads(line))
-    except (ValueError, TypeError):  # torn by a controller's death
+    except (ValueError, TypeError, AttributeError):  # torn by a controller's death
         return None

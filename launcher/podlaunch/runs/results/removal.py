@@ -1,42 +1,85 @@
 """Deletes a run: from its store, from the hosts that are up, and from this machine."""
 
 import contextlib
+import os
 
-from podlaunch.deploy.code import RESULTS_MARK
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.provision import stacks
-from podlaunch.runs import staging
+from podlaunch.runs import forcing, relocation, staging
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.results import archive
 from podlaunch.runs.results.archive import StoredRun
-from podlaunch.ssh.remote import remotes, try_each
+from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.store import Store
 from podlaunch_payload.helper import files
 
+_FORCED_SECONDS = 60
 
-def remove(session: Session, run: RunRecord) -> None:
-    """The record goes last, so that a removal that is cut short can be run again."""
-    stored = Definition.load(run.folder)
-    if stored.cluster.state_folder and stacks.is_up(stored.cluster):  # first, since they may still be uploading
-        with contextlib.suppress(LaunchError, InputError):
-            try_each(
-                remotes(session, stacks.wake(stored.cluster)),
-                lambda remote: remote.call(
-                    "remove", folder=str(remote.host.folders.runs), patterns=[run.header.run_id]
-                ),
-            )
-    if run.bucket and _is_ours(run.bucket, run):
-        _empty(run.bucket)
-        _remove_unused_inputs(run, stored)
-    if run.header.bucket or _is_ours(run.mirror, run):
-        files.remove(run.mirror.root)
-    if (run.results / RESULTS_MARK).exists():
-        files.remove(run.results)
+
+def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
+    """Delete the run, and return a sentence for each place where some of it may be left.
+
+    The record goes last, so that a removal that is cut short can be run again. With `force` it goes even if the bucket
+    cannot be emptied.
+    """
+    left = _remove_from_hosts(session, run, force)  # first, since they may still be uploading
+    try:
+        if run.bucket and _is_ours(run.bucket, run):
+            _empty(run.bucket)
+            _remove_unused_inputs(run, Definition.load(run.folder))
+    except (LaunchError, InputError, OSError) as error:
+        if not force:
+            raise
+        left.append(f"{run.header.bucket}, or the inputs staged beside it: {error}")
+    left += _remove_from_this_machine(run)
     files.remove(run.folder)
+    return left
+
+
+def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[str]:
+    def remove_from(remote: Remote) -> None:
+        runs, within = str(remote.host.folders.runs), _FORCED_SECONDS if force else None
+        remote.call("remove", within=within, folder=runs, patterns=[run.header.run_id])
+
+    if not run.header.state_folder:
+        return []  # it has only run on another machine's stack
+    try:
+        cluster = forcing.cluster_of(run)
+        # Local hosts that have gone idle count as down, and still have their disks.
+        has_local_disks = cluster.is_this_machine and any(os.path.exists(host.scratch) for host in cluster.hosts)
+        if not (has_local_disks or stacks.is_up(cluster)):
+            return []
+        progress = run.progress()
+        is_unconfirmed = "unreachable" in progress.hosts and not progress.attempt.collected
+        problems = [problem for problem in forcing.end_job(run, progress) if problem] if is_unconfirmed else []
+        outcomes = try_each(remotes(session, stacks.wake(cluster)), remove_from)
+    except (LaunchError, InputError, OSError) as error:
+        return [f"Its files on the hosts of stack {run.header.stack}, and any job of it that still runs there: {error}"]
+    left = [f"Its job, which may still be running: {problem}" for problem in dict.fromkeys(problems)]
+    return left + [f"Its files on a host: {outcome}" for outcome in outcomes if outcome]
+
+
+def _remove_from_this_machine(run: RunRecord) -> list[str]:
+    is_in_place, left = relocation.is_in_place(run), []
+    doomed = [run.results] if is_in_place else []
+    if not run.mirror.root.is_relative_to(run.results):
+        with contextlib.suppress(records.RecordError):
+            doomed += [run.mirror.root] if run.header.bucket or _is_ours(run.mirror, run) else []
+        if run.mirror.root not in doomed:
+            left.append(f"Its store, which was not found at {run.mirror.root}.")
+    if not is_in_place:
+        left.append(f"Its results, if they were moved: they were not found at {run.results}.")
+    for folder in doomed:
+        # `files.remove` gives a folder a hidden name first, and passes over what it may not delete.
+        hidden = set(folder.parent.glob(f".*{files.PARTIAL_SUFFIX}"))
+        files.remove(folder)
+        remains = {folder, *folder.parent.glob(f".*{files.PARTIAL_SUFFIX}")} - hidden
+        left += [f"{path}, which could not be emptied. Check its owner." for path in remains if path.exists()]
+    return left
 
 
 def _is_ours(store: Store, run: RunRecord) -> bool:

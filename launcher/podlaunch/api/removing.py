@@ -1,0 +1,74 @@
+"""Deleting runs."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from podlaunch.errors import RefusedError
+from podlaunch.progress import ignore
+from podlaunch.runs import custody, forcing, relocation, salvage
+from podlaunch.runs.record import RunRecord
+from podlaunch.runs.results import archive, removal
+from podlaunch.ssh.session import AskPassphrase, Session
+from podlaunch_payload.helper import files
+from podlaunch_payload.locations import is_url
+
+
+@dataclass(frozen=True)
+class Removal:
+    """`places` are where the run's checkpoints and results are. `left` says what may remain after the removal."""
+
+    name: str
+    places: list[str]
+    left: list[str] = field(default_factory=list)
+
+
+def remove(
+    name: str,
+    *,
+    force: bool = False,
+    confirm: Callable[[Removal], None] | None = None,
+    ask_passphrase: AskPassphrase | None = None,
+) -> Removal:
+    """Delete an ended run for good, and free its name. `confirm` can raise to cancel.
+
+    With `force`, a live run is stopped first, and the run is forgotten even if some of it cannot be deleted.
+    """
+    if force:
+        return _remove_by_force(name, confirm or (lambda _: None), ask_passphrase)
+    run = archive.find(name, ignore)
+    with custody.exclusive(run, f"End it first, with `launch stop {run.name}`."), Session(ask_passphrase) as session:
+        if not relocation.is_in_place(run) and not relocation.is_deleted(run) and not run.header.is_rehearsal:
+            raise RefusedError(f"{relocation.lost_message(run)}. To forget the run and leave them, add --force.")
+        if archive.take_in_attempts(run):
+            raise RefusedError(
+                f"another machine's attempt of run {run.name} has stored no outcome, and may be live. "
+                "Have it stopped there, or add --force."
+            )
+        doomed = _described(run)
+        if confirm:
+            confirm(doomed)
+        return dataclasses.replace(doomed, left=removal.remove(session, run))
+
+
+def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphrase: AskPassphrase | None) -> Removal:
+    try:
+        run = archive.find(name, ignore) if is_url(name) else salvage.find_run(name)
+    except salvage.UnsalvageableError as error:
+        confirm(doomed := Removal(error.folder.name, [str(error.folder)]))
+        files.remove(error.folder)
+        left = "Its record was damaged, so its results, its store and its hosts are untouched. Its job may be running."
+        return dataclasses.replace(doomed, left=[left])
+    relocation.follow(run)
+    confirm(doomed := _described(run))
+    custody.wake_daemons(run)
+    if not run.progress().is_final:
+        forcing.stop(run)
+    with custody.seized(run), Session(ask_passphrase) as session:
+        relocation.gather_strays(run)
+        return dataclasses.replace(doomed, left=removal.remove(session, run, force=True))
+
+
+def _described(run: RunRecord) -> Removal:
+    outside = [] if run.mirror.root.is_relative_to(run.results) else [str(run.mirror.root)]
+    return Removal(run.name, list(filter(None, [run.header.bucket, *outside, str(run.results)])))

@@ -1,0 +1,57 @@
+"""Ends another machine's attempt of a run on the hosts that this machine is about to use for it."""
+
+import time
+from pathlib import Path
+
+from podlaunch.engines.plan import Deployment
+from podlaunch.errors import HostError
+from podlaunch.progress import Event
+from podlaunch.runs import occupancy
+from podlaunch.runs.controller import uploads
+from podlaunch.runs.record import RunRecord
+from podlaunch.spec.job import Job
+from podlaunch.ssh.remote import Remote, on_each
+from podlaunch_payload.agent import heartbeat
+from podlaunch_payload.agent.layout import AttemptFolder
+
+_PAUSE_SECONDS = 0.3
+
+
+def end_earlier_attempt(run: RunRecord, job: Job, hosts: list[Remote], deployment: Deployment, attempt: int) -> None:
+    """Return once `attempt` has made its last save, has uploaded it and has left these hosts, if it was on them."""
+
+    def live_folders(remote: Remote) -> list[AttemptFolder]:
+        usual = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
+        return [
+            AttemptFolder(Path(holder.folder)) if holder.folder else usual
+            for holder in occupancy.holders_on(remote)
+            if holder.run_id == run.header.run_id and holder.attempt <= attempt
+        ]
+
+    def end_on(remote: Remote) -> None:
+        save_until = time.monotonic() + job.limits.save_seconds
+        while folders := live_folders(remote):
+            for folder in folders:
+                action = "stop" if time.monotonic() < save_until else "end"
+                command = deployment.agent_command(remote.host, action, folder)
+                answer = remote.run(command, env=deployment.payload_variables(remote.host))
+                if answer.exit_code:
+                    raise HostError(f"{remote.label}: attempt {attempt} could not be ended:\n{answer.text}", "failed")
+            time.sleep(_PAUSE_SECONDS)
+        for folder in found[remote.worker]:
+            _wait_for_upload(remote, folder)
+
+    found = on_each(hosts, live_folders)
+    if any(found):
+        run.report(Event("phase", f"Ending attempt {attempt}, which another machine started on these hosts"))
+        on_each(hosts, end_on)
+
+
+def _wait_for_upload(remote: Remote, folder: AttemptFolder) -> None:
+    """Return when the uploader has exited, or has long made no headway."""
+    silence = heartbeat.Silence(longest_gap=10 * _PAUSE_SECONDS)
+    while True:
+        (state,), is_uploading = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
+        if not is_uploading or silence.seconds(state) > uploads.patience():
+            return
+        time.sleep(_PAUSE_SECONDS)

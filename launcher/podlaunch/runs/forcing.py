@@ -1,0 +1,191 @@
+"""Ends a run without relying on its controller, which may be frozen, stuck or crashing.
+
+Every wait here has a limit, and whatever could not be confirmed is said in the run's message.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from podlaunch.deploy import bundles
+from podlaunch.engines.plan import Deployment
+from podlaunch.errors import InputError, LaunchError
+from podlaunch.provision import knowledge, stacks
+from podlaunch.runs import custody, mirror, occupancy
+from podlaunch.runs.definition import Definition
+from podlaunch.runs.record import Progress, RunRecord
+from podlaunch.runs.verdict import Verdict
+from podlaunch.spec.cluster import Cluster
+from podlaunch.spec.environment import AGENT
+from podlaunch.ssh.remote import Remote, remotes
+from podlaunch.ssh.session import Session
+from podlaunch_payload import records
+
+# A controller that has reported nothing for this long is not going to end the run.
+_SILENT_SECONDS = 30
+_PULUMI_SECONDS = 600  # making or destroying cloud hosts can be silent for minutes
+_MOST_REVIVALS = 3
+_HOST_SECONDS = 30
+
+
+def stop(run: RunRecord) -> None:
+    """End a live run now: through its controller if that works, and otherwise from this process."""
+    with contextlib.suppress(OSError):  # on a full disk, the job is ended from here
+        run.request_stop(run.progress().attempt.number, force=True)
+        _wait_for_controller(run)
+    if not run.progress().is_final:
+        with custody.seized(run):
+            if not run.progress().is_final:
+                conclude(run, Verdict("stopped", 1, "Its controller did not end it, so it was ended directly."))
+    elif "unreachable" in run.progress().hosts:
+        _try_hosts_again(run)
+
+
+def conclude(run: RunRecord, verdict: Verdict, may_save: bool = False) -> None:
+    """End the job on its hosts, and record the run as ended with nothing more collected. The caller holds its lock."""
+    progress = run.progress()
+    attempt, lines = progress.attempt, [verdict.message]
+    if attempt.verdict and attempt.collected:  # only the last steps were left
+        verdict, lines = attempt.verdict, [attempt.verdict.message, verdict.message]
+    else:
+        problems = end_job(run, progress, may_save)
+        _note_hosts(progress, problems)
+        lines += _leftovers(run, problems) if attempt.prepared else []
+        attempt.started = list(range(len(problems))) if attempt.prepared else attempt.started
+        attempt.verdict = verdict
+    if progress.down_after:
+        lines.append(f"Stack {run.header.stack} may still be up. Run `launch down --stack {run.header.stack}`.")
+    progress.state, progress.message = verdict.state, "\n".join(filter(None, lines))
+    progress.exit_code = 3 if "unreachable" in progress.hosts and verdict.state == "stopped" else verdict.exit_code
+    try:
+        run.save(progress)
+    except OSError as error:
+        raise LaunchError(
+            f"run {run.name} could not be recorded as {progress.state}: {error}. Mend that, and run this again.\n"
+            f"{progress.message}"
+        ) from None
+
+
+def end_job(run: RunRecord, progress: Progress, may_save: bool = False) -> list[str]:
+    """End the last attempt that this machine prepared. Return, for each host, why it has not confirmed that, or ""."""
+    number = max((past.number for past in progress.attempts if past.prepared), default=0)
+    if not number:
+        return [""] * run.header.workers
+    save_seconds = _save_seconds(run) if may_save else 0
+    problems = {worker: f"worker {worker} did not answer in time." for worker in range(run.header.workers)}
+
+    def end_on(remote: Remote) -> None:
+        try:
+            _end_on(remote, run, number, save_seconds)
+            problems[remote.worker] = ""
+        except Exception as error:  # whatever it is, this host has not confirmed
+            problems[remote.worker] = str(error) or f"{remote.label} did not answer in time."
+
+    def end_everywhere() -> None:
+        try:
+            cluster = stacks.wake(cluster_of(run))
+            for worker in range(len(cluster.hosts), run.header.workers):  # the run has moved to fewer hosts
+                del problems[worker]
+            with Session() as session:
+                threads = [_in_background(end_on, remote) for remote in remotes(session, cluster, list(problems))]
+                for thread in threads:
+                    thread.join(max(0, deadline - time.monotonic()))
+        except Exception as error:
+            problems.update(dict.fromkeys(problems, str(error)))
+
+    # In a thread, since even reaching the hosts can wait on a lock that a stuck process holds.
+    deadline = time.monotonic() + save_seconds + _HOST_SECONDS
+    _in_background(end_everywhere).join(deadline - time.monotonic())
+    return list(problems.values())
+
+
+def cluster_of(run: RunRecord) -> Cluster:
+    """Return the run's hosts, from the stack itself if the run's definition is damaged."""
+    try:
+        return Definition.load(run.folder).cluster
+    except (records.RecordError, FileNotFoundError):
+        cluster = stacks.describe(run.header.stack, cached=True)
+        if cluster.state_folder != run.header.state_folder:
+            raise
+        return cluster
+
+
+def _wait_for_controller(run: RunRecord) -> None:
+    """Return once the run has ended, or its controller has fallen silent or keeps dying."""
+    revivals, reported, heard_at = 0, -1, time.monotonic()
+    while not (progress := run.progress()).is_final and revivals <= _MOST_REVIVALS:
+        revivals += custody.ensure_controller(run)
+        if (size := mirror.size_of(run.events)) != reported:
+            reported, heard_at = size, time.monotonic()
+        is_in_a_cloud = knowledge.file_in(Path(run.header.state_folder)).exists()
+        may_run_pulumi = is_in_a_cloud and (progress.attempt.verdict or not progress.attempt.prepared)
+        if time.monotonic() - heard_at > (_PULUMI_SECONDS if may_run_pulumi else _SILENT_SECONDS):
+            return
+        time.sleep(0.05)
+
+
+def _try_hosts_again(run: RunRecord) -> None:
+    """Try a new connection to hosts that the controller gave up on. Its own may have been all that was stuck."""
+    with custody.seized(run):
+        if not (progress := run.progress()).is_final:
+            return
+        problems = end_job(run, progress)
+        if not any(problems):
+            _note_hosts(progress, problems)
+            progress.exit_code = 1 if progress.state == "stopped" else progress.exit_code
+            earlier = [] if progress.state == "stopped" else [progress.message]
+            progress.message = "\n".join(earlier + _leftovers(run, problems))
+            run.save(progress)
+
+
+def _note_hosts(progress: Progress, problems: list[str]) -> None:
+    progress.hosts = ["unreachable" if problem else "stopped" for problem in problems]
+
+
+def _leftovers(run: RunRecord, problems: list[str]) -> list[str]:
+    unconfirmed = [f"{problem} The job may still be running there." for problem in dict.fromkeys(problems) if problem]
+    return [*unconfirmed, f"What is still on the hosts was not collected. `launch collect {run.name}` fetches it."]
+
+
+def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -> None:
+    """Return once no process of the attempt is left on that host."""
+    folder = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
+    if not remote.call("kind_of", path=str(folder.order)):
+        return
+    # Today's agent, since the run may have begun with one that does not kill what is frozen.
+    bundles.place_payload(remote, payload := bundles.of_payload())
+    deployment = Deployment("", _agent_environment(remote, run, attempt), payload.digest)
+    save_until = time.monotonic() + save_seconds
+    while True:
+        command = deployment.agent_command(remote.host, "stop" if time.monotonic() < save_until else "end", folder)
+        answer = remote.run(command, env=deployment.payload_variables(remote.host))
+        if answer.exit_code:
+            raise LaunchError(f"{remote.label}: the agent could not end the job: {answer.text[-500:]}")
+        holders = occupancy.holders_on(remote)
+        if not any(holder.run_id == run.header.run_id and holder.may_be(attempt) for holder in holders):
+            return
+        time.sleep(0.5)
+
+
+def _agent_environment(remote: Remote, run: RunRecord, attempt: int) -> str:
+    with contextlib.suppress(records.RecordError, FileNotFoundError):
+        return records.load(Deployment, run.deployment(attempt)).agent_environment
+    for python in remote.call(
+        "matching", folder=str(remote.host.folders.environments), pattern=f"{AGENT}-*/bin/python"
+    ):
+        return Path(python).parts[0]
+    raise LaunchError(f"{remote.label} has lost the agent's environment.")
+
+
+def _save_seconds(run: RunRecord) -> float:
+    with contextlib.suppress(InputError, OSError, ValueError):
+        return Definition.load(run.folder).job.limits.save_seconds
+    return 0
+
+
+def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread

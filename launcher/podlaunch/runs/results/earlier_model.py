@@ -1,0 +1,27 @@
+"""Keeps `model/` true to the run's state: it holds the model of the last attempt, and only if that succeeded."""
+
+from pathlib import Path
+
+from podlaunch.runs.record import Attempt, Progress, RunRecord
+from podlaunch_payload.agent import commits
+from podlaunch_payload.helper import files
+
+
+def set_aside(run: RunRecord, progress: Progress) -> Path | None:
+    """Rename an earlier attempt's `model/` to `model-attempt-N/`, and its answers likewise. Return the new path."""
+    succeeded = [past for past in progress.attempts if past.succeeded]
+    makers = [past for past in succeeded if _has_model_here(run, past)] or succeeded
+    model = run.results / "model"
+    if not makers or makers[-1] is progress.attempt or not model.is_dir():
+        return None
+    number = makers[-1].number
+    files.remove(target := run.results / f"model-attempt-{number}")
+    model.rename(target)
+    if run.answers.exists():
+        run.answers.replace(run.results / f"answers-attempt-{number}.jsonl")
+    return target
+
+
+def _has_model_here(run: RunRecord, attempt: Attempt) -> bool:
+    manifests = commits.read_manifests(run.mirror, commits.results_prefix(attempt.number), run.header.workers)
+    return any(entry.path.startswith("model/") for manifest in manifests for entry in manifest.files)

@@ -1,0 +1,71 @@
+"""Rebuilds the damaged files of a run's record from the rest, far enough for the run to be stopped or removed."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from podlaunch.errors import InputError
+from podlaunch.runs import custody, record, relocation, staging
+from podlaunch.runs.admission.naming import store_of
+from podlaunch.runs.definition import Definition
+from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
+from podlaunch_payload import records
+
+
+class UnsalvageableError(InputError):
+    """Nothing says which run the record was of, so its hosts and its results cannot be found."""
+
+    def __init__(self, folder: Path, damage: Exception) -> None:
+        super().__init__(
+            f"{damage}\nThe job of run {folder.name} may still be running: `launch status --stack STACK` shows that. "
+            f"Run this in the run's project folder, or forget the run with `launch rm {folder.name} --force`."
+        )
+        self.folder = folder
+
+
+def find_run(name: str | None) -> RunRecord:
+    """Return the run as `record.find_run` does, with a header and a progress that can be read."""
+    try:
+        run = record.find_run(name)
+    except records.NewerRecordError:
+        raise
+    except records.RecordError as damage:
+        run = _with_new_header(record.runs_folder() / Path(name or "").name, damage)
+    try:
+        run.progress()
+    except records.NewerRecordError:
+        raise
+    except (records.RecordError, FileNotFoundError):
+        with custody.seized(run):
+            _replace(run.folder / "progress.json", _progress_from_deployments(run))
+    return run
+
+
+def _with_new_header(folder: Path, damage: Exception) -> RunRecord:
+    """Make the header again from the run's definition, and from the mark in its results folder."""
+    with contextlib.suppress(InputError, OSError, ValueError):
+        stored, name = Definition.load(folder), folder.name
+        cluster, root = stored.cluster, staging.root_for(stored.job, stored.cluster.store)
+        for project in (Path(stored.job_file).parent, Path.cwd()):
+            if found := relocation.read_mark(results := project / "runs" / name):
+                places = (str(project), str(results), str(store_of(results, stored.job)), root and f"{root}/{name}")
+                stack = (cluster.stack, cluster.state_folder, len(cluster.hosts))
+                created = os.stat(folder / "token").st_mtime
+                _replace(folder / "run.json", Header(name, found.run_id, created, *stack, *places, cluster.profile))
+                return RunRecord(folder)
+    raise UnsalvageableError(folder, damage)
+
+
+def _progress_from_deployments(run: RunRecord) -> Progress:
+    """Take the run for live, in the last attempt that was prepared. Its hosts then say what has become of that."""
+    numbers = sorted(int(path.stem.rpartition("-")[2]) for path in run.folder.glob("deployment-*.json"))
+    everyone = list(range(run.header.workers))
+    attempts = [Attempt(each, prepared=True, started=everyone, collected=each != numbers[-1]) for each in numbers]
+    return Progress("running", attempts) if attempts else Progress()
+
+
+def _replace(path: Path, rebuilt: Header | Progress) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copy(path, path.with_suffix(".damaged"))
+    records.save(path, rebuilt)

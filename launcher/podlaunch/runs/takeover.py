@@ -1,0 +1,64 @@
+"""Passes a run in a bucket from one machine to another.
+
+The machine on which a user last resumed the run has it. It says so in the bucket before it ends the earlier attempt.
+The machine that started that attempt reads this, and neither restarts the run nor takes its hosts down.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+from podlaunch.errors import InputError, LaunchError, RefusedError
+from podlaunch.runs import occupancy
+from podlaunch.runs.record import Attempt, RunRecord
+from podlaunch_payload import records
+from podlaunch_payload.agent import commits
+
+_KEY = "owner.json"
+_UNNAMED = "another machine"  # an earlier release does not give its name
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The machine that has most recently begun an attempt."""
+
+    attempt: int
+    claimant: str
+    name: str
+
+
+def announce(run: RunRecord, attempt: int) -> None:
+    if run.bucket:
+        run.bucket.write(_KEY, records.encode(Owner(attempt, run.claimant, occupancy.own_name())))
+
+
+def successor(run: RunRecord, attempt: Attempt) -> Owner | None:
+    """Return the other machine that has the run in place of this one's `attempt`. None also if the bucket is silent."""
+    with contextlib.suppress(LaunchError, InputError, OSError):
+        if run.bucket is None:
+            return None
+        first = attempt.number + attempt.prepared
+        raw = run.bucket.read(_KEY)
+        announced = records.decode(Owner, raw, run.bucket.where(_KEY)) if raw else None
+        # An attempt that a user has just asked for gives way to a claim, and not to a mere announcement.
+        gives_way = attempt.prepared or attempt.restarts
+        if announced and announced.claimant != run.claimant and announced.attempt >= first and gives_way:
+            return announced
+        for claim in reversed(commits.claims(run.bucket)):
+            if claim.claimant != run.claimant and claim.attempt >= first:
+                name = announced.name if announced and announced.claimant == claim.claimant else _UNNAMED
+                return Owner(claim.attempt, claim.claimant, name)
+    return None
+
+
+def refuse_if_taken(run: RunRecord, attempt: Attempt) -> None:
+    if owner := successor(run, attempt):
+        raise RefusedError(message(run, owner))
+
+
+def message(run: RunRecord, owner: Owner) -> str:
+    who = owner.name if owner.name == _UNNAMED else f"{owner.name}, on another machine,"
+    return (
+        f"Run {run.name} was taken over: {who} has it now, as attempt {owner.attempt}. This machine neither restarts "
+        f"nor stops it. `launch collect {run.name}` brings its logs and results here, and `launch resume {run.name}` "
+        "takes it back."
+    )
