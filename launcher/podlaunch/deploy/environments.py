@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch.deploy import growth, hostsystem, locks, resolving, uv, wheelhouse
-from podlaunch.deploy.pipconfig import PackageSources, read_sources
+from podlaunch.deploy.pipconfig import PackageSources, read_sources, variables_in
 from podlaunch.deploy.relay import Relay
-from podlaunch.deploy.sources import sources_on
+from podlaunch.deploy.sources import pins_in, pins_on, sources_on
 from podlaunch.deploy.wanted import Variant, Wanted
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
@@ -30,7 +30,7 @@ _STEP_FAILURES = (
     ),
     (
         "could not install the packages",
-        "Check that it reaches your package index, and has disk space and a compiler.",
+        "Check that it reaches your package index and any git repositories, and has disk space, git and a compiler.",
     ),
     (
         "has a Python {python} without the shared library that torch_xla needs",
@@ -104,6 +104,8 @@ class Builder:
 
     def settle(self, wanted: Wanted) -> Pinned:
         """Chooses the variant, the Python and the lock. A second run installs and looks up nothing."""
+        for note in wanted.notes:
+            self._report(Event("warning", note))
         if found := self.find(wanted):
             return found
         self._system.check_can_run(wanted.variants[-1].lock, self._where)
@@ -204,21 +206,29 @@ class Builder:
         folder = remote.host.folders.environments / pinned.name
         if build := remote.call("ready_environments", folder=str(folder.parent), names=[pinned.name]):
             return str(build[pinned.name])
-        relay = Relay(remote.worker, report, self._sources.confidential, _UV_CHATTER)
+        hidden = [*self._sources_for(pinned).confidential, *variables_in(pinned.lock).values()]
+        relay = Relay(remote.worker, report, hidden, _UV_CHATTER)
         steps = self._steps(remote, pinned, flags, folder)
+        pins = locks.parse(pinned.lock)
+        pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)
         with growth.reported(remote, folder.parent, pinned.label, report):
-            lock = locks.exactly(pinned.lock)
+            lock = locks.exactly(locks.render(pins))
             result = remote.call("build_environment", relay, path=str(folder), lock=lock, steps=steps)
         if "failed_step" in result:
             what, advice = (text.format(python=pinned.python) for text in _STEP_FAILURES[result["failed_step"]])
             raise BuildError(f"{remote.label} {what}:\n{relay.tail()}{advice}", result["failed_step"])
         return str(result["build"])
 
+    def _sources_for(self, pinned: Pinned) -> PackageSources:
+        return self._sources.with_options(locks.options(pinned.lock))
+
     def _steps(self, remote: Remote, pinned: Pinned, flags: list[str], folder: Path) -> list[dict[str, Any]]:
+        sources = self._sources_for(pinned)
         if self._supplied:
-            sources = PackageSources(no_index=True, find_links=[self._supplied[remote.worker].as_uri()])
+            staged = [self._supplied[remote.worker].as_uri()]
+            sources = PackageSources(no_index=True, find_links=staged, build_flags=sources.build_flags)
         else:
-            sources = sources_on(remote, self._sources, pinned.lock, self._report)
+            sources = sources_on(remote, sources, pinned.lock, self._report)
         pins, python = locks.parse(pinned.lock), str(folder / "bin/python")
         install = [
             *(
@@ -251,6 +261,7 @@ class Builder:
         env = (
             environment.expand(pinned.variables, folder, pinned.python) | self._uv_variables(remote) | sources.variables
         )
+        env |= variables_in(pinned.lock)  # uv expands them in URLs, so no password is written to the host's disk
         # Some libraries take the TPU or join the pod as they are imported, and would wait for hosts that do not build.
         # These two are for the build alone: the job gets the environment's own variables.
         env |= {"JAX_PLATFORMS": "cpu", "ENABLE_DISTRIBUTED_INIT": "0"}

@@ -1,24 +1,39 @@
 """Lock files: requirements pinned to versions, each with its hashes."""
 
 import re
+import urllib.parse
 from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 
+_URL = re.compile(
+    r"(?:(?P<name>[\w.-]+)\s*(?:\[[^\]]*\])?\s*@\s*)?(?P<url>(?:[a-z][a-z0-9+]*:/|\$\{).*)", re.IGNORECASE
+)
+
 
 @dataclass(frozen=True)
 class Pin:
-    requirement: str  # `name==1.0` or `name @ url`
+    requirement: str  # `name==1.0` or `name @ url`; until it is locked, also a URL alone
     marker: str = ""
     hashes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return canonicalize_name(re.split(r"[^\w.-]", self.requirement)[0])
+        """The package's name. For a URL alone it is what the URL suggests, since only a build can tell."""
+        start = self.requirement
+        if self.url == start:
+            file = split_revision(start.partition("#")[0].partition("?")[0])[0].rstrip("/").rpartition("/")[2]
+            start = fragment(start).get("egg") or re.sub(r"-\d.*|\.(git|zip|tar.*)$", "", file)
+        return canonicalize_name(re.split(r"[^\w.-]", start)[0])
+
+    @property
+    def url(self) -> str:
+        found = _URL.fullmatch(self.requirement)
+        return found["url"] if found else ""
 
     @property
     def version(self) -> str:
-        return self.requirement.partition("==")[2].strip()
+        return "" if self.url else self.requirement.partition("==")[2].strip()
 
     @property
     def constraint(self) -> str:
@@ -28,28 +43,43 @@ class Pin:
         return " \\\n    ".join([self.constraint, *self.hashes])
 
 
+def fragment(url: str) -> dict[str, str]:
+    """The settings after a URL's `#`, such as `egg` and `subdirectory`."""
+    return dict(urllib.parse.parse_qsl(url.partition("#")[2]))
+
+
+def split_revision(url: str) -> tuple[str, str]:
+    """Returns a repository's URL and what follows its `@`. An `@` before the host is a user's, and stays."""
+    found = re.fullmatch(r"((?:[^/]*//)?[^/]*/.*)@([^@]*)", url)
+    return (found[1], found[2]) if found else (url, "")
+
+
 def logical_lines(text: str) -> list[tuple[int, str]]:
-    """A requirements file's lines with their numbers: comments dropped, continuations joined."""
+    """A requirements file's lines with their numbers. As in pip, continuations are joined and then comments dropped."""
     lines: list[tuple[int, str]] = []
     continues = False
     for number, raw in enumerate(text.splitlines(), 1):
-        line = re.sub(r"(^|\s)#.*", "", raw).strip()
-        if continues:
-            lines[-1] = (lines[-1][0], f"{lines[-1][1]} {line.removesuffix(chr(92))}".strip())
-        elif line:
-            lines.append((number, line.removesuffix("\\").strip()))
+        line = "" if raw.lstrip().startswith("#") else raw.rstrip()
+        first, start = lines.pop() if continues else (number, "")
+        lines.append((first, start + line.removesuffix("\\")))
         continues = line.endswith("\\")
-    return lines
+    uncommented = ((number, re.sub(r"(^|\s)#.*", "", line).strip()) for number, line in lines)
+    return [(number, line) for number, line in uncommented if line]
 
 
 def parse_line(line: str) -> Pin:
     head, *hashes = re.split(r"\s+--hash[= ]", line)
-    requirement, *marker = re.split(r"\s+;\s*" if "://" in head else r"\s*;\s*", head, maxsplit=1)
+    requirement, *marker = re.split(r"\s+;\s*|;\s+" if "://" in head else r"\s*;\s*", head, maxsplit=1)
     return Pin(requirement, "".join(marker), tuple(f"--hash={digest.strip()}" for digest in hashes))
 
 
 def parse(lock: str) -> list[Pin]:
     return [parse_line(line) for _, line in logical_lines(lock) if not line.startswith("-")]
+
+
+def options(lock: str) -> list[str]:
+    """The lines of a lock that say where its packages are found."""
+    return [line for _, line in logical_lines(lock) if line.startswith("-")]
 
 
 def render(pins: list[Pin]) -> str:
@@ -63,7 +93,7 @@ def exactly(lock: str) -> str:
 
 def extend(base: list[Pin], resolved: list[Pin]) -> list[Pin]:
     """The base lock and what was resolved on top of it. What both have keeps the base's hashes."""
-    trusted = {(pin.name, pin.version): pin.hashes for pin in base}
+    trusted = {(pin.name, pin.version): pin.hashes for pin in base if pin.hashes}
     added = [Pin(pin.requirement, pin.marker, trusted.get((pin.name, pin.version), pin.hashes)) for pin in resolved]
     names = {pin.name for pin in added}
     return sorted([pin for pin in base if pin.name not in names] + added, key=lambda pin: pin.name)

@@ -1,13 +1,18 @@
-"""The user's pip settings, which uv does not read by itself."""
+"""Where packages are found and which are chosen: pip's settings and options, in uv's terms."""
 
 import configparser
 import os
+import re
+import shlex
 import sys
 import urllib.parse
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from podlaunch.errors import InputError
+
+VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")  # the only form that pip and uv expand
+OWN_INDEX = "--index-of"  # how an --index-url on one requirement's line is stored: `--index-of NAME=URL`
 
 
 @dataclass(frozen=True)
@@ -23,10 +28,37 @@ class PackageSources:
     client_cert: str | None = None
     proxy: str | None = None
     timeout: str | None = None
+    build_flags: list[str] = field(default_factory=list)  # uv's, for whether and how packages are built
+    release_flags: list[str] = field(default_factory=list)  # uv's, for which versions may be locked
+    prefers_binary: bool = False
+    own_indexes: dict[str, str] = field(default_factory=dict)  # by the name of a package that must come from there
+
+    def with_options(self, lines: list[str]) -> "PackageSources":
+        """Applies a requirements file's options. As in pip, its --index-url replaces every index of the settings."""
+        options = [_option_of(line) for line in lines]
+
+        def values(*names: str) -> list[str]:
+            return [value for name, value in options if name in names]
+
+        indexes = values("--index-url")
+        own_indexes = {name: url for name, _, url in (value.partition("=") for value in values(OWN_INDEX))}
+        extra_indexes = [*own_indexes.values(), *([] if indexes else self.extra_indexes), *values("--extra-index-url")]
+        return replace(
+            self,
+            index=indexes[-1] if indexes else self.index,
+            extra_indexes=list(dict.fromkeys(extra_indexes)),
+            own_indexes=own_indexes,
+            find_links=[*self.find_links, *values("--find-links")],
+            no_index=self.no_index or bool(values("--no-index")),
+            trusted_hosts=[*self.trusted_hosts, *values("--trusted-host")],
+            build_flags=[flag for option in options for flag in _build_flags(*option)],
+            release_flags=_release_flags(options),
+            prefers_binary=bool(values("--prefer-binary")),
+        )
 
     @property
     def flags(self) -> list[str]:
-        return ["--no-index"] if self.no_index else []
+        return ["--no-index"] * self.no_index + self.build_flags
 
     @property
     def variables(self) -> dict[str, str]:
@@ -51,6 +83,47 @@ class PackageSources:
     def confidential(self) -> list[str]:
         urls = [self.index or "", self.proxy or "", *self.extra_indexes, *self.find_links]
         return [url for url in urls if "@" in urllib.parse.urlsplit(url).netloc]
+
+
+def expand_variables(text: str) -> str:
+    values = variables_in(text)
+    return VARIABLE.sub(lambda variable: values[variable[1]], text)
+
+
+def variables_in(text: str) -> dict[str, str]:
+    """The values of the variables that requirements name as `${NAME}`. Raises InputError if one is not set."""
+    values = {name: os.environ.get(name, "") for name in VARIABLE.findall(text)}
+    for name in (name for name, value in values.items() if not value):
+        raise InputError(f"the requirements use ${{{name}}}, which is not set. Run `export {name}=...` first.")
+    return values
+
+
+def _option_of(line: str) -> tuple[str, str]:
+    """Returns a stored option's long name and its value."""
+    name, *value = shlex.split(re.sub(r"^(-[if]|--[a-z-]+)[\s=]*", r"\1 ", line))
+    known = ("--index-url", "--extra-index-url", "--find-links")
+    aliases = {"-i": known[0], "--pypi-url": known[0], "-f": known[2]}
+    name = aliases.get(name) or next((whole for whole in known if whole.startswith(name)), name)
+    return name, expand_variables("".join(value))
+
+
+def _build_flags(name: str, value: str) -> list[str]:
+    if name in ("--no-binary", "--only-binary"):
+        return [f"{name}={package}" for package in value.split(",")]
+    return [f"--config-settings-package={value}"] if name == "--config-settings" else []
+
+
+def _release_flags(options: list[tuple[str, str]]) -> list[str]:
+    modes: dict[str, str] = {}  # by package
+    for name, value in options:
+        if name in ("--pre", "--all-releases", "--only-final"):
+            for package in (value or ":all:").split(","):
+                modes[package] = "disallow" if name == "--only-final" else "allow"
+    return [
+        f"--prerelease={mode}" if package == ":all:" else f"--prerelease-package={package}={mode}"
+        for package, mode in modes.items()
+        if package != ":none:"
+    ]
 
 
 def local_path(url: str) -> Path | None:

@@ -1,17 +1,22 @@
 """Locks what a job leaves unlocked, on this machine for the hosts' system, and keeps the result."""
 
 import hashlib
+import re
 import tempfile
+import urllib.parse
+from dataclasses import replace
 from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.deploy import locks, uv
 from podlaunch.deploy.hostsystem import IMAGES, HostSystem
-from podlaunch.deploy.pipconfig import read_sources
+from podlaunch.deploy.pipconfig import PackageSources, expand_variables, read_sources, variables_in
 from podlaunch.deploy.wanted import Variant, Wanted
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report
 from podlaunch_payload.helper import files
+
+_LACKS_WHEELS = re.compile(r"Wheels are required for `([^`]+)`")
 
 
 def every_kept(wanted: Wanted, variant: Variant, python: str, platform: str) -> list[str]:
@@ -33,27 +38,82 @@ def kept(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> s
 def resolve(wanted: Wanted, variant: Variant, python: str, system: HostSystem, flags: list[str], report: Report) -> str:
     """Makes and keeps the variant's lock with the job's requirements added. `flags` are uv's, for finding packages."""
     report(Event("phase", "Locking the job's requirements"))
-    base = locks.parse(variant.lock)
+    base, asked = locks.parse(variant.lock), locks.parse("\n".join(wanted.unlocked))
+    limits, sources = locks.parse("\n".join(wanted.constraints)), read_sources().with_options(wanted.source_options)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-        constraints.write("\n".join([*(pin.constraint for pin in base), *wanted.constraints]))
+        constraints.write("\n".join(pin.constraint for pin in [*base, *limits]))
         constraints.flush()
         arguments = [
             *("pip", "compile", "-", "--constraints", Path(constraints.name).as_uri()),
             *("--generate-hashes", "--no-header", "--no-annotate"),
             *("--python-version", python, "--python-platform", system.uv_target, *flags),
+            *sources.release_flags,
         ]
-        request = "\n".join([*wanted.source_options, *wanted.unlocked])
         try:
-            resolved = uv.run_here(arguments, read_sources(), request, variables=system.uv_variables)
+            chosen = _from_own_indexes(arguments, sources, asked, system, report)
+            request = "\n".join(pin.constraint for pin in [*asked, *chosen])
+            resolved = _compile(arguments, sources, request, system, report)
         except uv.UvError as error:
             raise InputError(
                 f"requirements: they cannot be locked for the {wanted.label} environment, for Python {python} on "
                 f"{system.platform} with {system.release_name}:\n{error}\n"
                 "Check their names and versions, or give the job an `environment` of its own."
             ) from None
-    lock = locks.render(locks.extend(base, locks.parse(resolved)))
+    pins = [_as_asked(pin, [*asked, *limits, *chosen]) for pin in locks.parse(resolved)]
+    lock = locks.render(locks.extend(base, pins))
     files.write_atomically(_path(wanted, variant, python, system), lock.encode())
     return lock
+
+
+def _from_own_indexes(
+    arguments: list[str], sources: PackageSources, asked: list[locks.Pin], system: HostSystem, report: Report
+) -> list[locks.Pin]:
+    """Pins each package that has an index of its own, so that a newer release elsewhere cannot take its place."""
+    chosen = []
+    for index in dict.fromkeys(sources.own_indexes.values()):
+        names = {name for name, own in sources.own_indexes.items() if own == index}
+        request = "\n".join(pin.constraint for pin in asked if pin.name in names)
+        resolved = _compile(arguments, replace(sources, index=index, extra_indexes=[]), request, system, report)
+        chosen += [pin for pin in locks.parse(resolved) if pin.name in names]
+    return chosen
+
+
+def _compile(arguments: list[str], sources: PackageSources, request: str, system: HostSystem, report: Report) -> str:
+    """Runs uv. It has no --prefer-binary, so for that option it is held to wheels wherever they are enough."""
+
+    def run(*flags: str) -> str:
+        return uv.run_here([*arguments, *flags], sources, request, variables=system.uv_variables)
+
+    from_source: set[str] = set()
+    while sources.prefers_binary:
+        try:
+            return run("--only-binary=:all:", *(f"--no-binary={name}" for name in sorted(from_source)))
+        except uv.UvError as error:
+            if not (lacking := set(_LACKS_WHEELS.findall(str(error))) - from_source):
+                resolved = run()
+                report(Event("warning", "--prefer-binary is not used: with it the requirements cannot be locked"))
+                return resolved
+            from_source |= lacking
+    return run()
+
+
+def _as_asked(pin: locks.Pin, asked: list[locks.Pin]) -> locks.Pin:
+    """Gives a resolved pin the hashes that the user wrote, and its git URL as written, since uv blanks a password."""
+    for given in asked:
+        is_same = given.url == pin.url if given.url else given.name == pin.name and given.version in ("", pin.version)
+        if is_same and given.hashes:
+            return replace(pin, hashes=given.hashes)
+        if given.url and pin.url.startswith("git+") and _repository(given.url) == _repository(pin.url):
+            written, resolved = (locks.split_revision(url.partition("#")[0])[0] for url in (given.url, pin.url))
+            if not locks.split_revision(expand_variables(written))[1]:  # unless a variable holds the revision too
+                return replace(pin, requirement=pin.requirement.replace(resolved, written))
+    return pin
+
+
+def _repository(url: str) -> tuple[str, str]:
+    """A git URL's host and path."""
+    parts = urllib.parse.urlsplit(locks.split_revision(expand_variables(url).partition("#")[0])[0])
+    return parts.netloc.rpartition("@")[2], parts.path
 
 
 def is_kept_exactly(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> bool:
@@ -62,7 +122,9 @@ def is_kept_exactly(wanted: Wanted, variant: Variant, python: str, system: HostS
 
 def _folder(wanted: Wanted, variant: Variant, platform: str) -> Path:
     request = (variant.lock, wanted.unlocked, wanted.constraints, wanted.source_options, platform)
-    return paths.cache() / "locks" / hashlib.sha256(repr(request).encode()).hexdigest()
+    # A variable may name a branch or an index, so another value is another request.
+    values = variables_in(" ".join([*wanted.unlocked, *wanted.constraints, *wanted.source_options]))
+    return paths.cache() / "locks" / hashlib.sha256(f"{request!r}{values or ''}".encode()).hexdigest()
 
 
 def _path(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> Path:

@@ -10,6 +10,7 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from podlaunch.deploy import locks
 from podlaunch.deploy.pipconfig import PackageSources, local_path
+from podlaunch.errors import InputError
 from podlaunch.progress import Report
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import upload
@@ -51,6 +52,35 @@ def sources_on(remote: Remote, sources: PackageSources, lock: str, report: Repor
         cert=bring(sources.cert),
         client_cert=bring(sources.client_cert),
     )
+
+
+def pins_on(remote: Remote, pins: list[locks.Pin], report: Report) -> list[locks.Pin]:
+    """Sends the packages that are files of this machine, and returns the pins with the host's paths for them."""
+
+    def send(pin: locks.Pin) -> locks.Pin:
+        if (path := local_path(pin.url)) is None:
+            return pin
+        if not path.is_file():
+            raise InputError(
+                f"{pin.name} was packed from a local path into {path}, which is not on this machine. Start a new run "
+                "from the job's folder."
+            )
+        entry = files.describe_file(path, path.name)
+        folder = remote.host.folders.package_sources / entry.sha256[:16]
+        remote.call("private_folder", path=str(folder))
+        upload(remote, {entry: path}, folder, pin.name, report)
+        return dataclasses.replace(pin, requirement=f"{pin.name} @ {(folder / path.name).as_uri()}")
+
+    return list(map(send, pins))
+
+
+def pins_in(wheelhouse: Path, pins: list[locks.Pin]) -> list[locks.Pin]:
+    """Points the pins that are URLs at their copies in a host's folder of staged packages."""
+
+    def staged(url: str) -> str:
+        return (wheelhouse / urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])).as_uri()
+
+    return [dataclasses.replace(pin, requirement=f"{pin.name} @ {staged(pin.url)}") if pin.url else pin for pin in pins]
 
 
 def _packages_in(source: Path, pins: list[locks.Pin]) -> list[Path]:

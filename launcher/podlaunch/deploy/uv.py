@@ -10,7 +10,7 @@ import uv
 
 from podlaunch import paths
 from podlaunch.deploy import locks
-from podlaunch.deploy.pipconfig import PackageSources
+from podlaunch.deploy.pipconfig import PackageSources, variables_in
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Report
 from podlaunch.ssh.remote import Remote, on_each
@@ -80,7 +80,7 @@ def run_here(
     except subprocess.TimeoutExpired:
         raise UvError(f"uv did not finish within {_LONGEST_SECONDS} s. Check the package index.") from None
     if done.returncode:
-        raise UvError(Masker(sources.confidential).mask(done.stderr.strip()))
+        raise UvError(Masker([*sources.confidential, *variables_in(stdin).values()]).mask(done.stderr.strip()))
     return done.stdout
 
 

@@ -6,18 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from podlaunch.deploy import locks, uv
+from podlaunch.deploy import locks, requirements, uv
 from podlaunch.deploy.pipconfig import PackageSources
 from podlaunch.errors import InputError
 from podlaunch.spec import environment
 from podlaunch_payload import text
 
 _PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
-_OPTION = re.compile(r"(--[a-z-]+|-[a-z])[ =]*(.*)")
-_SOURCE_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 
 
 @dataclass(frozen=True)
@@ -43,13 +40,14 @@ class Wanted:
     imports: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     platforms: list[str] = field(default_factory=list, compare=False)  # where it can exist; none means anywhere
+    notes: list[str] = field(default_factory=list, compare=False)  # what its file says that is not used
 
     @property
     def package_names(self) -> set[str]:
         return {pin.name for pin in locks.parse("\n".join([self.variants[-1].lock, *self.unlocked]))}
 
-    def plus(self, requirements: list[str]) -> "Wanted":
-        return replace(self, unlocked=[*self.unlocked, *requirements])
+    def plus(self, more: list[str]) -> "Wanted":
+        return replace(self, unlocked=[*self.unlocked, *more])
 
     def choose_python(self, variant: Variant, hosts_have: Callable[[str], bool]) -> str:
         """The first of the variant's Pythons that every host has; failing that its first, which uv then fetches."""
@@ -61,13 +59,14 @@ class Wanted:
         return set(earlier.pythons) <= set(self.pythons) and replace(self, pythons=earlier.pythons) == earlier
 
 
-def read_wanted(name_or_path: str, platform: str) -> Wanted:
+def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None) -> Wanted:
+    """Reads an environment. Local paths in a requirements file start from `job_folder`, else from the file."""
     path = environment.bundled_environments().get(name_or_path) or Path(name_or_path)
     if path.is_dir():
         return _from_folder(path, platform)
     if path.name == "uv.lock":
         return _from_uv_lock(path)
-    return _from_requirements(path)
+    return _from_requirements(path, job_folder or path.parent)
 
 
 def _from_folder(folder: Path, platform: str) -> Wanted:
@@ -106,9 +105,12 @@ def _from_uv_lock(path: Path) -> Wanted:
     pythons = [python for python in _PYTHONS if f"{python}.0" in allowed or f"{python}.99" in allowed]
     if not pythons:
         raise InputError(f"{path} requires Python {allowed}, and jobs run on {', '.join(_PYTHONS)}. Widen it.")
-    for _, line in locks.logical_lines(lock):
-        _check_requirement(line, str(path))
-    return Wanted("project", pythons, [Variant(lock)], source_options=_registries_of(path, project))
+    exported = requirements.read_lines(lock, path)
+    if any(pin.url.startswith("file:") for pin in exported.pins):  # the project's path dependencies
+        lock = locks.render(exported.pins)
+    return Wanted(
+        "project", pythons, [Variant(lock)], source_options=_registries_of(path, project), notes=exported.notes
+    )
 
 
 def _registries_of(path: Path, project: dict[str, list[dict[str, dict[str, str]]]]) -> list[str]:
@@ -119,40 +121,14 @@ def _registries_of(path: Path, project: dict[str, list[dict[str, dict[str, str]]
     return [f"--extra-index-url {url}" for url in named if url.startswith("http") and url.rstrip("/") in used]
 
 
-def _from_requirements(path: Path) -> Wanted:
-    wanted = Wanted("own", _PYTHONS, [Variant("")])
-    _read_requirements(path, wanted, wanted.unlocked, ())
-    pins = locks.parse("\n".join(wanted.unlocked))
-    if pins and all(pin.hashes for pin in pins):
-        return replace(wanted, variants=[Variant(locks.render(pins))], unlocked=[])
-    return replace(wanted, unlocked=[pin.constraint for pin in pins])
+def _from_requirements(path: Path, job_folder: Path) -> Wanted:
+    found = requirements.read(path, job_folder)
+    wanted = Wanted("own", _PYTHONS, [Variant("")], source_options=found.options, notes=found.notes)
+    is_locked = all(pin.hashes and pin.url != pin.requirement for pin in found.pins)
+    if found.pins and is_locked and not found.constraints:
+        return replace(wanted, variants=[Variant(locks.render(found.pins))])
+    return replace(wanted, unlocked=_lines(found.pins), constraints=_lines(found.constraints))
 
 
-def _read_requirements(path: Path, wanted: Wanted, into: list[str], ancestors: tuple[Path, ...]) -> None:
-    if path.resolve() in ancestors:
-        raise InputError(f"{path} includes itself. Remove that line.")
-    for number, line in locks.logical_lines(text.read_small(path)):
-        place = f"{path}:{number}"
-        flag, value = option.groups() if (option := _OPTION.fullmatch(line)) else ("", "")
-        if flag in ("-r", "--requirement", "-c", "--constraint"):
-            target = into if "r" in flag[:3] else wanted.constraints
-            _read_requirements(path.parent / value, wanted, target, (*ancestors, path.resolve()))
-        elif flag in _SOURCE_OPTIONS and re.match(r"https?://[^/@]+(/|$)", value):
-            wanted.source_options.append(line)
-        elif flag in _SOURCE_OPTIONS:
-            raise InputError(f"{place}: a local or password-protected source belongs in your pip settings. Move it.")
-        else:
-            _check_requirement(line, place)
-            into.append(line)
-
-
-def _check_requirement(line: str, place: str) -> None:
-    try:
-        is_remote = not (Requirement(locks.parse_line(line).constraint).url or "").startswith("file:")
-    except InvalidRequirement:
-        is_remote = False
-    if not is_remote:
-        raise InputError(
-            f"{place}: {line!r:.80} is not something that a host can install. "
-            "Write `name`, `name==1.2` or `name @ git+https://...`; your own code is sent with the job's folder."
-        )
+def _lines(pins: list[locks.Pin]) -> list[str]:
+    return [" ".join([pin.constraint, *pin.hashes]) for pin in pins]

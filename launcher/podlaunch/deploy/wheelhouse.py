@@ -1,6 +1,7 @@
 """Downloads a lock's packages on this machine, for hosts that reach no package index."""
 
 import hashlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from packaging.markers import Marker
 
 from podlaunch import paths
 from podlaunch.deploy import bundles, locks
-from podlaunch.deploy.pipconfig import read_sources
+from podlaunch.deploy.pipconfig import OWN_INDEX, read_sources, variables_in
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch_payload.agent.masking import Masker
@@ -40,7 +41,7 @@ def gather(lock: str, python: str, platform: str, report: Report) -> bundles.Bun
         lines = [" ".join([pin.requirement, *pin.hashes]) for pin in pins]
         if pins:
             report(Event("phase", f"Downloading {len(pins)} packages for the hosts"))
-            _download(lines, ["--dest", str(folder), *target])
+            _download([*_pip_options(lock), *lines], ["--dest", str(folder), *target])
         if any(path.suffix != ".whl" for path in folder.iterdir()):
             _download(["setuptools", "wheel"], ["--dest", str(folder), *target], with_dependencies=True)
         done.touch()
@@ -55,6 +56,12 @@ def is_obtainable(lock: str, python: str, platform: str) -> bool:
     return True
 
 
+def _pip_options(lock: str) -> list[str]:
+    """The lock's options in pip's terms. Settings for builds are left to the hosts."""
+    options = [line for line in locks.options(lock) if not line.startswith("--config-settings")]
+    return [re.sub(rf"^{OWN_INDEX} ('?)[^=]+=", r"--extra-index-url \1", line) for line in options]
+
+
 def _download(lines: list[str], flags: list[str], with_dependencies: bool = False) -> None:
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as listed:
         listed.write("\n".join(lines))
@@ -65,5 +72,7 @@ def _download(lines: list[str], flags: list[str], with_dependencies: bool = Fals
             [*command, "-r", listed.name, *flags], capture_output=True, text=True, stdin=subprocess.DEVNULL
         )
     if done.returncode:
-        said = Masker(read_sources().confidential).mask(done.stderr.strip()[-2000:])
+        said = Masker([*read_sources().confidential, *variables_in(" ".join(lines)).values()]).mask(
+            done.stderr.strip()[-2000:]
+        )
         raise DownloadError(f"the environment could not be downloaded for staging:\n{said}\nCheck your pip settings.")

@@ -23,10 +23,14 @@ def _run_name(name: str) -> str:
 
 
 def _requirement(line: str) -> str:
+    is_bare_url = line.startswith(("git+https://", "git+http://", "git+ssh://", "https://", "http://"))
     try:
-        url = Requirement(line).url
+        url = Requirement(f"unnamed @ {line}" if is_bare_url else line).url
     except InvalidRequirement:
-        raise ValueError("not a requirement. Write `name`, `name==1.2` or `name @ git+https://...`") from None
+        raise ValueError(
+            "not a requirement. Write `name`, `name==1.2` or a URL. Paths and pip's options go in a requirements.txt, "
+            "as the job's `environment`"
+        ) from None
     if url and url.startswith("file:"):
         raise ValueError("hosts cannot read this machine's files. Put the wheel in pip's find-links folder")
     return line

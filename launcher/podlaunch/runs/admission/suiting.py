@@ -26,7 +26,8 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Wanted
     """The job with its engine and environment filled in, and what that environment is to hold."""
     job, document = job_file.job, job_file.document
     environment = job.environment or _usual_environment(job, cluster, document)
-    wanted = read_wanted(_build_for(environment, cluster, document), cluster.platform).plus(job.requirements)
+    build = _build_for(environment, cluster, document)
+    wanted = read_wanted(build, cluster.platform, job_file.folder).plus(job.requirements)
     packages = wanted.package_names
     engine = job.engine or _usual_engine(job, environment, packages)
     trainer = "keras-hub" if engine == JAX else "trl"
