@@ -78,8 +78,11 @@ class Document:
     _places: dict[KeyPath, str] = field(default_factory=dict)
     _nodes: int = 0
 
-    def load(self) -> "Document":
-        data = self._parse(text.read_small(self.path), (), lambda line: f"{self.path}:{line}")
+    def load(self, source: str | None = None) -> "Document":
+        """Reads the file, or `source` in its place."""
+        data = self._parse(
+            text.read_small(self.path) if source is None else source, (), lambda line: f"{self.path}:{line}"
+        )
         if not isinstance(data, dict):
             found = "is empty" if data is None else "is not a set of `key: value` lines"
             raise InputError(f"{self.path} {found}. `launch init` writes an example.")

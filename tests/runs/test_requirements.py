@@ -5,6 +5,7 @@ import functools
 import http.server
 import os
 import platform
+import re
 import ssl
 import subprocess
 import sys
@@ -183,7 +184,7 @@ def test_staging_and_a_uv_lock_bring_urls_and_local_paths_to_the_hosts(launch, s
 
     make_project(launch.folder / "lib", "mine", "2")
     project = 'name="p"\nversion="0"\nrequires-python=">=3.11"\ndependencies=["mine"]'
-    launch.write("pyproject.toml", f'[project]\n{project}\n[tool.uv.sources]\nmine={{path="lib",editable=true}}\n')
+    launch.write("pyproject.toml", f'[project]\n{project}\n[tool.uv.sources]\nmine={{path="lib"}}\n')
     subprocess.run([uv.find_uv_bin(), "lock", "-q", "--no-index", "--no-cache"], cwd=launch.folder, check=True)
     launch("run", "--set", "environment=uv.lock")
     assert (launch.heard("r"), launch.heard("r-2")) == ("1", "2")
@@ -243,7 +244,7 @@ def test_extras_markers_variables_and_included_urls(lock, here, serve, monkeypat
         f"git+http://{address}/absent.git#egg=absent; os_name == 'nt'\n"
     )
     assert sorted(pins) == ["first", "local", "remote", "second", "third", "tools"] and pins["third"].version == "1"
-    assert len(locks.split_revision(pins["tools"].url)[1]) == 40
+    assert re.search(r"/tools/\.git@[0-9a-f]{40}", pins["tools"].url)
 
 
 def test_a_local_project_is_packed_again_only_when_it_changes(lock, here):

@@ -80,6 +80,20 @@ class PackageSources:
         return {name: value for name, value in variables.items() if value}
 
     @property
+    def installer_variables(self) -> dict[str, str]:
+        """Where packages are found, for a job's own use of pip or uv."""
+        for_pip = {
+            "PIP_INDEX_URL": self.index,
+            "PIP_EXTRA_INDEX_URL": " ".join(self.extra_indexes),
+            "PIP_FIND_LINKS": " ".join(self.find_links),
+            "PIP_NO_INDEX": "1" * self.no_index,
+            "PIP_TRUSTED_HOST": " ".join(self.trusted_hosts),
+            "PIP_CERT": self.cert,
+        }
+        for_uv = {name: value for name, value in self.variables.items() if name.startswith("UV_")}
+        return {name: value for name, value in for_pip.items() if value} | for_uv
+
+    @property
     def confidential(self) -> list[str]:
         urls = [self.index or "", self.proxy or "", *self.extra_indexes, *self.find_links]
         return [url for url in urls if "@" in urllib.parse.urlsplit(url).netloc]

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from podlaunch.deploy.environments import PROXY_VARIABLES
+from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Cluster
 from podlaunch_payload.helper import devices
@@ -51,6 +52,7 @@ def passed_on(cluster: Cluster) -> dict[str, str]:
         threads = max(1, (os.cpu_count() or 1) // sum(host.slots for host in cluster.hosts))
         # The user's cache of models but not their login, which a real host would not have either.
         variables |= {**_NO_CLOUD, "HF_HUB_CACHE": str(_hub_cache()), "OMP_NUM_THREADS": str(threads)}
+        variables |= read_sources().installer_variables  # a local host's home has no pip.conf
         # Where there are TPU chips, `import torch_xla` needs the metadata server to learn their version.
         if not devices.tpu_chips():
             variables["TPU_SKIP_MDS_QUERY"] = "1"

@@ -13,6 +13,7 @@ _WHY_NOT = {
     "disk_size": "scratch space is the instance's NVMe disks, or a TPU's `scratch_disk_gb`",
     "job_recovery": "recovery is always on; see `limits.max_restarts`",
 }
+_OTHER_NAMES = {"gpus": "accelerators", "spot_recovery": "job_recovery"}
 _MIB = {"A100": 40960, "A100-80GB": 81920}
 
 
@@ -22,7 +23,7 @@ class UnmatchedError(Exception):
 
 def stack_of(resources: dict[str, Any], nodes: int, notes: list[str]) -> dict[str, Any]:
     """By their keys in a stack file. It raises UnmatchedError, or ValueError for a setting that is not valid."""
-    resources = _first_choice(resources, notes)
+    resources = {_OTHER_NAMES.get(name, name): value for name, value in _first_choice(resources, notes).items()}
     for name in sorted(resources.keys() - _CARRIED.split()):
         notes.append(f"resources.{name}: {_WHY_NOT.get(name, 'podlaunch has no such setting')}")
     infra = [part if part != "*" else "" for part in str(resources.get("infra") or "").split("/")]
@@ -31,7 +32,13 @@ def stack_of(resources: dict[str, Any], nodes: int, notes: list[str]) -> dict[st
         for name, part in zip(("cloud", "region", "zone"), [*infra, "", ""], strict=False)
     )
     name, count = _accelerator(resources.get("accelerators"), notes)
-    if name.lower().startswith("tpu-"):
+    is_tpu = name.lower().startswith("tpu-")
+    if is_tpu or resources.get("instance_type") in list(hardware.INSTANCE_TYPES):
+        unused = ("cpus", "memory", "instance_type" if is_tpu else "accelerators")
+        notes += [f"resources.{key}: not used, since the type of host settles it" for key in unused if key in resources]
+    if not is_tpu and "accelerator_args" in resources:
+        notes.append("resources.accelerator_args: not used, since they are for TPUs")
+    if is_tpu:
         fields = _tpu(name[4:].lower(), resources, nodes, region, notes)
     else:
         fields = {
@@ -114,6 +121,9 @@ def _instance_type(gpu: str, count: int, resources: dict[str, Any], notes: list[
 
 def _idle(autostop: Any, notes: list[str]) -> dict[str, Any]:
     if autostop is None:
+        return {}
+    if str(autostop).lower() == "false":
+        notes.append("resources.autostop: idle hosts are still deleted; see `idle_minutes` in the stack file")
         return {}
     minutes = str(autostop.get("idle_minutes") if isinstance(autostop, dict) else autostop)
     found = re.fullmatch(r"([0-9]{1,6})([mhd]?)", minutes)

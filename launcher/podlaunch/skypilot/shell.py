@@ -1,19 +1,12 @@
-"""A task's `setup` and `run`. What only installs packages becomes the job's pinned environment."""
+"""Writes the script that does what a task's `setup` and `run` did."""
 
 import re
 import shlex
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from podlaunch.skypilot import places, syntax
+from podlaunch.skypilot.installs import Installs
 
-_PIP = re.compile(r"(?:(?:uv |python3? -m )?pip3?) install (.*)")
-_APT = re.compile(r"(?:sudo )?apt(?:-get)? (?:-y )?(install|update)\b(.*)")
-_ACTIVATES = re.compile(
-    r"(conda|mamba) (create|activate|deactivate)\b|uv venv\b|python3? -m venv\b|(source|\.) \S*/activate$"
-)
-_HARMLESS_FLAGS = ("-U", "--upgrade", "-q", "--quiet", "--no-cache-dir", "--system", "-y", "--no-install-recommends")
-_NEEDS_SHELL = re.compile(r"[$`;&|]|\s[<>]")
 _COUNT_GPUS = "$(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true)"
 _VARIABLES = {
     "SKYPILOT_NODE_RANK": '"$LAUNCH_WORKER"',
@@ -22,101 +15,94 @@ _VARIABLES = {
     "SKYPILOT_NUM_GPUS_PER_NODE": f'"{_COUNT_GPUS}"',
     "SKYPILOT_TASK_ID": '"$LAUNCH_RUN_ID"',
 }
+_SET_IF_USED = {
+    "SKYPILOT_SETUP_NODE_RANK": '"$SKYPILOT_NODE_RANK"',
+    "SKYPILOT_SETUP_NODE_IPS": '"$SKYPILOT_NODE_IPS"',
+    "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": '"$SKYPILOT_NUM_GPUS_PER_NODE"',
+    "SKYPILOT_CLUSTER_NAME": '"$LAUNCH_RUN"',
+    "CONDA_PREFIX": '"$VIRTUAL_ENV"',
+}
+_NEEDS_INSTALLERS = re.compile(r"(?<![\w./-])(pip3?|uvx?) +[\w-]|CONDA_PREFIX|VIRTUAL_ENV")
 
 
 @dataclass
-class Setup:
-    requirements: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)  # of requirements
-    apt: list[str] = field(default_factory=list)
-    rest: list[str] = field(default_factory=list)
+class Layout:
+    """Where the task's files are on a host. Values are words for the shell."""
+
+    workdir: str = ""  # below the job's folder
+    repository: list[str] = field(default_factory=list)  # the URL and the revision of a workdir that is cloned
+    inputs: dict[str, str] = field(default_factory=dict)  # the variable for each mounted path, `$1` first
+    outputs: dict[str, str] = field(default_factory=dict)  # the same for the mounted buckets that the task writes
+    is_named_in_files: bool = False  # whether the task's own files mention ~/sky_workdir
 
 
-def read_setup(script: str, root: Path, notes: list[str]) -> Setup:
-    found = Setup()
-    for line in _without_activation(script, "setup", notes):
-        parts = [part.strip() for part in line.replace("\\\n", " ").split("&&")]
-        # After a `cd`, a file's name means another file.
-        folder = None if found.files or any(re.search(r"\b(cd|pushd) ", each) for each in found.rest) else root
-        # An indented line may be all that keeps a block from being empty.
-        if line[:1].isspace() or not all(_takes(part, folder, Setup()) for part in parts):
-            found.rest.append(line)
-        else:
-            for part in parts:
-                _takes(part, folder, found)
-    return found
+def run_script(installs: Installs, layout: Layout, env: dict[str, str], notes: list[str]) -> str:
+    """What is left of `setup` runs before every attempt, since each has a fresh copy of the folder."""
+    variables = {places.WORKDIR: places.WORKDIR_VARIABLE} | layout.inputs | layout.outputs
+    parts = {part: places.with_variables(script, variables).strip("\n") for part, script in installs.scripts.items()}
+    code = {part: syntax.parse(script).code for part, script in parts.items()}
+    everything = "\n".join(code.values())
 
-
-def _takes(command: str, folder: Path | None, setup: Setup) -> bool:
-    pip, apt = _PIP.fullmatch(command), _APT.fullmatch(command)
-    if _NEEDS_SHELL.search(command) or not (found := pip or apt):
-        return False
-    try:
-        words = [word for word in shlex.split(found[found.re.groups], comments=True) if word not in _HARMLESS_FLAGS]
-        if apt:
-            setup.apt += words
-            return all(re.fullmatch(r"[a-z0-9][a-z0-9+.:-]+", word) for word in words)
-        if len(words) == 2 and words[0] in ("-r", "--requirement"):
-            setup.files.append(words[1])
-            return bool(folder and (folder / words[1]).is_file())
-        setup.requirements += [str(Requirement(word)) for word in words]
-    except (ValueError, OSError, InvalidRequirement):
-        return False
-    return not any(word.endswith((".whl", ".tar.gz", ".zip")) and "@" not in word for word in words)
-
-
-def run_script(setup: list[str], script: str, places: dict[str, str], env: dict[str, str], notes: list[str]) -> str:
-    """`places` are paths that the task mounts, each with the variable that is to hold it: `$1` first.
-
-    What is left of `setup` runs before every attempt, since each has a fresh copy of the folder.
-    """
     head = ["#!/usr/bin/env bash", *(f"export {name}={value}" for name, value in _VARIABLES.items())]
-    head += [f'export {variable}="${{{number}}}"' for number, variable in enumerate(places.values(), 1)]
-    for name, value in env.items():
-        if re.fullmatch(r"[\w./~-]+", value) and (moved := _with_places([value], places)[0]) != value:
-            head.append(f'export {name}="{moved}"')
-    parts = {"setup": setup, "run": _without_activation(script, "run", notes)}
-    parts = {part: _with_places(lines, places) for part, lines in parts.items()}
-    for part, lines in parts.items():
-        text = "\n".join(lines)
-        notes += [
-            f"{part}: {path} is now ${places[path]}. Change it between single quotes"
-            for path in places
-            if _whole(path).search(text)
-        ]
-        notes += [
-            f"{part}: {name} is not set" for name in sorted(set(re.findall(r"SKYPILOT_\w+", text)) - _VARIABLES.keys())
-        ]
-        notes += [
-            f"{part}: `{line.strip()}` is kept, but hosts have no conda, and the environment no pip. Use `requirements`"
-            for line in lines
-            if re.search(r"^[^#]*\b(pip3? install|conda |mamba )", line)
-        ]
-    if any(line.strip() and not line.lstrip().startswith("#") for line in setup):
-        head += ["", "# The task's setup.", "(", *parts["setup"], ") || exit"]
-    return "\n".join([*head, "", *parts["run"]]) + "\n"
+    head += _folders(layout)
+    if layout.is_named_in_files or "sky_workdir" in re.sub(
+        r":/sky_workdir|\$\{?" + places.WORKDIR_VARIABLE, "", everything
+    ):
+        notes.append(f"workdir: {places.WORKDIR} is named where it cannot be replaced, so the script makes it a link")
+        head.append(f'[ -d {places.WORKDIR} -a ! -L {places.WORKDIR} ] || ln -sfn "$PWD" {places.WORKDIR}')
+    moved = {name: places.value_with_variables(value, variables) for name, value in env.items()}
+    head += [f"export {name}={value}" for name, value in moved.items() if value]
+    if installs.python or _NEEDS_INSTALLERS.search(everything):
+        making = f"python -m podlaunch_payload.writable_environment {installs.python}".strip()
+        head += ["", "# The locked environment has no pip and must not change, so this makes a copy with pip and uv."]
+        head += [f'activation="$({making})" || exit', 'eval "$activation"']
+    head += [f"export {name}={value}" for name, value in _SET_IF_USED.items() if name in everything]
+
+    used = " ".join([everything, *filter(None, moved.values())])
+    notes += [
+        f"file_mounts: the script never names {path}. Code that opens it by that path must use ${variable} instead"
+        for path, variable in (layout.inputs | layout.outputs).items()
+        if variable not in used and not path.startswith(places.WORKDIR)
+    ]
+    for part, text in code.items():
+        notes += _left_over(part, text, layout.inputs | layout.outputs, env)
+    if any(command.text != ":" for command in syntax.parse(parts["setup"]).commands):
+        # `( ... ) || exit` would turn off the setup's own `set -e`.
+        head += ["", "# The task's setup.", "(", parts["setup"], ")", 'status=$?; [ "$status" = 0 ] || exit "$status"']
+    return "\n".join([*head, "", parts["run"]]) + "\n"
 
 
-def _whole(path: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![\w./~:}}-]){re.escape(path)}(?![\w.-])")
+def _folders(layout: Layout) -> list[str]:
+    lines = [f"cd {shlex.quote(layout.workdir)} || exit"] if layout.workdir else []
+    if layout.repository:
+        url, *revision = (f'"{word}"' for word in layout.repository)
+        lines.append(
+            f"git clone {url} workdir && cd workdir{''.join(f' && git checkout {r}' for r in revision)} || exit"
+        )
+    lines.append(f'export {places.WORKDIR_VARIABLE}="$PWD"')
+    lines += [f'export {variable}="${{{number}}}"' for number, variable in enumerate(layout.inputs.values(), 1)]
+    for variable in layout.outputs.values():
+        folder = variable.removeprefix("OUTPUT_").lower()
+        lines.append(f'export {variable}="$LAUNCH_OUTPUT_DIR/{folder}" && mkdir -p "${variable}"')
+    # A mount inside the workdir is also reached by a relative path.
+    for path, variable in (layout.inputs | layout.outputs).items():
+        if path.startswith(f"{places.WORKDIR}/"):
+            link = shlex.quote(path.removeprefix(f"{places.WORKDIR}/"))
+            lines.append(f'mkdir -p "$(dirname {link})" && rm -rf {link} && ln -s "${variable}" {link}')
+    return [*lines, "set --"] if layout.inputs else lines
 
 
-def _with_places(lines: list[str], places: dict[str, str]) -> list[str]:
-    for path in sorted(places, key=len, reverse=True):
-        lines = [line if "'" in line else _whole(path).sub(f"${{{places[path]}}}", line) for line in lines]
-    return lines
-
-
-def _without_activation(script: str, part: str, notes: list[str]) -> list[str]:
-    """A line that goes on with a backslash stays one."""
-    lines = []
-    for line in re.split(r"(?<!\\)\n", script.strip("\n")):
-        indent, rest = line[: len(line) - len(line.lstrip())], line.strip()
-        while _ACTIVATES.match(first := rest.partition("&&")[0].strip()) and not re.search(r"[;|`]", first):
-            notes.append(f"{part}: `{first}` is left out, since the job's environment is active already")
-            rest = rest.partition("&&")[2].strip()
-        if rest == line.strip():
-            lines.append(line)
-        elif rest or indent:
-            lines.append(indent + (rest or ":"))
-    return lines
+def _left_over(part: str, code: str, mounts: dict[str, str], env: dict[str, str]) -> list[str]:
+    """Notes on what a script still names that a host does not have."""
+    notes = [
+        f"{part}: {path} is now ${variable}. Change it where the shell does not expand variables"
+        for path, variable in mounts.items()
+        if places.pattern_of(path).search(code)
+    ]
+    unknown = set(re.findall(r"SKYPILOT_\w+", code)) - {*_VARIABLES, *_SET_IF_USED, *env}
+    notes += [f"{part}: {name} is not set" for name in sorted(unknown)]
+    if found := re.search(r"(?m)(?:^|[(`\"';&|]) *((?:conda|mamba|sky) [a-z]+)", code):
+        notes.append(f"{part}: `{found[1]}` is kept, but hosts have no {found[1].split()[0]}. Remove it")
+    if found := re.search(r"~/sky_templates\S*", code):
+        notes.append(f"{part}: {found[0]} comes with SkyPilot, and is not on the hosts. Copy it into the job's folder")
+    return notes

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,26 @@ from typing import Any
 
 import pydantic
 
+from podlaunch.deploy import code
 from podlaunch.errors import InputError
-from podlaunch.skypilot import resources, shell
+from podlaunch.skypilot import installs, places, resources, shell
 from podlaunch.spec import secrecy
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JOB_FILE
-from podlaunch_payload import yamlfile
+from podlaunch_payload import text, yamlfile
 from podlaunch_payload.yamlfile import Document, KeyPath, Section
 
 RUN_FILE = "launch-run.sh"
+REQUIREMENTS_FILE = "launch-requirements.txt"
+
+# YAML allows these three dashes nowhere but between documents.
+_DOCUMENT_START = re.compile(r"(?m)^(?=---(?:\s|$))")
+_HEADER_KEYS = {"name", "execution", "primary_tasks", "termination_delay"}
+_CODE_FILES = (".py", ".sh", ".yaml", ".yml", ".json", ".toml")
+_WHY_NOT = {
+    "service": "podlaunch runs jobs, and has no replicas or load balancer",
+    "volumes": "no volume is mounted. Use `inputs`, and write to $LAUNCH_OUTPUT_DIR",
+}
 
 
 class Task(Section):
@@ -45,9 +57,11 @@ class Conversion:
 
 def convert(path: Path, root: Path) -> Conversion:
     """`root` is to be the job's folder."""
-    document = Document(path, _is_text).load()
+    notes: list[str] = []
+    source = _only_task(path, notes)
+    document = Document(path, _is_text).load(source)
     # Only YAML's own types tell a variable without a value from an empty one.
-    typed = Document(path).load().data
+    typed = Document(path).load(source).data
     for key in ("envs", "secrets"):
         given = typed.get(key) or {}
         is_list_of_names = (
@@ -59,33 +73,95 @@ def convert(path: Path, root: Path) -> Conversion:
             raise document.error((key,), "write each as `NAME: value` on a line of its own.")  # a value is never echoed
     task = document.validate(Task)
     unset = [name for name, value in (typed.get("envs") or {}).items() if value is None]
-    notes = [f"{name}: podlaunch has no such setting" for name in task.model_extra or ()]
+    notes += [f"{name}: {_WHY_NOT.get(name, 'podlaunch has no such setting')}" for name in task.model_extra or ()]
     unaccented = unicodedata.normalize("NFKD", task.name or path.stem).encode("ascii", "ignore").decode()
     name = re.sub(r"[^a-z0-9]+", "-", unaccented.lower()).strip("-")[:40] or "task"
-    if isinstance(task.workdir, dict) or (
-        task.workdir and Path(os.path.expanduser(task.workdir)).resolve() != root.resolve()
-    ):
-        notes.append(f"workdir: the job's own folder is what is sent. Put the code in {root}")
-    setup, inputs = shell.read_setup(task.setup, root, notes), _inputs(task, root, notes)
-    places = {place: f"INPUT_{key.upper()}" for place, (key, _) in inputs.items()}
+    root, layout = root.resolve(), shell.Layout()
+    workdir = _workdir(task, root, layout, notes)
     variables = _variables(task, unset, notes)
-    files = {RUN_FILE: shell.run_script(setup.rest, task.run, places, variables["env"], notes)}
+    scripts = {"setup": task.setup, "run": task.run}
+    moved = installs.move_installs(scripts, root, workdir, variables["env"], notes)
+    inputs = _mounts(task, root, layout, notes)
+    files = {RUN_FILE: shell.run_script(moved, layout, variables["env"], notes)}
     job = {
         "name": name,
         "engine": "plain",
-        "environment": next(iter(setup.files), "minimal"),
-        "requirements": setup.requirements,
-        "apt": setup.apt,
+        **_environment(moved.lines, files),
+        "apt": list(dict.fromkeys(moved.apt)),
         **variables,
         "script": RUN_FILE,
-        "args": [f"{{{key}}}" for key, _ in inputs.values()],
-        "inputs": dict(inputs.values()),
+        "args": [f"{{{key}}}" for key in inputs],
+        "inputs": inputs,
     }
     Document(path, data=(job := {key: value for key, value in job.items() if value})).validate(Job)
     files[JOB_FILE] = yamlfile.dump(job)
     if config := _stack(task, notes):
         files[f"stacks/Pulumi.sky-{name}.yaml"] = yamlfile.dump({"config": config})
-    return Conversion(files, f"sky-{name}" if config else None, notes)
+    return Conversion(files, f"sky-{name}" if config else None, list(dict.fromkeys(notes)))
+
+
+def _only_task(path: Path, notes: list[str]) -> str:
+    """Returns the text of the file's one task, on its own lines. Raises InputError for a pipeline of several."""
+    content, tasks, header, line = text.read_small(path), [], {}, 0
+    parts = _DOCUMENT_START.split(content)
+    for part in parts if len(parts) > 1 else ():
+        source, line = "\n" * line + part, line + part.count("\n")
+        if not re.sub(r"(?m)#.*|^---|^\.\.\.|^%.*", "", part).strip():
+            continue
+        data = Document(path, _is_text).load(source).data
+        if not tasks and not header and data.keys() <= _HEADER_KEYS:
+            header = data
+        else:
+            tasks.append((f"{data.get('name') or 'unnamed'} (line {line - part.count(chr(10)) + 1})", source))
+    if len(tasks) > 1:
+        is_parallel = header.get("execution") == "parallel"
+        kind, order = ("job group", "side by side on stacks of their own") if is_parallel else ("pipeline", "in order")
+        raise InputError(
+            f"{path} is a SkyPilot {kind} of {len(tasks)} tasks: {', '.join(name for name, _ in tasks)}. A podlaunch "
+            "job is one task. Save each task as a file of its own, convert each into its own folder with "
+            f"`launch init --from FILE DIR`, and run them {order}. Pass results on through `inputs`."
+        )
+    if header and tasks:
+        notes.append(f"{', '.join(header)}: the pipeline has one task, so its own settings are left out")
+    return tasks[0][1] if tasks else content
+
+
+def _workdir(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> Path:
+    """Fills in the layout's workdir, and returns the folder of this machine in which the scripts start."""
+    if isinstance(task.workdir, dict):
+        layout.repository = [str(task.workdir[key]) for key in ("url", "ref") if task.workdir.get(key)]
+        notes.append("workdir: the script clones it in every attempt, so the hosts need git and access to it")
+        return root / "workdir"
+    workdir = Path(os.path.expanduser(task.workdir)).resolve() if task.workdir else root
+    if not workdir.is_relative_to(root):
+        notes.append(f"workdir: the job's own folder is what is sent. Put the code in {root}")
+        return root
+    layout.workdir = "" if workdir == root else str(workdir.relative_to(root))
+    layout.is_named_in_files = bool(task.workdir) and _names_workdir(workdir)
+    return workdir
+
+
+def _names_workdir(folder: Path) -> bool:
+    """Whether any of the code or settings in the folder has SkyPilot's path for it."""
+    try:
+        paths = [folder / name for name in code.select(folder) if name.endswith(_CODE_FILES)]
+        contents = (path.read_bytes() for path in paths)
+        # Task files do not count: they are not run.
+        return any(b"sky_workdir" in content and not re.search(rb'(?m)^run:|"run":', content) for content in contents)
+    except (InputError, OSError):  # `launch run` says what is wrong with the folder
+        return False
+
+
+def _environment(lines: list[str], files: dict[str, str]) -> dict[str, Any]:
+    """The job's keys for these lines of a requirements file. Lines that no key can hold get a file, in `files`."""
+    included = [shlex.split(line)[1] for line in lines if line.startswith("-r ")]
+    named = [line for line in lines if not line.startswith(("-", ".")) and " --" not in line]
+    if len(included) <= 1 and len(included) + len(named) == len(lines):
+        # A name without a dot or a slash would be taken for a bundled environment.
+        file = next((name if "." in name else f"./{name}" for name in included), "minimal")
+        return {"environment": file, "requirements": named}
+    files[REQUIREMENTS_FILE] = "".join(f"{line}\n" for line in lines)
+    return {"environment": REQUIREMENTS_FILE}
 
 
 def _is_text(keys: KeyPath) -> bool:
@@ -112,23 +188,40 @@ def _variables(task: Task, unset: list[str], notes: list[str]) -> dict[str, Any]
     return {"env": {name: value for name, value in task.envs.items() if name not in secrets}, "secrets": secrets}
 
 
-def _inputs(task: Task, root: Path, notes: list[str]) -> dict[str, tuple[str, str]]:
-    """By the path on the host: the input's name, and where it comes from."""
-    found: dict[str, tuple[str, str]] = {}
-    for place, mount in task.file_mounts.items():
-        source = mount.get("source") if isinstance(mount, dict) else mount
-        is_mounted = isinstance(mount, dict) and str(mount.get("mode", "MOUNT")).upper() != "COPY"
-        if isinstance(source, str):
-            source = re.sub(r"\$\{?(\w+)\}?", lambda name: task.envs.get(name[1], name[0]), source)
-        if not source or not isinstance(source, str) or re.match(r"(?!s3:|gs:)\w+://", source) or not place.strip("/"):
-            notes.append(f"file_mounts: {place} is left out. Write checkpoints and results to $LAUNCH_OUTPUT_DIR")
+def _mounts(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> dict[str, str]:
+    """Fills in the layout's inputs and outputs, and returns the job's `inputs`."""
+
+    def expanded(value: str) -> str:
+        return re.sub(r"\$\{?(\w+)\}?", lambda name: task.envs.get(name[1], name[0]), value)
+
+    inputs: dict[str, str] = {}
+    keys: list[str] = []
+    for written, mount in task.file_mounts.items():
+        settings = mount if isinstance(mount, dict) else {"source": mount, "mode": "COPY"}
+        source, place = settings.get("source") or "", _on_host(expanded(written))
+        if not isinstance(source, str) or re.match(r"(?!s3:|gs:)\w+://", expanded(source)) or not place.strip("/~"):
+            notes.append(f"file_mounts: {written} is left out: an input is one local path, or in S3 or Cloud Storage")
             continue
         key = re.sub(r"^(?=\d|output_dir$)|\W+", "_", Path(place).name.lower(), flags=re.ASCII) or "input"
-        key += f"_{len(found)}" * any(key == taken for taken, _ in found.values())
-        is_placed = "://" in source or source.startswith(("/", "~"))
-        found[place.rstrip("/")] = (key, source if is_placed else os.path.relpath(source, root))
-        kept = "; what is written there is not kept" * is_mounted
-        notes.append(
-            f"file_mounts: {place} is a copy at $INPUT_{key.upper()}, which takes its place in the script{kept}"
-        )
-    return found
+        keys.append(key := key + f"_{len(keys)}" * (key in keys))
+        if source := expanded(source):
+            is_placed = "://" in source or source.startswith(("/", "~"))
+            inputs[key] = source if is_placed else os.path.relpath(source, root)
+            layout.inputs[place] = f"INPUT_{key.upper()}"
+            kept = "; what is written there is not kept" * (str(settings.get("mode", "MOUNT")).upper() != "COPY")
+            note = f"{written} is a copy at $INPUT_{key.upper()}, which takes its place in the script{kept}"
+        else:
+            layout.outputs[place] = f"OUTPUT_{key.upper()}"
+            note = (
+                f"{written} is not the bucket but $LAUNCH_OUTPUT_DIR/{key}, which starts empty on each host in each "
+                "attempt, and is collected. To read what the bucket holds, put its URL under `inputs`"
+            )
+        unused = sorted(settings.keys() - {"source", "mode"})
+        notes.append(f"file_mounts: {note}" + f". Its {', '.join(unused)} settings are not used" * bool(unused))
+    return inputs
+
+
+def _on_host(place: str) -> str:
+    """Spells a mount's path with `~/` for the home folder. SkyPilot takes a relative path to be in the workdir."""
+    place = re.sub(r"^\$\{?HOME\}?/", "~/", place)
+    return os.path.normpath(place if place.startswith(("/", "~")) else f"{places.WORKDIR}/{place}")

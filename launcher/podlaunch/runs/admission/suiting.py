@@ -6,6 +6,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments, cpu_twin, is_among
 from podlaunch.spec.job import EngineName, Job
 from podlaunch.spec.jobfile import JobFile
+from podlaunch_payload.train import arguments, fields
 from podlaunch_payload.train.keras import settings
 from podlaunch_payload.train.xla import limits
 from podlaunch_payload.yamlfile import Document
@@ -45,6 +46,7 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Wanted
         _check_jax(job, wanted, cluster, document)
     _check_platform(wanted, cluster, document)
     if job.train:
+        arguments.refuse_for(fields.trainer_of(engine), job.train.args, document)
         if job.train.strategy and engine != "deepspeed":
             raise document.error(("train", "strategy"), f"ZeRO needs `engine: deepspeed`, and this job has {engine}.")
         needs = (*_PAYLOAD_NEEDS, *["peft"] * (engine != JAX), *["bitsandbytes"] * (job.train.method == "qlora"))
