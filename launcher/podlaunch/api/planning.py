@@ -6,35 +6,56 @@ from pathlib import Path
 
 from podlaunch.provision import stacks
 from podlaunch.runs.admission import planning
+from podlaunch.sizing import ranking
 from podlaunch.sizing.needs import Need
-from podlaunch.sizing.plan import Plan
+from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan
 from podlaunch.sizing.remedies import Change
 from podlaunch.sizing.subject import Subject
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
+from podlaunch.spec.offer import price_text
 
 __all__ = ["Change", "Need", "Plan", "compare", "plan"]
 
 
 def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequence[str] = ()) -> Plan:
-    """For a job that does not fit, `changes` has the smallest change to it and the cheapest stack that would do."""
+    """For a job that does not fit, `changes` has the smallest change to it, and then the cheapest other stacks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides, check_rows=False)
     subject = _subject(job_file, stacks.describe(stack, cached=True).profile)
     made = planning.on_stack(job_file, stack, subject)
     if made.fits is not False:
         return made
-    others = [each for each in _on_every_stack(job_file, subject) if each.fits and each.price_per_hour]
-    if not others:
-        return made
-    cheapest = min(others, key=lambda each: sum(each.cost or [each.price_per_hour or 0]))
-    moved = Change(f"run it on stack {cheapest.stack}, at ${cheapest.price_per_hour:,.2f} an hour", [], cheapest.stack)
-    return dataclasses.replace(made, changes=[*made.changes, moved])
+    others = [each for each in _on_every_stack(job_file, subject) if each.stack != stack]
+    others = [each for each in others if SLOW_PROCESSORS not in each.caveats]
+    as_written = min((each for each in others if each.fits), key=ranking.by_cost, default=None)
+    moves = [_move_to(as_written)] if as_written else []
+    if cheaper := _cheapest_with_a_change(job_file, subject, others, may_lose_quality=not moves and not made.changes):
+        changed, change = cheaper
+        if not as_written or ranking.by_cost(changed) < ranking.by_cost(as_written):
+            moves.insert(0, _move_to(changed).then(change))
+    return dataclasses.replace(made, changes=[*made.changes, *moves])
+
+
+def _cheapest_with_a_change(
+    job_file: JobFile, subject: Subject | None, plans: list[Plan], may_lose_quality: bool
+) -> tuple[Plan, Change] | None:
+    """Of the stacks that the job fits only after a change, returns the cheapest one's plan with that change."""
+    found = []
+    for each in (each for each in plans if each.fits is False):
+        for change in (change for change in each.changes if may_lose_quality or not change.loses_quality):
+            changed = load_job(job_file.document.path, [*job_file.overrides, *change.overrides], check_rows=False)
+            found.append((planning.on_stack(changed, each.stack, subject, with_changes=False), change))
+    found = [pair for pair in found if pair[0].fits]
+    return min(found, key=lambda pair: (pair[1].loses_quality, ranking.by_cost(pair[0])), default=None)
 
 
 def compare(job: str | Path | None = None, *, overrides: Sequence[str] = ()) -> list[Plan]:
-    """A plan for every stack: those that fit first, the cheapest run leading."""
+    """A plan for every stack. Those that fit come first, in the order of their cost and time together."""
     job_file = load_job(find_job(job), overrides, check_rows=False)
-    plans = _on_every_stack(job_file, _subject(job_file))
-    return sorted(plans, key=lambda each: (not each.fits, sum(each.cost or [0]), each.price_per_hour or 0))
+    return _on_every_stack(job_file, _subject(job_file))
+
+
+def _move_to(other: Plan) -> Change:
+    return Change(f"run it on stack {other.stack}, at {price_text(other.price_per_hour)}", [], other.stack)
 
 
 def _subject(job_file: JobFile, profile: str = "") -> Subject | None:
@@ -42,4 +63,5 @@ def _subject(job_file: JobFile, profile: str = "") -> Subject | None:
 
 
 def _on_every_stack(job_file: JobFile, subject: Subject | None) -> list[Plan]:
-    return [planning.on_stack(job_file, name, subject, with_changes=False) for name in stacks.names()]
+    plans = [planning.on_stack(job_file, name, subject) for name in stacks.names()]
+    return sorted(plans, key=ranking.by_cost_and_time)

@@ -7,6 +7,7 @@ import math
 from podlaunch import api
 from podlaunch.cli import output
 from podlaunch.progress import size_text
+from podlaunch.sizing.needs import gib
 
 _BAR = 24
 _GIB = 2**30
@@ -47,18 +48,20 @@ def show(plan: api.Plan) -> None:
             ("Time", _hours(plan)),
             ("Cost", _cost(plan) if plan.price_per_hour else ""),
             ("Assumes", plan.assumption),
-            *(("Beware", caveat) for caveat in plan.caveats),
+            *(("Beware", caveat) for caveat in (*plan.caveats, *plan.warnings)),
             *(("Note", note) for note in plan.notes),
         ]
     )
     output.line("")
     verdict = {True: "It fits", False: "It does not fit", None: "Whether it fits is not known"}[plan.fits]
     if plan.tight:
-        verdict += ", but only just, and may run out of memory. A smaller batch or max_length would leave more room"
+        verdict += ", but only just, and may run out of memory"
     output.wrapped(f"{verdict}{': ' * bool(plan.reasons)}{'; '.join(plan.reasons)}.".replace("?.", "?"))
     for change in plan.changes:
-        output.wrapped(f"It would fit if you {change.description}:")
+        output.wrapped(f"It would {'have more room' if plan.tight else 'fit'} if you {change.description}:")
         output.line(f"  {change.flags}")
+    if _is_short(plan) and not plan.changes:
+        output.wrapped("No change that podlaunch tries makes it fit any stack. Add one with more or larger hosts.")
 
 
 def show_all(plans: list[api.Plan]) -> None:
@@ -77,14 +80,41 @@ def show_all(plans: list[api.Plan]) -> None:
     ]
     output.line("")
     output.table(("STACK", "FITS", "$/HOUR", "TIME", "COST", "STRATEGY"), rows)
+    _show_shortages([plan for plan in plans if _is_short(plan)])
     against: dict[str, list[str]] = {}
     for plan in plans:
-        for reason in [*plan.reasons[:1], *plan.caveats]:
+        shortfalls = plan.memory.shortfalls if plan.memory else []
+        # Changes that cost quality are left to the stack's own plan.
+        changes = [each for each in plan.changes if plan.fits is False and not each.loses_quality]
+        advice = [f"it would fit if you {each.description}: {each.flags}" for each in changes]
+        for reason in (each for each in (*plan.reasons, *plan.caveats, *advice) if each not in shortfalls):
             against.setdefault(reason.replace(f"stack {plan.stack}", "the stack"), []).append(plan.stack)
     output.line("")
     for reason, names in against.items():
-        output.wrapped(f"{', '.join(names)}: {reason}", "  ")
-    output.wrapped("`launch plan --stack NAME` gives the details, and what would make the job fit.")
+        output.wrapped(f"{'Every stack' if len(names) == len(plans) else ', '.join(names)}: {reason}", "  ")
+    for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
+        output.wrapped(warning, "  ")
+    if any(plan.fits is not None for plan in plans):
+        output.wrapped("`launch plan --stack NAME` gives the details, and what would make the job fit.")
+
+
+def _is_short(plan: api.Plan) -> bool:
+    return bool(plan.memory and plan.memory.shortfalls)
+
+
+def _show_shortages(plans: list[api.Plan]) -> None:
+    rows = [
+        (plan.stack, *map(_shortage, (memory.device, memory.host, memory.scratch)), plan.strategy.description)
+        for plan in plans
+        if (memory := plan.memory)
+    ]
+    if rows:
+        output.line("")
+        output.table(("STACK", "DEVICE MEMORY", "HOST MEMORY", "SCRATCH DISK", "CLOSEST STRATEGY"), rows)
+
+
+def _shortage(need: api.Need) -> str:
+    return f"short by {gib(need.short)} GiB" if need.short else "enough" if need.available else "?"
 
 
 def _draw(label: str, need: api.Need) -> None:

@@ -23,8 +23,9 @@ from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import download
 from podlaunch_payload.helper import files
 from podlaunch_payload.locations import is_url
+from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.hook import rehearsal
-from podlaunch_payload.train.recipe import Recipe, is_local
+from podlaunch_payload.train.recipe import Recipe, Strategy, is_local
 from podlaunch_payload.train.tasks import fetch, miniature
 
 _ROWS, _HELD_OUT_ROWS = 96, 2
@@ -85,6 +86,8 @@ def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Re
         "data": data.model_copy(update={"limit": min(data.limit or rows, rows), "eval": held}),
         "args": recipe.args | {"max_length": min(filter(None, (length, enough)), default=None)},
     }
+    if recipe.strategy and (own := recipe.strategy.own_config()):
+        changes["strategy"] = Strategy(deepspeed=matching.for_any_size(own))
     return recipe.model_copy(update=changes)
 
 

@@ -65,6 +65,10 @@ class Anatomy:
         return self.active_parameters - tables + self.head_size
 
     @cached_property
+    def expert_parameters(self) -> int:
+        return sum(weight.size for weight in self.weights if weight.kind == "experts")
+
+    @cached_property
     def quantizable_parameters(self) -> int:
         return sum(weight.size - weight.bias for weight in self.weights if weight.kind == "linear")
 

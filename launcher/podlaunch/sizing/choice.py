@@ -8,6 +8,7 @@ from podlaunch.sizing import needs, speed
 from podlaunch.sizing.needs import Needs
 from podlaunch.sizing.workload import Tactic, Workload
 from podlaunch_payload.train import strategy
+from podlaunch_payload.train.dsconfig import checking
 from podlaunch_payload.train.recipe import Recipe
 
 CHECKPOINTING = "activation_checkpointing"
@@ -43,7 +44,11 @@ def ranked(work: Workload) -> list[Weighed]:
 
 
 def choose(options: list[Weighed]) -> Weighed:
-    """Returns the fastest option with room to spare, else the fastest that fits, else the one that comes closest."""
+    """Returns the fastest option with room to spare, else the fastest that fits, else the one that comes closest.
+
+    The closest is the one that a device is least short for, and only then the host and its disk. That is the same
+    rule on every stack, so their shortages can be compared.
+    """
 
     def is_roomy(option: Weighed) -> bool:
         device = option.needs.device
@@ -52,7 +57,9 @@ def choose(options: list[Weighed]) -> Weighed:
         return bool(device.available) and not device.is_tight
 
     fitting = [option for option in options if not option.needs.shortfalls]
-    return next(iter([*filter(is_roomy, fitting), *fitting]), None) or min(options, key=lambda each: each.needs.strain)
+    if fitting:
+        return next(filter(is_roomy, fitting), fitting[0])
+    return min(options, key=lambda each: (each.needs.device.short, each.needs.strain))
 
 
 def _layouts(work: Workload) -> list[tuple[int, str, str]]:
@@ -64,7 +71,7 @@ def _layouts(work: Workload) -> list[tuple[int, str, str]]:
         optimizer, param = (place if place in ("cpu", "nvme") else "none" for place in offloads)
         return [(strategy.stage_of(config), optimizer, param)]
     # Offloading puts DeepSpeed's Adam in the place of any other optimizer, and gains a processor nothing.
-    may_offload = str(work.args.get("optim", "adamw_torch")).startswith("adamw_torch") and work.machines.kind == "gpu"
+    may_offload = checking.is_torch_adamw(work.args) and work.machines.kind == "gpu"
     return [
         (stage, optimizer, param)
         for stage, optimizer, param in _LAYOUTS

@@ -5,6 +5,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from podlaunch import paths
 from podlaunch.sizing.workload import Tactic, Workload
@@ -12,6 +13,7 @@ from podlaunch_payload import records
 
 # A run tells little about steps that are more than this much larger or smaller.
 _COMPARABLE = 4
+_LARGEST = 1e18
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,21 @@ def measure(metrics: Path) -> Measurement | None:
     counts: list[tuple[int, float]] = []
     with contextlib.suppress(OSError), metrics.open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # a script may write anything
+            # A script may write anything.
+            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
                 record = json.loads(line)
-                peak = int(record["peak_memory"]) if record.get("peak_memory") else peak
-                seconds = float(record["step_seconds"]) if record.get("step_seconds") else seconds
-                if record["loss"] is not None:
-                    counts = [*counts[:1], (int(record["step"]), float(record["num_tokens"]))]
+                peak = int(_amount(record.get("peak_memory")) or 0) or peak
+                seconds = _amount(record.get("step_seconds")) or seconds
+                if record["loss"] is not None and (tokens := _amount(record["num_tokens"])):
+                    counts = [*counts[:1], (int(_amount(record["step"]) or 0), tokens)]
     steps, tokens = (last - first for first, last in zip(*counts, strict=True)) if len(counts) == 2 else (0, 0)
     rate = round(tokens / steps / seconds, 1) if seconds and steps > 0 and tokens > 0 else None
     return Measurement(peak, seconds, rate) if peak or seconds else None
+
+
+def _amount(value: Any) -> float | None:
+    """Returns the value if it is a number that a measurement could be."""
+    return float(value) if isinstance(value, int | float) and 0 < value < _LARGEST else None
 
 
 def remember(run_id: str, account: Account) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import struct
 from math import prod
 from pathlib import Path
@@ -15,6 +16,7 @@ from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 _LONGEST_HEADER = 100_000_000
+_TUNING = r"-(instruct|it|pt)$"
 
 
 class ModelFiles:
@@ -29,11 +31,11 @@ class ModelFiles:
             return self._config()
         except (InputError, UnreachableError):
             self._is_refused = True
-            known = json.loads(Path(__file__).with_name("gated.json").read_text())
-            if self._model not in known or self._revision:
+            known = _bundled_config(self._model)
+            if known is None or self._revision:
                 raise
             self.note = f"the Hub does not hand over {self._model}, so its published dimensions are used"
-            return dict(known[self._model])
+            return known
 
     def find(self, name: str) -> Path | None:
         try:
@@ -106,6 +108,15 @@ class ModelFiles:
             f"the Hub does not give the config of {self._model}: {said}. Check the network, or set train.model to a "
             "folder that holds its config.json."
         )
+
+
+def _bundled_config(model: str) -> dict[str, Any] | None:
+    """Returns the dimensions that come with podlaunch for a name on the Hub, which ignores case."""
+    name = model.lower().replace("meta-llama/meta-llama-3.1-", "meta-llama/llama-3.1-")  # their names at release
+    known = json.loads(Path(__file__).with_name("gated.json").read_text())
+    # A base model and its tuned version have the same dimensions.
+    by_base = {re.sub(_TUNING, "", each.lower()): fields for each, fields in known.items()}
+    return by_base.get(re.sub(_TUNING, "", name))
 
 
 def _values_in(file: Path) -> int:

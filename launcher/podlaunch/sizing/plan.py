@@ -12,6 +12,7 @@ from podlaunch.sizing.workload import Tactic, Workload
 from podlaunch_payload.train.xla import SPAWN, SPMD
 
 _FSDP = {SPAWN: "v1", SPMD: "v2"}
+SLOW_PROCESSORS = "processors are slow for a model of this size"
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,12 @@ class Plan:
     measured_in: str | None = None
     notes: list[str] = field(default_factory=list)
     tight: bool = False  # it fits, with less of a device to spare than the estimate may be wrong by
+    warnings: list[str] = field(default_factory=list)  # of settings that will have no effect
 
 
 def describe(tactic: Tactic, engine: str) -> str:
     names = {name: f"FSDP {version}" for name, version in _FSDP.items()} | {JAX: "Keras ModelParallel"}
-    parts = [f"ZeRO-{tactic.zero_stage}" if tactic.zero_stage else names.get(engine, engine)]
+    parts = [f"ZeRO-{tactic.zero_stage}" if tactic.zero_stage or engine == "deepspeed" else names.get(engine, engine)]
     for what, place in (("optimizer", tactic.offload_optimizer), ("weights", tactic.offload_param)):
         parts += [f"{what} on {'NVMe' if place == 'nvme' else 'CPU'}"] * (place != "none")
     return ", ".join(parts + ["gradient checkpointing"] * tactic.checkpointing)
@@ -75,10 +77,9 @@ def tightness(plan: Plan) -> str:
     """Returns the warning for a plan that is `tight`."""
     assert plan.memory
     device = plan.memory.device
-    return (
-        f"it needs about {gib(device.needed)} of a device's {gib(device.available)} GiB, and may run out of memory. "
-        "A smaller batch or max_length would leave more room"
-    )
+    advice = "".join(f". It would have more room if you {each.description}: {each.flags}" for each in plan.changes)
+    needed = f"{gib(device.needed)} of a device's {gib(device.available)} GiB"
+    return f"it needs about {needed}, and may run out of memory{advice}"
 
 
 def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: Weighed) -> Plan:
@@ -99,7 +100,7 @@ def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: We
         trained_parameters=work.trained,
         strategy=PlannedStrategy(*layout, _FSDP.get(work.engine), left_open, describe(tactic, work.engine)),
         passed_over=[
-            f"{describe(each.tactic, work.engine)}: {each.needs.shortfalls[0]}"
+            f"{describe(each.tactic, work.engine)}: {'; '.join(each.needs.shortfalls)}"
             for each in faster
             if each.needs.shortfalls
             and each.tactic.checkpointing == tactic.checkpointing
@@ -121,34 +122,24 @@ def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: We
     )
 
 
-def change_for(work: Workload, chosen: Weighed) -> Change | None:
-    """None also where the job has a fault that its reason names."""
+def change_for(work: Workload, plan: Plan) -> Change | None:
+    """Returns what would make the job fit, or give a tight one more room. None if only mending the job would help."""
     if work.adapted.problem:
         return None
-    if not _lacks_bf16(work):
-        return remedies.smallest(work) if chosen.needs.shortfalls else None
-    args = {name: value for name, value in work.recipe.args.items() if name != "bf16"} | {"fp16": True}
-    narrowed = dataclasses.replace(work, recipe=work.recipe.model_copy(update={"args": args}))
-    first = Change("compute in fp16", ["train.args.bf16=false", "train.args.fp16=true"])
-    if not choice.choose(choice.ranked(narrowed)).needs.shortfalls:
-        return first
-    rest = remedies.smallest(narrowed)
-    return rest and Change(f"{first.description}, and {rest.description}", first.overrides + rest.overrides)
-
-
-def _lacks_bf16(work: Workload) -> bool:
-    return bool(work.args.get("bf16")) and not work.machines.has_bf16
+    return remedies.smallest(work) if plan.fits is False else remedies.roomier(work) if plan.tight else None
 
 
 def _obstacles(work: Workload) -> list[str]:
-    found = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] * _lacks_bf16(work)
+    found = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] * work.lacks_bf16
     return found + [work.adapted.problem.rstrip(". ")] * bool(work.adapted.problem)
 
 
 def _caveats(work: Workload) -> list[str]:
     machines, found = work.machines, []
-    if not machines.has_bf16 and not _lacks_bf16(work):
+    if not machines.has_bf16 and not work.lacks_bf16:
         found.append(f"the {machines.device} has no bf16, and in fp16 some models overflow")
     if machines.kind == "cpu" and work.model.parameters > 10**9:
-        found.append("processors are slow for a model of this size")
+        found.append(SLOW_PROCESSORS)
+    if work.unquantized_experts:
+        found.append(f"QLoRA saves little here: {work.unquantized_experts}")
     return found

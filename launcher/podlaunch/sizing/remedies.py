@@ -3,12 +3,16 @@
 import dataclasses
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from podlaunch.sizing import choice
+from podlaunch.sizing.needs import Needs
 from podlaunch.sizing.workload import Workload
+from podlaunch_payload.train import strategy
+from podlaunch_payload.train.dsconfig import checking, matching
+from podlaunch_payload.train.recipe import Recipe
 
 _SHORTEST = 256
 _METHODS = {"lora": "tune with LoRA", "qlora": "tune with QLoRA"}
@@ -21,11 +25,17 @@ class Change:
     description: str
     overrides: list[str]
     stack: str | None = None
+    loses_quality: bool = False  # it cuts rows, or trains in a lighter way
 
     @property
     def flags(self) -> str:
         words = [word for override in self.overrides for word in ("--set", override)]
         return shlex.join(["--stack", self.stack, *words] if self.stack else words)
+
+    def then(self, other: "Change") -> "Change":
+        description = f"{self.description}, and {other.description}"
+        loses_quality = self.loses_quality or other.loses_quality
+        return Change(description, self.overrides + other.overrides, other.stack or self.stack, loses_quality)
 
 
 @dataclass(frozen=True)
@@ -33,44 +43,85 @@ class _Step:
     description: str = ""
     fields: tuple[tuple[str, Any], ...] = ()  # of `train`, or of `train.args` if they start with `args.`
     engine: str = ""
+    loses_quality: bool = False
 
 
 def smallest(work: Workload) -> Change | None:
-    """First what leaves the result as it is. Then shorter rows, and last another method."""
-    for steps in itertools.product(_methods(work), _lengths(work), _saving(work), _batches(work), _freedoms(work)):
+    """Returns the smallest change that makes the job fit, or None if there is none."""
+    return _first(work, lambda needs: not needs.shortfalls)
+
+
+def roomier(work: Workload) -> Change | None:
+    """Returns the smallest change after which a tight fit is no longer tight."""
+    return _first(work, lambda needs: not needs.shortfalls and not needs.device.is_tight)
+
+
+def _first(work: Workload, is_enough: Callable[[Needs], bool]) -> Change | None:
+    """Tries first what loses nothing, then shorter rows, and last another optimizer or method."""
+    kinds = (_precision, _methods, _lengths, _unquantized, _saving, _batches, _freedoms)
+    for steps in itertools.product(*(kind(work) for kind in kinds)):
         taken = [step for step in steps if step.description]
-        changed = _apply(work, taken)
-        is_sound = changed.recipe.method != "qlora" or not changed.recipe.strategy
-        if taken and is_sound and not choice.choose(choice.ranked(changed)).needs.shortfalls:
-            overrides = [f"engine={step.engine}" for step in taken if step.engine]
-            overrides += [f"train.{key}={_written(value)}" for step in taken for key, value in step.fields]
-            return Change(", and ".join(step.description for step in taken), overrides)
+        # What a step asks for overrules the values that `_freedoms` keeps from a DeepSpeed file.
+        fields = dict(pair for step in reversed(taken) for pair in step.fields)
+        engine = next((step.engine for step in taken if step.engine), "")
+        changed = _apply(work, fields, engine)
+        if taken and _is_valid(changed) and is_enough(choice.choose(choice.ranked(changed)).needs):
+            overrides = [f"engine={engine}"] * bool(engine) + overrides_of(fields)
+            loses_quality = any(step.loses_quality for step in taken)
+            return Change(", and ".join(step.description for step in taken), overrides, None, loses_quality)
     return None
 
 
-def _written(value: Any) -> str:
-    return "null" if value is None else str(value).lower()
+def overrides_of(fields: dict[str, Any]) -> list[str]:
+    return [f"train.{key}={'null' if value is None else str(value).lower()}" for key, value in fields.items()]
 
 
-def _apply(work: Workload, steps: list[_Step]) -> Workload:
-    fields = dict(pair for step in steps for pair in step.fields)
-    args = {key.removeprefix("args."): fields.pop(key) for key in list(fields) if key.startswith("args.")}
-    recipe = work.recipe.model_copy(update=fields | {"args": work.recipe.args | args})
-    engine = next((step.engine for step in steps if step.engine), work.engine)
-    return dataclasses.replace(work, recipe=recipe, engine=engine)
+def _apply(work: Workload, fields: dict[str, Any], engine: str) -> Workload:
+    args = {key.removeprefix("args."): value for key, value in fields.items() if key.startswith("args.")}
+    others = {key: value for key, value in fields.items() if not key.startswith("args.")}
+    recipe = work.recipe.model_copy(update=others | {"args": work.recipe.args | args})
+    return dataclasses.replace(work, recipe=recipe, engine=engine or work.engine)
+
+
+def _is_valid(changed: Workload) -> bool:
+    """Whether the changed job would be accepted beside the strategy that it names."""
+    recipe = changed.recipe
+    if not recipe.strategy:
+        return True
+    if recipe.method == "qlora" and strategy.stage_of(recipe.strategy.config()) == 3:
+        return False
+    return all(recipe.args[name] == value for name, value in changed.fixed_by_file.items())
+
+
+def _precision(work: Workload) -> Iterator[_Step]:
+    """The one step that a job may have no choice about."""
+    yield _Step("compute in fp16", (("args.bf16", False), ("args.fp16", True))) if work.lacks_bf16 else _Step()
 
 
 def _freedoms(work: Workload) -> Iterator[_Step]:
     recipe, choosing = work.recipe, "let podlaunch choose the strategy"
     off = [name for name in (choice.CHECKPOINTING, "gradient_checkpointing") if recipe.args.get(name) is False]
     on = tuple((f"args.{name}", True) for name in off)
+    checkpointing = ", and checkpoint the activations" * bool(on)
     yield _Step()
     if on:
         yield _Step("checkpoint the activations", on)
     if recipe.strategy:
-        yield _Step(choosing, (("strategy", None), *on))
+        what, fields = without_strategy(recipe, work.fixed_by_file)
+        yield _Step(f"{choosing}{what}{checkpointing}", (*fields.items(), *on))
     elif work.engine in ("torchrun", "plain"):
-        yield _Step(f"use DeepSpeed, and {choosing}", on, "deepspeed")
+        yield _Step(f"use DeepSpeed, and {choosing}{checkpointing}", on, "deepspeed")
+
+
+def without_strategy(recipe: Recipe, fixed_by_file: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns words for what goes with a job's strategy, and the fields that remove it but keep its file's numbers."""
+    own = recipe.strategy.own_config() if recipe.strategy else None
+    if own is None:
+        return "", {"strategy": None}
+    batch = [matching.BATCH, matching.ACCUMULATION] if matching.global_batch(own) else []
+    kept = {f"args.{name}": recipe.args[name] for name in (*fixed_by_file, *batch) if name in recipe.args}
+    lost = " and ".join(section for section in ("optimizer", "scheduler") if section in own)
+    return " in place of the DeepSpeed file" + f" and its {lost}" * bool(lost), {"strategy": None} | kept
 
 
 def _batches(work: Workload) -> Iterator[_Step]:
@@ -87,16 +138,26 @@ def _saving(work: Workload) -> Iterator[_Step]:
         yield _Step("save only twice", (("args.save_steps", (work.steps + 1) // 2),))
 
 
+def _unquantized(work: Workload) -> Iterator[_Step]:
+    """Every device holds all of a 4-bit model, so plain LoRA under ZeRO-3 can need less than QLoRA."""
+    yield _Step()
+    if work.recipe.method == "qlora":
+        reason = f"; {work.unquantized_experts}" * bool(work.unquantized_experts)
+        yield _Step(f"tune with plain LoRA (ZeRO-3 cannot shard 4-bit weights{reason})", (("method", "lora"),))
+
+
 def _lengths(work: Workload) -> Iterator[_Step]:
     yield _Step()
     below = 1 << (work.length - 1).bit_length() - 1 if work.length > 1 else 0
     for length in (each for each in (below, below // 2) if each >= _SHORTEST):
-        yield _Step(f"cut rows at {length:,} tokens", (("args.max_length", length),))
+        yield _Step(f"cut rows at {length:,} tokens", (("args.max_length", length),), loses_quality=True)
 
 
 def _methods(work: Workload) -> Iterator[_Step]:
     yield _Step()
+    if work.machines.kind == "gpu" and not work.recipe.strategy and not checking.is_torch_adamw(work.args):
+        yield _Step("use AdamW, which can be offloaded", (("args.optim", "adamw_torch"),), loses_quality=True)
     lighter = {"full": ["lora", "qlora"], "lora": ["qlora"]}.get(work.recipe.method, [])
     for method in lighter:
         if method != "qlora" or not work.is_xla:
-            yield _Step(_METHODS[method], (("method", method),))
+            yield _Step(_METHODS[method], (("method", method),), loses_quality=True)

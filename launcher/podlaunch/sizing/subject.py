@@ -9,6 +9,12 @@ from podlaunch.sizing.anatomy import Anatomy, UncountableError
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch_payload.train.recipe import Recipe
 
+_ONLY_FOR_ADAPTERS = ("bitsandbytes", "gptq", "awq")
+
+
+class UntrainableError(InputError):
+    """The model's config could be read, and shows that the job would fail."""
+
 
 class Subject:
     """A job's model and data, which are read once however many stacks are asked about."""
@@ -26,11 +32,25 @@ class Subject:
         try:
             if fields.get("auto_map") and self._recipe.trusts_code:
                 raise UncountableError("podlaunch cannot count a model that brings its own code")
-            if fields.get("quantization_config"):
+            if quantized := fields.get("quantization_config"):
+                self._check_trainable(quantized)
                 raise UncountableError("podlaunch cannot size a model whose weights are stored quantized")
             return counting.anatomy_of(fields, self._recipe.config)
         except UncountableError as error:
             return error
+
+    def _check_trainable(self, quantized: object) -> None:
+        method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else None
+        if self._recipe.method == "qlora" and method not in (None, "bitsandbytes"):
+            raise UntrainableError(
+                f"train.method: the weights of {self._recipe.model} are stored quantized with {method!s:.40}, and "
+                "QLoRA cannot quantize them again. Set `method: lora`, or name a model that is not quantized."
+            )
+        if self._recipe.method == "full" and method in _ONLY_FOR_ADAPTERS:
+            raise UntrainableError(
+                f"train.method: the weights of {self._recipe.model} are stored quantized with {method}, and Trainer "
+                "trains only an adapter on those. Set `method: lora`, or name the model that they were made from."
+            )
 
     @cached_property
     def stored_parameters(self) -> int | None:

@@ -1,7 +1,7 @@
 """A job on a stack, in the numbers that its memory and time depend on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,7 @@ class Workload:
     model: Anatomy
     corpus: Corpus
     machines: Machines
+    fixed_by_file: dict[str, Any] = field(default_factory=dict)  # the arguments that a DeepSpeed file gives
 
     @property
     def is_xla(self) -> bool:
@@ -69,8 +70,20 @@ class Workload:
         if self.is_xla:
             return 2 if self.args.get("bf16", self.machines.kind != "cpu") else 4
         is_narrow = self.args.get("bf16") or self.args.get("fp16")
-        by_default = self.machines.kind == "gpu" and "bf16" not in self.args
+        by_default = self.machines.kind == "gpu" and ("bf16" if self.machines.has_bf16 else "fp16") not in self.args
         return 2 if is_narrow or by_default else 4
+
+    @property
+    def lacks_bf16(self) -> bool:
+        return bool(self.args.get("bf16")) and not self.machines.has_bf16
+
+    @property
+    def unquantized_experts(self) -> str:
+        """Says how much of the model QLoRA leaves in 16 bits because it is experts, or is empty."""
+        if self.recipe.method != "qlora" or not self.model.expert_parameters:
+            return ""
+        share = self.model.expert_parameters / self.model.parameters
+        return f"experts are not quantized, and they are {share:.0%} of this model"
 
     @cached_property
     def adapted(self) -> adapters.Adapted:

@@ -40,7 +40,7 @@ def of_tpu(config: TpuConfig, zones: list[str]) -> Offer:
         f"TPU {pod.name}",
         pod.hosts,
         pod.chips_per_host,
-        f"{summary} with {_count(pod.chips_per_host, 'chip')} each",
+        f"{summary} with {_count(pod.chips_per_host, 'chip')}{' each' * (pod.hosts > 1)}",
         *_overridden(config.price_per_hour, price, notes),
     )
 
@@ -48,7 +48,7 @@ def of_tpu(config: TpuConfig, zones: list[str]) -> Offer:
 def of_ec2(config: Ec2Config) -> Offer:
     row, capacity = config.instance_type, "reserved" if config.reservation else config.capacity
     price = None if row.price is None else row.price * config.hosts
-    contents = f"{row.gpus} x {row.gpu} and {row.nvme_disks * row.nvme_gb:,} GB of NVMe each"
+    contents = f"{row.gpus} x {row.gpu} and {row.nvme_disks * row.nvme_gb:,} GB of NVMe{' each' * (config.hosts > 1)}"
     return Offer(
         "gpu",
         row.gpu,

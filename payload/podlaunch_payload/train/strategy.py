@@ -1,22 +1,20 @@
 """`train.strategy`: how DeepSpeed shards and offloads a model. Light: the launcher checks it too."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from podlaunch_payload import text
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.dsconfig import reading
+from podlaunch_payload.train.dsconfig.reading import GATHER, OFFLOADS, ZERO
 from podlaunch_payload.yamlfile import Document, Section, setting
 
 Offload = Literal["none", "cpu", "nvme"]
 _KEYS = ("train", "strategy")
-_OFFLOADS = ("offload_optimizer", "offload_param")
 _FROM_TRAINER: dict[str, Any] = {
-    "bf16": {"enabled": "auto"},
-    "fp16": {"enabled": "auto"},
+    ZERO: {"stage": 0},  # accelerate needs the section
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -37,11 +35,17 @@ class Strategy(Section):
 
     def config(self) -> dict[str, Any]:
         """DeepSpeed's, but for what only the host knows."""
-        chosen = self.deepspeed if isinstance(self.deepspeed, dict) else {"zero_optimization": self._zero()}
-        config = copy.deepcopy(_FROM_TRAINER | chosen)
+        own = self.own_config()
+        config = copy.deepcopy(_FROM_TRAINER) | ({ZERO: self._zero()} if own is None else own)
+        for precision in ("bf16", "fp16"):
+            config.setdefault(precision, {}).setdefault("enabled", "auto")
         if stage_of(config) == 3:  # or the saved model would be empty
-            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+            config[ZERO][GATHER] = True
         return config
+
+    def own_config(self) -> dict[str, Any] | None:
+        """Returns the user's configuration in one spelling. A stored run may hold it as it was written."""
+        return reading.normalized(self.deepspeed) if isinstance(self.deepspeed, dict) else None
 
     def _zero(self) -> dict[str, Any]:
         needs_three = self.offload_param != "none" or self.offload_optimizer == "nvme"
@@ -49,7 +53,7 @@ class Strategy(Section):
         if zero["stage"] == 3:
             zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
             zero["sub_group_size"] = GROUP_SIZE
-        for key in _OFFLOADS:
+        for key in OFFLOADS:
             if (device := getattr(self, key)) != "none":
                 zero[key] = {"device": device, "pin_memory": True}
         return zero
@@ -65,18 +69,18 @@ def offload_of(config: dict[str, Any], key: str) -> str:
 
 def ops_for(config: dict[str, Any]) -> list[str]:
     """The compiled parts of DeepSpeed that a configuration loads."""
-    offloads = [offload_of(config, key) for key in _OFFLOADS]
+    offloads = [offload_of(config, key) for key in OFFLOADS]
     optimizer = config.get("optimizer") or {}
-    is_fused = str(optimizer.get("type")).lower() in ("adam", "adamw") and "torch_adam" not in optimizer.get(
-        "params", {}
-    )
-    adam = ["cpu_adam"] if offloads[0] != "none" else ["fused_adam"] * is_fused
+    is_adam = str(optimizer.get("type")).lower() in ("adam", "adamw")
+    is_fused = is_adam and not optimizer.get("params", {}).get("torch_adam")
+    keeps_trainers = not optimizer and config.get("zero_force_ds_cpu_optimizer") is False
+    adam = ["cpu_adam"] * (not keeps_trainers) if offloads[0] != "none" else ["fused_adam"] * is_fused
     return adam + ["async_io"] * ("nvme" in offloads)
 
 
 def place_on_disk(config: dict[str, Any], folder: Path, largest_shard: int) -> None:
     """Whatever path a configuration names, it is this host's scratch disk that is fast and large."""
-    for key in _OFFLOADS:
+    for key in OFFLOADS:
         if offload_of(config, key) == "nvme":
             config["zero_optimization"][key]["nvme_path"] = str(folder)
     if offload_of(config, "offload_param") == "nvme":
@@ -94,30 +98,13 @@ def settle(strategy: Strategy, document: Document) -> Strategy:
         except InputError as error:
             raise document.error((*_KEYS, "deepspeed"), str(error)) from None
     config = strategy.config()
-    for key in _OFFLOADS:
-        if (
-            offload_of(config, key) not in ("none", "cpu" if key == "offload_optimizer" else "")
-            and stage_of(config) < 3
-        ):
-            raise document.error((*_KEYS, key), f"{offload_of(config, key)} needs ZeRO stage 3. Set that.")
+    for key, needing_three in (("offload_optimizer", ("nvme",)), ("offload_param", ("cpu", "nvme"))):
+        if (place := offload_of(config, key)) in needing_three and stage_of(config) < 3:
+            keys = (*_KEYS, key) if strategy.deepspeed is None else (*_KEYS, "deepspeed", ZERO, key)
+            raise document.error(keys, f"{place} needs ZeRO stage 3. Set that, or remove this.")
     return strategy
 
 
 def read_config(given: str | dict[str, Any], folder: Path) -> dict[str, Any]:
-    config: Any = given
-    if isinstance(given, str):
-        path = folder / Path(given).expanduser()
-        try:
-            config = json.loads(text.read_small(path))
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend that line.") from None
-        except RecursionError:
-            config = None
-    try:
-        ops_for(config)
-        is_sound = stage_of(config) in range(4)
-    except (AttributeError, TypeError, ValueError):
-        is_sound = False
-    if not is_sound:
-        raise InputError('not a DeepSpeed configuration. It needs the form {"zero_optimization": {"stage": 3}}.')
-    return dict(config)
+    """Returns a DeepSpeed configuration with one spelling for each setting."""
+    return reading.read(given, folder)

@@ -27,6 +27,9 @@ def command(job: str | None, stack: str | None, overrides: tuple[str, ...], as_j
         found = api.compare(job, overrides=overrides)
         output.as_json(found) if as_json else plans.show_all(found)
     if uncounted := next((each for each in found if each.model and each.fits is None and not each.memory), None):
-        output.error(f"{uncounted.reasons[0]}, so its memory is not estimated. `launch run` runs the job as written.")
+        output.error(
+            f"{uncounted.reasons[0]}, so its memory is not estimated. `launch run` runs the job as written. "
+            "For an estimate, plan an unquantized model of the same size with --set train.model=NAME."
+        )
         return CANNOT_BE_SIZED
     return DOES_NOT_FIT if all(each.fits is False for each in found) else 0

@@ -11,7 +11,7 @@ from podlaunch.deploy.code import commit_of
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.runs import contents
-from podlaunch.runs.admission import planning, settling, suiting
+from podlaunch.runs.admission import deepspeed_files, planning, settling, suiting
 from podlaunch.runs.contents import ACCUMULATION, BATCH, BATCH_DEFAULTS
 from podlaunch.runs.definition import Definition
 from podlaunch.sizing.plan import Plan
@@ -55,7 +55,7 @@ def amend(stored: Definition, cluster: Cluster, overrides: Sequence[str], sync: 
     cluster = hosts_used(cluster, changed.job, changed.wanted.variables)
     changed, plan = dataclasses.replace(changed, cluster=cluster), None
     if (changed.job.train, _hardware(cluster)) != (stored.job.train, _hardware(stored.cluster)):
-        changed, plan = _sized_anew(changed, keeps_strategy=layout is not None)
+        changed, plan = _sized_anew(changed, has_checkpoint=layout is not None)
     if layout is None:
         return Amended(dataclasses.replace(changed, first_ranks=0), code, plan)
     ranks = ranks_on(cluster, changed.job.engine)
@@ -69,13 +69,15 @@ def amend(stored: Definition, cluster: Cluster, overrides: Sequence[str], sync: 
     return Amended(changed, code, plan)
 
 
-def _sized_anew(stored: Definition, keeps_strategy: bool) -> tuple[Definition, Plan]:
+def _sized_anew(stored: Definition, has_checkpoint: bool) -> tuple[Definition, Plan]:
     """A checkpoint depends on the strategy, and on nothing else that a plan chooses."""
-    kept = {name: value for name, value in stored.chosen.items() if keeps_strategy and name == "strategy"}
+    kept = {name: value for name, value in stored.chosen.items() if has_checkpoint and name == "strategy"}
     job = settling.settled(settling.unsettled(stored.job, stored.chosen), stored.wanted, kept)
-    sized = planning.for_a_run(job, stored.wanted, stored.cluster)
-    if sized.plan.fits is None:
-        return dataclasses.replace(stored, estimate=None), sized.plan
+    sized = planning.for_a_run(job, stored.wanted, stored.cluster, stored.ranks_at_first if has_checkpoint else 0)
+    if sized.plan.fits is None:  # the earlier choices stand
+        earlier = {name: value for name, value in stored.chosen.items() if name != settling.BATCH}
+        job = settling.settled(sized.job, stored.wanted, earlier)
+        sized = dataclasses.replace(sized, job=job, settings=earlier | sized.settings)
     fields = sized.job.model_dump(mode="json")
     return dataclasses.replace(
         stored, job_fields=fields, chosen=kept | sized.settings, estimate=sized.estimate
@@ -104,12 +106,15 @@ def _with_job(
         )
     every_override = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
     job, wanted = suiting.choose_environment(job_file, stored.cluster)
-    written, job = job, settling.settled(job, wanted, stored.chosen)
-    job, every_override = _keeping_global_batch(stored.job, job, every_override) if layout else (job, every_override)
-    for key in _differences(stored.job.model_dump(mode="json"), job.model_dump(mode="json")):
+    before, written = (deepspeed_files.with_values_moved(each) for each in (stored.job, job))
+    if deepspeed_files.own_config(written) != deepspeed_files.own_config(before):
+        deepspeed_files.check(job, wanted)
+    job = settling.settled(written, wanted, stored.chosen)
+    job, every_override = _keeping_global_batch(before, job, every_override) if layout else (job, every_override)
+    for key in _differences(before.model_dump(mode="json"), job.model_dump(mode="json")):
         if key.startswith(_NEVER):
             raise InputError(f"{key} cannot change within a run. Leave it as it is, or start a new run.")
-        if layout and not _is_free(key, stored.job, job):
+        if layout and not _is_free(key, before, job):
             raise RefusedError(f"{key} cannot change, since the checkpoint depends on it. Start over with --step 0.")
     is_moved = contents.places_of(job) != contents.places_of(stored.job)
     inputs = contents.bundle_inputs(job, stored.cluster.profile) if sync or is_moved else stored.inputs

@@ -1,5 +1,6 @@
 """All that can be checked of a job before a host is touched."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import contents, models
-from podlaunch.runs.admission import locking, planning, suiting
+from podlaunch.runs.admission import deepspeed_files, locking, planning, suiting
 from podlaunch.runs.admission.naming import choose_name, folder_store
 from podlaunch.runs.admission.planning import Sized
 from podlaunch.spec.cluster import Cluster
@@ -69,6 +70,8 @@ def check_on(
         _check_writable(Path(folder).absolute())
     chosen = choose_name(name, job, job_file, results_in)
     sized = planning.as_written(job, whole) if is_rehearsal else planning.for_a_run(job, wanted, whole)
+    if warnings := deepspeed_files.script_warnings(job, wanted, job_file.folder):
+        sized = dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, warnings=warnings))
     job = sized.job
     inputs = {key: f"<hash>/{Path(place).name}" for key, place in contents.places_of(job).items()}
     deployment = Deployment(f"{wanted.label}-<hash>", "agent-<hash>", "<hash>", wanted.variables, inputs)

@@ -10,21 +10,20 @@ from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import cloud, stacks
-from podlaunch.runs.admission import suiting
-from podlaunch.runs.admission.settling import (
-    settled,
-)
-from podlaunch.sizing import choice, history, machines, needs, plan, speed
+from podlaunch.runs.admission import deepspeed_files, suiting
+from podlaunch.runs.admission.settling import settled
+from podlaunch.sizing import choice, history, machines, needs, plan, remedies, speed
 from podlaunch.sizing.anatomy import UncountableError
 from podlaunch.sizing.history import Estimate
 from podlaunch.sizing.plan import Plan
 from podlaunch.sizing.remedies import Change
-from podlaunch.sizing.subject import Subject
+from podlaunch.sizing.subject import Subject, UntrainableError
 from podlaunch.sizing.workload import Workload
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.stackconfig import AnyConfig
+from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.jax import uses_accelerator
 from podlaunch_payload.train.keras import settings as keras_settings
 
@@ -39,8 +38,33 @@ class Sized:
     estimate: Estimate | None = None
 
 
-def size(job: Job, wanted: Wanted, cluster: Cluster, subject: Subject | None, with_changes: bool = True) -> Sized:
-    """`job` has its engine. It raises where the model's config cannot be had."""
+def size(
+    job: Job,
+    wanted: Wanted,
+    cluster: Cluster,
+    subject: Subject | None,
+    with_changes: bool = True,
+    first_ranks: int = 0,
+) -> Sized:
+    """Fits a job, which has its engine, to its DeepSpeed file and to the stack, and plans it.
+
+    A run that has a checkpoint gives its `first_ranks`, for which its batch was set. Its DeepSpeed file has already
+    trained, and is not checked again. This raises where the model's config cannot be had.
+    """
+    warnings = [] if first_ranks else deepspeed_files.check(job, wanted)
+    fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
+    job = deepspeed_files.with_values_moved(job)
+    batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
+    sized = _size(settled(job, wanted, batch), wanted, cluster, subject, with_changes, fixed)
+    if not first_ranks:
+        matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
+    made = dataclasses.replace(sized.plan, warnings=warnings)
+    return dataclasses.replace(sized, plan=made, settings=sized.settings | batch)
+
+
+def _size(
+    job: Job, wanted: Wanted, cluster: Cluster, subject: Subject | None, with_changes: bool, fixed: dict[str, Any]
+) -> Sized:
     config, engine = _config_of(cluster), job.engine or ""
     used = hosts_used(cluster, job, wanted.variables)
     hardware = machines.of_stack(used, config, _kind(job, wanted, cluster), ranks_on(used, engine))
@@ -52,7 +76,7 @@ def size(job: Job, wanted: Wanted, cluster: Cluster, subject: Subject | None, wi
         return Sized(job, dataclasses.replace(bare, parameters=subject.stored_parameters, reasons=[str(model)]))
     if engine == JAX and model.model_type not in keras_settings.MODEL_TYPES:
         raise InputError(keras_settings.WRONG_MODEL.format(model.model_type))
-    work = Workload(job.train, engine, model, subject.corpus, hardware)
+    work = Workload(job.train, engine, model, subject.corpus, hardware, fixed)
     options = choice.ranked(work)
     chosen = choice.choose(options)
     made = dataclasses.replace(
@@ -62,7 +86,7 @@ def size(job: Job, wanted: Wanted, cluster: Cluster, subject: Subject | None, wi
         active_parameters=model.active_parameters,
         notes=[*filter(None, (subject.files.note, subject.corpus.note)), *bare.notes],
     )
-    if with_changes and made.fits is False and (change := plan.change_for(work, chosen)):
+    if with_changes and (change := plan.change_for(work, made)):
         made = dataclasses.replace(made, changes=[change])
     tactic = chosen.tactic
     settings = {} if made.fits is None else choice.settings_for(job.train, tactic)
@@ -72,16 +96,19 @@ def size(job: Job, wanted: Wanted, cluster: Cluster, subject: Subject | None, wi
     return Sized(settled(job, wanted, settings), made, settings, estimate)
 
 
-def for_a_run(job: Job, wanted: Wanted, cluster: Cluster) -> Sized:
+def for_a_run(job: Job, wanted: Wanted, cluster: Cluster, first_ranks: int = 0) -> Sized:
     """A job that cannot be sized runs as it is written. Other checks say what is wrong with its model."""
     if not job.train:
         return as_written(job, cluster)
     subject = Subject(job.train, cluster.profile)
     try:
         _ = subject.model
+    except UntrainableError:
+        raise
     except (InputError, LaunchError, StoreError) as error:
-        return Sized(job, dataclasses.replace(_bare_plan(cluster), reasons=[str(error).partition(". ")[0]]))
-    return size(job, wanted, cluster, subject)
+        sized = size(job, wanted, cluster, None, first_ranks=first_ranks)
+        return dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, reasons=[str(error).partition(". ")[0]]))
+    return size(job, wanted, cluster, subject, first_ranks=first_ranks)
 
 
 def as_written(job: Job, cluster: Cluster) -> Sized:
@@ -90,6 +117,8 @@ def as_written(job: Job, cluster: Cluster) -> Sized:
 
 def admit(made: Plan, force: bool, report: Report) -> None:
     """Refuses a job that does not fit, and otherwise says how it will run."""
+    for warning in made.warnings:
+        report(Event("warning", warning))
     if made.fits is False and force:
         report(Event("warning", f"by its plan the job does not fit: {'; '.join(made.reasons)}"))
     elif made.fits is None and made.reasons:
@@ -122,17 +151,28 @@ def on_stack(job_file: JobFile, stack: str, subject: Subject | None, with_change
         suited, wanted = suiting.choose_environment(job_file, cluster)
         hosts_used(cluster, suited, wanted.variables)
     except InputError as error:
-        return _unsuited(job_file, cluster, subject, str(error))
-    made = size(suited, wanted, cluster, subject if job.train else None, with_changes).plan
+        return _unsuited(job_file, cluster, subject, str(error), with_changes)
+    try:
+        made = size(suited, wanted, cluster, subject if job.train else None, with_changes).plan
+    except matching.RanksError as error:
+        made = dataclasses.replace(_bare_plan(cluster), fits=False, reasons=[str(error).rstrip(".")])
     return dataclasses.replace(made, stack=stack)
 
 
-def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refusal: str) -> Plan:
-    """It is sized with the stack's own engine, to say whether that would do."""
+def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refusal: str, with_changes: bool) -> Plan:
+    """Plans a job that cannot run on a stack as it is written, and tries the stack's own engine as a change."""
     job, reason = job_file.job, refusal.partition(": ")[2].partition(". ")[0].rstrip(".")
-    train, overrides, what = job.train, [], ["use the stack's own engine"]
+    train, overrides = job.train, []
+    what = ["use the stack's own engine"] if job.engine or job.environment or (train and train.strategy) else []
     if train and train.strategy:
-        train, overrides = train.model_copy(update={"strategy": None}), ["train.strategy=null"]
+        fixed = matching.fixed_arguments(deepspeed_files.own_config(job), train.args)
+        train = train.model_copy(update={"args": train.args | fixed})
+        lost, fields = remedies.without_strategy(train, fixed)
+        train, overrides, what = (
+            train.model_copy(update={"strategy": None}),
+            remedies.overrides_of(fields),
+            [what[0] + lost],
+        )
     if train and train.method == "qlora" and cluster.accelerator == "tpu":
         reason, what = "there is no bitsandbytes on a TPU, and QLoRA needs it", [*what, "tune with LoRA"]
         train, overrides = train.model_copy(update={"method": "lora"}), [*overrides, "train.method=lora"]
@@ -140,9 +180,10 @@ def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refu
     with contextlib.suppress(InputError):
         freed = job.model_copy(update={"engine": None, "environment": None, "train": train})
         suited, wanted = suiting.choose_environment(dataclasses.replace(job_file, job=freed), cluster)
-        made = size(suited, wanted, cluster, subject, with_changes=False).plan
+        made = size(suited, wanted, cluster, subject, with_changes).plan
         overrides += [f"{key}={getattr(suited, key)}" for key in ("engine", "environment") if getattr(job, key)]
-        changes = [Change(", and ".join(what), overrides)] * bool(made.fits)
+        first = Change(", and ".join(what), overrides)
+        changes = [first] if made.fits else [first.then(each) for each in made.changes]
     counts = {name: value for name, value in vars(made).items() if name in ("model", "parameters")}
     return dataclasses.replace(_bare_plan(cluster), fits=False, reasons=[reason], changes=changes, **counts)
 
@@ -156,7 +197,7 @@ def _bare_plan(cluster: Cluster) -> Plan:
     devices = f"{cluster.hosts[0].slots} x {cluster.device_name or cluster.accelerator.upper()}"
     where = " on this machine" * cluster.is_this_machine
     price = cluster.price_per_hour or (None if config else 0)
-    return Plan(cluster.stack, f"{hosts} host{'s' * (hosts > 1)}{where} with {devices} each", price)
+    return Plan(cluster.stack, f"{hosts} host{'s' * (hosts > 1)}{where} with {devices}{' each' * (hosts > 1)}", price)
 
 
 def _config_of(cluster: Cluster) -> AnyConfig | None:

@@ -8,6 +8,8 @@ from podlaunch.sizing import choice
 from podlaunch.spec.job import Job
 from podlaunch_payload.train.recipe import Strategy
 
+# The setting that holds the arguments which follow from a DeepSpeed file's global batch.
+BATCH = "batch"
 _RENAMED_CHECKPOINTING = (5, 23)  # the version of transformers
 
 
@@ -17,8 +19,9 @@ def settled(job: Job, wanted: Wanted, settings: dict[str, Any]) -> Job:
     changes: dict[str, Any] = {}
     if "strategy" in (settings := still_open(job, settings)):
         changes["strategy"] = Strategy(**settings["strategy"])
+    changes["args"] = job.train.args | settings.get(BATCH, {})
     if "checkpointing" in settings:
-        changes["args"] = job.train.args | {_checkpointing_name(wanted): settings["checkpointing"]}
+        changes["args"][_checkpointing_name(wanted)] = settings["checkpointing"]
     return job.model_copy(update={"train": job.train.model_copy(update=changes)})
 
 
@@ -28,7 +31,9 @@ def still_open(job: Job, settings: dict[str, Any]) -> dict[str, Any]:
         return {}
     named = {"strategy": job.train.strategy or job.engine != "deepspeed"}
     named["checkpointing"] = choice.named_checkpointing(job.train) is not None
-    return {name: value for name, value in settings.items() if not named[name]}
+    found = {name: value for name, value in settings.items() if name in named and not named[name]}
+    batch = {name: value for name, value in settings.get(BATCH, {}).items() if name not in job.train.args}
+    return found | ({BATCH: batch} if batch else {})
 
 
 def unsettled(job: Job, settings: dict[str, Any]) -> Job:
@@ -36,14 +41,19 @@ def unsettled(job: Job, settings: dict[str, Any]) -> Job:
     if not job.train:
         return job
     chosen = (choice.CHECKPOINTING, "gradient_checkpointing") if "checkpointing" in settings else ()
-    args = {name: value for name, value in job.train.args.items() if name not in chosen}
+    args = {name: value for name, value in job.train.args.items() if name not in (*chosen, *settings.get(BATCH, ()))}
     strategy = None if "strategy" in settings else job.train.strategy
     return job.model_copy(update={"train": job.train.model_copy(update={"args": args, "strategy": strategy})})
 
 
+def version_of(package: str, wanted: Wanted) -> str:
+    """Returns the version that an environment pins, or "" if it pins none."""
+    pins = locks.parse("\n".join([wanted.variants[-1].lock, *wanted.unlocked]))
+    return next((pin.version for pin in pins if pin.name == package), "")
+
+
 def _checkpointing_name(wanted: Wanted) -> str:
     """The older name works with every version, but newer ones warn of it."""
-    pins = locks.parse("\n".join([wanted.variants[-1].lock, *wanted.unlocked]))
-    version = next((pin.version for pin in pins if pin.name == "transformers"), "")
+    version = version_of("transformers", wanted)
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
     return choice.CHECKPOINTING if numbers >= _RENAMED_CHECKPOINTING else "gradient_checkpointing"

@@ -1,0 +1,141 @@
+"""Reads a DeepSpeed file, and gives every setting one spelling, so that no other code needs to know the aliases."""
+
+import contextlib
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from podlaunch_payload import text
+from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.dsconfig.table import Key, converted, table
+
+AUTO = "auto"
+ZERO = "zero_optimization"
+GATHER = "stage3_gather_16bit_weights_on_model_save"
+OFFLOADS = ("offload_optimizer", "offload_param")
+_DEEPEST = 12
+
+
+def read(given: str | dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns the normalized configuration. `given` is a path from `folder`, or the configuration itself."""
+    config = _parse(folder / Path(given).expanduser()) if isinstance(given, str) else given
+    if isinstance(config, dict) and _depth(config) <= _DEEPEST:
+        config = normalized(config)
+        if _has_known_form(config):
+            return config
+    raise InputError('not a DeepSpeed configuration. It needs the form {"zero_optimization": {"stage": 3}}.')
+
+
+def _parse(path: Path) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        section: dict[str, Any] = {}
+        for name, value in pairs:
+            # DeepSpeed refuses a key that is given twice, and Trainer would drop the first value in silence.
+            if section.setdefault(name, value) is not value and section[name] != value:
+                raise InputError(f"{path}: {name!r:.60} is set twice, to different values. Keep one.")
+        return section
+
+    try:
+        return json.loads(text.read_small(path), object_pairs_hook=without_duplicates)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend that line.") from None
+    except (RecursionError, ValueError):
+        return None
+
+
+def _depth(value: Any, above: int = 0) -> int:
+    if above > _DEEPEST or not isinstance(value, dict | list):
+        return above
+    return max((_depth(each, above + 1) for each in (value.values() if isinstance(value, dict) else value)), default=0)
+
+
+def _has_known_form(config: dict[str, Any]) -> bool:
+    """Whether the sections that podlaunch itself looks into are sections."""
+    sections = [ZERO, *(f"{ZERO}.{name}" for name in OFFLOADS), "bf16", "fp16"]
+    sections += ["optimizer", "optimizer.params", "scheduler", "scheduler.params"]
+    is_sound = all(isinstance(value_at(config, dotted), dict | None) for dotted in sections)
+    return is_sound and value_at(config, f"{ZERO}.stage") in (None, *range(4))
+
+
+def value_at(config: dict[str, Any], dotted: str) -> Any:
+    """Returns the value of a key such as `optimizer.params.lr`, or None."""
+    value: Any = config
+    for name in dotted.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def set_value(config: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, last = dotted.split(".")
+    for name in parents:
+        config = config.setdefault(name, {})
+    config[last] = value
+
+
+def normalized(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy in the spellings and types that both DeepSpeed and Trainer understand, without nulls.
+
+    What is wrong stays as it is, for `checking` to name.
+    """
+    config = _without_nulls(copy.deepcopy(config))
+    zero = config.get(ZERO)
+    if isinstance(zero, bool):  # the oldest form, which has its one setting beside it
+        bucket = {"allgather_bucket_size": config.pop("allgather_size")} if zero and "allgather_size" in config else {}
+        zero = config[ZERO] = {"stage": int(zero), **bucket}
+    if isinstance(zero, dict) and "cpu_offload_params" in zero:  # as DeepSpeed spelt it before it had `offload_param`
+        zero.setdefault("cpu_offload_param", zero.pop("cpu_offload_params"))
+    _respell(config, table()["keys"])
+    if isinstance(zero, dict):
+        _fill_zero(zero)
+    return config
+
+
+def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
+    """A null means the default to DeepSpeed, but accelerate fails on one in the place of a section."""
+    return {
+        name: _without_nulls(value) if isinstance(value, dict) else value
+        for name, value in section.items()
+        if value is not None
+    }
+
+
+def _respell(section: dict[str, Any], keys: dict[str, Key]) -> None:
+    for name, key in keys.items():
+        for spelling in (each for each in (name, *key.get("also", ())) if each in section):
+            section[spelling] = _converted_if_valid(section[spelling], key)
+            # Two spellings that disagree both stay.
+            if spelling != name and section.setdefault(name, section[spelling]) == section[spelling]:
+                del section[spelling]
+        if (switch := key.get("switch", "")) and switch in section:
+            _replace_switch(section, switch, name)
+        if "keys" in key and isinstance(section.get(name), dict):
+            _respell(section[name], key["keys"])
+
+
+def _converted_if_valid(value: Any, key: Key) -> Any:
+    with contextlib.suppress(pydantic.ValidationError):
+        return converted(value, key)
+    return value
+
+
+def _replace_switch(section: dict[str, Any], switch: str, name: str) -> None:
+    """Turns `cpu_offload: true` into `offload_optimizer: {device: cpu}`, unless that says otherwise."""
+    is_on = _converted_if_valid(section[switch], {"type": "bool"})
+    if is_on is True:
+        section.setdefault(name, {"device": "cpu"})
+    if is_on is ((value_at(section, f"{name}.device") or "none") != "none"):
+        del section[switch]
+
+
+def _fill_zero(zero: dict[str, Any]) -> None:
+    # accelerate needs a stage. It takes "auto" for stage 2 and for no offloading.
+    zero["stage"] = 2 if zero.get("stage") == AUTO else zero.get("stage", 0)
+    pins = zero.pop("cpu_offload_use_pin_memory", None)
+    for offload in (zero[name] for name in OFFLOADS if isinstance(zero.get(name), dict)):
+        if offload.get("device") == AUTO:
+            offload["device"] = "none"
+        if pins is not None:
+            offload.setdefault("pin_memory", pins)
