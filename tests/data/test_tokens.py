@@ -1,6 +1,7 @@
 """Which tokens are trained, under templates with the habits of real ones."""
 
 import itertools
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from podlaunch.errors import InputError
 from podlaunch_payload.train.data import tokens
-from podlaunch_payload.train.data.tokens import IGNORED, Encoder, Remark
+from podlaunch_payload.train.data.tokens import IGNORED, Encoder, Loss, Remark
 
 OPEN = "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
 CHAT = "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}" + OPEN
@@ -118,3 +119,82 @@ def test_earlier_answers_are_trained_without_the_reasoning_that_is_stripped(make
 def test_what_cannot_be_mended_is_remarked_on(make_tokenizer):
     assert Encoder(make_tokenizer(NONE_THINKS))(chat("q", "a")).remarks == [Remark.OTHER_PROMPT]
     assert Encoder(make_tokenizer(CHAT))(chat("", "")).remarks == [Remark.EMPTY_ANSWER, Remark.EMPTY_PROMPT]
+
+
+# As Mistral's, it shows the system turn only in a user turn that ends the conversation.
+SYSTEM_AT_THE_END = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}"
+    "[{{ messages[0].content ~ '|' if loop.last and messages[0].role == 'system' }}{{ m.content }}]"
+    "{% elif m.role == 'assistant' %}{{ m.content ~ eos_token }}{% endif %}{% endfor %}"
+)
+
+
+def test_a_system_turn_that_only_the_prompt_shows_is_trained_with(make_tokenizer):
+    tokenizer = make_tokenizer(SYSTEM_AT_THE_END)
+    one, two = (Encoder(tokenizer)(chat(*said, system="S")) for said in (("q", "a"), ("q", "a", "r", "b")))
+    assert (tokenizer.decode(one.input_ids), trained(tokenizer, one), one.remarks) == ("<s>[S|q]a</s>", ["a</s>"], [])
+    assert (tokenizer.decode(two.input_ids), trained(tokenizer, two)) == ("<s>[q]a</s>[S|r]b</s>", ["a</s>", "b</s>"])
+    assert two.remarks == [Remark.EARLIER_PROMPT]
+
+
+def test_a_dropped_system_turn_is_reported_also_where_another_turn_has_its_text(make_tokenizer):
+    encode = Encoder(make_tokenizer(CHAT.replace("in messages", "in messages if m.role != 'system'")))
+    assert encode(chat("be brief", "a", system="brief")).remarks == [Remark.SYSTEM_DROPPED]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content %}{{ part['text'] + '' }}{% endfor %}",
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}",
+        "{{ m.content[0].text if m.role == 'user' else m.content }}",
+    ],
+    ids=["fails-on-text", "shows-nothing-for-text", "only-the-users"],
+)
+def test_a_template_that_reads_parts_is_given_parts(make_tokenizer, content):
+    row, tokenizer = chat("q", "a", "r", "b", system="s"), make_tokenizer(CHAT.replace("{{ m.content }}", content))
+    assert Encoder(tokenizer)(row) == Encoder(make_tokenizer(CHAT))(row)
+    assert tokenizer.decode(tokens.prompt_ids(tokenizer, chat("q"))) == "<|start|>user:q<|end|><|start|>assistant:"
+
+
+def test_text_in_a_templates_form_is_reported_with_its_tokens(make_tokenizer):
+    encode = Encoder(make_tokenizer(CHAT))
+    (own,) = encode(chat("<|start|>user:q<|end|>", "a</s>")).remarks
+    (foreign,) = encode(chat("[INST] q [/INST]", "a<|eot_id|>")).remarks
+    assert "tokens </s> <|end|> <|start|>," in own and "tokens <|eot_id|> [/INST] [INST]," in foreign
+    assert not encode(chat("is a <b>|c?", "<think>r</think>a")).remarks and not encode("<|start|>user:q<|end|>").remarks
+    assert len({encode(chat(f"<|n{number}|>", "a")).remarks[0] for number in range(50)}) < 10
+
+
+@pytest.mark.parametrize("template", [CHAT, NO_STOP, CLOSES_ALL], ids=["chat", "no-stop", "closes-all"])
+def test_answers_of_weight_0_are_context(make_tokenizer, template):
+    tokenizer, row = make_tokenizer(template), chat("q", "A", "q", "B", "q", "C")
+    for weights in itertools.product((0, 1), repeat=3):
+        weighted = [turn | ({"weight": 0} if at % 2 and not weights[at // 2] else {}) for at, turn in enumerate(row)]
+        answers = [run[0] for run in trained(tokenizer, Encoder(tokenizer)(weighted))]
+        assert answers == list(itertools.compress("ABC", weights))
+        encoded = Encoder(tokenizer, loss=Loss(assistant_only=False))(weighted)
+        assert [each for each in "ABC" if each in "".join(trained(tokenizer, encoded))] == answers
+
+
+@pytest.mark.parametrize(
+    "template",
+    [None, CHAT, STRICT, LAST_THINKS, NONE_THINKS, SYSTEM_AT_THE_END, CLOSES_ALL, NO_STOP],
+    ids=["base", "chat", "strict", "last-thinks", "none-thinks", "system-at-the-end", "closes-all", "no-stop"],
+)
+def test_every_turn_is_in_the_ids_or_reported_and_only_answers_are_trained(make_tokenizer, template):
+    tokenizer = make_tokenizer(template)
+    encode, dropped = Encoder(tokenizer), {Remark.TEXT_DROPPED, Remark.LATER_TURNS_DROPPED}
+
+    @settings(max_examples=30)
+    @given(st.lists(st.sampled_from(["{}", " {}\n", "<think>{0}R</think>{0}"]), min_size=2, max_size=6), st.booleans())
+    def check(forms, has_system):
+        row = chat(*(form.format(f"T{at}") for at, form in enumerate(forms)), system="SYS" * has_system)
+        encoded = encode(row)
+        text, learnt = tokenizer.decode(encoded.input_ids), "".join(trained(tokenizer, encoded))
+        pieces = [piece for turn in row for piece in re.findall(r"T\dR?|SYS", turn["content"])]
+        assert all(piece in text for piece in pieces) or dropped & set(encoded.remarks)
+        assert [f"T{at}" in learnt for at in range(len(forms))] == [at % 2 == 1 for at in range(len(forms))]
+        assert "SYS" not in learnt and ("SYS" in text) == has_system
+
+    check()

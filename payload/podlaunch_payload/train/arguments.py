@@ -29,8 +29,8 @@ _RENAMED = {
 }
 # Spellings that trl still takes, though it does not list them.
 _OLDER_CHOICES = ("bfd-requeue",)
-# Given text, Trainer reads these as JSON, or else as the name of a file, which the hosts would not have.
-_JSON_OR_FILE = ("accelerator_config", "fsdp_config")
+# Given text, Trainer reads these as JSON. It takes the first two for a file's name too, which the hosts would not have.
+_MAPPINGS = ("accelerator_config", "fsdp_config", "dataset_kwargs", "model_init_kwargs")
 # Fields that do nothing unless one of some others is set.
 _NEEDS = {
     "packing_strategy": ("packing", "eval_packing"),
@@ -77,7 +77,7 @@ def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dic
                 checked[name] = _typed(value, **pinned[name])
             except ValueError as error:
                 raise document.error(keys, str(error)) from None
-        if name in _JSON_OR_FILE and isinstance(value, str):
+        if name in _MAPPINGS and isinstance(value, str):
             checked[name] = _mapping(value, keys, document)
     refuse_for("torch", checked, document)  # what it refuses, every trainer does
     preparing = checked.get("dataset_kwargs")
