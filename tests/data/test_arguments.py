@@ -131,8 +131,7 @@ def test_the_text_field_wins_over_the_fields_of_alpaca(job):
 def test_what_is_refused(job, save, given, said):
     save("bad.jinja", "{% for m in messages %}\n{{ m.content }{% endfor %}")
     with pytest.raises(InputError) as refusal:
-        job(**given)
-        api.inspect_data()
+        usable.check(job(**given).train, None)
     assert said in str(refusal.value)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from support.models import GEMMA
 from support.trackers import assert_one_tracked_run
-from support.training import QUICK, losses, weights
+from support.training import OWN_TEMPLATE, OWN_TOKENS, QUICK, assert_generates_as_trained, losses, weights
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
@@ -94,3 +94,13 @@ def test_the_bundled_recipe_passes_its_rehearsal(launch, reference):
     checks = launch.json("rehearse", "gemma3-keras", "--stack", "tpu-v4-32", *changes)["checks"]
     passed = {check["name"] for check in checks if check["status"] == "passed"}
     assert passed >= {"fit", "train", "evaluate", "save", "kill", "resume", "compare", "export", "reload"}, checks
+
+
+@long
+def test_the_jobs_own_template_end_token_and_loss_are_trained_and_saved(launch, stacks, reference):
+    launch.write("mine.jinja", OWN_TEMPLATE)
+    write_job(launch, reference.models / TWO_KEY_HEADS, max_steps=2, completion_only_loss=False, **OWN_TOKENS)
+    assert "the tokenizer's eos_token is <s>, and was </s>" in launch("run", "--stack", "one").stdout
+    assert reference.loss_of(launch, launch.results() / "model") == pytest.approx(eval_loss(launch), abs=1e-5)
+    launch("export", "r", "--to", "merged", "--merge")
+    assert_generates_as_trained(launch.folder / "merged")

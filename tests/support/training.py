@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ from support.project import SCRIPTS, Project
 
 # Compiling is nearly all of a tiny model's time on XLA.
 QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
+OWN_TEMPLATE = "{% for m in messages %}{{ m.content ~ (eos_token if m.role == 'assistant' else '=') }}{% endfor %}"
+OWN_TOKENS = {"chat_template_path": "mine.jinja", "eos_token": "<s>"}
 
 
 def make_models(folder, script, environment):
@@ -38,6 +41,15 @@ def weights(launch, run="r"):
 
 def losses(launch, run="r"):
     return [(record["step"], record["loss"]) for record in launch.metrics(run) if "loss" in record]
+
+
+def assert_generates_as_trained(folder):
+    """For a whole model that was trained with `OWN_TOKENS`."""
+    saved = {path.stem: json.loads(path.read_text()) for path in folder.glob("*config.json")}
+    assert (folder / "chat_template.jinja").read_text() == OWN_TEMPLATE
+    assert saved["tokenizer_config"]["eos_token"] == "<s>"
+    assert sorted(saved["generation_config"]["eos_token_id"]) == [0, 1]
+    assert saved["config"]["use_cache"] is True
 
 
 def differences(tiny, one, other):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from support.training import losses, weights
+from support.training import OWN_TEMPLATE, OWN_TOKENS, assert_generates_as_trained, losses, weights
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 long = pytest.mark.long
@@ -135,3 +135,15 @@ def test_spmd_resumes_on_fewer_devices_with_its_global_batch(launch, recipe):
     launch("resume", "--step", "5", "-y", "--set", "env.CPU_NUM_DEVICES=2")
     assert "Training on 2 CPU devices; global batch: 4" in launch("logs").stdout
     assert [loss for _, loss in losses(launch)] == pytest.approx(unbroken, abs=1e-4)
+
+
+@long
+@pytest.mark.parametrize("engine", ["xla-spmd", "xla-spawn"])
+def test_the_jobs_own_template_end_token_and_loss_are_trained_and_saved(launch, recipe, twin, engine):
+    launch.write("mine.jinja", OWN_TEMPLATE)
+    recipe(engine, "llama", "full", {}, max_steps=2, save_steps=1, completion_only_loss=False, **OWN_TOKENS)
+    launch("run")
+    launch("export", "--step", "1", "--to", "early")
+    assert_generates_as_trained(launch.results() / "model")
+    assert_generates_as_trained(launch.folder / "early")
+    assert twin.loss_of(launch, launch.results() / "model") == pytest.approx(evaluated(launch)["eval_loss"], abs=1e-5)

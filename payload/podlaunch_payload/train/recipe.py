@@ -91,10 +91,6 @@ def settle(recipe: Recipe, document: Document, check_arguments: bool = True, che
         raise document.error(("train", "args", "eval_strategy"), "there is no data for it. Set train.data.eval.")
     if args.get("eval_on_start") and data.eval is None:
         raise document.error(("train", "args", "eval_on_start"), "there is no data for it. Set train.data.eval.")
-    if args.get("max_length", 1) is None and recipe.model_copy(update={"args": args}).trainer_args.get("packing"):
-        raise document.error(
-            ("train", "args", "max_length"), "packing makes rows of one length. Give a number of tokens."
-        )
     model = datasource.locate(recipe.model, ("train", "model"), document)
     if is_local(model):
         _check_model_folder(Path(model), document)

@@ -23,6 +23,8 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
     Large data and Hub sets are read only up to the first usable row, so the warnings then cover no more.
     """
     data, max_length, warnings = recipe.data, examples.length_limit(recipe.trainer_args), []
+    if recipe.trainer_args.get("packing") and recipe.args.get("max_length", 1) is None:
+        raise InputError("train.args.max_length: packing makes rows of one length. Give a number of tokens.")
     tokenizer, loss = load_tokenizer(recipe, token), tokens.Loss.of(recipe.args)
     if recipe.config:
         architecture.config_of(recipe, token)
