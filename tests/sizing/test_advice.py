@@ -130,3 +130,10 @@ def test_a_run_is_measured_whatever_else_its_job_wrote(tmp_path):
     junk = ["[" * 2000, '{"peak_memory": Infinity}', '{"step_seconds": NaN}', '{"step_seconds": -1}']
     (tmp_path / "metrics").write_text("\n".join([json.dumps({"peak_memory": 5, "step_seconds": 2}), *junk]))
     assert history.measure(tmp_path / "metrics") == history.Measurement(5, 2, None)
+
+
+@pytest.mark.parametrize("args", [{"auto_find_batch_size": True}, {"optim": "adamw_torch_8bit"}])
+def test_no_strategy_is_chosen_that_an_argument_rules_out(here, args):
+    write_job(here, LLAMA_70B, rows=8, **LONG | args)
+    chosen = api.plan(stack="p4d-x2").strategy
+    assert chosen.zero_stage < 3 if "auto_find_batch_size" in args else chosen.offload_optimizer == "none"

@@ -156,6 +156,7 @@ def test_an_argument_reaches_an_optimizer_whose_file_leaves_it_out(write):
         (adam(), {"optim": "adafactor"}, "train.args.optim would be ignored"),
         (schedule(), {"lr_scheduler_type": "cosine"}, "train.args.lr_scheduler_type would be ignored"),
         (zero(cpu_offload=True), {"optim": "adafactor"}, "Adam in the place of train.args.optim"),
+        (zero(3), {"auto_find_batch_size": True}, "auto_find_batch_size does not work with ZeRO-3"),
         (zero(overlap_com=True), {}, "overlap_com: DeepSpeed .* rejects this key. Did you mean 'overlap_comm'"),
         (zero(gradient_clipping=1), {}, "Move it to the top level"),
         ({"offload_optimizer": {"device": "cpu"}}, {}, "would ignore this key. Move it directly under zero_opt"),
@@ -255,3 +256,16 @@ def test_a_run_that_stored_its_file_as_written_can_still_be_changed(write, here)
     stored = dataclasses.replace(stored, job_fields=fields)
     amended = amendment.amend(stored, stacks.describe("p4d"), ["train.args.max_steps=9"], False, CHECKPOINT)
     assert amended.definition.job.train.args.items() >= {"bf16": True, "max_steps": 9}.items()
+
+
+def test_another_runs_checkpoint_on_other_ranks_does_not_go_with_a_fixed_global_batch(write, here):
+    write({"train_batch_size": 64})
+    (shards := here / "checkpoint-2/global_step2").mkdir(parents=True)
+    (shards.parent / "trainer_state.json").write_text('{"global_step": 2}')
+    for rank in range(4):
+        (shards / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt").touch()
+    (here / "model/model.safetensors").touch()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (here / "model" / name).write_text("{}")
+    with pytest.raises(api.InputError, match="saved on 4 ranks, and this stack has 8"):
+        checking.weigh(checking.check(None, "p4d", None, []), shards.parent)

@@ -72,10 +72,11 @@ def _layouts(work: Workload) -> list[tuple[int, str, str]]:
         return [(strategy.stage_of(config), optimizer, param)]
     # Offloading puts DeepSpeed's Adam in the place of any other optimizer, and gains a processor nothing.
     may_offload = checking.is_torch_adamw(work.args) and work.machines.kind == "gpu"
+    may_shard_weights = work.recipe.method != "qlora" and not work.args.get("auto_find_batch_size")
     return [
         (stage, optimizer, param)
         for stage, optimizer, param in _LAYOUTS
-        if (may_offload or optimizer == "none") and (stage < 3 or work.recipe.method != "qlora")
+        if (may_offload or optimizer == "none") and (stage < 3 or may_shard_weights)
     ]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import recipe
+from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.yamlfile import Document
 
 
@@ -28,6 +29,7 @@ def main() -> None:
         document.validate(recipe.Recipe, ("train",)), document, check_arguments=False, check_rows=by_hand
     )
     if by_hand:
+        settled = _with_deepspeed_values(settled)
         options.output.mkdir(parents=True, exist_ok=True)
         os.environ["LAUNCH_METRICS"] = str(options.output / "metrics.jsonl")
         startup.install()
@@ -44,6 +46,15 @@ def main() -> None:
         from podlaunch_payload.train import sft
 
         sft.train(settled, options.output, options.deepspeed, name)
+
+
+def _with_deepspeed_values(given: recipe.Recipe) -> recipe.Recipe:
+    """Moves a DeepSpeed file's numbers into the arguments, as `launch run` does before it sends a job."""
+    if not given.strategy or not (own := given.strategy.own_config()):
+        return given
+    config, args = matching.moved(own, given.args)
+    args |= matching.batch_arguments(config, args, int(os.environ.get("WORLD_SIZE", "1")))
+    return given.model_copy(update={"strategy": recipe.Strategy(deepspeed=config), "args": args})
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def _with_job(
     every_override = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
     job, wanted = suiting.choose_environment(job_file, stored.cluster)
     before, written = (deepspeed_files.with_values_moved(each) for each in (stored.job, job))
-    if deepspeed_files.own_config(written) != deepspeed_files.own_config(before):
+    if written.train and before.train and written.train.strategy != before.train.strategy:
         deepspeed_files.check(job, wanted)
     job = settling.settled(written, wanted, stored.chosen)
     job, every_override = _keeping_global_batch(before, job, every_override) if layout else (job, every_override)
@@ -119,7 +119,8 @@ def _with_job(
     is_moved = contents.places_of(job) != contents.places_of(stored.job)
     inputs = contents.bundle_inputs(job, stored.cluster.profile) if sync or is_moved else stored.inputs
     for name, bundle in inputs.items():
-        if layout and name.startswith("train.") and bundle.digest != stored.inputs[name].digest:
+        # A run that an earlier release stored may lack an input that the job has now.
+        if layout and name.startswith("train.") and bundle.digest != stored.inputs.get(name, bundle).digest:
             raise RefusedError(f"{name} has changed, and the checkpoint depends on it. Start over with --step 0.")
     if not sync and job.script and job.script not in [entry.path for entry in stored.code.entries]:
         raise InputError(f"{job.script} is not in the code that the run began with. Add --sync.")

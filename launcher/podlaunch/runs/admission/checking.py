@@ -23,6 +23,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch_payload.helper import files
+from podlaunch_payload.train.dsconfig import matching
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ign
     if job.train and layout.is_zero != (job.engine == "deepspeed"):
         by, engine = ("with", "deepspeed") if layout.is_zero else ("without", "torchrun")
         raise InputError(f"--resume-from: {folder} was saved {by} DeepSpeed. Set `engine: {engine}`.")
+    if (layout.ranks or ranks) != ranks and matching.global_batch(deepspeed_files.own_config(job)):
+        raise InputError(
+            f'--resume-from: {folder} was saved on {layout.ranks} ranks, and this stack has {ranks}. Write "auto" '
+            "for train_batch_size in the DeepSpeed file, and give train.args the batch that each of those ranks had."
+        )
     contents.check_batch_divides(job, layout.ranks or ranks, ranks)
     return Cargo(inputs, bundle, step, layout.ranks or 0)
 

@@ -18,7 +18,7 @@ def check(job: Job, wanted: Wanted) -> list[str]:
     if not job.train or not job.train.strategy:
         return []
     own, args = job.train.strategy.own_config(), job.train.args
-    found = list(checking.offloading_findings(job.train.strategy.config(), args))
+    found = list(checking.strategy_findings(job.train.strategy.config(), args))
     if own is not None:
         args = args | matching.fixed_arguments(own, args)
         found = [*checking.findings_under_trainer(own, args), *found]

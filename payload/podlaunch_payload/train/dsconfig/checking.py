@@ -225,8 +225,12 @@ def is_torch_adamw(args: dict[str, Any]) -> bool:
     return str(args.get("optim", "adamw_torch")) in ("adamw_torch", "adamw_torch_fused")
 
 
-def offloading_findings(config: dict[str, Any], args: dict[str, Any]) -> Iterator[Finding]:
-    """Finds an optimizer that accelerate would replace with DeepSpeed's Adam, since it is offloaded."""
+def strategy_findings(config: dict[str, Any], args: dict[str, Any]) -> Iterator[Finding]:
+    """Finds the arguments that do not go with the ZeRO stage or with offloading, with or without a user's file."""
+    if value_at(config, f"{ZERO}.stage") == 3 and args.get("auto_find_batch_size"):
+        yield Finding(
+            "rejected", "train.args.auto_find_batch_size does not work with ZeRO-3. Remove it, or use stage 2."
+        )
     is_offloaded = value_at(config, f"{ZERO}.offload_optimizer.device") in ("cpu", "nvme")
     is_replaced = is_offloaded and "optimizer" not in config and config.get("zero_force_ds_cpu_optimizer", True)
     optimizer = str(args.get("optim"))
