@@ -219,6 +219,14 @@ def test_options_choose_the_release_as_in_pip(lock, here, option, expected):
     assert lock(f"--no-index --find-links links\n{option}\ntinylib")["tinylib"].version == expected
 
 
+@pytest.mark.parametrize("option", ["--only-binary=:all:", "--prefer-binary"])
+def test_a_source_that_a_url_names_is_built_even_where_wheels_are_asked_for(lock, here, serve, option):
+    make_wheel(here / "links", "tinylib", "1"), make_sdist(here / "links", "tinylib", "2")
+    make_sdist(here.parent / "served", "archived", "1")
+    pins = lock(f"{option}\n-f links\ntinylib\nhttp://{serve()}/archived-1.tar.gz")
+    assert pins["tinylib"].version == "1" and pins["archived"].hashes
+
+
 def test_a_hash_is_kept_beside_lines_that_have_none(lock, here):
     make_wheel(here / "links", "one", "1"), make_wheel(here / "links", "two", "1")
     digest = f"--hash=sha256:{'0' * 64}"

@@ -32,6 +32,11 @@ class Pin:
         return found["url"] if found else ""
 
     @property
+    def is_source_url(self) -> bool:
+        """Whether it is a repository or an archive that must be built."""
+        return bool(self.url) and not re.search(r"\.whl($|[#?])", self.url)
+
+    @property
     def version(self) -> str:
         return "" if self.url else self.requirement.partition("==")[2].strip()
 

@@ -4,6 +4,7 @@ pip has no public parser, so its table of options is repeated here, and a test c
 """
 
 import argparse
+import functools
 import re
 import shlex
 import urllib.parse
@@ -74,6 +75,8 @@ def read(path: Path, folder: Path) -> Requirements:
     unhashed = [pin.name for pin in reader.found.pins if not pin.hashes]
     if reader.requires_hashes and unhashed:
         raise InputError(f"{path} has --require-hashes, but no --hash for {', '.join(unhashed)}. Add the hashes.")
+    if "--only-binary :all:" in reader.found.options:  # pip still builds what a URL names, and uv must be told to
+        reader.found.options += [f"--no-binary {pin.name}" for pin in reader.found.pins if pin.is_source_url]
     return reader.found
 
 
@@ -248,7 +251,7 @@ def _split(line: str) -> tuple[str, list[Option]]:
         rest = f"-e {shlex.quote(editable[1])}{editable[2] or ''}"
     parser = _Parser(add_help=False)
     for name, aliases in OPTIONS_WITH_VALUE.items():
-        parser.add_argument(name, *aliases, dest="options", action="append", type=lambda value, n=name: (n, value))
+        parser.add_argument(name, *aliases, dest="options", action="append", type=functools.partial(_named, name))
     for name in SWITCHES:
         parser.add_argument(name, dest="options", action="append_const", const=(name, ""))
     try:
@@ -259,6 +262,10 @@ def _split(line: str) -> tuple[str, list[Option]]:
     joined = re.sub(r"(^|\0)(-C|--config-settings)\0", r"\1--config-settings=", "\0".join(words)).split("\0")
     options: list[Option] = parser.parse_args(joined).options or []
     return requirement, options
+
+
+def _named(name: str, value: str) -> Option:
+    return name, value
 
 
 def _expanded(value: str) -> str:

@@ -84,7 +84,7 @@ def _compile(arguments: list[str], sources: PackageSources, request: str, system
     def run(*flags: str) -> str:
         return uv.run_here([*arguments, *flags], sources, request, variables=system.uv_variables)
 
-    from_source: set[str] = set()
+    from_source = {pin.name for pin in locks.parse(request) if pin.is_source_url}
     while sources.prefers_binary:
         try:
             return run("--only-binary=:all:", *(f"--no-binary={name}" for name in sorted(from_source)))

@@ -4,31 +4,23 @@ From the first install that cannot be moved, such as one from a repository that 
 the script, in their order. The script then starts by making a copy of the environment that has pip and uv.
 """
 
-import os
 import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from podlaunch.deploy import localpackages, locks
+from podlaunch.deploy import locks
 from podlaunch.errors import InputError
 from podlaunch.skypilot import commands, places, syntax
 from podlaunch.skypilot.commands import Activate, Apt, CondaRun, Create, Housekeeping, Packages, PipInstall
+from podlaunch.skypilot.piplines import PipLines
 from podlaunch.skypilot.syntax import Command, Script
 from podlaunch_payload import text
 from podlaunch_payload.yamlfile import Document
 
 _NOTHING = ":"
-_WITHOUT_EFFECT = re.compile(
-    r"-[Uqv]+|--(upgrade|quiet|verbose|no-cache(-dir)?|system|user|force-reinstall|reinstall|no-input"
-    r"|break-system-packages|disable-pip-version-check|no-warn-script-location|root-user-action=.*)"
-)
-_SHARED_OPTIONS = {"-f": "--find-links"} | {
-    name: name for name in ("--find-links", "--extra-index-url", "--trusted-host", "--no-binary", "--only-binary")
-}
 # What these do bears on every later install, and cannot be repeated in a lock.
 _CHANGES_PIP = re.compile(
     r"\bpip3? (uninstall|config set)\b|^export (PIP_|UV_\w*INDEX|CMAKE_|FORCE_|TORCH_CUDA_|MAX_JOBS)"
@@ -38,7 +30,6 @@ _ASKS_IF_INSTALLED = re.compile(
     r"""(uv |python3? -m )?pip3? (list|show|freeze)\b|python3? -c ["']import [\w., ]+["']"""
 )
 _TESTS = ("[", "[[", "test", "grep", "command", "which", "!", "true", "false")
-_BUILT_AGAINST_TORCH = ("flash-attn", "apex", "transformer-engine", "mamba-ssm", "causal-conv1d")
 # Releases with no wheel for Python 3.11, the oldest that locked environments have. SkyPilot's hosts have 3.10.
 _NEEDS_PYTHON_310 = {"torch": SpecifierSet("<2"), "tensorflow": SpecifierSet("<2.12")}
 _CONDA_ENVIRONMENTS = '"$LAUNCH_SCRATCH/conda-environments-$LAUNCH_WORKER"'
@@ -110,19 +101,17 @@ class _Mover:
     ) -> None:
         self.found = Installs()
         self.kept: list[str] = []  # the installs that stay in the scripts
-        self._root = root
-        self._workdir = workdir
-        self._env = env
+        self._requirements = PipLines(root, workdir, env)
         self._notes = notes
         self._keeps_environments = keeps_environments
         self._moves_pip = not keeps_environments
         self._moves_apt = True
         self._part = ""
-        self._folder: Path | None = workdir  # where the script is, if that is known
         self._not_made_yet: set[str] = set()
 
     def move(self, part: str, script: Script, every_command: list[Command]) -> None:
-        self._part, self._folder = part, self._workdir
+        self._part = part
+        self._requirements.go_to(places.WORKDIR)
         creating = [
             (each, action) for each in script.commands if isinstance(action := commands.recognise(each), Create)
         ]
@@ -134,6 +123,7 @@ class _Mover:
             replacements = self._replacements(chain, certain.issuperset(chain[0].blocks), every_command)
             edits += _edits(script, chain, replacements, following)
         self.found.scripts[part] = syntax.edited(script.text, edits)
+        self.found.lines = self._requirements.lines
 
     def _replacements(self, chain: list[Command], is_reached: bool, every_command: list[Command]) -> list[str | None]:
         """What takes the place of each command of a chain. None leaves a command as it is."""
@@ -175,95 +165,15 @@ class _Mover:
         self._moves_pip &= not _CHANGES_PIP.search(command.text)
         program, *rest = [word.value for word in command.arguments] or [""]
         if program in ("cd", "pushd", "popd"):
-            self._folder = self._path(rest[0]) if is_certain and len(rest) == 1 else None
-
-    def _path(self, written: str) -> Path | None:
-        """The file or folder in the job's folder that the script means, if it is there already."""
-        start = places.pattern_of(places.WORKDIR).match(written)
-        folder, relative = (self._workdir, f".{written[start.end() :]}") if start else (self._folder, written)
-        path = Path(os.path.normpath(folder / relative)) if folder else None
-        return path if path and path.is_relative_to(self._root) and os.path.exists(path) else None
+            self._requirements.go_to(rest[0] if is_certain and len(rest) == 1 else None)
 
     def _pip(self, command: Command, arguments: list[str], is_certain: bool) -> str | None:
         """Moves an install if it can, and then returns what stands in for it."""
-        lines = self._lines_of(arguments) if self._moves_pip and is_certain else None
-        if lines is None:
+        if not (self._moves_pip and is_certain and self._requirements.add(arguments)):
             self._moves_pip = False
             self.kept.append(command.text)
             return None
-        upgrades = any(re.fullmatch(r"-[qv]*U[qv]*|--upgrade", word) for word in arguments)
-        for line in lines:
-            self._add(line, upgrades)
         return _NOTHING
-
-    def _lines_of(self, arguments: list[str]) -> list[str] | None:
-        """The arguments of `pip install` as lines of a requirements file, or None if such lines cannot say the same."""
-        words = [re.sub(r"\$\{?(\w+)\}?", lambda name: self._env.get(name[1], name[0]), word) for word in arguments]
-        remaining = iter(part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word]))
-        wanted, others, index = list[str | None](), list[str | None](), ""
-        for word in remaining:
-            if word in ("-i", "--index-url", "--default-index"):
-                index = f" --index-url {shlex.quote(next(remaining, ''))}"
-            elif word in ("-r", "--requirement", "-c", "--constraint"):
-                path = self._path(next(remaining, ""))
-                flag = "-r" if word in ("-r", "--requirement") else "-c"
-                others.append(f"{flag} {shlex.quote(os.path.relpath(path, self._root))}" if path else None)
-            elif word in _SHARED_OPTIONS:
-                others.append(f"{_SHARED_OPTIONS[word]} {shlex.quote(next(remaining, ''))}")
-            elif word in ("--pre", "--prefer-binary"):
-                others.append(word)
-            elif word not in ("-e", "--editable") and not _WITHOUT_EFFECT.fullmatch(word):
-                wanted.append(self._requirement(word))
-        lines = [*others, *(line and line + index for line in wanted)]
-        has_password = any(re.search(r"://[^/\s]*@", line or "") and "--" in (line or "") for line in lines)
-        is_index_for_a_file = index and any((line or "").startswith("-r") for line in others)
-        if None in lines or has_password or is_index_for_a_file or re.search(r"[$`]", "".join(filter(None, lines))):
-            return None
-        return [line for line in lines if line]
-
-    def _requirement(self, word: str) -> str | None:
-        """Returns one argument as a line, which is empty for the installers themselves."""
-        if re.match(r"(git\+(https?|ssh)|https?)://", word):
-            return word
-        name, bracket, extras = word.partition("[")
-        if (
-            word.startswith((".", "~", "$"))
-            or ("/" in word and "@" not in word)
-            or word.endswith((".whl", ".gz", ".zip"))
-        ):
-            path = self._path(name) if "://" not in word else None
-            if path and localpackages.is_package(path):
-                return f"./{os.path.relpath(path, self._root)}{bracket}{extras}".replace("./.", ".", path == self._root)
-            if "://" not in word:
-                return None
-        try:
-            requirement = Requirement(word)
-        except InvalidRequirement:
-            return None
-        pin = locks.parse_line(str(requirement))
-        if pin.name in _BUILT_AGAINST_TORCH or (requirement.specifier and pin.name in self._pinned_in_files()):
-            return None  # a later pip command may overrule a file, which one lock cannot
-        return "" if pin.name in ("pip", "uv") else str(requirement)
-
-    def _pinned_in_files(self) -> set[str]:
-        paths = [self._root / shlex.split(line)[1] for line in self.found.lines if line.startswith("-r ")]
-        return {
-            pin.name
-            for path in paths
-            for pin in locks.parse(text.read_small(path))
-            if re.search("[=<>]", pin.requirement)
-        }
-
-    def _add(self, line: str, upgrades: bool) -> None:
-        """Adds a line. As with pip, a later version or URL of a package takes the place of an earlier one."""
-        lines = self.found.lines
-        if not line.startswith(("-", ".")) and (upgrades or re.search("[=<>:]", line)):
-            name = locks.Pin(line.split(" --")[0]).name
-            for place, earlier in enumerate(lines):
-                if not earlier.startswith(("-", ".")) and locks.Pin(earlier.split(" --")[0]).name == name:
-                    with_extras = re.match(r"[\w.-]+\[.*?\]", earlier)
-                    lines[place] = with_extras[0] if with_extras else line
-        self.found.lines = list(dict.fromkeys([*lines, line]))
 
     def _apt(self, action: Apt, is_certain: bool, every_command: list[Command]) -> str | None:
         def is_plain(each: Apt) -> bool:
@@ -298,7 +208,7 @@ class _Mover:
         """Returns pip's arguments and the other packages, with those of conda's file."""
         if not packages.file:
             return packages.requirements, packages.others
-        if not (path := self._path(packages.file)):
+        if not (path := self._requirements.path(packages.file)):
             return packages.requirements, [*packages.others, packages.file]
         try:
             listed = Document(path).load().data.get("dependencies") or []

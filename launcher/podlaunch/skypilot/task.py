@@ -101,18 +101,21 @@ def convert(path: Path, root: Path) -> Conversion:
 
 
 def _only_task(path: Path, notes: list[str]) -> str:
-    """Returns the text of the file's one task, on its own lines. Raises InputError for a pipeline of several."""
-    content, tasks, header, line = text.read_small(path), [], {}, 0
+    """Returns the text of the file's one task. Raises InputError for a pipeline of several."""
+    content, next_line = text.read_small(path), 1
+    tasks: list[tuple[str, str]] = []  # each one's name and text
+    header: dict[str, Any] = {}
     parts = _DOCUMENT_START.split(content)
     for part in parts if len(parts) > 1 else ():
-        source, line = "\n" * line + part, line + part.count("\n")
+        line, next_line = next_line, next_line + part.count("\n")
+        source = "\n" * (line - 1) + part  # so that errors name the file's own lines
         if not re.sub(r"(?m)#.*|^---|^\.\.\.|^%.*", "", part).strip():
             continue
         data = Document(path, _is_text).load(source).data
         if not tasks and not header and data.keys() <= _HEADER_KEYS:
             header = data
         else:
-            tasks.append((f"{data.get('name') or 'unnamed'} (line {line - part.count(chr(10)) + 1})", source))
+            tasks.append((f"{data.get('name') or 'unnamed'} (line {line})", source))
     if len(tasks) > 1:
         is_parallel = header.get("execution") == "parallel"
         kind, order = ("job group", "side by side on stacks of their own") if is_parallel else ("pipeline", "in order")

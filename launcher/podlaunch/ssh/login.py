@@ -154,7 +154,7 @@ class Login:
         for key in keys:
             # paramiko would ask the agent to sign with a certificate's bare key, which the agent need not hold.
             if key.name.endswith(certificates.TYPE_SUFFIX):
-                key.inner_key = None
+                key.inner_key = None  # type: ignore[attr-defined]
         return keys
 
     def _offers(self, in_agent: list[paramiko.AgentKey]) -> Iterator[_Offer]:
