@@ -135,7 +135,7 @@ def test_a_live_run_with_a_damaged_record_is_stopped_and_removed(launch, damaged
     pids = waiting_job(launch)
     launch.kill(CONTROLLER)
     (launch.home / "runs/r" / damaged).write_text('{"form')
-    assert_stopped_by_force(launch, pids)
+    assert launch.json("stop", "--force", timeout=150)["state"] == "stopped" and not any(map(is_alive, pids))
     assert launch("rm", "r", "--force", "-y").stdout == "Run r is deleted.\n"
     assert not launch.results().exists() and not list(launch.home.glob("**/attempt-1"))
 
@@ -148,6 +148,7 @@ def test_a_record_that_is_past_repair_is_forgotten_with_a_warning(launch):
     assert "untouched" in said and "deleted" not in said and not folder.exists()
 
 
+@slow
 def test_rm_force_stops_a_live_run_and_names_the_host_that_it_could_not_reach(launch, site):
     servers = site.adopt_new()
     pids = waiting_job(launch, "--stack", "site")

@@ -1,10 +1,11 @@
 """Deleting runs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from podlaunch.errors import RefusedError
+from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import ignore
 from podlaunch.runs import custody, forcing, relocation, salvage
 from podlaunch.runs.record import RunRecord
@@ -63,7 +64,8 @@ def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphra
     confirm(doomed := _described(run))
     custody.wake_daemons(run)
     if not run.progress().is_final:
-        forcing.stop(run)
+        with contextlib.suppress(LaunchError):  # the stop could not be recorded, as on a full disk
+            forcing.stop(run)
     with custody.seized(run), Session(ask_passphrase) as session:
         relocation.gather_strays(run)
         return dataclasses.replace(doomed, left=removal.remove(session, run, force=True))

@@ -132,7 +132,7 @@ def _try_hosts_again(run: RunRecord) -> None:
         if not (progress := run.progress()).is_final:
             return
         problems = end_job(run, progress)
-        if not any(problems):
+        if not any(problems) and not progress.taken_over_by:
             _note_hosts(progress, problems)
             progress.exit_code = 1 if progress.state == "stopped" else progress.exit_code
             earlier = [] if progress.state == "stopped" else [progress.message]

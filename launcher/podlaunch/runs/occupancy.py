@@ -31,6 +31,8 @@ def busy_on_host(where: str, holder: Holder) -> str:
     # A run that was taken over is known on both machines, but only the one that started an attempt can stop it.
     if own and any(past.started and holder.may_be(past.number) for past in own.progress().attempts):
         return busy_message(where, name)
+    if name in record.damaged_run_names():
+        return f"{where} is busy with run {name}, whose record is damaged. End it with `launch stop {name} --force`."
     who = f"{holder.owner} started" if holder.owner else "was started"
     return f"{where} is busy with run {name}, which {who} from another machine. Wait for it, or have it stopped there."
 

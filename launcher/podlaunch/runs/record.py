@@ -233,6 +233,10 @@ def all_runs() -> list[RunRecord]:
     return sorted(found, key=lambda run: run.header.created)
 
 
+def damaged_run_names() -> list[str]:
+    return sorted(set(run_names()) - {run.name for run in all_runs()})
+
+
 def run_at(url: str) -> RunRecord | None:
     return next((run for run in all_runs() if run.header.bucket == url.rstrip("/")), None)
 
@@ -243,7 +247,7 @@ def find_run(name: str | None) -> RunRecord:
         runs = [run for run in all_runs() if not run.header.is_rehearsal]
         if not runs:
             raise InputError("there is no run yet. Start one with `launch run`.")
-        return ([run for run in runs if run.header.working_folder == os.getcwd()] or runs)[-1]
+        return ([run for run in runs if _is_of_this_folder(run)] or runs)[-1]
     if is_url(name):
         if run := run_at(name):
             return run
@@ -252,6 +256,13 @@ def find_run(name: str | None) -> RunRecord:
     if name not in run_names():
         raise InputError(f"there is no run '{name}'. {nearest(name, run_names()) or 'Start one with `launch run`.'}")
     return RunRecord(runs_folder() / name)
+
+
+def _is_of_this_folder(run: RunRecord) -> bool:
+    """Return whether the run was started here, also if this folder had another name then."""
+    has_moved = not os.path.exists(run.results / paths.RESULTS_MARK)
+    has_moved_here = has_moved and os.path.exists(Path("runs", run.name, paths.RESULTS_MARK))
+    return has_moved_here or run.header.working_folder == os.getcwd()
 
 
 def live_runs(state_folder: str) -> list[RunRecord]:

@@ -26,6 +26,12 @@ class UnsalvageableError(InputError):
 
 def find_run(name: str | None) -> RunRecord:
     """Return the run as `record.find_run` does, with a header and a progress that can be read."""
+    # A damaged record may be the latest run's, so no run that has ended is taken in its place.
+    damaged = record.damaged_run_names() if name is None else []
+    if damaged and all(run.progress().is_final for run in record.all_runs()):
+        if len(damaged) > 1:
+            raise InputError(f"the records of runs {', '.join(damaged)} are damaged. Name the run.")
+        name = damaged[0]
     try:
         run = record.find_run(name)
     except records.NewerRecordError:
@@ -33,10 +39,10 @@ def find_run(name: str | None) -> RunRecord:
     except records.RecordError as damage:
         run = _with_new_header(record.runs_folder() / Path(name or "").name, damage)
     try:
-        run.progress()
+        run.stop_request(run.progress())  # which also fails on numbers of the wrong type
     except records.NewerRecordError:
         raise
-    except (records.RecordError, FileNotFoundError):
+    except (records.RecordError, FileNotFoundError, TypeError):
         with custody.seized(run):
             _replace(run.folder / "progress.json", _progress_from_deployments(run))
     return run

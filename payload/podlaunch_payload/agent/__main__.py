@@ -57,17 +57,18 @@ def stop(folder: AttemptFolder, order: Order) -> int:
 def end(folder: AttemptFolder, order: Order, word: signal.Signals = signal.SIGTERM) -> int:
     """Ask a live agent to stop, kill one that does not react, and clear up after one that is dead."""
     agents = processes.running(_MODULE, str(folder.root))
+    # Before it is woken, or a frozen agent would first take its peers for silent.
+    status = records.load_if_present(Status, folder.status)
+    processes.signal_all([agent for agent in agents if status and agent.pid == status.pid], word)
     processes.signal_all([*agents, *processes.running(f"{_MODULE}.uploader", str(folder.root))], signal.SIGCONT)
     with hostlock.deciding(order):
-        status = records.load_if_present(Status, folder.status)
-        if status is None:
+        if not folder.status.exists():
             ending = Ending("stopped", "request", time.time(), "stopped before it started")
             records.save(folder.status, Status(ending=ending, ended=True))
             return 0
         if not (is_alive := hostlock.is_held_for(order)):
             hostlock.take(folder, order)
     if is_alive:
-        processes.signal_all([agent for agent in agents if agent.pid == status.pid], word)
         # While the job saves, a slow disk can hold the agent up for longer than an answer is waited for.
         if word != signal.SIGTERM or _is_at_work(folder, order):
             return 0

@@ -15,7 +15,7 @@ from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
-from podlaunch.runs import contents, models, occupancy
+from podlaunch.runs import contents, models, occupancy, takeover
 from podlaunch.runs.controller import supplies
 from podlaunch.runs.controller.errands import Errands
 from podlaunch.runs.controller.starting import Starting
@@ -63,8 +63,12 @@ class Preparation:
             deployment, pinned = self._deploy(builder, deployment, errands)
             starting = Starting(self._run, self._stored, self._attempt, self._hosts, errands, self._tasks(deployment))
             self._attempt.resumed_step = starting.claim_and_restore(pinned)
-        finally:
-            errands.recall(self._hosts)
+        except BaseException:
+            # Another machine's attempt of the same number has this folder, and needs the keys in it.
+            if not takeover.successor(self._run, self._attempt):
+                errands.recall(self._hosts)
+            raise
+        errands.recall(self._hosts)
         if max_seconds is not None and self._cluster.price_per_hour:
             max_seconds -= time.monotonic() - began
         self._write_orders(deployment, max_seconds)

@@ -29,6 +29,8 @@ def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
     left = _remove_from_hosts(session, run, force)  # first, since they may still be uploading
     try:
         if run.bucket and _is_ours(run.bucket, run):
+            if force and _may_be_live_elsewhere(run.bucket, run):
+                left.append("Another machine's attempt, which may still be running and writing to the bucket.")
             _empty(run.bucket)
             _remove_unused_inputs(run, Definition.load(run.folder))
     except (LaunchError, InputError, OSError) as error:
@@ -54,7 +56,7 @@ def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[st
         if not (has_local_disks or stacks.is_up(cluster)):
             return []
         progress = run.progress()
-        is_unconfirmed = "unreachable" in progress.hosts and not progress.attempt.collected
+        is_unconfirmed = ("unreachable" in progress.hosts or not progress.is_final) and not progress.attempt.collected
         problems = [problem for problem in forcing.end_job(run, progress) if problem] if is_unconfirmed else []
         outcomes = try_each(remotes(session, stacks.wake(cluster)), remove_from)
     except (LaunchError, InputError, OSError) as error:
@@ -80,6 +82,13 @@ def _remove_from_this_machine(run: RunRecord) -> list[str]:
         remains = {folder, *folder.parent.glob(f".*{files.PARTIAL_SUFFIX}")} - hidden
         left += [f"{path}, which could not be emptied. Check its owner." for path in remains if path.exists()]
     return left
+
+
+def _may_be_live_elsewhere(store: Store, run: RunRecord) -> bool:
+    return any(
+        claim.claimant != run.claimant and commits.read_outcome(store, claim.attempt, 0) is None
+        for claim in commits.claims(store)[-1:]
+    )
 
 
 def _is_ours(store: Store, run: RunRecord) -> bool:
