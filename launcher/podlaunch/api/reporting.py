@@ -13,13 +13,16 @@ __all__ = ["HostView", "Overview", "overviews", "write_report"]
 
 def overviews(name: str | None = None) -> Iterator[Overview]:
     """Each `next` gives the run as it is then. It neither waits nor ends."""
-    return iter(Observer(record.find_run(name)).look, None)
+    custody.follow_move(run := record.find_run(name))
+    return iter(Observer(run).look, None)
 
 
 def write_report(names: Sequence[str] = (), to: str | Path | None = None) -> Path:
     """One run's goes into its results, and that of several beside the first one's."""
     found = [record.find_run(name) for name in ([names] if isinstance(names, str) else names)]
     runs = list({run.name: run for run in found or [record.find_run(None)]}.values())
+    for run in runs:
+        custody.follow_move(run)
     path = Path(to).expanduser() if to else (runs[0].results if len(runs) == 1 else runs[0].results.parent)
     if not to or path.is_dir():
         path /= reporting.FILE

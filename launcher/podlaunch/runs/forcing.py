@@ -119,11 +119,18 @@ def _wait_for_controller(run: RunRecord) -> None:
         revivals += custody.ensure_controller(run)
         if (size := mirror.size_of(run.events)) != reported:
             reported, heard_at = size, time.monotonic()
-        is_in_a_cloud = knowledge.file_in(Path(run.header.state_folder)).exists()
-        may_run_pulumi = is_in_a_cloud and (progress.attempt.verdict or not progress.attempt.prepared)
-        if time.monotonic() - heard_at > (_PULUMI_SECONDS if may_run_pulumi else _SILENT_SECONDS):
+        if time.monotonic() - heard_at > (
+            _PULUMI_SECONDS if _may_be_changing_hosts(run, progress) else _SILENT_SECONDS
+        ):
             return
         time.sleep(0.05)
+
+
+def _may_be_changing_hosts(run: RunRecord, progress: Progress) -> bool:
+    """Return whether the controller may be destroying cloud hosts or making new ones. Cut short, they would bill."""
+    attempt = progress.attempt
+    is_due = progress.down_after if attempt.verdict else attempt.restarts and not attempt.prepared
+    return bool(is_due) and knowledge.file_in(Path(run.header.state_folder)).exists()
 
 
 def _try_hosts_again(run: RunRecord) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 
-from podlaunch.errors import InputError, LaunchError
+from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.provision import stacks
 from podlaunch.runs import forcing, relocation, staging
 from podlaunch.runs.definition import Definition
@@ -17,7 +18,8 @@ from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.store import Store
 from podlaunch_payload.helper import files
 
-_FORCED_SECONDS = 60
+# With force, how long a host has to delete the run's files, and the bucket to answer.
+_HOST_SECONDS, _BUCKET_SECONDS = 60, 30
 
 
 def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
@@ -28,6 +30,8 @@ def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
     """
     left = _remove_from_hosts(session, run, force)  # first, since they may still be uploading
     try:
+        if force and run.bucket:
+            _require_an_answer(run.bucket)
         if run.bucket and _is_ours(run.bucket, run):
             if force and _may_be_live_elsewhere(run.bucket, run):
                 left.append("Another machine's attempt, which may still be running and writing to the bucket.")
@@ -44,7 +48,7 @@ def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
 
 def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[str]:
     def remove_from(remote: Remote) -> None:
-        runs, within = str(remote.host.folders.runs), _FORCED_SECONDS if force else None
+        runs, within = str(remote.host.folders.runs), _HOST_SECONDS if force else None
         remote.call("remove", within=within, folder=runs, patterns=[run.header.run_id])
 
     if not run.header.state_folder:
@@ -82,6 +86,19 @@ def _remove_from_this_machine(run: RunRecord) -> list[str]:
         remains = {folder, *folder.parent.glob(f".*{files.PARTIAL_SUFFIX}")} - hidden
         left += [f"{path}, which could not be emptied. Check its owner." for path in remains if path.exists()]
     return left
+
+
+def _require_an_answer(store: Store) -> None:
+    """Raise StoreError if the bucket is silent. Its own retries would go on for minutes."""
+
+    def ask() -> None:
+        with contextlib.suppress(OSError):  # a refusal is an answer, and the next request gets it again
+            store.read("run.json")
+
+    (asking := threading.Thread(target=ask, daemon=True)).start()
+    asking.join(_BUCKET_SECONDS)
+    if asking.is_alive():
+        raise StoreError(f"it did not answer within {_BUCKET_SECONDS} s")
 
 
 def _may_be_live_elsewhere(store: Store, run: RunRecord) -> bool:
