@@ -205,6 +205,11 @@ def test_a_harmless_key_that_is_ignored_gets_a_warning(write):
     assert "monitor_config is not a key" in first and "activation_checkpointing has no effect" in second
 
 
+def test_fp16_on_processors_gets_a_warning(write):
+    write({"fp16": {"enabled": True}})
+    assert "DeepSpeed refuses on most processors" in api.plan(stack="local").warnings[0]
+
+
 def test_another_version_of_deepspeed_may_know_a_key(write, here):
     (here / "requirements.txt").write_text("deepspeed==0.16.9\ntrl\n")
     write(zero(3, mics_shard_size=2), job={"environment": "requirements.txt"})

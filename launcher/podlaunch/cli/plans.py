@@ -87,13 +87,11 @@ def show_all(plans: list[api.Plan]) -> None:
         # Changes that cost quality are left to the stack's own plan.
         changes = [each for each in plan.changes if plan.fits is False and not each.loses_quality]
         advice = [f"it would fit if you {each.description}: {each.flags}" for each in changes]
-        for reason in (each for each in (*plan.reasons, *plan.caveats, *advice) if each not in shortfalls):
+        for reason in (each for each in (*plan.reasons, *plan.caveats, *plan.warnings, *advice) if each not in shortfalls):
             against.setdefault(reason.replace(f"stack {plan.stack}", "the stack"), []).append(plan.stack)
     output.line("")
     for reason, names in against.items():
         output.wrapped(f"{'Every stack' if len(names) == len(plans) else ', '.join(names)}: {reason}", "  ")
-    for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
-        output.wrapped(warning, "  ")
     if any(plan.fits is not None for plan in plans):
         output.wrapped("`launch plan --stack NAME` gives the details, and what would make the job fit.")
 

@@ -62,7 +62,7 @@ class Plan:
     measured_in: str | None = None
     notes: list[str] = field(default_factory=list)
     tight: bool = False  # it fits, with less of a device to spare than the estimate may be wrong by
-    warnings: list[str] = field(default_factory=list)  # of settings that will have no effect
+    warnings: list[str] = field(default_factory=list)  # of settings that will have no effect, or may fail
 
 
 def describe(tactic: Tactic, engine: str) -> str:
@@ -97,6 +97,7 @@ def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: We
         reasons=reasons or ([] if is_known else [f"the memory of stack {plan.stack}'s devices is not known"]),
         tight=not reasons and chosen.needs.device.is_tight,
         caveats=_caveats(work),
+        warnings=_warnings(work),
         trained_parameters=work.trained,
         strategy=PlannedStrategy(*layout, _FSDP.get(work.engine), left_open, describe(tactic, work.engine)),
         passed_over=[
@@ -132,6 +133,12 @@ def change_for(work: Workload, plan: Plan) -> Change | None:
 def _obstacles(work: Workload) -> list[str]:
     found = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] * work.lacks_bf16
     return found + [work.adapted.problem.rstrip(". ")] * bool(work.adapted.problem)
+
+
+def _warnings(work: Workload) -> list[str]:
+    if work.engine == "deepspeed" and work.machines.kind == "cpu" and work.args.get("fp16"):
+        return ["the job asks for fp16, which DeepSpeed refuses on most processors. Turn it off for this stack"]
+    return []
 
 
 def _caveats(work: Workload) -> list[str]:

@@ -58,7 +58,7 @@ def size(
     sized = _size(settled(job, wanted, batch), wanted, cluster, subject, with_changes, fixed)
     if not first_ranks:
         matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
-    made = dataclasses.replace(sized.plan, warnings=warnings)
+    made = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
     return dataclasses.replace(sized, plan=made, settings=sized.settings | batch)
 
 
