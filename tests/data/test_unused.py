@@ -13,8 +13,9 @@ import pytest
 from podlaunch import api
 from podlaunch.api import data
 from podlaunch.errors import InputError
+from podlaunch.runs.definition import Definition
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import rows, unused, usable
+from podlaunch_payload.train.data import rows, usable
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASKED = {"role": "user", "content": "Capital of Peru?"}
@@ -326,12 +327,11 @@ def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkey
     assert "tools.jsonl is skipped" in skipped and note == "not used in training: 'id'"
 
 
-def test_a_run_that_began_by_dropping_a_field_can_resume(job, save):
+def test_a_run_from_before_fields_were_refused_goes_on_without_them(job, save):
     save("d.jsonl", [answered(thinking=THOUGHT)])
-    with unused.dropping_allowed(True):
-        recipe = load_job(job("d.jsonl")).job.train
-        assert "'messages.thinking' is not read" in data.check_usable(recipe, None)[0]
-    # Its stored code refuses keys that it does not know.
-    assert "ignore" not in recipe.model_dump()["data"]
+    fields = load_job(job("d.jsonl"), check_rows=False).job.model_dump(mode="json")
     with pytest.raises(InputError, match=REASONING):
-        data.check_usable(recipe, None)
+        data.check_usable(Definition(fields, None, None, None, {}).job.train, None)
+    del fields["train"]["data"]["strict"], fields["train"]["data"]["ignore"]
+    (warning,) = data.check_usable(Definition(fields, None, None, None, {}).job.train, None)
+    assert f"'messages.thinking' is not read: {REASONING}" in warning

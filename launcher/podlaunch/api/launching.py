@@ -18,7 +18,6 @@ from podlaunch.runs.results import archive
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import AskPassphrase, Session
-from podlaunch_payload.train.data.unused import dropping_allowed
 from podlaunch_payload.train.recipe import is_local
 
 
@@ -156,9 +155,7 @@ def resume(
     cluster, workspace = resumption.hosts_for(found, stack)
     _check_down(cluster, down)
     check = _data_check(cluster, report)
-    keeps_data = not sync and not any(each.strip().startswith("train.data") for each in overrides)
     with (
-        dropping_allowed(keeps_data),
         Session(ask_passphrase) as session,
         Summoning(session, workspace, confirm, retry_until_up, down, report, check, allow_unguarded, ask) as hosts,
     ):

@@ -41,7 +41,11 @@ class Definition:
 
     @cached_property
     def job(self) -> Job:
-        return Job.model_validate(self.job_fields)
+        fields = self.job_fields
+        if train := fields.get("train"):
+            # A run from before `strict` existed may have dropped a field, and its checkpoints depend on that.
+            fields = fields | {"train": train | {"data": {"strict": False} | train["data"]}}
+        return Job.model_validate(fields)
 
     @property
     def cargo(self) -> dict[str, Bundle]:

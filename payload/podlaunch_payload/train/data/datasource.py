@@ -31,6 +31,7 @@ class Data(Section):
     encoding: str | None = setting("For text without a byte-order mark. By default UTF-8.", None)
     columns: dict[Part, str] = setting("Your fields' names, where they are not recognised.", {})
     ignore: list[str] = setting("Fields, and keys of turns, that are left out on purpose.", [])
+    strict: bool = setting("If false, an unread field that changes what is learnt is a warning, and no error.", True)
     limit: PositiveInt | None = setting("Use only the first rows.", None)
     eval: Annotated[Annotated[float, Field(gt=0)] | str | None, Field(union_mode="left_to_right")] = setting(
         "A fraction or number of rows to hold out, a file, or a Hub split. It is evaluated at the end and every "
@@ -54,11 +55,6 @@ class Data(Section):
     def _one_name_alone(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
-    @pydantic.model_serializer(mode="wrap")
-    def _without_an_empty_ignore(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
-        """A run resumes with the code that it began with, which refuses a key that it does not know."""
-        return {key: value for key, value in serialize(self).items() if key != "ignore" or value}
-
     @pydantic.field_validator("encoding")
     @classmethod
     def _a_known_encoding(cls, name: str | None) -> str | None:
@@ -79,6 +75,7 @@ class Data(Section):
             self.sheet,
             self.encoding,
             tuple(self.ignore),
+            self.strict,
             also_read=self.eval if isinstance(self.eval, str) else None,
         )
 
@@ -88,7 +85,12 @@ class Data(Section):
             return None
         if is_local(self.eval) or is_url(self.eval):
             return rows.Source(
-                self.eval, self.columns, encoding=self.encoding, ignore=tuple(self.ignore), is_evaluation=True
+                self.eval,
+                self.columns,
+                encoding=self.encoding,
+                ignore=tuple(self.ignore),
+                strict=self.strict,
+                is_evaluation=True,
             )
         return dataclasses.replace(
             self.training(), split=self.eval, limit=None, also_read=self.split, is_evaluation=True

@@ -162,6 +162,7 @@ _SIGNS: tuple[tuple[Kind, str, Callable[[Leftover], bool]], ...] = (
     (TOOL_USE, r"recipient", lambda left: _is_in_turn(left) and left.value != "all"),
     (REASONING, r"(redacted_)?(reasoning|thinking|think|thoughts?)(_content|_details|_blocks)?", _is_no_number),
     (REASONING, r"(\w+_)?(reasoning|thinking|thoughts?|cot|rationale)(_\w+)?", _is_prose),
+    (REASONING, r"analysis|scratchpad", lambda left: left.holder == "answer"),
     (REASONING, r"channel", _is_one_of("analysis")),
     (_TEMPLATE_SETTINGS, r"chat_template_kwargs|enable_thinking", _always),
     (PREFERENCE, r"(chosen|rejected|(non_)?preferred)(_(response|messages|output|completion|answer))?", _is_no_number),

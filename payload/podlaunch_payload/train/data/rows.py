@@ -18,7 +18,7 @@ from podlaunch_payload.train.data.formats.base import Options, Record
 from podlaunch_payload.train.data.leftovers import Leftover
 from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
-from podlaunch_payload.train.data.unused import Unused, may_drop
+from podlaunch_payload.train.data.unused import Unused
 
 HUB_ROWS_CHECKED = 1000
 _surveys: dict[str, Unused] = {}
@@ -40,6 +40,7 @@ class Source:
     sheet: str | None = None
     encoding: str | None = None
     ignore: tuple[str, ...] = ()
+    strict: bool = True
     also_read: str | None = None
     is_evaluation: bool = False
 
@@ -75,7 +76,7 @@ def read(
             kept = ignores.without(fields)
             layout = _layout(kept, source.columns, layout)
             row, left = turns.row_of(kept, layout, ignores)
-            unused.take(place, row, left, source.columns, source.ignore)
+            unused.take(place, row, left, source.columns, source.ignore, source.strict)
             turns.check_has_answer(row, layout)  # last, since a leftover such as `chosen` explains a missing answer
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
@@ -106,7 +107,7 @@ def survey(source: Source, token: str | None = None) -> Unused:
         collections.deque(itertools.islice(read(source, token, True, unused), HUB_ROWS_CHECKED), maxlen=0)
         return unused
     selection = _selection(source)
-    key = repr((source, selection, may_drop.get(), [_version_of(path) for path in selection.chosen]))
+    key = repr((source, selection, [_version_of(path) for path in selection.chosen]))
     if key not in _surveys:
         collections.deque(read(source, unused=unused), maxlen=0)
         _surveys[key] = unused

@@ -1,9 +1,7 @@
 """Keeps account of what a job's data holds and training does not use: fields, keys, files, sheets and splits."""
 
-import contextlib
-import contextvars
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from podlaunch_payload.errors import InputError
@@ -13,21 +11,6 @@ from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
 
 _MOST_NAMED = 20
-may_drop = contextvars.ContextVar("may_drop", default=False)
-
-
-@contextlib.contextmanager
-def dropping_allowed(is_allowed: bool) -> Iterator[None]:
-    """Within this, a field that would be refused gets a warning instead.
-
-    A run resumes with the code and the data that it began with. If that code dropped a field, the run's checkpoints
-    depend on it, and refusing the field now would only make them useless.
-    """
-    before = may_drop.set(is_allowed)
-    try:
-        yield
-    finally:
-        may_drop.reset(before)
 
 
 @dataclass
@@ -52,8 +35,10 @@ class Unused:
     def warn(self, warning: str) -> None:
         self._general[warning] = None
 
-    def take(self, place: str, row: Row, left: Sequence[Leftover], columns: Columns, ignore: Sequence[str]) -> None:
-        """Counts a row's leftovers. Raises InputError if the model would learn something else without them."""
+    def take(
+        self, place: str, row: Row, left: Sequence[Leftover], columns: Columns, ignore: Sequence[str], strict: bool
+    ) -> None:
+        """Counts a row's leftovers. If `strict`, raises InputError where the model would learn something else."""
         self.rows += 1
         if not left:
             return
@@ -74,7 +59,7 @@ class Unused:
                     f"'{each.path}' is not read. To use it, {advice}; if it is not wanted, "
                     f"list it under train.data.ignore (first at {place})"
                 )
-        if refused and not may_drop.get():
+        if refused and strict:
             raise InputError(leftovers.refusal(refused, ignore))
         for each, kind in refused:
             self._of_fields.setdefault(each.path, f"'{each.path}' is not read: {kind.what} (first at {place})")
@@ -146,5 +131,5 @@ def _missing_part(left: Leftover, part: str | None, columns: Columns) -> Kind | 
     if part == "system" and left.name != "instructions":
         advice = "A row takes one system prompt: a turn, or a field that train.data.columns maps as `system`"
     else:
-        advice = f"Write it into the prompt, or map it with train.data.columns, as in {{{part}: {left.name}}}"
+        advice = f"Write it into the prompt's text, or map it with train.data.columns, as in {{{part}: {left.name}}}"
     return Kind("this is not read, so the prompt would lack it", advice)
