@@ -29,6 +29,7 @@ def convert(folder, **task):
 def run_script(folder, *arguments):
     (home := folder.parent / "home").mkdir(exist_ok=True)
     env = {"PATH": os.defpath, "HOME": str(home), "LAUNCH_OUTPUT_DIR": str(folder.parent / "output")}
+    env["LAUNCH_ATTEMPT_DIR"] = str(folder.parent)
     return subprocess.run(["bash", "launch-run.sh", *arguments], cwd=folder, env=env, capture_output=True, text=True)
 
 
@@ -168,6 +169,11 @@ def test_an_install_that_depends_on_the_host_stays_and_so_do_later_ones(here, li
 def test_a_task_that_needs_its_own_python_keeps_its_installs(here, setup, expected):
     lines, script, notes = convert(here, setup=setup)
     assert not lines and expected in script and any("are not locked" in note for note in notes)
+
+
+def test_what_setup_adds_to_bashrc_reaches_run_and_not_the_accounts_own_file(here):
+    convert(here, setup="echo 'export SIZE=7' >> ~/.bashrc", run="echo $SIZE")
+    assert run_script(here).stdout == "7\n" and not (here.parent / "home/.bashrc").exists()
 
 
 def test_a_setup_that_fails_under_set_e_stops_the_job(here):

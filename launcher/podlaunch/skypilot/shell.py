@@ -22,6 +22,7 @@ _SET_IF_USED = {
     "SKYPILOT_CLUSTER_NAME": '"$LAUNCH_RUN"',
     "CONDA_PREFIX": '"$VIRTUAL_ENV"',
 }
+_BASHRC = "~/.bashrc"
 _NEEDS_INSTALLERS = re.compile(r"(?<![\w./-])(pip3?|uvx?) +[\w-]|CONDA_PREFIX|VIRTUAL_ENV")
 
 
@@ -38,7 +39,7 @@ class Layout:
 
 def run_script(installs: Installs, layout: Layout, env: dict[str, str], notes: list[str]) -> str:
     """What is left of `setup` runs before every attempt, since each has a fresh copy of the folder."""
-    variables = {places.WORKDIR: places.WORKDIR_VARIABLE} | layout.inputs | layout.outputs
+    variables = {places.WORKDIR: places.WORKDIR_VARIABLE, _BASHRC: "TASK_BASHRC"} | layout.inputs | layout.outputs
     parts = {part: places.with_variables(script, variables).strip("\n") for part, script in installs.scripts.items()}
     code = {part: syntax.parse(script).code for part, script in parts.items()}
     everything = "\n".join(code.values())
@@ -58,6 +59,12 @@ def run_script(installs: Installs, layout: Layout, env: dict[str, str], notes: l
         head += [f'activation="$({making})" || exit', 'eval "$activation"']
     head += [f"export {name}={value}" for name, value in _SET_IF_USED.items() if name in everything]
 
+    # SkyPilot starts `run` in a shell that reads ~/.bashrc, so tasks pass variables on from `setup` through it.
+    uses_bashrc = "TASK_BASHRC" in everything
+    if uses_bashrc:
+        notes.append(f"setup: {_BASHRC} is a file of the attempt's own, at $TASK_BASHRC, which is read before `run`")
+        head.append('export TASK_BASHRC="$LAUNCH_ATTEMPT_DIR/bashrc" && : > "$TASK_BASHRC"')
+
     used = " ".join([everything, *filter(None, moved.values())])
     notes += [
         f"file_mounts: the script never names {path}. Code that opens it by that path must use ${variable} instead"
@@ -69,7 +76,7 @@ def run_script(installs: Installs, layout: Layout, env: dict[str, str], notes: l
     if any(command.text != ":" for command in syntax.parse(parts["setup"]).commands):
         # `( ... ) || exit` would turn off the setup's own `set -e`.
         head += ["", "# The task's setup.", "(", parts["setup"], ")", 'status=$?; [ "$status" = 0 ] || exit "$status"']
-    return "\n".join([*head, "", parts["run"]]) + "\n"
+    return "\n".join([*head, *['source "$TASK_BASHRC"'] * uses_bashrc, "", parts["run"]]) + "\n"
 
 
 def _folders(layout: Layout) -> list[str]:
