@@ -87,7 +87,9 @@ def show_all(plans: list[api.Plan]) -> None:
         # Changes that cost quality are left to the stack's own plan.
         changes = [each for each in plan.changes if plan.fits is False and not each.loses_quality]
         advice = [f"it would fit if you {each.description}: {each.flags}" for each in changes]
-        for reason in (each for each in (*plan.reasons, *plan.caveats, *plan.warnings, *advice) if each not in shortfalls):
+        for reason in (
+            each for each in (*plan.reasons, *plan.caveats, *plan.warnings, *advice) if each not in shortfalls
+        ):
             against.setdefault(reason.replace(f"stack {plan.stack}", "the stack"), []).append(plan.stack)
     output.line("")
     for reason, names in against.items():
