@@ -27,7 +27,7 @@ _NEVER = ("name", "checkpoints.store")
 # A checkpoint either depends on anything else, or would silently overrule it, as it does the learning rate.
 _FREE = (
     *("requirements", "apt", "ops", "setup", "env", "secrets", "checkpoints.keep", "limits"),
-    *("script", "module", "args", "inputs", "outputs", "train.ask", "train.strategy"),
+    *("script", "module", "args", "inputs", "outputs", "train.ask", "train.data.strict", "train.strategy"),
 )
 _FREE_ARGUMENTS = (
     *(BATCH, ACCUMULATION, "max_length", "max_steps", "num_train_epochs", "max_grad_norm"),
