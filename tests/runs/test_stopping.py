@@ -100,6 +100,23 @@ def test_no_metrics_line_crashes_anything_that_reads_it(launch):
         launch(*command)
 
 
+@slow
+def test_a_job_that_puts_a_pipe_or_a_folder_in_place_of_its_metrics_still_ends(launch):
+    launch.job('(os.mkdir if WORKER else os.mkfifo)(os.environ["LAUNCH_METRICS"]); time.sleep(1)')
+    assert launch.json("run", timeout=150)["state"] == "succeeded"
+
+
+@slow
+def test_an_agent_that_hangs_after_the_job_is_killed_and_frees_the_stack(launch):
+    # The agent reads this file only once the job has ended, and its heartbeat goes on meanwhile.
+    pipe = 'Path(os.environ["LAUNCH_ATTEMPT_DIR"], "saved-models/0.json")'
+    pids = waiting_job(launch, code=f"{pipe}.parent.mkdir(); os.mkfifo({pipe}); {WAIT}")
+    launch.allow("go")
+    wait_for(lambda: launch.json("status")["state"] == "collecting")
+    assert "unreachable" not in assert_stopped_by_force(launch, pids)["hosts"]
+    assert launch.json("status", "--stack", "local") == []
+
+
 def test_a_controller_that_keeps_crashing_fails_the_run_and_frees_the_stack(launch):
     pids = waiting_job(launch, code=f'(OUTPUT / "kept").touch(); {WAIT}')
     in_every_python(launch, BREAK_THE_CONTROLLER.format("1 / 0"))

@@ -19,7 +19,7 @@ from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.verdict import Verdict
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import AGENT
-from podlaunch.ssh.remote import Remote, remotes
+from podlaunch.ssh.remote import Completed, Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
 
@@ -28,6 +28,7 @@ _SILENT_SECONDS = 30
 _PULUMI_SECONDS = 600  # making or destroying cloud hosts can be silent for minutes
 _MOST_REVIVALS = 3
 _HOST_SECONDS = 30
+_WRAP_UP_SECONDS = 12  # of those, for the agent to seal the results before it is killed
 
 
 def stop(run: RunRecord) -> None:
@@ -164,16 +165,22 @@ def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -
     # Today's agent, since the run may have begun with one that does not kill what is frozen.
     bundles.place_payload(remote, payload := bundles.of_payload())
     deployment = Deployment("", _agent_environment(remote, run, attempt), payload.digest)
-    save_until = time.monotonic() + save_seconds
-    while True:
-        command = deployment.agent_command(remote.host, "stop" if time.monotonic() < save_until else "end", folder)
-        answer = remote.run(command, env=deployment.payload_variables(remote.host))
-        if answer.exit_code:
-            raise LaunchError(f"{remote.label}: the agent could not end the job: {answer.text[-500:]}")
-        holders = occupancy.holders_on(remote)
-        if not any(holder.run_id == run.header.run_id and holder.may_be(attempt) for holder in holders):
-            return
-        time.sleep(0.5)
+
+    def tell(action: str, seconds: float) -> Completed:
+        command = deployment.agent_command(remote.host, action, folder)
+        return remote.run(command, env=deployment.payload_variables(remote.host), timeout=seconds)
+
+    def is_live() -> bool:
+        return any(each.run_id == run.header.run_id and each.may_be(attempt) for each in occupancy.holders_on(remote))
+
+    for action, seconds in (("stop", save_seconds), ("end", _WRAP_UP_SECONDS)):
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if tell(action, left).exit_code == 0 and not is_live():
+                return
+            time.sleep(0.5)
+    if (answer := tell("kill", _HOST_SECONDS)).exit_code:
+        raise LaunchError(f"{remote.label}: the agent could not end the job: {answer.text[-500:]}")
 
 
 def _agent_environment(remote: Remote, run: RunRecord, attempt: int) -> str:

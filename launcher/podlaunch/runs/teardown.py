@@ -89,7 +89,7 @@ def _has_no_disks(known: Known) -> bool:
 
 def _refuse_for_others(session: Session, known: Known, cluster: Cluster, report: Report) -> None:
     """Of runs from other machines only the hosts know."""
-    own = {run.header.run_id for run in record.all_runs()}
+    own = {run.header.run_id for run in record.all_runs() if not run.progress().taken_over_by}
     answers = try_each(remotes(session, cluster), lambda remote: (occupancy.live_on(remote), _uncollected_on(remote)))
     found = [answer for answer in answers if not isinstance(answer, LaunchError)]
     for run_id in sorted({run_id for live, _ in found for run_id in live} - own):

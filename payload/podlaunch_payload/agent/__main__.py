@@ -72,10 +72,18 @@ def end(folder: AttemptFolder, order: Order, word: signal.Signals = signal.SIGTE
         # While the job saves, a slow disk can hold the agent up for longer than an answer is waited for.
         if word != signal.SIGTERM or _is_at_work(folder, order):
             return 0
-        _kill_agent(folder, order)
+        _kill_agent(folder, order, f"the agent did not react for {_ANSWER_SECONDS} s, and was killed with its job")
     with Heartbeat(folder).in_background():
         wrapup.after_agent_died(folder, order)
     return 0
+
+
+def kill(folder: AttemptFolder, order: Order) -> int:
+    """Kill the agent and the job at once, and leave the results for `end` to seal. Exits with 1 on survivors."""
+    _kill_agent(folder, order, "the agent was killed by a forced stop")
+    if survivors := processes.end_all(order.marker):
+        sys.stdout.write(f"processes {survivors} survived SIGKILL.")
+    return 1 if survivors else 0
 
 
 def crash(_: AttemptFolder, order: Order) -> int:
@@ -93,7 +101,7 @@ def _is_at_work(folder: AttemptFolder, order: Order) -> bool:
     return True
 
 
-def _kill_agent(folder: AttemptFolder, order: Order) -> None:
+def _kill_agent(folder: AttemptFolder, order: Order, warning: str) -> None:
     """Kill the agent's processes, and take its place."""
     agents = processes.with_file_open(processes.running(_MODULE, str(folder.root)), Path(order.live_lock))
     # What the job started with a cleared environment is known only as the agent's descendant.
@@ -104,9 +112,9 @@ def _kill_agent(folder: AttemptFolder, order: Order) -> None:
         time.sleep(0.02)
     with hostlock.deciding(order):
         hostlock.take(folder, order)
-    status = records.load(Status, folder.status)
+    status = records.load_if_present(Status, folder.status) or Status()
     status.ending = status.ending or Ending("stopped", "request", time.time(), "a stop was requested")
-    status.warnings.append(f"the agent did not react for {_ANSWER_SECONDS} s, and was killed with its job")
+    status.warnings.append(warning)
     wrapup.publish(folder, status)
 
 
@@ -141,7 +149,7 @@ def _guard(folder: AttemptFolder, order: Order, confidences: Confidences) -> Non
 if __name__ == "__main__":
     _folder = AttemptFolder(Path(sys.argv[2]))
     _actions: dict[str, Callable[[AttemptFolder, Order], int]] = {
-        action.__name__: action for action in (start, stop, end, crash, upload)
+        action.__name__: action for action in (start, stop, end, kill, crash, upload)
     }
     _code = _actions[sys.argv[1]](_folder, records.load(Order, _folder.order))
     sys.stdout.flush()

@@ -128,7 +128,7 @@ class Uploader:
         if not self._status.ended and time.monotonic() - self._logged < seconds:
             return
         for path, key_of in ((self._folder.log, commits.log_key), (self._folder.metrics, commits.metrics_key)):
-            if path.exists() and (size := path.stat().st_size) != self._log_sizes.get(path):
+            if path.is_file() and (size := path.stat().st_size) != self._log_sizes.get(path):
                 self._store.put(key_of(self._order.attempt, self._order.worker), files.read_range(path, 0, size), size)
                 self._log_sizes[path] = size
         self._logged = time.monotonic()

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import stat
 import sys
 from pathlib import Path
 from typing import Any, Iterator
@@ -74,12 +75,13 @@ def peek(stream: Stream, lock: str | None, offsets: list[tuple[str, int]], limit
     held = lock is not None and locks.is_held(on_host(lock))
     lengths = []
     for path, offset in offsets:
-        try:
-            with on_host(path).open("rb") as file:
-                file.seek(offset)
-                content = file.read(limit)
-        except (FileNotFoundError, NotADirectoryError):
-            content = b""
+        content = b""
+        # A job may have put a folder or a pipe where its metrics belong, and opening a pipe waits for a writer.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISREG(on_host(path).stat().st_mode):
+                with on_host(path).open("rb") as file:
+                    file.seek(offset)
+                    content = file.read(limit)
         lengths.append(len(content))
         stream.send(content)
     return {"held": held, "lengths": lengths}
