@@ -6,6 +6,7 @@ import json
 import pytest
 
 from podlaunch import api
+from podlaunch.api import rehearsing
 from podlaunch.checkpoints.layouts import layout_of
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.provision import stacks
@@ -193,6 +194,7 @@ def test_a_harmless_key_that_is_ignored_gets_a_warning(write):
     planning.admit(api.plan(stack="p4d"), False, events.append)
     first, second = (event.message for event in events if event.kind == "warning")
     assert "monitor_config is not a key" in first and "activation_checkpointing has no effect" in second
+    assert [first, second] == rehearsing.check_job(None, "p4d", [])[2][-1].detail.splitlines()
 
 
 def test_fp16_on_processors_gets_a_warning(write):

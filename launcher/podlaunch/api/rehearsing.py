@@ -61,6 +61,8 @@ def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> t
         Check("job", "passed", f"engine {sized.job.engine}, environment {sized.job.environment}"),
         _fit(sized.plan),
     ]
+    if sized.plan.warnings:
+        checks.append(Check("fit", "warning", "\n".join(sized.plan.warnings)))
     if unset := variables.unset(sized.job.secrets):
         checks.append(Check("secrets", "warning", f"{', '.join(unset)} is not set", "Export it before `launch run`."))
     return dataclasses.replace(job_file, job=sized.job), target, checks
