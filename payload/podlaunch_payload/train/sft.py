@@ -27,6 +27,9 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
     # Before the model: under ZeRO-3 this is what keeps each rank from loading all of it.
     config = _config(recipe, output, with_deepspeed)
     _reduce_noise(config)
+    if config.process_index == 0:  # `launch run` has said these, but a resume or a run by hand has not
+        for warning in recipe.warnings(os.environ.get(xla.MODE_VARIABLE) or ("deepspeed" if with_deepspeed else None)):
+            print(f"warning: {warning}")
     transformers.set_seed(config.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         recipe.model, revision=recipe.revision, trust_remote_code=config.trust_remote_code
