@@ -19,20 +19,27 @@ from podlaunch_payload.agent.commits import StepId
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`damaged` names a file that fails its hash; it is looked for only when verifying."""
+    """`damaged` names a file that fails its hash; it is looked for only when verifying.
+
+    `step` counts through all the run's stages, and `stage_step` within `stage`. Each stage has at most one `best`.
+    """
 
     step: int
     bytes: int
     attempt: int
     path: str
     damaged: str | None = None
+    stage: int = 1
+    stage_step: int | None = None
+    best: bool = False
 
 
 def checkpoints(name: str | None = None, *, verify: bool = False, report: Report = ignore) -> list[Checkpoint]:
     """The committed checkpoints, oldest first. `report` hears first what verifying a bucket's would cost."""
     run = archive.find(name, ignore)
     custody.catch_up(run)
-    committed = {commit.id.step: commit for commit in commits.committed(run.store)}.values()
+    committed = list(commits.by_step(commits.committed(run.store)).values())
+    best = commits.best_steps(committed)
     if verify and run.bucket:
         copying.warn_of_download(run.bucket, "verifying", sum(commit.size for commit in committed), report)
 
@@ -47,6 +54,9 @@ def checkpoints(name: str | None = None, *, verify: bool = False, report: Report
             commit.id.attempt,
             place_of(commit.id),
             commits.first_damaged_file(run.store, commit) if verify else None,
+            commit.origin.stage,
+            commit.id.step - commit.origin.start,
+            commit.id.step in best,
         )
         for commit in committed
     ]

@@ -64,7 +64,9 @@ class Collector:
         views.show_checkpoints(self._store, self._results)
 
     def _choose(self, shelves: Sequence[Shelf]) -> int | None:
-        return choose_step(shelves, self._newest, self._named, self._void, self._is_keeping_up or not self._skips)
+        has_time = self._keep > 1 and all(shelf.has_succeeded for shelf in shelves)
+        in_order = self._is_keeping_up or has_time or not self._skips
+        return choose_step(shelves, self._newest, self._named, self._void, in_order)
 
     def _commit(self, hosts: list[Remote], step: StepId) -> None:
         def fetch(remote: Remote) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from podlaunch_payload.agent.protocol import Status
+
 
 @dataclass(frozen=True)
 class Shelf:
@@ -10,6 +12,13 @@ class Shelf:
 
     sealed: Sequence[int]
     is_final: bool
+    needed: Sequence[int] = ()  # steps that a later one must not overtake
+    has_succeeded: bool = False
+
+    @staticmethod
+    def of(status: Status) -> "Shelf":
+        has_succeeded = status.ended and status.ending is not None and status.ending.outcome == "succeeded"
+        return Shelf(status.sealed, status.ended, status.needed, has_succeeded)
 
     def will_never_have(self, step: int) -> bool:
         return step not in self.sealed and (self.is_final or max(self.sealed, default=-1) > step)
@@ -22,6 +31,7 @@ def choose_step(
 
     Without one, a step that the slower hosts can still reach. It stays named, and so unpruned, while they
     catch up; otherwise hosts that drift apart by more than they keep would never have a step in common.
+    A step that is needed, as the best is, goes before any later one.
     """
     open_steps = {
         step
@@ -31,8 +41,12 @@ def choose_step(
     }
     whole = [step for step in open_steps if is_whole(shelves, step)]
     if whole:
-        return min(whole) if is_keeping_up else max(whole)
-    return named if named in open_steps else max(open_steps, default=None)
+        chosen = min(whole) if is_keeping_up else max(whole)
+    elif open_steps:
+        chosen = named if named is not None and named in open_steps else max(open_steps)
+    else:
+        return None
+    return min([chosen, *(step for shelf in shelves for step in shelf.needed if step in open_steps)])
 
 
 def is_whole(shelves: Sequence[Shelf], step: int) -> bool:

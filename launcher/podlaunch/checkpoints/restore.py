@@ -1,5 +1,6 @@
 """Chooses the step to resume from, and gives every host its files."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,6 +44,29 @@ def choose_commit(store: Store, step: int | None, trial: Trial, report: Report) 
     whole = [str(commit.id.step) for commit in commits.committed(store) if commit.id.step != step]
     others = f"Choose --step from {', '.join(whole)}, or" if whole and step is not None else "Use"
     raise RefusedError(f"{'; '.join(spoiled) or f'step {step} is not committed'}. {others} --step 0 to start over.")
+
+
+def choose_companions(store: Store, newest: Commit, trial: Trial, report: Report) -> list[Commit]:
+    """Return what a job needs on its way back to `newest`, oldest first.
+
+    That is the last commit of each earlier stage, and the best commit of each stage that ends by loading it.
+    """
+    found = [commit for commit in commits.committed(store) if commit.id < newest.id]
+    earlier = [commit for step, commit in commits.by_step(found).items() if step != newest.id.step]
+
+    def passes(commit: Commit) -> bool:
+        if problem := trial(commit):
+            what = f"checkpoint {commit.id.step} of stage {commit.origin.stage}"
+            report(Event("warning", f"{what} is damaged: {problem}; that stage does without it"))
+        return not problem
+
+    chosen: list[Commit] = []
+    for stage in range(1, newest.origin.stage):
+        own = [commit for commit in reversed(earlier) if commit.origin.stage == stage]
+        chosen += itertools.islice(filter(passes, own), 1)
+    best = {commit.origin.best for commit in [*chosen, newest] if commit.origin.loads_best}
+    chosen += [commit for commit in earlier if commit.id.step in best and commit not in chosen and passes(commit)]
+    return sorted(chosen, key=lambda commit: commit.id)
 
 
 def keys_for(commit: Commit, worker: int) -> dict[Entry, str]:

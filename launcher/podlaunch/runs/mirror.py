@@ -76,8 +76,7 @@ class Metrics:
             new = list(self._history.new_among(lines + newline))
             append(self._path, b"".join(new))
             self._offset += len(lines + newline)
-            if new:
-                self.last_step = max(self.last_step, _position(metric_lines.parse(new[-1]))[1])
+            self.last_step = max([self.last_step, *(_position(metric_lines.parse(line))[1] for line in new)])
 
     def _written_by(self, attempt: int) -> Path:
         """Rank 0 writes them, on whichever worker it is."""
@@ -122,7 +121,7 @@ class _History:
         # A finished stage is replayed with no steps, so Trainer's summary of it has other values.
         if position[0] < self._resumed_at[0] or (position == self._resumed_at and "train_runtime" in record):
             return f"{position} {'summary' if 'train_runtime' in record else sorted(record)}"
-        if position == self._resumed_at:
+        if position <= self._resumed_at:
             return json.dumps({key: value for key, value in record.items() if not _TIMING.fullmatch(key)})
         return None
 

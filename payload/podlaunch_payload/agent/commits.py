@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.protocol import Manifest, Status
+from podlaunch_payload.agent.stages import Origin, lasting_steps
 from podlaunch_payload.agent.store import Store
 
 
@@ -35,6 +36,10 @@ class Claim:
 class Commit:
     id: StepId
     manifests: list[Manifest]
+
+    @property
+    def origin(self) -> Origin:
+        return self.manifests[0].origin or Origin()
 
     @property
     def size(self) -> int:
@@ -181,9 +186,29 @@ def first_damaged_file(store: Store, commit: Commit) -> str | None:
     return None
 
 
+def by_step(found: list[Commit]) -> dict[int, Commit]:
+    """Return the newest commit of each step, oldest first. A later attempt may have saved a step again."""
+    newest = {commit.id.step: commit for commit in found}
+    return {commit.id.step: commit for commit in found if newest[commit.id.step] is commit}
+
+
+def lasting(found: list[Commit]) -> list[Commit]:
+    """Return each stage's last and best commit, oldest first."""
+    newest = by_step(found)
+    wanted = lasting_steps({step: commit.origin for step, commit in newest.items()})
+    return [commit for step, commit in newest.items() if step in wanted]
+
+
+def best_steps(found: list[Commit]) -> set[int]:
+    """Return the step that each stage's newest commit calls the best."""
+    best = {commit.origin.stage: commit.origin.best for commit in found}
+    return {step for step in best.values() if step is not None}
+
+
 def prune(store: Store, keep: int) -> None:
-    """Delete what lies below the newest commit, sparing the newest `keep`."""
-    spared = [commit.id for commit in committed(store)[-keep:]]
+    """Delete what lies below the newest commit, sparing the newest `keep` and each stage's last and best."""
+    found = committed(store)
+    spared = sorted({commit.id for commit in [*found[-keep:], *lasting(found)]})
     for step in steps(store):
         if spared and step < spared[-1] and step not in spared:
             delete_step(store, step)

@@ -1,12 +1,14 @@
 """One host's part in committing an attempt's steps, with nothing but the store between the hosts.
 
-Worker 0 names its newest step. Each host sends its part of that, or voids it if it can never have one.
+Worker 0 names its newest step, or first an earlier one that must be kept with it, such as the best.
+Each host sends its part of that, or voids it if it can never have one.
 """
 
+import contextlib
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
+from podlaunch_payload.agent import commits, stages
 from podlaunch_payload.agent.bucket import BucketStore
 from podlaunch_payload.agent.commits import StepId
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
@@ -41,8 +43,11 @@ class HandIn:
         self._attempt, self._worker, self._workers = attempt, worker, workers
         self._void: set[int] = set()
 
-    def advance(self, is_final: bool) -> Phase:
-        """`is_final` says that this host will seal no more, and must be known before this is called."""
+    def advance(self, is_final: bool, has_time: bool = False) -> Phase:
+        """`is_final` says that this host will seal no more, and must be known before this is called.
+
+        With `has_time`, no step is skipped to get to the newest sooner.
+        """
         sealed = sealed_steps(self._folder)
         if not is_final and not self._open_of(sealed):
             return "waiting"
@@ -52,12 +57,21 @@ class HandIn:
         if named is None and self._worker == 0:
             if not (candidates := self._open_of(sealed)):
                 return "done" if is_final else "waiting"
-            named = StepId(self._attempt, candidates[-1] if self._skips else candidates[0])
+            named = StepId(self._attempt, self._choose(candidates) if self._skips and not has_time else candidates[0])
             self._pin(named)
             self._store.write(f"{named.prefix}/{_NAMED}", b"")
         if named is None or f"worker-{self._worker}.json" in held:
             return "done" if is_closed else "waiting"
         return self._answer(named, sealed, is_final)
+
+    def _choose(self, candidates: list[int]) -> int:
+        """Return the oldest step that has to outlast the newest, which is usually the newest itself."""
+        origins = {}
+        for step in candidates:
+            with contextlib.suppress(FileNotFoundError, records.RecordError):  # a newer save has displaced it
+                manifest = records.load(Manifest, manifest_of(self._folder.sealed_step(step)))
+                origins[step] = manifest.origin or stages.Origin()
+        return min(stages.lasting_steps(origins), default=candidates[-1])
 
     def _open_of(self, sealed: list[int]) -> list[int]:
         return [step for step in sealed if step > self.committed and step not in self._void]

@@ -85,9 +85,32 @@ class AttemptFolder:
         return self.root / "saved-models"
 
     @property
-    def trainer_output(self) -> Path:
-        """Where a Trainer saves its checkpoints, as text."""
-        return self.root / "trainer-output"
+    def trainer_saving(self) -> Path:
+        """While a Trainer writes a checkpoint, its folder as text."""
+        return self.root / "trainer-saving"
+
+    @property
+    def finished_stages(self) -> Path:
+        return self.root / "finished-stages.json"
+
+    @property
+    def resume(self) -> Path:
+        """Says which stage each restored checkpoint belongs to."""
+        return self.root / "resume.json"
+
+    @property
+    def saves(self) -> Path:
+        """A record of each checkpoint that was staged, which outlasts its files."""
+        return self.root / "saves"
+
+    @property
+    def staging_lock(self) -> Path:
+        return self.root / "staging.lock"
+
+    @property
+    def warnings(self) -> Path:
+        """A file for each warning about the job's checkpoints."""
+        return self.root / "warnings"
 
     @property
     def sealed(self) -> Path:
@@ -141,6 +164,9 @@ class AttemptFolder:
 
     def sealed_step(self, step: int) -> Path:
         return self.sealed / f"step-{step}"
+
+    def save_record(self, step: int) -> Path:
+        return self.saves / f"step-{step}.json"
 
     def staged_steps(self) -> list[int]:
         """Oldest first, with or without their manifests."""

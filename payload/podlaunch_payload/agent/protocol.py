@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from podlaunch_payload.agent.stages import Origin
 from podlaunch_payload.helper.files import Entry
 
 Outcome = Literal["succeeded", "failed", "stopped"]
@@ -122,6 +123,9 @@ class Status:
     step: int = 0
     sealed: list[int] = field(default_factory=list)
     spent: list[str] = field(default_factory=list)  # the job's own checkpoint folders, below the attempt's
+    spent_steps: dict[str, int] = field(default_factory=dict)  # the step of each of those
+    saved: list[int] = field(default_factory=list)  # every step that the job finished here, still sealed or not
+    needed: list[int] = field(default_factory=list)  # steps that a later one must not overtake, such as the best
     ungathered: str = ""  # why the results could not be sealed
     has_left_files: bool = False  # the job wrote more into its own folder than is collected unasked
     warnings: list[str] = field(default_factory=list)
@@ -178,3 +182,4 @@ class Manifest:
     worker: int
     workers: int
     files: list[Entry]
+    origin: Origin | None = None  # None for results, and for a checkpoint from before there were stages

@@ -14,6 +14,13 @@ from podlaunch_payload.agent.sealing import read_number
 _own = threading.local()  # two ranks may be threads of one process
 
 
+def begin_stage() -> None:
+    """Forget this rank's file. A later stage clears them, since earlier stages' ranks would look stuck."""
+    if hasattr(_own, "file"):
+        os.close(_own.file)
+        del _own.file
+
+
 def must_save(step: int, saves_anyway: bool = False) -> bool:
     """Call it on every rank at the end of the same steps. It is true once, on all of them, when the run is to end."""
     folder, now = own_attempt(), time.monotonic()

@@ -1,33 +1,174 @@
-"""Hard-links a finished checkpoint out of reach of the trainer's own rotation.
+"""Hard-links a finished checkpoint out of reach of the job's own rotation, and records what was linked.
 
-Used by the Trainer hook, in the job's environment, and by the agent for other scripts.
+The records decide what a host may delete: only a folder that still holds exactly the files that were linked from it.
+The Trainer hook and JAX's `save` use this in the job's environment, and the agent does for other scripts.
 """
 
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
+from podlaunch_payload import records
 from podlaunch_payload.agent.layout import DONE, AttemptFolder
-from podlaunch_payload.helper import files
+from podlaunch_payload.agent.stages import Finished, Origin, Resume, Stage
+from podlaunch_payload.helper import files, locks
+
+Stamps = dict[str, list[int]]  # each file's size and time of change, by its path in the checkpoint
 
 
-def listing(checkpoint: Path) -> list[str]:
-    return list(files.walk(checkpoint, skip=lambda path: path == DONE)) if checkpoint.exists() else []
+@dataclass(frozen=True)
+class Save:
+    """A checkpoint that was staged. `source` is the job's own folder, or empty if it has none."""
+
+    step: int
+    origin: Origin
+    source: str
+    stamps: Stamps
+
+    def has_changed(self, now: Stamps) -> bool:
+        """Return whether a file has been written since. Missing files do not count: the job may delete them."""
+        return not now.items() <= self.stamps.items()
 
 
-def draft(folder: AttemptFolder, checkpoint: Path, paths: list[str]) -> Path:
+def stamps_of(checkpoint: Path) -> Stamps:
+    """Raises FileNotFoundError if the folder is removed meanwhile."""
+    paths = files.walk(checkpoint, skip=lambda path: path == DONE) if checkpoint.exists() else ()
+    stats = ((path, (checkpoint / path).stat()) for path in paths)
+    return {path: [] if path.endswith("/") else [stat.st_size, stat.st_mtime_ns] for path, stat in stats}
+
+
+def draft(folder: AttemptFolder, checkpoint: Path, stamps: Stamps) -> Path:
+    """Link the files into a new folder beside the sealed steps, and return it."""
     target = files.temporary_beside(folder.sealed_step(0))
+    link(checkpoint, stamps, target)
+    return target
+
+
+def link(checkpoint: Path, stamps: Stamps, target: Path) -> None:
     target.mkdir(parents=True)
     try:
-        for path in paths:
+        for path in stamps:
             files.link_or_copy(checkpoint / path, target / path)
     except OSError:
         files.remove(target)
         raise
-    return target
 
 
-def publish(folder: AttemptFolder, step: int, drafted: Path) -> None:
-    """Hand a draft to the agent, which writes its manifest. A step's first save stands."""
-    if folder.sealed_step(step).exists():
-        files.remove(drafted)
-    else:
-        drafted.rename(folder.sealed_step(step))
+def publish(folder: AttemptFolder, save: Save, drafted: Path) -> bool:
+    """Hand a draft to the agent, which writes its manifest.
+
+    Returns False, and leaves the draft, unless its step is above all that were staged before. Hosts could not
+    agree on the newest checkpoint otherwise.
+    """
+    with locks.holding(folder.staging_lock):
+        if save.step <= max(saved_steps(folder), default=-1):
+            return False
+        # A copy on another disk may have less exact times than its source.
+        staged = dataclasses.replace(save, stamps=stamps_of(drafted))
+        records.save(folder.save_record(save.step), staged, durable=False)
+        drafted.rename(folder.sealed_step(save.step))
+        remember_source(folder, save)
+    return True
+
+
+def publish_or_set_aside(folder: AttemptFolder, step: int, drafted: Path) -> None:
+    """Publish a save that exists only as its draft. If its step is out of order, move it to the output instead."""
+    if not publish(folder, Save(step, script_origin(folder), "", stamps_of(drafted)), drafted):
+        places = (folder.output / f"uncommitted-{number}" for number in itertools.count(1))
+        target = next(path for place in places if not (path := place / f"checkpoint-{step}").exists())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        drafted.rename(target)
+        warn(folder, out_of_order_warning(folder, target))
+
+
+def remember_source(folder: AttemptFolder, save: Save) -> None:
+    """Record that the files in the job's folder are those of the step, and need not be collected."""
+    if save.source:
+        records.save(_source_record(folder, Path(save.source)), save, durable=False)
+
+
+def save_from(folder: AttemptFolder, checkpoint: Path) -> Save | None:
+    """Return the latest save that was staged from a folder of the job's."""
+    return _load(_source_record(folder, checkpoint))
+
+
+def save_of(folder: AttemptFolder, step: int) -> Save | None:
+    return _load(folder.save_record(step))
+
+
+def sources(folder: AttemptFolder) -> list[Save]:
+    """Return the latest save of each folder of the job's that one was staged from."""
+    return [save for path in folder.saves.glob("source-*.json") if (save := _load(path))]
+
+
+def saved_steps(folder: AttemptFolder) -> list[int]:
+    """Return every step that was staged in this attempt, whether the host still has it or not, in order."""
+    return sorted(int(path.stem.removeprefix("step-")) for path in folder.saves.glob("step-*.json"))
+
+
+def remove_if_unchanged(folder: AttemptFolder, checkpoint: Path) -> None:
+    """Remove a folder of the job's, unless it holds anything that was not staged."""
+    with contextlib.suppress(FileNotFoundError):
+        if (save := save_from(folder, checkpoint)) and not save.has_changed(stamps_of(checkpoint)):
+            files.remove(checkpoint)
+
+
+def unlink_staged_files(folder: AttemptFolder, checkpoint: Path) -> None:
+    """Prepare a folder to be saved into again. Writing over a file would also change its staged link."""
+    if save := save_from(folder, checkpoint):
+        for path, stamp in stamps_of(checkpoint).items():
+            if stamp and stamp == save.stamps.get(path):
+                (checkpoint / path).unlink()
+
+
+def finished_stages(folder: AttemptFolder) -> Finished:
+    return records.load_if_present(Finished, folder.finished_stages) or Finished()
+
+
+def resume_of(folder: AttemptFolder) -> Resume:
+    return records.load_if_present(Resume, folder.resume) or Resume()
+
+
+def script_origin(folder: AttemptFolder) -> Origin:
+    """Return the origin of a save that a script makes by itself, after whichever Trainers have finished."""
+    return Origin([*finished_stages(folder).stages, Stage()])
+
+
+def warn(folder: AttemptFolder, message: str) -> None:
+    """Leave a warning for the agent, which passes it on to the user. Any process of the job may."""
+    name = hashlib.sha256(content := os.fsencode(message)).hexdigest()
+    with contextlib.suppress(OSError):
+        files.write_atomically(folder.warnings / f"{name}.txt", content, durable=False)
+
+
+def left_warnings(folder: AttemptFolder) -> list[str]:
+    return [os.fsdecode(path.read_bytes()) for path in folder.warnings.glob("*.txt")]
+
+
+def fate_of(folder: AttemptFolder, checkpoint: Path) -> str:
+    """Say what becomes of a folder that is not committed."""
+    is_collected = checkpoint.is_relative_to(folder.output) or checkpoint.is_relative_to(folder.code)
+    return "is collected as output" if is_collected else "stays on the host"
+
+
+def out_of_order_warning(folder: AttemptFolder, checkpoint: Path) -> str:
+    return (
+        f"{checkpoint} is not above the steps that were saved before it, so it {fate_of(folder, checkpoint)} and "
+        "cannot be resumed. Give each save a higher step than the last."
+    )
+
+
+def _source_record(folder: AttemptFolder, checkpoint: Path) -> Path:
+    return folder.saves / f"source-{hashlib.sha256(os.fsencode(checkpoint)).hexdigest()}.json"
+
+
+def _load(path: Path) -> Save | None:
+    """Treat a record that a power cut emptied as missing, so that the job's folder is kept."""
+    try:
+        return records.load_if_present(Save, path)
+    except records.RecordError:
+        return None

@@ -208,7 +208,7 @@ class Supervisor:
     def _note_progress(self) -> None:
         status = self._status
         before = (status.sealed, self._written)
-        status.sealed = self._sealer.sealed
+        self._sealer.update(status)
         status.memory = [] if status.ending else self._memory.reading
         if not status.ending:
             status.seconds = (time.monotonic() - self._born) // _COUNTED_SECONDS * _COUNTED_SECONDS

@@ -89,7 +89,8 @@ class Uploader:
             self._worked = time.monotonic()
             self._publish(phase="sending")
         self._look_after_agent()
-        phase = "done" if self._is_superseded and status.ended else self._steps.advance(status.ended)
+        has_time = self._has_succeeded() and self._order.keep > 1
+        phase = "done" if self._is_superseded and status.ended else self._steps.advance(status.ended, has_time)
         self._prune()
         self._send_logs()
         if not status.ended or phase == "sending":
@@ -99,7 +100,7 @@ class Uploader:
         ):
             self._send_results()
         if phase == "done":
-            self._send_loose_step()
+            self._send_loose_steps()
             self._store.write(commits.outcome_key(self._order.attempt, self._order.worker), records.encode(status))
         return phase
 
@@ -140,13 +141,16 @@ class Uploader:
             handin.send_part(self._store, self._folder.results, commits.results_prefix(self._order.attempt))
         self._publish(has_results=True)
 
-    def _send_loose_step(self) -> None:
+    def _send_loose_steps(self) -> None:
         """A job that succeeded may have saved last on some hosts only."""
-        step, ending = max(handin.sealed_steps(self._folder), default=-1), self._status.ending
-        if ending and ending.outcome == "succeeded" and step > self._steps.committed:
-            with contextlib.suppress(files.MismatchError):
-                prefix = commits.loose_prefix(self._order.attempt, step)
-                handin.send_part(self._store, self._folder.sealed_step(step), prefix)
+        for step in handin.sealed_steps(self._folder) if self._has_succeeded() else ():
+            if step > self._steps.committed:
+                with contextlib.suppress(files.MismatchError):
+                    prefix = commits.loose_prefix(self._order.attempt, step)
+                    handin.send_part(self._store, self._folder.sealed_step(step), prefix)
+
+    def _has_succeeded(self) -> bool:
+        return bool(self._status.ending and self._status.ending.outcome == "succeeded")
 
     def _has_made_something(self) -> bool:
         manifest = records.load_if_present(Manifest, manifest_of(self._folder.results))

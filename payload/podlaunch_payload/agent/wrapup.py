@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import processes, results, sealing
-from podlaunch_payload.agent.layout import AttemptFolder, checkpoints_in
+from podlaunch_payload.agent import marks, processes, results, sealing
+from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.modelcheck import ModelError
 from podlaunch_payload.agent.protocol import Ending, Order, Status
 from podlaunch_payload.helper import files
@@ -53,17 +53,21 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
 
 
 def _sort_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool) -> set[Path]:
-    """The job's own checkpoint folders that are not output. A `checkpoint-N` anywhere else is just a folder."""
-    homes = {folder.output, *([Path(folder.trainer_output.read_text())] if folder.trainer_output.exists() else [])}
-    found = [item for home in homes for item in checkpoints_in(home).items()]
-    spent = {path for step, path in found if step <= max(status.sealed, default=-1)}
-    status.spent = sorted(str(path.relative_to(folder.root)) for path in spent if path.is_relative_to(folder.root))
-    unmarked = {path for _, path in found} - spent
-    # A job that was cut short may have been in mid-save; one that succeeded meant what it wrote.
-    for path in sorted(unmarked):
-        fate = "is collected as output" if succeeded and path.parent == folder.output else "stays on the host"
-        status.warnings.append(f"{path} was not finished with a .done file, so it {fate} and cannot be resumed")
-    return spent if succeeded else spent | unmarked
+    """Return what is left out of the output: the files that were staged, and a save that was cut short."""
+    found = marks.survey(folder)
+    status.spent_steps = {
+        str(path.relative_to(folder.root)): step
+        for path, step in found.staged.items()
+        if path.is_relative_to(folder.root)
+    }
+    status.spent = sorted(status.spent_steps)
+    left_out, problems = {*found.staged, *found.staged_files}, found.problems
+    if found.unfinished:
+        # A job that was cut short may have been in mid-save; one that succeeded meant what it wrote.
+        problems.append(marks.unmarked_warning(folder, found.unfinished, is_kept_on_host=not succeeded))
+        left_out |= set() if succeeded else {found.unfinished}
+    status.warnings += [problem for problem in problems if problem not in status.warnings]
+    return left_out
 
 
 def after_agent_died(folder: AttemptFolder, order: Order) -> None:
@@ -77,5 +81,5 @@ def after_agent_died(folder: AttemptFolder, order: Order) -> None:
         status.ending = Ending("failed", "agent", time.time(), message, tail=said)
     sealer = sealing.Sealer(folder, order, status.warnings.append)
     sealer.finish()
-    status.sealed = sealer.sealed
+    sealer.update(status)
     seal_results(folder, order, status)

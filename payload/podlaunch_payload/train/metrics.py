@@ -26,12 +26,14 @@ def note_step(step: int) -> None:
             folder.device_memory.write_text(f"{stats.get('bytes_in_use')} {stats.get('bytes_limit')}")
 
 
-def name_wandb_run() -> None:
-    """The job's own variables stand."""
-    if "LAUNCH_RUN_ID" in os.environ:
-        os.environ.setdefault("WANDB_RUN_ID", os.environ["LAUNCH_RUN_ID"])
-        os.environ.setdefault("WANDB_NAME", os.environ["LAUNCH_RUN"])
-        os.environ.setdefault("WANDB_RESUME", "allow")
+def name_wandb_run(stage: int = 1) -> None:
+    """Name the stage's run in Weights & Biases, the same in every attempt. The job's own variables stand."""
+    if "LAUNCH_RUN_ID" not in os.environ:
+        return
+    for name, ours in (("WANDB_RUN_ID", os.environ["LAUNCH_RUN_ID"]), ("WANDB_NAME", os.environ["LAUNCH_RUN"])):
+        if os.environ.get(name, ours).partition("-stage-")[0] == ours.partition("-stage-")[0]:
+            os.environ[name] = ours if stage == 1 else f"{ours}-stage-{stage}"
+    os.environ.setdefault("WANDB_RESUME", "allow")
 
 
 def _plain(value: Any) -> Any:

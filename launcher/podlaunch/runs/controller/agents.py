@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from podlaunch.checkpoints import unstored
 from podlaunch.deploy import variables
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import HostError, LaunchError, RefusedError
@@ -104,12 +105,12 @@ class Agents:
             self._sights.pop(worker)
         return bool(workers)
 
-    def free_hosts(self, sights: Sequence[Sight]) -> None:
-        """Checkpoints are most of a run's size, and the store has them now."""
+    def free_hosts(self, sights: Sequence[Sight], unstored_steps: set[int]) -> None:
+        """Checkpoints are most of a run's size, and the store has them now, but for `unstored_steps`."""
 
         def free(remote: Remote) -> None:
             folder, status = self.folders[remote.worker], sights[remote.worker].status
-            spent = [folder.sealed.name, *status.spent] if self._attempt.has_committed and status else []
+            spent = unstored.spent_paths(status, unstored_steps) if self._attempt.has_committed and status else []
             patterns = [folder.restores.name, folder.loans.name, *map(glob.escape, spent)]
             if status:
                 remote.write({str(folder.collected): ""})

@@ -1,10 +1,11 @@
 """Fills a store that is a folder: the controller itself carries each part over from its host."""
 
+import contextlib
 from collections.abc import Sequence
 
 from podlaunch.checkpoints.collector import Collector
-from podlaunch.checkpoints.naming import Shelf, is_whole
-from podlaunch.checkpoints.parts import fetch_part
+from podlaunch.checkpoints.naming import Shelf
+from podlaunch.checkpoints.parts import PartGoneError, fetch_part
 from podlaunch.errors import LaunchError
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.decide import Sight
@@ -51,27 +52,27 @@ class Carrying:
         if agents.mirror_error:
             raise agents.mirror_error
         if succeeded:
-            self._collect_loose_step(sights)
+            self._collect_loose_steps(sights)
 
-    def _collect_loose_step(self, sights: Sequence[Sight]) -> None:
-        """A job that succeeded may have saved last on some hosts only, as when rank 0 alone writes `.done`."""
-        run, shelves = self._run, _shelves_of(sights)
-        step = max((step for shelf in shelves for step in shelf.sealed), default=None)
-        if step is None or is_whole(shelves, step):
-            return
-        prefix = commits.loose_prefix(self._attempt.number, step)
+    def _collect_loose_steps(self, sights: Sequence[Sight]) -> None:
+        """A job that succeeded may have saved on some hosts only, as when rank 0 alone writes `.done`."""
+        shelves = _shelves_of(sights)
+        for step in sorted({step for shelf in shelves for step in shelf.sealed}):
+            if any(sight.status and step not in {*sight.status.saved, *sight.status.sealed} for sight in sights):
+                self._collect_loose(step, shelves)
+                harvest.warn_of_loose_step(self._run, step, sights)
+
+    def _collect_loose(self, step: int, shelves: Sequence[Shelf]) -> None:
+        run, prefix = self._run, commits.loose_prefix(self._attempt.number, step)
 
         def fetch(remote: Remote) -> None:
             if step in shelves[remote.worker].sealed and not commits.read_manifest(run.mirror, prefix, remote.worker):
                 part = self._agents.folders[remote.worker].sealed_step(step)
-                fetch_part(remote, part, run.mirror, prefix, f"checkpoint {step}", run.report)
+                with contextlib.suppress(PartGoneError):  # the job wrote over it, and its folder is in the output
+                    fetch_part(remote, part, run.mirror, prefix, f"checkpoint {step}", run.report)
 
         on_each(self._agents.hosts, fetch)
-        harvest.warn_of_loose_step(run, step, sights)
 
 
 def _shelves_of(sights: Sequence[Sight]) -> list[Shelf]:
-    return [
-        Shelf(sight.status.sealed, sight.status.ended) if sight.status else Shelf([], sight.is_wiped)
-        for sight in sights
-    ]
+    return [Shelf.of(sight.status) if sight.status else Shelf([], sight.is_wiped) for sight in sights]

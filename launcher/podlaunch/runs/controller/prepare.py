@@ -62,7 +62,8 @@ class Preparation:
                 deployment = dataclasses.replace(deployment, store=store)
             deployment, pinned = self._deploy(builder, deployment, errands)
             starting = Starting(self._run, self._stored, self._attempt, self._hosts, errands, self._tasks(deployment))
-            self._attempt.resumed_step = starting.claim_and_restore(pinned)
+            resume = starting.claim_and_restore(pinned)
+            self._attempt.resumed_step = resume.step
         except BaseException:
             # Another machine's attempt of the same number has this folder, and needs the keys in it.
             if not takeover.successor(self._run, self._attempt):
@@ -71,7 +72,7 @@ class Preparation:
         errands.recall(self._hosts)
         if max_seconds is not None and self._cluster.price_per_hour:
             max_seconds -= time.monotonic() - began
-        self._write_orders(deployment, max_seconds)
+        self._write_orders(deployment, max_seconds, resume.step_for_script)
 
     def _arrive(self, remote: Remote) -> None:
         remote.call("private_folder", path=str(remote.host.folders.root))
@@ -158,7 +159,7 @@ class Preparation:
             self._run.report,
         )
 
-    def _write_orders(self, deployment: Deployment, max_seconds: float | None) -> None:
+    def _write_orders(self, deployment: Deployment, max_seconds: float | None, resume_step: int | None) -> None:
         shuffled = random.sample(PORTS, len(PORTS))
 
         def free_ports(remote: Remote) -> list[int]:
@@ -175,7 +176,7 @@ class Preparation:
             number=self._attempt.number,
             rendezvous_port=ports[0][1],
             heartbeat_ports=[pair[0] for pair in ports],
-            resume_step=self._attempt.resumed_step,
+            resume_step=resume_step,
             max_seconds=max_seconds,
             first_ranks=self._stored.first_ranks,
             notices=notices.source_of(self._cluster, self._run.report),

@@ -1,6 +1,7 @@
 """Settles where an attempt starts: chooses the checkpoint, puts it on the hosts, and claims the attempt's number."""
 
 import dataclasses
+import functools
 
 from podlaunch.checkpoints import copying, restore, views
 from podlaunch.deploy.environments import Pinned
@@ -15,8 +16,10 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.results import archive
 from podlaunch.ssh.remote import Remote, on_each, try_each
+from podlaunch_payload import records
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import Claim, Commit
+from podlaunch_payload.agent.stages import Origin, Restored, Resume
 
 
 class Starting:
@@ -29,24 +32,38 @@ class Starting:
             remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number) for remote in hosts
         ]
 
-    def claim_and_restore(self, pinned: Pinned) -> int | None:
-        """Returns the step. A run that began with --resume-from starts there until it has a checkpoint of its own."""
+    def claim_and_restore(self, pinned: Pinned) -> Resume:
+        """Return the checkpoints that the hosts were given.
+
+        A run that began with --resume-from starts there until its first stage has a checkpoint of its own.
+        """
         commit, imported = self._claim(pinned), self._stored.imported
+        chosen: list[Commit] = []
         if commit:
-            step = commit.id.step
-        elif imported:
+            beside = functools.partial(self._restore, replaces=False)
+            chosen = [*restore.choose_companions(self._run.store, commit, beside, self._run.report), commit]
+        restored = [Restored(each.id.step, each.origin) for each in chosen]
+        if imported and not any(each.origin.stage == 1 for each in chosen):
             step = self._stored.imported_step
             self._phase(f"Restoring checkpoint {step}")
             targets = [folder.restored(step) for folder in self._folders]
             supplies.Supply(self._run, self._hosts, self._errands).place("--resume-from", imported, targets)
-        else:
-            if self._attempt.number > 1:
-                self._phase("Starting from step 0, with no checkpoint")
-            supplies.check_room_for_saves(self._run, self._stored, self._hosts, None)
-            return None
+            self._fit_to_ranks(None, step)
+            restored.insert(0, Restored(step, Origin()))
+        if not restored and self._attempt.number > 1:
+            self._phase("Starting from step 0, with no checkpoint")
         supplies.check_room_for_saves(self._run, self._stored, self._hosts, commit)
-        self._fit_to_ranks(commit, step)
-        return step
+        for each in chosen:
+            self._fit_to_ranks(each, each.id.step)
+        return self._tell_hosts(restored)
+
+    def _tell_hosts(self, restored: list[Restored]) -> Resume:
+        if restored and self._attempt.wanted_step:  # whoever names a step wants to train on from it
+            restored[-1] = Restored(restored[-1].step, dataclasses.replace(restored[-1].origin, stops_early=False))
+        if restored:
+            text = records.encode(Resume(restored)).decode()
+            on_each(self._hosts, lambda remote: remote.write({str(self._folders[remote.worker].resume): text}))
+        return Resume(restored)
 
     def _phase(self, message: str) -> None:
         self._run.report(Event("phase", message))
@@ -73,7 +90,14 @@ class Starting:
                 f"the store of run {run.name} is not at {store.where()}, and the run does not start over without it. "
                 f"Put it back, or go to the project folder if that was moved. Then run `launch resume {run.name}`."
             )
-        claim = Claim(number, run.claimant, len(self._hosts), pinned.sha256, commit.id if commit else None)
+        claim = Claim(
+            number,
+            run.claimant,
+            len(self._hosts),
+            pinned.sha256,
+            commit.id if commit else None,
+            commit.origin.stage if commit else 1,
+        )
         if not commits.claim(store, claim):
             raise RefusedError(
                 f"attempt {number} in {store.where()} was claimed from another machine. Continue it there."
@@ -85,7 +109,7 @@ class Starting:
         views.show_checkpoints(run.mirror, run.results)
         return commit
 
-    def _restore(self, commit: Commit) -> str | None:
+    def _restore(self, commit: Commit, replaces: bool = True) -> str | None:
         """Returns what is wrong with it. From a bucket the hosts find that out, as they hash what they fetch."""
         run, step, access = self._run, commit.id.step, self._tasks.deployment.store
         if not access and (damage := restore.by_hashing(run.store)(commit)):
@@ -97,7 +121,7 @@ class Starting:
             others = set(remote.call("matching", folder=str(folder.restores), pattern="*")) - {
                 folder.restored(step).name
             }
-            remote.call("remove", folder=str(folder.restores), patterns=sorted(others))
+            remote.call("remove", folder=str(folder.restores), patterns=sorted(others) if replaces else [])
             sizes = {str(folder.restored(step) / entry.path): entry.size for entry in keys}
             supplies.refuse_without_room(remote, sizes, f"checkpoint {step}")
             if access:

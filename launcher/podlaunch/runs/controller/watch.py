@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from podlaunch.checkpoints import views
+from podlaunch.checkpoints import unstored, views
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
@@ -52,6 +52,7 @@ class Watch:
         self._collecting: Future[None] | None = None
         self._warned: set[str] = set()
         self._store_failures = 0
+        self._partial_saves = unstored.PartialSaves()
         self._inquest = Inquest(run, attempt.number, self._agents.hosts[0].cluster)
 
     def until_over(self, stop_request: Callable[[], str | None], on_sights: OnSights) -> Verdict:
@@ -94,6 +95,9 @@ class Watch:
                     f"{label}: {sight.upload.problem}. It keeps its newest checkpoints, and tries again.",
                     f"{label} upload",
                 )
+        statuses = {sight.worker: sight.status for sight in sights if sight.status}
+        if partial := self._partial_saves.warning(statuses, time.monotonic()):
+            self._warn(partial)
         # An earlier controller may have died between starting an agent and recording it.
         self._attempt.started = sorted({*self._attempt.started, *(sight.worker for sight in sights if sight.status)})
         self._attempt.saw_failure |= any(sight.has_failed for sight in sights)
@@ -172,6 +176,7 @@ class Watch:
             views.show_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
             self._metrics.show()
             attempt.has_committed = any(commit.id.attempt == attempt.number for commit in commits.committed(run.store))
+            unstored_steps = harvest.report_unstored(run, attempt, sights, self._job.checkpoints.keep)
             lacks_model = attempt.succeeded and self._job.train and not harvest.has_model(run, attempt)
             is_empty_handed = attempt.succeeded and harvest.is_empty_handed(run, attempt)
         except ModelError as error:
@@ -195,7 +200,7 @@ class Watch:
             answers.ask_after_training(run, self._job, attempt.number, self._agents.hosts, self._agents.deployment)
         if attempt.collected and not any(sight.loss for sight in sights):
             self._save()
-            self._agents.free_hosts(sights)
+            self._agents.free_hosts(sights, unstored_steps)
         return verdict
 
     def _may_pass(self, error: Exception) -> bool:

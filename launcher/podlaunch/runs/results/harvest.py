@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 
-from podlaunch.checkpoints import copying, views
+from podlaunch.checkpoints import copying, unstored, views
 from podlaunch.progress import Event, size_text
 from podlaunch.runs import mirror
 from podlaunch.runs.decide import Sight
@@ -65,6 +65,16 @@ def warn_of_loose_step(run: RunRecord, step: int, sights: Sequence[Sight]) -> No
     lacking = ", ".join(str(sight.worker) for sight in sights if not sight.status or step not in sight.status.sealed)
     problem = f"checkpoint-{step} has no .done file on worker {lacking}, so it is collected as output"
     run.report(Event("warning", f"{problem} and cannot be resumed. Every host must write one."))
+
+
+def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[Sight], keep: int) -> set[int]:
+    """Warn of the attempt's saves that are neither in the store nor pruned by `keep`, and return their steps."""
+    committed = [commit.id.step for commit in commits.committed(run.store) if commit.id.attempt == attempt.number]
+    stored = {*committed, *commits.loose_steps(run.store, attempt.number)}
+    steps = unstored.unstored_steps({sight.worker: sight.status for sight in sights if sight.status}, stored, keep)
+    for message in unstored.warnings_of(steps):
+        run.report(Event("warning", message))
+    return set(steps)
 
 
 def lay_out(run: RunRecord, progress: Progress) -> None:

@@ -1,4 +1,4 @@
-"""Makes a run's attempts one run in TensorBoard and in Weights & Biases."""
+"""Makes a run's attempts one run in TensorBoard and in Weights & Biases, or one for each stage."""
 
 import dataclasses
 import os
@@ -9,28 +9,32 @@ import transformers
 from podlaunch_payload.train import metrics
 
 
-def continue_one_run(trainer: Any) -> None:
+def continue_one_run(trainer: Any, stage: int) -> None:
     """Call it before training begins, which is when both are opened."""
     if "LAUNCH_RUN_ID" not in os.environ:
         return
-    for callback in trainer.callback_handler.callbacks:
+    handler = trainer.callback_handler
+    handler.callbacks = [callback for callback in handler.callbacks if not isinstance(callback, _History)]
+    for callback in handler.callbacks:
         kinds = {kind.__name__ for kind in type(callback).__mro__}
         if "WandbCallback" in kinds:
-            metrics.name_wandb_run()
+            metrics.name_wandb_run(stage)
         if "TensorBoardCallback" in kinds and callback.tb_writer is None and not getattr(callback, "logging_dir", None):
-            trainer.callback_handler.callbacks = [_History(callback), *trainer.callback_handler.callbacks]
+            handler.callbacks = [_History(callback, stage), *handler.callbacks]
 
 
 class _History(transformers.TrainerCallback):  # type: ignore[misc]
     """Each attempt's events start with the checkpoint's history, since an earlier host's may have gone with it."""
 
-    def __init__(self, board: Any) -> None:
-        self._board = board
+    def __init__(self, board: Any, stage: int) -> None:
+        self._board, self._stage = board, stage
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not state.is_world_process_zero or self._board.tb_writer:
             return
         folder = os.path.join(os.environ["LAUNCH_OUTPUT_DIR"], "tensorboard")
+        if self._stage > 1:
+            folder = os.path.join(folder, f"stage-{self._stage}")
         # With a step to purge from, TensorBoard drops what earlier attempts wrote.
         self._board.tb_writer = self._board._SummaryWriter(log_dir=folder, purge_step=0)
         for record in state.log_history:

@@ -14,16 +14,14 @@ from typing import Any
 import transformers
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import request, staging
+from podlaunch_payload.agent import staging
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
-from podlaunch_payload.agent.sealing import KEEP_NEWEST
-from podlaunch_payload.helper import files
+from podlaunch_payload.agent.stages import Finished, Stage
 from podlaunch_payload.train import gauges, metrics, xla
 from podlaunch_payload.train.hook import rehearsal, resuming, trackers, workarounds
-
-# By rank, since two may be threads of one process.
-_has_trained: set[int] = set()
+from podlaunch_payload.train.hook.saving import Saving
+from podlaunch_payload.train.hook.stages import Place
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -44,21 +42,21 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(train)
     def train_or_resume(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        # A second training counts its steps from 0 again, so only the first one's can be resumed.
-        if self.args.process_index in _has_trained:
-            _say("only the first Trainer.train() of a script has its checkpoints collected")
+        workarounds.train_no_further_when_complete(self)
+        if not (folder := own_attempt()):  # started by hand
+            return train(self, os.environ.get("LAUNCH_RESUME_FROM") or resume_from_checkpoint, *args, **kwargs)
+        if kwargs.get("trial", args[0] if args else None) is not None:
+            staging.warn(folder, "the trials of hyperparameter_search are not committed, and a restart does them again")
             return train(self, resume_from_checkpoint, *args, **kwargs)
-        _has_trained.add(self.args.process_index)
         if self.args.save_only_model:
             _say("with save_only_model, a resumed run lacks the optimizer's state and will not equal an unbroken one")
-        workarounds.train_no_further_when_complete(self)
-        trackers.continue_one_run(self)
-        sealing = Sealing(self)
-        self.add_callback(sealing)
-        try:
-            return train(self, os.environ.get("LAUNCH_RESUME_FROM") or resume_from_checkpoint, *args, **kwargs)
-        finally:
-            self.remove_callback(sealing)
+        saving = Saving(self, folder)
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, Metrics):
+                callback.place = saving.place
+        trackers.continue_one_run(self, saving.place.number)
+        with saving.installed():
+            return train(self, saving.checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
 
     @functools.wraps(save_model)
     def save_and_announce(self: Any, output_dir: Any = None, _internal_call: bool = False) -> None:
@@ -80,13 +78,21 @@ def _let_gloo_finish() -> None:
 
 class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
+        self.place: Place | None = None  # of the Trainer's latest `train()`
         self._clock = gauges.StepClock()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Trainer takes these intervals from the checkpoint, and would ignore a change to them.
+        state.compute_steps(args, state.max_steps)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if state.is_world_process_zero:
             gauged = {"step_seconds": self._clock.usual(), "peak_memory": gauges.peak_memory()}
             gauged["max_steps"] = state.max_steps
-            metrics.append(state.global_step, logs | (gauged if logs.keys() & {"loss", "train_loss"} else {}))
+            values = logs | (gauged if logs.keys() & {"loss", "train_loss"} else {})
+            if (place := self.place or _place_before_training()).number > 1:
+                values |= {"stage": place.number, "run_step": place.start + state.global_step}
+            metrics.append(state.global_step, values)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._clock.begin()
@@ -97,48 +103,20 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_local_process_zero:
-            metrics.note_step(state.global_step)
+            metrics.note_step(state.global_step + (self.place.start if self.place else 0))
 
 
-class Sealing(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._saved: list[Path] = []
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # Trainer takes these intervals from the checkpoint, and would ignore a change to them.
-        state.compute_steps(args, state.max_steps)
-        if state.is_local_process_zero and (folder := own_attempt()):
-            folder.trainer_output.write_text(os.path.abspath(args.output_dir))
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.save_strategy != "no" and request.must_save(state.global_step, control.should_save):
-            control.should_save = True
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not (folder := own_attempt()):
-            return
-        # Trainer does not wait for the other ranks' files.
-        self._trainer.accelerator.wait_for_everyone()
-        if state.is_local_process_zero:
-            checkpoint = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-            staging.publish(folder, state.global_step, staging.draft(folder, checkpoint, staging.listing(checkpoint)))
-            self._saved += [checkpoint] * (checkpoint not in self._saved)
-            if not (args.should_save and args.save_total_limit):
-                self._rotate(args.save_total_limit or KEEP_NEWEST, state.best_model_checkpoint)
-
-    def _rotate(self, keep: int, best: str | None) -> None:
-        """Trainer rotates only on the host of rank 0, and only if told to. Folders of other runs are left alone."""
-        for checkpoint in self._saved[:-keep]:
-            if checkpoint.name != Path(best or "").name:
-                files.remove(checkpoint)
+def _place_before_training() -> Place:
+    """A Trainer that evaluates before it trains belongs to the stage that comes next."""
+    finished = staging.finished_stages(folder) if (folder := own_attempt()) else Finished()
+    return Place([*finished.stages, Stage(finished.step)])
 
 
 def _announce_model(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
     shared = (Path(trainer.args.output_dir), folder.output, folder.code, Path(os.environ["LAUNCH_SCRATCH"]))
     saved = SavedModel(
         folder=os.path.normpath(destination),
-        time=time.time(),
+        time=time.monotonic(),  # it only orders this host's saves
         shares_folder=any(other.resolve().is_relative_to(destination.resolve()) for other in shared),
         # FSDP flattens its parameters, so their shapes say nothing of the saved ones.
         tensors={} if trainer.is_fsdp_enabled else _expected_tensors(trainer),

@@ -85,13 +85,13 @@ def keep_rendezvous_on_loopback(distributed: Any) -> None:
 
 
 def train_no_further_when_complete(trainer: Any) -> None:
-    """Resumed at its last step in the middle of an epoch, Trainer takes one more step."""
+    """Resumed at its last step in the middle of an epoch, Trainer takes one more step. So it does when told to stop."""
     run_epoch = getattr(trainer, "_run_epoch", None)
     if run_epoch is None:
         return
 
     def run_unless_complete(*args: Any, **kwargs: Any) -> None:
-        if trainer.state.global_step >= trainer.state.max_steps:
+        if trainer.state.global_step >= trainer.state.max_steps or trainer.control.should_training_stop:
             trainer.control.should_training_stop = True
         else:
             run_epoch(*args, **kwargs)

@@ -40,7 +40,7 @@ def save(step: int, state: Any, add_files: Callable[[Path], object] | None = Non
     if add_files:
         add_files(draft)
     if folder:
-        staging.publish(folder, int(step), draft)
+        staging.publish_or_set_aside(folder, int(step), draft)
 
 
 def restore(state: Tree) -> tuple[int, Tree]:

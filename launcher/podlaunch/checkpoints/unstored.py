@@ -1,0 +1,80 @@
+"""Finds the saves that the hosts finished but the store does not have, so that none is deleted in silence. Pure."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.agent.protocol import Status
+
+# How long a save may be finished on only some hosts before the user hears of it.
+_LAG_SECONDS, _LAG_SECONDS_ONCE_PASSED = 30, 5
+
+
+class PartialSaves:
+    """Notices, while a job runs, that some hosts do not finish a save that others have."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[int, float] = {}
+        self._has_warned = False
+
+    def warning(self, statuses: Mapping[int, Status], now: float) -> str | None:
+        """Return a warning, once an attempt. `statuses` is by worker, and `now` is from a monotonic clock."""
+        if self._has_warned or any(status.ending for status in statuses.values()):
+            return None
+        saved = {worker: set(status.saved) for worker, status in statuses.items()}
+        anywhere = set().union(*saved.values())
+        for step in sorted(anywhere - anywhere.intersection(*saved.values())):
+            lacking = [worker for worker, steps in saved.items() if step not in steps]
+            is_passed_over = any(max(saved[worker], default=-1) > step for worker in lacking)
+            waited = now - self._first_seen.setdefault(step, now)
+            if is_passed_over or waited > (_LAG_SECONDS_ONCE_PASSED if step < max(anywhere) else _LAG_SECONDS):
+                self._has_warned = True
+                return (
+                    f"checkpoint {step} is finished on some hosts, but not on worker {_listed(lacking)}. A checkpoint "
+                    "is committed only once every host has made its .done file, even a host that writes nothing."
+                )
+        return None
+
+
+def unstored_steps(statuses: Mapping[int, Status], stored: Collection[int], keep: int) -> dict[int, list[int]]:
+    """Return the saved steps that are neither stored nor pruned by `keep`, each with the workers that lack it."""
+    saved = {worker: set(status.saved) for worker, status in statuses.items()}
+    lacking = {
+        step: [worker for worker, steps in saved.items() if step not in steps]
+        for step in sorted(set().union(*saved.values()))
+    }
+    whole = [step for step, workers in lacking.items() if not workers]
+    # Saves take the place of older ones only if one of them has reached the store.
+    oldest_kept = whole[-keep] if len(whole) >= keep and any(step in stored for step in whole[-keep:]) else -1
+    return {step: workers for step, workers in lacking.items() if step >= oldest_kept and step not in stored}
+
+
+def warnings_of(unstored: Mapping[int, list[int]]) -> list[str]:
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for step, lacking in unstored.items():
+        groups.setdefault(tuple(lacking), []).append(step)
+    return [
+        f"{'checkpoints' if len(steps) > 1 else 'checkpoint'} {_listed(steps)} "
+        f"{'were' if len(steps) > 1 else 'was'} saved but not committed, since {_reason(lacking)}. "
+        "Any files that the hosts still have are left there."
+        for lacking, steps in groups.items()
+    ]
+
+
+def spent_paths(status: Status, unstored: Collection[int]) -> list[str]:
+    """Return what a host may delete once the attempt is collected, as paths below the attempt's folder."""
+    folder = AttemptFolder(Path())
+    sealed = [folder.sealed]
+    if any(step in unstored for step in status.sealed):
+        sealed = [folder.sealed_step(step) for step in status.sealed if step not in unstored]
+    return [*map(str, sealed), *(path for path in status.spent if status.spent_steps.get(path) not in unstored)]
+
+
+def _reason(lacking: tuple[int, ...]) -> str:
+    if lacking:
+        return f"worker {_listed(lacking)} did not finish the save with a .done file"
+    return "the job saved again, changed the files or ended before the copy to the store was made"
+
+
+def _listed(numbers: Collection[int]) -> str:
+    return ", ".join(map(str, numbers))

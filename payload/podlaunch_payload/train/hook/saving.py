@@ -1,0 +1,178 @@
+"""Resumes one call of `Trainer.train()` from its own checkpoint, and stages the checkpoints that it saves."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from podlaunch_payload import records
+from podlaunch_payload.agent import request, staging
+from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.agent.sealing import KEEP_NEWEST
+from podlaunch_payload.agent.stages import Finished, Origin
+from podlaunch_payload.agent.staging import Save
+from podlaunch_payload.helper import files
+from podlaunch_payload.train.hook import stages
+
+
+class Saving(transformers.TrainerCallback):  # type: ignore[misc]
+    """The callback of one stage. Every rank makes one, and the first rank of each host does the host's work."""
+
+    def __init__(self, trainer: Any, folder: AttemptFolder) -> None:
+        self._trainer, self._folder = trainer, folder
+        self._is_first_on_host: bool = trainer.is_local_process_zero()
+        # Between these two waits no rank is still in the stage before, and none has got on with this one.
+        self._wait_for_everyone()
+        self.place = stages.locate(stages.identify(trainer, folder), folder)
+        if self.place.number > 1:
+            request.begin_stage()
+            if self._is_first_on_host:
+                files.remove(folder.rank_steps)
+        self._wait_for_everyone()
+        restored = self.place.restored
+        self._best = restored.origin.best if restored else None
+        self._saved: list[int] = []
+
+    def checkpoint_to_resume(self, asked_for: Any) -> Any:
+        """Return what `train()` is to resume from. `asked_for` is the script's own choice."""
+        if self.place.restored:
+            return str(self._folder.restored(self.place.restored.step))
+        if not self._folder.resume.exists() and self.place.number == 1:
+            return os.environ.get("LAUNCH_RESUME_FROM") or asked_for
+        # A script may pass $LAUNCH_RESUME_FROM to each of its stages.
+        is_anothers = isinstance(asked_for, str | Path) and Path(asked_for).is_relative_to(self._folder.restores)
+        return None if is_anothers else asked_for
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Take part in the Trainer's run. The stage counts as finished unless that raises."""
+        trainer, save = self._trainer, self._trainer._save_checkpoint
+
+        def prepare_and_save(*args: Any, **kwargs: Any) -> Any:
+            self._prepare_to_save()
+            return save(*args, **kwargs)
+
+        trainer._save_checkpoint = prepare_and_save
+        trainer.add_callback(self)
+        try:
+            yield
+        finally:
+            trainer.remove_callback(self)
+            trainer._save_checkpoint = save
+        if self._is_first_on_host:
+            finished = Finished(self.place.stages, self._run_step(trainer.state))
+            records.save(self._folder.finished_stages, finished, durable=False)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        place = self.place
+        if state.is_world_process_zero and (place.number > 1 or place.end is not None):
+            print(f"podlaunch: {self._introduction()}", file=sys.stderr)
+        if args.load_best_model_at_end and self._best is not None:
+            if any(each.step == self._best for each in staging.resume_of(self._folder).checkpoints):
+                state.best_model_checkpoint = str(self._put_back(self._best))
+            else:
+                problem = f"the best checkpoint, {self._best}, could not be restored"
+                staging.warn(self._folder, f"{problem}, so load_best_model_at_end will not load it")
+        self._stop_at_earlier_end(state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stop_at_earlier_end(state, control)
+        # While a finished stage is trained again, the newest checkpoint is a later stage's, and nothing can be lost.
+        may_save = args.save_strategy != "no" and self.place.end is None
+        if may_save and request.must_save(self._run_step(state), control.should_save):
+            control.should_save = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._wait_for_everyone()  # Trainer does not wait for the other ranks' files
+        step = self._run_step(state)
+        is_repeated = step in self._saved  # by a request and by the epoch's end, with the same weights
+        self._saved += [step] * (not is_repeated)
+        self._note_best(state)
+        if not self._is_first_on_host:
+            return
+        self._stage(
+            step, Origin(self.place.stages, self._best, args.load_best_model_at_end, self._has_run_out()), is_repeated
+        )
+        self._folder.trainer_saving.unlink(missing_ok=True)
+        # Trainer rotates only on the host of rank 0, and only if told to.
+        if not (args.should_save and args.save_total_limit):
+            for older in self._saved[: -(args.save_total_limit or KEEP_NEWEST)]:
+                if older != self._best:
+                    staging.remove_if_unchanged(self._folder, self._checkpoint_of(older))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Leave what an unbroken stage would have left for the rest of the script, if this one only resumed."""
+        if not (restored := self.place.restored) or self._saved:
+            return
+        self._put_back(restored.step)
+        if self._run_step(state) == restored.step:  # Trainer restores the random numbers only before a step
+            self._trainer._load_rng_state(str(self._folder.restored(restored.step)))
+
+    def _introduction(self) -> str:
+        place = self.place
+        if place.end is None:
+            return f"stage {place.number} begins after the run's step {place.start}"
+        source = f"checkpoint {place.restored.step}" if place.restored else "its start, since it has no checkpoint"
+        return f"stage {place.number} ended at the run's step {place.end} before, and goes there again from {source}"
+
+    def _stop_at_earlier_end(self, state: Any, control: Any) -> None:
+        if self.place.end is not None and self._run_step(state) >= self.place.end:
+            control.should_training_stop = True
+
+    def _prepare_to_save(self) -> None:
+        step = self._run_step(self._trainer.state)
+        if self._is_first_on_host:
+            files.write_atomically(self._folder.trainer_saving, os.fsencode(self._checkpoint_of(step)), durable=False)
+        if self.place.number > 1 or step in self._saved:  # only then can the folder hold an earlier save
+            if self._is_first_on_host:
+                staging.unlink_staged_files(self._folder, self._checkpoint_of(step))
+            self._wait_for_everyone()
+
+    def _stage(self, step: int, origin: Origin, is_repeated: bool) -> None:
+        folder, checkpoint = self._folder, self._checkpoint_of(step)
+        save = Save(step, origin, str(checkpoint), staging.stamps_of(checkpoint))
+        if is_repeated:
+            staging.remember_source(folder, save)
+        elif not staging.publish(folder, save, drafted := staging.draft(folder, checkpoint, save.stamps)):
+            files.remove(drafted)
+            staging.warn(folder, staging.out_of_order_warning(folder, checkpoint))
+
+    def _note_best(self, state: Any) -> None:
+        """Trainer names the best only if this host has its folder, and it may be a step that was not saved."""
+        named = Path(state.best_model_checkpoint or "").name
+        best_step = getattr(state, "best_global_step", None)
+        steps = [*([self.place.restored.step] if self.place.restored else []), *self._saved]
+        by_step = (step for step in steps if step - self.place.start == best_step)
+        by_name = (step for step in steps if step > (self._best or 0) and self._checkpoint_of(step).name == named)
+        self._best = next(by_step, None) or next(by_name, self._best)
+
+    def _has_run_out(self) -> bool:
+        """Return whether early stopping has just ended the stage. Other callbacks may stop one that is to go on."""
+        return any(
+            isinstance(callback, transformers.EarlyStoppingCallback)
+            and callback.early_stopping_patience_counter >= callback.early_stopping_patience
+            for callback in self._trainer.callback_handler.callbacks
+        )
+
+    def _put_back(self, step: int) -> Path:
+        """Link a restored checkpoint to where the stage once saved it, and return that folder."""
+        source, target = self._folder.restored(step), self._checkpoint_of(step)
+        if self._is_first_on_host and not target.exists():
+            staging.link(source, staging.stamps_of(source), target)
+            save = Save(step, Origin(self.place.stages), str(target), staging.stamps_of(target))
+            staging.remember_source(self._folder, save)
+        self._wait_for_everyone()
+        return Path(self._trainer.args.output_dir, target.name)
+
+    def _checkpoint_of(self, step: int) -> Path:
+        return stages.absolute(self._trainer.args.output_dir, self._folder) / f"checkpoint-{step - self.place.start}"
+
+    def _run_step(self, state: Any) -> int:
+        return self.place.start + int(state.global_step)
+
+    def _wait_for_everyone(self) -> None:
+        self._trainer.accelerator.wait_for_everyone()

@@ -1,0 +1,99 @@
+"""Works out which stage of the job a call of `Trainer.train()` is, and which checkpoint is its own."""
+
+import dataclasses
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from podlaunch_payload.agent import stages, staging
+from podlaunch_payload.agent.layout import DONE, AttemptFolder, checkpoints_in
+from podlaunch_payload.agent.stages import Finished, Origin, Restored, Resume, Stage
+
+_STATE_FILE = "trainer_state.json"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a call of `train()` stands in the run. Steps are the run's."""
+
+    stages: list[Stage]  # the last is this call's
+    restored: Restored | None = None
+    end: int | None = None  # where the stage ended in an earlier attempt, if it did
+
+    @property
+    def number(self) -> int:
+        return len(self.stages)
+
+    @property
+    def start(self) -> int:
+        return self.stages[-1].start
+
+
+def identify(trainer: Any, folder: AttemptFolder) -> Stage:
+    """Describe the call in words that are the same on every host and in every attempt."""
+    output_dir = absolute(trainer.args.output_dir, folder)
+    homes = (folder.root, Path(os.environ.get("LAUNCH_SCRATCH", "/")), Path("/"))
+    return Stage(
+        program=Path(sys.argv[0]).name,
+        trainer=type(trainer).__name__,
+        output_dir=str(next(output_dir.relative_to(home) for home in homes if output_dir.is_relative_to(home))),
+        model=Path(str(getattr(trainer.model, "name_or_path", ""))).name,
+    )
+
+
+def absolute(path: str, folder: AttemptFolder) -> Path:
+    """Return the path as the agent spells it. The working folder's own path has its links resolved."""
+    whole, root = Path(os.path.abspath(path)), folder.root.resolve()
+    return folder.root / whole.relative_to(root) if whole.is_relative_to(root) else whole
+
+
+def locate(stage: Stage, folder: AttemptFolder) -> Place:
+    finished, resume = staging.finished_stages(folder), staging.resume_of(folder)
+    if (unfinished := _saved_since(finished, folder)) is not None:
+        if stage.differences(unfinished.stages[-1]) == 0:  # the script caught an error, and tries again
+            return Place(unfinished.stages)
+        finished = unfinished
+    known, passed = resume.checkpoints[-1].origin.stages if resume.checkpoints else [], len(finished.stages)
+    number = _unnamed_trainers(resume, passed + 1, folder) or stages.recognise(stage, known, passed)
+    if number:
+        restored = resume.last_of(number)
+        end = known[number].start if number < len(known) else None
+        if end is None and restored and restored.origin.stops_early:
+            end = restored.step
+        return Place([*known[: number - 1], dataclasses.replace(stage, start=known[number - 1].start)], restored, end)
+    if len(known) > passed:
+        if (other := known[-1]).trainer:
+            staging.warn(
+                folder,
+                f"checkpoint {resume.checkpoints[-1].step} is from {_words(other)}, so {_words(stage)} starts as a "
+                "new stage, without it. To resume from it, keep the script's Trainer and output_dir as they were.",
+            )
+        finished = Finished(known, max(finished.step, resume.checkpoints[-1].step))
+    return Place([*finished.stages, dataclasses.replace(stage, start=finished.step)])
+
+
+def _saved_since(finished: Finished, folder: AttemptFolder) -> Finished | None:
+    """Return how far the job got after the finished stages: by a script's own saves, or a Trainer that raised."""
+    # The agent may not have staged these yet, and every host must come to the same step.
+    marked = [
+        (step, staging.script_origin(folder))
+        for step, path in checkpoints_in(folder.output).items()
+        if (path / DONE).exists() and not staging.save_from(folder, path)
+    ]
+    saves = (staging.save_of(folder, step) for step in staging.saved_steps(folder)[-1:])
+    found = [(save.step, save.origin) for save in saves if save] + marked
+    step, origin = max(found, key=lambda save: save[0], default=(0, Origin([])))
+    return Finished(origin.stages, max(step, finished.step)) if origin.stage > len(finished.stages) else None
+
+
+def _unnamed_trainers(resume: Resume, number: int, folder: AttemptFolder) -> int | None:
+    """Return `number` if that stage's checkpoint is a Trainer's that names none, as one of `--resume-from` is."""
+    restored = resume.last_of(number)
+    is_unnamed = restored and not restored.origin.stages[-1].trainer
+    return number if restored and is_unnamed and (folder.restored(restored.step) / _STATE_FILE).exists() else None
+
+
+def _words(stage: Stage) -> str:
+    return f"{stage.program}'s {stage.trainer} with output_dir {stage.output_dir}"
