@@ -8,6 +8,7 @@ import pytest
 from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch.runs import contents
+from podlaunch.runs.definition import Definition
 from podlaunch.sizing import corpus
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.spec.jobfile import load_job
@@ -81,13 +82,16 @@ def test_the_template_is_sent_to_the_hosts(job, here, monkeypatch):
         (CHAT, {"assistant_only_loss": True, "completion_only_loss": False}, ["a</s>", "b</s>"], None),
         (CHAT, {"assistant_only_loss": False}, ["q=a</s>r=b</s>"], None),
         (CHAT, {"completion_only_loss": False}, ["q=a</s>r=b</s>"], None),
-        (CHAT, {"assistant_only_loss": False, "completion_only_loss": True}, ["q=a</s>r=b</s>"], "no effect on a chat"),
+        (CHAT, {"assistant_only_loss": False, "completion_only_loss": True}, ["q=a</s>r=b</s>"], "so all is trained"),
         (PAIR, {"completion_only_loss": True}, ["b</s>"], None),
         (PAIR, {"completion_only_loss": False}, ["q=a</s>r=b</s>"], None),
         (PAIR, {"completion_only_loss": False, "assistant_only_loss": True}, ["a</s>", "b</s>"], None),
         (PAIR, {"assistant_only_loss": False}, ["b</s>"], "set completion_only_loss: false"),
         ({"body": "abc"}, {"dataset_text_field": "body", "eos_token": "<|end|>"}, ["abc<|end|>"], None),
         (CHAT, {"dataset_text_field": "text"}, ["a</s>", "b</s>"], "dataset_text_field has no effect"),
+        (CHAT, {"dataset_text_field": "messages"}, ["a</s>", "b</s>"], "dataset_text_field has no effect"),
+        ({"text": "abc"}, {"completion_only_loss": True}, ["abc</s>"], "so all is trained"),
+        (CHAT, {"dataset_kwargs": {"skip_prepare_dataset": True}}, ["a</s>", "b</s>"], "dataset_kwargs has no effect"),
         (CHAT, {"hub_model_id": "me/m"}, ["a</s>", "b</s>"], "hub_model_id has no effect: it needs push_to_hub"),
         (CHAT, {"eval_steps": 5}, ["a</s>", "b</s>"], "eval_steps has no effect: there is no train.data.eval"),
         (CHAT, {"do_train": True, "local_rank": -1}, ["a</s>", "b</s>"], None),
@@ -120,8 +124,6 @@ def test_the_text_field_wins_over_the_fields_of_alpaca(job):
             {"data": {"columns": {"messages": "messages"}}, "dataset_text_field": "a"},
             "cannot go with train.data.columns",
         ),
-        ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "neither cut at max_length nor packed"),
-        ({"dataset_kwargs": '{"skip_prepare_dataset": true}'}, "neither cut at max_length nor packed"),
         ({"fsdp_config": "fsdp.json"}, "No file is sent"),
         ({"parallelism_config": {"tp_size": 2}}, "only as a Python object"),
         ({"packing": True, "packing_strategy": "wraped"}, "Did you mean 'wrapped'"),
@@ -153,3 +155,12 @@ def test_a_run_names_what_has_no_effect_and_is_refused_before_it_reaches_a_host(
     said = done.stdout + done.stderr
     assert "train.args.do_predict has no effect" in said and "the chat template ends answers with" in said
     assert "Connecting" not in said
+
+
+def test_a_run_that_began_before_these_arguments_had_an_effect_goes_on_without_them(job):
+    stored = job(chat_template_path="mine.jinja", completion_only_loss=False, max_steps=3).model_dump(mode="json")
+    assert len(Definition(stored, None, None, None, {}).job.train.args) == 3
+    del stored["train"]["data"]["strict"]
+    older = Definition(stored, None, None, None, {})
+    assert older.job.train.args == {"max_steps": 3}
+    assert older.unused_arguments == ["chat_template_path", "completion_only_loss"]

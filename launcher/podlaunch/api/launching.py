@@ -14,6 +14,7 @@ from podlaunch.runs import models, webhooks
 from podlaunch.runs.admission import checking, planning, resumption, submit, traffic
 from podlaunch.runs.admission.summoning import Ask, Confirm, Summoning
 from podlaunch.runs.contents import places_of
+from podlaunch.runs.definition import Definition
 from podlaunch.runs.results import archive
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
@@ -151,6 +152,9 @@ def resume(
     webhooks.check(webhook)
     found = archive.find(name, report)
     webhooks.remember(found, webhook)
+    if not sync and (unused := Definition.load(found.folder).unused_arguments):
+        said = f"an earlier podlaunch began this run without using {', '.join(unused)} of train.args, so it goes on"
+        report(Event("warning", f"{said} without. To start over with the job as written, add --sync --step 0"))
     request = resumption.Request(step, stack, overrides, sync, down, force)
     cluster, workspace = resumption.hosts_for(found, stack)
     _check_down(cluster, down)

@@ -15,6 +15,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload import records
 from podlaunch_payload.agent.commits import Commit
+from podlaunch_payload.train.fields import FOR_TOKENIZING
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,18 @@ class Definition:
         fields = self.job_fields
         if train := fields.get("train"):
             # A run from before `strict` existed may have dropped a field, and its checkpoints depend on that.
-            fields = fields | {"train": train | {"data": {"strict": False} | train["data"]}}
+            data = {"strict": False} | train["data"]
+            args = {name: value for name, value in train.get("args", {}).items() if name not in self.unused_arguments}
+            fields = fields | {"train": train | {"data": data, "args": args}}
         return Job.model_validate(fields)
+
+    @property
+    def unused_arguments(self) -> list[str]:
+        """The `train.args` that had no effect on the tokens when this run began. Its checkpoints depend on that."""
+        train = self.job_fields.get("train")
+        if not train or "strict" in train["data"]:  # they have had one since `strict` exists
+            return []
+        return [name for name in (*FOR_TOKENIZING, "eos_token") if name in train.get("args", {})]
 
     @property
     def cargo(self) -> dict[str, Bundle]:

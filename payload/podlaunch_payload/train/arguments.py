@@ -29,8 +29,8 @@ _RENAMED = {
 }
 # Spellings that trl still takes, though it does not list them.
 _OLDER_CHOICES = ("bfd-requeue",)
-# Given text, Trainer reads these as JSON. It takes the first two for a file's name too, which the hosts would not have.
-_MAPPINGS = ("accelerator_config", "fsdp_config", "dataset_kwargs", "model_init_kwargs")
+# Given text, Trainer reads these as JSON or as a file's name. No file is sent, so only a path on the hosts can work.
+_MAPPINGS = ("accelerator_config", "fsdp_config")
 # Fields that do nothing unless one of some others is set.
 _NEEDS = {
     "packing_strategy": ("packing", "eval_packing"),
@@ -77,13 +77,9 @@ def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dic
                 checked[name] = _typed(value, **pinned[name])
             except ValueError as error:
                 raise document.error(keys, str(error)) from None
-        if name in _MAPPINGS and isinstance(value, str):
+        if name in _MAPPINGS and isinstance(value, str) and not value.startswith("/"):
             checked[name] = _mapping(value, keys, document)
     refuse_for("torch", checked, document)  # what it refuses, every trainer does
-    preparing = checked.get("dataset_kwargs")
-    if isinstance(preparing, dict) and preparing.get("skip_prepare_dataset"):
-        problem = "with skip_prepare_dataset, rows would be neither cut at max_length nor packed. Remove it."
-        raise document.error(("train", "args", "dataset_kwargs"), problem)
     return checked
 
 

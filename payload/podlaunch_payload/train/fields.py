@@ -76,7 +76,7 @@ TABLE = (
     # Rows and tokens.
     _everywhere(f"{' '.join(FOR_TOKENIZING)} eos_token max_length", USED),
     _but_for_keras("pad_token truncation_mode packing packing_strategy eval_packing", USED),
-    _but_for_keras("dataset_kwargs", _no_effect("podlaunch prepares the rows")),
+    _but_for_keras("dataset_kwargs", _no_effect("rows are always tokenized, cut and packed as the other fields say")),
     _but_for_keras(
         "remove_unused_columns length_column_name", _no_effect("the trainer gets only token ids and labels")
     ),

@@ -67,7 +67,7 @@ class Recipe(Section):
             reasons |= {name: "there is no train.data.eval" for name in _NEED_EVALUATION if self.args.get(name)}
         if (field := self.args.get("dataset_text_field")) and self.data.columns.get("text") != field:
             reasons["dataset_text_field"] = (
-                f"rows are read by their own fields. To train on '{field}' alone, set train.data.columns to "
+                f"rows are read by their own fields. If '{field}' is plain text to train on, set train.data.columns to "
                 f"{{text: {field}}}"
             )
         return [f"train.args.{name} has no effect: {why}" for name, why in reasons.items() if name in self.args]
@@ -109,7 +109,7 @@ def _locate_template(location: str, document: Document) -> str:
     """Returns the absolute path of a template that compiles."""
     keys = ("train", "args", TEMPLATE_ARGUMENT)
     path = Path(os.path.abspath(document.path.parent / os.path.expanduser(location)))
-    if is_url(location) or path.is_dir() or path.suffix not in (".jinja", ".j2"):
+    if is_url(location) or path.is_dir() or path.suffix.lower() not in (".jinja", ".j2"):
         # Given a tokenizer, trl also copies its tokens and resizes the embeddings.
         problem = (
             f"'{location}' is not a .jinja or .j2 file on this machine. To use another model's template, name a copy "
@@ -128,8 +128,8 @@ def _with_text_field(data: Data, field: str | None, document: Document) -> Data:
     if field is None or data.columns.get("text") == field:
         return data
     mapped = data.model_copy(update={"columns": {"text": field}})
-    if field == "text":
-        # This is trl's default, which many jobs spell out beside chats. So it counts only where the rows have it.
+    if field in ("text", "messages", "conversations"):
+        # Many jobs give one of these beside chats, where trl does not read it. So it counts only if it holds text.
         return mapped if not data.columns and _has_local_rows(mapped, document) else data
     if data.columns:
         problem = "cannot go with train.data.columns, which names other fields. Keep one of the two."

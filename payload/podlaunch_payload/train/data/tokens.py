@@ -48,9 +48,7 @@ class Remark(enum.StrEnum):
         "train.args.assistant_only_loss: false has no effect on a prompt and its completion. "
         "To train on the prompt too, set completion_only_loss: false"
     )
-    NO_COMPLETION = (
-        "train.args.completion_only_loss: true has no effect on a chat, and assistant_only_loss: false trains all of it"
-    )
+    NO_COMPLETION = "train.args.completion_only_loss: true has no effect without a completion, so all is trained"
 
 
 @dataclass(frozen=True)
@@ -116,10 +114,9 @@ class Encoder:
         return self._plain_text(row) if isinstance(row, str) else self._conversation(row, is_pair)
 
     def _plain_text(self, text: str) -> Encoded:
-        if self._loss.assistant_only or self._loss.completion_only:
-            name = "assistant_only_loss" if self._loss.assistant_only else "completion_only_loss"
+        if self._loss.assistant_only:
             raise InputError(
-                f"train.args.{name} is true, but this row is plain text, with no answer to single out. "
+                "train.args.assistant_only_loss is true, but this row is plain text, with no answer to single out. "
                 "Remove the setting to train on all of it, or give the row as turns."
             )
         start, end = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
@@ -131,7 +128,7 @@ class Encoder:
         if ids[-2:] == [end, end] and _ids(self._tokenizer, text)[-2:] != [end, end]:
             del ids[-1]
         ids += [] if ids[-1:] == [end] else [end]
-        return Encoded(ids, ids)
+        return Encoded(ids, ids, [Remark.NO_COMPLETION] if self._loss.completion_only else [])
 
     def _conversation(self, row: list[Turn], is_pair: bool) -> Encoded:
         turns, rendered = self._writer.template.accepted(row)
