@@ -197,6 +197,17 @@ def test_a_harmless_key_that_is_ignored_gets_a_warning(write):
     assert [first, second] == rehearsing.check_job(None, "p4d", [])[2][-1].detail.splitlines()
 
 
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [(zero(cpu_offload_param=True), "DeepSpeed ignores offload_param"), ({"overlap_comm": True}, "Move it directly")],
+)
+def test_a_file_that_trains_rightly_without_a_key_still_runs(write, config, expected):
+    write(config)
+    plan = api.plan(stack="p4d")
+    assert expected in plan.warnings[0] and plan.strategy.offload_param == "none"
+    assert on_hosts()[0]["zero_optimization"] == {"stage": 2}
+
+
 def test_fp16_on_processors_gets_a_warning(write):
     write({"fp16": {"enabled": True}})
     assert "DeepSpeed refuses on most processors" in api.plan(stack="local").warnings[0]

@@ -25,6 +25,8 @@ def main() -> None:
 
     document = Document(options.job, recipe.is_text).load()
     by_hand = "LAUNCH_RUN" not in os.environ
+    if not by_hand:
+        _drop_unused_precision(document)
     settled = recipe.settle(
         document.validate(recipe.Recipe, ("train",)), document, check_arguments=False, check_rows=by_hand
     )
@@ -46,6 +48,12 @@ def main() -> None:
         from podlaunch_payload.train import sft
 
         sft.train(settled, options.output, options.deepspeed, name)
+
+
+def _drop_unused_precision(document: Document) -> None:
+    """Only a run of an earlier release sends `bfloat16`. It had no effect there, and the checkpoint depends on that."""
+    if isinstance(own := (document.data["train"].get("strategy") or {}).get("deepspeed"), dict):
+        own.pop("bfloat16", None)
 
 
 def _with_deepspeed_values(given: recipe.Recipe) -> recipe.Recipe:

@@ -41,6 +41,8 @@ class Strategy(Section):
             config.setdefault(precision, {}).setdefault("enabled", "auto")
         if stage_of(config) == 3:  # or the saved model would be empty
             config[ZERO][GATHER] = True
+        elif own is not None:  # DeepSpeed ignores it below stage 3, and so must a plan
+            config[ZERO].pop("offload_param", None)
         return config
 
     def own_config(self) -> dict[str, Any] | None:

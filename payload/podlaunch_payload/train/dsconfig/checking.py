@@ -31,6 +31,11 @@ _TESTED_OPTIMIZERS = ("adam", "adamw", "adagrad", "lion", "muon")
 _SAME_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _OWN_RATES = ("OneCycle", "LRRangeTest", "CyclicLR", "OneCycleLR")
 _LIKE_A_TYPO = 0.85
+# Without one of these, the job would learn something else or be laid out otherwise. The rest only tune speed or logs.
+_ESSENTIAL = {
+    *(ZERO, "stage", *OFFLOADS, "cpu_offload", "cpu_offload_param", "bfloat16", matching.GLOBAL_BATCH),
+    *(word for key, (arguments, _) in matching.SHARED.items() for word in (*key.split("."), *arguments)),
+}
 
 
 @dataclass(frozen=True)
@@ -89,13 +94,14 @@ def _unknown(name: str, known: Key, prefix: str) -> Iterator[Finding]:
     elif dotted in table()["removed"]:
         yield Finding("rejected", f"{dotted}: {table()['removed'][dotted]} in {_version()}. Remove it.")
     else:
-        advice = _where_it_belongs(name, prefix)
+        meant, advice = name, _where_it_belongs(name, prefix)
         if not advice and (close := difflib.get_close_matches(name.lower(), spellings, 1, _LIKE_A_TYPO)):
-            advice = f"Did you mean '{close[0]}'?"
+            meant, advice = close[0], f"Did you mean '{close[0]}'?"
         if known["is_strict"]:
             yield Finding("rejected", f"{dotted}: {_version()} rejects this key. {advice or 'Remove it.'}")
         elif advice:
-            yield Finding("dropped", f"{dotted}: DeepSpeed would ignore this key. {advice}")
+            text = f"{dotted}: DeepSpeed would ignore this key. {advice}"
+            yield Finding("dropped" if meant in _ESSENTIAL else "unused", text)
         elif not name.startswith(("_", "#", "//", "$")):  # JSON has no comments, so people write them as keys
             yield Finding("unused", f"{dotted} is not a key of {_version()}, which ignores it")
 
@@ -178,7 +184,7 @@ def _in_combinations(config: dict[str, Any]) -> Iterator[Finding]:
     if zero["stage"] < 3:
         if value_at(zero, "offload_optimizer.ratio") not in (None, 1):
             yield Finding("rejected", f"{ZERO}.offload_optimizer.ratio needs stage 3. Set that, or remove it.")
-        if unused := [name for name in zero if name.startswith("stage3_")]:
+        if unused := [name for name in zero if name.startswith("stage3_") or _offloads_weights(zero, name)]:
             yield Finding("unused", f"at stage {zero['stage']}, DeepSpeed ignores {', '.join(unused)}")
     if zero["stage"] == 0 and value_at(zero, "offload_optimizer.device") == "cpu":
         yield Finding("rejected", f"{ZERO}.offload_optimizer needs stage 1 or above. Set that, or remove it.")
@@ -187,6 +193,10 @@ def _in_combinations(config: dict[str, Any]) -> Iterator[Finding]:
     for key in ("communication_data_type", "seq_parallel_communication_data_type"):
         if str(config.get(key, "fp32")).lower() not in ("fp16", "bf16", "fp32"):
             yield Finding("rejected", f"{key}: expected fp16, bf16 or fp32, found {json.dumps(config[key]):.60}.")
+
+
+def _offloads_weights(zero: dict[str, Any], name: str) -> bool:
+    return name == "offload_param" and value_at(zero, "offload_param.device") in ("cpu", "nvme")
 
 
 def _unfilled(section: dict[str, Any], prefix: str) -> Iterator[Finding]:
