@@ -152,9 +152,8 @@ def resume(
     webhooks.check(webhook)
     found = archive.find(name, report)
     webhooks.remember(found, webhook)
-    if not sync and (unused := Definition.load(found.folder).unused_arguments):
-        said = f"an earlier podlaunch began this run without using {', '.join(unused)} of train.args, so it goes on"
-        report(Event("warning", f"{said} without. To start over with the job as written, add --sync --step 0"))
+    if (stored := Definition.load(found.folder)).predates_token_checks and not (sync and step == 0):
+        report(Event("warning", _earlier_release_warning(stored.unused_arguments)))
     request = resumption.Request(step, stack, overrides, sync, down, force)
     cluster, workspace = resumption.hosts_for(found, stack)
     _check_down(cluster, down)
@@ -165,6 +164,17 @@ def resume(
     ):
         resumption.resume(session, found, request, hosts, report)
     return status(found.name)
+
+
+def _earlier_release_warning(unused_arguments: Sequence[str]) -> str:
+    unused = (
+        f" It goes on without {', '.join(unused_arguments)} of train.args, as it began." if unused_arguments else ""
+    )
+    return (
+        "an earlier podlaunch began this run. Rows with a system prompt or with weights, and rows under some chat "
+        f"templates, now give other tokens, so the result may not equal an unbroken run's.{unused} "
+        "To start over with the job as written, add --sync --step 0"
+    )
 
 
 def _data_check(cluster: Cluster, report: Report, already_said: Sequence[str] = ()) -> Callable[[Job], None]:

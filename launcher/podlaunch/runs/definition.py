@@ -53,10 +53,14 @@ class Definition:
     @property
     def unused_arguments(self) -> list[str]:
         """The `train.args` that had no effect on the tokens when this run began. Its checkpoints depend on that."""
+        args = self.job_fields["train"].get("args", {}) if self.predates_token_checks else {}
+        return [name for name in (*FOR_TOKENIZING, "eos_token") if name in args]
+
+    @property
+    def predates_token_checks(self) -> bool:
+        """Whether this is a recipe that the first release began. That release had no `train.data.strict`."""
         train = self.job_fields.get("train")
-        if not train or "strict" in train["data"]:  # they have had one since `strict` exists
-            return []
-        return [name for name in (*FOR_TOKENIZING, "eos_token") if name in train.get("args", {})]
+        return train is not None and "strict" not in train["data"]
 
     @property
     def cargo(self) -> dict[str, Bundle]:

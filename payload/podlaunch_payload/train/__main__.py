@@ -27,9 +27,8 @@ def main() -> None:
     by_hand = "LAUNCH_RUN" not in os.environ
     if not by_hand:
         _drop_unused_precision(document)
-    settled = recipe.settle(
-        document.validate(recipe.Recipe, ("train",)), document, check_arguments=False, check_rows=by_hand
-    )
+    given = document.validate(recipe.Recipe, ("train",))
+    settled = recipe.settle(given, document, check_arguments=False, check_rows=by_hand, check_keys=by_hand)
     if by_hand:
         settled = _with_deepspeed_values(settled)
         options.output.mkdir(parents=True, exist_ok=True)

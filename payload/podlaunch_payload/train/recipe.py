@@ -77,7 +77,9 @@ def is_text(keys: KeyPath) -> bool:
     return keys[:2] in (("train", "model"), ("train", "revision"), ("train", "ask")) or datasource.is_text(keys)
 
 
-def settle(recipe: Recipe, document: Document, check_arguments: bool = True, check_rows: bool = True) -> Recipe:
+def settle(
+    recipe: Recipe, document: Document, check_arguments: bool = True, check_rows: bool = True, check_keys: bool = True
+) -> Recipe:
     """Check what a schema cannot, and make local paths absolute."""
     if recipe.config and recipe.method != "scratch":
         raise document.error(("train", "config"), "describes a new model. Add `method: scratch`, or remove this.")
@@ -101,7 +103,8 @@ def settle(recipe: Recipe, document: Document, check_arguments: bool = True, che
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
-    settled = {"model": model, "data": datasource.settle(data, document, check_rows), "args": args, "strategy": chosen}
+    data = datasource.settle(data, document, check_rows, check_keys)
+    settled = {"model": model, "data": data, "args": args, "strategy": chosen}
     return recipe.model_copy(update=settled)
 
 

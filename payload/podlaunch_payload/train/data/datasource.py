@@ -101,8 +101,11 @@ def is_text(keys: KeyPath) -> bool:
     return keys[:2] == ("train", "data") and len(keys) > 2 and keys[2] in _TEXT_KEYS
 
 
-def settle(data: Data, document: Document, check_rows: bool = True) -> Data:
-    """Makes local paths absolute. `check_rows` reads every local row, which a host's ranks need not do again."""
+def settle(data: Data, document: Document, check_rows: bool = True, check_keys: bool = True) -> Data:
+    """Makes local paths absolute. `check_rows` reads every local row, and `check_keys` refuses keys without effect.
+
+    A host's ranks do neither: the launcher has, unless the run began under a release that allowed more.
+    """
     if isinstance(data.eval, float) and data.eval > 1 and not data.eval.is_integer():
         raise document.error(("train", "data", "eval"), "give a fraction below 1, or a whole number of rows.")
     located: dict[str, Any] = {"path": locate(data.path, ("train", "data", "path"), document)}
@@ -111,8 +114,9 @@ def settle(data: Data, document: Document, check_rows: bool = True) -> Data:
     if isinstance(data.eval, str) and (is_file or "/" in data.eval or files.reader_of(data.eval)):
         located["eval"] = locate(data.eval, ("train", "data", "eval"), document, must_be_local=True)
     settled = data.model_copy(update=located)
-    _check_keys_apply(settled, is_file, document)
-    _check_columns(settled, document)
+    if check_keys:
+        _check_keys_apply(settled, is_file, document)
+        _check_columns(settled, document)
     if check_rows:
         _check_rows(settled, document)
     return settled
