@@ -125,6 +125,27 @@ def unlink_staged_files(folder: AttemptFolder, checkpoint: Path) -> None:
                 (checkpoint / path).unlink()
 
 
+@dataclass(frozen=True)
+class _Copies:
+    folder: str
+    stamps: Stamps
+
+
+def remember_copies(folder: AttemptFolder, root: Path, stamps: Stamps) -> None:
+    """Record that podlaunch wrote these files as copies of another host's, to be removed when the job ends."""
+    records.save(folder.saves / f"copies-{os.urandom(8).hex()}.json", _Copies(str(root), stamps), durable=False)
+
+
+def unchanged_copies(folder: AttemptFolder) -> set[Path]:
+    found: set[Path] = set()
+    for record in folder.saves.glob("copies-*.json"):
+        with contextlib.suppress(OSError, records.RecordError):
+            copies = records.load(_Copies, record)
+            now = stamps_of(root := Path(copies.folder))
+            found |= {root / path for path, stamp in copies.stamps.items() if stamp and now.get(path) == stamp}
+    return found
+
+
 def finished_stages(folder: AttemptFolder) -> Finished:
     return records.load_if_present(Finished, folder.finished_stages) or Finished()
 

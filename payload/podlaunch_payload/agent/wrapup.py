@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import marks, processes, results, sealing
+from podlaunch_payload.agent import marks, processes, results, sealing, staging
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.modelcheck import ModelError
 from podlaunch_payload.agent.protocol import Ending, Order, Status
@@ -37,6 +37,8 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
     files.remove(folder.reserve)
     files.remove(folder.swap)
     files.remove(folder.rows)
+    for copy in staging.unchanged_copies(folder):
+        files.remove(copy)
     status.ungathered = ""
     try:
         status.warnings += results.gather(folder, order.outputs, left_out)

@@ -25,7 +25,7 @@ class Faults(transformers.TrainerCallback):
 
 def trainer_of(model, output_dir, **settings):
     common = {"max_steps": 6, "save_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 2}
-    args = transformers.TrainingArguments(output_dir, **common | settings, disable_tqdm=True, save_on_each_node=True)
+    args = transformers.TrainingArguments(output_dir, **common | settings, disable_tqdm=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(model, attention_dropout=0.1)
     return transformers.Trainer(model, args, train_dataset=rows[:16], eval_dataset=rows[16:], callbacks=[Faults()])
 

@@ -19,7 +19,7 @@ from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.agent.stages import Finished, Stage
 from podlaunch_payload.train import gauges, metrics, xla
-from podlaunch_payload.train.hook import rehearsal, resuming, trackers, workarounds
+from podlaunch_payload.train.hook import model_copies, rehearsal, resuming, stages, trackers, workarounds
 from podlaunch_payload.train.hook.saving import Saving
 from podlaunch_payload.train.hook.stages import Place
 
@@ -48,25 +48,34 @@ def patch_trainer(module: ModuleType) -> None:
         if kwargs.get("trial", args[0] if args else None) is not None:
             staging.warn(folder, "the trials of hyperparameter_search are not committed, and a restart does them again")
             return train(self, resume_from_checkpoint, *args, **kwargs)
-        if self.args.save_only_model:
-            _say("with save_only_model, a resumed run lacks the optimizer's state and will not equal an unbroken one")
-        saving = Saving(self, folder)
-        for callback in self.callback_handler.callbacks:
-            if isinstance(callback, Metrics):
-                callback.place = saving.place
-        trackers.continue_one_run(self, saving.place.number)
+        saving = _begin_stage(self, folder)
         with saving.installed():
             return train(self, saving.checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
 
     @functools.wraps(save_model)
     def save_and_announce(self: Any, output_dir: Any = None, _internal_call: bool = False) -> None:
         save_model(self, output_dir, _internal_call=_internal_call)
-        if not _internal_call and self.args.should_save and (folder := own_attempt()):
+        if _internal_call or not (folder := own_attempt()):
+            return
+        if self.args.should_save:
             _announce_model(self, Path(output_dir or self.args.output_dir).absolute(), folder)
+        elif self.is_local_process_zero():
+            model_copies.save_on_this_host(self, stages.absolute(output_dir or self.args.output_dir, folder), folder)
 
     trainer_class.__init__ = construct_with_metrics
     trainer_class.train = train_or_resume
     trainer_class.save_model = save_and_announce
+
+
+def _begin_stage(trainer: Any, folder: AttemptFolder) -> Saving:
+    if trainer.args.save_only_model:
+        _say("with save_only_model, a resumed run lacks the optimizer's state and will not equal an unbroken one")
+    saving = Saving(trainer, folder)
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, Metrics):
+            callback.place = saving.place
+    trackers.continue_one_run(trainer, saving.place.number)
+    return saving
 
 
 def _let_gloo_finish() -> None:

@@ -64,9 +64,33 @@ def lock_builds_by_flock(file_baton: Any) -> None:
 
 
 def keep_rendezvous_on_loopback(distributed: Any) -> None:
-    """torch's rendezvous store listens on every interface, unauthenticated, whatever address it is given."""
-    if not hasattr(distributed, "TCPStore"):
+    if hasattr(distributed, "TCPStore"):
+        _listen_on_loopback(distributed)
+        _keep_process_groups_apart(distributed)
+
+
+def _keep_process_groups_apart(distributed: Any) -> None:
+    """Give each process that a rank starts its own keys in torchrun's store.
+
+    The store outlives them, so a shell script's second stage would read the first one's addresses, and hang.
+    """
+    rendezvous = vars(sys.modules["torch.distributed.rendezvous"])
+    connect = rendezvous.get("_create_c10d_store")
+    if connect is None:
         return
+
+    def connect_apart(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        store = connect(hostname, port, rank, *args, **kwargs)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return store
+        turn = store.add(f"podlaunch/connections-of-rank-{rank}", 1)
+        return store if turn == 1 else distributed.PrefixStore(f"podlaunch/turn-{turn}", store)
+
+    rendezvous["_create_c10d_store"] = connect_apart
+
+
+def _listen_on_loopback(distributed: Any) -> None:
+    """torch's rendezvous store listens on every interface, unauthenticated, whatever address it is given."""
     listeners: set[tuple[str, int]] = set()
 
     class TCPStore(distributed.TCPStore):  # type: ignore[misc]

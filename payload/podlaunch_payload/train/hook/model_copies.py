@@ -1,0 +1,37 @@
+"""Saves a stage's model on every host, where a shell script's next command may load it.
+
+Trainer saves a model only on the host of rank 0, and the hosts share no disk.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from podlaunch_payload import records
+from podlaunch_payload.agent import staging
+from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.agent.protocol import Order
+from podlaunch_payload.train import xla
+
+
+def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
+    """Save this rank's own weights, which equal rank 0's. It needs no collective, and does nothing where it cannot."""
+    is_own_disk = destination.resolve().is_relative_to(folder.root.resolve())
+    if not is_own_disk or _is_sharded(trainer) or records.load(Order, folder.order).program[0] != "bash":
+        return
+    before = staging.stamps_of(destination)
+    with (
+        mock.patch.object(trainer.args, "save_on_each_node", True),
+        # save_pretrained makes its own check for rank 0, whatever Trainer tells it.
+        mock.patch.object(trainer.model, "should_save_on_this_rank", bool, create=True),
+    ):
+        trainer._save(str(destination))
+    written = {path: stamp for path, stamp in staging.stamps_of(destination).items() if before.get(path) != stamp}
+    staging.remember_copies(folder, destination, written)
+
+
+def _is_sharded(trainer: Any) -> bool:
+    """Only rank 0 gathers such a model."""
+    has_shards = any(hasattr(each, "ds_shape") or hasattr(each, "placements") for each in trainer.model.parameters())
+    return has_shards or trainer.is_fsdp_enabled or xla.MODE_VARIABLE in os.environ
