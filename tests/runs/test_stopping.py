@@ -63,6 +63,7 @@ def test_an_agent_that_no_signal_wakes_is_killed(launch):
     assert "was killed" in launch.status_on_host(0)["warnings"][0]
 
 
+@slow
 def test_frozen_daemons_on_this_machine_do_not_hold_up_a_stop(launch):
     pids = waiting_job(launch)
     for name in (CONTROLLER, "podlaunch.localhosts.server"):
@@ -138,16 +139,8 @@ def test_a_controller_that_hangs_or_dies_without_a_word_is_passed_by(launch, fau
     assert not launch.processes(CONTROLLER)
 
 
-@pytest.mark.parametrize(
-    "damaged",
-    [
-        "progress.json",
-        *(
-            pytest.param(name, marks=[pytest.mark.heavy, pytest.mark.long])
-            for name in ("run.json", "definition.json", "deployment-1.json")
-        ),
-    ],
-)
+@slow
+@pytest.mark.parametrize("damaged", ["progress.json", "run.json", "definition.json", "deployment-1.json"])
 def test_a_live_run_with_a_damaged_record_is_stopped_and_removed(launch, damaged):
     pids = waiting_job(launch)
     launch.kill(CONTROLLER)
