@@ -32,7 +32,7 @@ def test_each_stage_resumes_from_its_own_checkpoint_and_ends_as_an_unbroken_run(
     for signal in launch.signals.glob("trained-*"):
         signal.unlink()
     plan = {1: ["first", 3], 2: ["second", 3], 3: ["again", 1]}
-    assert launch.json("run", "--set", f"env.PLAN={json.dumps(json.dumps(plan))}")["attempt"] == 4
+    assert launch.json("run", "--set", f"env.PLAN={json.dumps(plan)}")["attempt"] == 4
     assert curve(launch) == curve(launch, "unbroken") and weights(launch) == weights(launch, "unbroken")
     assert not list(launch.signals.glob("trained-[34]-first-*")) and not list(launch.signals.glob("trained-4-second-*"))
     listed = [(each["step"], each["stage"], each["stage_step"], each["best"]) for each in launch.json("checkpoints")]

@@ -23,7 +23,7 @@ def install() -> None:
         "transformers.integrations.sdpa_attention": f"{_WORKAROUNDS}:avoid_quadratic_attention",
         "deepspeed": f"{_WORKAROUNDS}:mend_deepspeed",
         "torch.utils.file_baton": f"{_WORKAROUNDS}:lock_builds_by_flock",
-        "torch.distributed": f"{_WORKAROUNDS}:keep_rendezvous_on_loopback",
+        "torch.distributed": f"{_WORKAROUNDS}:mend_rendezvous",
         "accelerate.state": f"{_JOINING}:join_on_processors",
     }
     if "LAUNCH_RANKS_MUST_JOIN" in os.environ:

@@ -6,7 +6,8 @@ Trainer saves a model only on the host of rank 0, and the hosts share no disk.
 import os
 from pathlib import Path
 from typing import Any
-from unittest import mock
+
+import torch
 
 from podlaunch_payload import records
 from podlaunch_payload.agent import staging
@@ -21,14 +22,24 @@ def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) ->
     if not is_own_disk or _is_sharded(trainer) or records.load(Order, folder.order).program[0] != "bash":
         return
     before = staging.stamps_of(destination)
-    with (
-        mock.patch.object(trainer.args, "save_on_each_node", True),
-        # save_pretrained makes its own check for rank 0, whatever Trainer tells it.
-        mock.patch.object(trainer.model, "should_save_on_this_rank", bool, create=True),
-    ):
+    args, attributes, was_on_each = trainer.args, vars(trainer.model), trainer.args.save_on_each_node
+    # save_pretrained makes its own check for rank 0, whatever Trainer tells it.
+    args.save_on_each_node, attributes["should_save_on_this_rank"] = True, lambda *_, **__: True
+    try:
         trainer._save(str(destination))
+    finally:
+        args.save_on_each_node = was_on_each
+        del attributes["should_save_on_this_rank"]
     written = {path: stamp for path, stamp in staging.stamps_of(destination).items() if before.get(path) != stamp}
     staging.remember_copies(folder, destination, written)
+
+
+def share_weights_of_rank_0(trainer: Any) -> None:
+    """Give every rank the best weights, which Trainer loads only where their file is. All ranks call it."""
+    if trainer.args.world_size > 1 and not (trainer.is_deepspeed_enabled or _is_sharded(trainer)):
+        for weight in trainer.model.parameters():
+            if weight.requires_grad:
+                torch.distributed.broadcast(weight.data, src=0)
 
 
 def _is_sharded(trainer: Any) -> bool:

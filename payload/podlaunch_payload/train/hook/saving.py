@@ -16,7 +16,7 @@ from podlaunch_payload.agent.sealing import KEEP_NEWEST
 from podlaunch_payload.agent.stages import Finished, Origin
 from podlaunch_payload.agent.staging import Save
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.hook import stages
+from podlaunch_payload.train.hook import model_copies, stages
 
 
 class Saving(transformers.TrainerCallback):  # type: ignore[misc]
@@ -105,7 +105,9 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
                     staging.remove_if_unchanged(self._folder, self._checkpoint_of(older))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Leave what an unbroken stage would have left for the rest of the script, if this one only resumed."""
+        """Leave what an unbroken stage would have left for the rest of the script, on every host."""
+        if args.load_best_model_at_end:
+            model_copies.share_weights_of_rank_0(self._trainer)
         if not (restored := self.place.restored) or self._saved:
             return
         self._put_back(restored.step)

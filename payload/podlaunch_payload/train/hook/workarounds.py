@@ -63,9 +63,9 @@ def lock_builds_by_flock(file_baton: Any) -> None:
     file_baton.FileBaton = FileBaton
 
 
-def keep_rendezvous_on_loopback(distributed: Any) -> None:
+def mend_rendezvous(distributed: Any) -> None:
     if hasattr(distributed, "TCPStore"):
-        _listen_on_loopback(distributed)
+        _keep_rendezvous_on_loopback(distributed)
         _keep_process_groups_apart(distributed)
 
 
@@ -89,7 +89,7 @@ def _keep_process_groups_apart(distributed: Any) -> None:
     rendezvous["_create_c10d_store"] = connect_apart
 
 
-def _listen_on_loopback(distributed: Any) -> None:
+def _keep_rendezvous_on_loopback(distributed: Any) -> None:
     """torch's rendezvous store listens on every interface, unauthenticated, whatever address it is given."""
     listeners: set[tuple[str, int]] = set()
 
