@@ -71,6 +71,7 @@ class Sealer:
         self._order = order
         self._report = warn
         self._warned: set[str] = set()
+        self._warning_files: set[Path] = set()
         self._marks = marks.Marks(folder)
         self._origins: dict[int, Origin] = {}
         self._shipped: set[Path] = set()  # marked folders that came with the job's code
@@ -133,7 +134,7 @@ class Sealer:
             self._marks.stage_new()
         except OSError as error:  # the steps that are staged already must still be sealed
             self._warn(f"a checkpoint could not be sealed in {self._folder.sealed}: {error.strerror or error}")
-        return sorted(staging.left_warnings(self._folder))
+        return staging.left_warnings(self._folder, self._warning_files)
 
     def _note_saves(self) -> None:
         self._saved = staging.saved_steps(self._folder)

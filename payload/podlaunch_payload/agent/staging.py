@@ -166,8 +166,11 @@ def warn(folder: AttemptFolder, message: str) -> None:
         files.write_atomically(folder.warnings / f"{name}.txt", content, durable=False)
 
 
-def left_warnings(folder: AttemptFolder) -> list[str]:
-    return [os.fsdecode(path.read_bytes()) for path in folder.warnings.glob("*.txt")]
+def left_warnings(folder: AttemptFolder, already_read: set[Path]) -> list[str]:
+    """Return the warnings that are new, and add their files to `already_read`."""
+    found = {path: os.fsdecode(path.read_bytes()) for path in set(folder.warnings.glob("*.txt")) - already_read}
+    already_read.update(found)
+    return sorted(found.values())
 
 
 def fate_of(folder: AttemptFolder, checkpoint: Path) -> str:

@@ -69,6 +69,8 @@ def warn_of_loose_step(run: RunRecord, step: int, sights: Sequence[Sight]) -> No
 
 def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[Sight], keep: int) -> set[int]:
     """Warn of the attempt's saves that are neither in the store nor pruned by `keep`, and return their steps."""
+    if any(claim.attempt > attempt.number for claim in commits.claims(run.store)):
+        return set()  # that attempt has abandoned or pruned this one's steps since
     committed = [commit.id.step for commit in commits.committed(run.store) if commit.id.attempt == attempt.number]
     stored = {*committed, *commits.loose_steps(run.store, attempt.number)}
     steps = unstored.unstored_steps({sight.worker: sight.status for sight in sights if sight.status}, stored, keep)
