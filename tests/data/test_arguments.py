@@ -164,3 +164,58 @@ def test_a_run_that_began_before_these_arguments_had_an_effect_goes_on_without_t
     older = Definition(stored, None, None, None, {})
     assert older.job.train.args == {"max_steps": 3}
     assert older.unused_arguments == ["chat_template_path", "completion_only_loss"]
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"),
+    [
+        ({"bf16": True, "fp16": True}, "fp16: cannot go with bf16"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "min_lr_rate or min_lr under lr_scheduler_kwargs"),
+        ({"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": "{}"}, "num_decay_steps"),
+        ({"optim": "galore_adamw"}, "optim_target_modules"),
+        ({"save_steps": 2.5}, "a whole number of steps"),
+        ({"logging_steps": 0}, "logging_strategy"),
+        ({"gradient_accumulation_steps": 0}, "at least 1"),
+        ({"dataloader_prefetch_factor": 2}, "dataloader_num_workers"),
+        ({"micro_batch_size": 2}, "'per_device_train_batch_size'"),
+        ({"warmup_ratio": 0.1}, "warmup_steps, which takes a fraction"),
+        ({"overwrite_output_dir": True}, "Remove it"),
+        ({"evals_per_epoch": 4}, "Remove it"),
+    ],
+)
+def test_what_trainer_would_refuse_on_the_hosts_is_refused_here_with_advice(job, args, advice):
+    with pytest.raises(InputError, match=advice):
+        job(**args)
+
+
+@pytest.mark.parametrize("kwargs", [{"min_lr": 1e-6}, '{"min_lr_rate": 0.1}'])
+def test_a_schedule_with_its_settings_is_taken(job, kwargs):
+    assert job(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs=kwargs).train.args["lr_scheduler_kwargs"]
+
+
+@pytest.mark.parametrize(
+    ("args", "package"),
+    [
+        ({"use_liger_kernel": True}, "liger-kernel"),
+        ({"report_to": ["mlflow"]}, "mlflow"),
+        ({"optim": "lomo"}, "lomo-optim"),
+    ],
+)
+def test_an_argument_that_needs_a_package_names_it_in_the_plan(job, args, package):
+    job(**args)
+    assert f"Add `requirements: [{package}]`" in api.plan(stack="p4d").reasons[0]
+    assert api.plan(stack="p4d", overrides=[f"requirements=[{package}]"]).fits
+
+
+def test_tf32_is_refused_on_a_gpu_that_lacks_it(job):
+    job(tf32=True)
+    assert "no tf32" in api.plan(stack="g4dn").reasons[0] and api.plan(stack="g6").fits
+
+
+def test_the_plan_and_a_dry_run_name_what_has_no_effect(job):
+    job(row=CHAT | {"id": 7}, do_predict=True)
+    said = []
+    api.dry_run(report=said.append)
+    (warning,) = api.plan(stack="p4d").warnings
+    assert "do_predict has no effect" in warning
+    assert [event.message for event in said] == [warning, "not used in training: 'id'"]

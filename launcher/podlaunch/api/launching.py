@@ -52,10 +52,14 @@ def dry_run(
     name: str | None = None,
     overrides: Sequence[str] = (),
     force: bool = False,
+    report: Report = ignore,
 ) -> DryRun:
     """Check a job and return what each host would be told, without touching any."""
     checked = checking.check(job, stack, name, overrides)
     planning.admit(checked.sized.plan, force, ignore)
+    recipe = checked.job.train
+    for warning in checked.sized.plan.warnings + (data.unused_locally(recipe) if recipe else []):
+        report(Event("warning", warning))
     hosts = [
         PlannedHost(plan.order.worker, host.name, plan.order.launcher, plan.order.program, plan.order.env, plan.files)
         for host, plan in zip(checked.cluster.hosts, checked.plans, strict=True)
@@ -103,7 +107,7 @@ def run(
     planning.admit(checked.sized.plan, force, report)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
     recipe = checked.job.train
-    unused = recipe.warnings(checked.job.engine) + data.unused_locally(recipe) if recipe else []
+    unused = data.unused_locally(recipe) if recipe else []
     for warning in unused:
         report(Event("warning", warning))
     cargo = checking.weigh(checked, resume_from, report)

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import difflib
 import enum
 import json
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch_payload.errors import nearest
-from podlaunch_payload.train import fields
+from podlaunch_payload.train import fields, requisites
 from podlaunch_payload.yamlfile import Document, KeyPath
 
 FIELDS_FILE = Path(__file__).with_name("sft_fields.json")
@@ -22,10 +23,32 @@ RESERVED = fields.RESERVED
 _RENAMED = {
     "max_seq_length": "max_length",
     "evaluation_strategy": "eval_strategy",
-    "warmup_ratio": "warmup_steps",
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
     "batch_size": "per_device_train_batch_size",
+    # Axolotl's and LLaMA-Factory's names.
+    "micro_batch_size": "per_device_train_batch_size",
+    "eval_batch_size": "per_device_eval_batch_size",
+    "num_epochs": "num_train_epochs",
+    "sequence_len": "max_length",
+    "cutoff_len": "max_length",
+    "sample_packing": "packing",
+    "optimizer": "optim",
+    "lr_scheduler": "lr_scheduler_type",
+}
+# Fields of older versions and of other trainers, for which a name alone is not enough advice.
+_REPLACED = {
+    "warmup_ratio": "Use warmup_steps, which takes a fraction below 1 as a share of the run.",
+    "group_by_length": "Use `train_sampling_strategy: group_by_length`.",
+    **dict.fromkeys(
+        ("train_on_inputs", "train_on_prompt"),
+        "Only answers are trained by default. To train prompts too, set assistant_only_loss and completion_only_loss "
+        "to false.",
+    ),
+    **dict.fromkeys(("logging_dir", "overwrite_output_dir"), "Remove it: podlaunch chooses the folders."),
+    "save_safetensors": "Remove it: models are always saved as safetensors.",
+    "val_set_size": "Use train.data.eval.",
+    **dict.fromkeys(("lora_r", "lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"), "Use train.lora."),
 }
 # Spellings that trl still takes, though it does not list them.
 _OLDER_CHOICES = ("bfd-requeue",)
@@ -71,7 +94,7 @@ def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dic
         if not against_pinned:
             checked[name] = value
         elif name not in pinned:
-            raise document.error(keys, f"not a field of SFTConfig. {nearest(_RENAMED.get(name, name), pinned)}")
+            raise document.error(keys, f"not a field of SFTConfig. {_instead_of(name, pinned)}")
         else:
             try:
                 checked[name] = _typed(value, **pinned[name])
@@ -80,7 +103,17 @@ def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dic
         if name in _MAPPINGS and isinstance(value, str) and not value.startswith("/"):
             checked[name] = _mapping(value, keys, document)
     refuse_for("torch", checked, document)  # what it refuses, every trainer does
+    for name, problem in requisites.conflicts(checked) if against_pinned else ():
+        raise document.error(("train", "args", name), problem)
     return checked
+
+
+def _instead_of(name: str, pinned: Mapping[str, Any]) -> str:
+    if name in _REPLACED:
+        return _REPLACED[name]
+    # Many fields share a word, so a loose match would offer one that means something else.
+    close = difflib.get_close_matches(_RENAMED.get(name, name).lower(), pinned.keys() - RESERVED, n=1, cutoff=0.75)
+    return f"Did you mean '{close[0]}'?" if close else "Remove it, or look its name up in trl's manual."
 
 
 def refuse_for(trainer: fields.Trainer, args: Mapping[str, Any], document: Document) -> None:

@@ -46,7 +46,8 @@ def command(
     It offers to bring up a cloud stack that is down. Once the run has started, Ctrl-C only detaches: the run goes on.
     """
     if dry_run:
-        plan = api.dry_run(job, stack, name=name, overrides=overrides, force=force)
+        with output.Reporter(as_json) as reporter:
+            plan = api.dry_run(job, stack, name=name, overrides=overrides, force=force, report=reporter)
         output.as_json(plan) if as_json else _print_plan(plan)
         return 0
     with output.Reporter(as_json) as reporter, standby.standing_by():

@@ -52,6 +52,8 @@ def size(
     trained, and is not checked again. This raises where the model's config cannot be had.
     """
     warnings = [] if first_ranks else deepspeed_files.check(job, wanted)
+    if job.train and not first_ranks:
+        warnings = [*warnings, *job.train.warnings(job.engine)]
     fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
     job = deepspeed_files.with_values_moved(job)
     batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
@@ -184,6 +186,8 @@ def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refu
         overrides += [f"{key}={getattr(suited, key)}" for key in ("engine", "environment") if getattr(job, key)]
         first = Change(", and ".join(what), overrides)
         changes = [first] if made.fits else [first.then(each) for each in made.changes]
+    if not changes:  # then the refusal's own advice is all that there is
+        reason = refusal.partition(": ")[2].rstrip(".")
     counts = {name: value for name, value in vars(made).items() if name in ("model", "parameters")}
     return dataclasses.replace(_bare_plan(cluster), fits=False, reasons=[reason], changes=changes, **counts)
 

@@ -2,11 +2,12 @@
 
 from podlaunch.deploy.wanted import Wanted, read_wanted
 from podlaunch.engines import JAX, ON_XLA, xla
+from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments, cpu_twin, is_among
 from podlaunch.spec.job import EngineName, Job
 from podlaunch.spec.jobfile import JobFile
-from podlaunch_payload.train import arguments, fields
+from podlaunch_payload.train import arguments, fields, requisites
 from podlaunch_payload.train.keras import settings
 from podlaunch_payload.train.xla import limits
 from podlaunch_payload.yamlfile import Document
@@ -47,6 +48,7 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Wanted
     _check_platform(wanted, cluster, document)
     if job.train:
         arguments.refuse_for(fields.trainer_of(engine), job.train.args, document)
+        _check_requisites(job, wanted, cluster, document)
         if job.train.strategy and engine != "deepspeed":
             raise document.error(("train", "strategy"), f"ZeRO needs `engine: deepspeed`, and this job has {engine}.")
         needs = (*_PAYLOAD_NEEDS, *["peft"] * (engine != JAX), *["bitsandbytes"] * (job.train.method == "qlora"))
@@ -73,6 +75,20 @@ def _usual_environment(job: Job, cluster: Cluster, document: Document) -> str:
             "`environment: cpu` to leave them idle.",
         )
     return "xla-cpu" if job.engine in xla.NAMES and cluster.accelerator == "cpu" else USUAL[cluster.accelerator]
+
+
+def _check_requisites(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:
+    """Refuse arguments that need a package which the environment lacks, or a newer GPU than the stack's."""
+    args = job.train.args if job.train else {}
+    # A package may also come in as a dependency of an unlocked one, or by `setup`.
+    is_complete = not wanted.unlocked and not job.setup
+    for name, package in requisites.packages(args):
+        if is_complete and package not in wanted.package_names:
+            problem = f"needs {package}, which the environment lacks. Add `requirements: [{package}]` to the job."
+            raise document.error(("train", "args", name), problem)
+    gpu = hardware.find_gpu(cluster.device_name)
+    if args.get("tf32") and gpu and not gpu.has_bf16:  # both came with Ampere
+        raise document.error(("train", "args", "tf32"), f"the GPUs of stack {cluster.stack} have no tf32. Remove it.")
 
 
 def _trackers(job: Job, document: Document) -> tuple[str, ...]:

@@ -1,0 +1,80 @@
+"""What values of `train.args` need beside them: another value, or a package.
+
+These are the rules that the pinned transformers applies once the job has started, when the hosts are billing.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_AT_LEAST = {
+    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1),
+    **dict.fromkeys(("learning_rate", "weight_decay", "warmup_steps", "dataloader_num_workers"), 0),
+    "torch_empty_cache_steps": 1,
+}
+# For each schedule, `lr_scheduler_kwargs` must have exactly one of these.
+_SCHEDULE_KEYS = {
+    "cosine_with_min_lr": ("min_lr_rate", "min_lr"),
+    "cosine_warmup_with_min_lr": ("min_lr_rate", "min_lr"),
+    "warmup_stable_decay": ("num_decay_steps",),
+}
+# By the start of the optimizer's name.
+_OPTIMIZER_PACKAGES = {
+    ("galore_",): "galore-torch",
+    ("apollo_",): "apollo-torch",
+    ("lomo", "adalomo"): "lomo-optim",
+    ("grokadamw",): "grokadamw",
+    ("adamw_torch_4bit", "adamw_torch_8bit"): "torchao",
+    ("schedule_free_",): "schedulefree",
+    ("stable_adamw",): "torch-optimi",
+}
+_TRACKER_PACKAGES = {
+    "comet_ml": "comet-ml",
+    **{name: name for name in ("mlflow", "trackio", "codecarbon", "clearml", "dagshub", "dvclive", "swanlab")},
+}
+
+
+def conflicts(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each argument that Trainer would refuse, with the reason and the remedy. The types are already right."""
+    for name, least in _AT_LEAST.items():
+        if args.get(name) is not None and args[name] < least:
+            yield name, f"must be at least {least}."
+    for name in ("logging_steps", "eval_steps", "save_steps"):
+        is_used = args.get(name.replace("_steps", "_strategy"), "steps") == "steps"
+        if is_used and (steps := args.get(name) or 0) > 1 and steps != int(steps):
+            yield name, "give a whole number of steps, or a fraction of the run below 1."
+    if args.get("logging_steps") == 0 and args.get("logging_strategy", "steps") == "steps":
+        yield "logging_steps", 'cannot be 0. To log nothing, set `logging_strategy: "no"`.'
+    for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
+        if args.get(first) and args.get(second):
+            yield second, f"cannot go with {first}. Keep one of the two."
+    for name in ("dataloader_prefetch_factor", "dataloader_persistent_workers"):
+        if args.get(name) and not args.get("dataloader_num_workers"):
+            yield name, "needs dataloader_num_workers above 0. Set that, or remove this."
+    yield from _optimizer_conflicts(args)
+
+
+def _optimizer_conflicts(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if args.get("optim", "").startswith(("galore_", "apollo_")) and not args.get("optim_target_modules"):
+        yield "optim", f"{args['optim']} needs optim_target_modules, such as [attn, mlp]."
+    if keys := _SCHEDULE_KEYS.get(schedule := args.get("lr_scheduler_type", "")):
+        given = args.get("lr_scheduler_kwargs") or {}
+        try:
+            given = dict(json.loads(given) if isinstance(given, str) else given)
+        except (ValueError, TypeError):
+            given = {}
+        if sum(key in given for key in keys) != 1:
+            yield "lr_scheduler_type", f"{schedule} needs {' or '.join(keys)} under lr_scheduler_kwargs. Give one."
+
+
+def packages(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each argument that needs a package which the bundled environments lack, with that package."""
+    if args.get("use_liger_kernel"):
+        yield "use_liger_kernel", "liger-kernel"
+    for starts, package in _OPTIMIZER_PACKAGES.items():
+        if str(args.get("optim")).startswith(starts):
+            yield "optim", package
+    named = args.get("report_to")
+    for tracker, package in _TRACKER_PACKAGES.items():
+        if tracker in (named if isinstance(named, list) else [named]):
+            yield "report_to", package
