@@ -160,6 +160,18 @@ def test_a_folders_files_are_split_by_name(save, read, here):
         read(here / "set", split="test")
 
 
+@pytest.mark.parametrize("marked", ["eval", "unit_test_generation", "dev/part"])
+def test_unmarked_files_are_the_training_split_where_none_is_marked_so(save, read, here, marked):
+    skipped = save(f"set/{marked}.txt", "held out")
+    with pytest.raises(InputError, match=r"Add one for training, or rename one\.$"):
+        read(here / "set")
+    save("set/part1.txt", "learnt")
+    assert read(here / "set") == ["learnt"]
+    (warning,) = rows.survey(rows.Source(str(here / "set"))).warnings()
+    assert warning.startswith(f"{skipped} is skipped")
+    assert rows.survey(rows.Source(str(here / "set"), also_read=str(skipped))).warnings() == []
+
+
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff") | st.sampled_from('",;\t\n\\'))
 
 

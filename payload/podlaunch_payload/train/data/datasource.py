@@ -13,7 +13,7 @@ from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
-from podlaunch_payload.train.data.shapes import Part, fold
+from podlaunch_payload.train.data.shapes import Part, fold, without_effect
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
 __all__ = ["Data", "is_local", "is_text", "locate", "settle"]
@@ -156,11 +156,10 @@ def _check_columns(data: Data, document: Document) -> None:
     for part, name in data.columns.items():
         if fold(name) in map(fold, data.ignore):
             raise document.error(("train", "data", "ignore"), f"'{name}' is also columns.{part}. Keep one of the two.")
-    for shape, takes in (("messages", {"system"}), ("text", set())):
-        if shape in data.columns and (others := sorted(data.columns.keys() - {shape, *takes})):
-            raise document.error(
-                ("train", "data", "columns", others[0]), f"has no effect beside columns.{shape}. Remove one of the two."
-            )
+    if clash := without_effect(data.columns):
+        raise document.error(
+            ("train", "data", "columns", clash[0]), f"has no effect beside columns.{clash[1]}. Remove one of the two."
+        )
 
 
 def _check_rows(data: Data, document: Document) -> None:

@@ -1,13 +1,13 @@
 """Judges what reading a row has left over: whether the model would learn something else without it.
 
-Every leftover is reported, whatever its name. The names here only decide which ones are errors, and how the error
-describes them.
+Every leftover is reported, whatever its name. The names here only decide which ones are errors, how the error
+describes them, and which are metadata. `relevance` judges the rest, beside the row that they were left out of.
 """
 
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +19,17 @@ _INDEX = re.compile(r"\[\d+\]")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 # Three words in a row, or six characters of a script that is written without spaces.
 _PROSE = re.compile(r"[^\W\d_][,.]? +[^\W\d_]+[,.]? +[^\W\d_]|[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{6}")
+# A call, an operator between spaces, or a second line.
+_CODE = re.compile(r"\w\([^()\n]{0,200}\)|\w [=+*<>]=? \w|\S ?\r?\n\s{0,40}\S")
+# The last word of a name for what describes a row or a turn, and is no part of it.
+_METADATA = re.compile(
+    r"(\w+_)?(id|uid|uuid|hash|url|uri|link|path|file|filename|title|name|author|agent|annotator|model|generator"
+    r"|source|src|origin|dataset|subset|split|(sub)?categor(y|ie)|topic|subject|domain|task|type|tag|keyword|label"
+    r"|licen[cs]e|copyright|citation|timestamp|time|date|datetime|created|updated|at|version|score|rating|level"
+    r"|difficulty|lang|language|country|header|meta|metadata|info)s?"
+)
+_LONGEST_SOURCE = 200
+_BETTER_ANSWER = r"(chosen|preferred)(_(response|messages|output|completion|answer))?"
 _SWITCHES = {"true": 1.0, "on": 1.0, "false": 0.0, "off": 0.0}
 
 
@@ -48,10 +59,14 @@ class Leftover(NamedTuple):
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of data that cannot be trained on. `advice` is the next step, apart from ignoring the field."""
+    """A kind of data that cannot be trained on. `advice` is the next step, apart from ignoring the field.
+
+    `parts` are the parts of a row as which such a field might be mapped. A mapping that works replaces the advice.
+    """
 
     what: str
     advice: str
+    parts: tuple[str, ...] = ()
 
 
 def is_empty(value: Any) -> bool:
@@ -71,19 +86,45 @@ def is_empty(value: Any) -> bool:
 
 
 def texts(value: Any) -> list[str]:
-    """Every string in a value, at any depth."""
+    """Every string in a value, at any depth, but for those under a key for metadata."""
     found, pending = [], [value]
     while pending:
         inner = pending.pop()
         if isinstance(inner, str):
             found.append(inner)
-        elif isinstance(inner, dict | list):
-            pending += inner.values() if isinstance(inner, dict) else inner
+        elif isinstance(inner, dict):
+            pending += (each for key, each in inner.items() if not _is_metadata(str(key)))
+        elif isinstance(inner, list):
+            pending += inner
     return found
 
 
-def has_prose(value: Any) -> bool:
-    return any(map(_PROSE.search, texts(value)))
+def holds_text(left: Leftover) -> bool:
+    """Whether a leftover holds prose or code, as opposed to metadata, a number or a few words."""
+    if _is_metadata(left.name):
+        # A row's `source` names where it came from, unless it is long enough to be the text to work on.
+        is_source = not left.within and snake_case(left.name) in ("source", "src") and isinstance(left.value, str)
+        return is_source and len(left.value) > _LONGEST_SOURCE and _is_text(left.value)
+    return any(map(_is_text, texts(left.value)))
+
+
+def names_better_answer(name: str) -> bool:
+    return bool(re.fullmatch(_BETTER_ANSWER, snake_case(name)))
+
+
+@functools.lru_cache(maxsize=1024)
+def snake_case(name: str) -> str:
+    return shapes.fold(_WORD_START.sub("_", name)).replace("-", "_")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_metadata(name: str) -> bool:
+    return bool(_METADATA.fullmatch(snake_case(name)))
+
+
+def _is_text(text: str) -> bool:
+    is_proper_name = len(text) < 50 and text.isascii() and text.istitle()
+    return not is_proper_name and bool(_PROSE.search(text) or _CODE.search(text))
 
 
 def number(value: Any) -> float | None:
@@ -115,11 +156,16 @@ def _is_no_number(left: Leftover) -> bool:
 
 
 def _is_prose(left: Leftover) -> bool:
-    return left.holder != "text row" and has_prose(left.value)
+    return left.holder != "text row" and holds_text(left)
 
 
 def _is_in_turn(left: Leftover) -> bool:
     return left.holder in ("turn", "answer")
+
+
+def _is_turn_setting(left: Leftover) -> bool:
+    """A key such as `training_id` only describes its turn, but `train_label` may switch it off."""
+    return _is_in_turn(left) and (not _is_metadata(left.name) or left.name.lower().endswith("label"))
 
 
 def _is_one_of(*values: str) -> Callable[[Leftover], bool]:
@@ -133,8 +179,7 @@ TOOL_USE = Kind(
 REASONING = Kind("reasoning in a field of its own is not supported yet", "Write it into the answer's text")
 PREFERENCE = Kind(
     "this is preference data, as for DPO, and only supervised fine-tuning is supported",
-    "To learn the better answers alone, map them with train.data.columns, as in {completion: chosen}, "
-    "or {messages: chosen} if those are whole conversations",
+    "To learn the better answers alone, write each row as `messages` that end with that answer",
 )
 _TEMPLATE_SETTINGS = Kind("a row's own settings for the chat template are not supported yet", "Remove it")
 _KTO = Kind(
@@ -165,7 +210,8 @@ _SIGNS: tuple[tuple[Kind, str, Callable[[Leftover], bool]], ...] = (
     (REASONING, r"analysis|scratchpad", lambda left: left.holder == "answer"),
     (REASONING, r"channel", _is_one_of("analysis")),
     (_TEMPLATE_SETTINGS, r"chat_template_kwargs|enable_thinking", _always),
-    (PREFERENCE, r"(chosen|rejected|(non_)?preferred)(_(response|messages|output|completion|answer))?", _is_no_number),
+    (PREFERENCE, _BETTER_ANSWER, _is_no_number),
+    (PREFERENCE, r"(rejected|non_preferred)(_(response|messages|output|completion|answer))?", _is_no_number),
     (_KTO, r"label|kto_tag|desirable", _is_unwanted),
     (_MEDIA, r"(input_)?(image|img|video|audio)s?(_(url|path|file|base64)s?)?", _is_no_number),
     (_MEDIA, r"(file|inline)_data|input_file|pixel_values", _always),
@@ -175,7 +221,7 @@ _SIGNS: tuple[tuple[Kind, str, Callable[[Leftover], bool]], ...] = (
     (_TOKEN_IDS, r"labels", lambda left: "-100" in str(left.value)),
     (_WEIGHT, r"(sample_|loss_)?weight|loss_scale", lambda left: number(left.value) not in (None, 1)),
     (_WEIGHT, r"train|trainable|loss", _is_off),
-    (_WEIGHT, r"(\w+_)?(weights?|loss|train|training|trainable|learn|mask|masked)(_\w+)?", _is_in_turn),
+    (_WEIGHT, r"(\w+_)?(weights?|loss|train|training|trainable|learn|mask|masked)(_\w+)?", _is_turn_setting),
 )
 
 
@@ -188,18 +234,7 @@ def kind_of(left: Leftover) -> Kind | None:
         return _MEDIA
     if left.is_content:
         return _NOT_TEXT
-    return _ANSWER_TEXT if left.holder == "answer" and has_prose(left.value) else None
-
-
-def refusal(kinds: Sequence[tuple[Leftover, Kind]], ignored: Sequence[str]) -> str:
-    """An error's text. It names all of a row's refused fields, so that one change to the job settles them."""
-    places: dict[Kind, dict[str, str]] = {}
-    for left, kind in kinds:
-        places.setdefault(kind, {}).setdefault(left.path, left.place)
-    problems = (f"{', '.join(named.values()):.300}: {kind.what}. {kind.advice}." for kind, named in places.items())
-    names = dict.fromkeys([*ignored, *(left.name for left, _ in kinds)])
-    it = "it" if len(names) == len(ignored) + 1 else "them"
-    return f"{' '.join(problems)} To train without {it} on purpose, set train.data.ignore: [{', '.join(names):.300}]."
+    return _ANSWER_TEXT if left.holder == "answer" and holds_text(left) else None
 
 
 def of_fields(fields: Mapping[str, Any], holder: Holder, within: str = "") -> list[Leftover]:
@@ -209,5 +244,5 @@ def of_fields(fields: Mapping[str, Any], holder: Holder, within: str = "") -> li
 @functools.lru_cache(maxsize=1024)
 def _signs_of(name: str) -> list[tuple[Kind, Callable[[Leftover], bool]]]:
     # A capital starts a word in toolUse, but not in CoT.
-    spellings = [shapes.fold(each).replace("-", "_") for each in (name, _WORD_START.sub("_", name))]
+    spellings = (shapes.fold(name).replace("-", "_"), snake_case(name))
     return [(kind, applies) for kind, pattern, applies in _SIGNS if any(re.fullmatch(pattern, s) for s in spellings)]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.data import leftovers, shapes, turns
+from podlaunch_payload.train.data.advice import Adviser
 from podlaunch_payload.train.data.formats import files, folders, hub
 from podlaunch_payload.train.data.formats.base import Options, Record
 from podlaunch_payload.train.data.leftovers import Leftover
@@ -74,9 +75,9 @@ def read(
             if not isinstance(fields, dict):
                 raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
             kept = ignores.without(fields)
-            layout = _layout(kept, source.columns, layout)
+            layout = _layout(kept, source.columns, layout, ignores)
             row, left = turns.row_of(kept, layout, ignores)
-            unused.take(place, row, left, source.columns, source.ignore, source.strict)
+            unused.take(place, row, left, Adviser(kept, source.columns, layout, ignores), source.ignore, source.strict)
             turns.check_has_answer(row, layout)  # last, since a leftover such as `chosen` explains a missing answer
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
@@ -145,14 +146,16 @@ class _Ignores:
         return bool(found)
 
 
-def _layout(fields: dict[str, Any], columns: Columns, previous: Columns) -> Columns:
+def _layout(fields: dict[str, Any], columns: Columns, previous: Columns, ignores: _Ignores) -> Columns:
     """Recognises a row's shape. Where it has none, the error also says what kind of data the row seems to be."""
     try:
         return shapes.recognise(fields, columns, previous)
     except shapes.UnknownShapeError as error:
         for left in leftovers.of_fields(fields, "text row"):
             if kind := leftovers.kind_of(left):
-                raise InputError(f"{left.name}: {kind.what}. {kind.advice}. As it is, {error}") from None
+                step = Adviser(fields, columns, {}, ignores).next_step(left, kind)
+                otherwise = f" As it is, {error}" if step == kind.advice else ""
+                raise InputError(f"{left.name}: {kind.what}. {step}.{otherwise}") from None
         raise
 
 

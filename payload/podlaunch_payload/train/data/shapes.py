@@ -21,6 +21,7 @@ _NAMES = {
     "history": ("history",),
     "text": ("text",),
 }
+ROLE_KEYS = ("role", "from", "speaker", "author")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -32,6 +33,7 @@ _OTHER_PAIRS = (("input_text", "output_text"), ("text_input", "output"))
 _MAPPED_ONLY = {
     "context": ("contexts", "passage", "passages", "document", "documents", "choices", "options"),
     "system": ("instructions", "system_message"),
+    "history": ("chat_history", "conversation_history", "dialog_history", "dialogue_history", "message_history"),
 }
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
@@ -52,6 +54,14 @@ def is_header(names: Sequence[str], columns: Columns) -> bool:
     has = {part for part, known in _NAMES.items() if folded.intersection(known)}
     is_pair = "completion" in has and ("prompt" in has or "input" in folded)
     return bool(has & {"messages", "text"}) or is_pair or any(map(folded.issuperset, _OTHER_PAIRS))
+
+
+def without_effect(columns: Columns) -> tuple[str, str] | None:
+    """Returns a mapped part that no row could use, and the mapped shape that has no place for it."""
+    for shape, takes in (("messages", {"system"}), ("text", set())):
+        if shape in columns and (others := sorted(columns.keys() - {shape, *takes})):
+            return others[0], shape
+    return None
 
 
 def recognise(fields: Mapping[str, Any], columns: Columns, previous: Columns) -> Columns:

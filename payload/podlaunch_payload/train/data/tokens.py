@@ -30,6 +30,10 @@ class Remark(enum.StrEnum):
     SYSTEM_DROPPED = "the chat template leaves the system turn out. Put its text into the user turn"
     TEXT_DROPPED = "the chat template drops or rewrites part of the text, such as the reasoning of earlier answers"
     LATER_TURNS_DROPPED = "the turns after the last trained answer are left out"
+    OPENING_NOT_TRAINED = (
+        "an assistant turn opens the conversation, and is not trained since no prompt leads to it. "
+        "To train it, put a system or user turn before it; to keep it as context, give it `weight: 0`"
+    )
     OTHER_PROMPT = (
         "the chat template opens reasoning at inference, or adds other text that the answer lacks. "
         "The answer is trained after that opening, with empty reasoning"
@@ -160,6 +164,9 @@ class Encoder:
             Remark.SYSTEM_DROPPED: drops_system,
             Remark.TEXT_DROPPED: drops_text or (keeps_later and not all(_is_kept(t["content"], text) for t in later)),
             Remark.LATER_TURNS_DROPPED: bool(later) and not keeps_later,
+            Remark.OPENING_NOT_TRAINED: turns[0]["role"] == "assistant"
+            and not covers_prompts
+            and turns[0].get("weight") != 0,
             Remark.OTHER_PROMPT: written.has_other_opening,
             Remark.PROMPT_NOT_AS_AT_INFERENCE: not follows_prompt,
             Remark.EARLIER_PROMPT: not all_follow_prompts and not drops_text,

@@ -13,10 +13,9 @@ from podlaunch_payload.train.data import leftovers
 from podlaunch_payload.train.data.formats.base import Unreadable
 from podlaunch_payload.train.data.formats.jsonfile import DECODER
 from podlaunch_payload.train.data.leftovers import Holder, Leftover, is_empty
-from podlaunch_payload.train.data.shapes import ROLES, Columns, fold
+from podlaunch_payload.train.data.shapes import ROLE_KEYS, ROLES, Columns, fold
 
 _HALF_CHARACTER = re.compile("[\\ud800-\\udfff]")
-_ROLE_KEYS = ("role", "from", "speaker", "author")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _TOOL_ROLES = re.compile(r"(tool|function)(_\w+|s)?|observation|ipython")
@@ -54,8 +53,12 @@ def row_of(
     return reader.row(), reader.left
 
 
+def has_answer(row: Row) -> bool:
+    return isinstance(row, str) or any(turn["role"] == "assistant" for turn in row[1:])
+
+
 def check_has_answer(row: Row, layout: Columns) -> None:
-    if not isinstance(row, str) and not any(turn["role"] == "assistant" for turn in row[1:]):
+    if not has_answer(row):
         name = layout.get("messages") or layout["completion"]
         raise InputError(f"{name}: no assistant turn follows a prompt, so there is nothing to learn. Add one.")
 
@@ -87,23 +90,26 @@ class _Reader:
             if turn["role"] == "assistant" and "weight" not in turn:
                 turn["weight"], turn["in_prompt"] = 0, True
             turns.append(turn)
-        if context := _optional(*self._given.get("context", (None, ""))):
+        before, after = _around_prompt(turns, self._side(*self._given["completion"], "assistant"))
+        if context := _context(*self._given.get("context", (None, ""))):
             if not turns:
                 raise InputError(f"{self._given['prompt'][1]}: has no turns for the context to follow. Add one.")
             turns[-1]["content"] += f"\n\n{context}"
-        return turns + self._side(*self._given["completion"], "assistant")
+        return before + turns + after
 
     def _system(self, value: Any, name: str) -> str:
         """Bedrock gives a list of parts, and Gemini a turn."""
         if isinstance(value, dict):
             rest = dict(value)
-            _take(rest, _ROLE_KEYS)
+            _take(rest, ROLE_KEYS)
             return "" if is_empty(rest) else self._body(rest, name, "turn", list(value))
         return self._content(value, name, "turn") if isinstance(value, list) else _optional(value, name)
 
     def _side(self, value: Any, name: str, role: str) -> list[Turn]:
         if isinstance(value, list):
             return self._conversation(value, name)
+        if isinstance(value, dict) and _take(dict(value), ROLE_KEYS):  # one turn, as LLaMA-Factory's `chosen` is
+            return [turn] if (turn := self._turn(value, name)) else []
         return [{"role": role, "content": _text(value, name)}]
 
     def _history(self, value: Any, name: str) -> list[Turn]:
@@ -128,7 +134,7 @@ class _Reader:
     def _turn(self, given: dict[Any, Any], name: str) -> Turn | None:
         """Returns None for an item that is no message, such as the Responses API's `reasoning`."""
         rest = dict(given)
-        if not (who := _take(rest, _ROLE_KEYS)):
+        if not (who := _take(rest, ROLE_KEYS)):
             if rest.get("type") in (None, "message", *_TEXT_TYPES):
                 raise _lacks("role", list(given), leftovers.of_fields(rest, "turn", name), name)
             self._leave(Leftover(name, str(rest["type"]), rest, "turn", is_content=True))
@@ -177,6 +183,36 @@ class _Reader:
 
     def _leave(self, *found: Leftover) -> None:
         self.left += (left for left in found if not self._ignores(left))
+
+
+def _around_prompt(prompt: list[Turn], completion: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Returns the completion's turns that go before the prompt, and those that go after it.
+
+    A completion may be the whole conversation, as `chosen` often is. The turns that repeat the prompt are in neither.
+    """
+    if len(completion) < 2:
+        return [], completion
+    asked, said = ([(turn["role"], turn["content"].strip()) for turn in side] for side in (prompt, completion))
+    # After a completion that opens with an answer, the user may well say the same thing again.
+    starts = range(1 if said[0][0] == "assistant" else len(said))
+    for skipped in range(len(asked)):  # the completion may lack the prompt's first turns, such as the system turn
+        repeated = asked[skipped:]
+        if all(role == "assistant" for role, _ in repeated):
+            break
+        for start in starts:
+            if said[start : start + len(repeated)] == repeated:
+                before = [
+                    turn for turn, key in zip(completion[:start], said, strict=False) if key not in asked[:skipped]
+                ]
+                return before, completion[start + len(repeated) :]
+    return [], completion
+
+
+def _context(value: Any, name: str) -> str:
+    """Returns a context as one text. A list of passages is joined with blank lines."""
+    if not isinstance(value, list):
+        return _optional(value, name)
+    return "\n\n".join(filter(None, (_optional(each, f"{name}[{index}]") for index, each in enumerate(value))))
 
 
 def _take(rest: dict[Any, Any], wanted: tuple[str, ...]) -> tuple[str, Any] | None:

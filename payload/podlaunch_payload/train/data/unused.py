@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import leftovers, shapes
+from podlaunch_payload.train.data import relevance, turns
+from podlaunch_payload.train.data.advice import Adviser
 from podlaunch_payload.train.data.leftovers import Kind, Leftover
-from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
 
 _MOST_NAMED = 20
@@ -36,33 +36,22 @@ class Unused:
         self._general[warning] = None
 
     def take(
-        self, place: str, row: Row, left: Sequence[Leftover], columns: Columns, ignore: Sequence[str], strict: bool
+        self, place: str, row: Row, left: Sequence[Leftover], adviser: Adviser, ignore: Sequence[str], strict: bool
     ) -> None:
         """Counts a row's leftovers. If `strict`, raises InputError where the model would learn something else."""
         self.rows += 1
         if not left:
             return
-        refused = []
-        for each in left:
-            kind = leftovers.kind_of(each)
-            part = None if each.within else shapes.part_named(each.name)
-            is_for_model = _seems_for_model(each, part, columns)
-            if (kind is leftovers.REASONING or is_for_model) and _is_repeated_in(row, each):
-                continue
-            if kind is leftovers.PREFERENCE and _is_chosen_by(columns):
-                continue
-            if kind := kind or (_missing_part(each, part, columns) if is_for_model else None):
-                refused.append((each, kind))
-            elif is_for_model and each.path not in self._of_fields:
-                advice = "move it into the turn's text" if each.within else "map it with train.data.columns"
+        judged = list(relevance.judge(row, left, adviser.columns))
+        if strict and (refused := [(each, kind) for each, kind, is_error in judged if is_error]):
+            raise InputError(_refusal(refused, adviser, ignore, turns.has_answer(row)))
+        for each, kind, _ in judged:
+            if each.path not in self._of_fields:
+                why = f": {kind.what}" if kind.what and not kind.parts else ""
                 self._of_fields[each.path] = (
-                    f"'{each.path}' is not read. To use it, {advice}; if it is not wanted, "
-                    f"list it under train.data.ignore (first at {place})"
+                    f"'{each.path}' is not read{why}. {adviser.next_step(each, kind)}. "
+                    f"If it is not wanted, list it under train.data.ignore (first at {place})"
                 )
-        if refused and strict:
-            raise InputError(leftovers.refusal(refused, ignore))
-        for each, kind in refused:
-            self._of_fields.setdefault(each.path, f"'{each.path}' is not read: {kind.what} (first at {place})")
         for path in dict.fromkeys(each.path for each in left):
             self.fields[path] += 1
 
@@ -94,42 +83,21 @@ def _named(things: Iterable[str]) -> str:
     return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more (see `launch data --json`)" if more > 0 else "")
 
 
-def _seems_for_model(left: Leftover, part: str | None, columns: Columns) -> bool:
-    """Whether a leftover's name, place or form suggests that the user wanted the model to see it."""
-    if left.within:
-        return leftovers.has_prose(left.value)
-    if part or _is_mapped(left, columns):
-        return True
-    first = left.value[0] if isinstance(left.value, list) else None
-    return isinstance(first, dict) and bool({"role", "from"} & first.keys())
-
-
-def _is_mapped(left: Leftover, columns: Columns) -> bool:
-    return shapes.fold(left.name) in map(shapes.fold, columns.values())
-
-
-def _is_repeated_in(row: Row, left: Leftover) -> bool:
-    """Whether the row has this text anyway, as where `prompt` repeats the first user turn, or the other way round."""
-    said = [row] if isinstance(row, str) else [turn["content"] for turn in row]
-    given = [text.strip() for text in leftovers.texts(left.value) if text not in shapes.ROLES]
-    if left.name == "text" and len(given) == 1 and all(text.strip() in given[0] for text in said[-1:]):
-        return True  # copies of Alpaca also have each row as one text, in a prompt format that is not the model's
-    return bool(given) and all(any(text in whole for whole in said) for text in given)
-
-
-def _is_chosen_by(columns: Columns) -> bool:
-    """Whether the user has said which field holds the answers."""
-    return bool(columns.keys() & {"completion", "messages", "text"})
-
-
-def _missing_part(left: Leftover, part: str | None, columns: Columns) -> Kind | None:
-    """Describes an unread field that belongs in the prompt. Whoever chose the answers' field only gets a warning."""
-    if not left.within and _is_mapped(left, columns):
-        return Kind("this is mapped under train.data.columns, but this row has no place for it", "Remove the mapping")
-    if part not in shapes.OPTIONAL or left.holder != "row" or _is_chosen_by(columns):
-        return None
-    if part == "system" and left.name != "instructions":
-        advice = "A row takes one system prompt: a turn, or a field that train.data.columns maps as `system`"
-    else:
-        advice = f"Write it into the prompt's text, or map it with train.data.columns, as in {{{part}: {left.name}}}"
-    return Kind("this is not read, so the prompt would lack it", advice)
+def _refusal(
+    refused: Sequence[tuple[Leftover, Kind]], adviser: Adviser, ignored: Sequence[str], has_answer: bool
+) -> str:
+    """Returns an error's text. It names all of a row's refused fields, so that one change to the job settles them."""
+    by_kind: dict[Kind, dict[str, Leftover]] = {}
+    for left, kind in refused:
+        by_kind.setdefault(kind, {}).setdefault(left.path, left)
+    problems = []
+    for kind, named in by_kind.items():
+        first, *others = named.values()
+        # A part takes one field, so no mapping serves several.
+        step = kind.advice if others and kind.parts else adviser.next_step(first, kind)
+        problems.append(f"{', '.join(left.place for left in named.values()):.300}: {kind.what}. {step}.")
+    names = dict.fromkeys([*ignored, *(left.name for left, _ in refused)])
+    if has_answer and names.keys().isdisjoint(adviser.columns.values()):  # or else ignoring them is an error too
+        it = "it" if len(names) == len(ignored) + 1 else "them"
+        problems.append(f"To train without {it} on purpose, set train.data.ignore: [{', '.join(names):.300}].")
+    return " ".join(problems)

@@ -28,7 +28,7 @@ class Selection:
 
 
 def select(folder: Path, split: str) -> Selection:
-    """A file belongs to the split that its name or its folder's does. Where none is named, all are `train`."""
+    """A file belongs to the split that its path names. If no path names `train`, the unmarked files make it up."""
     if not folder.is_dir():
         raise InputError(text.missing_path(folder))
     if re.search(r"[\[+]", split):
@@ -46,10 +46,23 @@ def select(folder: Path, split: str) -> Selection:
             words_of[path] = _words(str(relative))
     if not words_of:
         raise InputError(f"{folder} holds no data file. Name a file, or a folder of {READABLE} files.")
+    _choose(folder, split, words_of, selection)
+    return selection
+
+
+def _choose(folder: Path, split: str, words_of: dict[Path, set[str]], selection: Selection) -> None:
+    """Enters each data file in `selection` as chosen or skipped, going by the words of its path."""
     named = set(_SPLITS.values()).intersection(word for words in words_of.values() for word in words)
+    unmarked = set() if "train" in named else {path for path, words in words_of.items() if not words & named}
+    is_training = _words(split) == {"train"}
     for path, words in words_of.items():
-        if (split == "train" and not named) or words >= _words(split):
+        if (is_training and path in unmarked) or words >= _words(split):
             selection.chosen.append(path)
+        elif is_training and unmarked:
+            selection.skipped[path] = (
+                "a name such as test, eval or dev marks another split. To evaluate on it, name it as "
+                "train.data.eval; to train on it, rename it"
+            )
         elif words & named:
             selection.skipped[path] = f"the split is '{split}'. To evaluate on another, name it as train.data.eval"
         else:
@@ -58,8 +71,10 @@ def select(folder: Path, split: str) -> Selection:
                 "Rename the others to have them read too"
             )
     if not selection.chosen:
-        raise InputError(f"{folder} has no file for the split '{split}'. {nearest(split, named or ['train'])}")
-    return selection
+        offer = nearest(split, named | {"train"} if unmarked else named)
+        if is_training:  # choosing another split would train on the rows for evaluation
+            offer = f"Its files are all marked as {' or '.join(sorted(named))}. Add one for training, or rename one."
+        raise InputError(f"{folder} has no file for the split '{split}'. {offer}")
 
 
 def may_hold_rows(name: str) -> bool:
