@@ -86,6 +86,11 @@ def test_an_older_spelling_plans_and_runs_as_the_newer(write, older, newer):
     assert seen[0] == seen[1]
 
 
+def test_comments_and_trailing_commas_are_read(write):
+    write('{\n  // three\n  "zero_optimization": {"stage": 3, /* big */ "sub_group_size": 1e14,},  # done\n}')
+    assert on_hosts()[0]["zero_optimization"] == {"stage": 3, "sub_group_size": 10**14, GATHER: True}
+
+
 def test_the_older_offload_key_is_planned_and_has_its_op_built(write, here):
     write(zero(cpu_offload=True))
     assert api.plan(stack="p4d").strategy.offload_optimizer == "cpu"
@@ -173,6 +178,11 @@ def test_an_argument_reaches_an_optimizer_whose_file_leaves_it_out(write):
         ({"scheduler": {"type": "WarmupCosineLR"}}, {}, "WarmupCosineLR needs this key"),
         ('{"zero_optimization": {"stage": 3, "stage": 2}}', {}, "'stage' is set twice"),
         ('{"optimizer": "AdamW"}', {}, "not a DeepSpeed configuration"),
+        ("", {}, "not a DeepSpeed configuration"),
+        ("compute_environment: LOCAL_MACHINE\nnum_processes: 8", {}, "not a DeepSpeed configuration"),
+        ('{\n"bf16": {"enabled": True}\n}', {}, "ds.json:2: not valid JSON"),
+        ('{\n// fine\n"bf16" {}}', {}, "ds.json:3: not valid JSON"),
+        ('{"bf16": /* ', {}, "ds.json:1: not valid JSON"),
         ("[" * 2000, {}, "not a DeepSpeed configuration"),
     ],
 )

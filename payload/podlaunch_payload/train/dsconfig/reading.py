@@ -30,20 +30,33 @@ def read(given: str | dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> Any:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        section: dict[str, Any] = {}
-        for name, value in pairs:
-            # DeepSpeed refuses a key that is given twice, and Trainer would drop the first value in silence.
-            if section.setdefault(name, value) is not value and section[name] != value:
-                raise InputError(f"{path}: {name!r:.60} is set twice, to different values. Keep one.")
-        return section
-
+    """Reads JSON, as Trainer does, or else Hjson, as DeepSpeed does: that also has comments and trailing commas."""
+    source = text.read_small(path)
     try:
-        return json.loads(text.read_small(path), object_pairs_hook=without_duplicates)
+        return json.loads(source, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend that line.") from None
+        line, problem = error.lineno, error.msg
     except (RecursionError, ValueError):
         return None
+    import hjson  # a host without DeepSpeed lacks it
+
+    try:
+        return hjson.loads(source, object_pairs_hook=_without_duplicates) or None
+    except hjson.HjsonDecodeError as error:
+        if error.lineno > line and "eof" not in error.msg:  # JSON's parser stopped at a comment before the fault
+            line, problem = error.lineno, error.msg
+    except (RecursionError, ValueError, IndexError, OverflowError):  # it has these for an unclosed comment, or 1e999
+        pass
+    raise InputError(f"{path}:{line}: not valid JSON: {problem}. Mend that line.")
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """DeepSpeed refuses a key that is given twice, and Trainer would drop the first value in silence."""
+    section: dict[str, Any] = {}
+    for name, value in pairs:
+        if section.setdefault(name, value) is not value and section[name] != value:
+            raise InputError(f"{name!r:.60} is set twice in the file, to different values. Keep one.")
+    return section
 
 
 def _depth(value: Any, above: int = 0) -> int:
@@ -53,7 +66,9 @@ def _depth(value: Any, above: int = 0) -> int:
 
 
 def _has_known_form(config: dict[str, Any]) -> bool:
-    """Whether the sections that podlaunch itself looks into are sections."""
+    """Whether it has a key of DeepSpeed's, and the sections that podlaunch itself looks into are sections."""
+    if config and not config.keys() & table()["keys"].keys():
+        return False
     sections = [ZERO, *(f"{ZERO}.{name}" for name in OFFLOADS), "bf16", "fp16"]
     sections += ["optimizer", "optimizer.params", "scheduler", "scheduler.params"]
     is_sound = all(isinstance(value_at(config, dotted), dict | None) for dotted in sections)
