@@ -69,6 +69,16 @@ def test_a_trainer_script_is_shrunk_and_its_faults_are_caught(launch, tiny, faul
     assert [check["name"] for check in checks.values() if check["status"] == "failed"] == [name] * bool(fault)
 
 
+@pytest.mark.long
+def test_trls_own_script_finds_the_tokenizer_of_the_model_that_was_shrunk(launch, tiny):
+    without_weights(launch, tiny, GATED["meta-llama/Llama-3.1-70B-Instruct"] | {"vocab_size": 1024})
+    (launch.folder / "rows").mkdir()
+    (launch.folder / "rows.jsonl").rename(launch.folder / "rows/train.jsonl")
+    args = ["--model_name_or_path", "base", "--dataset_name", "rows", "--output_dir", "out", "--use_peft"]
+    launch.write_job({"engine": "torchrun", "module": "trl.scripts.sft", "args": args})
+    rehearse(launch, "--stack", "g6")
+
+
 def test_the_doctor_times_an_all_reduce_with_torch(launch, tiny):
     offline = {"PIP_NO_INDEX": "1", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_TOKEN": ""}
     checks = launch.json("doctor", "--stack", "local", expect=1, env=offline)["checks"]

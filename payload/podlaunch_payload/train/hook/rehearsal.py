@@ -116,7 +116,11 @@ def patch_models(module: ModuleType) -> None:
         if hasattr(given.get("config"), "to_dict"):
             given["config"] = miniature.shrunk(config)
         given = {name: value for name, value in given.items() if name not in _OF_THE_HUB}
-        return load(cls, str(_miniature_of(cls, config, bool(given.get("trust_remote_code")))), *args, **given)
+        model = load(cls, str(_miniature_of(cls, config, bool(given.get("trust_remote_code")))), *args, **given)
+        if hasattr(model, "config"):  # with `output_loading_info` it is a pair
+            # trl finds the tokenizer by this name. An adapter names its base by `model.name_or_path`, the miniature.
+            model.config._name_or_path = str(place)
+        return model
 
     def build_small(cls: Any, /, config: Any, **given: Any) -> Any:
         _without_flash(config, given)
