@@ -14,6 +14,7 @@ from podlaunch.runs.admission import traffic
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.job import Job
 from podlaunch_payload.agent.protocol import Manifest
+from podlaunch_payload.agent.stages import Origin
 from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper import files
 
@@ -82,7 +83,7 @@ def test_a_download_is_priced_over_all_workers_before_its_first_byte(tmp_path, m
 def test_verifying_is_priced_before_anything_is_read(monkeypatch):
     stored, events = SimpleNamespace(url="gs://b/r", where=str), []
     run = SimpleNamespace(bucket=stored, store=stored, results=Path("/nowhere"))
-    commit = SimpleNamespace(id=SimpleNamespace(step=5, attempt=1, prefix="p"), size=CHECKPOINT)
+    commit = SimpleNamespace(id=SimpleNamespace(step=5, attempt=1, prefix="p"), size=CHECKPOINT, origin=Origin())
     monkeypatch.setattr(results.archive, "find", lambda *_: run)
     monkeypatch.setattr(results.custody, "catch_up", lambda _: None)
     monkeypatch.setattr(results.commits, "committed", lambda _: [commit])

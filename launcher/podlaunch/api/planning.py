@@ -18,7 +18,7 @@ __all__ = ["Change", "Need", "Plan", "compare", "plan"]
 
 
 def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequence[str] = ()) -> Plan:
-    """For a job that does not fit, `changes` has the smallest change to it, and then the cheapest other stacks."""
+    """Plans a job on a stack. If it does not fit, `changes` has the smallest change, then the cheapest other stacks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides, check_rows=False)
     subject = _subject(job_file, stacks.describe(stack, cached=True).profile)
     made = planning.on_stack(job_file, stack, subject)

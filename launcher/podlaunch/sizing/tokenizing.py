@@ -16,7 +16,10 @@ _TOKENS_AROUND_A_TURN = 6
 
 
 class TokenCounter:
-    """Without a tokenizer.json it goes by bytes, and `has_tokenizer` is false. `args` are the job's `train.args`."""
+    """Counts the tokens of rows. `args` are the job's `train.args`.
+
+    Without a tokenizer.json it goes by bytes, and `has_tokenizer` is false.
+    """
 
     def __init__(self, files: ModelFiles, args: Mapping[str, Any] | None = None) -> None:
         self._tokenizer: Any = None
@@ -64,7 +67,7 @@ class TokenCounter:
 
 
 def _models_template(files: ModelFiles, settings: dict[str, Any]) -> str | None:
-    """As in transformers, a file of its own comes first, and of several named templates the default is used."""
+    """Returns the model's chat template. As in transformers, a file comes first, and then the one named default."""
     if found := files.find("chat_template.jinja"):
         return found.read_text(encoding="utf-8")
     source = settings.get("chat_template")

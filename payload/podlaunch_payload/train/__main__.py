@@ -50,7 +50,10 @@ def main() -> None:
 
 
 def _drop_unused_precision(document: Document) -> None:
-    """Only a run of an earlier release sends `bfloat16`. It had no effect there, and the checkpoint depends on that."""
+    """Removes `bfloat16` from a DeepSpeed file.
+
+    Only a run of an earlier release sends it. It had no effect there, and the checkpoint depends on that.
+    """
     if isinstance(own := (document.data["train"].get("strategy") or {}).get("deepspeed"), dict):
         own.pop("bfloat16", None)
 

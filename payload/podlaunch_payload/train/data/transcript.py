@@ -161,6 +161,6 @@ def shared_length(first: Any, second: Any) -> int:
 
 
 def _shared_tags(first: str, second: str) -> int:
-    """As `shared_length`, but `<think>` and `</think>` have nothing in common."""
+    """Returns the length of the common start, in whole tags: `<think>` and `</think>` have nothing in common."""
     shared = first[: shared_length(first, second)]
     return len(shared if shared in (first, second) else _UNFINISHED_TAG.sub("", shared))

@@ -43,6 +43,6 @@ def share_weights_of_rank_0(trainer: Any) -> None:
 
 
 def _is_sharded(trainer: Any) -> bool:
-    """Only rank 0 gathers such a model."""
+    """Return whether the weights are split among the ranks. Only rank 0 gathers such a model."""
     has_shards = any(hasattr(each, "ds_shape") or hasattr(each, "placements") for each in trainer.model.parameters())
     return has_shards or trainer.is_fsdp_enabled or xla.MODE_VARIABLE in os.environ
