@@ -75,7 +75,7 @@ def test_what_is_over_the_limit_is_named_and_crowds_no_result_out(folder, monkey
     put(folder.code, "final/config.json", "scores.json", content="x" * 40)
     put(folder.code, *(f"shards/{number}" for number in range(9)))
     (warning,) = results.gather(folder, ["listed"], set())
-    assert "Still on this host: final/weights (0.00 GB), 7 files in shards/" in warning
+    assert "Left on this host: final/weights (0.0 MB), 7 files in shards/" in warning
     gathered, left = contents(folder.results / "output"), contents(results.left_behind(folder))
     assert {"listed", "scores.json", "final/config.json"} <= gathered.keys()
     assert sorted([*gathered, *left]) == sorted(changes.written_by_job(folder))

@@ -5,7 +5,7 @@ Each of these starts a live run's controller again if it has died.
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from podlaunch.errors import UnreachableError
@@ -35,6 +35,7 @@ class RunStatus:
     controller_pid: int | None
     left_billing: bool = False  # it failed before its first step, and the hosts that it made are still up
     taken_over_by: str = ""  # who has continued the run from another machine
+    warnings: list[str] = field(default_factory=list)  # the latest about saves and results, of every attempt
 
 
 def status(name: str | None = None) -> RunStatus:
@@ -120,4 +121,5 @@ def _status(run: RunRecord, progress: Progress) -> RunStatus:
         controller_pid=None if progress.is_final else progress.controller_pid,
         left_billing=left_billing,
         taken_over_by=progress.taken_over_by,
+        warnings=[warning for attempt in progress.attempts for warning in attempt.warnings],
     )

@@ -56,7 +56,7 @@ def warnings_of(unstored: Mapping[int, list[int]]) -> list[str]:
     return [
         f"{'checkpoints' if len(steps) > 1 else 'checkpoint'} {_listed(steps)} "
         f"{'were' if len(steps) > 1 else 'was'} saved but not committed, since {_reason(lacking)}. "
-        "Any files that the hosts still have are left there."
+        "What the hosts still have of that goes with them; until the stack is down, `launch pull` can fetch it."
         for lacking, steps in groups.items()
     ]
 

@@ -16,6 +16,13 @@ def parse(line: bytes) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
+def as_strict_json(line: bytes) -> bytes:
+    """Return a record's line with `null` for NaN and infinity, which Python writes although JSON has neither."""
+    if b"NaN" not in line and b"Infinity" not in line:
+        return line
+    return json.dumps(json.loads(line, parse_constant=lambda _: None)).encode()
+
+
 def step_of(record: dict[str, Any]) -> int | None:
     """Return the record's step, counted through all stages of the run. None if it has no usable step."""
     step = record.get("run_step", record.get("step"))

@@ -113,7 +113,7 @@ class _History:
         """Yield the whole lines that are records, except those that a resumed script logs again on its way back."""
         for line in text.split(b"\n")[:-1]:
             if (record := metric_lines.parse(line)) and self._identity(record) not in self._known:
-                yield line + b"\n"
+                yield metric_lines.as_strict_json(line) + b"\n"
 
     def _identity(self, record: dict[str, Any]) -> str | None:
         """Return what a repetition of the record would share with it, or None if it is not expected again."""

@@ -73,6 +73,7 @@ class Attempt:
     started_uptime: float = 0
     frozen: list[int] = field(default_factory=list)  # workers whose agent stopped working while the job ran
     left_on: list[int] = field(default_factory=list)  # workers with files of the job that only `collect` fetches
+    warnings: list[str] = field(default_factory=list)  # of saves and results, for those who were not watching
 
     @property
     def paid_seconds(self) -> float:

@@ -15,6 +15,8 @@ from podlaunch_payload.helper import files
 MOST_BYTES = 2 * 10**9
 MOST_FILES = 10_000
 
+# Scripts that resume often go on writing beside the checkpoint that they were given.
+_RESTORED = "resumed-from/"
 _NO_RESULTS = {".git", "__pycache__"}
 # A folder with one of these is a Python environment, or says itself that it is a cache.
 _MARKS_OF_NO_RESULTS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
@@ -22,7 +24,7 @@ _MARKS_OF_NO_RESULTS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 def note_start(folder: AttemptFolder) -> None:
     """Record what the job's folder holds before the job starts: its code, and whatever `setup` has made."""
-    stamps = {path: _stamp(status) for path, status in _files_in(folder.code).items()}
+    stamps = {path: _stamp(status) for path, status in _files_of(folder).items()}
     files.write_atomically(_start_record(folder), json.dumps(stamps).encode(), durable=False)
 
 
@@ -34,8 +36,14 @@ def written_by_job(folder: AttemptFolder) -> dict[str, int]:
         return {}
     except ValueError:  # cut short by a power failure, so any file may be the job's
         before = {}
-    found = _files_in(folder.code).items()
+    found = _files_of(folder).items()
     return {path: status.st_size for path, status in found if before.get(path) != _stamp(status)}
+
+
+def source_of(folder: AttemptFolder, path: str) -> Path:
+    """Return where a file that `written_by_job` names lies."""
+    restored = folder.restores / path.removeprefix(_RESTORED)
+    return restored if path.startswith(_RESTORED) and restored.is_file() else folder.code / path
 
 
 def within_limit(sizes: Mapping[str, int]) -> set[str]:
@@ -73,6 +81,11 @@ def _start_record(folder: AttemptFolder) -> Path:
 def _stamp(status: os.stat_result) -> list[int]:
     """Return what changes when a file is written. Stamps are only compared for equality, so the clock may jump."""
     return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def _files_of(folder: AttemptFolder) -> dict[str, os.stat_result]:
+    restored = {_RESTORED + path: status for path, status in _files_in(folder.restores).items()}
+    return _files_in(folder.code) | restored
 
 
 def _files_in(root: Path) -> dict[str, os.stat_result]:

@@ -169,7 +169,7 @@ def _compare(folder: AttemptFolder, checkpoint: Path, save: Save, found: Survey)
 
 
 def unmarked_warning(folder: AttemptFolder, checkpoint: Path, is_kept_on_host: bool = False) -> str:
-    fate = "stays on the host" if is_kept_on_host else staging.fate_of(folder, checkpoint)
+    fate = staging.STAYS if is_kept_on_host else staging.fate_of(folder, checkpoint)
     return f"{checkpoint} was not finished with a {DONE} file, so it {fate} and cannot be resumed"
 
 

@@ -128,6 +128,7 @@ class Status:
     needed: list[int] = field(default_factory=list)  # steps that a later one must not overtake, such as the best
     ungathered: str = ""  # why the results could not be sealed
     has_left_files: bool = False  # the job wrote more into its own folder than is collected unasked
+    unmatched_outputs: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     memory: list[int] = field(default_factory=list)  # bytes in use and in all, of the fullest device
 

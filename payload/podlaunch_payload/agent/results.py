@@ -50,19 +50,24 @@ def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> li
     written = {
         path: size
         for path, size in changes.written_by_job(folder).items()
-        if (source := folder.code / path) not in taken and left_out.isdisjoint([source, *source.parents])
+        if (source := changes.source_of(folder, path)) not in taken and left_out.isdisjoint([source, *source.parents])
     }
     chosen = changes.within_limit(written)
     for path in sorted(chosen):
-        tree.add_output(path, folder.code / path)
+        tree.add_output(path, changes.source_of(folder, path))
     too_much = {path: size for path, size in written.items() if path not in chosen}
 
     files.remove(left_behind(folder))
     files.remove(folder.results)
     folder.results.mkdir()
     warnings = _link(tree.sources, folder.results)
-    warnings += _link({path: folder.code / path for path in too_much}, left_behind(folder))
+    warnings += _link({path: changes.source_of(folder, path) for path in too_much}, left_behind(folder))
     return [*warnings, _too_much_warning(too_much)] if too_much else warnings
+
+
+def unmatched(folder: AttemptFolder, outputs: list[str]) -> list[str]:
+    """Return the patterns to collect that match nothing on this host."""
+    return [pattern for pattern in outputs if not pattern.startswith("!") and not _matches(folder, pattern)]
 
 
 def left_behind(folder: AttemptFolder) -> Path:
@@ -138,14 +143,14 @@ def _too_much_warning(sizes: dict[str, int]) -> str:
     groups = sorted(changes.by_top_folder(sizes).items(), key=lambda group: -sum(group[1].values()))
     named = [
         f"{next(iter(group)) if len(group) == 1 else f'{len(group):,} files in {top}'} "
-        f"({sum(group.values()) / 1e9:.2f} GB)"
+        f"({sum(group.values()) / 1e6:,.1f} MB)"
         for top, group in groups[:_MOST_NAMED]
     ]
     if len(groups) > _MOST_NAMED:
         named.append(f"{len(groups) - _MOST_NAMED:,} more")
     return (
         f"the job wrote more into its own folder than the {changes.MOST_BYTES / 1e9:g} GB and {changes.MOST_FILES:,} "
-        f"files that are collected unasked. Still on this host: {', '.join(named)}. `launch collect` fetches that, "
+        f"files that are collected unasked. Left on this host: {', '.join(named)}. `launch collect` fetches that, "
         "until the host ends. Next time, list it under `outputs`, or as '!PATH' there if it is no result."
     )
 

@@ -17,6 +17,8 @@ from podlaunch_payload.agent.layout import DONE, AttemptFolder
 from podlaunch_payload.agent.stages import Finished, Origin, Resume, Stage
 from podlaunch_payload.helper import files, locks
 
+STAYS = "stays on the host (`launch pull` can fetch it until the stack goes down)"
+
 Stamps = dict[str, list[int]]  # each file's size and time of change, by its path in the checkpoint
 
 
@@ -176,7 +178,7 @@ def left_warnings(folder: AttemptFolder, already_read: set[Path]) -> list[str]:
 def fate_of(folder: AttemptFolder, checkpoint: Path) -> str:
     """Say what becomes of a folder that is not committed."""
     is_collected = checkpoint.is_relative_to(folder.output) or checkpoint.is_relative_to(folder.code)
-    return "is collected as output" if is_collected else "stays on the host"
+    return "is collected as output" if is_collected else STAYS
 
 
 def out_of_order_warning(folder: AttemptFolder, checkpoint: Path) -> str:

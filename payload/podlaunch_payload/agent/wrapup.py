@@ -1,5 +1,7 @@
 """The end of an attempt on one host, whether its agent lived to see it or not."""
 
+import contextlib
+import os
 import time
 from pathlib import Path
 
@@ -39,9 +41,11 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
     files.remove(folder.rows)
     for copy in staging.unchanged_copies(folder):
         files.remove(copy)
+    _end_last_metrics_line(folder)
     status.ungathered = ""
     try:
         status.warnings += results.gather(folder, order.outputs, left_out)
+        status.unmatched_outputs = results.unmatched(folder, order.outputs)
         status.has_left_files = results.left_behind(folder).exists()
         sealing.seal(folder, folder.results, order)
         if succeeded:
@@ -52,6 +56,14 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
         status.ungathered = str(error)
     status.ended = True
     publish(folder, status)
+
+
+def _end_last_metrics_line(folder: AttemptFolder) -> None:
+    """Add the newline that a script may have left out. The controller takes only whole lines."""
+    with contextlib.suppress(OSError), folder.metrics.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":
+            file.write(b"\n")
 
 
 def _sort_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool) -> set[Path]:

@@ -54,6 +54,8 @@ def command(name: str | None, every_run: bool, stack: str | None, watch: bool, a
             workers = [worker for worker, found in enumerate(runs[0].hosts) if found == state]
             output.line(f"workers {output.ranges(workers)}: {state}")
         output.line("\n".join(filter(None, [f"results: {runs[0].results}", runs[0].message])))
+        for warning in runs[0].warnings:
+            output.note(f"warning: {warning}")
 
 
 def _watch(run: api.RunStatus) -> None:

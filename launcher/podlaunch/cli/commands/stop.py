@@ -19,6 +19,8 @@ def command(name: str | None, force: bool, yes: bool, as_json: bool) -> int:
             reporter(event)
 
         ended = api.stop(name, force=force, report=report)
+        for warning in ended.warnings if events else ():
+            reporter(api.Event("warning", warning))
     is_unconfirmed = "unreachable" in ended.hosts and not ended.taken_over_by
     if as_json:
         output.as_json(ended)

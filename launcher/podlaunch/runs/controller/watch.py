@@ -89,7 +89,7 @@ class Watch:
                 self._warned.remove(label)
                 self._run.report(Event("phase", f"{label} answers again"))
             for warning in sight.status.warnings if sight.status else ():
-                self._warn(f"{label}: {warning}")
+                self._warn_of_results(f"{label}: {warning}")
             if sight.upload and sight.upload.problem:
                 self._warn(
                     f"{label}: {sight.upload.problem}. It keeps its newest checkpoints, and tries again.",
@@ -177,6 +177,7 @@ class Watch:
             self._metrics.show()
             attempt.has_committed = any(commit.id.attempt == attempt.number for commit in commits.committed(run.store))
             unstored_steps = harvest.report_unstored(run, attempt, sights, self._job.checkpoints.keep)
+            harvest.report_output(run, attempt, sights)
             lacks_model = attempt.succeeded and self._job.train and not harvest.has_model(run, attempt)
             is_empty_handed = attempt.succeeded and harvest.is_empty_handed(run, attempt)
         except ModelError as error:
@@ -195,7 +196,7 @@ class Watch:
             attempt.succeeded = False
             return Verdict("failed", 1, "Training ended, but no host holds a model. See the log.")
         if is_empty_handed:
-            self._warn(harvest.NOTHING_COLLECTED)
+            self._warn_of_results(harvest.NOTHING_COLLECTED)
         if verdict.state == "succeeded" and not any(sight.is_from_store for sight in sights):
             answers.ask_after_training(run, self._job, attempt.number, self._agents.hosts, self._agents.deployment)
         if attempt.collected and not any(sight.loss for sight in sights):
@@ -211,6 +212,11 @@ class Watch:
         self._store_failures += 1
         time.sleep(RETRY_SECONDS)
         return self._store_failures * RETRY_SECONDS < uploads.patience()
+
+    def _warn_of_results(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            harvest.warn(self._run, self._attempt, message)
 
     def _warn(self, message: str, key: str | None = None) -> None:
         if (key or message) not in self._warned:

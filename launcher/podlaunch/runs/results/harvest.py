@@ -13,6 +13,7 @@ from podlaunch_payload.agent import commits
 
 # Of a model, and of other output.
 UNASKED_BYTES = 2 * 10**9
+_KEPT_WARNINGS = 20
 NOTHING_COLLECTED = (
     "the job left nothing to collect: no model, no checkpoint and no output. Save with Trainer.save_model, write to "
     "$LAUNCH_OUTPUT_DIR, or list files under `outputs`."
@@ -75,8 +76,36 @@ def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[Sight], k
     stored = {*committed, *commits.loose_steps(run.store, attempt.number)}
     steps = unstored.unstored_steps({sight.worker: sight.status for sight in sights if sight.status}, stored, keep)
     for message in unstored.warnings_of(steps):
-        run.report(Event("warning", message))
+        warn(run, attempt, message)
     return set(steps)
+
+
+def report_output(run: RunRecord, attempt: Attempt, sights: Sequence[Sight]) -> None:
+    """Warn of `outputs` that no host had, and of files that have replaced an earlier attempt's in `output/`."""
+    unmatched = [set(sight.status.unmatched_outputs) for sight in sights if sight.status]
+    for pattern in sorted(set.intersection(*unmatched)) if attempt.succeeded and unmatched else ():
+        warn(run, attempt, f"outputs: '{pattern}' matches nothing in the job's folder on any host")
+    newest = _output_hashes(run, attempt.number) if attempt.number > 1 else {}
+    for number in range(attempt.number - 1, 0, -1) if newest else ():
+        earlier = _output_hashes(run, number)
+        shared = {key: newest.pop(key) for key in earlier.keys() & newest.keys()}
+        if replaced := sorted({path for (worker, path), sha256 in shared.items() if earlier[worker, path] != sha256}):
+            named = ", ".join(replaced[:3]) + (f" and {len(replaced) - 3:,} more" if len(replaced) > 3 else "")
+            place = run.store.where(commits.results_prefix(number))
+            warn(run, attempt, f"attempt {attempt.number} wrote {named} anew. Attempt {number}'s version is in {place}")
+
+
+def _output_hashes(run: RunRecord, attempt: int) -> dict[tuple[int, str], str]:
+    manifests = commits.read_manifests(run.store, commits.results_prefix(attempt), run.header.workers)
+    entries = ((manifest.worker, entry) for manifest in manifests for entry in manifest.files)
+    return {(worker, entry.path): entry.sha256 for worker, entry in entries if entry.path.startswith("output/")}
+
+
+def warn(run: RunRecord, attempt: Attempt, message: str) -> None:
+    """Report a warning about a save or a result, and keep the latest ones for `launch status`."""
+    run.report(Event("warning", message))
+    if message not in attempt.warnings:
+        attempt.warnings = [*attempt.warnings, message][-_KEPT_WARNINGS:]
 
 
 def lay_out(run: RunRecord, progress: Progress) -> None:
