@@ -169,7 +169,6 @@ def test_a_run_that_began_before_these_arguments_had_an_effect_goes_on_without_t
 @pytest.mark.parametrize(
     ("args", "advice"),
     [
-        ({"bf16": True, "fp16": True}, "fp16: cannot go with bf16"),
         ({"lr_scheduler_type": "cosine_with_min_lr"}, "min_lr_rate or min_lr under lr_scheduler_kwargs"),
         ({"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": "{}"}, "num_decay_steps"),
         ({"optim": "galore_adamw"}, "optim_target_modules"),
@@ -205,6 +204,12 @@ def test_an_argument_that_needs_a_package_names_it_in_the_plan(job, args, packag
     job(**args)
     assert f"Add `requirements: [{package}]`" in api.plan(stack="p4d").reasons[0]
     assert api.plan(stack="p4d", overrides=[f"requirements=[{package}]"]).fits
+
+
+def test_two_precisions_are_refused(job):
+    job(bf16=True, fp16=True)
+    with pytest.raises(InputError, match="fp16: cannot go with bf16"):
+        api.dry_run()
 
 
 def test_tf32_is_refused_on_a_gpu_that_lacks_it(job):

@@ -45,9 +45,6 @@ def conflicts(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield name, "give a whole number of steps, or a fraction of the run below 1."
     if args.get("logging_steps") == 0 and args.get("logging_strategy", "steps") == "steps":
         yield "logging_steps", 'cannot be 0. To log nothing, set `logging_strategy: "no"`.'
-    for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
-        if args.get(first) and args.get(second):
-            yield second, f"cannot go with {first}. Keep one of the two."
     for name in ("dataloader_prefetch_factor", "dataloader_persistent_workers"):
         if args.get(name) and not args.get("dataloader_num_workers"):
             yield name, "needs dataloader_num_workers above 0. Set that, or remove this."

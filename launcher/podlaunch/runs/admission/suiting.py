@@ -78,7 +78,7 @@ def _usual_environment(job: Job, cluster: Cluster, document: Document) -> str:
 
 
 def _check_requisites(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:
-    """Refuse arguments that need a package which the environment lacks, or a newer GPU than the stack's."""
+    """Refuse arguments that need a package which the environment lacks, or a precision that cannot be had."""
     args = job.train.args if job.train else {}
     # A package may also come in as a dependency of an unlocked one, or by `setup`.
     is_complete = not wanted.unlocked and not job.setup
@@ -86,6 +86,10 @@ def _check_requisites(job: Job, wanted: Wanted, cluster: Cluster, document: Docu
         if is_complete and package not in wanted.package_names:
             problem = f"needs {package}, which the environment lacks. Add `requirements: [{package}]` to the job."
             raise document.error(("train", "args", name), problem)
+    # Only here, so that a trainer that lacks one of the two has said which to keep.
+    for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
+        if args.get(first) and args.get(second):
+            raise document.error(("train", "args", second), f"cannot go with {first}. Keep one of the two.")
     gpu = hardware.find_gpu(cluster.device_name)
     if args.get("tf32") and gpu and not gpu.has_bf16:  # both came with Ampere
         raise document.error(("train", "args", "tf32"), f"the GPUs of stack {cluster.stack} have no tf32. Remove it.")
