@@ -44,7 +44,7 @@ def losses(launch, run="r"):
 
 
 def assert_generates_as_trained(folder):
-    """For a whole model that was trained with `OWN_TOKENS`."""
+    """Checks that a whole model, trained with `OWN_TOKENS`, was saved with that template and end token."""
     saved = {path.stem: json.loads(path.read_text()) for path in folder.glob("*config.json")}
     assert (folder / "chat_template.jinja").read_text() == OWN_TEMPLATE
     assert saved["tokenizer_config"]["eos_token"] == "<s>"

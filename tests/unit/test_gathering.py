@@ -38,7 +38,7 @@ def test_new_and_changed_files_are_gathered_but_not_code_caches_or_links(folder)
     assert results.gather(folder, [], set()) == []
     gathered = {".hidden", "final/model.safetensors", "notes.txt", "out/eval_results.json"}
     assert contents(folder.results / "output").keys() == gathered
-    assert not results.left_behind(folder).exists()
+    assert not folder.left_behind.exists()
 
 
 def test_checkpoints_unwanted_files_and_the_model_are_not_gathered_as_output(folder):
@@ -76,6 +76,6 @@ def test_what_is_over_the_limit_is_named_and_crowds_no_result_out(folder, monkey
     put(folder.code, *(f"shards/{number}" for number in range(9)))
     (warning,) = results.gather(folder, ["listed"], set())
     assert "Left on this host: final/weights (0.0 MB), 7 files in shards/" in warning
-    gathered, left = contents(folder.results / "output"), contents(results.left_behind(folder))
+    gathered, left = contents(folder.results / "output"), contents(folder.left_behind)
     assert {"listed", "scores.json", "final/config.json"} <= gathered.keys()
     assert sorted([*gathered, *left]) == sorted(changes.written_by_job(folder))

@@ -76,7 +76,7 @@ class Host:
 
 
 def copy_part(host, part, store, prefix, *_):
-    """In place of SSH."""
+    """Copies a host's sealed part into the store, as `fetch_part` does over SSH."""
     manifest = records.load_if_present(Manifest, manifest_of(part))
     if not manifest or not all(files.holds(part / entry.path, entry) for entry in manifest.files):
         raise PartGoneError("gone", "mismatch")

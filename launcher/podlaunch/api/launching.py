@@ -57,9 +57,9 @@ def dry_run(
     """Check a job and return what each host would be told, without touching any."""
     checked = checking.check(job, stack, name, overrides)
     planning.admit(checked.sized.plan, force, ignore)
-    recipe = checked.job.train
-    for warning in checked.sized.plan.warnings + (data.unused_locally(recipe) if recipe else []):
+    for warning in checked.sized.plan.warnings:
         report(Event("warning", warning))
+    _warn_of_unused_data(checked.job, report)
     hosts = [
         PlannedHost(plan.order.worker, host.name, plan.order.launcher, plan.order.program, plan.order.env, plan.files)
         for host, plan in zip(checked.cluster.hosts, checked.plans, strict=True)
@@ -106,17 +106,14 @@ def run(
     models.check_access(checked.job, report)
     planning.admit(checked.sized.plan, force, report)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
-    recipe = checked.job.train
-    unused = data.unused_locally(recipe) if recipe else []
-    for warning in unused:
-        report(Event("warning", warning))
+    unused = _warn_of_unused_data(checked.job, report)
     cargo = checking.weigh(checked, resume_from, report)
 
     def load_bucket(url: str, profile: str) -> None:
         submit.load_bucket(checked, cargo, url, profile, report)
 
     check = _data_check(checked.cluster, report, already_said=unused)
-    if recipe and recipe.changes_tokens:
+    if checked.job.train and checked.job.train.changes_tokens:
         # Only the tokenizer can tell whether these settings work, so hosts that are already up wait for it too.
         check(checked.job)
     with (
@@ -168,6 +165,14 @@ def resume(
     ):
         resumption.resume(session, found, request, hosts, report)
     return status(found.name)
+
+
+def _warn_of_unused_data(job: Job, report: Report) -> list[str]:
+    """Report what the job's local data holds and training will not use. Returns those warnings."""
+    warnings = data.unused_locally(job.train) if job.train else []
+    for warning in warnings:
+        report(Event("warning", warning))
+    return warnings
 
 
 def _earlier_release_warning(unused_arguments: Sequence[str]) -> str:

@@ -14,7 +14,6 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
-from podlaunch_payload.agent.results import left_behind
 
 
 def refuse_while_live(cluster: Cluster, more: str, own_run_id: str | None = None) -> None:
@@ -118,4 +117,4 @@ def _uncollected_on(remote: Remote) -> set[str]:
 
     every = AttemptFolder(Path("*/worker-*/attempt-*"))
     unfinished = attempts_with(every.status) - attempts_with(every.collected)
-    return {attempt.parts[0] for attempt in unfinished | attempts_with(left_behind(every))}
+    return {attempt.parts[0] for attempt in unfinished | attempts_with(every.left_behind)}

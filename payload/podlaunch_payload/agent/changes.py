@@ -25,13 +25,13 @@ _MARKS_OF_NO_RESULTS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 def note_start(folder: AttemptFolder) -> None:
     """Record what the job's folder holds before the job starts: its code, and whatever `setup` has made."""
     stamps = {path: _stamp(status) for path, status in _files_of(folder).items()}
-    files.write_atomically(_start_record(folder), json.dumps(stamps).encode(), durable=False)
+    files.write_atomically(folder.files_at_start, json.dumps(stamps).encode(), durable=False)
 
 
 def written_by_job(folder: AttemptFolder) -> dict[str, int]:
     """Return the size of each file that is new or changed since the start, by its path in the job's folder."""
     try:
-        before = json.loads(_start_record(folder).read_bytes())
+        before = json.loads(folder.files_at_start.read_bytes())
     except FileNotFoundError:  # the job never started
         return {}
     except ValueError:  # cut short by a power failure, so any file may be the job's
@@ -72,10 +72,6 @@ def _top_of(path: str) -> str:
 
 def _share_of_limit(sizes: Mapping[str, int]) -> float:
     return max(sum(sizes.values()) / MOST_BYTES, len(sizes) / MOST_FILES)
-
-
-def _start_record(folder: AttemptFolder) -> Path:
-    return folder.code.with_name("code-at-start.json")
 
 
 def _stamp(status: os.stat_result) -> list[int]:

@@ -141,6 +141,16 @@ class AttemptFolder:
         return self.root / "reserve"
 
     @property
+    def files_at_start(self) -> Path:
+        """What the job's folder and the restored checkpoints held before the job started."""
+        return self.root / "code-at-start.json"
+
+    @property
+    def left_behind(self) -> Path:
+        """The job's files that were over the limit of what is collected. It exists until they have been fetched."""
+        return self.root / "left-behind"
+
+    @property
     def restores(self) -> Path:
         return self.root / "restored"
 

@@ -41,7 +41,7 @@ def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> li
     """Link the job's results into `folder.results`, and return warnings about those that are not there.
 
     The last saved model is the run's model; earlier ones join the output. So does what the job wrote into its own
-    folder, up to a limit. The rest of that is linked into `left_behind(folder)`, for `launch collect`.
+    folder, up to a limit. The rest of that is linked into `folder.left_behind`, for `launch collect`.
     """
     unwanted = {match for pattern in outputs if pattern.startswith("!") for match in _matches(folder, pattern[1:])}
     left_out = left_out | unwanted
@@ -57,22 +57,17 @@ def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> li
         tree.add_output(path, changes.source_of(folder, path))
     too_much = {path: size for path, size in written.items() if path not in chosen}
 
-    files.remove(left_behind(folder))
+    files.remove(folder.left_behind)
     files.remove(folder.results)
     folder.results.mkdir()
     warnings = _link(tree.sources, folder.results)
-    warnings += _link({path: changes.source_of(folder, path) for path in too_much}, left_behind(folder))
+    warnings += _link({path: changes.source_of(folder, path) for path in too_much}, folder.left_behind)
     return [*warnings, _too_much_warning(too_much)] if too_much else warnings
 
 
 def unmatched(folder: AttemptFolder, outputs: list[str]) -> list[str]:
     """Return the patterns to collect that match nothing on this host."""
     return [pattern for pattern in outputs if not pattern.startswith("!") and not _matches(folder, pattern)]
-
-
-def left_behind(folder: AttemptFolder) -> Path:
-    """Return the folder of the files that were over the limit. It exists until they have been collected."""
-    return folder.root / "left-behind"
 
 
 class _Tree:

@@ -46,7 +46,7 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
     try:
         status.warnings += results.gather(folder, order.outputs, left_out)
         status.unmatched_outputs = results.unmatched(folder, order.outputs)
-        status.has_left_files = results.left_behind(folder).exists()
+        status.has_left_files = folder.left_behind.exists()
         sealing.seal(folder, folder.results, order)
         if succeeded:
             results.check(folder)

@@ -9,7 +9,6 @@ from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch.ssh.transfer import download
-from podlaunch_payload.agent.results import left_behind
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.files import Entry
 
@@ -28,7 +27,7 @@ def fetch(run: RunRecord, session: Session) -> None:
 def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> None:
     target = run.results / "output"
     lost = set(attempt.left_on)
-    folders = [left_behind(each.host.folders.attempt(run.header.run_id, each.worker, attempt.number)) for each in hosts]
+    folders = [each.host.folders.attempt(run.header.run_id, each.worker, attempt.number).left_behind for each in hosts]
     for remote, folder in zip(hosts, folders, strict=True):
         if not remote.call("kind_of", path=str(folder)):
             continue
