@@ -19,7 +19,8 @@ def _rows(section: dict[str, Any], sections: dict[str, Any], prefix: str) -> Ite
         default = (
             "Required" if name in section.get("required", ()) else f"`{given}`" * isinstance(given, str | int | float)
         )
-        yield f"| `{prefix}{name}` | {default} | {field['description']}{f' Of {choices}.' * bool(choices)} |\n"
+        listed = f" Choices: {choices}." if choices else ""
+        yield f"| `{prefix}{name}` | {default} | {field['description']}{listed} |\n"
         for inner in (kind["$ref"].rpartition("/")[2] for kind in kinds if "$ref" in kind):
             yield from _rows(sections[inner], sections, f"{prefix}{name}.")
 

@@ -63,63 +63,85 @@ Seconds = Annotated[float, Field(ge=0)]
 
 class Checkpoints(Section):
     store: str | None = setting(
-        "A folder or a bucket's URL; the run goes into `RUN/` below it. By default the stack's bucket, else "
-        "`runs/RUN/store`.",
+        "The folder or bucket URL where the run is stored, in a subfolder named after the run. The default is the "
+        "stack's bucket, or `runs/RUN/store` if the stack has none.",
         None,
     )
-    keep: PositiveInt = setting("Committed checkpoints to keep.", 3)
+    keep: PositiveInt = setting("How many of the newest committed checkpoints to keep.", 3)
 
 
 class Limits(Section):
     max_restarts: NonNegativeInt | None = setting(
-        "Restart a failed job this many times. By default 3 on cloud stacks, else 0.", None
+        "How many times a failed job is restarted. The default is 3 on cloud stacks, and 0 on others.", None
     )
-    save_seconds: Seconds = setting("For the last save before a stop. 0 turns it off.", 300)
+    save_seconds: Seconds = setting(
+        "How many seconds the job gets to save a last checkpoint before it is stopped. 0 turns that save off.", 300
+    )
     stall_seconds: Seconds = setting(
-        "Fail when no host shows output, a step or a checkpoint for this long. 0 turns it off.", 1800
+        "The run fails if no host produces output, a step or a checkpoint for this many seconds. 0 turns the check "
+        "off.",
+        1800,
     )
-    max_hours: Positive | None = setting("Stop after this long, over all attempts, and end cloud hosts.", None)
+    max_hours: Positive | None = setting(
+        "Stop the run after this many hours, counted over all attempts, and shut down its cloud hosts.", None
+    )
     max_cost: Positive | None = setting(
-        "Stop likewise at this many dollars, by the stack's hourly price. It never applies to a stack without one.",
+        "Stop the run once it has cost this many dollars at the stack's hourly price, and shut down its cloud hosts. "
+        "It has no effect on a stack without a price.",
         None,
     )
 
 
 class Job(Section):
-    name: RunName | None = setting("The run's name. By default the file's or the folder's.", None)
-    engine: EngineName | None = setting("What starts the ranks. By default it follows from the environment.", None)
+    name: RunName | None = setting(
+        "The name of the run. The default is the name of the job file, or of its folder.", None
+    )
+    engine: EngineName | None = setting(
+        "How the job's processes are started. The default depends on the environment.", None
+    )
     environment: str | None = setting(
-        "A bundled one, a folder, a `requirements.txt` or a `uv.lock`. By default what suits the stack and the engine.",
+        "The Python packages that the job runs with: the name of a bundled environment, a folder, a "
+        "`requirements.txt` or a `uv.lock`. The default depends on the stack and the engine.",
         None,
     )
     requirements: list[Annotated[str, AfterValidator(_requirement)]] = setting(
-        "Packages on top of the environment.", []
+        "Python packages to install in addition to the environment.", []
     )
-    apt: list[Package] = setting("Debian packages, installed once on each host.", [])
-    setup: str | None = setting("A shell line, run once on each host.", None)
+    apt: list[Package] = setting("Debian packages to install, once on each host.", [])
+    setup: str | None = setting("A shell command to run once on each host, before the job.", None)
     ops: list[Literal["cpu_adam", "async_io", "fused_adam"]] = setting(
-        "DeepSpeed's ops to build for a script before it starts.", []
+        "DeepSpeed ops to compile before your own script starts.", []
     )
     env: dict[VariableName, str] = setting(
-        "Variables. Values stay as typed: `007` is not 7. They are stored with the run.", {}
+        "Environment variables for the job. Values are kept as typed, so `007` does not become 7. They are stored "
+        "with the run, so put tokens under `secrets`.",
+        {},
     )
-    secrets: list[VariableName] = setting("Names of variables of yours that the job gets. They are never stored.", [])
-    stage: list[Literal["model", "environment"]] = setting("What to bring to hosts without internet.", [])
-    checkpoints: Checkpoints = setting("Where the run is stored.", Checkpoints())
-    limits: Limits = setting("When the run is restarted or ended.", Limits())
+    secrets: list[VariableName] = setting(
+        "The names of environment variables to pass from your shell to the job. Their values are never stored.", []
+    )
+    stage: list[Literal["model", "environment"]] = setting(
+        "What to download on your machine and copy to the hosts, for hosts without internet access.", []
+    )
+    checkpoints: Checkpoints = setting("Where the run is stored, and how many checkpoints are kept.", Checkpoints())
+    limits: Limits = setting("When the run is restarted or stopped.", Limits())
 
-    train: Recipe | None = setting("Supervised fine-tuning with the bundled payload.", None)
-    script: str | None = setting("A Python file in the job's folder, or a `.sh` file for bash.", None)
-    module: Module | None = setting("A module to run with `python -m`.", None)
+    train: Recipe | None = setting("Supervised fine-tuning with the built-in trainer.", None)
+    script: str | None = setting(
+        "Your own script to run: a Python file in the job's folder, or a `.sh` file for bash.", None
+    )
+    module: Module | None = setting("A Python module to run with `python -m`.", None)
     args: list[str] = setting(
-        "The script's arguments, as typed. `{output_dir}` and the names of inputs are filled in; other braces are left "
-        "alone.",
+        "The command-line arguments of `script` or `module`, kept as typed. `{output_dir}` and `{NAME}`, where NAME "
+        "is one of `inputs`, are replaced by their paths on the host. Other braces are left alone.",
         [],
     )
-    inputs: dict[InputName, str] = setting("Names for files, folders or bucket URLs to put on every host's disk.", {})
+    inputs: dict[InputName, str] = setting(
+        "Files, folders or bucket URLs to copy to every host's disk, each under a name that `args` can refer to.", {}
+    )
     outputs: list[Annotated[str, AfterValidator(_inside_job_folder)]] = setting(
-        "Files, folders or patterns below the job's folder to collect whatever their size. One that starts with `!` is "
-        "never collected.",
+        "Files, folders or patterns inside the job's folder that are collected whatever their size. An entry that "
+        "starts with `!` is never collected.",
         [],
     )
 

@@ -24,22 +24,38 @@ _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best
 
 
 class Lora(Section):
-    r: PositiveInt = setting("The rank.", 8)
-    alpha: Annotated[float, Field(gt=0)] = setting("The adapter's change is scaled by `alpha / r`.", 16)
-    dropout: Annotated[float, Field(ge=0, lt=1)] = setting("On the adapter's input. Keras has none.", 0.05)
-    target_modules: str | list[str] = setting("Layers' names, or a regular expression.", "all-linear")
+    r: PositiveInt = setting("The rank of the adapter's matrices.", 8)
+    alpha: Annotated[float, Field(gt=0)] = setting(
+        "The scaling factor. The adapter's update is multiplied by `alpha / r`.", 16
+    )
+    dropout: Annotated[float, Field(ge=0, lt=1)] = setting(
+        "The dropout probability on the adapter's input. The Keras trainer applies no dropout.", 0.05
+    )
+    target_modules: str | list[str] = setting(
+        "The layers to adapt: a list of their names, or a regular expression.", "all-linear"
+    )
 
 
 class Recipe(Section):
-    model: str = setting("A Hub id, a folder or a bucket URL.")
-    revision: str | None = setting("A branch, tag or commit on the Hub. By default the newest.", None)
-    data: Data = setting("The rows. Text alone is short for `path`.")
-    method: Literal["full", "lora", "qlora", "scratch"] = setting("What is trained.", "full")
-    config: dict[str, Any] = setting("With `scratch`, changes to the model's `config.json`.", {})
-    lora: Lora | None = setting("The adapter, for `lora` and `qlora`.", None)
-    strategy: Strategy | None = setting("With `engine: deepspeed`. By default the fastest that fits.", None)
-    args: dict[str, Any] = setting("Fields of trl's `SFTConfig`, with its defaults.", {})
-    ask: list[str] = setting("Questions for the finished model. The answers are saved in `answers.jsonl`.", [])
+    model: str = setting("The base model: a Hugging Face Hub id, a folder or a bucket URL.")
+    revision: str | None = setting(
+        "The model's branch, tag or commit on the Hub. The default is the newest commit.", None
+    )
+    data: Data = setting("The training data. `data: FILE` is short for `data: {path: FILE}`.")
+    method: Literal["full", "lora", "qlora", "scratch"] = setting(
+        "What is trained: all weights, a LoRA adapter, a LoRA adapter on a 4-bit model, or a new model from random "
+        "weights.",
+        "full",
+    )
+    config: dict[str, Any] = setting("Values to change in the model's `config.json`. Only for `method: scratch`.", {})
+    lora: Lora | None = setting("The adapter's settings, for the methods `lora` and `qlora`.", None)
+    strategy: Strategy | None = setting(
+        "How DeepSpeed shards and offloads the model. Only for `engine: deepspeed`. The default is the fastest "
+        "strategy that fits.",
+        None,
+    )
+    args: dict[str, Any] = setting("Trainer arguments: the fields of trl's `SFTConfig`, with trl's defaults.", {})
+    ask: list[str] = setting("Questions to ask the finished model. The answers are saved in `answers.jsonl`.", [])
 
     @property
     def is_adapter(self) -> bool:

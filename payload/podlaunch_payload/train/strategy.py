@@ -27,11 +27,15 @@ PARAMETER_BUFFERS = 24
 
 
 class Strategy(Section):
-    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = setting("By default 2, or 3 if offloading needs it.", None)
-    offload_optimizer: Offload = setting("Where the optimizer's state lies.", "none")
-    offload_param: Offload = setting("Where the weights lie.", "none")
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = setting(
+        "The ZeRO stage. The default is 2, or 3 if the offloading needs it.", None
+    )
+    offload_optimizer: Offload = setting("Where the optimizer's state is offloaded to.", "none")
+    offload_param: Offload = setting("Where the weights are offloaded to.", "none")
     # A path, until it is settled.
-    deepspeed: str | dict[str, Any] | None = setting("Your own DeepSpeed JSON file, in place of those three.", None)
+    deepspeed: str | dict[str, Any] | None = setting(
+        "Your own DeepSpeed JSON file. It cannot be combined with the other keys of `strategy`.", None
+    )
 
     def config(self) -> dict[str, Any]:
         """DeepSpeed's, but for what only the host knows."""

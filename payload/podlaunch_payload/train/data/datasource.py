@@ -23,19 +23,33 @@ _TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding", "ignore")
 
 
 class Data(Section):
-    path: str = setting("A file, a folder, a bucket URL or a Hub id.")
-    split: str = setting("Of a Hub set or a folder.", "train")
-    subset: str | None = setting("A Hub set's configuration, or a subfolder.", None)
-    revision: str | None = setting("Of a Hub set.", None)
-    sheet: str | None = setting("Of a workbook. By default the one with rows.", None)
-    encoding: str | None = setting("For text without a byte-order mark. By default UTF-8.", None)
-    columns: dict[Part, str] = setting("Your fields' names, where they are not recognised.", {})
-    ignore: list[str] = setting("Fields, and keys of turns, that are left out on purpose.", [])
-    strict: bool = setting("If false, an unread field that changes what is learnt is a warning, and no error.", True)
-    limit: PositiveInt | None = setting("Use only the first rows.", None)
+    path: str = setting("Where the data is: a file, a folder, a bucket URL or the id of a data set on the Hub.")
+    split: str = setting("The split to train on, for a Hub data set or a folder.", "train")
+    subset: str | None = setting(
+        "The configuration to use from a Hub data set, or the subfolder to use from a folder.", None
+    )
+    revision: str | None = setting("The branch, tag or commit of a Hub data set.", None)
+    sheet: str | None = setting(
+        "The sheet to read from an Excel workbook. The default is the one sheet that has rows.", None
+    )
+    encoding: str | None = setting(
+        "The encoding of text files that have no byte-order mark. The default is UTF-8.", None
+    )
+    columns: dict[Part, str] = setting(
+        "Which of your fields holds the prompt, the completion and so on. Needed only if podlaunch does not recognise "
+        "the names.",
+        {},
+    )
+    ignore: list[str] = setting(
+        "Fields of a row, and keys of a chat turn, that you leave out of training on purpose.", []
+    )
+    strict: bool = setting(
+        "Whether it is an error if an unread field would change what the model learns. If false, it is a warning.", True
+    )
+    limit: PositiveInt | None = setting("Use only this many rows, from the start of the data.", None)
     eval: Annotated[Annotated[float, Field(gt=0)] | str | None, Field(union_mode="left_to_right")] = setting(
-        "A fraction or number of rows to hold out, a file, or a Hub split. It is evaluated at the end and every "
-        "`eval_steps`, giving `eval_loss` and `eval_perplexity`.",
+        "The evaluation data: a fraction or a number of rows to hold out, a file, or a Hub split. It is evaluated "
+        "every `eval_steps` and at the end, which gives `eval_loss` and `eval_perplexity`.",
         None,
     )
 
