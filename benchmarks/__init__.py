@@ -1,1 +1,1 @@
-"""podlaunch beside its peers, on OpenSSH hosts on loopback. See docs/performance.md."""
+"""podlaunch beside its peers, on OpenSSH hosts on loopback. See docs/measurements.md."""

@@ -1,4 +1,4 @@
-"""`python -m benchmarks [--rounds N] [NAME...]` prints the rows of the tables in docs/performance.md."""
+"""`python -m benchmarks [--rounds N] [NAME...]` prints the speed figures of docs/measurements.md."""
 
 import argparse
 import resource

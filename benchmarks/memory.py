@@ -1,4 +1,4 @@
-"""`python benchmarks/memory.py`: the plan's memory beside the peak of real runs, as the table in docs/sizing.md.
+"""`python benchmarks/memory.py`: the plan's memory beside the peak of real runs, as the table in docs/measurements.md.
 
 With --stack it measures that stack instead, such as an adopted host with one GPU.
 """
