@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import podlaunch
 import podlaunch_payload
 from podlaunch import home
-from podlaunch.cli import quick
+from podlaunch.cli import fast_ssh_all
 from podlaunch.cli.commands import ssh_all
 from support.quick import is_quick, warm
 from support.waiting import is_alive, wait_for
@@ -24,7 +24,7 @@ WORDS = ["-s", "--stack", "--stack=a", "-w", "--worker=", "-n", "-ns", "--", "--
 
 @given(st.lists(st.sampled_from(WORDS), max_size=6))
 def test_whatever_it_takes_it_reads_as_click_does(words):
-    if found := quick.parse(["-n", *words]):
+    if found := fast_ssh_all.parse(["-n", *words]):
         full = ssh_all.command.make_context("ssh-all", ["-n", *words]).params
         assert found == (full["stack"], "all" if full["workers"] is None else full["workers"], list(full["words"]))
         assert not (full["as_json"] or full["fold"] or full["timeout"])

@@ -7,10 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from podlaunch.api.connecting import Forwarded, forward, ssh_config
     from podlaunch.api.data import DataSummary, ShownRow, inspect_data
-    from podlaunch.api.examining import Check, Checklist, doctor
     from podlaunch.api.exporting import Exported, export
+    from podlaunch.api.health_checks import Check, Checklist, doctor
     from podlaunch.api.hosts import HostResult, Transfer, pull, push, ssh, ssh_all
     from podlaunch.api.launching import DryRun, dry_run, resume, run
     from podlaunch.api.monitoring import RunStatus, follow, list_runs, logs, status, stop, wait
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from podlaunch.api.removing import Removal, remove
     from podlaunch.api.reporting import HostView, Overview, overviews, write_report
     from podlaunch.api.results import Checkpoint, checkpoints, collect, generate
+    from podlaunch.api.ssh_access import Forwarded, forward, ssh_config
     from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError
     from podlaunch.progress import Event
 
@@ -114,9 +114,9 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "podlaunch.api.connecting": "Forwarded forward ssh_config",
+    "podlaunch.api.ssh_access": "Forwarded forward ssh_config",
     "podlaunch.api.data": "DataSummary ShownRow inspect_data",
-    "podlaunch.api.examining": "Check Checklist doctor",
+    "podlaunch.api.health_checks": "Check Checklist doctor",
     "podlaunch.api.exporting": "Exported export",
     "podlaunch.api.hosts": "HostResult Transfer pull push ssh ssh_all",
     "podlaunch.api.launching": "DryRun dry_run resume run",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch.api.reaching import reach
+from podlaunch.api.host_lookup import reach
 from podlaunch.deploy.hashing import hash_of
 from podlaunch.errors import HostError, InputError, LaunchError, exit_code_of
 from podlaunch.progress import Report, ignore

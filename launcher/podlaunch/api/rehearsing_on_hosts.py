@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.api import rehearsing
-from podlaunch.api.examining import examine_hosts
+from podlaunch.api.health_checks import examine_hosts
 from podlaunch.checklist import Check, Checklist
 from podlaunch.deploy import bundles
 from podlaunch.doctor import collective

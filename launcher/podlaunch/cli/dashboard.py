@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from podlaunch.api import HostView, Overview
-from podlaunch.cli.lines import plain
+from podlaunch.cli.host_output import plain
 from podlaunch.progress import duration_text
 
 _STATES = {

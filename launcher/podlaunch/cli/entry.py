@@ -11,9 +11,9 @@ def main() -> None:
     if sys.platform == "win32":
         sys.stderr.write("error: podlaunch runs on Linux and macOS. On Windows, install and run it inside WSL.\n")
         sys.exit(2)
-    from podlaunch.cli import quick
+    from podlaunch.cli import fast_ssh_all
 
-    command, failure = quick.prepared(), None
+    command, failure = fast_ssh_all.prepared(), None
     try:
         has_run = bool(command and command.run())
     except (Exception, KeyboardInterrupt) as error:

@@ -129,7 +129,7 @@ def exit_after(work: Callable[[], int]) -> None:
         output.error(_describe(error))
         code = exit_code_of(error)
     if code == UNREACHABLE and output.settings.stack:
-        from podlaunch.cli.spending import explain_silence
+        from podlaunch.cli.cloud_prompts import explain_silence
 
         try:
             explain_silence(output.settings.stack)

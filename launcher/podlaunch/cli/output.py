@@ -14,8 +14,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from podlaunch.cli.lines import plain as plain
-from podlaunch.cli.lines import prefix as prefix
+from podlaunch.cli.host_output import plain as plain
+from podlaunch.cli.host_output import prefix as prefix
 from podlaunch.progress import Event
 
 _QUIET_SECONDS = 10

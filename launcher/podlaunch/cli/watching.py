@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from podlaunch import api
-from podlaunch.cli import output, spending
+from podlaunch.cli import cloud_prompts, output
 
 DETACHED = 130
 
@@ -31,7 +31,7 @@ def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_js
         output.note(ended.message)
     (output.note if as_json or ended.exit_code else output.line)(closing_line(ended))
     if started.exit_code is None:  # else it had ended before, and the stack may have other uses by now
-        spending.offer_to_take_down(ended, reporter, is_unattended=yes)
+        cloud_prompts.offer_to_take_down(ended, reporter, is_unattended=yes)
     return ended.exit_code or 0
 
 

@@ -1,7 +1,7 @@
 import click
 
 from podlaunch import api
-from podlaunch.cli import options, output, readiness
+from podlaunch.cli import options, output, stack_summary
 
 
 @click.command()
@@ -42,4 +42,4 @@ def command(
         report=output.Reporter(stdout_is_taken=True),
         ask_passphrase=options.ask_passphrase,
     )
-    readiness.show(adopted, as_json)
+    stack_summary.show(adopted, as_json)

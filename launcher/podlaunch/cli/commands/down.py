@@ -1,7 +1,7 @@
 import click
 
 from podlaunch import api
-from podlaunch.cli import options, output, spending
+from podlaunch.cli import cloud_prompts, options, output
 
 
 @click.command()
@@ -26,7 +26,7 @@ def command(stack: str, yes: bool, as_json: bool, **choices: bool) -> None:
         options.confirm(question, yes)
 
     with output.Reporter(stdout_is_taken=True) as reporter:
-        done = spending.with_pulumi(
+        done = cloud_prompts.with_pulumi(
             lambda: api.down(stack, confirm=confirm, report=reporter, ask_passphrase=options.ask_passphrase, **choices),
             yes,
         )

@@ -1,7 +1,7 @@
 import click
 
 from podlaunch import api
-from podlaunch.cli import completing, lines, options, output
+from podlaunch.cli import completing, host_output, options, output
 
 
 @click.command()
@@ -19,7 +19,7 @@ def command(stack: str, worker: int | None, run: str | None, ports: str, words: 
         for each in opened:
             output.line(f"http://127.0.0.1:{each.local_port} leads to port {each.port} of worker {each.worker}")
 
-    shown = lines.LiveLines()
+    shown = host_output.LiveLines()
     code = api.forward(
         ports,
         stack,

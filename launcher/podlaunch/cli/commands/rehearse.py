@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from podlaunch import api
-from podlaunch.cli import checklists, completing, options, output, spending
+from podlaunch.cli import checklists, cloud_prompts, completing, options, output
 
 
 @click.command()
@@ -68,8 +68,10 @@ def command(
         if on_hosts:
             settings["down"] = down if down or keep_up else None
             settings |= {"report_file": report_file, "retry_until_up": retry_until_up}
-            confirm = spending.asker(report, yes)
-            found = spending.with_pulumi(lambda: api.rehearse_on_hosts(job, stack, confirm=confirm, **settings), yes)
+            confirm = cloud_prompts.asker(report, yes)
+            found = cloud_prompts.with_pulumi(
+                lambda: api.rehearse_on_hosts(job, stack, confirm=confirm, **settings), yes
+            )
         else:
             found = api.rehearse(job, stack, on=on, **settings)
     return checklists.show(found, as_json, "The rehearsal passed.")

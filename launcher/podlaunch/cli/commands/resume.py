@@ -3,7 +3,7 @@ import functools
 import click
 
 from podlaunch import api
-from podlaunch.cli import completing, options, output, spending, watching
+from podlaunch.cli import cloud_prompts, completing, options, output, watching
 
 
 @click.command()
@@ -57,12 +57,12 @@ def command(
             force=force,
             down=down,
             webhook=webhook,
-            confirm=spending.asker(reporter, yes),
+            confirm=cloud_prompts.asker(reporter, yes),
             retry_until_up=retry_until_up,
             allow_unguarded=allow_unguarded,
-            ask=spending.questioner(reporter, is_unattended=yes or detach),
+            ask=cloud_prompts.questioner(reporter, is_unattended=yes or detach),
             report=reporter,
             ask_passphrase=options.ask_passphrase,
         )
-        started = spending.with_pulumi(start, yes)
+        started = cloud_prompts.with_pulumi(start, yes)
         return watching.watch(started, reporter, detach, as_json, yes)

@@ -6,7 +6,7 @@ import shlex
 import click
 
 from podlaunch import api
-from podlaunch.cli import options, output, spending, watching
+from podlaunch.cli import cloud_prompts, options, output, watching
 from podlaunch.runs import standby
 
 
@@ -61,14 +61,14 @@ def command(
             force=force,
             down=down,
             webhook=webhook,
-            confirm=spending.asker(reporter, yes),
+            confirm=cloud_prompts.asker(reporter, yes),
             retry_until_up=retry_until_up,
             allow_unguarded=allow_unguarded,
-            ask=spending.questioner(reporter, is_unattended=yes or detach),
+            ask=cloud_prompts.questioner(reporter, is_unattended=yes or detach),
             report=reporter,
             ask_passphrase=options.ask_passphrase,
         )
-        started = spending.with_pulumi(start, yes)
+        started = cloud_prompts.with_pulumi(start, yes)
         if not detach:
             reporter(api.Event("detail", f"the run is named {started.name}; Ctrl-C detaches and leaves it running"))
         return watching.watch(started, reporter, detach, as_json, yes)

@@ -5,8 +5,8 @@ import sys
 import click
 
 from podlaunch import api
-from podlaunch.cli import options, output, quick
-from podlaunch.cli.lines import LiveLines
+from podlaunch.cli import fast_ssh_all, options, output
+from podlaunch.cli.host_output import LiveLines
 from podlaunch.ssh import fanout
 
 
@@ -58,7 +58,7 @@ def command(
     return conclude(results, bool(live))
 
 
-def conclude_quick(command: quick.Command, failure: BaseException | None) -> int:
+def conclude_quick(command: fast_ssh_all.Command, failure: BaseException | None) -> int:
     if failure:
         raise failure
     output.settings.stack = command.stack

@@ -1,7 +1,7 @@
 import click
 
 from podlaunch import api
-from podlaunch.cli import options, output, readiness, spending
+from podlaunch.cli import cloud_prompts, options, output, stack_summary
 
 
 @click.command()
@@ -20,12 +20,12 @@ def command(stack: str, yes: bool, as_json: bool, **choices: bool) -> None:
     A local stack also comes up by itself whenever it is needed.
     """
     with output.Reporter(stdout_is_taken=True) as reporter:
-        confirm = spending.asker(reporter, yes)
-        found = spending.with_pulumi(
+        confirm = cloud_prompts.asker(reporter, yes)
+        found = cloud_prompts.with_pulumi(
             lambda: api.up(stack, confirm=confirm, report=reporter, ask_passphrase=options.ask_passphrase, **choices),
             yes,
         )
     if choices["firewall_only"] and not as_json:
         output.line(f"The firewall of stack {stack} is up to date.")
     else:
-        readiness.show(found, as_json)
+        stack_summary.show(found, as_json)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from podlaunch.api.reaching import reach
+from podlaunch.api.host_lookup import reach
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore

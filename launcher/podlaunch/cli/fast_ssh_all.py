@@ -16,7 +16,7 @@ from podlaunch_payload.helper.wire import Kind
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from podlaunch.cli.lines import LiveLines
+    from podlaunch.cli.host_output import LiveLines
 
 _SUCCESS = (Kind.RESULT, b'{"exit_code": 0, "timed_out": false}')
 _SILENCE_SECONDS = 15  # the pool sends heartbeats
@@ -97,7 +97,7 @@ class Command:
 
     def _print(self, worker: int, data: bytes, is_error: bool) -> None:
         if self._lines is None:
-            from podlaunch.cli.lines import LiveLines
+            from podlaunch.cli.host_output import LiveLines
 
             self._lines = LiveLines()
         self._lines(worker, data, is_error)
