@@ -6,7 +6,7 @@ import pytest
 from werkzeug import Response
 from werkzeug.serving import make_server
 
-from podlaunch.doctor import host, together
+from podlaunch.doctor import cluster_checks, host
 from podlaunch_payload.helper import links
 from support.models import LLAMA_8B, write_job
 from support.project import SCRIPTS
@@ -153,12 +153,12 @@ def test_the_ring_sums_what_every_host_has(count):
     [([0.01, 0.5, 0.5, 0.01], [2]), ([0.5, 0.01, 0.01, 0.5], [0]), ([0.01, 0.5, 0.01], [1]), ([0.01, 0.04, 0.03], [])],
 )
 def test_the_host_between_two_slow_links_is_named(seconds, named):
-    assert [check.worker for check in together.judge_links(list(range(len(seconds))), seconds)] == named
+    assert [check.worker for check in cluster_checks.judge_links(list(range(len(seconds))), seconds)] == named
 
 
 def test_a_host_that_computes_slowly_is_named_also_among_two():
-    assert together.slow_ones({0: 0.1, 1: 0.4}) == {1: pytest.approx(4)}
-    assert together.slow_ones({0: 0.1, 1: 0.11, 2: 0.2}) == together.slow_ones({0: 1}) == {}
+    assert cluster_checks.slow_ones({0: 0.1, 1: 0.4}) == {1: pytest.approx(4)}
+    assert cluster_checks.slow_ones({0: 0.1, 1: 0.11, 2: 0.2}) == cluster_checks.slow_ones({0: 1}) == {}
 
 
 @pytest.mark.parametrize(("ahead", "status"), [(1, "passed"), (-120, "warning"), (3600, "failed")])

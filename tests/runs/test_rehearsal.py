@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from podlaunch import api
-from podlaunch.rehearse import evidence, stage
+from podlaunch.rehearse import comparison, trial_hosts
 from podlaunch_payload.helper import facts
 from podlaunch_payload.train.hook import rehearsal
 from support.rehearsed import SCRIPT
@@ -67,7 +67,7 @@ def test_on_a_mac_xla_asks_for_a_linux_host(here, monkeypatch):
     monkeypatch.setattr(facts, "platform_name", lambda: "darwin-arm64")
     with pytest.raises(api.RefusedError, match=r"XLA runs only on Linux.*--on"):
         api.rehearse(stack="tpu-v4-8")
-    assert not list((here.parent / "state").glob(f"*/{stage.NAME}-*"))
+    assert not list((here.parent / "state").glob(f"*/{trial_hosts.NAME}-*"))
 
 
 def test_a_failure_on_the_hosts_leaves_a_report_without_secrets(launch):
@@ -111,9 +111,9 @@ def test_flags_that_cannot_take_effect_are_refused(launch, words, said):
 
 @pytest.mark.parametrize(("loss", "status"), [(2.0, "passed"), (2.01, "warning"), (2.1, "failed"), (None, "failed")])
 def test_on_accelerators_only_a_small_difference_is_let_pass(loss, status):
-    unbroken, resumed = (evidence.Evidence([{"step": 3, "loss": each}], {}, {}) for each in (2.0, loss))
-    assert evidence.compare_on_accelerators(unbroken, [resumed]).status == status
-    assert evidence.compare(unbroken, [resumed]).status == ("passed" if loss == 2 else "failed")
+    unbroken, resumed = (comparison.Evidence([{"step": 3, "loss": each}], {}, {}) for each in (2.0, loss))
+    assert comparison.compare_on_accelerators(unbroken, [resumed]).status == status
+    assert comparison.compare(unbroken, [resumed]).status == ("passed" if loss == 2 else "failed")
 
 
 def test_on_its_own_hosts_a_job_keeps_its_precision_and_optimizer(monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from podlaunch.report import charts
 from podlaunch.report.curves import Curves
-from podlaunch.report.story import Try
+from podlaunch.report.report_data import Try
 from support.project import SCRIPTS
 from support.waiting import require, wait_for
 

@@ -10,7 +10,7 @@ from podlaunch.api import rehearsing
 from podlaunch.checkpoints.layouts import layout_of
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.provision import stacks
-from podlaunch.rehearse import shrinking
+from podlaunch.rehearse import small_job
 from podlaunch.runs import contents, definition
 from podlaunch.runs.admission import amendment, checking, planning
 from podlaunch.sizing.corpus import Corpus
@@ -241,7 +241,7 @@ def test_a_scripts_file_is_only_warned_of(here):
 
 def test_a_rehearsal_may_cut_the_batch(write, here):
     write({"train_batch_size": 64, MICRO: 4})
-    small = shrinking.with_few_rows(checking.check(None, "p4d", None, []).job.train, here, Corpus(), 2)
+    small = small_job.with_few_rows(checking.check(None, "p4d", None, []).job.train, here, Corpus(), 2)
     assert {small.strategy.config()[key] for key in ("train_batch_size", MICRO, ACCUMULATION)} == {"auto"}
 
 

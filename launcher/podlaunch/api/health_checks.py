@@ -4,7 +4,7 @@ import dataclasses
 
 from podlaunch.checklist import Check, Checklist
 from podlaunch.deploy.pipconfig import PackageSources, read_sources
-from podlaunch.doctor import collective, host, machine, together
+from podlaunch.doctor import cluster_checks, collective, host, machine
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import diagnosis, guards, stacks
@@ -62,14 +62,14 @@ def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool =
             reached.append(remote)
     if not reached:
         return checks
-    compared, installed = together.environments(reached) if with_environments else ([], [])
-    checks += compared + together.rendezvous(reached)
+    compared, installed = cluster_checks.environments(reached) if with_environments else ([], [])
+    checks += compared + cluster_checks.rendezvous(reached)
     if live:
         return [*checks, Check("all-reduce", "skipped", f"it would disturb run {', '.join(sorted(live))}")]
     if any(check.status == "failed" and check.name == "rendezvous" for check in checks):
         return [*checks, Check("all-reduce", "skipped", "the hosts do not reach each other")]
     report(Event("phase", "Timing an all-reduce"))
-    checks += together.all_reduce(reached)
+    checks += cluster_checks.all_reduce(reached)
     if not with_environments:
         return checks
     if any(check.status == "failed" and check.name not in ("Hub", "package index", "clock") for check in checks):

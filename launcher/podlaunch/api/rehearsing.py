@@ -13,7 +13,7 @@ from podlaunch.engines import ranks_on
 from podlaunch.errors import InputError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
-from podlaunch.rehearse import acts, shrinking, stage
+from podlaunch.rehearse import attempts, small_job, trial_hosts
 from podlaunch.runs import models
 from podlaunch.runs.admission import checking, planning, suiting
 from podlaunch.sizing import subject
@@ -41,15 +41,15 @@ def rehearse(
     `on` is an adopted stack to use in place of local hosts. An attempt that takes longer than `minutes` is stopped.
     """
     job_file, target, checks = check_job(job, stack, overrides)
-    small = dataclasses.replace(job_file, job=shrinking.for_processors(job_file.job, minutes))
-    with Session(ask_passphrase) as session, stage.working_folder(session) as folder:
-        here = stage.hosts_for(job_file.job, target, on, folder)
+    small = dataclasses.replace(job_file, job=small_job.for_processors(job_file.job, minutes))
+    with Session(ask_passphrase) as session, trial_hosts.working_folder(session) as folder:
+        here = trial_hosts.hosts_for(job_file.job, target, on, folder)
         checks += _play(session, small, target, here, folder, minutes * 60, report)
         keep_logs(folder, checks, report)
-    checks += unreached(checks, acts.NAMES)
-    order = ["job", "fit", "secrets", "data", "model", "environment", *acts.NAMES]
+    checks += unreached(checks, attempts.NAMES)
+    order = ["job", "fit", "secrets", "data", "model", "environment", *attempts.NAMES]
     checks.sort(key=lambda check: order.index(check.name))
-    return Checklist.of(checks + shrinking.untried(job_file.job, target, here))
+    return Checklist.of(checks + small_job.untried(job_file.job, target, here))
 
 
 def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> tuple[JobFile, Cluster, list[Check]]:
@@ -81,7 +81,7 @@ def check_data(job: Job, profile: str, folder: Path, report: Report) -> tuple[Ch
     """Tries a recipe's rows with its tokenizer. Also returns the model's config and tokenizer, put under `folder`."""
     assert job.train
     report(Event("phase", "Checking the data with the model's tokenizer"))
-    source = shrinking.small_files(job.train, models.token_of(job), profile, folder / "source")
+    source = small_job.small_files(job.train, models.token_of(job), profile, folder / "source")
     warnings = data.check_usable(job.train, models.token_of(job), profile)
     detail = "\n".join(warnings) or "the real rows and tokenizer"
     return Check("data", "warning" if warnings else "passed", detail), source
@@ -94,9 +94,9 @@ def shrink_recipe(
     job, cluster = job_file.job, hosts[0].cluster
     assert job.train
     suited, wanted = suiting.choose_environment(job_file, cluster)
-    model = shrinking.miniature_of(suited, wanted, source, hosts, report)
+    model = small_job.miniature_of(suited, wanted, source, hosts, report)
     corpus = subject.Subject(job.train, profile).corpus
-    recipe = shrinking.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))
+    recipe = small_job.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))
     detail = f"the architecture of {job.train.model} in a few small layers, with random weights"
     return Check("model", "passed", detail), dataclasses.replace(job_file, job=job.model_copy(update={"train": recipe}))
 
@@ -119,7 +119,7 @@ def _play(
         yield Check(doing, "failed", str(error), "Mend that, and rehearse again.")
         return
     checked = checking.check_on(job_file, here, folder.name, folder, True)
-    found = list(acts.Acts(session, checked, seconds, report).play())
+    found = list(attempts.Acts(session, checked, seconds, report).play())
     if not any(check.name == "environment" for check in found):
         yield Check("environment", "passed", f"{checked.job.environment} installs and imports")
     yield from found

@@ -18,7 +18,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import adopted, guards, stacks
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.pulumi_cli import PulumiMissingError
-from podlaunch.rehearse import acts, devices, shrinking, stage
+from podlaunch.rehearse import attempts, devices, small_job, trial_hosts
 from podlaunch.rehearse.bugreport import BugReport
 from podlaunch.runs import billing, contents, occupancy, record, teardown
 from podlaunch.runs.admission import checking, locking, submit
@@ -73,7 +73,7 @@ def rehearse_on_hosts(
     teardown.refuse_while_live(target, "Or wait for it to end")
     path = Path(report_file or f"runs/rehearsal-{stack.replace('/', '-')}.json").expanduser().absolute()
     bug_report = BugReport(path, job_file.job, report)
-    small = dataclasses.replace(job_file, job=shrinking.for_own_hosts(job_file.job, minutes))
+    small = dataclasses.replace(job_file, job=small_job.for_own_hosts(job_file.job, minutes))
     with Session(ask_passphrase) as session:
         rehearsal = _OnHosts(session, stack, small, checks, minutes, down, bug_report)
         rehearsal.carry_out(confirm, retry_until_up)
@@ -102,7 +102,7 @@ class _OnHosts:
 
     def carry_out(self, confirm: Confirm | None, retry_until_up: bool) -> None:
         try:
-            with stage.working_folder(self._session) as folder:
+            with trial_hosts.working_folder(self._session) as folder:
                 self._rehearse(folder, confirm, retry_until_up)
                 self._doing = "clean-up"
         except _FAILURES as error:
@@ -228,23 +228,23 @@ class _OnHosts:
             self._doing = "model"
             check, job_file = rehearsing.shrink_recipe(job_file, source, hosts, self._cluster.profile, self._report)
             self._checks.append(check)
-        self._doing = acts.NAMES[0]
+        self._doing = attempts.NAMES[0]
         checked = checking.check_on(job_file, self._cluster, folder.name, folder, True)
         on_accelerators = self._cluster.accelerator != "cpu"
-        for check in acts.Acts(self._session, checked, self._minutes * 60, self._report, on_accelerators).play():
+        for check in attempts.Acts(self._session, checked, self._minutes * 60, self._report, on_accelerators).play():
             self._checks.append(check)
-            self._doing = next((each.name for each in rehearsing.unreached(self._checks, acts.NAMES)), check.name)
+            self._doing = next((each.name for each in rehearsing.unreached(self._checks, attempts.NAMES)), check.name)
 
     def _finish(self) -> None:
         """Takes the stack down if it should go, and writes the report, also after a second Ctrl-C."""
-        self._checks += rehearsing.unreached(self._checks, acts.NAMES)
+        self._checks += rehearsing.unreached(self._checks, attempts.NAMES)
         try:
             if (self._has_reached_stack or self._has_made_hosts) and self._goes_down(self._has_made_hosts):
                 self._checks.append(self._take_down())
         finally:
             if (known := stacks.known_of(self._cluster)) and known.has_resources:
                 self._report(Event("warning", billing.notice(known)))
-            self._checks += shrinking.untried_on_hosts(self._job_file.job, self._cluster)
+            self._checks += small_job.untried_on_hosts(self._job_file.job, self._cluster)
             self._write_report()
 
     def _write_report(self) -> None:

@@ -10,7 +10,7 @@ from podlaunch.checklist import Check
 from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.deploy.wanted import read_wanted
-from podlaunch.doctor import together
+from podlaunch.doctor import cluster_checks
 from podlaunch.engines import allreduce
 from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import Deployment
@@ -174,8 +174,8 @@ def judge(cluster: Cluster, trial: Trial, outcomes: dict[int, Outcome], own: Map
         checks = [Check(NAME, "passed", took)]
     slowest = {worker: max(rank["computing"] for rank in found["ranks"]) for worker, found in results.items()}
     return checks + [
-        Check(NAME, "warning", f"it is slow: a device takes {factor:.0f} times as long", together.REPLACE, worker)
-        for worker, factor in together.slow_ones(slowest, _NOTICEABLE_SECONDS[trial.kind]).items()
+        Check(NAME, "warning", f"it is slow: a device takes {factor:.0f} times as long", cluster_checks.REPLACE, worker)
+        for worker, factor in cluster_checks.slow_ones(slowest, _NOTICEABLE_SECONDS[trial.kind]).items()
     ]
 
 

@@ -4,7 +4,7 @@ import hashlib
 
 from podlaunch.checklist import Check
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.doctor import collective, host, together
+from podlaunch.doctor import cluster_checks, collective, host
 from podlaunch.engines import JAX, allreduce
 from podlaunch.errors import LaunchError, RefusedError, UnreachableError
 from podlaunch.progress import Event, Report
@@ -19,7 +19,7 @@ def insist(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
         return [host.clock(remote), *(host.accelerators(remote) if needs_cuda else ())]
 
     own = [check for found in on_each(hosts, examine) for check in found]
-    for check in (check for check in own + together.rendezvous(hosts) if check.remedy):
+    for check in (check for check in own + cluster_checks.rendezvous(hosts) if check.remedy):
         where = "" if check.worker is None else f"{cluster.label(check.worker)}: "
         message = f"{where}{check.name}: {check.detail.rstrip('.')}. {check.remedy}"
         if check.name == "rendezvous":

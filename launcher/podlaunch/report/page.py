@@ -8,7 +8,7 @@ import jinja2
 from podlaunch.progress import duration_text
 from podlaunch.report import charts
 from podlaunch.report.curves import STEP_RATE, TOKEN_RATE
-from podlaunch.report.story import Story
+from podlaunch.report.report_data import Story
 
 
 def render(stories: list[Story]) -> str:

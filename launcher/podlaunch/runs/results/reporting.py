@@ -9,7 +9,7 @@ from pathlib import Path
 from podlaunch.deploy.environments import Pinned
 from podlaunch.progress import Event
 from podlaunch.report.curves import Curves
-from podlaunch.report.story import Story, Try
+from podlaunch.report.report_data import Story, Try
 from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord

@@ -12,8 +12,8 @@ from podlaunch.deploy import bundles
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
-from podlaunch.rehearse import evidence
-from podlaunch.rehearse.evidence import Evidence
+from podlaunch.rehearse import comparison
+from podlaunch.rehearse.comparison import Evidence
 from podlaunch.runs.admission import checking, resumption, submit
 from podlaunch.runs.admission.summoning import Summoning
 from podlaunch.runs.controller.agents import Agents
@@ -35,7 +35,7 @@ class Acts:
         self, session: Session, checked: checking.Checked, seconds: float, report: Report, on_accelerators: bool = False
     ) -> None:
         self._session, self._checked, self._seconds, self._report = session, checked, seconds, report
-        self._compare = evidence.compare_on_accelerators if on_accelerators else evidence.compare
+        self._compare = comparison.compare_on_accelerators if on_accelerators else comparison.compare
         self._is_out_of_time = False
         self.run: RunRecord
 
@@ -44,7 +44,7 @@ class Acts:
         self._report(Event("phase", "Training without a break"))
         self.run = submit.submit(self._session, self._checked, checking.weigh(self._checked, None), False, ignore)
         ended = self._wait()
-        unbroken = evidence.of(self.run, 1)
+        unbroken = comparison.of(self.run, 1)
         if ended.state != "succeeded" and not self._is_out_of_time:
             yield self._failure(ended, unbroken)
             return
@@ -134,19 +134,19 @@ class Acts:
 
         was_killed = not self._wait(has_saved).is_final and self._kill()
         ended = self._wait()
-        resumed, starts = [evidence.of(self.run, 2)], [first]
+        resumed, starts = [comparison.of(self.run, 2)], [first]
         if was_killed and ended.state == "failed":
             yield Check("kill", "passed", f"SIGKILL at step {ended.step} was noticed, and every host stopped")
             self._report(Event("phase", "Resuming from the newest checkpoint"))
             self._resume(None)
             ended = self._wait()
-            resumed.append(evidence.of(self.run, 3))
+            resumed.append(comparison.of(self.run, 3))
             starts.append(ended.attempt.resumed_step or 0)
         elif ended.state != "failed":
             yield Check("kill", "skipped", "the job ended before it could be killed")
         if ended.state == "failed":
             yield dataclasses.replace(self._failure(ended, resumed[-1]), name="resume")
-        elif evidence.started_over(resumed[0], first):
+        elif comparison.started_over(resumed[0], first):
             remedy = "Have the script load the folder that $LAUNCH_RESUME_FROM names, when that is set."
             yield Check("resume", "failed", f"given checkpoint {first}, it started over", remedy)
         else:
