@@ -7,7 +7,7 @@ import pytest
 
 from podlaunch import api
 from podlaunch.errors import InputError
-from podlaunch.runs import contents
+from podlaunch.runs import job_files
 from podlaunch.runs.definition import Definition
 from podlaunch.sizing import corpus
 from podlaunch.sizing.modelfiles import ModelFiles
@@ -66,7 +66,7 @@ def test_the_template_and_the_end_token_reach_the_preview_the_plan_and_training(
 
 
 def test_the_template_is_sent_to_the_hosts(job, here, monkeypatch):
-    assert str(here / "mine.jinja") in contents.places_of(job(chat_template_path="mine.jinja")).values()
+    assert str(here / "mine.jinja") in job_files.places_of(job(chat_template_path="mine.jinja")).values()
     job()
     monkeypatch.chdir(here / "model")
     Path("other.j2").write_text(OWN_TEMPLATE)

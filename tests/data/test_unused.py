@@ -320,7 +320,7 @@ def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkey
         raise KeyboardInterrupt
 
     events = []
-    monkeypatch.setattr("podlaunch.runs.admission.checking.weigh", stop)
+    monkeypatch.setattr("podlaunch.runs.submit.checking.weigh", stop)
     with pytest.raises(KeyboardInterrupt):
         api.run(path, overrides=["train.data.ignore=[thinking]"], force=True, report=events.append)
     skipped, note = [event.message for event in events if event.kind == "warning"][-2:]

@@ -12,8 +12,8 @@ from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.deploy.wanted import Variant, Wanted, read_wanted
 from podlaunch.errors import InputError
 from podlaunch.progress import ignore
-from podlaunch.runs.admission import checking
 from podlaunch.runs.definition import Definition
+from podlaunch.runs.submit import checking
 from support.waiting import linux_only
 from support.wheels import make_wheel
 

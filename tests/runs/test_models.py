@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_api
 
 from podlaunch.errors import InputError
 from podlaunch.runs import models
-from podlaunch.runs.admission import checking
+from podlaunch.runs.submit import checking
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.spec.job import Job
 from podlaunch_payload.train.tasks import fetch

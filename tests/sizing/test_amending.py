@@ -6,8 +6,8 @@ from podlaunch import api
 from podlaunch.checkpoints.layouts import layout_of
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.provision import stacks
-from podlaunch.runs import contents, definition
-from podlaunch.runs.admission import amendment, checking
+from podlaunch.runs import definition, job_files
+from podlaunch.runs.submit import changes, checking
 from support.models import LLAMA_70B, write_job
 
 SHARDS = [f"global_step2/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(16)]
@@ -19,13 +19,13 @@ def amend(here):
     checked = checking.check(None, "p4d-x2", None, [])
     stored = definition.Definition(
         *(checked.job.model_dump(mode="json"), checked.cluster, checked.wanted, Bundle("", [])),
-        *(contents.bundle_inputs(checked.job), str(here / "launch.yaml"), [], False),
+        *(job_files.bundle_inputs(checked.job), str(here / "launch.yaml"), [], False),
         chosen=checked.sized.settings,
     )
 
     def change(*overrides, stack="p4d-x2", sync=False, has_checkpoint=True):
         layout = layout_of(["trainer_state.json", *SHARDS]) if has_checkpoint else None
-        return amendment.amend(stored, stacks.describe(stack), overrides, sync, layout)
+        return changes.amend(stored, stacks.describe(stack), overrides, sync, layout)
 
     return change
 

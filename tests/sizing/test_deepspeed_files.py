@@ -11,8 +11,8 @@ from podlaunch.checkpoints.layouts import layout_of
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.provision import stacks
 from podlaunch.rehearse import small_job
-from podlaunch.runs import contents, definition
-from podlaunch.runs.admission import amendment, checking, planning
+from podlaunch.runs import definition, job_files
+from podlaunch.runs.submit import changes, checking, fit
 from podlaunch.sizing.corpus import Corpus
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import matching, reading
@@ -201,7 +201,7 @@ def test_values_that_agree_are_accepted(write):
 def test_a_harmless_key_that_is_ignored_gets_a_warning(write):
     write({"_comment": "mine", "monitor_config": {}, "activation_checkpointing": {"cpu_checkpointing": True}})
     events = []
-    planning.admit(api.plan(stack="p4d"), False, events.append)
+    fit.admit(api.plan(stack="p4d"), False, events.append)
     first, second = (event.message for event in events if event.kind == "warning")
     assert "monitor_config is not a key" in first and "activation_checkpointing has no effect" in second
     assert [first, second] == rehearsing.check_job(None, "p4d", [])[2][-1].detail.splitlines()
@@ -236,7 +236,7 @@ def test_a_scripts_file_is_only_warned_of(here):
     (here / "launch.yaml").write_text("script: job.py\nargs: [--deepspeed=ds.json, other.json]")
     checked = checking.check(None, "p4d", None, [])
     (warning,) = checked.sized.plan.warnings
-    assert "ds.json: zero_optimization.overlap_com" in warning and not contents.ops_needed(checked.job, here)
+    assert "ds.json: zero_optimization.overlap_com" in warning and not job_files.ops_needed(checked.job, here)
 
 
 def test_a_rehearsal_may_cut_the_batch(write, here):
@@ -249,7 +249,7 @@ def stored_run(here):
     checked = checking.check(None, "p4d", None, [])
     return definition.Definition(
         *(checked.job.model_dump(mode="json"), checked.cluster, checked.wanted, Bundle("", [])),
-        *(contents.bundle_inputs(checked.job), str(here / "launch.yaml"), [], False),
+        *(job_files.bundle_inputs(checked.job), str(here / "launch.yaml"), [], False),
         chosen=checked.sized.settings,
     )
 
@@ -271,7 +271,7 @@ CHECKPOINT = layout_of(
 )
 def test_a_resume_keeps_the_files_global_batch(write, here, model, stack, overrides, sync, checkpoint, expected):
     write({"train_batch_size": 64, MICRO: 4} | adam(lr=1e-4), model)
-    amended = amendment.amend(stored_run(here), stacks.describe(stack), overrides, sync, checkpoint)
+    amended = changes.amend(stored_run(here), stacks.describe(stack), overrides, sync, checkpoint)
     args = amended.definition.job.train.args
     assert (args[BATCH], args[ACCUMULATION], args["learning_rate"]) == (*expected, 1e-4)
 
@@ -282,7 +282,7 @@ def test_a_run_that_stored_its_file_as_written_can_still_be_changed(write, here)
     fields = json.loads(json.dumps(stored.job_fields))
     fields["train"]["strategy"]["deepspeed"] = zero(cpu_offload=False) | {"bf16": {"enabled": True}, "stage": 1}
     stored = dataclasses.replace(stored, job_fields=fields)
-    amended = amendment.amend(stored, stacks.describe("p4d"), ["train.args.max_steps=9"], False, CHECKPOINT)
+    amended = changes.amend(stored, stacks.describe("p4d"), ["train.args.max_steps=9"], False, CHECKPOINT)
     assert amended.definition.job.train.args.items() >= {"bf16": True, "max_steps": 9}.items()
 
 

@@ -10,7 +10,7 @@ from podlaunch.api import results
 from podlaunch.checkpoints import copying
 from podlaunch.provision import bucket, transfers
 from podlaunch.provision.cloud import planned
-from podlaunch.runs.admission import traffic
+from podlaunch.runs.submit import traffic
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.job import Job
 from podlaunch_payload.agent.protocol import Manifest

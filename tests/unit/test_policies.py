@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from podlaunch.provision import spot
 from podlaunch.runs import limits
-from podlaunch.runs.controller import awake, restarts
+from podlaunch.runs.controller import prevent_sleep, restarts
 from podlaunch.runs.controller.inquest import Inquest
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import Attempt, Progress
@@ -121,7 +121,7 @@ def test_this_machine_is_kept_awake_for_just_as_long_as_asked(tmp_path, monkeypa
         (tmp_path / name).write_text(f"#!/bin/sh\necho $$ > '{tmp_path}/pid'\nread -r _\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with awake.kept_awake():
+    with prevent_sleep.kept_awake():
         pid = wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         assert is_alive(pid)
     assert not is_alive(pid)

@@ -8,7 +8,7 @@ import pytest
 
 from podlaunch.errors import RefusedError
 from podlaunch.paths import RESULTS_MARK
-from podlaunch.runs import custody, record, relocation
+from podlaunch.runs import controller_process, record, relocation
 from podlaunch_payload import records
 
 
@@ -41,7 +41,7 @@ def test_what_was_written_at_the_old_path_joins_the_moved_store(here, is_of_the_
     write(run.results / "store/logs/0.log", "one")
     write(run.results / "store/step-4/shard", "newer")
 
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     assert run.results == record.find_run("r").results == new / "runs/r" and not here.exists()
     assert (run.mirror.read("logs/0.log"), run.mirror.read("step-4/shard")) == (b"one two", b"newer")
     definition = json.loads((run.folder / "definition.json").read_text())
@@ -52,7 +52,7 @@ def test_a_copy_of_the_project_is_not_taken_for_the_project(here):
     run = make_run(here)
     shutil.copytree(here, here.parent / "backup")
     shutil.rmtree(run.results)
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     assert run.results == here / "runs/r" and relocation.is_deleted(run)
 
 
@@ -61,7 +61,7 @@ def test_another_runs_folder_at_the_old_path_is_left_alone(here):
     new = here.rename(here.parent / "renamed")
     relocation.mark(here / "runs/r", "r-2")
     write(here / "runs/r/model/weights", "theirs")
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     assert run.results == new / "runs/r" and not (run.results / "model").exists()
     assert (here / "runs/r/model/weights").exists()
 
@@ -71,7 +71,7 @@ def test_a_project_folder_that_cannot_be_found_is_not_made_again(here):
     os.chdir(here.parent)
     (here.parent / "far").mkdir()
     here.rename(here.parent / "far/away")
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     with pytest.raises(RefusedError, match="launch status r"):
         relocation.require(run)
     assert not here.exists()

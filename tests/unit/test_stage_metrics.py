@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 from podlaunch.report.curves import STEP_RATE, Curves
-from podlaunch.runs import mirror
+from podlaunch.runs.storage import logs
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import Claim, StepId
 from podlaunch_payload.agent.store import FolderStore
@@ -29,13 +29,13 @@ def shown(folder, *attempts):
     run = SimpleNamespace(mirror=FolderStore(folder), metrics=folder / "m.jsonl", header=SimpleNamespace(workers=1))
     for number, (stage, step, written) in enumerate(attempts, 1):
         commits.claim(run.mirror, Claim(number, "", 1, "", StepId(number - 1, step) if step else None, stage))
-        metrics = mirror.Metrics(run, number)
+        metrics = logs.Metrics(run, number)
         for line in written:
             raw = line if isinstance(line, bytes) else json.dumps(line).encode()
-            mirror.append(mirror.stored_metrics(run, number, 0), raw + b"\n")
+            logs.append(logs.stored_metrics(run, number, 0), raw + b"\n")
             metrics.show()
     live = run.metrics.read_bytes()
-    mirror.Metrics(run, len(attempts)).show()
+    logs.Metrics(run, len(attempts)).show()
     assert run.metrics.read_bytes() == live
     return [json.loads(line) for line in live.splitlines()]
 

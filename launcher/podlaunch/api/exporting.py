@@ -18,8 +18,9 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import record
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.results import harvest, holders
-from podlaunch.runs.results.holders import Holder
+from podlaunch.runs.results import model_host
+from podlaunch.runs.results.model_host import Holder
+from podlaunch.runs.storage import download as harvest
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import download
 from podlaunch_payload.agent import commits
@@ -72,7 +73,7 @@ def export(
         if step is None:
             holder = holder or _holder(session, run, merge, is_folder, report)
         elif merge:
-            holder = holders.here(session, run, report, model)
+            holder = model_host.here(session, run, report, model)
         source = holder.remote.label if holder and not holder.remote.cluster.is_this_machine else "this machine"
         report(Event("phase", f"{'Merging and sending' if merge else 'Sending'} the model, from {source}"))
         if holder:
@@ -99,7 +100,7 @@ def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path
 def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> Holder | None:
     """Return the host that holds the model, or None if it is here. Raises with what to do if the run has none."""
     try:
-        return holders.uncollected(session, run, report)
+        return model_host.uncollected(session, run, report)
     except RefusedError:
         attempt = run.progress().attempt
         may_be_collected = not attempt.collected and attempt.succeeded
@@ -121,8 +122,8 @@ def _holder(session: Session, run: RunRecord, merge: bool, is_folder: bool, repo
     stored = Definition.load(run.folder)
     has_tools = {"obstore", "peft"} <= stored.wanted.package_names
     is_worth_it = not stored.cluster.is_this_machine and (merge or not is_folder)
-    on_stack = holders.on_stack(session, run, report) if has_tools and is_worth_it else None
-    return on_stack or (holders.here(session, run, report) if merge else None)
+    on_stack = model_host.on_stack(session, run, report) if has_tools and is_worth_it else None
+    return on_stack or (model_host.here(session, run, report) if merge else None)
 
 
 def _free_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:

@@ -8,7 +8,7 @@ from podlaunch.doctor import cluster_checks, collective, host, machine
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import diagnosis, guards, stacks
-from podlaunch.runs import occupancy
+from podlaunch.runs import stack_busy
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import AskPassphrase, Session
@@ -48,7 +48,7 @@ def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool =
     live: set[str] = set()
 
     def examine(remote: Remote) -> list[Check]:
-        live.update(runs := set(map(run_name_of, occupancy.live_on(remote))))
+        live.update(runs := set(map(run_name_of, stack_busy.live_on(remote))))
         own = [Check("SSH", "passed", "logged in"), *host.accelerators(remote, runs), host.disk(remote)]
         found = [*own, host.clock(remote), *host.servers(remote, sources)]
         return [dataclasses.replace(check, worker=remote.worker) for check in found]

@@ -11,11 +11,11 @@ from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import adopted, stacks
 from podlaunch.runs import models, webhooks
-from podlaunch.runs.admission import checking, planning, resumption, submit, traffic
-from podlaunch.runs.admission.summoning import Ask, Confirm, Summoning
-from podlaunch.runs.contents import places_of
 from podlaunch.runs.definition import Definition
-from podlaunch.runs.results import archive
+from podlaunch.runs.job_files import places_of
+from podlaunch.runs.results import takeover
+from podlaunch.runs.submit import checking, fit, new_run, resumption, traffic
+from podlaunch.runs.submit.stack_up import Ask, Confirm, Summoning
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import AskPassphrase, Session
@@ -56,7 +56,7 @@ def dry_run(
 ) -> DryRun:
     """Check a job and return what each host would be told, without touching any."""
     checked = checking.check(job, stack, name, overrides)
-    planning.admit(checked.sized.plan, force, ignore)
+    fit.admit(checked.sized.plan, force, ignore)
     for warning in checked.sized.plan.warnings:
         report(Event("warning", warning))
     _warn_of_unused_data(checked.job, report)
@@ -104,13 +104,13 @@ def run(
     checked = checking.check(job, stack, name, overrides)
     _check_down(checked.cluster, down)
     models.check_access(checked.job, report)
-    planning.admit(checked.sized.plan, force, report)
+    fit.admit(checked.sized.plan, force, report)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
     unused = _warn_of_unused_data(checked.job, report)
     cargo = checking.weigh(checked, resume_from, report)
 
     def load_bucket(url: str, profile: str) -> None:
-        submit.load_bucket(checked, cargo, url, profile, report)
+        new_run.load_bucket(checked, cargo, url, profile, report)
 
     check = _data_check(checked.cluster, report, already_said=unused)
     if checked.job.train and checked.job.train.changes_tokens:
@@ -122,10 +122,10 @@ def run(
             session, stacks.cloud_workspace(stack), confirm, retry_until_up, down, report, check, allow_unguarded, ask
         ) as hosts,
     ):
-        if hosts.bring_up(checked.job, load_bucket, planning.cost_text(checked.sized.plan)):
+        if hosts.bring_up(checked.job, load_bucket, fit.cost_text(checked.sized.plan)):
             checked = checking.check(job, stack, name, overrides)  # against the hosts as they have turned out
         hosts.require_guards(checked.job)
-        return status(submit.submit(session, checked, cargo, down, report, webhook, hosts.has_brought_up).name)
+        return status(new_run.submit(session, checked, cargo, down, report, webhook, hosts.has_brought_up).name)
 
 
 def resume(
@@ -151,7 +151,7 @@ def resume(
     `name` may be the URL of a run's store, from any machine.
     """
     webhooks.check(webhook)
-    found = archive.find(name, report)
+    found = takeover.find(name, report)
     webhooks.remember(found, webhook)
     if (stored := Definition.load(found.folder)).predates_token_checks and not (sync and step == 0):
         report(Event("warning", _earlier_release_warning(stored.unused_arguments)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from podlaunch.errors import UnreachableError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.runs import custody, record
+from podlaunch.runs import controller_process, record
 from podlaunch.runs.record import Progress, RunRecord, State
 from podlaunch.runs.results import follow as following
 from podlaunch.spec.cluster import select_workers
@@ -40,12 +40,12 @@ class RunStatus:
 
 def status(name: str | None = None) -> RunStatus:
     run = record.find_run(name)
-    return _status(run, custody.catch_up(run))
+    return _status(run, controller_process.catch_up(run))
 
 
 def list_runs() -> list[RunStatus]:
     """Oldest first."""
-    return [_status(run, custody.catch_up(run)) for run in record.all_runs()]
+    return [_status(run, controller_process.catch_up(run)) for run in record.all_runs()]
 
 
 def follow(name: str | None = None) -> Iterator[Event]:
@@ -73,16 +73,19 @@ def stop(name: str | None = None, *, force: bool = False, report: Report = ignor
     With `force`, neither a last checkpoint nor hosts that cannot be reached are waited for. It then returns whatever
     state the run is in, and the status's `message` says what may be left. `report` hears of it if the run was live.
     """
-    from podlaunch.runs import forcing, salvage  # slow to import
+    from podlaunch.runs import (
+        forced_stop,  # slow to import
+        record_repair,
+    )
 
-    run = salvage.find_run(name) if force else record.find_run(name)
-    custody.follow_move(run)
+    run = record_repair.find_run(name) if force else record.find_run(name)
+    controller_process.follow_move(run)
     if (progress := run.progress()).is_final:
         return _status(run, progress)
     report(Event("phase", f"Stopping run {run.name}"))
-    custody.wake_daemons(run)
+    controller_process.wake_daemons(run)
     if force:
-        forcing.stop(run)
+        forced_stop.stop(run)
         return _status(run, run.progress())
     run.request_stop(progress.attempt.number, force=False)
     last_heard = time.monotonic()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podlaunch.provision import stacks
-from podlaunch.runs.admission import planning
+from podlaunch.runs.submit import fit
 from podlaunch.sizing import ranking
 from podlaunch.sizing.needs import Need
 from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan
@@ -21,7 +21,7 @@ def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequ
     """Plans a job on a stack. If it does not fit, `changes` has the smallest change, then the cheapest other stacks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides, check_rows=False)
     subject = _subject(job_file, stacks.describe(stack, cached=True).profile)
-    made = planning.on_stack(job_file, stack, subject)
+    made = fit.on_stack(job_file, stack, subject)
     if made.fits is not False:
         return made
     others = [each for each in _on_every_stack(job_file, subject) if each.stack != stack]
@@ -43,7 +43,7 @@ def _cheapest_with_a_change(
     for each in (each for each in plans if each.fits is False):
         for change in (change for change in each.changes if may_lose_quality or not change.loses_quality):
             changed = load_job(job_file.document.path, [*job_file.overrides, *change.overrides], check_rows=False)
-            found.append((planning.on_stack(changed, each.stack, subject, with_changes=False), change))
+            found.append((fit.on_stack(changed, each.stack, subject, with_changes=False), change))
     found = [pair for pair in found if pair[0].fits]
     return min(found, key=lambda pair: (pair[1].loses_quality, ranking.by_cost(pair[0])), default=None)
 
@@ -63,5 +63,5 @@ def _subject(job_file: JobFile, profile: str = "") -> Subject | None:
 
 
 def _on_every_stack(job_file: JobFile, subject: Subject | None) -> list[Plan]:
-    plans = [planning.on_stack(job_file, name, subject) for name in stacks.names()]
+    plans = [fit.on_stack(job_file, name, subject) for name in stacks.names()]
     return sorted(plans, key=ranking.by_cost_and_time)

@@ -17,7 +17,7 @@ from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.bucket import Bucket
 from podlaunch.provision.diagnosis import Diagnosis
 from podlaunch.provision.pulumi_cli import PulumiMissingError
-from podlaunch.runs import billing, occupancy, record, teardown
+from podlaunch.runs import billing, record, stack_busy, teardown
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.hostfile import read_hostfile
 from podlaunch.ssh.remote import on_each, remotes
@@ -213,7 +213,7 @@ def live_runs(stack: str, *, report: Report = ignore, ask_passphrase: AskPassphr
     """What the hosts are running, whoever started it. Hosts that have failed to end themselves are warned of."""
     with Session(ask_passphrase) as session:
         cluster = stacks.connect(session, stacks.describe(stack), report, for_a_run=False)
-        found = on_each(remotes(session, cluster), occupancy.live_on)
+        found = on_each(remotes(session, cluster), stack_busy.live_on)
         if known := stacks.known_of(cluster):
             guards.warn(guards.failed_endings(session, known), report)
     own = {run.header.run_id for run in record.all_runs()}

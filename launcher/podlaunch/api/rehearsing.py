@@ -15,7 +15,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
 from podlaunch.rehearse import attempts, small_job, trial_hosts
 from podlaunch.runs import models
-from podlaunch.runs.admission import checking, planning, suiting
+from podlaunch.runs.submit import checking, defaults, fit
 from podlaunch.sizing import subject
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.cluster import Cluster
@@ -56,7 +56,7 @@ def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> t
     """Returns the job with the engine, environment and strategy that it has on the stack, the stack, and the checks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
     target = stacks.describe(stack, cached=True)
-    sized = planning.for_a_run(*suiting.choose_environment(job_file, target), target)
+    sized = fit.for_a_run(*defaults.choose_environment(job_file, target), target)
     checks = [
         Check("job", "passed", f"engine {sized.job.engine}, environment {sized.job.environment}"),
         _fit(sized.plan),
@@ -93,7 +93,7 @@ def shrink_recipe(
     """Makes the model's miniature on the first host. Also returns the job with it, and with few rows."""
     job, cluster = job_file.job, hosts[0].cluster
     assert job.train
-    suited, wanted = suiting.choose_environment(job_file, cluster)
+    suited, wanted = defaults.choose_environment(job_file, cluster)
     model = small_job.miniature_of(suited, wanted, source, hosts, report)
     corpus = subject.Subject(job.train, profile).corpus
     recipe = small_job.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))

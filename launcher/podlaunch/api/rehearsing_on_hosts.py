@@ -20,9 +20,9 @@ from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.pulumi_cli import PulumiMissingError
 from podlaunch.rehearse import attempts, devices, small_job, trial_hosts
 from podlaunch.rehearse.bugreport import BugReport
-from podlaunch.runs import billing, contents, occupancy, record, teardown
-from podlaunch.runs.admission import checking, locking, submit
-from podlaunch.runs.admission.summoning import Confirm, Summoning
+from podlaunch.runs import billing, job_files, record, stack_busy, teardown
+from podlaunch.runs.submit import checking, locking, new_run
+from podlaunch.runs.submit.stack_up import Confirm, Summoning
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.offer import price_text
@@ -152,8 +152,8 @@ class _OnHosts:
     def _reach_hosts(self, checked: checking.Checked, confirm: Confirm | None, retry_until_up: bool) -> list[Remote]:
         """States the price, and brings the stack up if it is down."""
         self._doing = "job"
-        but_the_model = {name: place for name, place in contents.places_of(checked.job).items() if name != MODEL_INPUT}
-        cargo = checking.Cargo(contents.bundle_places(but_the_model, self._cluster.profile))
+        but_the_model = {name: place for name, place in job_files.places_of(checked.job).items() if name != MODEL_INPUT}
+        cargo = checking.Cargo(job_files.bundle_places(but_the_model, self._cluster.profile))
         for check in (check for check in self._checks if check.status in ("failed", "warning")):
             self._report(Event("warning", f"{check.name}: {check.detail}"))
 
@@ -169,7 +169,7 @@ class _OnHosts:
             self._session, workspace, confirm and agree, retry_until_up, bool(self._down), self._report, lambda _: None
         )
         self._has_made_hosts = summoning.bring_up(
-            checked.job, lambda url, profile: submit.load_bucket(checked, cargo, url, profile, self._report)
+            checked.job, lambda url, profile: new_run.load_bucket(checked, cargo, url, profile, self._report)
         )
         self._has_reached_stack, self._cluster = True, stacks.describe(self._stack)
         if not self._has_made_hosts and self._cluster.price_per_hour:
@@ -177,7 +177,7 @@ class _OnHosts:
             self._report(Event("phase", f"Stack {self._stack} bills {price_text(price)}, for {self._purpose(price)}"))
         self._cluster = stacks.connect(self._session, self._cluster, self._report, for_a_run=True)
         self._doing = "occupancy"
-        occupancy.refuse_if_busy(self._session, self._cluster, own_run_id=None)
+        stack_busy.refuse_if_busy(self._session, self._cluster, own_run_id=None)
         count, made = len(self._cluster.hosts), "made" if self._has_made_hosts else "there already"
         self._checks.append(Check("hosts", "passed", f"{count} on stack {self._stack}, {made}"))
         return remotes(self._session, self._cluster)
@@ -267,7 +267,7 @@ class _OnHosts:
 
 def _as_needed(check: Check, job: Job) -> Check:
     """Turns a server that is out of reach into a warning, unless the job's run would get its model there."""
-    needs_hub = job.train and MODEL_INPUT not in contents.places_of(job) and "model" not in job.stage
+    needs_hub = job.train and MODEL_INPUT not in job_files.places_of(job) and "model" not in job.stage
     # Whether packages can be had shows when they are installed.
     can_do_without = check.name == "package index" or (check.name == "Hub" and not needs_hub)
     return dataclasses.replace(check, status="warning") if check.status == "failed" and can_do_without else check

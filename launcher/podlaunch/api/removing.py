@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import ignore
-from podlaunch.runs import custody, forcing, relocation, salvage
+from podlaunch.runs import controller_process, forced_stop, record_repair, relocation
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.results import archive, removal
+from podlaunch.runs.results import removal, takeover
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.helper import files
 from podlaunch_payload.locations import is_url
@@ -37,11 +37,14 @@ def remove(
     """
     if force:
         return _remove_by_force(name, confirm or (lambda _: None), ask_passphrase)
-    run = archive.find(name, ignore)
-    with custody.exclusive(run, f"End it first, with `launch stop {run.name}`."), Session(ask_passphrase) as session:
+    run = takeover.find(name, ignore)
+    with (
+        controller_process.exclusive(run, f"End it first, with `launch stop {run.name}`."),
+        Session(ask_passphrase) as session,
+    ):
         if not relocation.is_in_place(run) and not relocation.is_deleted(run) and not run.header.is_rehearsal:
             raise RefusedError(f"{relocation.lost_message(run)}. To forget the run and leave them, add --force.")
-        if archive.take_in_attempts(run):
+        if takeover.take_in_attempts(run):
             raise RefusedError(
                 f"another machine's attempt of run {run.name} has stored no outcome, and may be live. "
                 "Have it stopped there, or add --force."
@@ -54,19 +57,19 @@ def remove(
 
 def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphrase: AskPassphrase | None) -> Removal:
     try:
-        run = archive.find(name, ignore) if is_url(name) else salvage.find_run(name)
-    except salvage.UnsalvageableError as error:
+        run = takeover.find(name, ignore) if is_url(name) else record_repair.find_run(name)
+    except record_repair.UnsalvageableError as error:
         confirm(doomed := Removal(error.folder.name, [str(error.folder)]))
         files.remove(error.folder)
         left = "Its record was damaged, so its results, its store and its hosts are untouched. Its job may be running."
         return dataclasses.replace(doomed, left=[left])
     relocation.follow(run)
     confirm(doomed := _described(run))
-    custody.wake_daemons(run)
+    controller_process.wake_daemons(run)
     if not run.progress().is_final:
         with contextlib.suppress(LaunchError):  # the stop could not be recorded, as on a full disk
-            forcing.stop(run)
-    with custody.seized(run), Session(ask_passphrase) as session:
+            forced_stop.stop(run)
+    with controller_process.seized(run), Session(ask_passphrase) as session:
         relocation.gather_strays(run)
         return dataclasses.replace(doomed, left=removal.remove(session, run, force=True))
 

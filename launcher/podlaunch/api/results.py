@@ -8,10 +8,10 @@ from podlaunch.api.monitoring import RunStatus, status
 from podlaunch.checkpoints import copying
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
-from podlaunch.runs import custody, record, relocation
+from podlaunch.runs import controller_process, record, relocation
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
-from podlaunch.runs.results import answers, archive, holders, leftovers
+from podlaunch.runs.results import answers, extra_files, model_host, takeover
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import StepId
@@ -36,8 +36,8 @@ class Checkpoint:
 
 def checkpoints(name: str | None = None, *, verify: bool = False, report: Report = ignore) -> list[Checkpoint]:
     """The committed checkpoints, oldest first. `report` hears first what verifying a bucket's would cost."""
-    run = archive.find(name, ignore)
-    custody.catch_up(run)
+    run = takeover.find(name, ignore)
+    controller_process.catch_up(run)
     committed = list(commits.by_step(commits.committed(run.store)).values())
     best = commits.best_steps(committed)
     if verify and run.bucket:
@@ -73,16 +73,16 @@ def collect(
 
     A bucket's checkpoints come only with `checkpoints`. A live run collects by itself.
     """
-    run = archive.find(name, report)
-    if not custody.catch_up(run, settle=True).is_final:
+    run = takeover.find(name, report)
+    if not controller_process.catch_up(run, settle=True).is_final:
         report(Event("phase", f"Run {run.name} is live, and collects its checkpoints and logs as they appear"))
         return status(run.name)
-    with custody.exclusive(run, "It collects by itself."), Session(ask_passphrase) as session:
+    with controller_process.exclusive(run, "It collects by itself."), Session(ask_passphrase) as session:
         run.also_report = report
         relocation.require(run)
-        archive.take_in_attempts(run)
+        takeover.take_in_attempts(run)
         Controller(run, session).collect_again(checkpoints)
-        leftovers.fetch(run, session)
+        extra_files.fetch(run, session)
     return status(run.name)
 
 
@@ -100,18 +100,18 @@ def generate(
     By default on this machine's processors, and on the run's stack if the model is too large for its memory.
     """
     run = record.find_run(name)
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     stored = Definition.load(run.folder)
     needed, free = answers.memory_needed(run), answers.memory_here()
     too_large = f"the model needs about {size_text(needed)} of memory, and this machine has {size_text(free)} free"
     with Session(ask_passphrase) as session:
         if on == "here":
-            custody.model_of(run)
-        if (held := holders.uncollected(session, run, report)) is not None:
+            controller_process.model_of(run)
+        if (held := model_host.uncollected(session, run, report)) is not None:
             holder = held
         elif on == "here" or (on is None and needed <= free):
-            holder = holders.here(session, run, report)
-        elif (held := holders.on_stack(session, run, report)) is not None:
+            holder = model_host.here(session, run, report)
+        elif (held := model_host.on_stack(session, run, report)) is not None:
             holder = held
         else:
             lack = f"no host of stack {run.header.stack} holds it any more"

@@ -11,8 +11,9 @@ from podlaunch.engines.plan import Deployment
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
-from podlaunch.runs import mirror, record
+from podlaunch.runs import record
 from podlaunch.runs.definition import Definition
+from podlaunch.runs.storage import logs
 from podlaunch.spec.cluster import select_workers
 from podlaunch.ssh import forwarding
 from podlaunch.ssh.fanout import OnWorkerOutput, worker_variables
@@ -78,7 +79,7 @@ def _of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, di
     if not stacks.is_up(stored.cluster):
         raise RefusedError(f"stack {stored.cluster.stack} is down. What the run left is in {run.results}.")
     cluster = stacks.wake(stored.cluster)
-    writers = [each for each in cluster.workers() if mirror.size_of(mirror.stored_metrics(run, attempt, each))]
+    writers = [each for each in cluster.workers() if logs.size_of(logs.stored_metrics(run, attempt, each))]
     (chosen,) = select_workers(str(next(iter(writers), 0) if worker is None else worker), len(cluster.hosts))
     remote = Remote(session, cluster, chosen)
     folder = remote.host.folders.attempt(run.header.run_id, chosen, attempt)

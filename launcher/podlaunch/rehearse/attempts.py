@@ -14,12 +14,12 @@ from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.rehearse import comparison
 from podlaunch.rehearse.comparison import Evidence
-from podlaunch.runs.admission import checking, resumption, submit
-from podlaunch.runs.admission.summoning import Summoning
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
-from podlaunch.runs.results import answers, follow, holders
+from podlaunch.runs.results import answers, follow, model_host
+from podlaunch.runs.submit import checking, new_run, resumption
+from podlaunch.runs.submit.stack_up import Summoning
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent import commits
@@ -42,7 +42,7 @@ class Acts:
     def play(self) -> Iterator[Check]:
         """It ends early where what follows would have nothing to go on."""
         self._report(Event("phase", "Training without a break"))
-        self.run = submit.submit(self._session, self._checked, checking.weigh(self._checked, None), False, ignore)
+        self.run = new_run.submit(self._session, self._checked, checking.weigh(self._checked, None), False, ignore)
         ended = self._wait()
         unbroken = comparison.of(self.run, 1)
         if ended.state != "succeeded" and not self._is_out_of_time:
@@ -164,7 +164,7 @@ class Acts:
 
     def _export_and_reload(self) -> Iterator[Check]:
         """From the collected files, which are what a user gets."""
-        collected, holder = self.run.results / "model", holders.on_stack(self._session, self.run, ignore)
+        collected, holder = self.run.results / "model", model_host.on_stack(self._session, self.run, ignore)
         if holder is None or not collected.is_dir():
             yield from (Check(name, "skipped", "the job saves no model") for name in ("export", "reload"))
             return

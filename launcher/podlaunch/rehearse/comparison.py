@@ -7,8 +7,8 @@ from typing import Any
 
 from podlaunch.checklist import Check
 from podlaunch.report import metric_lines
-from podlaunch.runs import mirror
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage import logs
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Manifest
 
@@ -43,7 +43,7 @@ def of(run: RunRecord, attempt: int) -> Evidence:
     records: list[dict[str, Any]] = []
     for worker in range(run.header.workers):
         with contextlib.suppress(OSError):
-            records += map(_record, mirror.stored_metrics(run, attempt, worker).read_bytes().splitlines())
+            records += map(_record, logs.stored_metrics(run, attempt, worker).read_bytes().splitlines())
     saved = filter(None, (commits.read_commit(run.store, step) for step in commits.steps_of(run.store, attempt)))
     results = commits.read_manifests(run.store, commits.results_prefix(attempt), run.header.workers)
     return Evidence(

@@ -9,7 +9,7 @@ from podlaunch.doctor import collective
 from podlaunch.engines import JAX, allreduce
 from podlaunch.engines.plan import Deployment
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.runs.controller import supplies
+from podlaunch.runs.storage import inputs
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 
@@ -22,7 +22,7 @@ def install(job: Job, wanted: Wanted, hosts: list[Remote], report: Report) -> Pi
         on_each(hosts, lambda remote: system.ensure_apt(remote, job.apt, report))
     builder = Builder(hosts, report)
     if "environment" in job.stage:
-        builder.supply = supplies.wheels_over_ssh(hosts, report)
+        builder.supply = inputs.wheels_over_ssh(hosts, report)
     builder.build(pinned := builder.settle(wanted))
     return pinned
 

@@ -12,7 +12,7 @@ from podlaunch.engines import xla
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.localhosts import cluster as local
 from podlaunch.provision import adopted
-from podlaunch.runs import custody, record
+from podlaunch.runs import controller_process, record
 from podlaunch.runs.results import follow, removal
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
@@ -79,7 +79,7 @@ def _strike(session: Session, folder: Path) -> None:
             run.request_stop(progress.attempt.number, force=True)
             for _ in follow.until_final(run):
                 pass
-        with custody.exclusive(run, "Stop it."):
+        with controller_process.exclusive(run, "Stop it."):
             removal.remove(session, run)
     session.ask_pool("disconnect", state_folder=str(folder))
     local.down(local.describe(NAME, folder, 1, 1))

@@ -8,8 +8,8 @@ from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Event, Report
 from podlaunch.provision import adopted, diagnosis, stacks, takedown
 from podlaunch.provision.knowledge import Known, identities
-from podlaunch.runs import custody, occupancy, record
-from podlaunch.runs.occupancy import other_live_run
+from podlaunch.runs import controller_process, record, stack_busy
+from podlaunch.runs.stack_busy import other_live_run
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -76,7 +76,7 @@ def gone_message(cluster: Cluster, is_gone: bool) -> str:
 
 def write_off(cluster: Cluster) -> None:
     for name in record.uncollected_runs(cluster.state_folder):
-        custody.write_off(record.find_run(name))
+        controller_process.write_off(record.find_run(name))
 
 
 def _has_no_disks(known: Known) -> bool:
@@ -89,7 +89,7 @@ def _has_no_disks(known: Known) -> bool:
 def _refuse_for_others(session: Session, known: Known, cluster: Cluster, report: Report) -> None:
     """Of runs from other machines only the hosts know."""
     own = {run.header.run_id for run in record.all_runs() if not run.progress().taken_over_by}
-    answers = try_each(remotes(session, cluster), lambda remote: (occupancy.live_on(remote), _uncollected_on(remote)))
+    answers = try_each(remotes(session, cluster), lambda remote: (stack_busy.live_on(remote), _uncollected_on(remote)))
     found = [answer for answer in answers if not isinstance(answer, LaunchError)]
     for run_id in sorted({run_id for live, _ in found for run_id in live} - own):
         raise RefusedError(

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.provision import stacks
-from podlaunch.runs import forcing, relocation, standby
-from podlaunch.runs.controller import awake
+from podlaunch.runs import forced_stop, relocation, standby
+from podlaunch.runs.controller import prevent_sleep
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
@@ -55,7 +55,7 @@ def _drive(run: RunRecord) -> None:
     with contextlib.suppress(OSError):
         os.chdir(run.header.working_folder)  # pip's settings may hold relative paths
     is_paid_for = stacks.known_of(Definition.load(run.folder).cluster)
-    with Session() as session, awake.kept_awake() if is_paid_for else contextlib.nullcontext():
+    with Session() as session, prevent_sleep.kept_awake() if is_paid_for else contextlib.nullcontext():
         Controller(run, session).drive()
 
 
@@ -80,7 +80,7 @@ def _give_up(run: RunRecord, error: Exception) -> None:
         f"Its controller crashed {MOST_CRASHES} times in a row: {type(error).__name__}: {str(error)[:500]}\n"
         f"See {run.controller_log}."
     )
-    forcing.conclude(run, Verdict("stopped" if request else "failed", 1, message), may_save=request != "abandon")
+    forced_stop.conclude(run, Verdict("stopped" if request else "failed", 1, message), may_save=request != "abandon")
 
 
 if __name__ == "__main__":

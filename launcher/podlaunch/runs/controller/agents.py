@@ -13,10 +13,10 @@ from podlaunch.checkpoints import unstored
 from podlaunch.deploy import variables
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import HostError, LaunchError, RefusedError
-from podlaunch.runs import mirror
 from podlaunch.runs.decide import Sight
-from podlaunch.runs.occupancy import busy_on_host
 from podlaunch.runs.record import Attempt, RunRecord
+from podlaunch.runs.stack_busy import busy_on_host
+from podlaunch.runs.storage import logs
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock
@@ -175,13 +175,13 @@ class Agents:
         worker, folder, number = remote.worker, self.folders[remote.worker], self._attempt.number
         lock = remote.host.folders.live_lock(self._run.header.run_id, worker)
         copies = (
-            mirror.stored_log(self._run, number, worker),
-            mirror.stored_metrics(self._run, number, worker),
+            logs.stored_log(self._run, number, worker),
+            logs.stored_metrics(self._run, number, worker),
         )
         while True:
             offsets = [
                 *((path, 0) for path in (lock, folder.heartbeat, folder.status)),
-                *zip((folder.log, folder.metrics), map(mirror.size_of, copies), strict=True),
+                *zip((folder.log, folder.metrics), map(logs.size_of, copies), strict=True),
             ]
             (holder, beat, raw, *fresh), is_held = remote.peek(offsets, _LOG_BYTES_A_LOOK, lock)
             agent_alive = is_held and hostlock.holder_of(lock.name, holder).may_be(number)
@@ -189,8 +189,8 @@ class Agents:
             try:
                 for copy, data in zip(copies, fresh, strict=True):
                     if data:
-                        mirror.append(copy, data)
-                mirror.show_log(self._run, number, worker)
+                        logs.append(copy, data)
+                logs.show_log(self._run, number, worker)
             except OSError as error:  # the job is still supervised while this machine's disk is full
                 self.mirror_error = error
                 return status, agent_alive, beat

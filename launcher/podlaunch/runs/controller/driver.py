@@ -16,15 +16,16 @@ from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, 
 from podlaunch.progress import Event
 from podlaunch.provision import diagnosis, notices, spot, stacks
 from podlaunch.provision.knowledge import identities
-from podlaunch.runs import billing, custody, relocation, takeover, teardown, webhooks
-from podlaunch.runs.controller import accounting, restarts, revival
+from podlaunch.runs import billing, controller_process, ownership, relocation, teardown, webhooks
+from podlaunch.runs.controller import lost_hosts, measurements, restarts
 from podlaunch.runs.controller.prepare import Preparation
 from podlaunch.runs.controller.watch import Watch
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import LimitError, seconds_left
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import earlier_model, harvest, reporting
+from podlaunch.runs.results import earlier_model, reporting
+from podlaunch.runs.storage import download
 from podlaunch.runs.verdict import Blame, Verdict
 from podlaunch.ssh.remote import Remote, on_each, remotes
 from podlaunch.ssh.session import ClosedError, Session
@@ -62,7 +63,7 @@ class Controller:
             # Stored before the hosts may go, or a later controller would take their absence for a failure.
             progress.attempt.verdict = verdict
             self._save()
-            if owner := takeover.successor(self._run, progress.attempt):
+            if owner := ownership.successor(self._run, progress.attempt):
                 self._give_way(owner, verdict)
                 return
             if not (choice := self._choose()).restart:
@@ -75,7 +76,7 @@ class Controller:
             progress.state = "recovering"
             self._save()
         verdict = dataclasses.replace(verdict, message="\n".join(filter(None, [verdict.message, choice.why_not])))
-        accounting.settle(self._run, self._stored, progress.attempt.number)
+        measurements.settle(self._run, self._stored, progress.attempt.number)
         known = stacks.known_of(self._stored.cluster)
         if progress.down_after or (verdict.is_at_limit and known):
             verdict = self._take_down(verdict)
@@ -91,7 +92,7 @@ class Controller:
         run, progress = self._run, self._progress
         last = progress.attempt
         wants = [
-            past for past in progress.attempts if not (past.collected and (run.bucket or harvest.is_stored(run, past)))
+            past for past in progress.attempts if not (past.collected and (run.bucket or download.is_stored(run, past)))
         ]
         if (wants := [attempt for attempt in wants if attempt.started]) and not run.bucket:
             on_each(self._reach(), lambda remote: remote.call("ping"))
@@ -103,17 +104,17 @@ class Controller:
                 self._conclude(verdict)
             if not attempt.collected:
                 raise LaunchError(verdict.message)
-            if not harvest.is_stored(run, attempt):
+            if not download.is_stored(run, attempt):
                 run.report(
                     Event("warning", f"some of attempt {attempt.number}'s results are neither here nor on a host")
                 )
         for attempt in progress.attempts:
-            harvest.bring_down(run, attempt, math.inf)
+            download.bring_down(run, attempt, math.inf)
         if run.bucket:
             copying.bring_claims(run.bucket, run.mirror)
             if with_checkpoints:
                 copying.bring_checkpoints(run.bucket, run.mirror, run.report)
-        harvest.lay_out(run, progress)
+        download.lay_out(run, progress)
         earlier_model.set_aside(run, progress)
         reporting.leave_report(run, progress)
 
@@ -123,9 +124,9 @@ class Controller:
         self._save()
         return verdict
 
-    def _give_way(self, owner: takeover.Owner, verdict: Verdict) -> None:
+    def _give_way(self, owner: ownership.Owner, verdict: Verdict) -> None:
         """End this machine's part in a run that another has taken over. The hosts are now that machine's to end."""
-        message = takeover.message(self._run, owner)
+        message = ownership.message(self._run, owner)
         verdict = Verdict("succeeded", 0, message) if verdict.state == "succeeded" else Verdict("stopped", 1, message)
         self._progress.taken_over_by = owner.name
         self._tell(verdict.state, message).result()
@@ -155,7 +156,7 @@ class Controller:
         progress = self._progress
         has_to_start = len(progress.attempt.started) < len(self._stored.cluster.hosts) and not progress.attempt.verdict
         progress.needs = variables.unset(self._stored.job.secrets) if has_to_start and not self._stop_request() else []
-        progress.message = custody.waiting_message(self._run, progress.needs) if progress.needs else ""
+        progress.message = controller_process.waiting_message(self._run, progress.needs) if progress.needs else ""
         self._save()
         return bool(progress.needs)
 
@@ -179,7 +180,7 @@ class Controller:
         self._save()
         try:
             # Before anything is put in this attempt's folder, which another machine's attempt may have by now.
-            takeover.refuse_if_taken(self._run, progress.attempt)
+            ownership.refuse_if_taken(self._run, progress.attempt)
             for earlier in progress.attempts[:-1]:
                 if earlier.started and not earlier.collected:  # it may hold a newer checkpoint
                     self._collect_ended(earlier)
@@ -212,9 +213,9 @@ class Controller:
         # Unless an earlier controller has replaced them already.
         is_doomed = was_preempted and identities(stacks.wake(cluster)) == before.instance_ids
         try:
-            takeover.refuse_if_taken(self._run, self._progress.attempt)
+            ownership.refuse_if_taken(self._run, self._progress.attempt)
             seconds_left(self._stored.job, cluster, self._progress)  # before any host is paid for
-            revival.revive(
+            lost_hosts.revive(
                 self._session, cluster, is_doomed, lambda: bool(self._stop_request()), self._charge, self._run.report
             )
         except ClosedError:
@@ -308,7 +309,7 @@ class Controller:
         """The verdict keeps its state if the stack stays up, but says so, and does not exit with 0."""
         cluster, report = self._stored.cluster, self._run.report
         try:
-            if self._progress.attempt.succeeded and harvest.is_empty_handed(self._run, self._progress.attempt):
+            if self._progress.attempt.succeeded and download.is_empty_handed(self._run, self._progress.attempt):
                 raise RefusedError(
                     "the job left nothing to collect, and may have written elsewhere. Look with `launch ssh-all`, "
                     f"fetch with `launch pull`, then run `launch down --stack {cluster.stack}`."

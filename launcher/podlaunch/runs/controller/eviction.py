@@ -6,9 +6,9 @@ from pathlib import Path
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import HostError
 from podlaunch.progress import Event
-from podlaunch.runs import occupancy
-from podlaunch.runs.controller import uploads
+from podlaunch.runs import stack_busy
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage import bucket
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent import heartbeat
@@ -24,7 +24,7 @@ def end_earlier_attempt(run: RunRecord, job: Job, hosts: list[Remote], deploymen
         usual = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
         return [
             AttemptFolder(Path(holder.folder)) if holder.folder else usual
-            for holder in occupancy.holders_on(remote)
+            for holder in stack_busy.holders_on(remote)
             if holder.run_id == run.header.run_id and holder.attempt <= attempt
         ]
 
@@ -52,6 +52,6 @@ def _wait_for_upload(remote: Remote, folder: AttemptFolder) -> None:
     silence = heartbeat.Silence(longest_gap=10 * _PAUSE_SECONDS)
     while True:
         (state,), is_uploading = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
-        if not is_uploading or silence.seconds(state) > uploads.patience():
+        if not is_uploading or silence.seconds(state) > bucket.patience():
             return
         time.sleep(_PAUSE_SECONDS)

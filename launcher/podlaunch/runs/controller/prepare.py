@@ -15,13 +15,13 @@ from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
-from podlaunch.runs import contents, models, occupancy, takeover
-from podlaunch.runs.controller import supplies
-from podlaunch.runs.controller.errands import Errands
-from podlaunch.runs.controller.starting import Starting
+from podlaunch.runs import job_files, models, ownership, stack_busy
+from podlaunch.runs.controller.restore_point import Starting
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
 from podlaunch.runs.record import Progress, RunRecord
+from podlaunch.runs.storage import inputs as supplies
+from podlaunch.runs.storage.host_fetch import Errands
 from podlaunch.spec.environment import AGENT, USUAL
 from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote, on_each, together
@@ -66,7 +66,7 @@ class Preparation:
             self._attempt.resumed_step = resume.step
         except BaseException:
             # Another machine's attempt of the same number has this folder, and needs the keys in it.
-            if not takeover.successor(self._run, self._attempt):
+            if not ownership.successor(self._run, self._attempt):
                 errands.recall(self._hosts)
             raise
         errands.recall(self._hosts)
@@ -124,7 +124,7 @@ class Preparation:
         on_each(self._hosts, lambda remote: self._set_up(remote, deployment, builds[remote.worker]))
         tasks = self._tasks(deployment)
         preflight.insist_on_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
-        ops = contents.ops_needed(self._job, Path(self._stored.code.root))
+        ops = job_files.ops_needed(self._job, Path(self._stored.code.root))
         # trl's loss is a Triton kernel on a GPU, and Triton compiles a helper at the first step.
         uses_triton = (
             self._job.train and self._cluster.accelerator == "gpu" and "triton" in self._stored.wanted.package_names
@@ -187,9 +187,9 @@ class Preparation:
 
         def write(remote: Remote) -> None:
             plan = plans[remote.worker]
-            account_locks = occupancy.account_locks(remote)
+            account_locks = stack_busy.account_locks(remote)
             account_lock = str(account_locks / Path(plan.order.live_lock).name) if account_locks else ""
-            order = dataclasses.replace(plan.order, owner=occupancy.own_name(), account_lock=account_lock)
+            order = dataclasses.replace(plan.order, owner=stack_busy.own_name(), account_lock=account_lock)
             remote.write({**plan.files, str(self._folders[remote.worker].order): records.encode(order).decode()})
 
         on_each(self._hosts, write)

@@ -9,15 +9,15 @@ from podlaunch.checkpoints import unstored, views
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
-from podlaunch.runs import clocks, mirror, relocation
-from podlaunch.runs.controller import uploads
+from podlaunch.runs import clocks, relocation
 from podlaunch.runs.controller.agents import Agents
-from podlaunch.runs.controller.carrying import Carrying
 from podlaunch.runs.controller.inquest import Inquest
-from podlaunch.runs.controller.uploads import Uploads
 from podlaunch.runs.decide import Sight, decide
 from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.results import answers, harvest
+from podlaunch.runs.results import answers
+from podlaunch.runs.storage import bucket, download, logs
+from podlaunch.runs.storage.bucket import Uploads
+from podlaunch.runs.storage.folder import Carrying
 from podlaunch.runs.verdict import Verdict, judge
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, try_each
@@ -47,7 +47,7 @@ class Watch:
         self._save = save
         self._agents = Agents(run, attempt, reach(), job.limits.stall_seconds)
         self._storing = (Uploads if self._agents.deployment.store else Carrying)(run, job, attempt, self._agents)
-        self._metrics = mirror.Metrics(run, attempt.number)
+        self._metrics = logs.Metrics(run, attempt.number)
         self._background = ThreadPoolExecutor(1)
         self._collecting: Future[None] | None = None
         self._warned: set[str] = set()
@@ -176,10 +176,10 @@ class Watch:
             views.show_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
             self._metrics.show()
             attempt.has_committed = any(commit.id.attempt == attempt.number for commit in commits.committed(run.store))
-            unstored_steps = harvest.report_unstored(run, attempt, sights, self._job.checkpoints.keep)
-            harvest.report_output(run, attempt, sights)
-            lacks_model = attempt.succeeded and self._job.train and not harvest.has_model(run, attempt)
-            is_empty_handed = attempt.succeeded and harvest.is_empty_handed(run, attempt)
+            unstored_steps = download.report_unstored(run, attempt, sights, self._job.checkpoints.keep)
+            download.report_output(run, attempt, sights)
+            lacks_model = attempt.succeeded and self._job.train and not download.has_model(run, attempt)
+            is_empty_handed = attempt.succeeded and download.is_empty_handed(run, attempt)
         except ModelError as error:
             attempt.succeeded = False
             return Verdict("failed", 1, f"the saved model is unsound: {error}")
@@ -196,7 +196,7 @@ class Watch:
             attempt.succeeded = False
             return Verdict("failed", 1, "Training ended, but no host holds a model. See the log.")
         if is_empty_handed:
-            self._warn_of_results(harvest.NOTHING_COLLECTED)
+            self._warn_of_results(download.NOTHING_COLLECTED)
         if verdict.state == "succeeded" and not any(sight.is_from_store for sight in sights):
             answers.ask_after_training(run, self._job, attempt.number, self._agents.hosts, self._agents.deployment)
         if attempt.collected and not any(sight.loss for sight in sights):
@@ -211,12 +211,12 @@ class Watch:
         self._warn(f"{error}; trying again", key="store")
         self._store_failures += 1
         time.sleep(RETRY_SECONDS)
-        return self._store_failures * RETRY_SECONDS < uploads.patience()
+        return self._store_failures * RETRY_SECONDS < bucket.patience()
 
     def _warn_of_results(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            harvest.warn(self._run, self._attempt, message)
+            download.warn(self._run, self._attempt, message)
 
     def _warn(self, message: str, key: str | None = None) -> None:
         if (key or message) not in self._warned:

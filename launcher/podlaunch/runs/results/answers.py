@@ -11,8 +11,8 @@ from podlaunch.progress import Event, ignore
 from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.results import holders
-from podlaunch.runs.results.holders import Holder
+from podlaunch.runs.results import model_host
+from podlaunch.runs.results.model_host import Holder
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote
 from podlaunch_payload.agent.masking import Masker
@@ -29,7 +29,7 @@ def ask_after_training(run: RunRecord, job: Job, attempt: int, hosts: list[Remot
         return
     run.report(Event("phase", "Loading the model in a fresh process"))
     try:
-        holder = holders.among(hosts, run, job, attempt, deployment, ignore)
+        holder = model_host.among(hosts, run, job, attempt, deployment, ignore)
         if holder is None:
             raise LaunchError("no host that answers holds the model.")
         answers = ask(holder, job, job.train.ask, MAX_NEW_TOKENS)

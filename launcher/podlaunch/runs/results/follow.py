@@ -7,8 +7,9 @@ from pathlib import Path
 
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, size_text
-from podlaunch.runs import custody, mirror, relocation
+from podlaunch.runs import controller_process, relocation
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage import logs as mirror
 from podlaunch_payload import records
 
 _BLOCK = 1024 * 1024
@@ -55,13 +56,13 @@ class Tail:
 
 
 def read_logs(run: RunRecord, workers: list[int], follow: bool) -> Iterator[Event]:
-    custody.catch_up(run)
+    controller_process.catch_up(run)
     return _stream(run, None, {worker: Tail(run.log(worker)) for worker in workers}, follow)
 
 
 def follow_attempt(run: RunRecord, timeout: float | None = None) -> Iterator[Event]:
     """The latest attempt from its beginning, or a long log from near its end, until the run ends."""
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     attempt = run.progress().attempt
     logs = {}
     for worker in range(run.header.workers):
@@ -80,9 +81,9 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
     while not run.progress().is_final:
         if timeout is not None and time.monotonic() - started > timeout:
             raise TimeoutError(f"run {run.name} is still {run.progress().state} after {timeout:g} s")
-        if not run.has_controller() and custody.lacks_secrets_for(run):
+        if not run.has_controller() and controller_process.lacks_secrets_for(run):
             raise InputError(run.progress().message)
-        if custody.ensure_controller(run):
+        if controller_process.ensure_controller(run):
             revivals = [*revivals[1 - _MOST_REVIVALS :], time.monotonic()]
             said = run.controller_log.read_text(errors="replace").strip().rpartition("\n")[2]
             if said and len(revivals) == _MOST_REVIVALS and revivals[-1] - revivals[0] < 60:
@@ -94,7 +95,7 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
         relocation.follow(run)
         yield
         time.sleep(0.05)
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     yield
 
 

@@ -6,11 +6,12 @@ import threading
 
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.provision import stacks
-from podlaunch.runs import forcing, relocation, staging
+from podlaunch.runs import forced_stop, relocation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.results import archive
-from podlaunch.runs.results.archive import StoredRun
+from podlaunch.runs.results import takeover
+from podlaunch.runs.results.takeover import StoredRun
+from podlaunch.runs.storage import staged_inputs
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
@@ -54,14 +55,14 @@ def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[st
     if not run.header.state_folder:
         return []  # it has only run on another machine's stack
     try:
-        cluster = forcing.cluster_of(run)
+        cluster = forced_stop.cluster_of(run)
         # Local hosts that have gone idle count as down, and still have their disks.
         has_local_disks = cluster.is_this_machine and any(os.path.exists(host.scratch) for host in cluster.hosts)
         if not (has_local_disks or stacks.is_up(cluster)):
             return []
         progress = run.progress()
         is_unconfirmed = ("unreachable" in progress.hosts or not progress.is_final) and not progress.attempt.collected
-        problems = [problem for problem in forcing.end_job(run, progress) if problem] if is_unconfirmed else []
+        problems = [problem for problem in forced_stop.end_job(run, progress) if problem] if is_unconfirmed else []
         outcomes = try_each(remotes(session, stacks.wake(cluster)), remove_from)
     except (LaunchError, InputError, OSError) as error:
         return [f"Its files on the hosts of stack {run.header.stack}, and any job of it that still runs there: {error}"]
@@ -124,10 +125,10 @@ def _remove_unused_inputs(run: RunRecord, stored: Definition) -> None:
     """A run that is starting, and is missed here, gets them over SSH."""
     from podlaunch.clouds import buckets
 
-    root = buckets.open_store(staging.root_of(run), run.header.profile)
+    root = buckets.open_store(staged_inputs.root_of(run), run.header.profile)
     unused = {bundle.digest for bundle in stored.cargo.values()}
     for name in root.children() if unused else ():
-        if raw := root.read(key := f"{name}/{archive.DEFINITION}"):
+        if raw := root.read(key := f"{name}/{takeover.DEFINITION}"):
             unused -= {bundle.digest for bundle in records.decode(Definition, raw, root.where(key)).cargo.values()}
     for digest in unused:
-        root.delete(f"{staging.STAGED}/{digest}")
+        root.delete(f"{staged_inputs.STAGED}/{digest}")

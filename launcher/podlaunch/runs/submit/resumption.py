@@ -13,16 +13,17 @@ from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import cloud, knowledge, stacks, transfers
 from podlaunch.provision.workspace import Workspace
-from podlaunch.runs import contents, custody, limits, mirror, models, relocation, staging
-from podlaunch.runs.admission import amendment, locking, planning, traffic
-from podlaunch.runs.admission.amendment import Amended
-from podlaunch.runs.admission.submit import tell_terms
-from podlaunch.runs.admission.summoning import Summoning
+from podlaunch.runs import controller_process, job_files, limits, models, relocation
 from podlaunch.runs.definition import Definition
-from podlaunch.runs.occupancy import refuse_if_busy
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import archive, earlier_model
-from podlaunch.runs.results.archive import StoredRun
+from podlaunch.runs.results import earlier_model, takeover
+from podlaunch.runs.results.takeover import StoredRun
+from podlaunch.runs.stack_busy import refuse_if_busy
+from podlaunch.runs.storage import logs, staged_inputs
+from podlaunch.runs.submit import changes, fit, locking, traffic
+from podlaunch.runs.submit.changes import Amended
+from podlaunch.runs.submit.new_run import tell_terms
+from podlaunch.runs.submit.stack_up import Summoning
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import Session
@@ -56,10 +57,12 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
     """Hosts are brought up once every check that needs none has passed."""
     cluster = hosts_for(run, request.stack)[0]
     with locks.holding(Path(cluster.state_folder) / "submit.lock"):
-        with custody.exclusive(run, f"Watch it with `launch attach {run.name}`, or `launch stop {run.name}` first."):
+        with controller_process.exclusive(
+            run, f"Watch it with `launch attach {run.name}`, or `launch stop {run.name}` first."
+        ):
             if run.header.bucket or request.step == 0:  # else `_check_store` refuses
                 relocation.require(run)
-            if archive.take_in_attempts(run):
+            if takeover.take_in_attempts(run):
                 report(Event("warning", "another machine's attempt has stored no outcome. If it is live, this ends it"))
             stored, progress = Definition.load(run.folder), run.progress()
             if progress.state == "succeeded" and request.step is None:
@@ -73,15 +76,15 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             if request.sync and (keys := sorted({assignment.partition("=")[0] for assignment in stored.overrides})):
                 report(Event("warning", f"an earlier --set still overrules the job file for {', '.join(keys)}"))
 
-            amended = amendment.amend(stored, cluster, request.overrides, request.sync, layout)
+            amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
             job = amended.definition.job
-            contents.refuse_written_secrets(job, variables.secret_values(job.secrets))
+            job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
             if _base_of(job) != _base_of(stored.job):
                 models.check_access(job, report)
             if amended.definition.wanted != stored.wanted:
                 locking.lock_ahead(amended.definition.wanted, cluster, report)
             if amended.plan:
-                planning.admit(amended.plan, request.force, report)
+                fit.admit(amended.plan, request.force, report)
                 traffic.warn_of_saves(job, amended.plan, cluster, hosts.workspace, report, run.header.bucket)
             if commit and run.header.bucket:
                 restoring = f"restoring checkpoint {commit.id.step}"
@@ -92,7 +95,7 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             load_bucket = functools.partial(_load_bucket, run, amended.definition, report)
             if hosts.bring_up(job, load_bucket):
                 cluster = hosts_for(run, request.stack)[0]
-                amended = amendment.amend(stored, cluster, request.overrides, request.sync, layout)
+                amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
             hosts.require_guards(job)
             tell_terms(job, cluster, report)
             load_bucket(cluster.store, cluster.profile)
@@ -101,7 +104,7 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
 
             number = progress.attempt.number + 1
             _store(run, stored, amended, number, is_fresh=layout is None)
-            attempts = [*run.progress().attempts, Attempt(number, mirror.size_of(run.events), wanted_step=request.step)]
+            attempts = [*run.progress().attempts, Attempt(number, logs.size_of(run.events), wanted_step=request.step)]
             run.save(
                 Progress(
                     attempts=attempts,
@@ -112,12 +115,12 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning,
             )
             if earlier := earlier_model.set_aside(run, run.progress()):
                 report(Event("phase", f"The model that the run has made so far is kept in {earlier}"))
-        custody.ensure_controller(run)
+        controller_process.ensure_controller(run)
 
 
 def _load_bucket(run: RunRecord, stored: Definition, report: Report, stack_store: str, profile: str) -> None:
     """A run whose store is a folder moves to the bucket of a cloud stack, and the folder becomes its mirror."""
-    if not run.header.bucket and (root := staging.root_for(stored.job, stack_store)):
+    if not run.header.bucket and (root := staged_inputs.root_for(stored.job, stack_store)):
         moved = RunRecord(run.folder, dataclasses.replace(run.header, bucket=f"{root}/{run.name}", profile=profile))
         assert moved.bucket
         moved.store.create("run.json", records.encode(StoredRun(run.name, run.header.run_id, 0, stored.job_fields)))
@@ -128,7 +131,7 @@ def _load_bucket(run: RunRecord, stored: Definition, report: Report, stack_store
         records.save(run.folder / "run.json", moved.header)
         run.header = moved.header
     if run.header.bucket:
-        staging.stage(staging.root_of(run), run.header.profile, stored.cargo, report)
+        staged_inputs.stage(staged_inputs.root_of(run), run.header.profile, stored.cargo, report)
 
 
 def _commit_to_resume(run: RunRecord, stored: Definition, step: int | None) -> commits.Commit | None:

@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 from podlaunch.errors import RefusedError
-from podlaunch.runs import custody, record
+from podlaunch.runs import controller_process, record
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes
 from podlaunch.ssh.session import Session
@@ -60,7 +60,7 @@ def live_on(remote: Remote) -> set[str]:
 
 def other_live_run(cluster: Cluster, own_run_id: str | None) -> record.RunRecord | None:
     others = (run for run in record.live_runs(cluster.state_folder) if run.header.run_id != own_run_id)
-    return next((run for run in others if not custody.catch_up(run, settle=True).is_final), None)
+    return next((run for run in others if not controller_process.catch_up(run, settle=True).is_final), None)
 
 
 def refuse_if_busy(session: Session, cluster: Cluster, own_run_id: str | None) -> None:

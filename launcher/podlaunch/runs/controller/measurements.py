@@ -3,9 +3,9 @@
 import contextlib
 
 from podlaunch.progress import Event
-from podlaunch.runs import mirror
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage import logs
 from podlaunch.sizing import history
 from podlaunch.sizing.needs import gib
 from podlaunch_payload import records
@@ -14,7 +14,7 @@ FILE = "sizing.json"
 
 
 def settle(run: RunRecord, stored: Definition, attempt: int) -> None:
-    measures = (history.measure(mirror.stored_metrics(run, attempt, worker)) for worker in range(run.header.workers))
+    measures = (history.measure(logs.stored_metrics(run, attempt, worker)) for worker in range(run.header.workers))
     if (measured := next(filter(None, measures), None)) is None:
         return
     account = history.Account(run.name, stored.estimate, measured)

@@ -7,10 +7,10 @@ from podlaunch.deploy.bundles import Bundle
 from podlaunch.deploy.environments import Pinned, WheelSupply
 from podlaunch.errors import HostError, RefusedError
 from podlaunch.progress import Event, Report, size_text
-from podlaunch.runs import staging
-from podlaunch.runs.controller.errands import Errands
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage import staged_inputs
+from podlaunch.runs.storage.host_fetch import Errands
 from podlaunch.sizing.needs import SAVES_ON_A_HOST
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent.commits import Commit
@@ -24,7 +24,7 @@ class Supply:
 
     def place(self, name: str, bundle: Bundle, targets: list[Path]) -> None:
         run, is_own = self._run, not is_url(bundle.root)
-        url = staging.url_of(staging.root_of(run), bundle) if is_own and run.header.bucket else bundle.root
+        url = staged_inputs.url_of(staged_inputs.root_of(run), bundle) if is_own and run.header.bucket else bundle.root
         try:
             if is_url(url):
                 access, keys = self._errands.access(self._hosts, url), dict.fromkeys(bundle.entries, "")
@@ -43,7 +43,7 @@ class Supply:
         run = self._run
         bundle = wheelhouse.gather(pinned.lock, pinned.python, self._hosts[0].cluster.platform, run.report)
         if run.header.bucket:
-            staging.stage(staging.root_of(run), run.header.profile, {"the environment": bundle}, run.report)
+            staged_inputs.stage(staged_inputs.root_of(run), run.header.profile, {"the environment": bundle}, run.report)
         targets = [remote.host.folders.input(bundle.digest) for remote in self._hosts]
         self.place("the environment", bundle, targets)
         return targets

@@ -10,10 +10,10 @@ from podlaunch.checkpoints.layouts import Layout
 from podlaunch.deploy.code import commit_of
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.runs import contents
-from podlaunch.runs.admission import deepspeed_files, planning, settling, suiting
-from podlaunch.runs.contents import ACCUMULATION, BATCH, BATCH_DEFAULTS
+from podlaunch.runs import job_files
 from podlaunch.runs.definition import Definition
+from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
+from podlaunch.runs.submit import deepspeed_files, defaults, fit, plan_choices
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec import jobfile
 from podlaunch.spec.cluster import Cluster
@@ -65,18 +65,18 @@ def amend(stored: Definition, cluster: Cluster, overrides: Sequence[str], sync: 
         layout.refuse_other_size(
             "the checkpoint", before, f"{ranks} on {_size_text(cluster)}" if layout.ranks else _size_text(cluster)
         )
-    contents.check_batch_divides(changed.job, changed.ranks_at_first, ranks)
+    job_files.check_batch_divides(changed.job, changed.ranks_at_first, ranks)
     return Amended(changed, code, plan)
 
 
 def _sized_anew(stored: Definition, has_checkpoint: bool) -> tuple[Definition, Plan]:
     """A checkpoint depends on the strategy, and on nothing else that a plan chooses."""
     kept = {name: value for name, value in stored.chosen.items() if has_checkpoint and name == "strategy"}
-    job = settling.settled(settling.unsettled(stored.job, stored.chosen), stored.wanted, kept)
-    sized = planning.for_a_run(job, stored.wanted, stored.cluster, stored.ranks_at_first if has_checkpoint else 0)
+    job = plan_choices.settled(plan_choices.unsettled(stored.job, stored.chosen), stored.wanted, kept)
+    sized = fit.for_a_run(job, stored.wanted, stored.cluster, stored.ranks_at_first if has_checkpoint else 0)
     if sized.plan.fits is None:  # the earlier choices stand
-        earlier = {name: value for name, value in stored.chosen.items() if name != settling.BATCH}
-        job = settling.settled(sized.job, stored.wanted, earlier)
+        earlier = {name: value for name, value in stored.chosen.items() if name != plan_choices.BATCH}
+        job = plan_choices.settled(sized.job, stored.wanted, earlier)
         sized = dataclasses.replace(sized, job=job, settings=earlier | sized.settings)
     fields = sized.job.model_dump(mode="json")
     return dataclasses.replace(
@@ -100,24 +100,24 @@ def _with_job(
         # A change to a part of the strategy starts from the one that the checkpoint has.
         is_partial = layout and any(each.startswith(_PARTS_OF_STRATEGY) for each in overrides)
         undone = {name: value for name, value in stored.chosen.items() if name != "strategy" or not is_partial}
-        kept = settling.unsettled(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
+        kept = plan_choices.unsettled(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
         job_file = jobfile.amend_job(
             path, kept | ({} if stored.chose_environment else {"environment": None}), overrides
         )
     every_override = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
-    job, wanted = suiting.choose_environment(job_file, stored.cluster)
+    job, wanted = defaults.choose_environment(job_file, stored.cluster)
     before, written = (deepspeed_files.with_values_moved(each) for each in (stored.job, job))
     if written.train and before.train and written.train.strategy != before.train.strategy:
         deepspeed_files.check(job, wanted)
-    job = settling.settled(written, wanted, stored.chosen)
+    job = plan_choices.settled(written, wanted, stored.chosen)
     job, every_override = _keeping_global_batch(before, job, every_override) if layout else (job, every_override)
     for key in _differences(before.model_dump(mode="json"), job.model_dump(mode="json")):
         if key.startswith(_NEVER):
             raise InputError(f"{key} cannot change within a run. Leave it as it is, or start a new run.")
         if layout and not _is_free(key, before, job):
             raise RefusedError(f"{key} cannot change, since the checkpoint depends on it. Start over with --step 0.")
-    is_moved = contents.places_of(job) != contents.places_of(stored.job)
-    inputs = contents.bundle_inputs(job, stored.cluster.profile) if sync or is_moved else stored.inputs
+    is_moved = job_files.places_of(job) != job_files.places_of(stored.job)
+    inputs = job_files.bundle_inputs(job, stored.cluster.profile) if sync or is_moved else stored.inputs
     for name, bundle in inputs.items():
         # A run that an earlier release stored may lack an input that the job has now.
         if layout and name.startswith("train.") and bundle.digest != stored.inputs.get(name, bundle).digest:
@@ -131,10 +131,10 @@ def _with_job(
         inputs=inputs,
         overrides=every_override,
         chose_environment=job_file.job.environment is not None,
-        chosen=settling.still_open(written, stored.chosen),
+        chosen=plan_choices.still_open(written, stored.chosen),
         commit=commit_of(job_file.folder) if sync else stored.commit,
     )
-    return changed, (job_file.folder, contents.select_code(job_file)) if sync else None
+    return changed, (job_file.folder, job_files.select_code(job_file)) if sync else None
 
 
 def _with_limits(stored: Definition, overrides: Sequence[str]) -> Definition | None:

@@ -8,7 +8,7 @@ import contextlib
 from dataclasses import dataclass
 
 from podlaunch.errors import InputError, LaunchError, RefusedError
-from podlaunch.runs import occupancy
+from podlaunch.runs import stack_busy
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
@@ -28,7 +28,7 @@ class Owner:
 
 def announce(run: RunRecord, attempt: int) -> None:
     if run.bucket:
-        run.bucket.write(_KEY, records.encode(Owner(attempt, run.claimant, occupancy.own_name())))
+        run.bucket.write(_KEY, records.encode(Owner(attempt, run.claimant, stack_busy.own_name())))
 
 
 def successor(run: RunRecord, attempt: Attempt) -> Owner | None:

@@ -11,7 +11,8 @@ from podlaunch.provision import bringup, bucket, guards, knowledge, ready, taked
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.knowledge import Known
 from podlaunch.provision.workspace import Workspace
-from podlaunch.runs import billing, limits, record, staging, teardown
+from podlaunch.runs import billing, limits, record, teardown
+from podlaunch.runs.storage import staged_inputs
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import Session
@@ -80,7 +81,9 @@ class Summoning:
         checks = guards.examine(self.session, known, self.report, 0 if self.allow_unguarded else None)
         guards.warn(checks, self.report)
         failed = guards.failures(checks)
-        if staging.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs":  # it has a bucket of its own
+        if (
+            staged_inputs.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs"
+        ):  # it has a bucket of its own
             failed = [check for check in failed if check.name != guards.BUCKET]
         if not failed:
             return

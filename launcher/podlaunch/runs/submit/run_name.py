@@ -8,7 +8,8 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.errors import RefusedError
-from podlaunch.runs import record, staging
+from podlaunch.runs import record
+from podlaunch.runs.storage import staged_inputs
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.locations import is_url
@@ -19,7 +20,7 @@ def names_in(root: str, profile: str) -> Callable[[str], str | None]:
     from podlaunch.clouds import buckets
 
     store = buckets.open_store(root, profile)
-    store.write(probe := f"{staging.STAGED}/probe-{secrets.token_hex(4)}", b"")
+    store.write(probe := f"{staged_inputs.STAGED}/probe-{secrets.token_hex(4)}", b"")
     store.delete(probe)
     names = set(store.children())  # some servers go on listing a folder that has been emptied
     return lambda name: (

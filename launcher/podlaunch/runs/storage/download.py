@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from podlaunch.checkpoints import copying, unstored, views
 from podlaunch.progress import Event, size_text
-from podlaunch.runs import mirror
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import Attempt, Progress, RunRecord
+from podlaunch.runs.storage import logs
 from podlaunch.spec import transfer
 from podlaunch_payload.agent import commits
 
@@ -32,7 +32,7 @@ def bring_down(run: RunRecord, attempt: Attempt, most_bytes: float) -> None:
     for worker in range(run.header.workers):
         for key_of in (commits.log_key, commits.metrics_key):
             copying.bring_rest(bucket, run.mirror, key_of(attempt.number, worker))
-        mirror.show_log(run, attempt.number, worker)
+        logs.show_log(run, attempt.number, worker)
     results = commits.results_prefix(attempt.number)
     loose = [commits.loose_prefix(attempt.number, step) for step in commits.loose_steps(bucket, attempt.number)]
     for prefix, below in ((results, "model/"), (results, "output/"), *((each, "") for each in loose)):
@@ -115,7 +115,7 @@ def lay_out(run: RunRecord, progress: Progress) -> None:
     for attempt in progress.attempts:
         views.show_results(run.mirror, run.results, attempt.number, workers, attempt.succeeded)
     for worker in range(workers):
-        if any(mirror.stored_log(run, number, worker).exists() for number in range(1, last + 1)):
+        if any(logs.stored_log(run, number, worker).exists() for number in range(1, last + 1)):
             run.log(worker).unlink(missing_ok=True)
-        mirror.show_log(run, last, worker)
-    mirror.Metrics(run, last).show()
+        logs.show_log(run, last, worker)
+    logs.Metrics(run, last).show()

@@ -10,10 +10,11 @@ from podlaunch import paths
 from podlaunch.checkpoints import copying
 from podlaunch.errors import InputError, RefusedError, nearest
 from podlaunch.progress import Event, Report
-from podlaunch.runs import custody, record, relocation, takeover
+from podlaunch.runs import controller_process, ownership, record, relocation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
-from podlaunch.runs.results import earlier_model, harvest
+from podlaunch.runs.results import earlier_model
+from podlaunch.runs.storage import download
 from podlaunch.spec.cluster import Route
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
@@ -49,7 +50,7 @@ def store(run: RunRecord, stored: Definition) -> None:
 def find(name: str | None, report: Report) -> RunRecord:
     """The record of a run at a URL is made here, unless it is here."""
     run = _take_over(name, report) if name and is_url(name) else record.find_run(name)
-    custody.follow_move(run)
+    controller_process.follow_move(run)
     return run
 
 
@@ -119,12 +120,12 @@ def take_in_attempts(run: RunRecord) -> bool:
             price_per_hour=price,
             step=progress.step,
         )
-        harvest.bring_down(run, attempts[claim.attempt], most_bytes=0)
+        download.bring_down(run, attempts[claim.attempt], most_bytes=0)
     progress.attempts = [attempts[number] for number in sorted(attempts)]
     progress.state, progress.exit_code = ("succeeded", 0) if succeeded else ("stopped", 1)
-    owner = None if all(outcomes) else takeover.successor(run, progress.attempt)
-    progress.taken_over_by, progress.message = (owner.name, takeover.message(run, owner)) if owner else ("", "")
-    harvest.lay_out(run, progress)
+    owner = None if all(outcomes) else ownership.successor(run, progress.attempt)
+    progress.taken_over_by, progress.message = (owner.name, ownership.message(run, owner)) if owner else ("", "")
+    download.lay_out(run, progress)
     earlier_model.set_aside(run, progress)
     run.save(progress)
     return not all(outcomes)

@@ -13,9 +13,10 @@ from podlaunch.engines.plan import MODEL_INPUT, Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Report
 from podlaunch.provision import stacks
-from podlaunch.runs import custody, models, staging
+from podlaunch.runs import controller_process, models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage import staged_inputs
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -42,7 +43,7 @@ class Holder:
 def uncollected(session: Session, run: RunRecord, report: Report) -> Holder | None:
     """None if the model is on this machine. Otherwise a host must hold it."""
     try:
-        custody.model_of(run)
+        controller_process.model_of(run)
     except RefusedError:
         if holder := on_stack(session, run, report):
             return holder
@@ -104,7 +105,7 @@ def here(session: Session, run: RunRecord, report: Report, model: Path | None = 
 
 def _base_here(run: RunRecord, base: bundles.Bundle, report: Report) -> str:
     if not is_url(base.root) and run.header.bucket and not os.path.isdir(base.root):
-        base = dataclasses.replace(base, root=staging.url_of(staging.root_of(run), base))
+        base = dataclasses.replace(base, root=staged_inputs.url_of(staged_inputs.root_of(run), base))
     if is_url(base.root):
         return str(bundles.copy_here("the base model", base, base.entries, run.header.profile, report))
     return base.root

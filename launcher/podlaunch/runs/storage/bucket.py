@@ -9,12 +9,12 @@ from podlaunch import daemons, progress
 from podlaunch.checkpoints import copying, views
 from podlaunch.errors import LaunchError, StoreError
 from podlaunch.progress import Event, size_text
-from podlaunch.runs import takeover
+from podlaunch.runs import ownership
 from podlaunch.runs.controller.agents import Agents
-from podlaunch.runs.controller.errands import Errands
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.results import harvest
+from podlaunch.runs.storage import download
+from podlaunch.runs.storage.host_fetch import Errands
 from podlaunch.spec.job import Job
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import StepId
@@ -83,15 +83,15 @@ class Uploads:
         for worker, upload in self._behind(sights).items():
             why = upload.problem or f"See {self._agents.folders[worker].agent_log} there."
             raise LaunchError(f"{self._agents.hosts[worker].label} has not finished uploading. {why}")
-        if not takeover.successor(run, self._attempt):  # the machine that has the run now has its own `keep`
+        if not ownership.successor(run, self._attempt):  # the machine that has the run now has its own `keep`
             commits.prune(run.store, self._keep)
         self._announce(
             max((each.id.step for each in commits.committed(run.store) if each.id.attempt == number), default=-1)
         )
         with self._only_a_copy():
-            harvest.bring_down(run, self._attempt, math.inf if self._mirrors_checkpoints else harvest.UNASKED_BYTES)
+            download.bring_down(run, self._attempt, math.inf if self._mirrors_checkpoints else download.UNASKED_BYTES)
         for step in commits.loose_steps(run.store, number):
-            harvest.warn_of_loose_step(run, step, sights)
+            download.warn_of_loose_step(run, step, sights)
 
     def _behind(self, sights: Sequence[Sight]) -> dict[int, Upload]:
         """With a host missing, the others would wait for its part for ever."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from podlaunch.deploy.wanted import Wanted
 from podlaunch.errors import InputError
-from podlaunch.runs.admission import settling
+from podlaunch.runs.submit import plan_choices
 from podlaunch.spec.job import Job
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import checking, matching
@@ -44,7 +44,7 @@ def script_warnings(job: Job, wanted: Wanted, folder: Path) -> list[str]:
 
 
 def _has_pinned_deepspeed(wanted: Wanted) -> bool:
-    return settling.version_of("deepspeed", wanted) == table()["version"]
+    return plan_choices.version_of("deepspeed", wanted) == table()["version"]
 
 
 def own_config(job: Job) -> dict[str, Any]:
@@ -64,4 +64,4 @@ def with_values_moved(job: Job) -> Job:
 def batch_settings(job: Job, ranks: int) -> dict[str, Any]:
     """Returns the settings, as `settling` takes them, that make up the file's global batch on this many ranks."""
     derived = matching.batch_arguments(own_config(job), job.train.args, ranks) if job.train else {}
-    return {settling.BATCH: derived} if derived else {}
+    return {plan_choices.BATCH: derived} if derived else {}

@@ -10,7 +10,7 @@ from podlaunch.errors import LaunchError
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.results import harvest
+from podlaunch.runs.storage import download
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent import commits
@@ -60,7 +60,7 @@ class Carrying:
         for step in sorted({step for shelf in shelves for step in shelf.sealed}):
             if any(sight.status and step not in {*sight.status.saved, *sight.status.sealed} for sight in sights):
                 self._collect_loose(step, shelves)
-                harvest.warn_of_loose_step(self._run, step, sights)
+                download.warn_of_loose_step(self._run, step, sights)
 
     def _collect_loose(self, step: int, shelves: Sequence[Shelf]) -> None:
         run, prefix = self._run, commits.loose_prefix(self._attempt.number, step)

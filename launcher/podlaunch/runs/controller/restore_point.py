@@ -9,12 +9,13 @@ from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines import ranks_on
 from podlaunch.errors import HostError, RefusedError
 from podlaunch.progress import Event, ignore
-from podlaunch.runs import relocation, takeover
-from podlaunch.runs.controller import eviction, supplies
-from podlaunch.runs.controller.errands import Errands
+from podlaunch.runs import ownership, relocation
+from podlaunch.runs.controller import eviction
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.results import archive
+from podlaunch.runs.results import takeover
+from podlaunch.runs.storage import inputs
+from podlaunch.runs.storage.host_fetch import Errands
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
@@ -47,12 +48,12 @@ class Starting:
             step = self._stored.imported_step
             self._phase(f"Restoring checkpoint {step}")
             targets = [folder.restored(step) for folder in self._folders]
-            supplies.Supply(self._run, self._hosts, self._errands).place("--resume-from", imported, targets)
+            inputs.Supply(self._run, self._hosts, self._errands).place("--resume-from", imported, targets)
             self._fit_to_ranks(None, step)
             restored.insert(0, Restored(step, Origin()))
         if not restored and self._attempt.number > 1:
             self._phase("Starting from step 0, with no checkpoint")
-        supplies.check_room_for_saves(self._run, self._stored, self._hosts, commit)
+        inputs.check_room_for_saves(self._run, self._stored, self._hosts, commit)
         for each in chosen:
             self._fit_to_ranks(each, each.id.step)
         return self._tell_hosts(restored)
@@ -71,8 +72,8 @@ class Starting:
     def _claim(self, pinned: Pinned) -> Commit | None:
         run, store, number = self._run, self._run.store, self._attempt.number
         relocation.raise_if_moved(run)
-        takeover.refuse_if_taken(run, self._attempt)
-        takeover.announce(run, number)
+        ownership.refuse_if_taken(run, self._attempt)
+        ownership.announce(run, number)
         held = commits.claims(store)
         if run.bucket and (previous := max((claim.attempt for claim in held if claim.attempt < number), default=0)):
             eviction.end_earlier_attempt(run, self._stored.job, self._hosts, self._tasks.deployment, previous)
@@ -105,7 +106,7 @@ class Starting:
         store.write("lock.txt", pinned.lock.encode())
         if run.bucket:
             copying.bring_claims(run.bucket, run.mirror)
-            archive.store(run, self._stored)
+            takeover.store(run, self._stored)
         views.show_checkpoints(run.mirror, run.results)
         return commit
 
@@ -123,7 +124,7 @@ class Starting:
             }
             remote.call("remove", folder=str(folder.restores), patterns=sorted(others) if replaces else [])
             sizes = {str(folder.restored(step) / entry.path): entry.size for entry in keys}
-            supplies.refuse_without_room(remote, sizes, f"checkpoint {step}")
+            inputs.refuse_without_room(remote, sizes, f"checkpoint {step}")
             if access:
                 self._errands.fetch(remote, access, keys, folder.restored(step), f"checkpoint {step}")
             else:

@@ -10,13 +10,14 @@ from podlaunch.engines import hosts_used
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import spot, stacks
-from podlaunch.runs import custody, limits, record, relocation, staging, webhooks
-from podlaunch.runs.admission.checking import Cargo, Checked
-from podlaunch.runs.admission.naming import choose_name, names_in, store_of, taken_by
+from podlaunch.runs import controller_process, limits, record, relocation, webhooks
 from podlaunch.runs.definition import Definition
-from podlaunch.runs.occupancy import refuse_if_busy
 from podlaunch.runs.record import Header, Progress, RunRecord
-from podlaunch.runs.results.archive import StoredRun
+from podlaunch.runs.results.takeover import StoredRun
+from podlaunch.runs.stack_busy import refuse_if_busy
+from podlaunch.runs.storage import staged_inputs
+from podlaunch.runs.submit.checking import Cargo, Checked
+from podlaunch.runs.submit.run_name import choose_name, names_in, store_of, taken_by
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import Session
@@ -27,7 +28,7 @@ from podlaunch_payload.helper import locks
 def load_bucket(checked: Checked, cargo: Cargo, stack_store: str, profile: str, report: Report) -> None:
     """What can be done before hosts bill: see that the bucket can be written, and put the local inputs there."""
     job, platform = checked.job, checked.cluster.platform
-    if not (root := staging.root_for(job, stack_store)):
+    if not (root := staged_inputs.root_for(job, stack_store)):
         return
     choose_name(checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile))
     named = cargo.inputs | ({"--resume-from": cargo.imported} if cargo.imported else {})
@@ -37,7 +38,7 @@ def load_bucket(checked: Checked, cargo: Cargo, stack_store: str, profile: str, 
         obtainable = (each for each in wanted.variants if wheelhouse.is_obtainable(each.trial, python, platform))
         variant = next(obtainable, wanted.variants[-1])
         named["the environment"] = wheelhouse.gather(variant.lock, python, platform, report)
-    staging.stage(root, profile, named, report)
+    staged_inputs.stage(root, profile, named, report)
 
 
 def submit(
@@ -63,7 +64,7 @@ def submit(
         progress = Progress(down_after=down_after, has_made_hosts=has_made_hosts)
         run = _create(checked, hosts_used(cluster, checked.job, checked.wanted.variables), cargo, progress)
         webhooks.remember(run, webhook)
-        custody.ensure_controller(run)
+        controller_process.ensure_controller(run)
     if run.header.bucket:
         report(Event("phase", f"Run {run.name} is stored in {run.header.bucket}"))
     return run
@@ -79,7 +80,7 @@ def tell_terms(job: Job, cluster: Cluster, report: Report) -> None:
 
 def _create(checked: Checked, cluster: Cluster, cargo: Cargo, progress: Progress) -> RunRecord:
     name, job, profile = checked.name, checked.job, cluster.profile
-    if root := staging.root_for(job, cluster.store):
+    if root := staged_inputs.root_for(job, cluster.store):
         name = choose_name(checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile))
     folder, results = record.runs_folder() / name, checked.results_in / name
     store = store_of(results, job)

@@ -6,10 +6,11 @@ import shutil
 from pathlib import Path
 
 from podlaunch.errors import InputError
-from podlaunch.runs import custody, record, relocation, staging
-from podlaunch.runs.admission.naming import store_of
+from podlaunch.runs import controller_process, record, relocation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
+from podlaunch.runs.storage import staged_inputs
+from podlaunch.runs.submit.run_name import store_of
 from podlaunch_payload import records
 
 
@@ -43,7 +44,7 @@ def find_run(name: str | None) -> RunRecord:
     except records.NewerRecordError:
         raise
     except (records.RecordError, FileNotFoundError, TypeError):
-        with custody.seized(run):
+        with controller_process.seized(run):
             _replace(run.folder / "progress.json", _progress_from_deployments(run))
     return run
 
@@ -52,7 +53,7 @@ def _with_new_header(folder: Path, damage: Exception) -> RunRecord:
     """Make the header again from the run's definition, and from the mark in its results folder."""
     with contextlib.suppress(InputError, OSError, ValueError):
         stored, name = Definition.load(folder), folder.name
-        cluster, root = stored.cluster, staging.root_for(stored.job, stored.cluster.store)
+        cluster, root = stored.cluster, staged_inputs.root_for(stored.job, stored.cluster.store)
         for project in (Path(stored.job_file).parent, Path.cwd()):
             if found := relocation.read_mark(results := project / "runs" / name):
                 places = (str(project), str(results), str(store_of(results, stored.job)), root and f"{root}/{name}")

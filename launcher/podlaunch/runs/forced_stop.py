@@ -13,9 +13,10 @@ from podlaunch.deploy import bundles
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.provision import knowledge, stacks
-from podlaunch.runs import custody, mirror, occupancy
+from podlaunch.runs import controller_process, stack_busy
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
+from podlaunch.runs.storage import logs
 from podlaunch.runs.verdict import Verdict
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import AGENT
@@ -37,7 +38,7 @@ def stop(run: RunRecord) -> None:
         run.request_stop(run.progress().attempt.number, force=True)
         _wait_for_controller(run)
     if not run.progress().is_final:
-        with custody.seized(run):
+        with controller_process.seized(run):
             if not run.progress().is_final:
                 conclude(run, Verdict("stopped", 1, "Its controller did not end it, so it was ended directly."))
     elif "unreachable" in run.progress().hosts:
@@ -117,8 +118,8 @@ def _wait_for_controller(run: RunRecord) -> None:
     """Return once the run has ended, or its controller has fallen silent or keeps dying."""
     revivals, reported, heard_at = 0, -1, time.monotonic()
     while not (progress := run.progress()).is_final and revivals <= _MOST_REVIVALS:
-        revivals += custody.ensure_controller(run)
-        if (size := mirror.size_of(run.events)) != reported:
+        revivals += controller_process.ensure_controller(run)
+        if (size := logs.size_of(run.events)) != reported:
             reported, heard_at = size, time.monotonic()
         if time.monotonic() - heard_at > (
             _PULUMI_SECONDS if _may_be_changing_hosts(run, progress) else _SILENT_SECONDS
@@ -136,7 +137,7 @@ def _may_be_changing_hosts(run: RunRecord, progress: Progress) -> bool:
 
 def _try_hosts_again(run: RunRecord) -> None:
     """Try a new connection to hosts that the controller gave up on. Its own may have been all that was stuck."""
-    with custody.seized(run):
+    with controller_process.seized(run):
         if not (progress := run.progress()).is_final:
             return
         problems = end_job(run, progress)
@@ -171,7 +172,7 @@ def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -
         return remote.run(command, env=deployment.payload_variables(remote.host), timeout=seconds)
 
     def is_live() -> bool:
-        return any(each.run_id == run.header.run_id and each.may_be(attempt) for each in occupancy.holders_on(remote))
+        return any(each.run_id == run.header.run_id and each.may_be(attempt) for each in stack_busy.holders_on(remote))
 
     for action, seconds in (("stop", save_seconds), ("end", _WRAP_UP_SECONDS)):
         deadline = time.monotonic() + seconds

@@ -15,10 +15,10 @@ from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPla
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
-from podlaunch.runs import contents, models
-from podlaunch.runs.admission import deepspeed_files, locking, planning, suiting
-from podlaunch.runs.admission.naming import choose_name, folder_store
-from podlaunch.runs.admission.planning import Sized
+from podlaunch.runs import job_files, models
+from podlaunch.runs.submit import deepspeed_files, defaults, fit, locking
+from podlaunch.runs.submit.fit import Sized
+from podlaunch.runs.submit.run_name import choose_name, folder_store
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
@@ -62,19 +62,19 @@ def check(job_name: str | Path | None, stack: str, name: str | None, overrides: 
 def check_on(
     job_file: JobFile, whole: Cluster, name: str | None, results_in: Path, is_rehearsal: bool = False
 ) -> Checked:
-    job, wanted = suiting.choose_environment(job_file, whole)
+    job, wanted = defaults.choose_environment(job_file, whole)
     cluster = hosts_used(whole, job, wanted.variables)
-    contents.refuse_written_secrets(job, variables.secret_values(job.secrets))
+    job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
     read_sources()
-    code = contents.select_code(job_file)
+    code = job_files.select_code(job_file)
     for folder in filter(None, (str(results_in), folder_store(job))):
         _check_writable(Path(folder).absolute())
     chosen = choose_name(name, job, job_file, results_in)
-    sized = planning.as_written(job, whole) if is_rehearsal else planning.for_a_run(job, wanted, whole)
+    sized = fit.as_written(job, whole) if is_rehearsal else fit.for_a_run(job, wanted, whole)
     if warnings := deepspeed_files.script_warnings(job, wanted, job_file.folder):
         sized = dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, warnings=warnings))
     job = sized.job
-    inputs = {key: f"<hash>/{Path(place).name}" for key, place in contents.places_of(job).items()}
+    inputs = {key: f"<hash>/{Path(place).name}" for key, place in job_files.places_of(job).items()}
     deployment = Deployment(f"{wanted.label}-<hash>", "agent-<hash>", "<hash>", wanted.variables, inputs)
     attempt = AttemptSpec(f"{chosen}-<id>", 1, 29500, [29501 + worker for worker in cluster.workers()])
     plans = plan_attempt(job, cluster, deployment, attempt)
@@ -87,7 +87,7 @@ def check_on(
 def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> Cargo:
     """Does the slow work that needs no host: locks the job's requirements, and hashes its inputs."""
     locking.lock_ahead(checked.wanted, checked.cluster, report)
-    job, inputs = checked.job, contents.bundle_inputs(checked.job, checked.cluster.profile)
+    job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     if job.train and (model := inputs.get(MODEL_INPUT)):
         models.check_folder(job.train, [entry.path for entry in model.entries])
     if resume_from is None:
@@ -107,7 +107,7 @@ def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ign
             f'--resume-from: {folder} was saved on {layout.ranks} ranks, and this stack has {ranks}. Write "auto" '
             "for train_batch_size in the DeepSpeed file, and give train.args the batch that each of those ranks had."
         )
-    contents.check_batch_divides(job, layout.ranks or ranks, ranks)
+    job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
     return Cargo(inputs, bundle, step, layout.ranks or 0)
 
 

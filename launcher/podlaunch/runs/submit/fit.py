@@ -10,8 +10,8 @@ from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import cloud, stacks
-from podlaunch.runs.admission import deepspeed_files, suiting
-from podlaunch.runs.admission.settling import settled
+from podlaunch.runs.submit import deepspeed_files, defaults
+from podlaunch.runs.submit.plan_choices import settled
 from podlaunch.sizing import choice, history, machines, needs, plan, remedies, speed
 from podlaunch.sizing.anatomy import UncountableError
 from podlaunch.sizing.history import Estimate
@@ -150,7 +150,7 @@ def on_stack(job_file: JobFile, stack: str, subject: Subject | None, with_change
     """What keeps a job from a stack altogether is a reason in its plan, and no error."""
     cluster, job = stacks.describe(stack, cached=True), job_file.job
     try:
-        suited, wanted = suiting.choose_environment(job_file, cluster)
+        suited, wanted = defaults.choose_environment(job_file, cluster)
         hosts_used(cluster, suited, wanted.variables)
     except InputError as error:
         return _unsuited(job_file, cluster, subject, str(error), with_changes)
@@ -181,7 +181,7 @@ def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refu
     made, changes = _bare_plan(cluster), []
     with contextlib.suppress(InputError):
         freed = job.model_copy(update={"engine": None, "environment": None, "train": train})
-        suited, wanted = suiting.choose_environment(dataclasses.replace(job_file, job=freed), cluster)
+        suited, wanted = defaults.choose_environment(dataclasses.replace(job_file, job=freed), cluster)
         made = size(suited, wanted, cluster, subject, with_changes).plan
         overrides += [f"{key}={getattr(suited, key)}" for key in ("engine", "environment") if getattr(job, key)]
         first = Change(", and ".join(what), overrides)

@@ -1,0 +1,1 @@
+"""Where a run's inputs, checkpoints, logs and results are kept: a folder on this machine, or a bucket."""
