@@ -9,7 +9,7 @@ from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch.runs import job_files
 from podlaunch.runs.definition import Definition
-from podlaunch.sizing import corpus
+from podlaunch.sizing import data_size
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train import arguments, fields
@@ -52,7 +52,7 @@ def test_the_table_has_every_pinned_field_once():
 
 def test_the_template_and_the_end_token_reach_the_preview_the_plan_and_training(job, save):
     def planned(recipe):
-        return corpus.survey(recipe, ModelFiles(recipe, ""), "").tokens
+        return data_size.survey(recipe, ModelFiles(recipe, ""), "").tokens
 
     assert planned(job().train) == api.inspect_data().tokens > 16
     recipe = job(chat_template_path="mine.jinja", eos_token="<|end|>").train

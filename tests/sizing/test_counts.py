@@ -4,8 +4,8 @@ import pytest
 from transformers import CONFIG_MAPPING
 
 from podlaunch.sizing import configs
-from podlaunch.sizing.anatomy import UncountableError
 from podlaunch.sizing.counting import anatomy_of
+from podlaunch.sizing.model_shape import UncountableError
 from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
 
 

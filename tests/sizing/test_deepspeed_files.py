@@ -13,7 +13,7 @@ from podlaunch.provision import stacks
 from podlaunch.rehearse import small_job
 from podlaunch.runs import definition, job_files
 from podlaunch.runs.submit import changes, checking, fit
-from podlaunch.sizing.corpus import Corpus
+from podlaunch.sizing.data_size import Corpus
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import matching, reading
 from podlaunch_payload.train.dsconfig.table import table

@@ -3,11 +3,11 @@ import json
 
 import pytest
 
-from podlaunch.sizing import adapters, states
-from podlaunch.sizing.corpus import Corpus
+from podlaunch.sizing import adapters, state_bytes
 from podlaunch.sizing.counting import anatomy_of
+from podlaunch.sizing.data_size import Corpus
 from podlaunch.sizing.decoders import FAMILIES
-from podlaunch.sizing.machines import Machines
+from podlaunch.sizing.host_specs import Machines
 from podlaunch.sizing.workload import Tactic, Workload
 from podlaunch.spec.cluster import Room
 from podlaunch_payload.train.recipe import Recipe
@@ -66,7 +66,7 @@ def test_model_states_are_those_of_deepspeeds_estimator(reference):
     recipe = Recipe(model="any", data="any")
     for (model, gpus, hosts, tactic), expected in zip(GRID, reference[1], strict=True):
         machines = Machines("gpu", "any", hosts, gpus, Room(), 1, 1)
-        held = states.of(Workload(recipe, "deepspeed", model, Corpus(), machines), tactic)
+        held = state_bytes.of(Workload(recipe, "deepspeed", model, Corpus(), machines), tactic)
         assert [held.host, held.weights + held.gradients + held.optimizer] == pytest.approx(expected, rel=1e-6)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from podlaunch.deploy import copies
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.sizing import corpus
+from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
 from podlaunch_payload.train.data import examples, rows, tokens, usable
 from podlaunch_payload.train.data.examples import Example, Tally
@@ -101,7 +101,7 @@ def inspect_data(
         if source := data.evaluation():
             for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally, loss=loss), report):
                 pass
-    corpus.remember(given, corpus.Corpus(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
+    data_size.remember(given, data_size.Corpus(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
     held = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
     return DataSummary(
         rows=tally.rows,

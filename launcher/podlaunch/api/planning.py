@@ -7,10 +7,10 @@ from pathlib import Path
 from podlaunch.provision import stacks
 from podlaunch.runs.submit import fit
 from podlaunch.sizing import ranking
+from podlaunch.sizing.job_inputs import Subject
 from podlaunch.sizing.needs import Need
 from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan
-from podlaunch.sizing.remedies import Change
-from podlaunch.sizing.subject import Subject
+from podlaunch.sizing.suggestions import Change
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch.spec.offer import price_text
 

@@ -16,7 +16,7 @@ from podlaunch.provision import stacks
 from podlaunch.rehearse import attempts, small_job, trial_hosts
 from podlaunch.runs import models
 from podlaunch.runs.submit import checking, defaults, fit
-from podlaunch.sizing import subject
+from podlaunch.sizing import job_inputs
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
@@ -95,7 +95,7 @@ def shrink_recipe(
     assert job.train
     suited, wanted = defaults.choose_environment(job_file, cluster)
     model = small_job.miniature_of(suited, wanted, source, hosts, report)
-    corpus = subject.Subject(job.train, profile).corpus
+    corpus = job_inputs.Subject(job.train, profile).corpus
     recipe = small_job.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))
     detail = f"the architecture of {job.train.model} in a few small layers, with random weights"
     return Check("model", "passed", detail), dataclasses.replace(job_file, job=job.model_copy(update={"train": recipe}))

@@ -15,7 +15,7 @@ from podlaunch.engines import xla
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.sizing.corpus import Corpus
+from podlaunch.sizing.data_size import Corpus
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
 from podlaunch.spec.job import Checkpoints, Job, Limits

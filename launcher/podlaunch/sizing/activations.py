@@ -1,6 +1,6 @@
 """Bytes that one device's batch takes on its way through the model, by what autograd keeps of each operation."""
 
-from podlaunch.sizing import states
+from podlaunch.sizing import state_bytes
 from podlaunch.sizing.workload import Tactic, Workload
 from podlaunch_payload.train.recipe import Lora
 
@@ -13,7 +13,7 @@ _CPU_TILE_COPIES = 6
 def kept(work: Workload, tactic: Tactic) -> float:
     """What the forward pass leaves for the backward one."""
     model, tokens = work.model, work.batch * work.length
-    stream = model.hidden * states.weight_width(work, tactic)
+    stream = model.hidden * state_bytes.weight_width(work, tactic)
     return tokens * (model.layers * (stream if tactic.checkpointing else _layer(work, tactic)) + 3 * stream)
 
 

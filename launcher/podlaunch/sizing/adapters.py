@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from podlaunch.errors import nearest
-from podlaunch.sizing.anatomy import Anatomy, Weight
+from podlaunch.sizing.model_shape import Anatomy, Weight
 
 # peft takes an expert's weights under the names that they had as modules.
 _EXPERT_NAMES = {

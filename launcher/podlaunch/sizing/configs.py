@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from podlaunch.sizing.anatomy import UncountableError
+from podlaunch.sizing.model_shape import UncountableError
 
 # transformers takes either name.
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from podlaunch.sizing.anatomy import Anatomy, UncountableError, Weight
 from podlaunch.sizing.configs import Config
 from podlaunch.sizing.decoders import decoder, gated, linear, norm, within
+from podlaunch.sizing.model_shape import Anatomy, UncountableError, Weight
 
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from podlaunch.sizing.anatomy import Anatomy, UncountableError, Weight
 from podlaunch.sizing.configs import Config
+from podlaunch.sizing.model_shape import Anatomy, UncountableError, Weight
 
 Block = Callable[[Config], Iterator[Weight]]
 

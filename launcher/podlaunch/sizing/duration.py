@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from podlaunch.sizing import history, speed, states
-from podlaunch.sizing.machines import GB
+from podlaunch.sizing import history, speed, state_bytes
+from podlaunch.sizing.host_specs import GB
 from podlaunch.sizing.workload import Tactic, Workload
 
 _MEASURED_SPREAD = (0.9, 1.15)
@@ -30,8 +30,8 @@ def of(work: Workload, tactic: Tactic) -> Duration:
         peak = f"{machines.flops / 1e12:.3g} TFLOP/s"
         pace = f"{worst:.0%} to {best:.0%} of each device's {peak}, and the time that traffic and offloading take"
     fixed = _RENTED_SECONDS if machines.is_rented else _OTHER_SECONDS
-    moved = states.model_bytes(work, tactic) + 2 * work.model.parameters * (work.recipe.method != "scratch")
-    saving = (work.saves or 0) * states.checkpoint_bytes(work, tactic) / machines.hosts / machines.disk_rate
+    moved = state_bytes.model_bytes(work, tactic) + 2 * work.model.parameters * (work.recipe.method != "scratch")
+    saving = (work.saves or 0) * state_bytes.checkpoint_bytes(work, tactic) / machines.hosts / machines.disk_rate
     around = [seconds + moved / rate + saving for seconds, rate in zip(fixed, _DOWNLOAD_RATES, strict=True)]
     steps = work.steps
     hours = ((around[0] + steps * step[0]) / 3600, (around[1] + steps * step[1]) / 3600) if steps else None

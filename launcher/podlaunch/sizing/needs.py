@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from podlaunch.sizing import activations, states
-from podlaunch.sizing.machines import GB, GIB
+from podlaunch.sizing import activations, state_bytes
+from podlaunch.sizing.host_specs import GB, GIB
 from podlaunch.sizing.workload import Tactic, Workload
 
 SAVES_ON_A_HOST = 4
@@ -67,7 +67,7 @@ def gib(size: float | None) -> str:
 
 
 def of(work: Workload, tactic: Tactic) -> Needs:
-    held = states.of(work, tactic)
+    held = state_bytes.of(work, tactic)
     device = _device(work, tactic, held)
     return Needs(device, _host(work, tactic, held, device), _scratch(work, tactic, held))
 
@@ -77,7 +77,7 @@ def _need(parts: dict[str, float], available: int, peak: float | None = None, ma
     return Need(round(needed), available or None, {name: round(size) for name, size in parts.items()}, round(margin))
 
 
-def _device(work: Workload, tactic: Tactic, held: states.States) -> Need:
+def _device(work: Workload, tactic: Tactic, held: state_bytes.States) -> Need:
     kept, layer = activations.kept(work, tactic), activations.in_one_layer(work, tactic)
     logits, runtime = activations.logits(work), _RUNTIME[work.machines.kind]
     is_on_cpu = work.machines.kind == "cpu"
@@ -111,20 +111,20 @@ def _still_gathered(work: Workload, tactic: Tactic) -> float:
     return work.width * min(work.model.parameters - work.model.largest_module, kept)
 
 
-def _host(work: Workload, tactic: Tactic, held: states.States, device: Need) -> Need:
+def _host(work: Workload, tactic: Tactic, held: state_bytes.States, device: Need) -> Need:
     machines = work.machines
     ranks = machines.devices if machines.is_one_machine else machines.devices_per_host
     if machines.kind == "cpu":
         return _need({"ranks": ranks * device.needed}, machines.room.memory)
     # At a save, ZeRO-3 gathers the whole model on the first host.
-    saving = states.loaded_bytes(work, tactic) * (tactic.zero_stage == 3)
+    saving = state_bytes.loaded_bytes(work, tactic) * (tactic.zero_stage == 3)
     parts = {"model states": held.host, "saving": saving, "runtime": ranks * _RANK_ON_HOST}
     # DeepSpeed's figure has a margin, which the rest may use.
-    bare = states.unbuffered(held.host) if tactic.zero_stage and not work.recipe.is_adapter else held.host
+    bare = state_bytes.unbuffered(held.host) if tactic.zero_stage and not work.recipe.is_adapter else held.host
     return _need(parts, machines.room.memory, max(held.host, bare + saving + parts["runtime"]))
 
 
-def _scratch(work: Workload, tactic: Tactic, held: states.States) -> Need:
+def _scratch(work: Workload, tactic: Tactic, held: state_bytes.States) -> Need:
     machines = work.machines
     sharing = machines.hosts if machines.is_one_machine else 1
     saves = SAVES_ON_A_HOST if work.saves is None else min(work.saves, SAVES_ON_A_HOST)
@@ -134,7 +134,7 @@ def _scratch(work: Workload, tactic: Tactic, held: states.States) -> Need:
         "environment": _ENVIRONMENT[machines.kind] * machines.is_rented,
         "base model": 2 * work.model.parameters * (work.recipe.method != "scratch"),
         "swap": held.swap * sharing,
-        "checkpoints": saves * states.checkpoint_bytes(work, tactic) / writers,
-        "result": states.model_bytes(work, tactic),
+        "checkpoints": saves * state_bytes.checkpoint_bytes(work, tactic) / writers,
+        "result": state_bytes.model_bytes(work, tactic),
     }
     return _need(parts, machines.room.scratch)

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from podlaunch.engines import JAX
-from podlaunch.sizing import choice, duration, remedies, states
-from podlaunch.sizing.choice import Weighed
+from podlaunch.sizing import choose_sharding, duration, state_bytes, suggestions
+from podlaunch.sizing.choose_sharding import Weighed
 from podlaunch.sizing.needs import Needs, gib
-from podlaunch.sizing.remedies import Change
+from podlaunch.sizing.suggestions import Change
 from podlaunch.sizing.workload import Tactic, Workload
 from podlaunch_payload.train.xla import SPAWN, SPMD
 
@@ -86,7 +86,7 @@ def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: We
     tactic, price = chosen.tactic, plan.price_per_hour
     reasons = [*_obstacles(work), *chosen.needs.shortfalls]
     is_known = bool(chosen.needs.device.available)
-    left_open = list(choice.settings_for(work.recipe, tactic))
+    left_open = list(choose_sharding.settings_for(work.recipe, tactic))
     layout = (tactic.zero_stage, tactic.offload_optimizer, tactic.offload_param, tactic.checkpointing)
     faster = [] if reasons else options[: options.index(chosen)]
     took = duration.of(work, tactic)
@@ -108,7 +108,7 @@ def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: We
             and (each.tactic.offload_param == "none" or tactic.offload_param != "none")
         ],
         memory=chosen.needs,
-        checkpoint_bytes=states.checkpoint_bytes(work, tactic),
+        checkpoint_bytes=state_bytes.checkpoint_bytes(work, tactic),
         saves=work.saves,
         rows=work.corpus.rows,
         tokens=work.tokens,
@@ -127,7 +127,7 @@ def change_for(work: Workload, plan: Plan) -> Change | None:
     """Returns what would make the job fit, or give a tight one more room. None if only mending the job would help."""
     if work.adapted.problem:
         return None
-    return remedies.smallest(work) if plan.fits is False else remedies.roomier(work) if plan.tight else None
+    return suggestions.smallest(work) if plan.fits is False else suggestions.roomier(work) if plan.tight else None
 
 
 def _obstacles(work: Workload) -> list[str]:

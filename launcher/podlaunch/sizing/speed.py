@@ -1,7 +1,7 @@
 """Seconds for a step, from the arithmetic and the traffic that it takes. They rank the tactics, and bound the time."""
 
-from podlaunch.sizing import states
-from podlaunch.sizing.machines import GB
+from podlaunch.sizing import state_bytes
+from podlaunch.sizing.host_specs import GB
 from podlaunch.sizing.workload import Tactic, Workload
 
 # The shares of its peak that a device reaches, at best and at worst.
@@ -38,9 +38,9 @@ def _operations(work: Workload, tactic: Tactic) -> float:
 
 
 def _traffic(work: Workload, tactic: Tactic) -> float:
-    devices, gradients = work.machines.devices, work.trained * states.weight_width(work, tactic)
+    devices, gradients = work.machines.devices, work.trained * state_bytes.weight_width(work, tactic)
     if tactic.zero_stage == 3 or work.is_xla:
-        sent = work.accumulation * (2 * states.loaded_bytes(work, tactic) + gradients)
+        sent = work.accumulation * (2 * state_bytes.loaded_bytes(work, tactic) + gradients)
     else:
         sent = gradients * (1 + (work.accumulation if tactic.zero_stage == 2 else 1))
     return sent * (devices - 1) / devices / work.machines.link
@@ -48,7 +48,7 @@ def _traffic(work: Workload, tactic: Tactic) -> float:
 
 def _offloading(work: Workload, tactic: Tactic) -> float:
     machines, seconds = work.machines, 0.0
-    trained, weights = work.trained / machines.hosts, states.loaded_bytes(work, tactic) / machines.hosts
+    trained, weights = work.trained / machines.hosts, state_bytes.loaded_bytes(work, tactic) / machines.hosts
     to_host = _HOST_LINK * max(1, machines.devices_per_host / 2)
     if tactic.offload_optimizer != "none":
         seconds += trained * (4 * work.accumulation + 2) / to_host

@@ -8,9 +8,9 @@ from typing import Any
 from podlaunch.engines import ON_XLA
 from podlaunch.errors import InputError
 from podlaunch.sizing import adapters
-from podlaunch.sizing.anatomy import Anatomy
-from podlaunch.sizing.corpus import Corpus
-from podlaunch.sizing.machines import Machines
+from podlaunch.sizing.data_size import Corpus
+from podlaunch.sizing.host_specs import Machines
+from podlaunch.sizing.model_shape import Anatomy
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.recipe import Lora, Recipe
 

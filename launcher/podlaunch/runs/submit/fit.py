@@ -12,12 +12,12 @@ from podlaunch.progress import Event, Report
 from podlaunch.provision import cloud, stacks
 from podlaunch.runs.submit import deepspeed_files, defaults
 from podlaunch.runs.submit.plan_choices import settled
-from podlaunch.sizing import choice, history, machines, needs, plan, remedies, speed
-from podlaunch.sizing.anatomy import UncountableError
+from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, speed, suggestions
 from podlaunch.sizing.history import Estimate
+from podlaunch.sizing.job_inputs import Subject, UntrainableError
+from podlaunch.sizing.model_shape import UncountableError
 from podlaunch.sizing.plan import Plan
-from podlaunch.sizing.remedies import Change
-from podlaunch.sizing.subject import Subject, UntrainableError
+from podlaunch.sizing.suggestions import Change
 from podlaunch.sizing.workload import Workload
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
@@ -69,7 +69,7 @@ def _size(
 ) -> Sized:
     config, engine = _config_of(cluster), job.engine or ""
     used = hosts_used(cluster, job, wanted.variables)
-    hardware = machines.of_stack(used, config, _kind(job, wanted, cluster), ranks_on(used, engine))
+    hardware = host_specs.of_stack(used, config, _kind(job, wanted, cluster), ranks_on(used, engine))
     bare = dataclasses.replace(_bare_plan(cluster), engine=engine)
     if not job.train or not subject:
         return Sized(job, dataclasses.replace(bare, reasons=["a script's memory is known only once it runs"]))
@@ -79,8 +79,8 @@ def _size(
     if engine == JAX and model.model_type not in keras_settings.MODEL_TYPES:
         raise InputError(keras_settings.WRONG_MODEL.format(model.model_type))
     work = Workload(job.train, engine, model, subject.corpus, hardware, fixed)
-    options = choice.ranked(work)
-    chosen = choice.choose(options)
+    options = choose_sharding.ranked(work)
+    chosen = choose_sharding.choose(options)
     made = dataclasses.replace(
         plan.with_workload(bare, work, options, chosen),
         parameters=model.parameters,
@@ -91,7 +91,7 @@ def _size(
     if with_changes and (change := plan.change_for(work, made)):
         made = dataclasses.replace(made, changes=[change])
     tactic = chosen.tactic
-    settings = {} if made.fits is None else choice.settings_for(job.train, tactic)
+    settings = {} if made.fits is None else choose_sharding.settings_for(job.train, tactic)
     seconds = list(speed.step_seconds(work, tactic))
     peak, saved = chosen.needs.device.needed, (made.checkpoint_bytes or 0) * (made.saves != 0)
     estimate = Estimate(history.setting_of(work, tactic), peak, seconds, saved)
@@ -169,10 +169,10 @@ def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refu
     if train and train.strategy:
         fixed = matching.fixed_arguments(deepspeed_files.own_config(job), train.args)
         train = train.model_copy(update={"args": train.args | fixed})
-        lost, fields = remedies.without_strategy(train, fixed)
+        lost, fields = suggestions.without_strategy(train, fixed)
         train, overrides, what = (
             train.model_copy(update={"strategy": None}),
-            remedies.overrides_of(fields),
+            suggestions.overrides_of(fields),
             [what[0] + lost],
         )
     if train and train.method == "qlora" and cluster.accelerator == "tpu":

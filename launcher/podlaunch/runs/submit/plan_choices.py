@@ -4,7 +4,7 @@ from typing import Any
 
 from podlaunch.deploy import locks
 from podlaunch.deploy.wanted import Wanted
-from podlaunch.sizing import choice
+from podlaunch.sizing import choose_sharding
 from podlaunch.spec.job import Job
 from podlaunch_payload.train.recipe import Strategy
 
@@ -30,7 +30,7 @@ def still_open(job: Job, settings: dict[str, Any]) -> dict[str, Any]:
     if not job.train:
         return {}
     named = {"strategy": job.train.strategy or job.engine != "deepspeed"}
-    named["checkpointing"] = choice.named_checkpointing(job.train) is not None
+    named["checkpointing"] = choose_sharding.named_checkpointing(job.train) is not None
     found = {name: value for name, value in settings.items() if name in named and not named[name]}
     batch = {name: value for name, value in settings.get(BATCH, {}).items() if name not in job.train.args}
     return found | ({BATCH: batch} if batch else {})
@@ -40,7 +40,7 @@ def unsettled(job: Job, settings: dict[str, Any]) -> Job:
     """As it was written, before `settled`."""
     if not job.train:
         return job
-    chosen = (choice.CHECKPOINTING, "gradient_checkpointing") if "checkpointing" in settings else ()
+    chosen = (choose_sharding.CHECKPOINTING, "gradient_checkpointing") if "checkpointing" in settings else ()
     args = {name: value for name, value in job.train.args.items() if name not in (*chosen, *settings.get(BATCH, ()))}
     strategy = None if "strategy" in settings else job.train.strategy
     return job.model_copy(update={"train": job.train.model_copy(update={"args": args, "strategy": strategy})})
@@ -56,4 +56,4 @@ def _checkpointing_name(wanted: Wanted) -> str:
     """The older name works with every version, but newer ones warn of it."""
     version = version_of("transformers", wanted)
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
-    return choice.CHECKPOINTING if numbers >= _RENAMED_CHECKPOINTING else "gradient_checkpointing"
+    return choose_sharding.CHECKPOINTING if numbers >= _RENAMED_CHECKPOINTING else "gradient_checkpointing"

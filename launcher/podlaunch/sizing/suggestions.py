@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from podlaunch.sizing import choice
+from podlaunch.sizing import choose_sharding
 from podlaunch.sizing.needs import Needs
 from podlaunch.sizing.workload import Workload
 from podlaunch_payload.train import strategy
@@ -65,7 +65,7 @@ def _first(work: Workload, is_enough: Callable[[Needs], bool]) -> Change | None:
         fields = dict(pair for step in reversed(taken) for pair in step.fields)
         engine = next((step.engine for step in taken if step.engine), "")
         changed = _apply(work, fields, engine)
-        if taken and _is_valid(changed) and is_enough(choice.choose(choice.ranked(changed)).needs):
+        if taken and _is_valid(changed) and is_enough(choose_sharding.choose(choose_sharding.ranked(changed)).needs):
             overrides = [f"engine={engine}"] * bool(engine) + overrides_of(fields)
             loses_quality = any(step.loses_quality for step in taken)
             return Change(", and ".join(step.description for step in taken), overrides, None, loses_quality)
@@ -100,7 +100,7 @@ def _precision(work: Workload) -> Iterator[_Step]:
 
 def _freedoms(work: Workload) -> Iterator[_Step]:
     recipe, choosing = work.recipe, "let podlaunch choose the strategy"
-    off = [name for name in (choice.CHECKPOINTING, "gradient_checkpointing") if recipe.args.get(name) is False]
+    off = [name for name in (choose_sharding.CHECKPOINTING, "gradient_checkpointing") if recipe.args.get(name) is False]
     on = tuple((f"args.{name}", True) for name in off)
     checkpointing = ", and checkpoint the activations" * bool(on)
     yield _Step()

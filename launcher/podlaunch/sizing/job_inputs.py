@@ -4,8 +4,8 @@ from functools import cached_property
 
 from podlaunch.deploy import copies
 from podlaunch.errors import InputError, LaunchError, StoreError
-from podlaunch.sizing import corpus, counting
-from podlaunch.sizing.anatomy import Anatomy, UncountableError
+from podlaunch.sizing import counting, data_size
+from podlaunch.sizing.model_shape import Anatomy, UncountableError
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch_payload.train.recipe import Recipe
 
@@ -57,9 +57,9 @@ class Subject:
         return None if self._recipe.config else self.files.stored_parameters()
 
     @cached_property
-    def corpus(self) -> corpus.Corpus:
+    def corpus(self) -> data_size.Corpus:
         try:
-            return corpus.survey(self._recipe, self.files, self._profile)
+            return data_size.survey(self._recipe, self.files, self._profile)
         except copies.TooLargeError as error:
             said = f"{error} is too large to be read for a plan"
         except (InputError, StoreError, LaunchError, ConnectionError):
@@ -67,4 +67,4 @@ class Subject:
                 raise
             said = f"{self._recipe.data.path} cannot be read from here (`launch data` says why)"
         note = f"{said}, so every row is taken to be max_length long"
-        return corpus.Corpus(note=note)
+        return data_size.Corpus(note=note)
