@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from podlaunch.deploy import locks, resolving
+from podlaunch.deploy.environment_request import Variant, Wanted, read_wanted
 from podlaunch.deploy.hostsystem import HostSystem
-from podlaunch.deploy.wanted import Variant, Wanted, read_wanted
 from podlaunch.errors import InputError
 from podlaunch.progress import ignore
 from podlaunch.runs.definition import Definition

@@ -18,8 +18,8 @@ import uv
 from pip._internal.req import req_file
 
 from podlaunch.deploy import locks, requirements, resolving
+from podlaunch.deploy.environment_request import read_wanted
 from podlaunch.deploy.hostsystem import HostSystem
-from podlaunch.deploy.wanted import read_wanted
 from podlaunch.errors import InputError
 from podlaunch.progress import ignore
 from support import wheels

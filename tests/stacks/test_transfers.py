@@ -7,7 +7,7 @@ import pytest
 
 from podlaunch import api
 from podlaunch.api import results
-from podlaunch.checkpoints import copying
+from podlaunch.checkpoints import bucket_sync
 from podlaunch.provision import bucket, transfers
 from podlaunch.provision.cloud import planned
 from podlaunch.runs.submit import traffic
@@ -76,7 +76,9 @@ def test_a_download_is_priced_over_all_workers_before_its_first_byte(tmp_path, m
     monkeypatch.setattr(files, "check_room", stop)
     manifests, events = [Manifest(worker, 2, [files.Entry("weights", CHECKPOINT // 2, "")]) for worker in (0, 1)], []
     with pytest.raises(InterruptedError):
-        copying.bring_parts(SimpleNamespace(url="s3://b/r"), FolderStore(tmp_path), "p", manifests, "it", events.append)
+        bucket_sync.bring_parts(
+            SimpleNamespace(url="s3://b/r"), FolderStore(tmp_path), "p", manifests, "it", events.append
+        )
     assert "fetching it (1.3 TB) costs about $117" in events[0].message
 
 

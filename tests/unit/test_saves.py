@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from podlaunch.checkpoints import collector, unstored
-from podlaunch.checkpoints.naming import Shelf
+from podlaunch.checkpoints.next_step import Shelf
 from podlaunch.checkpoints.parts import PartGoneError
 from podlaunch.progress import ignore
 from podlaunch_payload import records

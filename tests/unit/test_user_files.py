@@ -5,7 +5,7 @@ import os
 import pytest
 
 from podlaunch.deploy import code, locks, pipconfig
-from podlaunch.deploy.wanted import read_wanted
+from podlaunch.deploy.environment_request import read_wanted
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import select_workers
 from podlaunch.spec.hostfile import Destination, read_hostfile

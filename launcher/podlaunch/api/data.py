@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from podlaunch.deploy import copies
+from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.sizing import data_size
@@ -88,7 +88,7 @@ def inspect_data(
     recipe = load_job(path, overrides).job.train
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
-    given, recipe = recipe, copies.of_recipe(recipe, "", report)
+    given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)
     data, max_length = recipe.data, examples.length_limit(recipe.trainer_args)
     loss, unused = tokens.Loss.of(recipe.trainer_args), Unused()
     tally, eval_tally, shown = Tally(unused=unused), Tally(unused=unused), list[ShownRow]()
@@ -130,8 +130,8 @@ def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[s
     Every local row is read, and the first rows of a Hub set. Large data is tokenized only in part.
     """
     try:
-        recipe = copies.of_recipe(recipe, profile, ignore, copies.CHECKED_BYTES)
-    except copies.TooLargeError as error:
+        recipe = bucket_cache.of_recipe(recipe, profile, ignore, bucket_cache.CHECKED_BYTES)
+    except bucket_cache.TooLargeError as error:
         return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
     with _reaching_the_hub():
         unused = _unused(_sources(recipe), token)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from podlaunch.checkpoints import copying, extraction
+from podlaunch.checkpoints import bucket_sync, to_model
 from podlaunch.clouds import exports
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report, ignore
@@ -93,8 +93,8 @@ def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path
         mirror = run.mirror
         if run.bucket:
             mirror = FolderStore(Path(folder, "store"))
-            copying.bring_checkpoints(run.bucket, mirror, report, extraction.is_of_model, only=step)
-        yield extraction.model_of_step(run.store, mirror, step, Path(folder))
+            bucket_sync.bring_checkpoints(run.bucket, mirror, report, to_model.is_of_model, only=step)
+        yield to_model.model_of_step(run.store, mirror, step, Path(folder))
 
 
 def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> Holder | None:

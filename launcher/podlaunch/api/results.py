@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from podlaunch.api.monitoring import RunStatus, status
-from podlaunch.checkpoints import copying
+from podlaunch.checkpoints import bucket_sync
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.runs import controller_process, record, relocation
@@ -41,7 +41,7 @@ def checkpoints(name: str | None = None, *, verify: bool = False, report: Report
     committed = list(commits.by_step(commits.committed(run.store)).values())
     best = commits.best_steps(committed)
     if verify and run.bucket:
-        copying.warn_of_download(run.bucket, "verifying", sum(commit.size for commit in committed), report)
+        bucket_sync.warn_of_download(run.bucket, "verifying", sum(commit.size for commit in committed), report)
 
     def place_of(step: StepId) -> str:
         shown = run.results / "checkpoints" / f"checkpoint-{step.step}"

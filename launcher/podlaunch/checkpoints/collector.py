@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podlaunch import progress
-from podlaunch.checkpoints import views
-from podlaunch.checkpoints.naming import Shelf, choose_step, is_whole
+from podlaunch.checkpoints import result_folders
+from podlaunch.checkpoints.next_step import Shelf, choose_step, is_whole
 from podlaunch.checkpoints.parts import PartGoneError, fetch_part
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote, on_each
@@ -61,7 +61,7 @@ class Collector:
 
     def tidy(self) -> None:
         commits.prune(self._store, self._keep)
-        views.show_checkpoints(self._store, self._results)
+        result_folders.show_checkpoints(self._store, self._results)
 
     def _choose(self, shelves: Sequence[Shelf]) -> int | None:
         has_time = self._keep > 1 and all(shelf.has_succeeded for shelf in shelves)
@@ -73,7 +73,7 @@ class Collector:
             part = self._folders[remote.worker].sealed_step(step.step)
             fetch_part(remote, part, self._store, step.prefix, f"checkpoint {step.step}", self._report)
 
-        views.hide_checkpoint(self._results, step.step)  # an earlier attempt's save of this step
+        result_folders.hide_checkpoint(self._results, step.step)  # an earlier attempt's save of this step
         began = time.monotonic()
         try:
             on_each(hosts, fetch)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from podlaunch.deploy import growth, hostsystem, locks, resolving, uv, wheelhouse
+from podlaunch.deploy import hostsystem, install_progress, locks, resolving, uv, wheelhouse
+from podlaunch.deploy.environment_request import Variant, Wanted
+from podlaunch.deploy.output_progress import Relay
 from podlaunch.deploy.pipconfig import PackageSources, read_sources, variables_in
-from podlaunch.deploy.relay import Relay
 from podlaunch.deploy.sources import pins_in, pins_on, sources_on
-from podlaunch.deploy.wanted import Variant, Wanted
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.spec import environment
@@ -211,7 +211,7 @@ class Builder:
         steps = self._steps(remote, pinned, flags, folder)
         pins = locks.parse(pinned.lock)
         pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)
-        with growth.reported(remote, folder.parent, pinned.label, report):
+        with install_progress.reported(remote, folder.parent, pinned.label, report):
             lock = locks.exactly(locks.render(pins))
             result = remote.call("build_environment", relay, path=str(folder), lock=lock, steps=steps)
         if "failed_step" in result:

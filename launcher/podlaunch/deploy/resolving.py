@@ -9,9 +9,9 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.deploy import locks, uv
+from podlaunch.deploy.environment_request import Variant, Wanted
 from podlaunch.deploy.hostsystem import IMAGES, HostSystem
 from podlaunch.deploy.pipconfig import PackageSources, expand_variables, read_sources, variables_in
-from podlaunch.deploy.wanted import Variant, Wanted
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report
 from podlaunch_payload.helper import files

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from podlaunch.deploy import system
-from podlaunch.deploy.relay import Relay
+from podlaunch.deploy import apt_setup
+from podlaunch.deploy.output_progress import Relay
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Event, Report
@@ -76,7 +76,7 @@ class Tasks:
             if not may_install:
                 raise RefusedError(f"{problem} Install {packages} there.")
             try:
-                system.ensure_apt(remote, packages.split(), self.report)
+                apt_setup.ensure_apt(remote, packages.split(), self.report)
             except (LaunchError, RefusedError) as error:
                 raise RefusedError(f"{problem}\n{error}") from None
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from podlaunch.checklist import Check
 from podlaunch.deploy import bundles, variables
+from podlaunch.deploy.environment_request import read_wanted
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.deploy.wanted import read_wanted
 from podlaunch.doctor import cluster_checks
 from podlaunch.engines import allreduce
 from podlaunch.engines.placement import PORTS

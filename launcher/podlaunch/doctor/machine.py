@@ -11,8 +11,8 @@ from podlaunch import paths
 from podlaunch.checklist import Check, Outcome
 from podlaunch.clouds import access
 from podlaunch.deploy import hostsystem, uv
+from podlaunch.deploy.environment_request import read_wanted
 from podlaunch.deploy.pipconfig import read_sources
-from podlaunch.deploy.wanted import read_wanted
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import size_text
 from podlaunch.provision import pulumi_cli

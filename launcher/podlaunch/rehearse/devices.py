@@ -1,10 +1,10 @@
 """Installs a job's environment on its own hosts, and tries their devices with it."""
 
 from podlaunch.checklist import Check
-from podlaunch.deploy import bundles, locks, system, variables
+from podlaunch.deploy import apt_setup, bundles, locks, variables
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.deploy.wanted import Wanted
 from podlaunch.doctor import collective
 from podlaunch.engines import JAX, allreduce
 from podlaunch.engines.plan import Deployment
@@ -19,7 +19,7 @@ def install(job: Job, wanted: Wanted, hosts: list[Remote], report: Report) -> Pi
     on_each(hosts, lambda remote: remote.call("private_folder", path=str(remote.host.folders.root)))
     if job.apt:
         report(Event("phase", "Checking system packages"))
-        on_each(hosts, lambda remote: system.ensure_apt(remote, job.apt, report))
+        on_each(hosts, lambda remote: apt_setup.ensure_apt(remote, job.apt, report))
     builder = Builder(hosts, report)
     if "environment" in job.stage:
         builder.supply = inputs.wheels_over_ssh(hosts, report)

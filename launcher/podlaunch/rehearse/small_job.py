@@ -7,10 +7,10 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.checklist import Check
-from podlaunch.deploy import bundles, copies, variables
+from podlaunch.deploy import bucket_cache, bundles, variables
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.deploy.wanted import Wanted
 from podlaunch.engines import xla
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, UnreachableError
@@ -93,7 +93,7 @@ def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Re
 
 def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> bundles.Bundle:
     """The model's config and tokenizer."""
-    place = copies.of_model(recipe.model, profile, ignore)
+    place = bucket_cache.of_model(recipe.model, profile, ignore)
     try:
         source = Path(place) if is_local(place) else fetch.download_companions(place, recipe.revision, token)
     except InputError:

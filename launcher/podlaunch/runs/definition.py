@@ -8,7 +8,7 @@ from typing import Any
 from podlaunch.checkpoints import layouts
 from podlaunch.checkpoints.layouts import Layout
 from podlaunch.deploy.bundles import Bundle
-from podlaunch.deploy.wanted import Wanted
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.engines import ranks_on
 from podlaunch.sizing.history import Estimate
 from podlaunch.spec.cluster import Cluster

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch import paths
-from podlaunch.deploy import copies
+from podlaunch.deploy import bucket_cache
 from podlaunch.progress import ignore
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.sizing.tokenizing import BYTES_PER_TOKEN, TokenCounter
@@ -43,7 +43,7 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
         path = _remembered(recipe)
         if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_SECONDS:
             return records.load(Corpus, path)
-    place = copies.of_data("train.data", recipe.data.path, profile, ignore, copies.CHECKED_BYTES)
+    place = bucket_cache.of_data("train.data", recipe.data.path, profile, ignore, bucket_cache.CHECKED_BYTES)
     source = recipe.data.model_copy(update={"path": place}).training()
     sample, is_whole = _first_rows(source)
     count = TokenCounter(files, recipe.args)

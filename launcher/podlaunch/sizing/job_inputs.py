@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from podlaunch.deploy import copies
+from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.sizing import counting, data_size
 from podlaunch.sizing.model_shape import Anatomy, UncountableError
@@ -60,7 +60,7 @@ class Subject:
     def corpus(self) -> data_size.Corpus:
         try:
             return data_size.survey(self._recipe, self.files, self._profile)
-        except copies.TooLargeError as error:
+        except bucket_cache.TooLargeError as error:
             said = f"{error} is too large to be read for a plan"
         except (InputError, StoreError, LaunchError, ConnectionError):
             if self._recipe.data.path.startswith("/"):

@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from podlaunch.deploy import copies
+from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import ignore
 from podlaunch_payload import text
@@ -21,7 +21,7 @@ _TUNING = r"-(instruct|it|pt)$"
 
 class ModelFiles:
     def __init__(self, recipe: Recipe, profile: str) -> None:
-        self._model, self._revision = copies.of_model(recipe.model, profile, ignore), recipe.revision
+        self._model, self._revision = bucket_cache.of_model(recipe.model, profile, ignore), recipe.revision
         self._is_refused = False
         self.note = ""
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from podlaunch.checkpoints import copying
+from podlaunch.checkpoints import bucket_sync
 from podlaunch.deploy import variables
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
@@ -111,9 +111,9 @@ class Controller:
         for attempt in progress.attempts:
             download.bring_down(run, attempt, math.inf)
         if run.bucket:
-            copying.bring_claims(run.bucket, run.mirror)
+            bucket_sync.bring_claims(run.bucket, run.mirror)
             if with_checkpoints:
-                copying.bring_checkpoints(run.bucket, run.mirror, run.report)
+                bucket_sync.bring_checkpoints(run.bucket, run.mirror, run.report)
         download.lay_out(run, progress)
         earlier_model.set_aside(run, progress)
         reporting.leave_report(run, progress)

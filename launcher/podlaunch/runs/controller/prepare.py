@@ -6,10 +6,10 @@ import random
 import time
 from pathlib import Path
 
-from podlaunch.deploy import bundles, locks, system, variables
+from podlaunch.deploy import apt_setup, bundles, locks, variables
+from podlaunch.deploy.environment_request import Wanted, read_wanted
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.deploy.wanted import Wanted, read_wanted
 from podlaunch.doctor import preflight
 from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
@@ -53,7 +53,7 @@ class Preparation:
         )
         if self._job.apt:
             self._phase("Checking system packages")
-            on_each(self._hosts, lambda remote: system.ensure_apt(remote, self._job.apt, self._run.report))
+            on_each(self._hosts, lambda remote: apt_setup.ensure_apt(remote, self._job.apt, self._run.report))
         deployment = Deployment("", self._build_agent(builder, agent), payload.digest)
         errands = Errands(self._folders, deployment, self._run.header.profile, self._run.report)
         try:
@@ -147,7 +147,7 @@ class Preparation:
         if not self._job.setup:
             return
         tasks = self._tasks(deployment)
-        system.run_setup(
+        apt_setup.run_setup(
             remote,
             self._job.setup,
             self._stored.code,

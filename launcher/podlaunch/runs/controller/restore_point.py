@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from podlaunch.checkpoints import copying, restore, views
+from podlaunch.checkpoints import bucket_sync, restore, result_folders
 from podlaunch.deploy.environments import Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines import ranks_on
@@ -105,9 +105,9 @@ class Starting:
             )
         store.write("lock.txt", pinned.lock.encode())
         if run.bucket:
-            copying.bring_claims(run.bucket, run.mirror)
+            bucket_sync.bring_claims(run.bucket, run.mirror)
             takeover.store(run, self._stored)
-        views.show_checkpoints(run.mirror, run.results)
+        result_folders.show_checkpoints(run.mirror, run.results)
         return commit
 
     def _restore(self, commit: Commit, replaces: bool = True) -> str | None:

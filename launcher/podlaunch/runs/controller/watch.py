@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from podlaunch.checkpoints import unstored, views
+from podlaunch.checkpoints import result_folders, unstored
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
@@ -173,7 +173,7 @@ class Watch:
             attempt.collected = all(sight.is_over for sight in sights)
             attempt.left_on = [sight.worker for sight in sights if sight.status and sight.status.has_left_files]
             attempt.succeeded |= verdict.state == "succeeded"
-            views.show_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
+            result_folders.show_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
             self._metrics.show()
             attempt.has_committed = any(commit.id.attempt == attempt.number for commit in commits.committed(run.store))
             unstored_steps = download.report_unstored(run, attempt, sights, self._job.checkpoints.keep)

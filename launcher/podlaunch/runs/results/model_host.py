@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.deploy import bundles, variables
+from podlaunch.deploy.environment_request import read_wanted
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.deploy.wanted import read_wanted
 from podlaunch.engines.plan import MODEL_INPUT, Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Report

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
-from podlaunch.checkpoints import copying
+from podlaunch.checkpoints import bucket_sync
 from podlaunch.errors import InputError, RefusedError, nearest
 from podlaunch.progress import Event, Report
 from podlaunch.runs import controller_process, ownership, record, relocation
@@ -104,7 +104,7 @@ def take_in_attempts(run: RunRecord) -> bool:
     own = {past.number for past in progress.attempts if past.started}
     if not claims or claims[-1].claimant == run.claimant or claims[-1].attempt in own:
         return False
-    copying.bring_claims(run.bucket, run.mirror)
+    bucket_sync.bring_claims(run.bucket, run.mirror)
     attempts = {past.number: past for past in progress.attempts}
     price = Definition.load(run.folder).cluster.price_per_hour
     for claim in (claim for claim in claims if claim.claimant != run.claimant):

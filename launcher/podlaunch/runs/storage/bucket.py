@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from podlaunch import daemons, progress
-from podlaunch.checkpoints import copying, views
+from podlaunch.checkpoints import bucket_sync, result_folders
 from podlaunch.errors import LaunchError, StoreError
 from podlaunch.progress import Event, size_text
 from podlaunch.runs import ownership
@@ -110,12 +110,12 @@ class Uploads:
         if commit := commits.read_commit(run.store, StepId(self._attempt.number, step)):
             run.report(progress.committed(step, commit.size))
         if self._mirrors_checkpoints and run.bucket:
-            views.hide_checkpoint(run.results, step)
+            result_folders.hide_checkpoint(run.results, step)
             with self._only_a_copy():
                 with contextlib.suppress(MismatchError):  # pruned meanwhile
-                    copying.bring_checkpoints(run.bucket, run.mirror, run.report)
+                    bucket_sync.bring_checkpoints(run.bucket, run.mirror, run.report)
                 commits.prune(run.mirror, self._keep)
-                views.show_checkpoints(run.mirror, run.results)
+                result_folders.show_checkpoints(run.mirror, run.results)
 
     @contextlib.contextmanager
     def _only_a_copy(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 
-from podlaunch.checkpoints import copying, unstored, views
+from podlaunch.checkpoints import bucket_sync, result_folders, unstored
 from podlaunch.progress import Event, size_text
 from podlaunch.runs.decide import Sight
 from podlaunch.runs.record import Attempt, Progress, RunRecord
@@ -31,7 +31,7 @@ def bring_down(run: RunRecord, attempt: Attempt, most_bytes: float) -> None:
         return
     for worker in range(run.header.workers):
         for key_of in (commits.log_key, commits.metrics_key):
-            copying.bring_rest(bucket, run.mirror, key_of(attempt.number, worker))
+            bucket_sync.bring_rest(bucket, run.mirror, key_of(attempt.number, worker))
         logs.show_log(run, attempt.number, worker)
     results = commits.results_prefix(attempt.number)
     loose = [commits.loose_prefix(attempt.number, step) for step in commits.loose_steps(bucket, attempt.number)]
@@ -40,7 +40,7 @@ def bring_down(run: RunRecord, attempt: Attempt, most_bytes: float) -> None:
         size = sum(entry.size for manifest in manifests for entry in manifest.files if entry.path.startswith(below))
         if size <= most_bytes:
             wanted = operator.methodcaller("startswith", below)
-            copying.bring_parts(bucket, run.mirror, prefix, manifests, what, run.report, wanted)
+            bucket_sync.bring_parts(bucket, run.mirror, prefix, manifests, what, run.report, wanted)
         elif most_bytes:
             advice = f"`launch collect {run.name}` brings it here"
             advice += f", for {cost}" if (cost := transfer.download_text(bucket.url, size)) else ""
@@ -111,9 +111,9 @@ def warn(run: RunRecord, attempt: Attempt, message: str) -> None:
 def lay_out(run: RunRecord, progress: Progress) -> None:
     """Make `runs/NAME/` again from the store alone."""
     workers, last = run.header.workers, progress.attempt.number
-    views.show_checkpoints(run.mirror, run.results)
+    result_folders.show_checkpoints(run.mirror, run.results)
     for attempt in progress.attempts:
-        views.show_results(run.mirror, run.results, attempt.number, workers, attempt.succeeded)
+        result_folders.show_results(run.mirror, run.results, attempt.number, workers, attempt.succeeded)
     for worker in range(workers):
         if any(logs.stored_log(run, number, worker).exists() for number in range(1, last + 1)):
             run.log(worker).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from podlaunch.checkpoints.collector import Collector
-from podlaunch.checkpoints.naming import Shelf
+from podlaunch.checkpoints.next_step import Shelf
 from podlaunch.checkpoints.parts import PartGoneError, fetch_part
 from podlaunch.errors import LaunchError
 from podlaunch.runs.controller.agents import Agents

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from podlaunch.checkpoints import layouts
 from podlaunch.deploy import bundles, variables
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.deploy.pipconfig import read_sources
-from podlaunch.deploy.wanted import Wanted
 from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from podlaunch.deploy.wanted import Wanted
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.errors import InputError
 from podlaunch.runs.submit import plan_choices
 from podlaunch.spec.job import Job

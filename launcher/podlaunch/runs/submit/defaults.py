@@ -1,6 +1,6 @@
 """Fills in a job's engine and environment for its stack, and refuses those that do not go together."""
 
-from podlaunch.deploy.wanted import Wanted, read_wanted
+from podlaunch.deploy.environment_request import Wanted, read_wanted
 from podlaunch.engines import JAX, ON_XLA, xla
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster

@@ -5,7 +5,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from podlaunch.deploy.wanted import Wanted
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report

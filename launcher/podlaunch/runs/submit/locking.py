@@ -3,9 +3,9 @@
 import contextlib
 
 from podlaunch.deploy import resolving
+from podlaunch.deploy.environment_request import Variant, Wanted
 from podlaunch.deploy.hostsystem import IMAGES, UBUNTU_22_04, UBUNTU_24_04, HostSystem, Image
 from podlaunch.deploy.pipconfig import read_sources
-from podlaunch.deploy.wanted import Variant, Wanted
 from podlaunch.errors import InputError
 from podlaunch.progress import Report, ignore
 from podlaunch.provision import cloud, stacks

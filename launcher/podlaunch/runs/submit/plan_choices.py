@@ -3,7 +3,7 @@
 from typing import Any
 
 from podlaunch.deploy import locks
-from podlaunch.deploy.wanted import Wanted
+from podlaunch.deploy.environment_request import Wanted
 from podlaunch.sizing import choose_sharding
 from podlaunch.spec.job import Job
 from podlaunch_payload.train.recipe import Strategy

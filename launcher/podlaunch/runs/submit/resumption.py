@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch.checkpoints import copying
+from podlaunch.checkpoints import bucket_sync
 from podlaunch.checkpoints.restore import by_hashing, choose_commit
 from podlaunch.deploy import bundles, variables
 from podlaunch.errors import RefusedError
@@ -127,7 +127,7 @@ def _load_bucket(run: RunRecord, stored: Definition, report: Report, stack_store
         _check_store(moved, starts_over=False)
         report(Event("phase", f"Moving the run's store to {moved.header.bucket}"))
         if run.mirror.root.exists():
-            copying.send_store(run.mirror, moved.bucket, report)
+            bucket_sync.send_store(run.mirror, moved.bucket, report)
         records.save(run.folder / "run.json", moved.header)
         run.header = moved.header
     if run.header.bucket:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from podlaunch.deploy.bundles import Bundle
-from podlaunch.deploy.relay import Relay
+from podlaunch.deploy.output_progress import Relay
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.spec.jobfile import setup_script
