@@ -9,7 +9,7 @@ from google.cloud import tpu_v2
 
 from podlaunch.clouds.failures import CloudError, explained
 from podlaunch.errors import LaunchError
-from podlaunch.provision import quota, refusals, room, spot
+from podlaunch.provision import capacity, quota, spot, tpu_refusal_watch
 
 V6E_ZONES = ["us-east1-d", "us-east5-a", "us-east5-b"]
 
@@ -88,7 +88,7 @@ def test_up_makes_nothing_without_quota(stacks, launch, cloud):
 
 
 def test_after_half_a_cluster_a_zone_has_to_show_room_for_all_of_it(configure, cloud, monkeypatch):
-    config, zones, events = configure("p4d-x2").config(), room.Room(), []
+    config, zones, events = configure("p4d-x2").config(), capacity.Room(), []
     cloud.amazon.room = {"us-east-1a": 1, "us-east-1b": 1}
     zones.require(config, "us-east-1a", events.append)
     zones.note_partial(config, "us-east-1a", 1, events.append)
@@ -108,7 +108,7 @@ def test_after_half_a_cluster_a_zone_has_to_show_room_for_all_of_it(configure, c
     config = configure("p4d-x2", capacity="spot").config()
     with pytest.raises(CloudError, match="us-east-1a lately had room for only some"):
         zones.require(config, "us-east-1a", events.append)
-    monkeypatch.setattr(room, "_WARY_SECONDS", 0)
+    monkeypatch.setattr(capacity, "_WARY_SECONDS", 0)
     zones.require(config, "us-east-1a", events.append)
 
 
@@ -116,11 +116,11 @@ def test_a_watch_for_refusals_that_cannot_look_says_so_once(monkeypatch):
     def snapshot():
         raise LaunchError("no answer")
 
-    monkeypatch.setattr(refusals, "time", SimpleNamespace(monotonic=itertools.count(step=100).__next__))
+    monkeypatch.setattr(tpu_refusal_watch, "time", SimpleNamespace(monotonic=itertools.count(step=100).__next__))
     events = []
-    watch = refusals.RefusalWatch(SimpleNamespace(snapshot=snapshot), events.append)
+    watch = tpu_refusal_watch.RefusalWatch(SimpleNamespace(snapshot=snapshot), events.append)
     for _ in range(3):
-        watch([refusals.DIRECT_NODE_TYPE])
+        watch([tpu_refusal_watch.DIRECT_NODE_TYPE])
     assert [event.message.endswith("unnoticed for an hour: no answer") for event in events] == [True]
 
 

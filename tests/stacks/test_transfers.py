@@ -9,7 +9,7 @@ from podlaunch import api
 from podlaunch.api import results
 from podlaunch.checkpoints import bucket_sync
 from podlaunch.provision import bucket, transfers
-from podlaunch.provision.cloud import planned
+from podlaunch.provision.pulumi_source import planned
 from podlaunch.runs.submit import traffic
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.job import Job

@@ -9,7 +9,7 @@ from podlaunch.clouds import aws
 from podlaunch.clouds.failures import CloudError
 from podlaunch.clouds.machines import Machine
 from podlaunch.errors import UnreachableError
-from podlaunch.provision import knowledge, notices
+from podlaunch.provision import notices, state_cache
 from podlaunch.runs.controller import maintenance, restarts
 from podlaunch.runs.record import Attempt
 from podlaunch.runs.verdict import Verdict
@@ -61,7 +61,7 @@ def test_the_wait_for_maintenance_is_bounded(monkeypatch, stage, said):
 def test_a_worker_that_has_moved_is_reached_by_the_same_kind_of_address(before, after):
     host = {"instance_id": "a", "user": "u", "address": before[0], "private_address": before[1]}
     output = ClusterOutput.model_validate({"format": 1, "hosts": [host], "scratch": "/scratch"})
-    (moved,) = knowledge.with_addresses(output, (("203.0.113.2", "10.0.0.2"),)).hosts
+    (moved,) = state_cache.with_addresses(output, (("203.0.113.2", "10.0.0.2"),)).hosts
     assert (moved.address, moved.private_address) == after
 
 

@@ -104,10 +104,10 @@ def stop(name: str | None = None, *, force: bool = False, report: Report = ignor
 def _status(run: RunRecord, progress: Progress) -> RunStatus:
     message, left_billing = progress.message, progress.left_billing
     if left_billing:  # which the stack may have ceased to be since
-        from podlaunch.provision import knowledge  # slow to import
+        from podlaunch.provision import state_cache  # slow to import
         from podlaunch.runs import billing
 
-        known = knowledge.load(Path(run.header.state_folder))
+        known = state_cache.load(Path(run.header.state_folder))
         if not (known and known.has_resources):
             message, left_billing = billing.without_notice(message, run.header.stack), False
     return RunStatus(

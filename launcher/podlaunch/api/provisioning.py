@@ -11,7 +11,17 @@ from podlaunch.api.monitoring import stop
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import adopted, bringup, cloud, diagnosis, guards, knowledge, pulumi_cli, stacks, takedown
+from podlaunch.provision import (
+    adopted,
+    bringup,
+    diagnosis,
+    guards,
+    pulumi_cli,
+    pulumi_source,
+    stacks,
+    state_cache,
+    takedown,
+)
 from podlaunch.provision import bucket as buckets
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.bucket import Bucket
@@ -148,7 +158,7 @@ def up(
             on_each(remotes(session, cluster), lambda remote: remote.call("ping"))
             return _status(cluster, stack)
         if firewall_only:
-            return _status(cloud.hosts_of(bringup.update_firewall(workspace, report, unlock)), stack)
+            return _status(pulumi_source.hosts_of(bringup.update_firewall(workspace, report, unlock)), stack)
 
         def agree(proposal: Proposal) -> None:
             before = stacks.describe(stack)
@@ -161,7 +171,7 @@ def up(
 
         choices = bringup.Choices(retry_until_up, replace, keep_on_failure, unlock)
         known = bringup.bring_up(session, workspace, choices, agree, report)
-        cluster = cloud.hosts_of(known)
+        cluster = pulumi_source.hosts_of(known)
         if cluster.idle_minutes:
             _prove_guards(session, known, report)
         return _status(cluster, stack)
@@ -226,7 +236,7 @@ def live_runs(stack: str, *, report: Report = ignore, ask_passphrase: AskPassphr
 def diagnose(stack: str) -> Diagnosis:
     """Why a cloud stack's hosts do not answer, as far as its state, its provider and this machine's address show."""
     workspace = stacks.cloud_workspace(stack)
-    known = knowledge.load(workspace.state_folder) if workspace else None
+    known = state_cache.load(workspace.state_folder) if workspace else None
     if known and teardown.reconcile(known, ignore):
         return Diagnosis(
             [f"The hosts of stack {stack} have ended, so it is down. `launch up --stack {stack}` makes new ones."]
@@ -239,7 +249,7 @@ def install_pulumi() -> str:
     return pulumi_cli.install()
 
 
-def _prove_guards(session: Session, known: knowledge.Known, report: Report) -> None:
+def _prove_guards(session: Session, known: state_cache.Known, report: Report) -> None:
     try:
         # The whole wait also for old hosts, since this update may have changed their grants.
         checks = guards.examine(session, known, report, guards.patience())

@@ -6,8 +6,8 @@ import re
 
 from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.provision import knowledge
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision import state_cache
+from podlaunch.provision.state_cache import Known
 
 _ED25519 = re.compile(r"ssh-ed25519 AAAA[A-Za-z0-9+/]{64}")
 
@@ -25,7 +25,7 @@ def relearn(known: Known) -> Known:
     with contextlib.suppress(LaunchError, InputError):
         node = gcp.get_node(path)
         if node is not None and gcp.node_machine(path, node).state == "running":
-            known = _with_addresses(knowledge.current(known.workspace), gcp.worker_addresses(node))
+            known = _with_addresses(state_cache.current(known.workspace), gcp.worker_addresses(node))
             known = _with_published_keys(known)
     return known
 
@@ -41,10 +41,10 @@ def published_keys(known: Known) -> list[str | None]:
 
 def _with_addresses(known: Known, found: list[tuple[str, str]]) -> Known:
     addresses = tuple(found)
-    if known.output is None or knowledge.with_addresses(known.output, addresses) == known.output:
+    if known.output is None or state_cache.with_addresses(known.output, addresses) == known.output:
         return known
     known.save(addresses=addresses, is_ready=False, state_mark=None, checked=0)
-    return knowledge.current(known.workspace, afresh=True)
+    return state_cache.current(known.workspace, afresh=True)
 
 
 def _with_published_keys(known: Known) -> Known:

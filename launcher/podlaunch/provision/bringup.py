@@ -12,13 +12,13 @@ from podlaunch.clouds import access
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import cloud, knowledge, quota, ready, recovery, takedown, transfers
-from podlaunch.provision.engine import Engine, LockedError, Step
-from podlaunch.provision.knowledge import Known
-from podlaunch.provision.recovery import Situation
-from podlaunch.provision.refusals import RefusalWatch
-from podlaunch.provision.room import Room
-from podlaunch.provision.snapshot import FIREWALL_TYPES, MACHINE_TYPES, ZONAL_TYPES, label_of
+from podlaunch.provision import pulumi_source, quota, ready, state_cache, state_repair, takedown, transfers
+from podlaunch.provision.capacity import Room
+from podlaunch.provision.pulumi_stack import Engine, LockedError, Step
+from podlaunch.provision.pulumi_state import FIREWALL_TYPES, MACHINE_TYPES, ZONAL_TYPES, label_of
+from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_repair import Situation
+from podlaunch.provision.tpu_refusal_watch import RefusalWatch
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import ZONE_VARIABLE
 from podlaunch.spec.stackconfig import AnyConfig, Ec2Config, TpuConfig
@@ -64,7 +64,7 @@ def bring_up(
     config = workspace.config()
     if config.kind == "local":
         raise RefusedError(f"stack {workspace.stack} is now local, but its cloud hosts exist. Take it down first.")
-    with recovery.changing(workspace, report, choices.unlock) as engine:
+    with state_repair.changing(workspace, report, choices.unlock) as engine:
         report(Event("phase", f"Previewing stack {workspace.stack}"))
         return _BringUp(session, engine, config, choices, report, room or Room()).carry_out(agree)
 
@@ -72,16 +72,16 @@ def bring_up(
 def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) -> Known:
     """Whatever else has changed in the stack's file is left for a full `up`."""
     workspace.config()
-    with recovery.changing(workspace, report, unlock) as engine:
-        known, snapshot = knowledge.learn(engine)
-        cloud.hosts_of(known)
+    with state_repair.changing(workspace, report, unlock) as engine:
+        known, snapshot = state_cache.learn(engine)
+        pulumi_source.hosts_of(known)
         if not snapshot.provider or len(targets := snapshot.of_type(*FIREWALL_TYPES)) < 2:
             raise RefusedError(
                 f"the firewall of stack {workspace.stack} is not podlaunch's. Change it where it is kept."
             )
         report(Event("phase", f"Updating the firewall of stack {workspace.stack}"))
         engine.up({}, [target["urn"] for target in targets])
-        return knowledge.learn(engine)[0]
+        return state_cache.learn(engine)[0]
 
 
 class _BringUp:
@@ -92,7 +92,7 @@ class _BringUp:
         self._choices, self._report, self._room = choices, report, room
         self._stack = engine.workspace.stack
         self._allowed_zones = _zones_of(config)
-        self._before = recovery.settle(engine, report)
+        self._before = state_repair.settle(engine, report)
         self._key = {"LAUNCH_PUBLIC_KEY": access.public_key()}  # for programs of the user's own
 
     def carry_out(self, agree: Callable[[Proposal], None]) -> Known:
@@ -115,14 +115,14 @@ class _BringUp:
         try:
             if lost:
                 self._report(Event("phase", "Removing the hosts that are lost"))
-                recovery.remove(self._engine, before, lost, self._report)
+                state_repair.remove(self._engine, before, lost, self._report)
             return self._keep_trying()
         except KeyboardInterrupt:
             self._report(Event("warning", f"interrupted. Hosts may exist, or be queued, and bill. {self._ways_on()}"))
             raise
         finally:
             with contextlib.suppress(LaunchError, InputError):
-                knowledge.current(self._engine.workspace)
+                state_cache.current(self._engine.workspace)
 
     def _check_quota(self, zones: list[str]) -> list[str]:
         provider = self._before.snapshot.provider
@@ -159,7 +159,7 @@ class _BringUp:
     def _attempt(self, zone: str) -> Known:
         self._report(Event("phase", f"Bringing stack {self._stack} up{f' in {zone}' if zone else ''}"))
         self._update(zone)
-        known, _ = knowledge.learn(self._engine)
+        known, _ = state_cache.learn(self._engine)
         return ready.wait(self._session, known, self._report, ready.patience())
 
     def _update(self, zone: str) -> None:
@@ -175,7 +175,7 @@ class _BringUp:
             seconds = _retry_seconds()
             self._report(Event("phase", f"The hosts' new identity has not appeared yet. Trying again in {seconds:g} s"))
             time.sleep(seconds)
-            recovery.settle(self._engine, self._report)
+            state_repair.settle(self._engine, self._report)
 
     def _zones(self, situation: Situation) -> list[str]:
         """With a host alive the stack stays where it is, which an empty name stands for."""
@@ -210,7 +210,7 @@ class _BringUp:
                 f"this would replace or delete live hosts of stack {self._stack}, and lose what is on their disks: "
                 f"{', '.join(destroys)}. Undo the change to {self._engine.workspace.stack_file}, or add --replace."
             )
-        terms, zones = cloud.offer_of(self._config), self._zones(before)
+        terms, zones = pulumi_source.offer_of(self._config), self._zones(before)
         changes = [f"{step.operation} {step.label}" for step in steps if step.label not in remade]
         changes += [f"replace {label}, which is lost" for label in sorted(remade)]
         if before.snapshot.provider and not any(zones):
@@ -223,15 +223,15 @@ class _BringUp:
     def _remove_new_hosts(self, cause: Exception, full_zone: str = "") -> Situation:
         """Half a cluster bills, and is of no use."""
         try:
-            situation = recovery.settle(self._engine, self._report)
+            situation = state_repair.settle(self._engine, self._report)
             survivors = self._survivors(situation)
             new = [each["urn"] for each in situation.snapshot.machines if each["id"] not in survivors]
             if new and full_zone:
                 self._room.note_partial(self._config, full_zone, len(new), self._report)
             new += [] if survivors else [each["urn"] for each in situation.snapshot.of_type(*ZONAL_TYPES)]
             if new and situation.snapshot.provider:
-                recovery.remove(self._engine, situation, new, self._report)
-                situation = recovery.settle(self._engine, self._report)
+                state_repair.remove(self._engine, situation, new, self._report)
+                situation = state_repair.settle(self._engine, self._report)
         except LaunchError as error:
             left = takedown.what_is_left(self._engine.workspace)
             message = f"{cause}\nClearing up failed too: {error}\n{left} {self._ways_on()}"

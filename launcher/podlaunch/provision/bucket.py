@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import RefusedError
 from podlaunch.progress import size_text
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import hardware, naming
 from podlaunch.spec.outputs import Provider

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from podlaunch.clouds import access
 from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.provision import addresses, knowledge, routes
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision import addresses, cluster_from_output, state_cache
+from podlaunch.provision.state_cache import Known
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ def diagnose(before: Known) -> Diagnosis:
     """Find out why the hosts do not answer, by the stack's state, its provider and this machine's key and address."""
     stack, known = before.workspace.stack, before
     with contextlib.suppress(LaunchError, InputError):
-        known = addresses.relearn(knowledge.current(before.workspace, afresh=True))
+        known = addresses.relearn(state_cache.current(before.workspace, afresh=True))
     if known.cluster is None:
         return Diagnosis([f"Stack {stack} has been taken down." if before.cluster else f"Stack {stack} is not up."])
     if before.cluster and [h.route for h in before.cluster.hosts] != [h.route for h in known.cluster.hosts]:
@@ -48,7 +48,10 @@ def exclusion(known: Known) -> Diagnosis:
     output, stack = known.output, known.workspace.stack
     if output is None:
         return Diagnosis()
-    own_keys = {access.public_key(), *map(routes.public_half, routes.identity_files(known.workspace, output))}
+    own_keys = {
+        access.public_key(),
+        *map(cluster_from_output.public_half, cluster_from_output.identity_files(known.workspace, output)),
+    }
     if output.public_keys and not output.identity_file and not own_keys & {*output.public_keys}:
         return Diagnosis([f"The hosts do not have this machine's key. `launch up --stack {stack}` adds it."])
     with contextlib.suppress(LaunchError, ValueError):

@@ -8,8 +8,8 @@ from podlaunch import daemons
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import cloud, knowledge, selfcheck
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision import pulumi_source, selfcheck, state_cache
+from podlaunch.provision.state_cache import Known
 from podlaunch.spec import outputs
 from podlaunch.ssh.remote import on_each, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -69,7 +69,7 @@ def examine(session: Session, known: Known, report: Report, seconds: float | Non
         requests[BUCKET] = bucket
     checks += _ask_hosts(session, known, requests, seconds, report)
     checks.sort(key=lambda check: check.name)
-    latest = knowledge.load(known.workspace.state_folder) or known
+    latest = state_cache.load(known.workspace.state_folder) or known
     latest.save(guards=tuple(checks))
     return checks
 
@@ -86,7 +86,7 @@ def warn(checks: Sequence[Check], report: Report) -> None:
 
 def failed_endings(session: Session, known: Known) -> list[Check]:
     """Return a warning for each host that answers, and whose watchdog has tried in vain to end it."""
-    hosts = remotes(session, cloud.hosts_of(known)) if has_watchdog(known) else []
+    hosts = remotes(session, pulumi_source.hosts_of(known)) if has_watchdog(known) else []
     answers = try_each(hosts, lambda remote: selfcheck.run(remote, {WATCHDOG: {}}))
     return [
         check
@@ -111,7 +111,7 @@ def _bucket_request(known: Known) -> dict[str, str] | Check:
     from podlaunch.clouds import buckets  # slow to import
 
     assert known.provider
-    cluster, kind, metadata = cloud.hosts_of(known), known.provider.kind, outputs.metadata_url()
+    cluster, kind, metadata = pulumi_source.hosts_of(known), known.provider.kind, outputs.metadata_url()
     if not cluster.store.startswith(_SCHEMES[kind]):
         return Check(BUCKET, "skipped", "the stack has no bucket in the hosts' own cloud")
     if not metadata:
@@ -150,7 +150,7 @@ def _check_shutdown_behavior(known: Known) -> list[Check]:
 def _ask_hosts(
     session: Session, known: Known, requests: dict[str, dict[str, str]], seconds: float, report: Report
 ) -> list[Check]:
-    hosts = remotes(session, cloud.hosts_of(known))
+    hosts = remotes(session, pulumi_source.hosts_of(known))
     deadline, pause, has_told = time.monotonic() + seconds, 0.5, False
     while True:
         answers = on_each(hosts, lambda remote: selfcheck.run(remote, requests))

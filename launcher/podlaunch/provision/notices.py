@@ -6,7 +6,7 @@ import time
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import selfcheck, spot, stacks
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision.state_cache import Known
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config

@@ -10,8 +10,8 @@ from podlaunch import daemons
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import addresses, cloud, diagnosis, routes
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision import addresses, cluster_from_output, diagnosis, pulumi_source
+from podlaunch.provision.state_cache import Known
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -36,7 +36,7 @@ def wait(session: Session, known: Known, report: Report, seconds: float) -> Know
     """Wait until every host is prepared, and return the stack with what was learnt of its hosts."""
     if time.time() - known.born > _ASK_PROVIDER_SECONDS:  # a TPU may have moved since Pulumi made it
         known = addresses.relearn(known)
-    cluster = cloud.hosts_of(known)
+    cluster = pulumi_source.hosts_of(known)
     report(Event("phase", f"Waiting for the host{'s' * (len(cluster.hosts) > 1)} to be ready"))
     started = asked = time.monotonic()
     waiting, probes = remotes(session, cluster), dict[int, _Probe]()
@@ -60,7 +60,7 @@ def wait(session: Session, known: Known, report: Report, seconds: float) -> Know
             if lost := diagnosis.lost_machines(known):
                 raise CloudError(f"the provider says that {'; '.join(lost)}.", "capacity")
             known = addresses.relearn(known)
-            waiting = remotes(session, cloud.hosts_of(known), [remote.worker for remote in waiting])
+            waiting = remotes(session, pulumi_source.hosts_of(known), [remote.worker for remote in waiting])
         if is_late:
             reasons = [_reason(remote, outcomes[remote.worker]) for remote in waiting]
             raise UnreachableError(
@@ -72,13 +72,13 @@ def wait(session: Session, known: Known, report: Report, seconds: float) -> Know
 
 def for_a_run(session: Session, known: Known, report: Report) -> Cluster:
     """After stock `pulumi up`, nobody has waited yet."""
-    cluster = cloud.hosts_of(known)
+    cluster = pulumi_source.hosts_of(known)
     if known.is_ready:
         return cluster
     if diagnosis.exclusion(known).findings:
         on_each(remotes(session, cluster), lambda remote: remote.call("ping"))  # no wait would help
     left = patience() - _age(known) if known.born else patience()
-    return cloud.hosts_of(wait(session, known, report, max(left, 0)))
+    return pulumi_source.hosts_of(wait(session, known, report, max(left, 0)))
 
 
 def _age(known: Known) -> float:
@@ -88,15 +88,15 @@ def _age(known: Known) -> float:
 
 def for_commands(session: Session, known: Known, report: Report) -> Cluster:
     """Hosts that failed to prepare, or of which one is dead, must still take commands."""
-    cluster = cloud.hosts_of(known)
+    cluster = pulumi_source.hosts_of(known)
     if known.is_ready or diagnosis.exclusion(known).findings:
         return cluster
     left = min(_BOOT_SECONDS, patience()) - _age(known)
     try:
-        return cloud.hosts_of(wait(session, known, report, max(left, 0)))
+        return pulumi_source.hosts_of(wait(session, known, report, max(left, 0)))
     except LaunchError as error:
         report(Event("warning", str(error)))
-        return cloud.wake(cluster)  # with any host keys that were learnt
+        return pulumi_source.wake(cluster)  # with any host keys that were learnt
 
 
 def _probe(remote: Remote, known: Known) -> _Probe:
@@ -127,12 +127,12 @@ def _reason(remote: Remote, outcome: _Probe | LaunchError) -> str:
 
 def _settled(session: Session, known: Known, scratches: list[str], report: Report) -> Known:
     """Until now the hosts' keys were taken on trust. Nothing of the user's has been sent yet."""
-    cluster = cloud.hosts_of(known)
+    cluster = pulumi_source.hosts_of(known)
     keys = [host.host_key for host in cluster.hosts]
     if not all(keys):
         keys = [own or published for own, published in zip(keys, addresses.published_keys(known), strict=True)]
     hosts = [
-        dataclasses.replace(routes.with_scratch(host, scratch), host_key=key)
+        dataclasses.replace(cluster_from_output.with_scratch(host, scratch), host_key=key)
         for host, scratch, key in zip(cluster.hosts, scratches, keys, strict=True)
     ]
     cluster = dataclasses.replace(cluster, hosts=hosts)

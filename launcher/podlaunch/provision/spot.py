@@ -7,9 +7,9 @@ from podlaunch import daemons
 from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import bringup, cloud, diagnosis, knowledge, stacks
-from podlaunch.provision.knowledge import Known
-from podlaunch.provision.room import Room
+from podlaunch.provision import bringup, diagnosis, pulumi_source, stacks, state_cache
+from podlaunch.provision.capacity import Room
+from podlaunch.provision.state_cache import Known
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
@@ -73,9 +73,9 @@ def replace(session: Session, cluster: Cluster, report: Report) -> None:
     assert known
 
     def agree(_: object) -> None:
-        if not knowledge.current(known.workspace).has_resources:
+        if not state_cache.current(known.workspace).has_resources:
             raise RefusedError(f"stack {cluster.stack} has been taken down, so its hosts are not made anew.")
-        if _shape(cloud.planned(known.workspace, None)) != _shape(cluster) or not is_spot(cluster):
+        if _shape(pulumi_source.planned(known.workspace, None)) != _shape(cluster) or not is_spot(cluster):
             raise RefusedError(f"{known.workspace.stack_file} now names other hosts, so they are not made unasked.")
 
     agree(None)  # and again once the stack is locked

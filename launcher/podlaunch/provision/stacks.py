@@ -9,7 +9,7 @@ from podlaunch import paths
 from podlaunch.errors import InputError, LaunchError, nearest
 from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Report
-from podlaunch.provision import adopted, cloud, knowledge, ready
+from podlaunch.provision import adopted, pulumi_source, ready, state_cache
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stack import PROJECT_FILE, read_project, stack_files
@@ -22,7 +22,11 @@ class Kind(Protocol):
     def is_up(self, cluster: Cluster, /) -> bool: ...
 
 
-_KINDS: dict[str, Kind] = {local.KIND: local, adopted.KIND: adopted, **dict.fromkeys(cloud.KINDS, cloud)}
+_KINDS: dict[str, Kind] = {
+    local.KIND: local,
+    adopted.KIND: adopted,
+    **dict.fromkeys(pulumi_source.KINDS, pulumi_source),
+}
 
 
 def defined_in_files() -> dict[str, Path]:
@@ -36,7 +40,7 @@ def names() -> list[str]:
     """A cloud stack that is up is listed from any folder: as PROJECT/NAME, where its name alone means another."""
     here = {*defined_in_files(), *adopted.names()}
     own_folders = {_in_files(name).state_folder for name in defined_in_files()}
-    elsewhere = [known.workspace for known in knowledge.everything_up()]
+    elsewhere = [known.workspace for known in state_cache.everything_up()]
     here |= {f"{each.project}/{each.stack}" for each in elsewhere if each.state_folder not in own_folders}
     return sorted(here, key=lambda name: (name != local.KIND, "/" in name, name))
 
@@ -44,14 +48,14 @@ def names() -> list[str]:
 def cloud_workspace(name: str) -> Workspace | None:
     """None for a local or adopted stack. While cloud resources exist, what the stack's file says does not matter."""
     if name not in defined_in_files():
-        for known in knowledge.everything_up(or_unconfirmed=True):
+        for known in state_cache.everything_up(or_unconfirmed=True):
             if name == f"{known.workspace.project}/{known.workspace.stack}":
                 return known.workspace
         if name in adopted.names():
             return None
         raise InputError(f"there is no stack '{name}'. {nearest(name, names())} `launch adopt` adds hosts of your own.")
     workspace = _in_files(name)
-    before = knowledge.load(workspace.state_folder)
+    before = state_cache.load(workspace.state_folder)
     is_in_a_cloud = (before and (before.has_resources or before.is_unconfirmed)) or workspace.config().kind != "local"
     return workspace if is_in_a_cloud else None
 
@@ -60,12 +64,12 @@ def describe(name: str, cached: bool = False) -> Cluster:
     """Touches no host. With `cached`, no remote backend is asked about a stack that was last seen down."""
     workspace = cloud_workspace(name)
     if workspace:
-        before = knowledge.load(workspace.state_folder)
-        known = before if cached else knowledge.current(workspace)
+        before = state_cache.load(workspace.state_folder)
+        known = before if cached else state_cache.current(workspace)
         if cached and ((before and before.has_resources) or workspace.state_mark(workspace.chosen_backend())):
             with contextlib.suppress(LaunchError, InputError):
-                known = knowledge.current(workspace)
-        return (known and known.cluster) or cloud.planned(workspace, known)
+                known = state_cache.current(workspace)
+        return (known and known.cluster) or pulumi_source.planned(workspace, known)
     if name not in defined_in_files():
         return adopted.describe(name)
     workspace = _in_files(name)
@@ -90,16 +94,16 @@ def is_up(cluster: Cluster) -> bool:
     return _KINDS[cluster.kind].is_up(cluster)
 
 
-def known_of(cluster: Cluster) -> knowledge.Known | None:
+def known_of(cluster: Cluster) -> state_cache.Known | None:
     """None for a stack that is in no cloud, or has never been up."""
-    return knowledge.load(Path(cluster.state_folder)) if cluster.kind in cloud.KINDS else None
+    return state_cache.load(Path(cluster.state_folder)) if cluster.kind in pulumi_source.KINDS else None
 
 
 def connect(session: Session, cluster: Cluster, report: Report, for_a_run: bool) -> Cluster:
     """As `wake`, but a cloud stack that is down is refused, and one that is starting is waited for."""
-    if cluster.kind not in cloud.KINDS:
+    if cluster.kind not in pulumi_source.KINDS:
         return wake(cluster)
-    known = known_of(cluster) or knowledge.Known(Workspace(cluster.stack, "", ""), "")
+    known = known_of(cluster) or state_cache.Known(Workspace(cluster.stack, "", ""), "")
     return (ready.for_a_run if for_a_run else ready.for_commands)(session, known, report)
 
 
@@ -111,12 +115,12 @@ def grounds_of(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
         for file in (PROJECT_FILE, f"Pulumi.{name}.yaml")
     ]
     named.append(adopted.state_folder(name) / "cluster.json")
-    if cluster.kind not in cloud.KINDS:
-        return [*named, knowledge.file_in(Path(cluster.state_folder))], None
+    if cluster.kind not in pulumi_source.KINDS:
+        return [*named, state_cache.file_in(Path(cluster.state_folder))], None
     known = known_of(cluster)
     if not (known and known.is_ready and name in defined_in_files()):
         return named, 0
-    own, until = knowledge.grounds_of(known)
+    own, until = state_cache.grounds_of(known)
     return named + own, until
 
 

@@ -8,10 +8,10 @@ from podlaunch.clouds.failures import CloudError
 from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import diagnosis, knowledge, recovery
-from podlaunch.provision.engine import Engine
-from podlaunch.provision.knowledge import Known
-from podlaunch.provision.snapshot import Snapshot
+from podlaunch.provision import diagnosis, state_cache, state_repair
+from podlaunch.provision.pulumi_stack import Engine
+from podlaunch.provision.pulumi_state import Snapshot
+from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import Provider
 
@@ -28,9 +28,9 @@ def check_possible(known: Known) -> None:
 def last_known(workspace: Workspace) -> Known:
     """Read the stack's state. If Pulumi cannot, return this machine's record, which is enough to end the hosts."""
     try:
-        return knowledge.current(workspace, afresh=True)
+        return state_cache.current(workspace, afresh=True)
     except _FAILURES:
-        known = knowledge.load(workspace.state_folder)
+        known = state_cache.load(workspace.state_folder)
         if known and known.provider and known.is_unconfirmed:
             return known  # `take_down` meets the same error, and raises it once the hosts have ended
         raise
@@ -38,10 +38,10 @@ def last_known(workspace: Workspace) -> Known:
 
 def take_down(workspace: Workspace, report: Report, unlock: bool = False, only_without_hosts: bool = False) -> bool:
     """True if the provider has confirmed that the machines are gone, and False if the stack names no provider."""
-    with recovery.exclusive(workspace, report):
+    with state_repair.exclusive(workspace, report):
         if only_without_hosts:
             # From the state as it is now, since a colleague may have made new hosts.
-            known, snapshot = knowledge.learn(recovery.open_engine(workspace, report))
+            known, snapshot = state_cache.learn(state_repair.open_engine(workspace, report))
             if snapshot.pending or diagnosis.existing_machines(known):
                 return False
         return destroy(workspace, report, unlock)
@@ -52,12 +52,12 @@ def destroy(workspace: Workspace, report: Report, unlock: bool = False) -> bool:
     try:
         engine, snapshot = _end_machines_and_open(workspace, report, unlock)
         if snapshot.pending:
-            snapshot = recovery.settle(engine, report).snapshot
+            snapshot = state_repair.settle(engine, report).snapshot
         if snapshot.resources:
             report(Event("phase", f"Taking stack {workspace.stack} down"))
-            recovery.forget_ended_spot_hosts(engine, snapshot.machines)
+            state_repair.forget_ended_spot_hosts(engine, snapshot.machines)
             engine.destroy()
-        known, _ = knowledge.learn(engine)
+        known, _ = state_cache.learn(engine)
         if known.provider and known.is_unconfirmed:
             _see_out(known, known.provider, report)
     except (LaunchError, InputError) as error:
@@ -81,10 +81,10 @@ def what_is_left(workspace: Workspace) -> str:
 def _end_machines_and_open(workspace: Workspace, report: Report, unlock: bool) -> tuple[Engine, Snapshot]:
     """End the machines whether or not Pulumi can open the stack. If it cannot, raise its error afterwards."""
     try:
-        engine = recovery.open_engine(workspace, report, unlock)
-        known, snapshot = knowledge.learn(engine)
+        engine = state_repair.open_engine(workspace, report, unlock)
+        known, snapshot = state_cache.learn(engine)
     except _FAILURES:
-        if remembered := knowledge.load(workspace.state_folder):
+        if remembered := state_cache.load(workspace.state_folder):
             _end_machines(remembered, Snapshot(), report)
         raise
     _end_machines(known, snapshot, report)
@@ -98,7 +98,7 @@ def _end_machines(known: Known, snapshot: Snapshot, report: Report) -> None:
     machines = diagnosis.existing_machines(known)
     if not known.provider.name:
         machines = [machine for machine in machines if machine.id in {each["id"] for each in snapshot.machines}]
-    recovery.end(known.provider, machines, snapshot, report)
+    state_repair.end(known.provider, machines, snapshot, report)
 
 
 def _see_out(known: Known, provider: Provider, report: Report) -> None:

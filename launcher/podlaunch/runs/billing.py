@@ -1,7 +1,7 @@
 """Tells the user what a cloud stack that has been left up is costing."""
 
 from podlaunch.provision import guards
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision.state_cache import Known
 from podlaunch.spec.offer import price_text
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from podlaunch.deploy import bundles
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.provision import knowledge, stacks
+from podlaunch.provision import stacks, state_cache
 from podlaunch.runs import controller_process, stack_busy
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
@@ -132,7 +132,7 @@ def _may_be_changing_hosts(run: RunRecord, progress: Progress) -> bool:
     """Return whether the controller may be destroying cloud hosts or making new ones. Cut short, they would bill."""
     attempt = progress.attempt
     is_due = progress.down_after if attempt.verdict else attempt.restarts and not attempt.prepared
-    return bool(is_due) and knowledge.file_in(Path(run.header.state_folder)).exists()
+    return bool(is_due) and state_cache.file_in(Path(run.header.state_folder)).exists()
 
 
 def _try_hosts_again(run: RunRecord) -> None:

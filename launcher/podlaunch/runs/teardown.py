@@ -7,7 +7,7 @@ from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Event, Report
 from podlaunch.provision import adopted, diagnosis, stacks, takedown
-from podlaunch.provision.knowledge import Known, identities
+from podlaunch.provision.state_cache import Known, identities
 from podlaunch.runs import controller_process, record, stack_busy
 from podlaunch.runs.stack_busy import other_live_run
 from podlaunch.spec.cluster import Cluster

@@ -15,7 +15,7 @@ from podlaunch.deploy import variables
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
 from podlaunch.provision import diagnosis, notices, spot, stacks
-from podlaunch.provision.knowledge import identities
+from podlaunch.provision.state_cache import identities
 from podlaunch.runs import billing, controller_process, ownership, relocation, teardown, webhooks
 from podlaunch.runs.controller import lost_hosts, measurements, restarts
 from podlaunch.runs.controller.prepare import Preparation

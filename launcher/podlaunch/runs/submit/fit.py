@@ -9,7 +9,7 @@ from podlaunch.deploy.environment_request import Wanted
 from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import cloud, stacks
+from podlaunch.provision import pulumi_source, stacks
 from podlaunch.runs.submit import deepspeed_files, defaults
 from podlaunch.runs.submit.plan_choices import settled
 from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, speed, suggestions
@@ -195,7 +195,7 @@ def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refu
 def _bare_plan(cluster: Cluster) -> Plan:
     config, hosts = _config_of(cluster), len(cluster.hosts)
     if config and config.kind != "custom":
-        offer = cloud.offer_of(config)
+        offer = pulumi_source.offer_of(config)
         price = cluster.price_per_hour or offer.price_per_hour
         return Plan(cluster.stack, offer.summary, price, notes=offer.price_notes)
     devices = f"{cluster.hosts[0].slots} x {cluster.device_name or cluster.accelerator.upper()}"
@@ -205,7 +205,7 @@ def _bare_plan(cluster: Cluster) -> Plan:
 
 
 def _config_of(cluster: Cluster) -> AnyConfig | None:
-    if cluster.kind not in cloud.KINDS:
+    if cluster.kind not in pulumi_source.KINDS:
         return None
     known = stacks.known_of(cluster)
     with contextlib.suppress(InputError):

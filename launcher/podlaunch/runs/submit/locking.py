@@ -8,7 +8,7 @@ from podlaunch.deploy.hostsystem import IMAGES, UBUNTU_22_04, UBUNTU_24_04, Host
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError
 from podlaunch.progress import Report, ignore
-from podlaunch.provision import cloud, stacks
+from podlaunch.provision import pulumi_source, stacks
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
 
@@ -18,7 +18,7 @@ def lock_ahead(wanted: Wanted, cluster: Cluster, report: Report) -> None:
 
     Local and adopted hosts are there already, and are asked what they have when the environment is built.
     """
-    if not wanted.unlocked or cluster.kind not in cloud.KINDS or not cluster.platform.startswith("linux"):
+    if not wanted.unlocked or cluster.kind not in pulumi_source.KINDS or not cluster.platform.startswith("linux"):
         return
     images, failures = possible_images(cluster), []
     for image in images:

@@ -11,7 +11,7 @@ from podlaunch.checkpoints.restore import by_hashing, choose_commit
 from podlaunch.deploy import bundles, variables
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import cloud, knowledge, stacks, transfers
+from podlaunch.provision import pulumi_source, stacks, state_cache, transfers
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import controller_process, job_files, limits, models, relocation
 from podlaunch.runs.definition import Definition
@@ -49,8 +49,8 @@ def hosts_for(run: RunRecord, stack: str | None) -> tuple[Cluster, Workspace | N
         return stacks.describe(stack), stacks.cloud_workspace(stack)
     if (known := stacks.known_of(cluster)) is None:
         return cluster, None
-    known = knowledge.current(known.workspace)
-    return known.cluster or cloud.planned(known.workspace, known), known.workspace
+    known = state_cache.current(known.workspace)
+    return known.cluster or pulumi_source.planned(known.workspace, known), known.workspace
 
 
 def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning, report: Report) -> None:

@@ -7,9 +7,9 @@ from typing import Self
 
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import bringup, bucket, guards, knowledge, ready, takedown
+from podlaunch.provision import bringup, bucket, guards, ready, state_cache, takedown
 from podlaunch.provision.bringup import Proposal
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import billing, limits, record, teardown
 from podlaunch.runs.storage import staged_inputs
@@ -46,7 +46,7 @@ class Summoning:
         workspace = self.workspace
         if not (error and workspace and self.has_brought_up) or record.live_runs(str(workspace.state_folder)):
             return
-        notice = billing.notice(knowledge.load(workspace.state_folder) or Known(workspace, ""))
+        notice = billing.notice(state_cache.load(workspace.state_folder) or Known(workspace, ""))
         is_gone = False
         try:
             if isinstance(error, Exception) and self._should_take_down(error, notice):
@@ -70,14 +70,14 @@ class Summoning:
 
     def require_guards(self, job: Job) -> None:
         """Have the hosts prove that they can do without this machine. If they cannot, refuse an unattended run."""
-        known = knowledge.current(self.workspace) if self.workspace else None
+        known = state_cache.current(self.workspace) if self.workspace else None
         if known is None or not guards.has_watchdog(known):
             return
         cluster = ready.for_a_run(self.session, known, self.report)
         has_promise = self.down_after or limits.allowed_seconds(job, cluster) is not None
         if not cluster.idle_minutes and not has_promise:  # the user has taken it on to end the hosts
             return
-        known = knowledge.current(known.workspace)
+        known = state_cache.current(known.workspace)
         checks = guards.examine(self.session, known, self.report, 0 if self.allow_unguarded else None)
         guards.warn(checks, self.report)
         failed = guards.failures(checks)
@@ -97,7 +97,7 @@ class Summoning:
         advice = "Fix that and run this again, or add --allow-unguarded and keep this machine on until the run ends."
         lines = [problem, advice]
         if not self.has_brought_up:
-            lines.append(billing.notice(knowledge.current(known.workspace)))
+            lines.append(billing.notice(state_cache.current(known.workspace)))
         raise UnguardedError("\n".join(lines))
 
     def bring_up(self, job: Job, load_bucket: LoadBucket, cost: str = "") -> bool:
@@ -105,9 +105,9 @@ class Summoning:
         workspace, confirm = self.workspace, self.confirm
         if workspace is None:
             return False
-        known = knowledge.current(workspace)
+        known = state_cache.current(workspace)
         if known.cluster and not _answers(self.session, known) and teardown.reconcile(known, self.report):
-            known = knowledge.current(workspace)
+            known = state_cache.current(workspace)
         if known.cluster and self.down_after:
             takedown.check_possible(known)
         if known.cluster or confirm is None:

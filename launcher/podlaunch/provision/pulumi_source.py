@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.provision import knowledge, routes
-from podlaunch.provision.knowledge import Known
+from podlaunch.provision import cluster_from_output, state_cache
+from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import offer
 from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch.spec.offer import Offer
 from podlaunch.spec.stackconfig import AnyConfig, CustomConfig, Ec2Config, TpuConfig
 
-KINDS = ("tpu", "ec2", routes.CUSTOM)
+KINDS = ("tpu", "ec2", cluster_from_output.CUSTOM)
 
 
 def offer_of(config: AnyConfig) -> Offer:
@@ -40,7 +40,7 @@ def planned(workspace: Workspace, known: Known | None) -> Cluster:
         stack=workspace.stack,
         kind=config.kind,
         state_folder=str(workspace.state_folder),
-        hosts=[routes.with_scratch(host, "/<scratch>") for host in hosts],
+        hosts=[cluster_from_output.with_scratch(host, "/<scratch>") for host in hosts],
         accelerator=terms.accelerator,
         device_name=terms.device,
         platform="linux-x86_64",
@@ -51,13 +51,13 @@ def planned(workspace: Workspace, known: Known | None) -> Cluster:
 
 def wake(cluster: Cluster) -> Cluster:
     """The hosts as last known, which may have replaced these."""
-    known = knowledge.load(Path(cluster.state_folder))
+    known = state_cache.load(Path(cluster.state_folder))
     return known.cluster if known and known.cluster and len(known.cluster.hosts) == len(cluster.hosts) else cluster
 
 
 def is_up(cluster: Cluster) -> bool:
     """Also if only a part of it exists, since that may bill."""
-    known = knowledge.load(Path(cluster.state_folder))
+    known = state_cache.load(Path(cluster.state_folder))
     return bool(known and known.has_resources)
 
 

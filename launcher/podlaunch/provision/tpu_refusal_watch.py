@@ -8,8 +8,8 @@ from podlaunch.clouds.failures import CloudError, classify
 from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.provision.engine import Engine
-from podlaunch.provision.snapshot import DIRECT_NODE_TYPE
+from podlaunch.provision.pulumi_stack import Engine
+from podlaunch.provision.pulumi_state import DIRECT_NODE_TYPE
 
 
 class RefusalWatch:

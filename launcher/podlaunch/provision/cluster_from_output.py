@@ -7,7 +7,7 @@ from pathlib import Path
 
 from podlaunch.clouds import access
 from podlaunch.errors import InputError
-from podlaunch.provision.snapshot import Snapshot
+from podlaunch.provision.pulumi_state import Snapshot
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch.spec.hostfile import parse_destination

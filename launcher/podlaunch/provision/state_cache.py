@@ -12,9 +12,9 @@ from typing import Any
 from podlaunch import paths
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.provision import routes
-from podlaunch.provision.engine import Engine
-from podlaunch.provision.snapshot import Snapshot
+from podlaunch.provision import cluster_from_output
+from podlaunch.provision.pulumi_stack import Engine
+from podlaunch.provision.pulumi_state import Snapshot
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
@@ -137,7 +137,7 @@ def _updated(known: Known, snapshot: Snapshot, mark: str | None) -> Known:
         known = dataclasses.replace(known, addresses=())
     try:
         output = with_addresses(outputs.parse(snapshot.output, known.workspace.stack), known.addresses)
-        cluster = routes.cluster_of(known.workspace, output, snapshot, known.cluster)
+        cluster = cluster_from_output.cluster_of(known.workspace, output, snapshot, known.cluster)
     except (InputError, LaunchError) as error:  # `down` must work whatever is wrong with the output
         return known.save(state_mark=None, output_fields=None, cluster=None, is_ready=False, problem=str(error))
     provider = provider or output.provider

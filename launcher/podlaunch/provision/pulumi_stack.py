@@ -15,7 +15,7 @@ from podlaunch.clouds.failures import explained
 from podlaunch.errors import InputError, LaunchError, RefusedError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import pulumi_cli
-from podlaunch.provision.snapshot import MACHINE_TYPES, Snapshot, label_of
+from podlaunch.provision.pulumi_state import MACHINE_TYPES, Snapshot, label_of
 from podlaunch.provision.workspace import Workspace, own_backend
 from podlaunch.spec import outputs
 

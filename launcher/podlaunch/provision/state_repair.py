@@ -9,10 +9,10 @@ from podlaunch.clouds.failures import CloudError
 from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import diagnosis, knowledge, pulumi_cli
-from podlaunch.provision.engine import Engine
-from podlaunch.provision.knowledge import Known
-from podlaunch.provision.snapshot import MACHINE_TYPES, Resource, Snapshot, label_of
+from podlaunch.provision import diagnosis, pulumi_cli, state_cache
+from podlaunch.provision.pulumi_stack import Engine
+from podlaunch.provision.pulumi_state import MACHINE_TYPES, Resource, Snapshot, label_of
+from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.naming import ID_LABEL
 from podlaunch.spec.outputs import Provider
@@ -52,7 +52,7 @@ def exclusive(workspace: Workspace, report: Report) -> Iterator[None]:
 
 
 def open_engine(workspace: Workspace, report: Report, unlock: bool = False) -> Engine:
-    engine = Engine(workspace, knowledge.current(workspace).backend, report)
+    engine = Engine(workspace, state_cache.current(workspace).backend, report)
     if unlock:
         engine.unlock()
     return engine
@@ -100,16 +100,16 @@ def forget_ended_spot_hosts(engine: Engine, machines: list[Resource]) -> bool:
 
 def settle(engine: Engine, report: Report) -> Situation:
     """A machine that has the stack's name but is not in its state was never used, and would bill unseen."""
-    known, snapshot = knowledge.learn(engine)
+    known, snapshot = state_cache.learn(engine)
     if snapshot.pending:
         report(Event("phase", "Recovering from an interrupted update"))
         engine.refresh()
         _name_possible_strays(snapshot, report)
-        known, snapshot = knowledge.learn(engine)
+        known, snapshot = state_cache.learn(engine)
     machines = diagnosis.existing_machines(known) if known.is_unconfirmed else []
     if snapshot.provider and _strays(snapshot, machines):
         # A colleague may be making them this minute, and then the state says so by now.
-        known, snapshot = knowledge.learn(engine)
+        known, snapshot = state_cache.learn(engine)
         if snapshot.provider and not snapshot.pending and (strays := _strays(snapshot, machines)):
             report(Event("phase", f"Deleting what a failed update left: {', '.join(map(str, strays))}"))
             cloud_of(snapshot.provider).remove(snapshot.provider, strays)
