@@ -6,8 +6,8 @@ from typing import Any
 
 import pulumi
 
-from podlaunch.clouds import access
 from podlaunch.errors import InputError
+from podlaunch.providers import client_identity
 from podlaunch.spec.hostfile import parse_destination
 from podlaunch.spec.stackconfig import CloudConfig
 from podlaunch_stacks.remembered import Members
@@ -23,8 +23,8 @@ class Admission:
     ) -> None:
         """`inside` is where connections to a host without a public address come from."""
         fixed = _fixed_ranges(config, inside) if has_firewall else []
-        source = f"{access.public_address()}/32" if has_firewall and not fixed else ""
-        self.own_key = access.public_key()
+        source = f"{client_identity.public_address()}/32" if has_firewall and not fixed else ""
+        self.own_key = client_identity.public_key()
         everyone = Members(name, self.own_key, source, opts).everyone
         self.keys = everyone.apply(lambda members: sorted({*config.public_keys, *(each["key"] for each in members)}))
         self.ranges = everyone.apply(lambda members: fixed or sorted({each["source"] for each in members} - {""}))

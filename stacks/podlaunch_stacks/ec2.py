@@ -5,7 +5,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from podlaunch.clouds import aws_survey
+from podlaunch.providers.aws import zones
 from podlaunch.spec import naming, offer, outputs
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import bucket, ec2_access, ec2_boot, ec2_template, preparation, remembered
@@ -21,9 +21,9 @@ class Ec2Hosts(pulumi.ComponentResource):
 
     def __init__(self, name: str, config: Ec2Config, opts: Options | None = None) -> None:
         config.check()
-        survey = aws_survey.survey(config)
+        survey = zones.survey(config)
         where = survey.provider
-        newest_image = aws_survey.image(where, config.ami)
+        newest_image = zones.image(where, config.ami)
         super().__init__("podlaunch:index:Ec2Hosts", name, None, opts)
         config = config.model_copy(update={"region": where.region})
         self._prefix, self._config = name, config

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import pulumi
 import pulumi_aws as aws
 
-from podlaunch.clouds.aws_survey import Survey
+from podlaunch.providers.aws.zones import Survey
 from podlaunch.spec.stackconfig import Ec2Config
 
 Tags = Mapping[str, pulumi.Input[str]]

@@ -8,7 +8,7 @@ from typing import Any
 import pulumi
 from pulumi_aws import ec2
 
-from podlaunch.clouds.aws_survey import Survey
+from podlaunch.providers.aws.zones import Survey
 from podlaunch.spec import naming
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import ec2_boot

@@ -5,7 +5,7 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
-from podlaunch.clouds import gcp_api, gcp_identity
+from podlaunch.providers.google import apis, identity
 from podlaunch.spec import hardware, naming, offer, outputs
 from podlaunch.spec.stackconfig import TpuConfig
 from podlaunch_stacks import bucket, preparation, remembered, tpu_access, tpu_queue
@@ -20,7 +20,7 @@ class TpuSlice(pulumi.ComponentResource):
 
     def __init__(self, name: str, config: TpuConfig, opts: Options | None = None) -> None:
         config.check()
-        project = gcp_api.project_id(config.project)
+        project = apis.project_id(config.project)
         super().__init__("podlaunch:index:TpuSlice", name, None, opts)
         self._prefix, self._config, self._project = name, config.model_copy(update={"project": project}), project
         own = Options(parent=self)
@@ -60,7 +60,7 @@ class TpuSlice(pulumi.ComponentResource):
             "zone": self._zone,
             "price_per_hour": self._zone.apply(lambda zone: offer.of_tpu(config, [zone]).price_per_hour),
             "hosts": pulumi.Output.all(self._node_id, addresses).apply(lambda known: self._hosts(*known)),
-            "scratch": f"{SCRATCH}/{gcp_identity.USER}",
+            "scratch": f"{SCRATCH}/{identity.USER}",
             "store": f"gs://{store}",
             "provider": {"kind": "tpu", "project": project, "zone": self._zone, "name": self._node_id},
             "ready_command": preparation.READY_COMMAND,
@@ -75,17 +75,17 @@ class TpuSlice(pulumi.ComponentResource):
         config = self._config
         script = pulumi.Output.all(self._zone, self._node_id).apply(lambda known: self._startup_script(*known))
         # The node's own setting wins over the project's.
-        by_keys = {"enable-oslogin": "FALSE", "ssh-keys": admission.keys.apply(gcp_identity.key_lines)}
+        by_keys = {"enable-oslogin": "FALSE", "ssh-keys": admission.keys.apply(identity.key_lines)}
         return {"startup-script": script, **({"enable-oslogin": "TRUE"} if config.os_login else by_keys)}
 
     def _startup_script(self, zone: str, node_id: str) -> str:
         config = self._config
         own = f"queuedResources/{node_id}?force=true" if config.is_queued else f"nodes/{node_id}"
-        node = f"{gcp_api.endpoint('tpu')}/v2/projects/{self._project}/locations/{zone}/{own}"
+        node = f"{apis.endpoint('tpu')}/v2/projects/{self._project}/locations/{zone}/{own}"
         return preparation.assemble(
             "tpu",
             {"idle_minutes": config.idle_minutes, "node": node, "metadata": outputs.metadata_url()},
-            LOGIN_USER=gcp_identity.USER,
+            LOGIN_USER=identity.USER,
             CHIPS=config.slice.chips_per_host,
             MOUNT=SCRATCH,
             DISK_GB=config.scratch_disk_gb or 0,
@@ -160,7 +160,7 @@ class TpuSlice(pulumi.ComponentResource):
                 "address": public or private,
                 "private_address": private,
                 "port": self._config.ssh_port,
-                "user": gcp_identity.USER,
+                "user": identity.USER,
                 "slots": self._config.slice.chips_per_host,
             }
             for worker, (public, private) in enumerate(addresses)

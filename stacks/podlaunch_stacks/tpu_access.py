@@ -4,7 +4,7 @@ import pulumi
 import pulumi_gcp as gcp
 from pulumi.dynamic import CreateResult, DiffResult, Resource
 
-from podlaunch.clouds import gcp_identity
+from podlaunch.providers.google import identity
 from podlaunch.spec.stackconfig import TpuConfig
 from podlaunch_stacks.dynamic import Props, Provider, changed
 
@@ -76,7 +76,7 @@ def declare_network(
 
 class AccountWaitProvider(Provider):
     def create(self, props: Props) -> CreateResult:
-        gcp_identity.wait_for_account(props["email"])
+        identity.wait_for_account(props["email"])
         return CreateResult(props["email"], props)
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
@@ -113,9 +113,9 @@ def declare_account(
         for each, role in roles.items()
     ]
     if not pulumi.runtime.is_dry_run():
-        gcp_identity.ensure_role(project)
+        identity.ensure_role(project)
     # Cloud TPU does not tell IAM a node's name, so a binding with a condition on that name would never grant.
-    role = gcp_identity.role_name(project)
+    role = identity.role_name(project)
     grants.append(gcp.projects.IAMMember(name, project=project, role=role, member=member, opts=opts))
     pulumi.log.warn(
         f"so that the TPU can delete itself when idle, its hosts may delete every TPU of the project {project}: "

@@ -11,10 +11,10 @@ import pulumi
 from google.cloud import tpu_v2
 from pulumi.dynamic import CreateResult, DiffResult, ReadResult, Resource, UpdateResult
 
-from podlaunch.clouds import gcp
-from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.gcp_api import asking, operate
 from podlaunch.errors import LaunchError
+from podlaunch.providers.failures import CloudError
+from podlaunch.providers.google import tpu
+from podlaunch.providers.google.apis import asking, operate
 from podlaunch_stacks.dynamic import Props, Provider, changed
 
 _LONGEST_PAUSE_SECONDS = 30
@@ -42,7 +42,7 @@ def request_of(props: Props) -> tpu_v2.CreateQueuedResourceRequest:
 class RequestProvider(Provider):
     def create(self, props: Props) -> CreateResult:
         path = f"{props['parent']}/queuedResources/{props['name']}"
-        if gcp.get_request(path) is None:  # else an interrupted `up` has made it
+        if tpu.get_request(path) is None:  # else an interrupted `up` has made it
             with asking(f"queue {path}"):
                 request = request_of(props)
                 operate(
@@ -58,10 +58,10 @@ class RequestProvider(Provider):
         return DiffResult(changes=bool(replaces), replaces=replaces, delete_before_replace=True)
 
     def read(self, id_: str, props: Props) -> ReadResult:
-        return ReadResult("" if gcp.get_request(id_) is None else id_, props)
+        return ReadResult("" if tpu.get_request(id_) is None else id_, props)
 
     def delete(self, id_: str, _props: Props) -> None:
-        gcp.delete(id_)
+        tpu.delete(id_)
 
 
 class QueuedRequest(Resource, module="podlaunch", name="QueuedRequest"):
@@ -86,7 +86,7 @@ class NodeProvider(Provider):
         return UpdateResult(_brought_up_to_date(id_, news))
 
     def read(self, id_: str, props: Props) -> ReadResult:
-        return ReadResult("" if gcp.get_node(id_) is None else id_, props)
+        return ReadResult("" if tpu.get_node(id_) is None else id_, props)
 
 
 class QueuedNode(Resource, module="podlaunch", name="QueuedNode"):
@@ -102,12 +102,12 @@ def _await_active(path: str) -> None:
     pause = 0.5
     while True:
         try:
-            request = gcp.get_request(path)
+            request = tpu.get_request(path)
         except CloudError as error:
             if error.cause in ("credentials", "permission", "zone"):  # anything else passes, in hours of waiting
                 raise
         else:
-            machine = None if request is None else gcp.request_machine(path, request)
+            machine = None if request is None else tpu.request_machine(path, request)
             if machine and machine.state == "running":
                 return
             if machine is None or machine.state != "queued":
@@ -119,7 +119,7 @@ def _await_active(path: str) -> None:
 def _why_ended(path: str, request: tpu_v2.QueuedResource | None) -> str:
     if request is None:
         return f"{path} was deleted while it waited."
-    machine, error = gcp.request_machine(path, request), request.state.failed_data.error
+    machine, error = tpu.request_machine(path, request), request.state.failed_data.error
     if machine.said.startswith("SUSPEND"):
         return f"{machine}: its node was preempted."
     deadline_exceeded = 4
@@ -128,9 +128,9 @@ def _why_ended(path: str, request: tpu_v2.QueuedResource | None) -> str:
 
 
 def _brought_up_to_date(path: str, props: Props) -> Props:
-    node = gcp.get_node(path)
+    node = tpu.get_node(path)
     if node is None:
         raise LaunchError(f"{path} does not exist: it was preempted, or deleted. Run `launch up` to make another.")
     if not props["metadata"].items() <= dict(node.metadata).items():
-        gcp.set_metadata(path, props["metadata"])
-    return {**props, "addresses": [list(pair) for pair in gcp.worker_addresses(node)]}
+        tpu.set_metadata(path, props["metadata"])
+    return {**props, "addresses": [list(pair) for pair in tpu.worker_addresses(node)]}

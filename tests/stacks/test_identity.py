@@ -6,7 +6,8 @@ import pytest
 import requests
 from google.cloud import tpu_v2
 
-from podlaunch.clouds import aws, gcp
+from podlaunch.providers.aws import ec2
+from podlaunch.providers.google import tpu
 from podlaunch.spec.outputs import Provider
 from support.clouds.storage import HOST_KEY
 from support.waiting import wait_for
@@ -75,16 +76,16 @@ def test_a_new_account_is_waited_for_and_the_tpu_then_deletes_itself(stacks, lau
     ],
 )
 def test_a_tpu_in_maintenance_is_not_lost(state, health, expected, is_in_maintenance):
-    machine = gcp.node_machine("node", tpu_v2.Node(state=state, health=health))
+    machine = tpu.node_machine("node", tpu_v2.Node(state=state, health=health))
     assert (machine.state, machine.is_in_maintenance) == (expected, is_in_maintenance)
 
 
 def test_what_an_instance_does_at_a_shutdown_and_when_its_capacity_block_ends(declare, cloud):
     provider = Provider(kind="ec2", region="us-east-1")
     cloud.amazon.templates |= {"i-1": declare("g6")["LaunchTemplate"], "i-2": {}}
-    assert aws.shutdown_behaviors(provider, ["i-1", "i-2"]) == {"i-1": "terminate", "i-2": "stop"}
+    assert ec2.shutdown_behaviors(provider, ["i-1", "i-2"]) == {"i-1": "terminate", "i-2": "stop"}
     cloud.amazon.reservation = {"reservationType": "default", "endDate": "2027-01-02T11:30:00Z"}
-    assert aws.reservation_end(provider, "cr-1") is None
+    assert ec2.reservation_end(provider, "cr-1") is None
     cloud.amazon.reservation["reservationType"] = "capacity-block"
     end = datetime.datetime(2027, 1, 2, 11, 30, tzinfo=datetime.UTC)
-    assert aws.reservation_end(provider, "cr-1") == end.timestamp()
+    assert ec2.reservation_end(provider, "cr-1") == end.timestamp()

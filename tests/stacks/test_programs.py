@@ -10,7 +10,7 @@ import pulumi
 import pytest
 from google.cloud import tpu_v2
 
-from podlaunch.clouds import access
+from podlaunch.providers import client_identity
 from podlaunch_stacks import tpu_queue
 from support.clouds import amazon_iam
 from support.clouds.mocks import run_program
@@ -36,7 +36,7 @@ def test_a_tpu_request_fits_the_real_proto(declare, stack, accelerator, runtime,
     assert node.network_config.enable_external_ips and not node.scheduling_config
     assert made["Subnetwork"]["region"] == zone[:-2]
     assert node.metadata["enable-oslogin"] == "FALSE"
-    assert node.metadata["ssh-keys"] == f"podlaunch:{access.public_key()} podlaunch"
+    assert node.metadata["ssh-keys"] == f"podlaunch:{client_identity.public_key()} podlaunch"
     assert set(node.labels) == {"podlaunch-project", "podlaunch-stack", "podlaunch-id"}
     assert [(host.address, host.private_address) for host in made.cluster.hosts] == [
         (f"198.51.100.{worker}", f"10.130.0.{worker}") for worker in range(hosts)
@@ -244,7 +244,12 @@ def test_no_private_key_or_credential_is_declared(declare, cloud, launch, stack)
     user_data = [gzip.decompress(base64.b64decode(content)).decode() for content in written]
     everything = json.dumps([made.resources, user_data, made.cluster.model_dump()])
     assert colleague.split()[1] in everything and "192.0.2.0/24" in everything and cloud.address not in everything
-    for secret in ("PRIVATE KEY", access.key_path().read_text().splitlines()[3], "made-up-token", "made-up-secret"):
+    for secret in (
+        "PRIVATE KEY",
+        client_identity.key_path().read_text().splitlines()[3],
+        "made-up-token",
+        "made-up-secret",
+    ):
         assert secret not in everything
 
 

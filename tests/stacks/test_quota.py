@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 from google.cloud import tpu_v2
 
-from podlaunch.clouds.failures import CloudError, explained
 from podlaunch.errors import LaunchError
+from podlaunch.providers.failures import CloudError, explained
 from podlaunch.provision import capacity, quota, spot, tpu_refusal_watch
 
 V6E_ZONES = ["us-east1-d", "us-east5-a", "us-east5-b"]

@@ -4,8 +4,8 @@ import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES as MOTO_TYPES
 
 from podlaunch import api
-from podlaunch.clouds.failures import classify
 from podlaunch.errors import InputError
+from podlaunch.providers.failures import classify
 from podlaunch.spec import hardware, naming, offer, outputs
 from podlaunch.spec.stack import read_config
 

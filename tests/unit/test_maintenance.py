@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from podlaunch.clouds import aws
-from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.machines import Machine
 from podlaunch.errors import UnreachableError
+from podlaunch.providers.aws import ec2
+from podlaunch.providers.base import Machine
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import notices, state_cache
 from podlaunch.runs.controller import maintenance, restarts
 from podlaunch.runs.record import Attempt
@@ -74,7 +74,7 @@ def in_a_block(monkeypatch):
 
 @pytest.mark.parametrize(("hours_left", "goes_on"), [(1, False), (25, True)])
 def test_a_run_goes_on_only_if_its_capacity_block_has_been_extended(monkeypatch, in_a_block, hours_left, goes_on):
-    monkeypatch.setattr(aws, "reservation_end", lambda *_: time.time() + hours_left * HOUR)
+    monkeypatch.setattr(ec2, "reservation_end", lambda *_: time.time() + hours_left * HOUR)
     attempts = [Attempt(1, verdict=Verdict("failed", 1, "", "reservation"))]
     assert restarts.choose(attempts, 0, False, notices.is_block_extended(None, 300, pytest.fail)).restart == goes_on
 
@@ -83,7 +83,7 @@ def test_a_capacity_block_whose_end_cannot_be_read_is_warned_of(monkeypatch, in_
     def refuse(*_):
         raise CloudError("not now", "network")
 
-    monkeypatch.setattr(aws, "reservation_end", refuse)
+    monkeypatch.setattr(ec2, "reservation_end", refuse)
     events = []
     assert not notices.is_block_extended(None, 300, events.append)
     assert "gets no last save: not now" in events[0].message

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch.checkpoints import bucket_sync, to_model
-from podlaunch.clouds import exports
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report, ignore
+from podlaunch.providers import export_targets
 from podlaunch.runs import record
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
@@ -69,7 +69,7 @@ def export(
             raise InputError(f"--merge: the model of run {run.name} is whole, and no adapter. Leave it out.")
         if is_folder:
             destination = str(_free_folder(Path(destination), run, overwrite))
-        access = {} if is_folder else exports.open_destination(destination, public, overwrite)
+        access = {} if is_folder else export_targets.open_destination(destination, public, overwrite)
         if step is None:
             holder = holder or _holder(session, run, merge, is_folder, report)
         elif merge:

@@ -45,7 +45,7 @@ def of_input(path: Path) -> Bundle:
 
 def of_url(name: str, url: str, profile: str) -> Bundle:
     """An object, or all below a folder, as they are now."""
-    from podlaunch.clouds import buckets
+    from podlaunch.providers import buckets
 
     scheme, _, bucket, *rest = url.split("/", 3)
     store, key = buckets.open_store(f"{scheme}//{bucket}", profile), "".join(rest)
@@ -62,7 +62,7 @@ def of_url(name: str, url: str, profile: str) -> Bundle:
 
 def copy_here(name: str, bundle: Bundle, entries: list[Entry], profile: str, report: Report) -> Path:
     """Of a bundle in a bucket, into the cache."""
-    from podlaunch.clouds import buckets
+    from podlaunch.providers import buckets
 
     store, home = buckets.open_store(bundle.root, profile), paths.cache() / "from-buckets"
     store.on_bytes = Meter(report, name, sum(entry.size for entry in entries), None).add

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.checklist import Check, Outcome
-from podlaunch.clouds import access
 from podlaunch.deploy import hostsystem, uv
 from podlaunch.deploy.environment_request import read_wanted
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import size_text
+from podlaunch.providers import client_identity
 from podlaunch.provision import pulumi_cli
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import AnyConfig
@@ -77,21 +77,21 @@ def _credentials(cloud: str, who: Callable[[], str], lack: Outcome) -> Check:
 
 
 def _aws_account(config: AnyConfig | None) -> str:
-    from podlaunch.clouds import aws
+    from podlaunch.providers.aws import ec2
 
     region = getattr(config, "region", None) if config else "us-east-1"
-    return f"account {aws.log_in(region, getattr(config, 'profile', None)).account}"
+    return f"account {ec2.log_in(region, getattr(config, 'profile', None)).account}"
 
 
 def _google_project(config: AnyConfig | None) -> str:
-    from podlaunch.clouds import gcp_api
+    from podlaunch.providers.google import apis
 
-    gcp_api.access_token()
-    return f"project {gcp_api.project_id(getattr(config, 'project', None))}"
+    apis.access_token()
+    return f"project {apis.project_id(getattr(config, 'project', None))}"
 
 
 def _key(cluster: Cluster | None) -> Check:
-    path = access.key_path()
+    path = client_identity.key_path()
     if cluster and cluster.kind == "adopted":
         route = cluster.hosts[0].route
         found = [name for name in route.identity_files if os.path.exists(name)]
@@ -103,7 +103,7 @@ def _key(cluster: Cluster | None) -> Check:
     if not path.exists():
         return Check("SSH key", "passed", f"{path} is made when a cloud stack first comes up")
     try:
-        access.public_key()
+        client_identity.public_key()
     except (OSError, ValueError, TypeError) as error:
         remedy = "Restore it, or remove it and run `launch up` to admit a new one."
         return Check("SSH key", "failed", f"{path} cannot be read: {error}", remedy)

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import re
 
-from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import InputError, LaunchError
+from podlaunch.providers.base import cloud_of
 from podlaunch.provision import state_cache
 from podlaunch.provision.state_cache import Known
 
@@ -19,13 +19,13 @@ def relearn(known: Known) -> Known:
     """
     if not (known.cluster and known.provider and known.provider.kind == "tpu"):
         return known
-    from podlaunch.clouds import gcp  # slow to import
+    from podlaunch.providers.google import tpu  # slow to import
 
-    path = gcp.path_of(known.provider)
+    path = tpu.path_of(known.provider)
     with contextlib.suppress(LaunchError, InputError):
-        node = gcp.get_node(path)
-        if node is not None and gcp.node_machine(path, node).state == "running":
-            known = _with_addresses(state_cache.current(known.workspace), gcp.worker_addresses(node))
+        node = tpu.get_node(path)
+        if node is not None and tpu.node_machine(path, node).state == "running":
+            known = _with_addresses(state_cache.current(known.workspace), tpu.worker_addresses(node))
             known = _with_published_keys(known)
     return known
 

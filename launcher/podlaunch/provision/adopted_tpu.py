@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from podlaunch.clouds import access, gcp, gcp_api, gcp_identity
 from podlaunch.errors import InputError, RefusedError, UnreachableError, nearest
 from podlaunch.progress import Event, Report
+from podlaunch.providers import client_identity
+from podlaunch.providers.google import apis, identity, tpu
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster, Host
 from podlaunch.spec.hostfile import Destination, HostLine
@@ -32,22 +33,22 @@ def find(node_id: str, zone: str, project: str | None, ssh_config: Path | None, 
     for flag, value in (("--tpu", node_id), ("--zone", zone), ("--project", project or "none")):
         if not re.fullmatch(r"[a-z][-a-z0-9.:]*", value):
             raise InputError(f"{flag} {value!r} is not a name that Google Cloud has. Give the short name.")
-    provider = Provider(kind="tpu", project=gcp_api.project_id(project), zone=zone, name=node_id)
-    path = gcp.path_of(provider)
-    node = gcp.get_node(path)
+    provider = Provider(kind="tpu", project=apis.project_id(project), zone=zone, name=node_id)
+    path = tpu.path_of(provider)
+    node = tpu.get_node(path)
     if node is None:
-        others = nearest(node_id, gcp_api.node_ids(provider.project, zone)) or "Check --zone and --project."
+        others = nearest(node_id, apis.node_ids(provider.project, zone)) or "Check --zone and --project."
         raise InputError(f"{provider.project} has no TPU {node_id} in {zone}. {others}")
-    if (machine := gcp.node_machine(path, node)).state != "running":
+    if (machine := tpu.node_machine(path, node)).state != "running":
         raise RefusedError(f"{machine}. Adopt it once it is READY.")
     report(Event("phase", f"Adding this machine's key to {node_id}"))
-    user = gcp_identity.admit(provider.project, path, node, access.public_key())
+    user = identity.admit(provider.project, path, node, client_identity.public_key())
     lines, hosts = [], []
-    for worker, (public, private) in enumerate(gcp.worker_addresses(node)):
+    for worker, (public, private) in enumerate(tpu.worker_addresses(node)):
         name, destination = f"{node_id}-{worker}", Destination(public or private, user)
         route = config.resolve(destination, ssh_config)
         # Cloud addresses are reused, so what known_hosts says of one is about some other machine.
-        route = dataclasses.replace(route, identity_files=(str(access.key_path()),), known_hosts=())
+        route = dataclasses.replace(route, identity_files=(str(client_identity.key_path()),), known_hosts=())
         lines.append(HostLine(f"worker {worker}", name, destination, None, private))
         hosts.append(Host(name, f"{path}/{node.id}/{worker}", route))
     traits: dict[str, Any] = {"accelerator": "tpu", "device_name": f"TPU {node.accelerator_type}", "zone": zone}

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from podlaunch import daemons
-from podlaunch.clouds import access
-from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
+from podlaunch.providers import client_identity
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import pulumi_source, quota, ready, state_cache, state_repair, takedown, transfers
 from podlaunch.provision.capacity import Room
 from podlaunch.provision.pulumi_stack import Engine, LockedError, Step
@@ -93,7 +93,7 @@ class _BringUp:
         self._stack = engine.workspace.stack
         self._allowed_zones = _zones_of(config)
         self._before = state_repair.settle(engine, report)
-        self._key = {"LAUNCH_PUBLIC_KEY": access.public_key()}  # for programs of the user's own
+        self._key = {"LAUNCH_PUBLIC_KEY": client_identity.public_key()}  # for programs of the user's own
 
     def carry_out(self, agree: Callable[[Proposal], None]) -> Known:
         before = self._before
@@ -267,14 +267,14 @@ def _retry_seconds() -> float:
 def _zones_of(config: AnyConfig) -> list[str]:
     """Also the first call to the cloud, so that bad credentials are met here, and not inside Pulumi."""
     if isinstance(config, Ec2Config):
-        from podlaunch.clouds import aws_survey
+        from podlaunch.providers.aws import zones as aws_survey
 
         return list(aws_survey.survey(config).subnets)
     if isinstance(config, TpuConfig):
-        from podlaunch.clouds import gcp_api
+        from podlaunch.providers.google import apis
 
         try:
-            gcp_api.nodes(gcp_api.project_id(config.project), config.candidate_zones[0])
+            apis.nodes(apis.project_id(config.project), config.candidate_zones[0])
         except CloudError as error:
             if error.cause != "zone":  # the check of quota passes over such a zone
                 raise

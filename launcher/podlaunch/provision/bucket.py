@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import RefusedError
 from podlaunch.progress import size_text
+from podlaunch.providers.base import cloud_of
 from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import hardware, naming
@@ -66,13 +66,13 @@ def by_config(workspace: Workspace) -> tuple[Provider | None, str]:
     """Return the stack's cloud and its bucket's URL, going by its file. The bucket need not exist."""
     config = workspace.config()
     if isinstance(config, Ec2Config):
-        from podlaunch.clouds import aws
+        from podlaunch.providers.aws import ec2
 
-        provider, scheme = aws.log_in(config.region, config.profile), "s3"
+        provider, scheme = ec2.log_in(config.region, config.profile), "s3"
     elif isinstance(config, TpuConfig):
-        from podlaunch.clouds import gcp_api
+        from podlaunch.providers.google import apis
 
-        provider, scheme = Provider(kind="tpu", project=gcp_api.project_id(config.project)), "gs"
+        provider, scheme = Provider(kind="tpu", project=apis.project_id(config.project)), "gs"
     else:
         return None, ""
     return provider, f"{scheme}://{config.bucket or _own_bucket(workspace, provider)}"

@@ -5,8 +5,8 @@ Pulumi asks for instances one by one, so a zone with room for one of two starts 
 
 import time
 
-from podlaunch.clouds.failures import CloudError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.failures import CloudError
 from podlaunch.spec.stackconfig import AnyConfig, Ec2Config
 
 # How long a shortage is taken to last. EC2 can refuse to reserve what it would start, so the caution has to end.
@@ -30,11 +30,11 @@ class Room:
         if not (recent and zone and isinstance(config, Ec2Config)):
             return
         if config.capacity != "spot" and not config.reservation:
-            from podlaunch.clouds import aws, aws_room  # slow to import
+            from podlaunch.providers.aws import capacity, ec2
 
-            provider = aws.log_in(config.region, config.profile)
+            provider = ec2.log_in(config.region, config.profile)
             try:
-                aws_room.require(provider, config.type, config.hosts, zone)
+                capacity.require(provider, config.type, config.hosts, zone)
                 return
             except CloudError as error:
                 if error.cause == "capacity":

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from podlaunch.clouds import access
 from podlaunch.errors import InputError
+from podlaunch.providers import client_identity
 from podlaunch.provision.pulumi_state import Snapshot
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.cluster import Cluster, Host, Route
@@ -68,7 +68,7 @@ def identity_files(workspace: Workspace, output: ClusterOutput) -> list[str]:
     usual = [os.path.expanduser(path) for path in config.DEFAULT_KEYS]
     accepted = [path for path in usual if public_half(path) in output.public_keys]
     is_open = not output.public_keys and not output.os_login
-    return [str(access.key_path()), *named * bool(output.identity_file), *(usual if is_open else accepted)]
+    return [str(client_identity.key_path()), *named * bool(output.identity_file), *(usual if is_open else accepted)]
 
 
 def public_half(key_path: str) -> str:
@@ -98,6 +98,6 @@ def _proxy_command(output: ClusterOutput, host: HostOutput, user: str, worker: i
 def _os_login_user(output: ClusterOutput, earlier: Host | None) -> str:
     if earlier:
         return earlier.route.user
-    from podlaunch.clouds import gcp_identity
+    from podlaunch.providers.google import identity
 
-    return gcp_identity.os_login_user(output.provider.project if output.provider else "", access.public_key())
+    return identity.os_login_user(output.provider.project if output.provider else "", client_identity.public_key())

@@ -3,9 +3,9 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from podlaunch.clouds import access
-from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import InputError, LaunchError
+from podlaunch.providers import client_identity
+from podlaunch.providers.base import Machine, cloud_of
 from podlaunch.provision import addresses, cluster_from_output, state_cache
 from podlaunch.provision.state_cache import Known
 
@@ -49,13 +49,15 @@ def exclusion(known: Known) -> Diagnosis:
     if output is None:
         return Diagnosis()
     own_keys = {
-        access.public_key(),
+        client_identity.public_key(),
         *map(cluster_from_output.public_half, cluster_from_output.identity_files(known.workspace, output)),
     }
     if output.public_keys and not output.identity_file and not own_keys & {*output.public_keys}:
         return Diagnosis([f"The hosts do not have this machine's key. `launch up --stack {stack}` adds it."])
     with contextlib.suppress(LaunchError, ValueError):
-        if output.ssh_ranges and not access.is_admitted(address := access.public_address(), output.ssh_ranges):
+        if output.ssh_ranges and not client_identity.is_admitted(
+            address := client_identity.public_address(), output.ssh_ranges
+        ):
             finding = f"Your address is now {address}, and the firewall admits {', '.join(output.ssh_ranges)}."
             with contextlib.suppress(InputError):
                 if getattr(known.workspace.config(), "ssh_ranges", None):

@@ -108,7 +108,7 @@ def describe(failed: list[Check]) -> str:
 
 def _bucket_request(known: Known) -> dict[str, str] | Check:
     """Return the arguments of the bucket's check, or its result if there is no need to ask the hosts."""
-    from podlaunch.clouds import buckets  # slow to import
+    from podlaunch.providers import buckets  # slow to import
 
     assert known.provider
     cluster, kind, metadata = pulumi_source.hosts_of(known), known.provider.kind, outputs.metadata_url()
@@ -129,10 +129,10 @@ def _check_shutdown_behavior(known: Known) -> list[Check]:
     """Ask EC2 whether a shutdown terminates each instance, which the instance cannot see itself."""
     if not known.provider or known.provider.kind != "ec2":
         return []
-    from podlaunch.clouds import aws  # slow to import
+    from podlaunch.providers.aws import ec2  # slow to import
 
     try:
-        behaviors = aws.shutdown_behaviors(known.provider, known.instance_ids)
+        behaviors = ec2.shutdown_behaviors(known.provider, known.instance_ids)
     except (LaunchError, InputError) as error:
         # Only a warning, since podlaunch asks for `terminate`, and a stopped instance bills only for its disk.
         remedy = "Allow your account ec2:DescribeInstanceAttribute."

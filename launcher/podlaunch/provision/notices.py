@@ -60,10 +60,10 @@ def _termination_time(cluster: Cluster, report: Report) -> float | None:
         return None
     if not (isinstance(config, Ec2Config) and config.reservation):
         return None
-    from podlaunch.clouds import aws  # slow to import
+    from podlaunch.providers.aws import ec2  # slow to import
 
     try:
-        end = aws.reservation_end(known.provider, config.reservation)
+        end = ec2.reservation_end(known.provider, config.reservation)
     except (LaunchError, InputError) as error:
         report(Event("warning", f"the end of {config.reservation} is not known, so it gets no last save: {error}"))
         return None

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch import paths
-from podlaunch.clouds.failures import explained
 from podlaunch.errors import InputError, LaunchError, RefusedError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
+from podlaunch.providers.failures import explained
 from podlaunch.provision import pulumi_cli
 from podlaunch.provision.pulumi_state import MACHINE_TYPES, Snapshot, label_of
 from podlaunch.provision.workspace import Workspace, own_backend

@@ -1,7 +1,7 @@
 """Checks, before anything is made, that the account may have a stack's hosts."""
 
-from podlaunch.clouds.failures import V4_ADVICE, CloudError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.failures import V4_ADVICE, CloudError
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import AnyConfig, Ec2Config, TpuConfig
 
@@ -22,9 +22,10 @@ def zones_with_room(config: AnyConfig, zones: list[str], own_name: str, report: 
 
 
 def _check_ec2(config: Ec2Config, own_name: str, report: Report) -> None:
-    from podlaunch.clouds import aws, aws_quota  # slow to import
+    from podlaunch.providers.aws import ec2
+    from podlaunch.providers.aws import quota as aws_quota
 
-    region = aws.log_in(config.region, config.profile).region
+    region = ec2.log_in(config.region, config.profile).region
     try:
         quota = aws_quota.read(Provider(kind="ec2", name=own_name, region=region, profile=config.profile or ""), config)
     except CloudError as error:
@@ -44,14 +45,15 @@ def _check_ec2(config: Ec2Config, own_name: str, report: Report) -> None:
 
 
 def _tpu_zones(config: TpuConfig, zones: list[str], own_name: str, report: Report) -> list[str]:
-    from podlaunch.clouds import gcp_api, gcp_quota  # slow to import
+    from podlaunch.providers.google import apis  # slow to import
+    from podlaunch.providers.google import quota as gcp_quota
 
-    project, needed = gcp_api.project_id(config.project), gcp_quota.needed(config)
+    project, needed = apis.project_id(config.project), gcp_quota.needed(config)
     limits = _tpu_limits(project, config, report)
     lacks: dict[str, str] = {}
     for zone in zones:
         try:
-            others = [node for node in gcp_api.nodes(project, zone) if node.name.rpartition("/")[2] != own_name]
+            others = [node for node in apis.nodes(project, zone) if node.name.rpartition("/")[2] != own_name]
         except CloudError as error:
             if error.cause != "zone" or len(zones) == 1:
                 raise
@@ -77,7 +79,7 @@ def _tpu_zones(config: TpuConfig, zones: list[str], own_name: str, report: Repor
 
 
 def _tpu_limits(project: str, config: TpuConfig, report: Report) -> dict[str, float]:
-    from podlaunch.clouds import gcp_quota
+    from podlaunch.providers.google import quota as gcp_quota
 
     if not config.check_quota or config.chosen_capacity == "reserved":
         return {}

@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass
 
 from podlaunch import daemons
-from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import addresses, cluster_from_output, diagnosis, pulumi_source
 from podlaunch.provision.state_cache import Known
 from podlaunch.spec.cluster import Cluster

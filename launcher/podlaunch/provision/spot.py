@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from podlaunch import daemons
-from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import bringup, diagnosis, pulumi_source, stacks, state_cache
 from podlaunch.provision.capacity import Room
 from podlaunch.provision.state_cache import Known

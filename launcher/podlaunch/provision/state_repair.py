@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.base import Machine, cloud_of
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import diagnosis, pulumi_cli, state_cache
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import MACHINE_TYPES, Resource, Snapshot, label_of

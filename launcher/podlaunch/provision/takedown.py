@@ -4,10 +4,10 @@ import contextlib
 import time
 
 from podlaunch import daemons
-from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.machines import Machine, cloud_of
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.base import Machine, cloud_of
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import diagnosis, state_cache, state_repair
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import Snapshot

@@ -4,10 +4,10 @@ import time
 from collections.abc import Collection
 
 from podlaunch import daemons
-from podlaunch.clouds.failures import CloudError, classify
-from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report
+from podlaunch.providers.base import cloud_of
+from podlaunch.providers.failures import CloudError, classify
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import DIRECT_NODE_TYPE
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.machines import cloud_of
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, size_text
+from podlaunch.providers.base import cloud_of
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import bucket
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import hardware, transfer
@@ -62,7 +62,7 @@ def _charges(
             charge = dataclasses.replace(charge, reason=f"{charge.reason}, if {home} has no room")
         return [charge]
     if isinstance(config, Ec2Config) and scheme == "s3:":
-        from podlaunch.clouds import aws_survey  # slow to import
+        from podlaunch.providers.aws import zones as aws_survey  # slow to import
 
         home = cloud_of(provider).bucket_region(provider, name) or provider.region
         found = [] if home == provider.region else [transfer.between_regions(home, provider.region)]

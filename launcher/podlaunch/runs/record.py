@@ -150,7 +150,7 @@ class RunRecord:
         if not self.header.bucket:
             return None
         if self._bucket is None:
-            from podlaunch.clouds import buckets
+            from podlaunch.providers import buckets
 
             self._bucket = buckets.open_store(self.header.bucket, self.header.profile)
         return self._bucket

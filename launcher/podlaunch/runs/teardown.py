@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from podlaunch.clouds import access
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Event, Report
+from podlaunch.providers import client_identity
 from podlaunch.provision import adopted, diagnosis, stacks, takedown
 from podlaunch.provision.state_cache import Known, identities
 from podlaunch.runs import controller_process, record, stack_busy
@@ -101,7 +101,11 @@ def _refuse_for_others(session: Session, known: Known, cluster: Cluster, report:
             f"stack {cluster.stack} holds results of {run_name_of(run_id)}, started from another machine, that exist "
             "nowhere else. Have them collected there, or add --force to lose them."
         )
-    if not found and known.output and {*known.output.public_keys, *known.output.members} - {access.public_key()}:
+    if (
+        not found
+        and known.output
+        and {*known.output.public_keys, *known.output.members} - {client_identity.public_key()}
+    ):
         raise RefusedError(
             f"others can use stack {cluster.stack}, and no host answers to say whether they do. Run "
             f"`launch up --stack {cluster.stack}` to get in, or add --force."

@@ -16,7 +16,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from moto.ssm.models import Parameter, ssm_backends
 from werkzeug import Response
 
-from podlaunch.clouds.aws_survey import IMAGE_PARAMETER
+from podlaunch.providers.aws.zones import IMAGE_PARAMETER
 from podlaunch.spec.hardware import INSTANCE_TYPES
 from support.clouds import amazon_iam, permissions
 from support.clouds.faults import Refusal

@@ -3,7 +3,7 @@ import re
 
 import pulumi
 
-from podlaunch.clouds import gcp_api
+from podlaunch.providers.google import apis
 from podlaunch.spec import outputs
 from podlaunch_stacks import program, remembered
 
@@ -62,7 +62,7 @@ class Declared(pulumi.runtime.Mocks):
 
 
 def forget_google_login():
-    for cached in (gcp_api.tpu, gcp_api._session, gcp_api._login):
+    for cached in (apis.tpu, apis._session, apis._login):
         cached.cache_clear()
 
 

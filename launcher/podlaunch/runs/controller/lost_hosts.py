@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from podlaunch import daemons
-from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import LaunchError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
+from podlaunch.providers.failures import CloudError
 from podlaunch.provision import addresses, ready, spot, stacks, takedown
 from podlaunch.runs.controller.maintenance import MaintenanceWait
 from podlaunch.spec.cluster import Cluster

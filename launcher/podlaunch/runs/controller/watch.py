@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from podlaunch.checkpoints import result_folders, unstored
-from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import InputError, LaunchError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
+from podlaunch.providers.failures import CloudError
 from podlaunch.runs import clocks, relocation
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.controller.inquest import Inquest

@@ -123,7 +123,7 @@ def _empty(store: Store) -> None:
 
 def _remove_unused_inputs(run: RunRecord, stored: Definition) -> None:
     """A run that is starting, and is missed here, gets them over SSH."""
-    from podlaunch.clouds import buckets
+    from podlaunch.providers import buckets
 
     root = buckets.open_store(staged_inputs.root_of(run), run.header.profile)
     unused = {bundle.digest for bundle in stored.cargo.values()}

@@ -55,7 +55,7 @@ def find(name: str | None, report: Report) -> RunRecord:
 
 
 def _take_over(given: str, report: Report) -> RunRecord:
-    from podlaunch.clouds import buckets
+    from podlaunch.providers import buckets
 
     try:
         url = checked_url(given)

@@ -31,7 +31,7 @@ class Errands:
 
     def access(self, hosts: list[Remote], url: str, for_writing: bool = False) -> BucketAccess:
         """Raises unless every host can use it."""
-        from podlaunch.clouds import buckets
+        from podlaunch.providers import buckets
 
         lent, identity = buckets.access_to(url, self._profile), spot.metadata_of(hosts[0].cluster)
         if identity and _SCHEMES[identity.cloud] == lent.scheme:
@@ -65,7 +65,7 @@ class Errands:
 
     def lend(self, remote: Remote, access: BucketAccess, again: bool = False) -> None:
         """Does nothing while the host's keys are fresh."""
-        from podlaunch.clouds import buckets
+        from podlaunch.providers import buckets
 
         if access.identity:
             return

@@ -29,7 +29,7 @@ def url_of(root: str, bundle: Bundle) -> str:
 
 
 def stage(root: str, profile: str, named: dict[str, Bundle], report: Report) -> None:
-    from podlaunch.clouds import buckets
+    from podlaunch.providers import buckets
 
     for name, bundle in named.items():
         if is_url(bundle.root):

@@ -17,7 +17,7 @@ from podlaunch_payload.locations import is_url
 
 def names_in(root: str, profile: str) -> Callable[[str], str | None]:
     """Sees that the bucket can be written. What it returns says how a name is taken there, if it is."""
-    from podlaunch.clouds import buckets
+    from podlaunch.providers import buckets
 
     store = buckets.open_store(root, profile)
     store.write(probe := f"{staged_inputs.STAGED}/probe-{secrets.token_hex(4)}", b"")

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from podlaunch.clouds import buckets
-from podlaunch.clouds.failures import explained
 from podlaunch.errors import InputError, RefusedError
+from podlaunch.providers import buckets
+from podlaunch.providers.failures import explained
 from podlaunch_payload.train.tasks import sending
 
 

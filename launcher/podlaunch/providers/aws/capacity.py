@@ -3,9 +3,9 @@
 import datetime
 import time
 
-from podlaunch.clouds import aws
-from podlaunch.clouds.failures import CloudError
 from podlaunch.errors import LaunchError
+from podlaunch.providers.aws import ec2 as aws
+from podlaunch.providers.failures import CloudError
 from podlaunch.spec.outputs import Provider
 
 # A new reservation can take this long to show as active, and only an active one can be cancelled.

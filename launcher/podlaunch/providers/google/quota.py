@@ -10,7 +10,7 @@ from typing import Any
 
 from google.cloud import tpu_v2
 
-from podlaunch.clouds.gcp_api import asking, call
+from podlaunch.providers.google.apis import asking, call
 from podlaunch.spec import hardware
 from podlaunch.spec.stackconfig import TpuConfig
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from podlaunch.clouds import aws
 from podlaunch.errors import InputError
+from podlaunch.providers.aws import ec2 as aws
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import Ec2Config
 

@@ -10,8 +10,8 @@ from typing import Any
 from google.api_core.exceptions import NotFound
 from google.cloud import tpu_v2
 
-from podlaunch.clouds.gcp_api import READING, asking, call, operate, tpu
-from podlaunch.clouds.machines import Holdings, Machine, State
+from podlaunch.providers.base import Holdings, Machine, State
+from podlaunch.providers.google.apis import READING, asking, call, operate, tpu
 from podlaunch.spec.outputs import Provider
 
 _PROVISIONING_SECONDS = 3600

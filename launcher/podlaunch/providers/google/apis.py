@@ -21,8 +21,8 @@ from google.api_core.retry import Retry, if_exception_type
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import tpu_v2
 
-from podlaunch.clouds.failures import explained
 from podlaunch.errors import InputError
+from podlaunch.providers.failures import explained
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _SCOPES = [SCOPE, "https://www.googleapis.com/auth/userinfo.email"]

@@ -4,10 +4,10 @@ import time
 
 from google.cloud import tpu_v2
 
-from podlaunch.clouds import gcp
-from podlaunch.clouds.failures import CloudError
-from podlaunch.clouds.gcp_api import asking, call
 from podlaunch.errors import InputError
+from podlaunch.providers.failures import CloudError
+from podlaunch.providers.google import tpu
+from podlaunch.providers.google.apis import asking, call
 
 USER = "podlaunch"
 _ROLE = "podlaunchSelfDelete"
@@ -35,7 +35,7 @@ def admit(project: str, path: str, node: tpu_v2.Node, public_key: str) -> str:
         return os_login_user(project, public_key)
     present = node.metadata.get("ssh-keys", "").splitlines()
     if (line := key_lines([public_key])) not in present:
-        gcp.set_metadata(path, {"ssh-keys": "\n".join([*present, line])})
+        tpu.set_metadata(path, {"ssh-keys": "\n".join([*present, line])})
     return USER
 
 

@@ -54,7 +54,7 @@ class Cloud(Protocol):
     def delete_bucket(self, provider: Provider, bucket: str, /) -> None: ...
 
 
-_MODULES = {"ec2": "podlaunch.clouds.aws", "tpu": "podlaunch.clouds.gcp"}
+_MODULES = {"ec2": "podlaunch.providers.aws.ec2", "tpu": "podlaunch.providers.google.tpu"}
 
 
 def cloud_of(provider: Provider) -> Cloud:

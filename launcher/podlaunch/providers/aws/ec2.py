@@ -9,9 +9,9 @@ import boto3
 import botocore.config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from podlaunch.clouds.failures import CloudError, explained
-from podlaunch.clouds.machines import Holdings, Machine, State
 from podlaunch.errors import InputError, RefusedError
+from podlaunch.providers.base import Holdings, Machine, State
+from podlaunch.providers.failures import CloudError, explained
 from podlaunch.spec.naming import ID_LABEL
 from podlaunch.spec.outputs import Provider
 

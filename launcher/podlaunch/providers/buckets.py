@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from podlaunch.clouds.failures import explained
 from podlaunch.errors import InputError
+from podlaunch.providers.failures import explained
 from podlaunch_payload.agent.bucket import BucketStore
 from podlaunch_payload.agent.protocol import BucketAccess
 
@@ -19,9 +19,9 @@ Keys = dict[str, str]
 
 def access_to(url: str, profile: str = "") -> BucketAccess:
     if url.startswith("gs://"):
-        from podlaunch.clouds import gcp_api
+        from podlaunch.providers.google import apis
 
-        return BucketAccess(url, endpoint=gcp_api.endpoint("storage"))
+        return BucketAccess(url, endpoint=apis.endpoint("storage"))
     return BucketAccess(url, _region(url.split("/")[2], profile), _amazon_endpoint())
 
 
@@ -34,26 +34,26 @@ def open_store(url: str, profile: str = "") -> BucketStore:
 def loan(access: BucketAccess, profile: str = "") -> Keys:
     """A permanent key is swapped for one that expires. Google's last an hour."""
     if access.scheme == "gs":
-        from podlaunch.clouds import gcp_api
+        from podlaunch.providers.google import apis
 
-        return {"token": gcp_api.access_token(afresh=True)}
-    from podlaunch.clouds import aws
+        return {"token": apis.access_token(afresh=True)}
+    from podlaunch.providers.aws import ec2
     from podlaunch.spec.outputs import Provider
 
     keys, host = _own_keys(access.url, profile)(), urlsplit(access.endpoint).hostname
     if "token" in keys or (host and not re.search(r"\.(amazonaws\.com(\.cn)?|api\.aws)$", host)):
         return keys  # another maker's S3 has no STS
     where = Provider(kind="ec2", region=access.region, profile=profile)
-    with aws.client(where, "sts", "make temporary credentials") as sts:
+    with ec2.client(where, "sts", "make temporary credentials") as sts:
         made = sts.get_session_token(DurationSeconds=_LOAN_SECONDS)["Credentials"]
     return _amazon_keys(made["AccessKeyId"], made["SecretAccessKey"], made["SessionToken"])
 
 
 def _own_keys(url: str, profile: str) -> Callable[[], Keys]:
     if url.startswith("gs://"):
-        from podlaunch.clouds import gcp_api
+        from podlaunch.providers.google import apis
 
-        return lambda: {"token": gcp_api.access_token()}
+        return lambda: {"token": apis.access_token()}
     return _amazon_login(profile)
 
 
@@ -85,10 +85,10 @@ def _amazon_endpoint() -> str:
 
 @functools.cache
 def _region(bucket: str, profile: str) -> str:
-    from podlaunch.clouds import aws
+    from podlaunch.providers.aws import ec2
     from podlaunch.spec.outputs import Provider
 
-    region = aws.bucket_region(Provider(kind="ec2", profile=profile), bucket)
+    region = ec2.bucket_region(Provider(kind="ec2", profile=profile), bucket)
     if region is None:
         raise InputError(f"there is no bucket s3://{bucket}. Check its spelling, or make it.")
     return region
