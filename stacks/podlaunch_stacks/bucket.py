@@ -6,7 +6,7 @@ import pulumi
 from pulumi.dynamic import CreateResult, DiffResult, Resource
 
 from podlaunch.providers.base import cloud_of
-from podlaunch.spec import naming, outputs
+from podlaunch.spec import cloud_names, outputs
 from podlaunch.spec.stackconfig import CloudConfig
 from podlaunch_stacks.dynamic import Props, Provider, changed
 
@@ -30,7 +30,7 @@ class KeptBucket(Resource, module="podlaunch", name="KeptBucket"):
 
 
 def labels_of(config: CloudConfig) -> dict[str, str]:
-    return config.tags | naming.labels(pulumi.get_project(), pulumi.get_stack())
+    return config.tags | cloud_names.labels(pulumi.get_project(), pulumi.get_stack())
 
 
 def declare(
@@ -39,5 +39,5 @@ def declare(
     """The bucket's name, and what has to exist before it is used."""
     if config.bucket:
         return config.bucket, []
-    bucket = naming.bucket(owner, pulumi.get_project(), pulumi.get_stack())
+    bucket = cloud_names.bucket(owner, pulumi.get_project(), pulumi.get_stack())
     return bucket, [KeptBucket(name, {"bucket": bucket, "where": where, "labels": labels_of(config)}, opts)]

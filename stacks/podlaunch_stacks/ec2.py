@@ -6,7 +6,7 @@ import pulumi
 import pulumi_aws as aws
 
 from podlaunch.providers.aws import zones
-from podlaunch.spec import naming, offer, outputs
+from podlaunch.spec import cloud_names, offer, outputs
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import bucket, ec2_access, ec2_boot, ec2_template, preparation, remembered
 from podlaunch_stacks.admission import PRIVATE_RANGES, Admission
@@ -39,7 +39,11 @@ class Ec2Hosts(pulumi.ComponentResource):
             opts=Options(parent=self, depends_on=[identity]),
         )
         self._amazon = Options(parent=self, provider=provider)
-        self._tags: dict[str, Any] = {**bucket.labels_of(config), naming.ID_LABEL: identity.value["name"], "Name": name}
+        self._tags: dict[str, Any] = {
+            **bucket.labels_of(config),
+            cloud_names.ID_LABEL: identity.value["name"],
+            "Name": name,
+        }
         zone = remembered.pin_zone(name, list(survey.subnets), own)
         image = remembered.Pin(name, "image", newest_image, own, basis=f"{where.region} {config.ami or ''}").value
         admission = Admission(name, config, PRIVATE_RANGES, not config.security_groups, own)

@@ -9,7 +9,7 @@ import pulumi
 from pulumi_aws import ec2
 
 from podlaunch.providers.aws.zones import Survey
-from podlaunch.spec import naming
+from podlaunch.spec import cloud_names
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import ec2_boot
 from podlaunch_stacks.ec2_access import Tags
@@ -63,7 +63,7 @@ def declare(
     )
     tagged = ["volume", "network-interface", *(["spot-instances-request"] if config.capacity == "spot" else [])]
     args = ec2.LaunchTemplateArgs(
-        name=pulumi.Output.concat(tags[naming.ID_LABEL], "-", digest),
+        name=pulumi.Output.concat(tags[cloud_names.ID_LABEL], "-", digest),
         image_id=image["id"],
         instance_type=config.type,
         key_name=config.key_name,
@@ -112,7 +112,7 @@ def _placement_group(
     if config.hosts == 1 or config.reservation:
         return None
     # A group lies in one zone, so another zone takes another name.
-    unique = pulumi.Output.concat(tags[naming.ID_LABEL], "-", zone)
+    unique = pulumi.Output.concat(tags[cloud_names.ID_LABEL], "-", zone)
     return ec2.PlacementGroup(name, name=unique, strategy="cluster", tags=tags, opts=opts).id
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pulumi
 
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.spec import naming, outputs
+from podlaunch.spec import cloud_names, outputs
 from podlaunch.spec.stack import read_config, stack_files
 
 # By name, since each cloud's SDK takes seconds to import.
@@ -22,6 +22,6 @@ def export_cluster() -> None:
         if config is None or config.kind not in _COMPONENTS:
             raise InputError(f"Pulumi.{stack}.yaml sets no podlaunch:kind. Start from a copy of another stack's file.")
         component = getattr(importlib.import_module(f"podlaunch_stacks.{config.kind}"), _COMPONENTS[config.kind])
-        pulumi.export(outputs.NAME, component(f"podlaunch-{naming.slug(stack, 20)}", config).cluster)
+        pulumi.export(outputs.NAME, component(f"podlaunch-{cloud_names.slug(stack, 20)}", config).cluster)
     except (InputError, LaunchError) as error:
         raise pulumi.RunError(str(error)) from None

@@ -6,7 +6,7 @@ import pulumi
 import pulumi_gcp as gcp
 
 from podlaunch.providers.google import apis, identity
-from podlaunch.spec import hardware, naming, offer, outputs
+from podlaunch.spec import cloud_names, hardware, offer, outputs
 from podlaunch.spec.stackconfig import TpuConfig
 from podlaunch_stacks import bucket, preparation, remembered, tpu_access, tpu_queue
 from podlaunch_stacks.admission import PRIVATE_RANGES, Admission
@@ -30,7 +30,7 @@ class TpuSlice(pulumi.ComponentResource):
         self._node_id = remembered.pin_identity(name, provider, project, own).value["name"]
         self._zone = remembered.pin_zone(name, config.candidate_zones, own)
         region = self._zone.apply(hardware.region_of)
-        self._labels: dict[str, Any] = {**bucket.labels_of(config), naming.ID_LABEL: self._node_id}
+        self._labels: dict[str, Any] = {**bucket.labels_of(config), cloud_names.ID_LABEL: self._node_id}
         has_firewall = not tpu_access.is_shared_vpc(self._config)
         admission = Admission(name, config, [*PRIVATE_RANGES, tpu_access.IAP_RANGE], has_firewall, own)
 

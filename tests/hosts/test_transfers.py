@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from podlaunch_payload.helper import stamps
+from podlaunch_payload.helper import change_detection
 from support.waiting import wait_for
 
 
@@ -103,7 +103,11 @@ def test_a_remembered_hash_does_not_outlive_a_change_that_keeps_size_and_time(la
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def pushed():
-        wait_for(lambda: all(stamps.is_settled(stamps.at(str(path))) for path in (source, copy) if path.exists()))
+        wait_for(
+            lambda: all(
+                change_detection.is_settled(change_detection.at(str(path))) for path in (source, copy) if path.exists()
+            )
+        )
         return launch.json("push", "-w", "0", source, copy)[0]["bytes"]
 
     launch.env["LAUNCH_CACHE"] = str(launch.root / "cache")

@@ -6,7 +6,7 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES as MOTO_TYPES
 from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch.providers.failures import classify
-from podlaunch.spec import hardware, naming, offer, outputs
+from podlaunch.spec import cloud_names, hardware, offer, outputs
 from podlaunch.spec.stack import read_config
 
 TPU, EC2 = "kind: tpu\ntype: v4-32\n", "kind: ec2\ntype: g6.xlarge\n"
@@ -173,8 +173,8 @@ def test_refusals_are_told_apart(said, cause, advice):
 
 
 def test_a_buckets_name_never_changes():
-    assert naming.bucket("123456789012", "project", "p4d") == "podlaunch-p4d-36135ba1a185"
-    assert naming.bucket("other", "project", "Google_Stack").startswith("podlaunch-ggle-stack-")
+    assert cloud_names.bucket("123456789012", "project", "p4d") == "podlaunch-p4d-36135ba1a185"
+    assert cloud_names.bucket("other", "project", "Google_Stack").startswith("podlaunch-ggle-stack-")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
-from podlaunch_payload.helper import stamps
+from podlaunch_payload.helper import change_detection
 
 
 def reach(session: Session, stack: str, workers: str | None, report: Report) -> list[Remote]:
@@ -24,7 +24,7 @@ def reach(session: Session, stack: str, workers: str | None, report: Report) -> 
     chosen = cluster.workers(workers)
     everyone = remotes(session, cluster := stacks.connect(session, cluster, report, for_a_run=False))
     paths, until = stacks.grounds_of(stack, cluster)
-    if found := stamps.since(paths, began):
+    if found := change_detection.since(paths, began):
         links = {"targets": [remote.target for remote in everyone], "variables": list(map(worker_variables, everyone))}
         session.ask_pool(
             "remember", context=context, cluster=records.encode(cluster).decode(), stamps=found, until=until, **links

@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 
 from podlaunch import paths
-from podlaunch_payload.helper import files, stamps
+from podlaunch_payload.helper import change_detection, files
 
 _LARGE = 16 * 2**20
 
 
 def hash_of(path: Path | str, status: os.stat_result) -> str:
     """A host hashes what it is sent, so a wrong one could only fail a transfer."""
-    stamp = stamps.of(status)
-    if status.st_size < _LARGE or not stamps.is_settled(stamp):
+    stamp = change_detection.of(status)
+    if status.st_size < _LARGE or not change_detection.is_settled(stamp):
         return files.sha256_of(path)
     note = paths.cache() / "hashes" / f"{status.st_dev}-{status.st_ino}"
     with contextlib.suppress(OSError, ValueError):

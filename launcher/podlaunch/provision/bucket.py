@@ -7,7 +7,7 @@ from podlaunch.progress import size_text
 from podlaunch.providers.base import cloud_of
 from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
-from podlaunch.spec import hardware, naming
+from podlaunch.spec import cloud_names, hardware
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import CloudConfig, Ec2Config, TpuConfig
 
@@ -30,7 +30,7 @@ def make(workspace: Workspace, zones: list[str]) -> tuple[str, str]:
     if provider and isinstance(config, CloudConfig) and not config.bucket:
         if isinstance(config, TpuConfig):
             provider = provider.model_copy(update={"region": hardware.region_of((zones or config.candidate_zones)[0])})
-        labels = config.tags | naming.labels(workspace.project, workspace.stack)
+        labels = config.tags | cloud_names.labels(workspace.project, workspace.stack)
         cloud_of(provider).ensure_bucket(provider, url.split("/")[2], labels)
     return url, provider.profile if provider else ""
 
@@ -59,7 +59,7 @@ def refuse_foreign(bucket: Bucket) -> None:
 
 
 def _own_bucket(workspace: Workspace, provider: Provider) -> str:
-    return naming.bucket(provider.account or provider.project, workspace.project, workspace.stack)
+    return cloud_names.bucket(provider.account or provider.project, workspace.project, workspace.stack)
 
 
 def by_config(workspace: Workspace) -> tuple[Provider | None, str]:

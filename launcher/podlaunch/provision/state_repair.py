@@ -14,7 +14,7 @@ from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import MACHINE_TYPES, Resource, Snapshot, label_of
 from podlaunch.provision.state_cache import Known
 from podlaunch.provision.workspace import Workspace
-from podlaunch.spec.naming import ID_LABEL
+from podlaunch.spec.cloud_names import ID_LABEL
 from podlaunch.spec.outputs import Provider
 from podlaunch_payload.helper import locks
 

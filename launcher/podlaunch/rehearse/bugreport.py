@@ -22,7 +22,7 @@ from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.results import follow
-from podlaunch.spec import secrecy
+from podlaunch.spec import secret_names
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, try_each
@@ -137,7 +137,7 @@ def without_secrets(content: Any, job: Job, cluster: Cluster) -> Any:
         return as_a_whole.sub(lambda found: places.get(found[0], ""), masker.mask(value))
 
     # By value first, since masking by name cuts long text, perhaps in the middle of a secret.
-    return secrecy.masked(hide(content))
+    return secret_names.masked(hide(content))
 
 
 def _secrets_of(job: Job) -> Iterator[str]:
@@ -147,7 +147,7 @@ def _secrets_of(job: Job) -> Iterator[str]:
     settings = [pair for pair in (job.train.args if job.train else {}).items() if isinstance(pair[1], str)]
     for name, value in (*os.environ.items(), *job.env.items(), *flags, *settings):
         has_password = "://" in value and "@" in value
-        if (secrecy.is_secret(name) and len(value) >= _SHORTEST_GUESSED_SECRET) or has_password:
+        if (secret_names.is_secret(name) and len(value) >= _SHORTEST_GUESSED_SECRET) or has_password:
             yield value
     with contextlib.suppress(InputError):  # then no setting of pip's was used
         yield from read_sources().confidential

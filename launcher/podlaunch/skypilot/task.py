@@ -13,7 +13,7 @@ import pydantic
 from podlaunch.deploy import code
 from podlaunch.errors import InputError
 from podlaunch.skypilot import installs, places, resources, shell
-from podlaunch.spec import secrecy
+from podlaunch.spec import secret_names
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JOB_FILE
 from podlaunch_payload import text, yamlfile
@@ -184,7 +184,7 @@ def _stack(task: Task, notes: list[str]) -> dict[str, Any] | None:
 
 def _variables(task: Task, unset: list[str], notes: list[str]) -> dict[str, Any]:
     """SkyPilot asks for a variable without a value at launch, which is what a secret is here."""
-    hidden = [name for name in task.envs if name in unset or secrecy.is_secret(name)]
+    hidden = [name for name in task.envs if name in unset or secret_names.is_secret(name)]
     secrets = list(dict.fromkeys([*task.secrets, *hidden]))
     if secrets:
         notes.append(f"secrets: no value is copied. Export {', '.join(secrets)} before `launch run`")

@@ -16,8 +16,8 @@ from podlaunch import daemons, paths
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Host, select_workers
 from podlaunch.ssh.dialer import Caller, Dialer
-from podlaunch.ssh.link import Link
-from podlaunch.ssh.shortcuts import Shortcut, Shortcuts
+from podlaunch.ssh.helper_connection import Link
+from podlaunch.ssh.stack_cache import Shortcut, Shortcuts
 from podlaunch_payload import records
 from podlaunch_payload.helper import locks
 from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind

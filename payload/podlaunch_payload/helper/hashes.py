@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from podlaunch_payload.helper import stamps
+from podlaunch_payload.helper import change_detection
 from podlaunch_payload.helper.files import sha256_of
 
 
@@ -15,14 +15,14 @@ class Hashes:
     _MOST = 100_000
 
     def __init__(self) -> None:
-        self._known: dict[stamps.Stamp, str] = {}
+        self._known: dict[change_detection.Stamp, str] = {}
 
     def __call__(self, path: Path | str, status: os.stat_result) -> str:
-        stamp = stamps.of(status)
+        stamp = change_detection.of(status)
         known = self._known.get(stamp)
         if known:
             return known
-        is_settled, digest = stamps.is_settled(stamp), sha256_of(path)
+        is_settled, digest = change_detection.is_settled(stamp), sha256_of(path)
         if len(self._known) >= self._MOST:
             self._known.clear()
         if is_settled:

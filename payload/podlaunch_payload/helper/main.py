@@ -26,8 +26,8 @@ _OPERATIONS = {
     "commands": "run",
     "facts": "facts free_ports",
     "health": "clock accelerators disk reach environments computing_seconds",
-    "lanes": "accept_lanes",
-    "links": "listen hang_up knock ring",
+    "bulk_channels": "accept_lanes",
+    "network_checks": "listen hang_up knock ring",
     "transfers": "room kind_of describe lacking receive send peek held_locks matching write remove "
     "private_folder assemble",
     "tunnels": "tunnel",
@@ -49,7 +49,7 @@ def serve() -> None:
                 threading.Thread(target=_answer, args=(streams, frame)).start()
                 continue
             if frame.kind == Kind.IN_LANE:
-                frame = _module("lanes").fetch(frame)
+                frame = _module("bulk_channels").fetch(frame)
             stream = streams.get(frame.call)
             if stream:
                 stream.deliver(frame)

@@ -12,7 +12,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.providers.base import Holdings, Machine, State
 from podlaunch.providers.failures import CloudError, explained
-from podlaunch.spec.naming import ID_LABEL
+from podlaunch.spec.cloud_names import ID_LABEL
 from podlaunch.spec.outputs import Provider
 
 _PATIENCE = botocore.config.Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "max_attempts": 3})

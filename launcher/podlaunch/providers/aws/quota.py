@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from podlaunch.providers.aws import ec2 as aws
-from podlaunch.spec.naming import ID_LABEL
+from podlaunch.spec.cloud_names import ID_LABEL
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import Ec2Config
 

@@ -14,7 +14,7 @@ from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.results import follow
-from podlaunch.spec import secrecy
+from podlaunch.spec import secret_names
 from podlaunch.spec.cluster import Cluster
 from podlaunch_payload import records, yamlfile
 from podlaunch_payload.helper import files
@@ -53,7 +53,7 @@ def story_of(run: RunRecord, progress: Progress) -> Story:
         checkpoints=checkpoints,
         answers=_answers(run),
         provenance=_provenance(run, stored),
-        job=yamlfile.dump(secrecy.masked(stored.job.model_dump(mode="json", exclude_defaults=True))),
+        job=yamlfile.dump(secret_names.masked(stored.job.model_dump(mode="json", exclude_defaults=True))),
     )
 
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from podlaunch_payload.helper import stamps
+from podlaunch_payload.helper import change_detection
 
 _MOST = 64
 
@@ -19,7 +19,7 @@ class Shortcut:
     @property
     def holds(self) -> bool:
         is_in_time = self.until is None or time.time() < self.until
-        return is_in_time and all(stamps.at(path) == tuple(stamp) for path, stamp in self.stamps.items())
+        return is_in_time and all(change_detection.at(path) == tuple(stamp) for path, stamp in self.stamps.items())
 
 
 class Shortcuts:

@@ -11,9 +11,9 @@ import paramiko
 
 from podlaunch.spec.cluster import Host
 from podlaunch.ssh import bootstrap, config
+from podlaunch.ssh.bulk_channels import Reply, open_lanes
 from podlaunch.ssh.dialer import Caller, Dialer
 from podlaunch.ssh.hostkeys import Pin, pins_of
-from podlaunch.ssh.lanes import Reply, open_lanes
 from podlaunch.ssh.login import LockedKeyError
 from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind
 
