@@ -15,8 +15,8 @@ from podlaunch.sizing.plan import Plan
 from podlaunch.spec.job import Job
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.agent.stages import Origin
-from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.base import FolderStore
 
 CHECKPOINT = 1_300_000_000_000
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, handin
+from podlaunch_payload.agent import commits, step_upload
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Status
 from podlaunch_payload.agent.sealing import read_number
@@ -77,7 +77,7 @@ class Host:
         for name in "ab":
             (part / name).write_text(f"{self.step} {self.worker}")
         manifest_of(part).write_bytes(records.encode(Manifest(self.worker, self.workers, files.describe(part))))
-        for step in handin.sealed_steps(self.folder)[:-2]:
+        for step in step_upload.sealed_steps(self.folder)[:-2]:
             if step != read_number(self.folder.named_step):
                 files.remove(manifest_of(self.folder.sealed_step(step)))
                 files.remove(self.folder.sealed_step(step))
@@ -98,7 +98,7 @@ class Host:
     def _upload(self):
         while not self.is_done:
             with contextlib.suppress(Killed):
-                steps, phase, pruned = handin.HandIn(self.store, self.folder, 1, self.worker, self.workers), "", -1
+                steps, phase, pruned = step_upload.HandIn(self.store, self.folder, 1, self.worker, self.workers), "", -1
                 while phase != "done":
                     self._pause()
                     phase = steps.advance(is_final=self.step == self.last_step)
@@ -129,9 +129,9 @@ def test_no_interleaving_loses_a_commit_tears_one_or_leaves_a_host_waiting(last_
                     assert all(
                         objects[f"{step.prefix}/worker-{k}/b"] == b"%d %d" % (step.step, k) for k in range(len(hosts))
                     )
-            assert all(len(handin.sealed_steps(each.folder)) <= 3 for each in hosts)
+            assert all(len(step_upload.sealed_steps(each.folder)) <= 3 for each in hosts)
             if all(each.is_done for each in hosts):
                 break
         assert all(each.is_done for each in hosts)
-        common = set.intersection(*(set(handin.sealed_steps(each.folder)) for each in hosts))
+        common = set.intersection(*(set(step_upload.sealed_steps(each.folder)) for each in hosts))
         assert max(best, default=0) >= max(common, default=0)

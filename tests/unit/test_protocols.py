@@ -30,9 +30,9 @@ from podlaunch_payload.agent.joblog import BarThinner
 from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.agent.modelcheck import ModelError, check_model
 from podlaunch_payload.agent.protocol import Ending, Manifest, Status
-from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper import devices, facts, files, receiving
 from podlaunch_payload.helper.frames import CHUNK, Frame, FrameReader, Kind
+from podlaunch_payload.store.base import FolderStore
 
 
 def pieces(data, cuts):

@@ -17,12 +17,12 @@ from podlaunch.checkpoints.next_step import Shelf
 from podlaunch.checkpoints.parts import PartGoneError
 from podlaunch.progress import ignore
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, marks, sealing, staging, wrapup
+from podlaunch_payload.agent import commits, finish, hardlinks, marks, sealing
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Ending, Manifest, Order, Peer, Status
 from podlaunch_payload.agent.stages import Origin, Restored, Resume
-from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.base import FolderStore
 
 
 class Host:
@@ -59,13 +59,13 @@ class Host:
         if outcome == "killed":  # the agent too
             self.sealer._marks.close()
             records.save(self.folder.status, self.status, durable=False)
-            wrapup.after_agent_died(self.folder, self.order)
+            finish.after_agent_died(self.folder, self.order)
             self.status = records.load(Status, self.folder.status)
             return
         self.status.ending = Ending(outcome, "finished", 0)
         self.sealer.finish()
         self.sealer.update(self.status)
-        wrapup.seal_results(self.folder, self.order, self.status)
+        finish.seal_results(self.folder, self.order, self.status)
 
     def write(self, contents):
         for path, text in contents.items():
@@ -91,7 +91,7 @@ def without_waiting():
         patch.setattr(collector, "on_each", lambda hosts, act: list(map(act, hosts)))
         patch.setattr(marks, "_REMOVAL_SHOWS_SECONDS", 0)
         patch.setattr(os, "fsync", lambda _: None)
-        patch.setattr(wrapup, "end_processes", lambda *_: None)
+        patch.setattr(finish, "end_processes", lambda *_: None)
         yield
 
 
@@ -233,7 +233,7 @@ def test_a_jax_save_of_a_step_that_was_passed_goes_to_the_output(tmp_path):
     for number, step in enumerate((5, 5, 5, 2)):
         (drafted := files.temporary_beside(host.folder.sealed_step(0))).mkdir(parents=True)
         (drafted / "weights").write_text(str(number))
-        staging.publish_or_set_aside(host.folder, step, drafted)
+        hardlinks.publish_or_set_aside(host.folder, step, drafted)
     host.end("succeeded")
     assert contents_below(host.folder.sealed) == {"0"} and contents_below(host.folder.results) == {"1", "2", "3"}
     assert host.warned("checkpoint-2 is not above")

@@ -7,7 +7,7 @@ from podlaunch.report.curves import STEP_RATE, Curves
 from podlaunch.runs.storage import logs
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import Claim, StepId
-from podlaunch_payload.agent.store import FolderStore
+from podlaunch_payload.store.base import FolderStore
 
 
 def first(step, **values):

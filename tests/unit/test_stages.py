@@ -6,12 +6,12 @@ import pytest
 
 from podlaunch.checkpoints import restore
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, handin
+from podlaunch_payload.agent import commits, step_upload
 from podlaunch_payload.agent.commits import Claim, StepId
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.agent.stages import Finished, Origin, Restored, Resume, Stage
-from podlaunch_payload.agent.store import FolderStore
+from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.train.hook.stages import locate
 
 SFT = Stage(0, "sft.py", "SFTTrainer", "code/sft", "base")
@@ -95,7 +95,7 @@ def test_a_bucket_gets_the_best_and_a_stages_last_before_the_newest(tmp_path):
     origins = {4: Origin([SFT], 4), 8: Origin([SFT], 4), 10: Origin([SFT], 4), 12: OF_DPO.origin, 14: OF_DPO.origin}
     for step, origin in origins.items():
         records.save(manifest_of(folder.sealed_step(step)), Manifest(0, 1, [], origin), durable=False)
-    steps = handin.HandIn(store, folder, 1, 0, 1)
+    steps = step_upload.HandIn(store, folder, 1, 0, 1)
     while steps.advance(is_final=True) != "done":
         pass
     assert [each.id.step for each in commits.committed(store)] == [4, 10, 14]

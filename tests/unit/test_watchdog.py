@@ -10,7 +10,7 @@ from werkzeug import Response
 from werkzeug.serving import make_server
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import metadata, notes
+from podlaunch_payload.agent import metadata, watchdog_note
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import Ending, Metadata, Status
 from podlaunch_payload.agent.sealing import Sealer
@@ -53,7 +53,7 @@ def test_a_host_that_is_hashing_its_last_checkpoint_is_not_ended_at_the_limit(tm
     records.save(folder.order, Status())
     fields = {"run_id": "r", "attempt": 1, "worker": 0, "peers": [None], "keep_first": 0, "down_after": False}
     order = SimpleNamespace(**fields, has_watchdog=True, max_seconds=-2 * GRACE, save_seconds=0)
-    note, host = notes.Note(folder, order), watchdog.Host(watchdog.DEFAULTS)
+    note, host = watchdog_note.Note(folder, order), watchdog.Host(watchdog.DEFAULTS)
 
     def reason_to_end():
         note.write(Status(ending=Ending("stopped", "deadline", 0)), "waiting")

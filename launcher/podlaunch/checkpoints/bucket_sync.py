@@ -9,11 +9,11 @@ from podlaunch.spec import transfer
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Manifest
-from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.base import FolderStore
 
 if TYPE_CHECKING:
-    from podlaunch_payload.agent.bucket import BucketStore
+    from podlaunch_payload.store.bucket import BucketStore
 
 Choice = Callable[[str], bool]  # of a file, by its path in a part
 

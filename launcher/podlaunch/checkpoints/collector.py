@@ -13,7 +13,7 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import StepId
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.store import FolderStore
+from podlaunch_payload.store.base import FolderStore
 
 # Up to this, also collecting the step before the newest delays the newest too little to matter.
 _QUICK_SECONDS = 5

@@ -10,8 +10,8 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import manifest_of
 from podlaunch_payload.agent.protocol import Manifest
-from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper.files import MismatchError
+from podlaunch_payload.store.base import FolderStore
 
 
 class PartGoneError(HostError):

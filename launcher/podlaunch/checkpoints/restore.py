@@ -10,8 +10,8 @@ from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import upload
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import Commit
-from podlaunch_payload.agent.store import FolderStore, Store
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store.base import FolderStore, Store
 
 Trial = Callable[[Commit], str | None]  # what is wrong with it, if anything
 

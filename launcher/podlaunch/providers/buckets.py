@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from podlaunch.errors import InputError
 from podlaunch.providers.failures import explained
-from podlaunch_payload.agent.bucket import BucketStore
 from podlaunch_payload.agent.protocol import BucketAccess
+from podlaunch_payload.store.bucket import BucketStore
 
 _LOAN_SECONDS = 12 * 3600
 _REQUESTS_AT_ONCE = 4

@@ -16,12 +16,12 @@ from podlaunch.errors import InputError, nearest
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs.verdict import Verdict
 from podlaunch_payload import records
-from podlaunch_payload.agent.store import FolderStore, Store
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.locations import is_url
+from podlaunch_payload.store.base import FolderStore, Store
 
 if TYPE_CHECKING:
-    from podlaunch_payload.agent.bucket import BucketStore
+    from podlaunch_payload.store.bucket import BucketStore
 
 State = Literal["starting", "running", "recovering", "collecting", "succeeded", "failed", "stopped"]
 FINAL_STATES = ("succeeded", "failed", "stopped")

@@ -20,8 +20,8 @@ from podlaunch.progress import Event
 from podlaunch.runs.record import Header, RunRecord
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.store import FolderStore
 from podlaunch_payload.helper import files, locks
+from podlaunch_payload.store.base import FolderStore
 
 _FORMER_HEADERS = "moved-*.json"
 # Of a run's definition, what names files on this machine. The rest is the job's own text, or is about the hosts.

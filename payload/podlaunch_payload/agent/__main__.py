@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import heartbeat, hostlock, notes, processes, wrapup
+from podlaunch_payload.agent import finish, heartbeat, hostlock, processes, watchdog_note
 from podlaunch_payload.agent.heartbeat import Heartbeat
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.peers import Peers
@@ -44,7 +44,7 @@ def upload(folder: AttemptFolder, order: Order) -> int:
     """Not below the agent, which ends all its descendants."""
     if order.store:
         with folder.agent_log.open("ab") as log:
-            command, nothing = notes.uploader_command(folder), subprocess.DEVNULL
+            command, nothing = watchdog_note.uploader_command(folder), subprocess.DEVNULL
             subprocess.Popen(command, cwd="/", stdin=nothing, stdout=log, stderr=log, start_new_session=True)
     return 0
 
@@ -74,7 +74,7 @@ def end(folder: AttemptFolder, order: Order, word: signal.Signals = signal.SIGTE
             return 0
         _kill_agent(folder, order, f"the agent did not react for {_ANSWER_SECONDS} s, and was killed with its job")
     with Heartbeat(folder).in_background():
-        wrapup.after_agent_died(folder, order)
+        finish.after_agent_died(folder, order)
     return 0
 
 
@@ -115,7 +115,7 @@ def _kill_agent(folder: AttemptFolder, order: Order, warning: str) -> None:
     status = records.load_if_present(Status, folder.status) or Status()
     status.ending = status.ending or Ending("stopped", "request", time.time(), "a stop was requested")
     status.warnings.append(warning)
-    wrapup.publish(folder, status)
+    finish.publish(folder, status)
 
 
 def _detach(folder: AttemptFolder) -> None:
@@ -143,7 +143,7 @@ def _guard(folder: AttemptFolder, order: Order, confidences: Confidences) -> Non
         if not records.load(Status, folder.status).ending:
             Peers(order.worker, order.peers, confidences.token).announce("failed")
     with Heartbeat(folder).in_background():
-        wrapup.after_agent_died(folder, order)
+        finish.after_agent_died(folder, order)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from podlaunch_payload import records
 from podlaunch_payload.agent.protocol import Manifest, Status
 from podlaunch_payload.agent.stages import Origin, lasting_steps
-from podlaunch_payload.agent.store import Store
+from podlaunch_payload.store.base import Store
 
 
 @dataclass(frozen=True, order=True)

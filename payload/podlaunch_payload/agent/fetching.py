@@ -10,10 +10,10 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent import metadata
-from podlaunch_payload.agent.bucket import BucketStore
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import MISMATCH_EXIT_CODE, BucketAccess, Fetch
 from podlaunch_payload.helper.files import MismatchError
+from podlaunch_payload.store.bucket import BucketStore
 
 
 def open_store(access: BucketAccess, folder: AttemptFolder) -> BucketStore:

@@ -10,9 +10,9 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from podlaunch_payload.agent import staging
+from podlaunch_payload.agent import hardlinks
+from podlaunch_payload.agent.hardlinks import Save
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME, DONE, AttemptFolder
-from podlaunch_payload.agent.staging import Save
 from podlaunch_payload.helper import files
 
 _REMOVAL_SHOWS_SECONDS = 0.5
@@ -63,13 +63,13 @@ class Marks:
         folder, mark = self._folder, checkpoint / DONE
         if checkpoint == _being_saved(folder):
             return False
-        if earlier := staging.save_from(folder, checkpoint):  # by the Trainer hook, or under this name before
+        if earlier := hardlinks.save_from(folder, checkpoint):  # by the Trainer hook, or under this name before
             _compare(folder, checkpoint, earlier, found := Survey())
             for problem in found.problems:
-                staging.warn(folder, problem)
+                hardlinks.warn(folder, problem)
             return True
-        stamps = staging.stamps_of(checkpoint)
-        drafted = staging.draft(folder, checkpoint, stamps)
+        stamps = hardlinks.stamps_of(checkpoint)
+        drafted = hardlinks.draft(folder, checkpoint, stamps)
         try:
             # A folder that changed after its mark may be halfway through being removed, or written again.
             folders = {checkpoint, *(checkpoint / parent for path in stamps for parent in Path(path).parents)}
@@ -77,13 +77,13 @@ class Marks:
             is_rewritten = any(stamp and stamp[1] > marked_at for stamp in stamps.values())
             if is_rewritten or max(each.stat().st_mtime_ns for each in folders) > marked_at:
                 time.sleep(_REMOVAL_SHOWS_SECONDS)
-            if not mark.exists() or staging.stamps_of(checkpoint) != stamps:
+            if not mark.exists() or hardlinks.stamps_of(checkpoint) != stamps:
                 return False
-            save = Save(_step_of(checkpoint.name), staging.script_origin(folder), str(checkpoint), stamps)
-            if not staging.publish(folder, save, drafted):
-                staging.warn(folder, staging.out_of_order_warning(folder, checkpoint))
+            save = Save(_step_of(checkpoint.name), hardlinks.script_origin(folder), str(checkpoint), stamps)
+            if not hardlinks.publish(folder, save, drafted):
+                hardlinks.warn(folder, hardlinks.out_of_order_warning(folder, checkpoint))
             elif is_rewritten and mark.stat().st_ctime_ns == marked_at:
-                staging.warn(folder, f"{checkpoint} has files that are newer than its {DONE}. Create that file last.")
+                hardlinks.warn(folder, f"{checkpoint} has files that are newer than its {DONE}. Create that file last.")
             return True
         finally:
             files.remove(drafted)
@@ -130,7 +130,7 @@ class Survey:
 
 def survey(folder: AttemptFolder) -> Survey:
     """Compare the job's checkpoint folders with what was staged from them."""
-    found, saves = Survey(), {Path(save.source): save for save in staging.sources(folder)}
+    found, saves = Survey(), {Path(save.source): save for save in hardlinks.sources(folder)}
     for checkpoint, save in saves.items():
         with contextlib.suppress(OSError):  # it is being removed, or cannot be read and so is kept
             _compare(folder, checkpoint, save, found)
@@ -141,7 +141,7 @@ def survey(folder: AttemptFolder) -> Survey:
         with contextlib.suppress(OSError):
             if CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir() and not (path / DONE).exists():
                 unmarked[path] = (path.stat().st_mtime_ns, _step_of(path.name))
-    newest = max(staging.saved_steps(folder), default=-1)
+    newest = max(hardlinks.saved_steps(folder), default=-1)
     pending = [path for path, (_, step) in unmarked.items() if step > newest or path == begun]
     found.unfinished = found.unfinished or max(pending, key=unmarked.__getitem__, default=None)
     found.problems += [unmarked_warning(folder, path) for path in sorted(unmarked.keys() - {found.unfinished})]
@@ -151,25 +151,25 @@ def survey(folder: AttemptFolder) -> Survey:
 def _compare(folder: AttemptFolder, checkpoint: Path, save: Save, found: Survey) -> None:
     if not checkpoint.exists():
         return
-    now = staging.stamps_of(checkpoint)
+    now = hardlinks.stamps_of(checkpoint)
     if not save.has_changed(now):
         found.staged[checkpoint] = save.step
     elif save.stamps.items() <= now.items():
         found.staged_files |= {checkpoint / path for path, stamp in save.stamps.items() if stamp}
         found.staged_files.add(checkpoint / DONE)
         problem = f"files were added to {checkpoint} after it was saved, and are not part of checkpoint {save.step}"
-        found.problems.append(f"{problem}. Each {staging.fate_of(folder, checkpoint)}.")
+        found.problems.append(f"{problem}. Each {hardlinks.fate_of(folder, checkpoint)}.")
     elif checkpoint == _being_saved(folder):
         found.unfinished = checkpoint
     else:
         found.problems.append(
             f"{checkpoint} was written again after it was saved. The later version "
-            f"{staging.fate_of(folder, checkpoint)} and cannot be resumed. Give each save a higher step than the last."
+            f"{hardlinks.fate_of(folder, checkpoint)} and cannot be resumed. Give each save a higher step than the last."
         )
 
 
 def unmarked_warning(folder: AttemptFolder, checkpoint: Path, is_kept_on_host: bool = False) -> str:
-    fate = staging.STAYS if is_kept_on_host else staging.fate_of(folder, checkpoint)
+    fate = hardlinks.STAYS if is_kept_on_host else hardlinks.fate_of(folder, checkpoint)
     return f"{checkpoint} was not finished with a {DONE} file, so it {fate} and cannot be resumed"
 
 
@@ -180,7 +180,7 @@ def misplaced(folder: AttemptFolder) -> set[Path]:
     return {
         path
         for path in marked
-        if _MEANT_AS_CHECKPOINT.search(path.name) and not path.is_symlink() and not staging.save_from(folder, path)
+        if _MEANT_AS_CHECKPOINT.search(path.name) and not path.is_symlink() and not hardlinks.save_from(folder, path)
         if not (path.parent == folder.output and CHECKPOINT_NAME.fullmatch(path.name))
     }
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import marks, stages, staging
+from podlaunch_payload.agent import hardlinks, marks, stages
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Order, Status
 from podlaunch_payload.agent.stages import Origin
@@ -134,11 +134,11 @@ class Sealer:
             self._marks.stage_new()
         except OSError as error:  # the steps that are staged already must still be sealed
             self._warn(f"a checkpoint could not be sealed in {self._folder.sealed}: {error.strerror or error}")
-        return staging.left_warnings(self._folder, self._warning_files)
+        return hardlinks.left_warnings(self._folder, self._warning_files)
 
     def _note_saves(self) -> None:
-        self._saved = staging.saved_steps(self._folder)
-        resumed = staging.resume_of(self._folder).step or 0
+        self._saved = hardlinks.saved_steps(self._folder)
+        resumed = hardlinks.resume_of(self._folder).step or 0
         if self._saved and self._saved[0] < resumed:
             self._warn(
                 f"the job resumed from step {resumed}, but saved step {self._saved[0]}, which now counts as the "
@@ -157,7 +157,7 @@ class Sealer:
         return kept if named is None else kept | {named}
 
     def _origin_of(self, step: int) -> Origin:
-        return save.origin if (save := staging.save_of(self._folder, step)) else Origin()
+        return save.origin if (save := hardlinks.save_of(self._folder, step)) else Origin()
 
     def _seal(self, step: int) -> bool:
         """Write the step's manifest. Returns False if the job has written over its files, which are hard links."""
@@ -166,9 +166,9 @@ class Sealer:
             return True
         manifest, save = (
             _manifest(self._folder, part, self._order, self._origins[step]),
-            staging.save_of(self._folder, step),
+            hardlinks.save_of(self._folder, step),
         )
-        if save and save.has_changed(staging.stamps_of(part)):
+        if save and save.has_changed(hardlinks.stamps_of(part)):
             self._warn(f"the files of checkpoint {step} were changed after it was saved, so it is not committed")
             self._drop(step)
             return False
@@ -186,10 +186,10 @@ class Sealer:
         size = sum(entry.size for entry in records.load(Manifest, manifest_of(part)).files)
         if shutil.disk_usage(part).free >= _SAVES_AHEAD * size:
             return
-        for save in sorted(staging.sources(self._folder), key=lambda save: save.step):
+        for save in sorted(hardlinks.sources(self._folder), key=lambda save: save.step):
             is_spare = save.step < step and save.step not in kept and not save.origin.stages[-1].trainer
             if is_spare and shutil.disk_usage(part).free < _SAVES_AHEAD * size:
-                staging.remove_if_unchanged(self._folder, Path(save.source))
+                hardlinks.remove_if_unchanged(self._folder, Path(save.source))
         if shutil.disk_usage(part).free < size:
             self._warn(f"{self._folder.root} has no room for another checkpoint of {size / 1e9:.1f} GB. Free some.")
 

@@ -10,7 +10,7 @@ import threading
 import time
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import changes, processes, wrapup
+from podlaunch_payload.agent import changes, finish, processes
 from podlaunch_payload.agent.heartbeat import Heartbeat
 from podlaunch_payload.agent.jobenv import job_environment
 from podlaunch_payload.agent.joblog import JobLog
@@ -65,7 +65,7 @@ class Supervisor:
         self._peers.announce(ending.outcome, _age_of(ending))
         with self._heartbeat.in_background():
             self._end_job(ending)
-            wrapup.seal_results(self._folder, self._order, self._status)
+            finish.seal_results(self._folder, self._order, self._status)
             self._see_peers_out()
 
     def _tick(self) -> Ending | None:
@@ -192,7 +192,7 @@ class Supervisor:
             self._log.note(f"stopping this host's ranks: {ending.message or f'rank {ending.rank} failed'}")
         if launcher and launcher.returncode is None:
             launcher.kill()  # it holds nothing of the user's, and would answer TERM with a traceback
-        wrapup.end_processes(self._order, self._status)
+        finish.end_processes(self._order, self._status)
         self._log.finish()
         self._sealer.finish()
         self._note_progress()
@@ -222,7 +222,7 @@ class Supervisor:
     def _publish(self) -> None:
         if self._status != self._published:
             with contextlib.suppress(OSError):  # tried again at the next tick
-                wrapup.publish(self._folder, self._status)
+                finish.publish(self._folder, self._status)
                 self._published = copy.deepcopy(self._status)
 
     def _warn(self, message: str) -> None:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, handin, heartbeat, hostlock, notes
+from podlaunch_payload.agent import commits, heartbeat, hostlock, step_upload, watchdog_note
 from podlaunch_payload.agent.fetching import open_store
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Order, Phase, Status, Upload
@@ -35,10 +35,10 @@ class Uploader:
         self._folder, self._order = folder, order
         self._store = open_store(order.store, folder)
         self._store.on_bytes = self._count
-        self._steps = handin.HandIn(
+        self._steps = step_upload.HandIn(
             self._store, folder, order.attempt, order.worker, len(order.peers), skips=not order.keep_first
         )
-        self._note = notes.Note(folder, order)
+        self._note = watchdog_note.Note(folder, order)
         self._upload, self._status = Upload(), Status()
         self._sent_bytes, self._pruned_at = 0, -1
         self._is_superseded = False
@@ -70,7 +70,7 @@ class Uploader:
 
     def _signs(self) -> object:
         with contextlib.suppress(OSError, records.RecordError):
-            return handin.sealed_steps(self._folder), records.load(Status, self._folder.status).ended
+            return step_upload.sealed_steps(self._folder), records.load(Status, self._folder.status).ended
         return None
 
     def _nap(self, seconds: float, before: object) -> bool:
@@ -138,16 +138,16 @@ class Uploader:
         if self._status.ungathered:
             raise OSError(self._status.ungathered)
         if self._folder.results.exists():  # else it was stopped before it started
-            handin.send_part(self._store, self._folder.results, commits.results_prefix(self._order.attempt))
+            step_upload.send_part(self._store, self._folder.results, commits.results_prefix(self._order.attempt))
         self._publish(has_results=True)
 
     def _send_loose_steps(self) -> None:
         """A job that succeeded may have saved last on some hosts only."""
-        for step in handin.sealed_steps(self._folder) if self._has_succeeded() else ():
+        for step in step_upload.sealed_steps(self._folder) if self._has_succeeded() else ():
             if step > self._steps.committed:
                 with contextlib.suppress(files.MismatchError):
                     prefix = commits.loose_prefix(self._order.attempt, step)
-                    handin.send_part(self._store, self._folder.sealed_step(step), prefix)
+                    step_upload.send_part(self._store, self._folder.sealed_step(step), prefix)
 
     def _has_succeeded(self) -> bool:
         return bool(self._status.ending and self._status.ending.outcome == "succeeded")

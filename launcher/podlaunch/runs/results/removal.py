@@ -16,8 +16,8 @@ from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.store import Store
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.base import Store
 
 # With force, how long a host has to delete the run's files, and the bucket to answer.
 _HOST_SECONDS, _BUCKET_SECONDS = 60, 30

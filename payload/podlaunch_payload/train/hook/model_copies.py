@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import staging
+from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import Order
 from podlaunch_payload.train import xla
@@ -21,7 +21,7 @@ def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) ->
     is_own_disk = destination.resolve().is_relative_to(folder.root.resolve())
     if not is_own_disk or _is_sharded(trainer) or records.load(Order, folder.order).program[0] != "bash":
         return
-    before = staging.stamps_of(destination)
+    before = hardlinks.stamps_of(destination)
     args, attributes, was_on_each = trainer.args, vars(trainer.model), trainer.args.save_on_each_node
     # save_pretrained makes its own check for rank 0, whatever Trainer tells it.
     args.save_on_each_node, attributes["should_save_on_this_rank"] = True, lambda *_, **__: True
@@ -30,8 +30,8 @@ def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) ->
     finally:
         args.save_on_each_node = was_on_each
         del attributes["should_save_on_this_rank"]
-    written = {path: stamp for path, stamp in staging.stamps_of(destination).items() if before.get(path) != stamp}
-    staging.remember_copies(folder, destination, written)
+    written = {path: stamp for path, stamp in hardlinks.stamps_of(destination).items() if before.get(path) != stamp}
+    hardlinks.remember_copies(folder, destination, written)
 
 
 def share_weights_of_rank_0(trainer: Any) -> None:

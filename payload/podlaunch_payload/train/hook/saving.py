@@ -10,11 +10,11 @@ from typing import Any
 import transformers
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import request, staging
+from podlaunch_payload.agent import hardlinks, request
+from podlaunch_payload.agent.hardlinks import Save
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.sealing import KEEP_NEWEST
 from podlaunch_payload.agent.stages import Finished, Origin
-from podlaunch_payload.agent.staging import Save
 from podlaunch_payload.helper import files
 from podlaunch_payload.train.hook import model_copies, stages
 
@@ -72,11 +72,11 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if state.is_world_process_zero and (place.number > 1 or place.end is not None):
             print(f"podlaunch: {self._introduction()}", file=sys.stderr)
         if args.load_best_model_at_end and self._best is not None:
-            if any(each.step == self._best for each in staging.resume_of(self._folder).checkpoints):
+            if any(each.step == self._best for each in hardlinks.resume_of(self._folder).checkpoints):
                 state.best_model_checkpoint = str(self._put_back(self._best))
             else:
                 problem = f"the best checkpoint, {self._best}, could not be restored"
-                staging.warn(self._folder, f"{problem}, so load_best_model_at_end will not load it")
+                hardlinks.warn(self._folder, f"{problem}, so load_best_model_at_end will not load it")
         self._stop_at_earlier_end(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -102,7 +102,7 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if not (args.should_save and args.save_total_limit):
             for older in self._saved[: -(args.save_total_limit or KEEP_NEWEST)]:
                 if older != self._best:
-                    staging.remove_if_unchanged(self._folder, self._checkpoint_of(older))
+                    hardlinks.remove_if_unchanged(self._folder, self._checkpoint_of(older))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Leave what an unbroken stage would have left for the rest of the script, on every host."""
@@ -131,17 +131,17 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
             files.write_atomically(self._folder.trainer_saving, os.fsencode(self._checkpoint_of(step)), durable=False)
         if self.place.number > 1 or step in self._saved:  # only then can the folder hold an earlier save
             if self._is_first_on_host:
-                staging.unlink_staged_files(self._folder, self._checkpoint_of(step))
+                hardlinks.unlink_staged_files(self._folder, self._checkpoint_of(step))
             self._wait_for_everyone()
 
     def _stage(self, step: int, origin: Origin, is_repeated: bool) -> None:
         folder, checkpoint = self._folder, self._checkpoint_of(step)
-        save = Save(step, origin, str(checkpoint), staging.stamps_of(checkpoint))
+        save = Save(step, origin, str(checkpoint), hardlinks.stamps_of(checkpoint))
         if is_repeated:
-            staging.remember_source(folder, save)
-        elif not staging.publish(folder, save, drafted := staging.draft(folder, checkpoint, save.stamps)):
+            hardlinks.remember_source(folder, save)
+        elif not hardlinks.publish(folder, save, drafted := hardlinks.draft(folder, checkpoint, save.stamps)):
             files.remove(drafted)
-            staging.warn(folder, staging.out_of_order_warning(folder, checkpoint))
+            hardlinks.warn(folder, hardlinks.out_of_order_warning(folder, checkpoint))
 
     def _note_best(self, state: Any) -> None:
         """Trainer names the best only if this host has its folder, and it may be a step that was not saved."""
@@ -164,9 +164,9 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         """Link a restored checkpoint to where the stage once saved it, and return that folder."""
         source, target = self._folder.restored(step), self._checkpoint_of(step)
         if self._is_first_on_host and not target.exists():
-            staging.link(source, staging.stamps_of(source), target)
-            save = Save(step, Origin(self.place.stages), str(target), staging.stamps_of(target))
-            staging.remember_source(self._folder, save)
+            hardlinks.link(source, hardlinks.stamps_of(source), target)
+            save = Save(step, Origin(self.place.stages), str(target), hardlinks.stamps_of(target))
+            hardlinks.remember_source(self._folder, save)
         self._wait_for_everyone()
         return Path(self._trainer.args.output_dir, target.name)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from podlaunch_payload.agent import stages, staging
+from podlaunch_payload.agent import hardlinks, stages
 from podlaunch_payload.agent.layout import DONE, AttemptFolder, checkpoints_in
 from podlaunch_payload.agent.stages import Finished, Origin, Restored, Resume, Stage
 
@@ -50,7 +50,7 @@ def absolute(path: str, folder: AttemptFolder) -> Path:
 
 
 def locate(stage: Stage, folder: AttemptFolder) -> Place:
-    finished, resume = staging.finished_stages(folder), staging.resume_of(folder)
+    finished, resume = hardlinks.finished_stages(folder), hardlinks.resume_of(folder)
     if (unfinished := _saved_since(finished, folder)) is not None:
         if stage.differences(unfinished.stages[-1]) == 0:  # the script caught an error, and tries again
             return Place(unfinished.stages)
@@ -65,7 +65,7 @@ def locate(stage: Stage, folder: AttemptFolder) -> Place:
         return Place([*known[: number - 1], dataclasses.replace(stage, start=known[number - 1].start)], restored, end)
     if len(known) > passed:
         if (other := known[-1]).trainer:
-            staging.warn(
+            hardlinks.warn(
                 folder,
                 f"checkpoint {resume.checkpoints[-1].step} is from {_words(other)}, so {_words(stage)} starts as a "
                 "new stage, without it. To resume from it, keep the script's Trainer and output_dir as they were.",
@@ -78,11 +78,11 @@ def _saved_since(finished: Finished, folder: AttemptFolder) -> Finished | None:
     """Return how far the job got after the finished stages: by a script's own saves, or a Trainer that raised."""
     # The agent may not have staged these yet, and every host must come to the same step.
     marked = [
-        (step, staging.script_origin(folder))
+        (step, hardlinks.script_origin(folder))
         for step, path in checkpoints_in(folder.output).items()
-        if (path / DONE).exists() and not staging.save_from(folder, path)
+        if (path / DONE).exists() and not hardlinks.save_from(folder, path)
     ]
-    saves = (staging.save_of(folder, step) for step in staging.saved_steps(folder)[-1:])
+    saves = (hardlinks.save_of(folder, step) for step in hardlinks.saved_steps(folder)[-1:])
     found = [(save.step, save.origin) for save in saves if save] + marked
     step, origin = max(found, key=lambda save: save[0], default=(0, Origin([])))
     return Finished(origin.stages, max(step, finished.step)) if origin.stage > len(finished.stages) else None

@@ -14,7 +14,7 @@ from typing import Any
 import transformers
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import staging
+from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.agent.stages import Finished, Stage
@@ -46,7 +46,9 @@ def patch_trainer(module: ModuleType) -> None:
         if not (folder := own_attempt()):  # started by hand
             return train(self, os.environ.get("LAUNCH_RESUME_FROM") or resume_from_checkpoint, *args, **kwargs)
         if kwargs.get("trial", args[0] if args else None) is not None:
-            staging.warn(folder, "the trials of hyperparameter_search are not committed, and a restart does them again")
+            hardlinks.warn(
+                folder, "the trials of hyperparameter_search are not committed, and a restart does them again"
+            )
             return train(self, resume_from_checkpoint, *args, **kwargs)
         saving = _begin_stage(self, folder)
         with saving.installed():
@@ -117,7 +119,7 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
 def _place_before_training() -> Place:
     """A Trainer that evaluates before it trains belongs to the stage that comes next."""
-    finished = staging.finished_stages(folder) if (folder := own_attempt()) else Finished()
+    finished = hardlinks.finished_stages(folder) if (folder := own_attempt()) else Finished()
     return Place([*finished.stages, Stage(finished.step)])
 
 

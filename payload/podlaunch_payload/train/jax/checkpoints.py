@@ -16,7 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from podlaunch_payload.agent import staging
+from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME, own_attempt
 from podlaunch_payload.agent.request import must_save
 from podlaunch_payload.errors import InputError
@@ -40,7 +40,7 @@ def save(step: int, state: Any, add_files: Callable[[Path], object] | None = Non
     if add_files:
         add_files(draft)
     if folder:
-        staging.publish_or_set_aside(folder, int(step), draft)
+        hardlinks.publish_or_set_aside(folder, int(step), draft)
 
 
 def restore(state: Tree) -> tuple[int, Tree]:

@@ -29,7 +29,7 @@ def send(folder: Path, destination: str, access: dict[str, Any], say: Callable[[
             delete_patterns=list(_WEIGHTS_AND_CONFIGS),
         )
         return
-    from podlaunch_payload.agent.bucket import BucketStore
+    from podlaunch_payload.store.bucket import BucketStore
 
     keys = dict(access)
     store = BucketStore(BucketAccess(destination.rstrip("/"), keys.pop("region"), keys.pop("endpoint")), lambda: keys)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits, stages
-from podlaunch_payload.agent.bucket import BucketStore
 from podlaunch_payload.agent.commits import StepId
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Phase
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.bucket import BucketStore
 
 _NAMED, _VOID = "named", "void"
 

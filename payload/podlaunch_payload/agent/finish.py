@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import marks, processes, results, sealing, staging
+from podlaunch_payload.agent import hardlinks, marks, processes, results, sealing
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.modelcheck import ModelError
 from podlaunch_payload.agent.protocol import Ending, Order, Status
@@ -39,7 +39,7 @@ def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
     files.remove(folder.reserve)
     files.remove(folder.swap)
     files.remove(folder.rows)
-    for copy in staging.unchanged_copies(folder):
+    for copy in hardlinks.unchanged_copies(folder):
         files.remove(copy)
     _end_last_metrics_line(folder)
     status.ungathered = ""
