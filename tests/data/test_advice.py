@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 from podlaunch.errors import InputError
-from podlaunch_payload.train.data import examples, rows, shapes
+from podlaunch_payload.train.data import columns as shapes
+from podlaunch_payload.train.data import examples, rows
 
 Q, A = "Capital of Peru?", "Lima."
 SYSTEM = {"role": "system", "content": "Be brief."}

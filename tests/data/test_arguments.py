@@ -13,7 +13,7 @@ from podlaunch.sizing import data_size
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train import arguments, fields
-from podlaunch_payload.train.data import dataset, tokens, usable
+from podlaunch_payload.train.data import dataset, precheck, tokens
 from podlaunch_payload.train.keras.settings import Settings
 
 MODELS_TEMPLATE = (
@@ -58,7 +58,7 @@ def test_the_template_and_the_end_token_reach_the_preview_the_plan_and_training(
     recipe = job(chat_template_path="mine.jinja", eos_token="<|end|>").train
     assert planned(recipe) == api.inspect_data().tokens == 16
     assert trained() == ["a<|end|>", "b<|end|>"]
-    tokenizer = usable.load_tokenizer(recipe, None)
+    tokenizer = precheck.load_tokenizer(recipe, None)
     training, _ = dataset.build(recipe.data, tokenizer, None, 0, tokens.Loss.of(recipe.args))
     assert tokenizer.decode(training[0]["input_ids"]) == "q=a<|end|>r=b<|end|>"
     save("mine.jinja", OWN_TEMPLATE.replace("'='", "'=='"))
@@ -133,7 +133,7 @@ def test_the_text_field_wins_over_the_fields_of_alpaca(job):
 def test_what_is_refused(job, save, given, said):
     save("bad.jinja", "{% for m in messages %}\n{{ m.content }{% endfor %}")
     with pytest.raises(InputError) as refusal:
-        usable.check(job(**given).train, None)
+        precheck.check(job(**given).train, None)
     assert said in str(refusal.value)
 
 

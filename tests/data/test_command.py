@@ -10,7 +10,7 @@ from podlaunch import api
 from podlaunch.api import data
 from podlaunch.errors import InputError
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import dataset, examples, templates, usable
+from podlaunch_payload.train.data import dataset, examples, precheck, templates
 
 ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range(10)]
 TOO_LONG = {"prompt": "x" * 100, "completion": "never seen"}
@@ -89,7 +89,7 @@ def test_the_check_counts_small_data_and_stops_early_in_large(job, monkeypatch):
     recipe = job([ROWS[0], TOO_LONG, ROWS[1] | {"id": 7}])
     left_out, unread = data.check_usable(recipe, None)
     assert "1 of 3 rows are left out" in left_out and "d.jsonl:2" in left_out and unread == "not used in training: 'id'"
-    monkeypatch.setattr(usable, "_SMALL_BYTES", 10)
+    monkeypatch.setattr(precheck, "_SMALL_BYTES", 10)
     assert data.check_usable(recipe, None) == [unread]
     with pytest.raises(InputError, match="none of 2 rows has an answer within its first 40 tokens"):
         data.check_usable(job([TOO_LONG] * 2), None)

@@ -15,7 +15,7 @@ from podlaunch.api import data
 from podlaunch.errors import InputError
 from podlaunch.runs.definition import Definition
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import rows, usable
+from podlaunch_payload.train.data import precheck, rows
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASKED = {"role": "user", "content": "Capital of Peru?"}
@@ -297,7 +297,7 @@ def test_a_setting_that_could_not_be_followed_is_refused(job, save, given, expec
 
 
 def test_the_last_row_of_large_data_is_checked_without_tokenizing_and_only_once(job, save, monkeypatch):
-    monkeypatch.setattr(usable, "_SMALL_BYTES", 10)
+    monkeypatch.setattr(precheck, "_SMALL_BYTES", 10)
     save("d.jsonl", [CHAT] * 50 + [CHAT | {"id": 1}])
     recipe = load_job(job("d.jsonl")).job.train
     assert data.check_usable(recipe, None) == ["not used in training: 'id'"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch_payload.train import rescaling, strategy
-from podlaunch_payload.train.hook import settling
+from podlaunch_payload.train.patches import arguments as settling
 from podlaunch_payload.train.tasks import fetch, ops
 from support.hub import Hub
 

@@ -8,7 +8,7 @@ import pytest
 from podlaunch import api
 from podlaunch.rehearse import comparison, trial_hosts
 from podlaunch_payload.helper import facts
-from podlaunch_payload.train.hook import rehearsal
+from podlaunch_payload.train.patches import rehearsal
 from support.rehearsed import SCRIPT
 
 

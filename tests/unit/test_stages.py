@@ -12,7 +12,7 @@ from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.agent.stages import Finished, Origin, Restored, Resume, Stage
 from podlaunch_payload.store.base import FolderStore
-from podlaunch_payload.train.hook.stages import locate
+from podlaunch_payload.train.patches.stages import locate
 
 SFT = Stage(0, "sft.py", "SFTTrainer", "code/sft", "base")
 DPO = Stage(10, "dpo.py", "DPOTrainer", "code/dpo", "sft")

@@ -19,7 +19,7 @@ from podlaunch.engines.placement import Placement
 from podlaunch.errors import InputError
 from podlaunch.provision import stacks
 from podlaunch_payload.helper import devices
-from podlaunch_payload.train import chips, shards
+from podlaunch_payload.train import shards, tpu_lock
 from podlaunch_payload.train.xla import libpython, program
 
 
@@ -118,10 +118,10 @@ def test_a_live_holder_of_the_lock_is_named_and_a_dead_ones_lock_is_cleared(tmp_
         holder.stdout.readline()
         assert devices.lockers(lock) == {holder.pid}
         with pytest.raises(InputError, match=f"in use by process {holder.pid} "):
-            chips.claim(lock)
+            tpu_lock.claim(lock)
         assert lock.exists() and holder.poll() is None
         holder.kill()
-    chips.claim(lock)
+    tpu_lock.claim(lock)
     assert not lock.exists()
 
 

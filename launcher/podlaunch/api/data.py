@@ -14,7 +14,7 @@ from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
-from podlaunch_payload.train.data import examples, rows, tokens, usable
+from podlaunch_payload.train.data import examples, precheck, rows, tokens
 from podlaunch_payload.train.data.examples import Example, Tally
 from podlaunch_payload.train.data.unused import Unused
 from podlaunch_payload.train.recipe import Recipe
@@ -93,7 +93,7 @@ def inspect_data(
     loss, unused = tokens.Loss.of(recipe.trainer_args), Unused()
     tally, eval_tally, shown = Tally(unused=unused), Tally(unused=unused), list[ShownRow]()
     with _reaching_the_hub():
-        tokenizer = usable.load_tokenizer(recipe, None)
+        tokenizer = precheck.load_tokenizer(recipe, None)
         for example in _reported(examples.stream(data.training(), tokenizer, max_length, tally, loss=loss), report):
             is_first_left_out = not example.trained and tally.rows - tally.usable_rows == 1
             if tally.rows <= show or (show and is_first_left_out):
@@ -135,7 +135,7 @@ def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[s
         return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
     with _reaching_the_hub():
         unused = _unused(_sources(recipe), token)
-        return usable.check(recipe, token) + unused
+        return precheck.check(recipe, token) + unused
 
 
 def unused_locally(recipe: Recipe) -> list[str]:

@@ -1,7 +1,7 @@
 """DeepSpeed's launcher, run on every host with --no_ssh, so that no host holds a private key."""
 
 from podlaunch.engines.placement import Launch, Placement
-from podlaunch_payload.train.hook.joining import MUST_JOIN_VARIABLE
+from podlaunch_payload.train.patches.joining import MUST_JOIN_VARIABLE
 
 
 def launch(place: Placement) -> Launch:

@@ -1,7 +1,7 @@
 """torchrun with a static rendezvous, so that ranks follow the order of the workers."""
 
 from podlaunch.engines.placement import Launch, Placement
-from podlaunch_payload.train.hook.joining import MUST_JOIN_VARIABLE
+from podlaunch_payload.train.patches.joining import MUST_JOIN_VARIABLE
 
 
 def launch(place: Placement) -> Launch:

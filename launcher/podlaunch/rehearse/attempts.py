@@ -23,7 +23,7 @@ from podlaunch.runs.submit.stack_up import Summoning
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent import commits
-from podlaunch_payload.train.hook import rehearsal
+from podlaunch_payload.train.patches import rehearsal
 
 NAMES = ("train", "evaluate", "save", "kill", "resume", "compare", "export", "reload")
 _SAVING = ("_save_checkpoint", "on_save", "save_model", "save_checkpoint", "save_pretrained", "the saved model")

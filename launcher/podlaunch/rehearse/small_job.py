@@ -24,7 +24,7 @@ from podlaunch.ssh.transfer import download
 from podlaunch_payload.helper import files
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.dsconfig import matching
-from podlaunch_payload.train.hook import rehearsal
+from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import Recipe, Strategy, is_local
 from podlaunch_payload.train.tasks import fetch, miniature
 

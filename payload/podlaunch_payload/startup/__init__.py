@@ -9,8 +9,8 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 _REPORT_TO = "LAUNCH_RANK_REPORT"
-_WORKAROUNDS = "podlaunch_payload.train.hook.workarounds"
-_JOINING = "podlaunch_payload.train.hook.joining"
+_WORKAROUNDS = "podlaunch_payload.train.patches.workarounds"
+_JOINING = "podlaunch_payload.train.patches.joining"
 
 
 def install() -> None:
@@ -18,8 +18,8 @@ def install() -> None:
     if report_path := os.environ.pop(_REPORT_TO, None):
         _report_uncaught_exceptions(report_path)
     patches = {
-        "transformers.trainer": "podlaunch_payload.train.hook.trainer:patch_trainer",
-        "transformers.training_args": "podlaunch_payload.train.hook.settling:settle_arguments",
+        "transformers.trainer": "podlaunch_payload.train.patches.trainer:patch_trainer",
+        "transformers.training_args": "podlaunch_payload.train.patches.arguments:settle_arguments",
         "transformers.integrations.sdpa_attention": f"{_WORKAROUNDS}:avoid_quadratic_attention",
         "deepspeed": f"{_WORKAROUNDS}:mend_deepspeed",
         "torch.utils.file_baton": f"{_WORKAROUNDS}:lock_builds_by_flock",
@@ -32,7 +32,7 @@ def install() -> None:
         patches["jax"] = "podlaunch_payload.train.jax.joining:patch_jax"
         patches["keras"] = "podlaunch_payload.train.jax.joining:seed_keras"
     if "LAUNCH_REHEARSAL" in os.environ:
-        patches["transformers.modeling_utils"] = "podlaunch_payload.train.hook.rehearsal:patch_models"
+        patches["transformers.modeling_utils"] = "podlaunch_payload.train.patches.rehearsal:patch_models"
     for name in patches.keys() & sys.modules.keys():
         _resolve(patches.pop(name))(sys.modules[name])
     if not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):

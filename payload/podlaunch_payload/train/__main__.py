@@ -40,9 +40,9 @@ def main() -> None:
     # The trainers are slow to import, so that waits until the job is known to be good.
     name = options.model_name or settled.model
     if options.keras:
-        from podlaunch_payload.train.keras import tuning
+        from podlaunch_payload.train.keras import loop
 
-        tuning.train(settled, options.output, name)
+        loop.train(settled, options.output, name)
     else:
         from podlaunch_payload.train import sft
 

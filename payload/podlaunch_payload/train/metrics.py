@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from podlaunch_payload.agent.layout import own_attempt
-from podlaunch_payload.train import gauges
+from podlaunch_payload.train import step_stats
 
 
 def append(step: int, values: Mapping[str, object]) -> None:
@@ -22,7 +22,7 @@ def note_step(step: int) -> None:
     """The file's time also tells the agent that a long, silent evaluation is not a stall."""
     if folder := own_attempt():
         folder.step.write_text(str(step))
-        if stats := gauges.device_stats():
+        if stats := step_stats.device_stats():
             folder.device_memory.write_text(f"{stats.get('bytes_in_use')} {stats.get('bytes_limit')}")
 
 

@@ -9,7 +9,7 @@ from podlaunch.spec.job import EngineName, Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train import arguments, fields, requisites
 from podlaunch_payload.train.keras import settings
-from podlaunch_payload.train.xla import limits
+from podlaunch_payload.train.xla import unsupported
 from podlaunch_payload.yamlfile import Document
 
 _PAYLOAD_NEEDS = ("openpyxl", "pydantic", "ruamel-yaml")
@@ -143,7 +143,7 @@ def _check_xla(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -
     if job.train and job.engine not in xla.NAMES:
         raise document.error(("engine",), f"beside torch_xla, `train` needs {' or '.join(xla.NAMES)}. Choose one.")
     if job.train:
-        limits.check(job.train, document)
+        unsupported.check(job.train, document)
 
 
 def _check_jax(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import leftovers, relevance, shapes, turns
-from podlaunch_payload.train.data.leftovers import Kind, Leftover
-from podlaunch_payload.train.data.shapes import Columns
+from podlaunch_payload.train.data import columns as shapes
+from podlaunch_payload.train.data import relevance, turns, unread_values
+from podlaunch_payload.train.data.columns import Columns
+from podlaunch_payload.train.data.unread_values import Kind, Leftover
 
 _PURPOSES = {
     "context": "To add it to the prompt",
@@ -31,7 +32,7 @@ class Adviser:
         """Returns a mapping that works on this row, or else the kind's own advice."""
         if left.within:
             return kind.advice
-        if kind is leftovers.PREFERENCE:
+        if kind is unread_values.PREFERENCE:
             return self._for_preference() or kind.advice
         for part in kind.parts:
             if part == "system" and len(kind.parts) > 1 and not isinstance(left.value, str):
@@ -51,7 +52,7 @@ class Adviser:
         return [{"context": asked, "completion": name}, {"prompt": asked, "completion": name}]
 
     def _for_preference(self) -> str | None:
-        if not (chosen := next(filter(leftovers.names_better_answer, self.fields), None)):
+        if not (chosen := next(filter(unread_values.names_better_answer, self.fields), None)):
             return None
         kept = {part: name for part, name in self.columns.items() if part not in ("messages", "completion", "text")}
         for change in ({"messages": chosen}, {"completion": chosen}, *self._as_answer(chosen)):

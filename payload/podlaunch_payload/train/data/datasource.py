@@ -11,9 +11,9 @@ from pydantic import Field, PositiveInt
 from podlaunch_payload import text
 from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.data.columns import Part, fold, without_effect
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
-from podlaunch_payload.train.data.shapes import Part, fold, without_effect
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
 __all__ = ["Data", "is_local", "is_text", "locate", "settle"]

@@ -6,10 +6,11 @@ Unread text is worth a warning under any name but those of metadata. The names h
 import re
 from collections.abc import Iterator, Sequence
 
-from podlaunch_payload.train.data import leftovers, shapes
-from podlaunch_payload.train.data.leftovers import Kind, Leftover
-from podlaunch_payload.train.data.shapes import Columns
+from podlaunch_payload.train.data import columns as shapes
+from podlaunch_payload.train.data import unread_values
+from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.unread_values import Kind, Leftover
 
 _ONE_LETTER = re.compile(r"\s*\(?[A-Ja-j0-9][.)]?\s*")
 _OPTION = re.compile(r"[a-j]|op[a-j]|(opt|option|choice|answer|ending|sol)_?([a-j]|\d)|(\w+_)?(options|choices)")
@@ -45,9 +46,9 @@ def judge(row: Row, left: Sequence[Leftover], columns: Columns) -> Iterator[tupl
     is_chosen = bool(columns.keys() & {"completion", "messages", "text"})
     options = _unread_options(row, left)
     for each in left:
-        if kind := leftovers.kind_of(each):
-            is_settled = kind is leftovers.PREFERENCE and is_chosen
-            if not is_settled and not (kind is leftovers.REASONING and is_repeated_in(row, each)):
+        if kind := unread_values.kind_of(each):
+            is_settled = kind is unread_values.PREFERENCE and is_chosen
+            if not is_settled and not (kind is unread_values.REASONING and is_repeated_in(row, each)):
                 yield each, kind, True
         elif each in options:
             is_picked = _has_one_letter_answer(row)
@@ -65,7 +66,7 @@ def judge(row: Row, left: Sequence[Leftover], columns: Columns) -> Iterator[tupl
 def is_repeated_in(row: Row, left: Leftover) -> bool:
     """Whether the row has this text anyway, as where `prompt` repeats the first user turn, or the other way round."""
     said = [row] if isinstance(row, str) else [turn["content"] for turn in row]
-    found = [str(left.value)] if isinstance(left.value, int | float) else leftovers.texts(left.value)
+    found = [str(left.value)] if isinstance(left.value, int | float) else unread_values.texts(left.value)
     given = [text.strip() for text in found if text not in shapes.ROLES]
     if left.name == "text" and len(given) == 1:
         # Copies of Alpaca also have each row as one text, in a prompt format that is not the model's.
@@ -84,17 +85,17 @@ def _plain(text: str) -> str:
 def _kind_of_text(row: Row, left: Leftover, columns: Columns) -> Kind | None:
     """Returns what a leftover may be to the model, going by its name and its form. Only errors have a `what`."""
     if left.within:
-        return _TEXT_IN_TURN if leftovers.holds_text(left) else None
+        return _TEXT_IN_TURN if unread_values.holds_text(left) else None
     if shapes.fold(left.name) in map(shapes.fold, columns.values()):
         return _NO_PLACE
     part = "history" if _is_conversation(left) else shapes.part_named(left.name)
     if part == "completion":
         return _ANSWER if isinstance(row, str) or (row and row[-1]["role"] == "user") else _OTHER_ANSWER
-    if not part and not leftovers.holds_text(left):
+    if not part and not unread_values.holds_text(left):
         return None
-    if not part and _PROMPT_TEXT.fullmatch(leftovers.snake_case(left.name)):
+    if not part and _PROMPT_TEXT.fullmatch(unread_values.snake_case(left.name)):
         part = "context"
-    if not part and _ANSWER_TEXT.fullmatch(leftovers.snake_case(left.name)):
+    if not part and _ANSWER_TEXT.fullmatch(unread_values.snake_case(left.name)):
         return _OTHER_ANSWER
     return _PARTS.get(part or "", _OTHER_TEXT) if left.holder == "row" else _OTHER_TEXT
 
@@ -108,8 +109,8 @@ def _is_conversation(left: Leftover) -> bool:
 
 def _is_answer_to_text(left: Leftover) -> bool:
     """A number under such a name, as in `target: 1`, is the text's class."""
-    is_named = left.holder == "text row" and _ANSWER_TO_TEXT.fullmatch(leftovers.snake_case(left.name))
-    return bool(is_named) and any(leftovers.number(text) is None for text in leftovers.texts(left.value))
+    is_named = left.holder == "text row" and _ANSWER_TO_TEXT.fullmatch(unread_values.snake_case(left.name))
+    return bool(is_named) and any(unread_values.number(text) is None for text in unread_values.texts(left.value))
 
 
 def _is_named_as_context(left: Leftover) -> bool:
@@ -125,7 +126,7 @@ def _unread_options(row: Row, left: Sequence[Leftover]) -> list[Leftover]:
 
     They are judged together, since a short option such as `2` is often in the question by chance.
     """
-    named = [each for each in left if each.holder == "row" and _OPTION.fullmatch(leftovers.snake_case(each.name))]
-    if len(named) == 1 and len(leftovers.texts(named[0].value)) < 2 and not _is_named_as_context(named[0]):
+    named = [each for each in left if each.holder == "row" and _OPTION.fullmatch(unread_values.snake_case(each.name))]
+    if len(named) == 1 and len(unread_values.texts(named[0].value)) < 2 and not _is_named_as_context(named[0]):
         return []
     return [] if all(is_repeated_in(row[:-1], each) for each in named) else named

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.locations import is_url
-from podlaunch_payload.train.data import leftovers, shapes, turns
+from podlaunch_payload.train.data import columns as shapes
+from podlaunch_payload.train.data import turns, unread_values
 from podlaunch_payload.train.data.advice import Adviser
+from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.formats import files, folders, hub
 from podlaunch_payload.train.data.formats.base import Options, Record
-from podlaunch_payload.train.data.leftovers import Leftover
-from podlaunch_payload.train.data.shapes import Columns
 from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.unread_values import Leftover
 from podlaunch_payload.train.data.unused import Unused
 
 HUB_ROWS_CHECKED = 1000
@@ -151,8 +152,8 @@ def _layout(fields: dict[str, Any], columns: Columns, previous: Columns, ignores
     try:
         return shapes.recognise(fields, columns, previous)
     except shapes.UnknownShapeError as error:
-        for left in leftovers.of_fields(fields, "text row"):
-            if kind := leftovers.kind_of(left):
+        for left in unread_values.of_fields(fields, "text row"):
+            if kind := unread_values.kind_of(left):
                 step = Adviser(fields, columns, {}, ignores).next_step(left, kind)
                 otherwise = f" As it is, {error}" if step == kind.advice else ""
                 raise InputError(f"{left.name}: {kind.what}. {step}.{otherwise}") from None

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NotRequired, TypedDict
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.data import leftovers
+from podlaunch_payload.train.data import unread_values
+from podlaunch_payload.train.data.columns import ROLE_KEYS, ROLES, Columns, fold
 from podlaunch_payload.train.data.formats.base import Unreadable
 from podlaunch_payload.train.data.formats.jsonfile import DECODER
-from podlaunch_payload.train.data.leftovers import Holder, Leftover, is_empty
-from podlaunch_payload.train.data.shapes import ROLE_KEYS, ROLES, Columns, fold
+from podlaunch_payload.train.data.unread_values import Holder, Leftover, is_empty
 
 _HALF_CHARACTER = re.compile("[\\ud800-\\udfff]")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -70,7 +70,7 @@ class _Reader:
         self._given = {part: (fields.get(name), name) for part, name in layout.items()}
         self._ignores = ignores
         rest = {name: value for name, value in fields.items() if name not in layout.values()}
-        self.left = leftovers.of_fields(rest, "text row" if "text" in layout else "row")
+        self.left = unread_values.of_fields(rest, "text row" if "text" in layout else "row")
 
     def row(self) -> Row:
         given = self._given
@@ -136,7 +136,7 @@ class _Reader:
         rest = dict(given)
         if not (who := _take(rest, ROLE_KEYS)):
             if rest.get("type") in (None, "message", *_TEXT_TYPES):
-                raise _lacks("role", list(given), leftovers.of_fields(rest, "turn", name), name)
+                raise _lacks("role", list(given), unread_values.of_fields(rest, "turn", name), name)
             self._leave(Leftover(name, str(rest["type"]), rest, "turn", is_content=True))
             return None
         turn: Turn = {"role": _role(who[1], name, who[0]), "content": ""}
@@ -151,11 +151,11 @@ class _Reader:
     def _body(self, rest: dict[Any, Any], name: str, holder: Holder, keys: list[Any]) -> str:
         """Returns a turn's text, and leaves over the other keys in `rest`. `keys` are all that the turn had."""
         if not (what := _take(rest, _CONTENT_KEYS)):
-            if others := leftovers.of_fields(rest, holder, name):
+            if others := unread_values.of_fields(rest, holder, name):
                 raise _lacks("text", keys, others, name)
             what = ("value" if "from" in keys else "content", None)
         if rest:
-            self._leave(*leftovers.of_fields(rest, holder, name))
+            self._leave(*unread_values.of_fields(rest, holder, name))
         return self._content(what[1], f"{name}.{what[0]}", holder)
 
     def _content(self, value: Any, name: str, holder: Holder) -> str:
@@ -170,7 +170,7 @@ class _Reader:
         # Gemini marks reasoning with a flag beside its text.
         kind = "thought" if rest.get("thought") is True else rest.pop("type", None)
         if kind in (None, *_TEXT_TYPES) and (what := _take(rest, ("text", "value", "content"))):
-            self._leave(*leftovers.of_fields(rest, holder, name))
+            self._leave(*unread_values.of_fields(rest, holder, name))
             return _text(what[1], f"{name}.{what[0]}")
         # Bedrock's and Gemini's parts have no type: their one key says what they are.
         kind = kind or next((key for key, value in rest.items() if not is_empty(value)), "text")
@@ -236,7 +236,7 @@ def _bears_loss(rest: dict[Any, Any], is_answer: bool) -> bool:
     for key, value in list(rest.items()):
         if (folded := fold(str(key))) not in _WEIGHT_KEYS and folded != _MASKED_KEY:
             continue
-        weight = leftovers.number(value)
+        weight = unread_values.number(value)
         weight = 1 - weight if weight is not None and folded == _MASKED_KEY else weight
         if weight == 0 or (weight == 1 and is_answer):
             bears_loss = bears_loss and weight == 1
@@ -249,7 +249,7 @@ def _role(value: Any, name: str, key: str) -> str:
     if role in ROLES:
         return ROLES[role]
     if _TOOL_ROLES.fullmatch(role):
-        kind = leftovers.TOOL_USE
+        kind = unread_values.TOOL_USE
         raise InputError(f"{name}: {kind.what}, and this turn's {key} is '{role}'. {kind.advice}.")
     offer = nearest(role, ("system", "user", "assistant", "human", "gpt"))
     raise InputError(f"{name}.{key}: '{role}' is not a role. {offer}")
@@ -259,7 +259,7 @@ def _lacks(what: str, keys: list[Any], rest: list[Leftover], name: str) -> Input
     """The error for a turn without a role or without text. It says which keys there are, and which are wanted."""
     advice = 'Write each turn as {"role": "user", "content": "..."}.'
     for left in rest:
-        if (kind := leftovers.kind_of(left)) and kind in (leftovers.TOOL_USE, leftovers.REASONING):
+        if (kind := unread_values.kind_of(left)) and kind in (unread_values.TOOL_USE, unread_values.REASONING):
             advice = f"As for {left.name}, {kind.what}. {kind.advice}."
     if {"input", "output"} <= set(keys) or {"human", "assistant"} <= set(keys):
         advice = "This is a pair of turns, as XTuner and ms-swift write them. Split it into a turn for each role."

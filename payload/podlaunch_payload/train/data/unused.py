@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import relevance, turns
 from podlaunch_payload.train.data.advice import Adviser
-from podlaunch_payload.train.data.leftovers import Kind, Leftover
 from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.unread_values import Kind, Leftover
 
 _MOST_NAMED = 20
 

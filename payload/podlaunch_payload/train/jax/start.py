@@ -6,13 +6,13 @@ import sys
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import devices
-from podlaunch_payload.train import chips
+from podlaunch_payload.train import tpu_lock
 from podlaunch_payload.train.jax import PLATFORM_VARIABLE, uses_accelerator
 
 
 def main(words: list[str]) -> None:
     if os.environ[PLATFORM_VARIABLE] == "tpu" and uses_accelerator(dict(os.environ)):
-        chips.claim(devices.tpu_lock_file())
+        tpu_lock.claim(devices.tpu_lock_file())
     if words[0].endswith(".sh"):
         os.execvp("bash", ["bash", *words])
     if words[0] == "-P":

@@ -11,7 +11,7 @@ from typing import Any
 from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import devices
-from podlaunch_payload.train import chips
+from podlaunch_payload.train import tpu_lock
 
 _PATIENCE = datetime.timedelta(seconds=90)
 
@@ -104,7 +104,7 @@ def _with_jax(request: dict[str, Any]) -> list[dict[str, Any]]:
 
 def main(request: dict[str, Any]) -> dict[str, Any]:
     if request["kind"] == "tpu":
-        chips.claim(devices.tpu_lock_file())
+        tpu_lock.claim(devices.tpu_lock_file())
     ranks = {"torch": _with_torch, "torch_xla": _with_xla, "jax": _with_jax}[request["library"]](request)
     # The plugin answers to these names. Any other is the job's choice to do without EFA.
     uses_efa = os.environ.get("NCCL_NET", "").lower() in ("libfabric", "aws libfabric", "ofi")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.hook.zero_resume import UNIVERSAL_POINTER
+from podlaunch_payload.train.patches.zero_resume import UNIVERSAL_POINTER
 
 
 def convert(checkpoint: Path) -> int:

@@ -6,12 +6,12 @@ import sys
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import devices
-from podlaunch_payload.train import chips
+from podlaunch_payload.train import tpu_lock
 
 
 def main(processes: int, command: list[str]) -> int:
     if os.environ.get("PJRT_DEVICE") != "CPU":
-        chips.claim(devices.tpu_lock_file())
+        tpu_lock.claim(devices.tpu_lock_file())
     first = int(os.environ["LAUNCH_WORKER"]) * processes
     started = [
         subprocess.Popen(

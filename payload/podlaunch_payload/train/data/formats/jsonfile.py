@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.data.columns import part_named
 from podlaunch_payload.train.data.formats.base import LONGEST_ROW, Options, Record, Unreadable, open_data, too_long
-from podlaunch_payload.train.data.shapes import part_named
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.formats.base import Options, Record, Unreadable
-from podlaunch_payload.train.data.shapes import fold
 
 Cells = Sequence[str | Unreadable]
 # How far down a header may be.

@@ -12,7 +12,7 @@ from typing import Any
 
 from podlaunch_payload.agent import hostenv
 from podlaunch_payload.helper import locks
-from podlaunch_payload.train.hook import zero_resume
+from podlaunch_payload.train.patches import zero_resume
 
 
 def mend_deepspeed(deepspeed: ModuleType) -> None:

@@ -16,7 +16,7 @@ from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.sealing import KEEP_NEWEST
 from podlaunch_payload.agent.stages import Finished, Origin
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.hook import model_copies, stages
+from podlaunch_payload.train.patches import model_copies, stages
 
 
 class Saving(transformers.TrainerCallback):  # type: ignore[misc]

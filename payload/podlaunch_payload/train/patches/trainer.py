@@ -18,16 +18,16 @@ from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.agent.stages import Finished, Stage
-from podlaunch_payload.train import gauges, metrics, xla
-from podlaunch_payload.train.hook import model_copies, rehearsal, resuming, stages, trackers, workarounds
-from podlaunch_payload.train.hook.saving import Saving
-from podlaunch_payload.train.hook.stages import Place
+from podlaunch_payload.train import metrics, step_stats, xla
+from podlaunch_payload.train.patches import model_copies, rehearsal, resume_check, stages, trackers, workarounds
+from podlaunch_payload.train.patches.saving import Saving
+from podlaunch_payload.train.patches.stages import Place
 
 
 def patch_trainer(module: ModuleType) -> None:
     trainer_class = module.Trainer
     trainer_class.whole_parameters = _whole_parameters
-    resuming.insist_on_every_weight(trainer_class)
+    resume_check.insist_on_every_weight(trainer_class)
     atexit.register(_let_gloo_finish)
     if xla.MODE_VARIABLE in os.environ:
         importlib.import_module("podlaunch_payload.train.xla.hook").patch_trainer(module)
@@ -90,7 +90,7 @@ def _let_gloo_finish() -> None:
 class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.place: Place | None = None  # of the Trainer's latest `train()`
-        self._clock = gauges.StepClock()
+        self._clock = step_stats.StepClock()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Trainer takes these intervals from the checkpoint, and would ignore a change to them.
@@ -98,7 +98,7 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if state.is_world_process_zero:
-            gauged = {"step_seconds": self._clock.usual(), "peak_memory": gauges.peak_memory()}
+            gauged = {"step_seconds": self._clock.usual(), "peak_memory": step_stats.peak_memory()}
             gauged["max_steps"] = state.max_steps
             values = logs | (gauged if logs.keys() & {"loss", "train_loss"} else {})
             if (place := self.place or _place_before_training()).number > 1:

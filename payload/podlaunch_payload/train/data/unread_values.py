@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from podlaunch_payload.train.data import shapes
+from podlaunch_payload.train.data import columns
 
 Holder = Literal["row", "text row", "turn", "answer"]
 
@@ -114,7 +114,7 @@ def names_better_answer(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def snake_case(name: str) -> str:
-    return shapes.fold(_WORD_START.sub("_", name)).replace("-", "_")
+    return columns.fold(_WORD_START.sub("_", name)).replace("-", "_")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -215,7 +215,7 @@ _SIGNS: tuple[tuple[Kind, str, Callable[[Leftover], bool]], ...] = (
     (_KTO, r"label|kto_tag|desirable", _is_unwanted),
     (_MEDIA, r"(input_)?(image|img|video|audio)s?(_(url|path|file|base64)s?)?", _is_no_number),
     (_MEDIA, r"(file|inline)_data|input_file|pixel_values", _always),
-    (_TREE, r"role|from|speaker", lambda left: left.holder == "text row" and _is_one_of(*shapes.ROLES)(left)),
+    (_TREE, r"role|from|speaker", lambda left: left.holder == "text row" and _is_one_of(*columns.ROLES)(left)),
     (_TREE, r"message_tree_id", lambda left: left.holder == "text row"),
     (_TOKEN_IDS, r"input_ids|(completion|assistant|loss)_masks?", lambda left: not _is_in_turn(left)),
     (_TOKEN_IDS, r"labels", lambda left: "-100" in str(left.value)),
@@ -244,5 +244,5 @@ def of_fields(fields: Mapping[str, Any], holder: Holder, within: str = "") -> li
 @functools.lru_cache(maxsize=1024)
 def _signs_of(name: str) -> list[tuple[Kind, Callable[[Leftover], bool]]]:
     # A capital starts a word in toolUse, but not in CoT.
-    spellings = (shapes.fold(name).replace("-", "_"), snake_case(name))
+    spellings = (columns.fold(name).replace("-", "_"), snake_case(name))
     return [(kind, applies) for kind, pattern, applies in _SIGNS if any(re.fullmatch(pattern, s) for s in spellings)]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from podlaunch_payload.train import rescaling, xla
-from podlaunch_payload.train.hook import joining, rehearsal
+from podlaunch_payload.train.patches import joining, rehearsal
 from podlaunch_payload.train.xla import arguments as xla_arguments
 
 _rescaled: set[tuple[int, int]] = set()

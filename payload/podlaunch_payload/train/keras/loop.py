@@ -11,15 +11,16 @@ import keras
 import transformers
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import gauges, rescaling, savedconfig
+from podlaunch_payload.train import rescaling, savedconfig, step_stats
 from podlaunch_payload.train.data import dataset, tokenizer, tokens
-from podlaunch_payload.train.hook import rehearsal
 from podlaunch_payload.train.jax import checkpoints, metrics
-from podlaunch_payload.train.keras import batches, gemma, learner, weights
+from podlaunch_payload.train.keras import batches, gemma, weights
+from podlaunch_payload.train.keras import steps as learner
 from podlaunch_payload.train.keras.adapter import Adapter
 from podlaunch_payload.train.keras.settings import Settings, steps_of
 from podlaunch_payload.train.keras.trackers import Trackers
 from podlaunch_payload.train.metrics import note_step
+from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import Lora, Recipe
 
 
@@ -68,7 +69,7 @@ class Tuning:
         _say(f"Training on {len(self._training)} rows; devices: {mesh}; global batch: {batch}")
 
     def run(self) -> None:
-        args, clock = self._args, gauges.StepClock()
+        args, clock = self._args, step_stats.StepClock()
         done, saved = checkpoints.restore(self._checkpoint(0, _Tally()))
         self._check_position(done, saved["data"])
         self._learner.state, tally = saved["learner"], _Tally(**saved["tally"])
@@ -86,7 +87,11 @@ class Tuning:
             if self._is_due(step, "steps", args.logging_steps):
                 shown = {"loss": tally.loss / tally.steps, "grad_norm": norm, "learning_rate": rate}
                 shown |= {"epoch": step / self._order.epoch_steps, "num_tokens": tally.tokens}
-                gauged = {"step_seconds": clock.usual(), "peak_memory": gauges.peak_memory(), "max_steps": self._steps}
+                gauged = {
+                    "step_seconds": clock.usual(),
+                    "peak_memory": step_stats.peak_memory(),
+                    "max_steps": self._steps,
+                }
                 self._log(step, shown, gauged)
                 tally = _Tally(tally.tokens)
             if self._evaluation is not None and self._is_due(step, args.eval_strategy or "steps", args.eval_steps):
