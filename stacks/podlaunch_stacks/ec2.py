@@ -8,8 +8,8 @@ import pulumi_aws as aws
 from podlaunch.providers.aws import zones
 from podlaunch.spec import cloud_names, offer, outputs
 from podlaunch.spec.stackconfig import Ec2Config
-from podlaunch_stacks import bucket, ec2_access, ec2_boot, ec2_template, preparation, remembered
-from podlaunch_stacks.admission import PRIVATE_RANGES, Admission
+from podlaunch_stacks import boot_script, bucket, ec2_access, ec2_boot, ec2_template, remembered
+from podlaunch_stacks.ssh_access import PRIVATE_RANGES, Admission
 
 Options = pulumi.ResourceOptions
 # AWS reports a lack of capacity as a server error, which the provider would retry for most of an hour.
@@ -75,7 +75,7 @@ class Ec2Hosts(pulumi.ComponentResource):
             "scratch": f"{ec2_boot.IMAGE_MOUNT}/scratch/{config.user}",
             "store": f"s3://{store}",
             "provider": identity.value,
-            "ready_command": preparation.READY_COMMAND,
+            "ready_command": boot_script.READY_COMMAND,
             "idle_minutes": config.idle_minutes,
             **admission.output,
         }

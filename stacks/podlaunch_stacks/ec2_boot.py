@@ -7,7 +7,7 @@ import json
 import re
 
 from podlaunch.spec.stackconfig import Ec2Config
-from podlaunch_stacks import preparation
+from podlaunch_stacks import boot_script
 
 IMAGE_MOUNT = "/opt/dlami/nvme"
 _OWN_MOUNT = "/mnt/nvme"
@@ -37,12 +37,12 @@ def user_data_basis(config: Ec2Config) -> str:
 
 def user_data(config: Ec2Config, own_key: str) -> str:
     row = config.instance_type
-    script = preparation.assemble(
+    script = boot_script.assemble(
         "ec2",
         {"idle_minutes": config.idle_minutes},
         LOGIN_USER=config.user,
         FIRST_KEYS="\n".join([own_key, *([] if tags_reach_hosts(config) else config.public_keys)]),
-        KEYS_SCRIPT=preparation.script("keys"),
+        KEYS_SCRIPT=boot_script.script("keys"),
         GPUS=row.gpus,
         NVME_DISKS=row.nvme_disks,
         EFA_CARDS=config.efa_cards,

@@ -8,8 +8,8 @@ import pulumi_gcp as gcp
 from podlaunch.providers.google import apis, identity
 from podlaunch.spec import cloud_names, hardware, offer, outputs
 from podlaunch.spec.stackconfig import TpuConfig
-from podlaunch_stacks import bucket, preparation, remembered, tpu_access, tpu_queue
-from podlaunch_stacks.admission import PRIVATE_RANGES, Admission
+from podlaunch_stacks import boot_script, bucket, remembered, tpu_access, tpu_queue
+from podlaunch_stacks.ssh_access import PRIVATE_RANGES, Admission
 
 SCRATCH = "/mnt/scratch"
 Options = pulumi.ResourceOptions
@@ -63,7 +63,7 @@ class TpuSlice(pulumi.ComponentResource):
             "scratch": f"{SCRATCH}/{identity.USER}",
             "store": f"gs://{store}",
             "provider": {"kind": "tpu", "project": project, "zone": self._zone, "name": self._node_id},
-            "ready_command": preparation.READY_COMMAND,
+            "ready_command": boot_script.READY_COMMAND,
             "idle_minutes": config.idle_minutes,
             "os_login": config.os_login,
             **admission.output,
@@ -82,7 +82,7 @@ class TpuSlice(pulumi.ComponentResource):
         config = self._config
         own = f"queuedResources/{node_id}?force=true" if config.is_queued else f"nodes/{node_id}"
         node = f"{apis.endpoint('tpu')}/v2/projects/{self._project}/locations/{zone}/{own}"
-        return preparation.assemble(
+        return boot_script.assemble(
             "tpu",
             {"idle_minutes": config.idle_minutes, "node": node, "metadata": outputs.metadata_url()},
             LOGIN_USER=identity.USER,

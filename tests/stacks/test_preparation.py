@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from podlaunch.spec.stackconfig import Ec2Config
-from podlaunch_stacks import ec2_boot, preparation
+from podlaunch_stacks import boot_script, ec2_boot
 from support.clouds.machine import Machine
 from support.waiting import require
 
@@ -19,7 +19,7 @@ def boot_ec2(machine, **settings):
 
 
 def tpu_script(disk=0, memory=0):
-    return preparation.assemble(
+    return boot_script.assemble(
         "tpu", {}, LOGIN_USER="u", CHIPS=4, MOUNT="/mnt/scratch", DISK_GB=disk, MEMORY_GB=memory
     )
 
