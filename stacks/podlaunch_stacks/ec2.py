@@ -54,7 +54,7 @@ class Ec2Hosts(pulumi.ComponentResource):
             ec2_access.declare_security_group(name, config, vpc, admission.ranges, self._tags, self._amazon)
         ]
         profile = config.instance_profile or ec2_access.declare_profile(name, config, store, self._tags, self._amazon)
-        places = ec2_template.Places(zone, subnet, groups, profile)
+        places = ec2_template.NetworkPlacement(zone, subnet, groups, profile)
         template = ec2_template.declare(name, config, survey, image, places, self._tags, self._amazon)
         # Pinned, since new user data takes new hosts. A newer podlaunch or a colleague's key is no reason for that.
         basis = ec2_boot.user_data_basis(config)

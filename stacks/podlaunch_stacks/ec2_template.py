@@ -18,7 +18,7 @@ _ROOT_HEADROOM_GB = 30
 
 
 @dataclass(frozen=True)
-class Places:
+class NetworkPlacement:
     zone: pulumi.Output[str]
     subnet: pulumi.Output[str]
     security_groups: list[Any]
@@ -30,7 +30,7 @@ def declare(
     config: Ec2Config,
     survey: Survey,
     image: pulumi.Output[Any],
-    places: Places,
+    places: NetworkPlacement,
     tags: Tags,
     opts: pulumi.ResourceOptions,
 ) -> ec2.LaunchTemplate:
@@ -85,7 +85,7 @@ def declare(
     return ec2.LaunchTemplate(name, args, opts)
 
 
-def _interfaces(config: Ec2Config, places: Places) -> list[ec2.LaunchTemplateNetworkInterfaceArgs]:
+def _interfaces(config: Ec2Config, places: NetworkPlacement) -> list[ec2.LaunchTemplateNetworkInterfaceArgs]:
     def interface(card: int, device: int, kind: str, is_public: bool | None = None) -> Any:
         return ec2.LaunchTemplateNetworkInterfaceArgs(
             network_card_index=card,

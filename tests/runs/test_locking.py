@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from podlaunch.deploy import locks, resolving
-from podlaunch.deploy.environment_request import Variant, Wanted, read_wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, Variant, read_wanted
 from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.errors import InputError
 from podlaunch.progress import ignore
@@ -80,7 +80,7 @@ def test_an_image_of_the_users_own_may_be_either_ubuntu(here, wheels):
 def test_a_mac_gets_the_wheels_of_its_own_macos(wheels, macos, expected):
     make_wheel(wheels, "tensors", "1", tag="py3-none-macosx_11_0_arm64")
     make_wheel(wheels, "tensors", "2", tag="py3-none-macosx_14_0_arm64")
-    wanted = Wanted("own", ["3.11"], [Variant("")], ["tensors"])
+    wanted = EnvironmentRequest("own", ["3.11"], [Variant("")], ["tensors"])
     lock = resolving.resolve(wanted, wanted.variants[0], "3.11", HostSystem("darwin-arm64", (macos, 0)), [], ignore)
     assert locks.parse(lock)[0].version == expected
 
@@ -144,6 +144,8 @@ def test_a_stored_run_keeps_its_environment_when_a_release_only_allows_more_pyth
     assert read_wanted(stored.label, "linux-x86_64").is_satisfied_by(stored)
     today = read_wanted("cpu", "linux-x86_64")
     variants = [Variant(variant.lock, variant.trial, variant.torch_backend) for variant in today.variants]
-    earlier = Wanted("cpu", ["3.11", "3.12", "3.13"], variants, imports=today.imports, variables=today.variables)
+    earlier = EnvironmentRequest(
+        "cpu", ["3.11", "3.12", "3.13"], variants, imports=today.imports, variables=today.variables
+    )
     assert today.is_satisfied_by(earlier)
     assert not today.plus(["more"]).is_satisfied_by(earlier) and not earlier.is_satisfied_by(today)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from podlaunch.report import charts
 from podlaunch.report.curves import Curves
-from podlaunch.report.report_data import Try
+from podlaunch.report.report_data import AttemptSummary
 from support.project import SCRIPTS
 from support.waiting import require, wait_for
 
@@ -65,10 +65,10 @@ def test_a_browser_shows_two_runs_over_each_other_and_users_text_as_text(launch,
 
 
 def test_useful_time_leaves_out_the_steps_that_were_done_again():
-    assert Try(1, 1, 100, 20, 60, 50, "failed", "").useful_seconds == 75
+    assert AttemptSummary(1, 1, 100, 20, 60, 50, "failed", "").useful_seconds == 75
     assert (
-        Try(1, 1, 100, 20, 60, 0, "failed", "").useful_seconds
-        == Try(1, 1, 9, 5, 5, 5, "failed", "").useful_seconds
+        AttemptSummary(1, 1, 100, 20, 60, 0, "failed", "").useful_seconds
+        == AttemptSummary(1, 1, 9, 5, 5, 5, "failed", "").useful_seconds
         == 0
     )
 

@@ -8,8 +8,8 @@ from podlaunch.sizing.counting import anatomy_of
 from podlaunch.sizing.data_size import Corpus
 from podlaunch.sizing.decoders import FAMILIES
 from podlaunch.sizing.host_specs import Machines
-from podlaunch.sizing.workload import Tactic, Workload
-from podlaunch.spec.cluster import Room
+from podlaunch.sizing.workload import Sharding, Workload
+from podlaunch.spec.cluster import HostCapacity
 from podlaunch_payload.train.recipe import Recipe
 from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
 from support.project import SCRIPTS
@@ -37,7 +37,7 @@ CONFIGS = [
     {"model_type": "mistral3", "text_config": FEW, "vision_config": TOWER, "tie_word_embeddings": False},
 ]
 MODELS = [anatomy_of(config) for config in (LLAMA_70B, LLAMA_8B, GEMMA, GPT2_2B)]
-TACTICS = [Tactic(2), Tactic(2, "cpu"), Tactic(3), Tactic(3, "cpu"), Tactic(3, "cpu", "cpu")]
+TACTICS = [Sharding(2), Sharding(2, "cpu"), Sharding(3), Sharding(3, "cpu"), Sharding(3, "cpu", "cpu")]
 GRID = list(itertools.product(MODELS, (1, 4, 8), (1, 2, 16), TACTICS))
 
 
@@ -65,7 +65,7 @@ def test_counts_are_those_of_transformers_and_peft(reference):
 def test_model_states_are_those_of_deepspeeds_estimator(reference):
     recipe = Recipe(model="any", data="any")
     for (model, gpus, hosts, tactic), expected in zip(GRID, reference[1], strict=True):
-        machines = Machines("gpu", "any", hosts, gpus, Room(), 1, 1)
+        machines = Machines("gpu", "any", hosts, gpus, HostCapacity(), 1, 1)
         held = state_bytes.of(Workload(recipe, "deepspeed", model, Corpus(), machines), tactic)
         assert [held.host, held.weights + held.gradients + held.optimizer] == pytest.approx(expected, rel=1e-6)
 

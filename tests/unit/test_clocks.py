@@ -12,7 +12,7 @@ import pytest
 
 from podlaunch.provision import pulumi_cli
 from podlaunch.runs import clocks, record
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.verdict import judge
 from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch_payload import records
@@ -99,14 +99,17 @@ def test_the_time_since_an_attempt_started_is_by_the_wall_clock_only_after_a_reb
 @jumps
 def test_the_failure_that_came_first_leads_whatever_the_hosts_clocks_say(jump):
     later = Ending("failed", "rank", jump, rank=0, exit_code=1, is_after_peer=True)
-    sights = [Sight(0, Status(ending=later)), Sight(1, Status(ending=Ending("failed", "rank", 0, rank=1, exit_code=7)))]
+    sights = [
+        HostObservation(0, Status(ending=later)),
+        HostObservation(1, Status(ending=Ending("failed", "rank", 0, rank=1, exit_code=7))),
+    ]
     assert judge(sights, CLUSTER, False).message.startswith("worker 1 (b)")
 
 
 @jumps
 def test_a_stop_on_one_host_is_no_failure_of_another_whatever_their_clocks_say(jump):
     endings = [Ending("stopped", "peer", jump, is_after_peer=True), Ending("stopped", "request", 0)]
-    sights = [Sight(worker, Status(ending=ending)) for worker, ending in enumerate(endings)]
+    sights = [HostObservation(worker, Status(ending=ending)) for worker, ending in enumerate(endings)]
     assert judge(sights, CLUSTER, False).state == "stopped"
 
 

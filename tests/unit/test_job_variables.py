@@ -19,7 +19,7 @@ from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Completed
 from podlaunch_payload.agent.jobenv import job_environment
-from podlaunch_payload.agent.protocol import Confidences, Order, Peer
+from podlaunch_payload.agent.protocol import AgentSecrets, HostAssignment, Peer
 from podlaunch_payload.helper import devices, facts
 from support.project import NO_CLOUD
 
@@ -60,8 +60,8 @@ class ThisMachine:
 
     def of_a_job(self, own):
         peers = [Peer("127.0.0.1", 1)] * len(self.cluster.hosts)
-        order = Order("r-1", 1, 0, peers, 1, [], [], own, str(self.environment / "bin"), [], "")
-        return job_environment(order, Confidences("", {}, []))
+        order = HostAssignment("r-1", 1, 0, peers, 1, [], [], own, str(self.environment / "bin"), [], "")
+        return job_environment(order, AgentSecrets("", {}, []))
 
 
 @pytest.fixture(params=["of_a_job", "of_a_task"])

@@ -12,7 +12,7 @@ from podlaunch.provision import spot
 from podlaunch.runs import limits
 from podlaunch.runs.controller import prevent_sleep, restarts
 from podlaunch.runs.controller.inquest import Inquest
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, Progress
 from podlaunch.runs.verdict import Verdict, judge
 from podlaunch.spec.cluster import Cluster
@@ -88,13 +88,16 @@ def test_an_outcome_is_read_also_for_a_host_that_is_missed_after_the_provider_wa
         store.write(commits.outcome_key(1, worker), records.encode(done))
     monkeypatch.setattr(spot, "loss", lambda _: "the node no longer exists")
     inquest = Inquest(SimpleNamespace(store=store), 1, None)
-    inquest.review([Sight(0, unreachable="no"), Sight(1, Status(), True)], wait=True)
-    sights = inquest.review([Sight(0, unreachable="no"), Sight(1, unreachable="no")])
+    inquest.review([HostObservation(0, unreachable="no"), HostObservation(1, Status(), True)], wait=True)
+    sights = inquest.review([HostObservation(0, unreachable="no"), HostObservation(1, unreachable="no")])
     assert [(sight.status, sight.loss) for sight in sights] == [(done, "")] * 2
 
 
 def test_a_stop_that_followed_a_failure_on_a_host_now_out_of_reach_is_no_stop_of_the_users():
-    sights = [Sight(0, Status(ending=Ending("stopped", "request", 1), ended=True)), Sight(1, unreachable="no")]
+    sights = [
+        HostObservation(0, Status(ending=Ending("stopped", "request", 1), ended=True)),
+        HostObservation(1, unreachable="no"),
+    ]
     assert judge(sights, None, stop_requested=False).state == "stopped"
     assert judge(sights, None, stop_requested=False, saw_failure=True).blame == "fault"
 

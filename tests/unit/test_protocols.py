@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podlaunch.checkpoints import result_folders
-from podlaunch.checkpoints.next_step import Shelf, choose_step
+from podlaunch.checkpoints.next_step import SealedSteps, choose_step
 from podlaunch.provision import adopted
-from podlaunch.runs.decide import Sight, decide
+from podlaunch.runs.decide import HostObservation, decide
 from podlaunch.runs.verdict import judge
 from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch.spec.hostfile import Destination, HostLine
@@ -131,7 +131,9 @@ def test_records_take_new_fields_and_refuse_a_newer_format():
         records.decode(StepId, b'{"format": 1', "f")
 
 
-shelves = st.lists(st.builds(Shelf, st.lists(st.integers(1, 6), max_size=3), st.booleans()), min_size=1, max_size=3)
+shelves = st.lists(
+    st.builds(SealedSteps, st.lists(st.integers(1, 6), max_size=3), st.booleans()), min_size=1, max_size=3
+)
 
 
 @given(
@@ -150,7 +152,7 @@ def test_the_named_step_is_new_and_attainable_and_a_whole_one_is_never_missed(sh
 
 
 def test_a_step_stays_named_while_a_slow_host_catches_up():
-    assert choose_step([Shelf([10, 19, 20], False), Shelf([3, 4], False)], 0, 10, (), True) == 10
+    assert choose_step([SealedSteps([10, 19, 20], False), SealedSteps([3, 4], False)], 0, 10, (), True) == 10
 
 
 def put_part(store, prefix, worker, contents, workers=2):
@@ -214,7 +216,7 @@ sights = st.lists(
     | st.fixed_dictionaries({"unreachable": st.just("no"), "unreachable_seconds": st.sampled_from([1, 1e6])}),
     min_size=1,
     max_size=3,
-).map(lambda hosts: [Sight(worker, **fields) for worker, fields in enumerate(hosts)])
+).map(lambda hosts: [HostObservation(worker, **fields) for worker, fields in enumerate(hosts)])
 
 
 @given(sights, st.booleans())
@@ -243,13 +245,16 @@ def test_decisions(sights, stop):
 def test_well_known_failures_get_their_next_step(tail, advice):
     cluster = Cluster("s", "adopted", "", [Host("h", "i", Route("h", 22, "u"), scratch="/mnt/nvme")], "gpu")
     status = Status(ending=Ending("failed", "rank", 0, rank=0, exit_code=1, tail=tail), ended=True)
-    assert advice in judge([Sight(0, status)], cluster, False).message.splitlines()[-1]
+    assert advice in judge([HostObservation(0, status)], cluster, False).message.splitlines()[-1]
 
 
 def test_a_failure_that_looks_like_an_echo_is_still_a_failure_when_nobody_asked_to_stop():
     cluster = Cluster("s", "adopted", "", [Host(name, name, Route(name, 22, "u")) for name in "ab"])
     failed = Ending("failed", "rank", 1, rank=0, exit_code=1, tail="[gloo] Connection reset by peer")
-    sights = [Sight(0, Status(ending=failed)), Sight(1, Status(ending=Ending("stopped", "request", 2)))]
+    sights = [
+        HostObservation(0, Status(ending=failed)),
+        HostObservation(1, Status(ending=Ending("stopped", "request", 2))),
+    ]
     assert [judge(sights, cluster, asked).state for asked in (False, True)] == ["failed", "stopped"]
 
 
@@ -257,7 +262,7 @@ def test_a_reset_download_is_no_echo_of_another_rank():
     cluster = Cluster("s", "adopted", "", [Host(name, name, Route(name, 22, "u")) for name in "ab"])
     tails = {2: "TimeoutError", 1: "ConnectionResetError: Connection reset by peer"}
     endings = [Ending("failed", "rank", time, rank=0, exit_code=1, tail=tail) for time, tail in tails.items()]
-    sights = [Sight(worker, Status(ending=ending)) for worker, ending in enumerate(endings)]
+    sights = [HostObservation(worker, Status(ending=ending)) for worker, ending in enumerate(endings)]
     assert judge(sights, cluster, False).message.startswith("worker 1 (b)")
 
 

@@ -13,13 +13,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from podlaunch.checkpoints import collector, unstored
-from podlaunch.checkpoints.next_step import Shelf
+from podlaunch.checkpoints.next_step import SealedSteps
 from podlaunch.checkpoints.parts import PartGoneError
 from podlaunch.progress import ignore
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits, finish, hardlinks, marks, sealing
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Ending, Manifest, Order, Peer, Status
+from podlaunch_payload.agent.protocol import Ending, HostAssignment, Manifest, Peer, Status
 from podlaunch_payload.agent.stages import Origin, Restored, Resume
 from podlaunch_payload.helper import files
 from podlaunch_payload.store.base import FolderStore
@@ -30,7 +30,7 @@ class Host:
 
     def __init__(self, root, worker=0, workers=1):
         self.folder, self.worker, self.status = AttemptFolder(root), worker, Status()
-        self.order = Order("r", 1, worker, [Peer("", 0)] * workers, 1, [], [], {}, "", [], "")
+        self.order = HostAssignment("r", 1, worker, [Peer("", 0)] * workers, 1, [], [], {}, "", [], "")
         self.folder.output.mkdir(parents=True)
         self.folder.code.mkdir()
         self.folder.order.touch()
@@ -122,7 +122,7 @@ class Attempt:
         name = self.highest + 1 if name == "next" else name
         self.highest = max(self.highest, name) if isinstance(name, int) else self.highest
         if action == "collect":
-            self.collector.advance(self.hosts, [Shelf.of(host.status) for host in self.hosts])
+            self.collector.advance(self.hosts, [SealedSteps.of(host.status) for host in self.hosts])
         for host in (self.hosts[worker] for worker in chosen):
             key, checkpoint = (host.worker, name), host.folder.output / f"checkpoint-{name}"
             if action in ("save", "write"):
@@ -142,7 +142,7 @@ class Attempt:
         """Returns the steps that are committed, and those that the controller reports."""
         for host in self.hosts:
             host.end(outcome)
-        shelves = [Shelf.of(host.status) for host in self.hosts]
+        shelves = [SealedSteps.of(host.status) for host in self.hosts]
         while self.collector.has_work(shelves):
             self.collector.advance(self.hosts, shelves)
         committed = [commit.id.step for commit in commits.committed(self.store)]

@@ -19,7 +19,7 @@ from podlaunch.runs import record
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.results import model_host
-from podlaunch.runs.results.model_host import Holder
+from podlaunch.runs.results.model_host import ModelHost
 from podlaunch.runs.storage import download as harvest
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import download
@@ -97,7 +97,7 @@ def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path
         yield to_model.model_of_step(run.store, mirror, step, Path(folder))
 
 
-def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> Holder | None:
+def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
     """Return the host that holds the model, or None if it is here. Raises with what to do if the run has none."""
     try:
         return model_host.uncollected(session, run, report)
@@ -118,7 +118,7 @@ def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> 
     )
 
 
-def _holder(session: Session, run: RunRecord, merge: bool, is_folder: bool, report: Report) -> Holder | None:
+def _holder(session: Session, run: RunRecord, merge: bool, is_folder: bool, report: Report) -> ModelHost | None:
     stored = Definition.load(run.folder)
     has_tools = {"obstore", "peft"} <= stored.wanted.package_names
     is_worth_it = not stored.cluster.is_this_machine and (merge or not is_folder)
@@ -153,7 +153,9 @@ def _remove_stale(folder: Path, sent: list[str]) -> None:
         (folder / name).unlink()
 
 
-def _from_host(holder: Holder, destination: str, access: dict[str, Any], merge: bool, report: Report) -> dict[str, int]:
+def _from_host(
+    holder: ModelHost, destination: str, access: dict[str, Any], merge: bool, report: Report
+) -> dict[str, int]:
     remote, is_folder = holder.remote, "://" not in destination
     merged = remote.host.folders.root / f"merged-{secrets.token_hex(4)}"
     request = {

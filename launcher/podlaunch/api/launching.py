@@ -15,7 +15,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.job_files import places_of
 from podlaunch.runs.results import takeover
 from podlaunch.runs.submit import checking, fit, new_run, resumption, traffic
-from podlaunch.runs.submit.stack_up import Ask, Confirm, Summoning
+from podlaunch.runs.submit.stack_up import Ask, Confirm, StackUp
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import AskPassphrase, Session
@@ -118,7 +118,7 @@ def run(
         check(checked.job)
     with (
         Session(ask_passphrase) as session,
-        Summoning(
+        StackUp(
             session, stacks.cloud_workspace(stack), confirm, retry_until_up, down, report, check, allow_unguarded, ask
         ) as hosts,
     ):
@@ -161,7 +161,7 @@ def resume(
     check = _data_check(cluster, report)
     with (
         Session(ask_passphrase) as session,
-        Summoning(session, workspace, confirm, retry_until_up, down, report, check, allow_unguarded, ask) as hosts,
+        StackUp(session, workspace, confirm, retry_until_up, down, report, check, allow_unguarded, ask) as hosts,
     ):
         resumption.resume(session, found, request, hosts, report)
     return status(found.name)

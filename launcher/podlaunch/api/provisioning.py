@@ -249,7 +249,7 @@ def install_pulumi() -> str:
     return pulumi_cli.install()
 
 
-def _prove_guards(session: Session, known: state_cache.Known, report: Report) -> None:
+def _prove_guards(session: Session, known: state_cache.CachedStack, report: Report) -> None:
     try:
         # The whole wait also for old hosts, since this update may have changed their grants.
         checks = guards.examine(session, known, report, guards.patience())

@@ -22,7 +22,7 @@ from podlaunch.rehearse import attempts, devices, small_job, trial_hosts
 from podlaunch.rehearse.bugreport import BugReport
 from podlaunch.runs import billing, job_files, record, stack_busy, teardown
 from podlaunch.runs.submit import checking, locking, new_run
-from podlaunch.runs.submit.stack_up import Confirm, Summoning
+from podlaunch.runs.submit.stack_up import Confirm, StackUp
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.offer import price_text
@@ -153,7 +153,7 @@ class _OnHosts:
         """States the price, and brings the stack up if it is down."""
         self._doing = "job"
         but_the_model = {name: place for name, place in job_files.places_of(checked.job).items() if name != MODEL_INPUT}
-        cargo = checking.Cargo(job_files.bundle_places(but_the_model, self._cluster.profile))
+        cargo = checking.HashedInputs(job_files.bundle_places(but_the_model, self._cluster.profile))
         for check in (check for check in self._checks if check.status in ("failed", "warning")):
             self._report(Event("warning", f"{check.name}: {check.detail}"))
 
@@ -165,7 +165,7 @@ class _OnHosts:
 
         self._doing = "hosts"
         workspace = stacks.cloud_workspace(self._stack)
-        summoning = Summoning(
+        summoning = StackUp(
             self._session, workspace, confirm and agree, retry_until_up, bool(self._down), self._report, lambda _: None
         )
         self._has_made_hosts = summoning.bring_up(

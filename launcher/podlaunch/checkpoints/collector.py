@@ -6,7 +6,7 @@ from pathlib import Path
 
 from podlaunch import progress
 from podlaunch.checkpoints import result_folders
-from podlaunch.checkpoints.next_step import Shelf, choose_step, is_whole
+from podlaunch.checkpoints.next_step import SealedSteps, choose_step, is_whole
 from podlaunch.checkpoints.parts import PartGoneError, fetch_part
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote, on_each
@@ -44,11 +44,11 @@ class Collector:
         own = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == attempt]
         self._newest = max(own, default=-1)
 
-    def has_work(self, shelves: Sequence[Shelf]) -> bool:
+    def has_work(self, shelves: Sequence[SealedSteps]) -> bool:
         step = self._choose(shelves)
         return step is not None and (step != self._named or is_whole(shelves, step))
 
-    def advance(self, hosts: list[Remote], shelves: Sequence[Shelf]) -> None:
+    def advance(self, hosts: list[Remote], shelves: Sequence[SealedSteps]) -> None:
         """Name a step, and commit it if every host has it."""
         step = self._choose(shelves)
         if step is None:
@@ -63,7 +63,7 @@ class Collector:
         commits.prune(self._store, self._keep)
         result_folders.show_checkpoints(self._store, self._results)
 
-    def _choose(self, shelves: Sequence[Shelf]) -> int | None:
+    def _choose(self, shelves: Sequence[SealedSteps]) -> int | None:
         has_time = self._keep > 1 and all(shelf.has_succeeded for shelf in shelves)
         in_order = self._is_keeping_up or has_time or not self._skips
         return choose_step(shelves, self._newest, self._named, self._void, in_order)

@@ -7,7 +7,7 @@ from podlaunch_payload.agent.protocol import Status
 
 
 @dataclass(frozen=True)
-class Shelf:
+class SealedSteps:
     """The steps that a host has sealed and still keeps."""
 
     sealed: Sequence[int]
@@ -16,16 +16,16 @@ class Shelf:
     has_succeeded: bool = False
 
     @staticmethod
-    def of(status: Status) -> "Shelf":
+    def of(status: Status) -> "SealedSteps":
         has_succeeded = status.ended and status.ending is not None and status.ending.outcome == "succeeded"
-        return Shelf(status.sealed, status.ended, status.needed, has_succeeded)
+        return SealedSteps(status.sealed, status.ended, status.needed, has_succeeded)
 
     def will_never_have(self, step: int) -> bool:
         return step not in self.sealed and (self.is_final or max(self.sealed, default=-1) > step)
 
 
 def choose_step(
-    shelves: Sequence[Shelf], newest_commit: int, named: int | None, void: Collection[int], is_keeping_up: bool
+    shelves: Sequence[SealedSteps], newest_commit: int, named: int | None, void: Collection[int], is_keeping_up: bool
 ) -> int | None:
     """A step that all hosts have: the next while collecting keeps up with saving, and else the newest.
 
@@ -49,5 +49,5 @@ def choose_step(
     return min([chosen, *(step for shelf in shelves for step in shelf.needed if step in open_steps)])
 
 
-def is_whole(shelves: Sequence[Shelf], step: int) -> bool:
+def is_whole(shelves: Sequence[SealedSteps], step: int) -> bool:
     return all(step in shelf.sealed for shelf in shelves)

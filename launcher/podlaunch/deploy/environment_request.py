@@ -28,7 +28,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class EnvironmentRequest:
     """The first variant that every host can get is used, with `unlocked` resolved on top of it."""
 
     label: str
@@ -46,7 +46,7 @@ class Wanted:
     def package_names(self) -> set[str]:
         return {pin.name for pin in locks.parse("\n".join([self.variants[-1].lock, *self.unlocked]))}
 
-    def plus(self, more: list[str]) -> "Wanted":
+    def plus(self, more: list[str]) -> "EnvironmentRequest":
         return replace(self, unlocked=[*self.unlocked, *more])
 
     def choose_python(self, variant: Variant, hosts_have: Callable[[str], bool]) -> str:
@@ -54,12 +54,12 @@ class Wanted:
         pythons = variant.pythons or self.pythons
         return next(filter(hosts_have, pythons), pythons[0])
 
-    def is_satisfied_by(self, earlier: "Wanted") -> bool:
+    def is_satisfied_by(self, earlier: "EnvironmentRequest") -> bool:
         """Whether what was built for `earlier` will still do: nothing differs, except that more Pythons are allowed."""
         return set(earlier.pythons) <= set(self.pythons) and replace(self, pythons=earlier.pythons) == earlier
 
 
-def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None) -> Wanted:
+def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None) -> EnvironmentRequest:
     """Reads an environment. Local paths in a requirements file start from `job_folder`, else from the file."""
     path = environment.bundled_environments().get(name_or_path) or Path(name_or_path)
     if path.is_dir():
@@ -69,7 +69,7 @@ def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None
     return _from_requirements(path, job_folder or path.parent)
 
 
-def _from_folder(folder: Path, platform: str) -> Wanted:
+def _from_folder(folder: Path, platform: str) -> EnvironmentRequest:
     wants = environment.read_wants(folder)
     is_locked = (folder / environment.LOCK).exists()
     variants = [Variant(text.read_small(folder / environment.LOCK) if is_locked else "")]
@@ -81,7 +81,7 @@ def _from_folder(folder: Path, platform: str) -> Wanted:
             variants.insert(0, Variant(lock, trial, preferred.torch_backend, pythons))
     label = re.sub(r"[^\w.-]", "-", folder.name)
     unlocked = [] if is_locked else wants.wants
-    return Wanted(
+    return EnvironmentRequest(
         label,
         wants.python,
         variants,
@@ -92,7 +92,7 @@ def _from_folder(folder: Path, platform: str) -> Wanted:
     )
 
 
-def _from_uv_lock(path: Path) -> Wanted:
+def _from_uv_lock(path: Path) -> EnvironmentRequest:
     export = ["export", "--frozen", "--no-emit-workspace", "--no-dev", "--no-header", "--no-annotate"]
     try:
         lock = uv.run_here(export, PackageSources(), cwd=path.parent)
@@ -108,7 +108,7 @@ def _from_uv_lock(path: Path) -> Wanted:
     exported = requirements.read_lines(lock, path)
     if any(pin.url.startswith("file:") for pin in exported.pins):  # the project's path dependencies
         lock = locks.render(exported.pins)
-    return Wanted(
+    return EnvironmentRequest(
         "project", pythons, [Variant(lock)], source_options=_registries_of(path, project), notes=exported.notes
     )
 
@@ -121,9 +121,9 @@ def _registries_of(path: Path, project: dict[str, list[dict[str, dict[str, str]]
     return [f"--extra-index-url {url}" for url in named if url.startswith("http") and url.rstrip("/") in used]
 
 
-def _from_requirements(path: Path, job_folder: Path) -> Wanted:
+def _from_requirements(path: Path, job_folder: Path) -> EnvironmentRequest:
     found = requirements.read(path, job_folder)
-    wanted = Wanted("own", _PYTHONS, [Variant("")], source_options=found.options, notes=found.notes)
+    wanted = EnvironmentRequest("own", _PYTHONS, [Variant("")], source_options=found.options, notes=found.notes)
     is_locked = all(pin.hashes and pin.url != pin.requirement for pin in found.pins)
     if found.pins and is_locked and not found.constraints:
         return replace(wanted, variants=[Variant(locks.render(found.pins))])

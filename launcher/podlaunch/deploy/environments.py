@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch.deploy import hostsystem, install_progress, locks, resolving, uv, wheelhouse
-from podlaunch.deploy.environment_request import Variant, Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.output_progress import Relay
 from podlaunch.deploy.pipconfig import PackageSources, read_sources, variables_in
 from podlaunch.deploy.sources import pins_in, pins_on, sources_on
@@ -72,7 +72,7 @@ class Pinned:
 WheelSupply = Callable[[Pinned], list[Path]]
 
 
-def _pinned(wanted: Wanted, variant: Variant, python: str, lock: str) -> Pinned:
+def _pinned(wanted: EnvironmentRequest, variant: Variant, python: str, lock: str) -> Pinned:
     options = "".join(f"{option}\n" for option in wanted.source_options)
     return Pinned(
         wanted.label, python, options + lock, wanted.imports, wanted.variables, variant.trial, variant.torch_backend
@@ -90,7 +90,7 @@ class Builder:
         self._supplied: list[Path] = []
         self._seen: dict[str, list[str]] = {}  # the build ids of what every host has been found to have
 
-    def find(self, wanted: Wanted) -> Pinned | None:
+    def find(self, wanted: EnvironmentRequest) -> Pinned | None:
         """What every host has built already, if that will do."""
         known = [
             _pinned(wanted, variant, python, lock)
@@ -102,7 +102,7 @@ class Builder:
             self._look_for(known)
         return next((pinned for pinned in known if pinned.name in self._seen), None)
 
-    def settle(self, wanted: Wanted) -> Pinned:
+    def settle(self, wanted: EnvironmentRequest) -> Pinned:
         """Chooses the variant, the Python and the lock. A second run installs and looks up nothing."""
         for note in wanted.notes:
             self._report(Event("warning", note))
@@ -142,7 +142,7 @@ class Builder:
     def _where(self) -> str:
         return "this machine" if self._cluster.is_this_machine else f"a host of stack {self._cluster.stack}"
 
-    def _known_locks(self, wanted: Wanted, variant: Variant, python: str) -> list[str]:
+    def _known_locks(self, wanted: EnvironmentRequest, variant: Variant, python: str) -> list[str]:
         if wanted.unlocked:
             return resolving.every_kept(wanted, variant, python, self._cluster.platform)
         return [variant.lock]
@@ -168,7 +168,7 @@ class Builder:
         self._bring_uv()
         return all(on_each(self._hosts, has))
 
-    def _is_obtainable(self, wanted: Wanted, variant: Variant) -> bool:
+    def _is_obtainable(self, wanted: EnvironmentRequest, variant: Variant) -> bool:
         """Whether every host can get a preferred variant, and a Python for it."""
         python = wanted.choose_python(variant, self._hosts_have)
         names = ", ".join(pin.requirement for pin in locks.parse(variant.trial))

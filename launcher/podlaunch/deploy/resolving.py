@@ -9,7 +9,7 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.deploy import locks, uv
-from podlaunch.deploy.environment_request import Variant, Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.hostsystem import IMAGES, HostSystem
 from podlaunch.deploy.pipconfig import PackageSources, expand_variables, read_sources, variables_in
 from podlaunch.errors import InputError
@@ -19,13 +19,13 @@ from podlaunch_payload.helper import files
 _LACKS_WHEELS = re.compile(r"Wheels are required for `([^`]+)`")
 
 
-def every_kept(wanted: Wanted, variant: Variant, python: str, platform: str) -> list[str]:
+def every_kept(wanted: EnvironmentRequest, variant: Variant, python: str, platform: str) -> list[str]:
     """The locks that were made for this request, for whichever version of the system."""
     made = _folder(wanted, variant, platform).glob(f"{python}-*.txt")
     return [path.read_text() for path in sorted(made, reverse=True)]
 
 
-def kept(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> str | None:
+def kept(wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> str | None:
     """The lock that was made for this system, or else for a cloud image that is no newer."""
     candidates = [system]
     if system.release and not system.is_mac:
@@ -35,7 +35,9 @@ def kept(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> s
     return next((path.read_text() for path in places if path.exists()), None)
 
 
-def resolve(wanted: Wanted, variant: Variant, python: str, system: HostSystem, flags: list[str], report: Report) -> str:
+def resolve(
+    wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem, flags: list[str], report: Report
+) -> str:
     """Makes and keeps the variant's lock with the job's requirements added. `flags` are uv's, for finding packages."""
     report(Event("phase", "Locking the job's requirements"))
     base, asked = locks.parse(variant.lock), locks.parse("\n".join(wanted.unlocked))
@@ -116,17 +118,17 @@ def _repository(url: str) -> tuple[str, str]:
     return parts.netloc.rpartition("@")[2], parts.path
 
 
-def is_kept_exactly(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> bool:
+def is_kept_exactly(wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> bool:
     return _path(wanted, variant, python, system).exists()
 
 
-def _folder(wanted: Wanted, variant: Variant, platform: str) -> Path:
+def _folder(wanted: EnvironmentRequest, variant: Variant, platform: str) -> Path:
     request = (variant.lock, wanted.unlocked, wanted.constraints, wanted.source_options, platform)
     # A variable may name a branch or an index, so another value is another request.
     values = variables_in(" ".join([*wanted.unlocked, *wanted.constraints, *wanted.source_options]))
     return paths.cache() / "locks" / hashlib.sha256(f"{request!r}{values or ''}".encode()).hexdigest()
 
 
-def _path(wanted: Wanted, variant: Variant, python: str, system: HostSystem) -> Path:
+def _path(wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> Path:
     release = ".".join(map(str, system.release)) if system.release else "unknown"
     return _folder(wanted, variant, system.platform) / f"{python}-{release}.txt"

@@ -11,7 +11,7 @@ from podlaunch.spec.environment import expand
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import PLACEHOLDER
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
-from podlaunch_payload.agent.protocol import BucketAccess, Metadata, Order, Peer
+from podlaunch_payload.agent.protocol import BucketAccess, HostAssignment, Metadata, Peer
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
@@ -76,7 +76,7 @@ class AttemptSpec:
 
 @dataclass(frozen=True)
 class HostPlan:
-    order: Order
+    order: HostAssignment
     files: dict[str, str]
 
 
@@ -106,7 +106,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         program = [*([f"./{job.script}"] if job.script else ["-m", job.module or ""]), *args]
 
     is_bare_shell = job.is_shell and not launch.interpreter_flags
-    order = Order(
+    order = HostAssignment(
         run_id=attempt.run_id,
         attempt=attempt.number,
         worker=worker,

@@ -25,7 +25,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class BucketUsage:
     objects: int
     bytes: int
 
@@ -48,7 +48,7 @@ class Cloud(Protocol):
     def bucket_region(self, provider: Provider, bucket: str, /) -> str | None:
         """None if there is no such bucket."""
 
-    def holdings(self, provider: Provider, bucket: str, /) -> Holdings | None:
+    def holdings(self, provider: Provider, bucket: str, /) -> BucketUsage | None:
         """None if there is no such bucket."""
 
     def delete_bucket(self, provider: Provider, bucket: str, /) -> None: ...

@@ -7,12 +7,12 @@ import re
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.providers.base import cloud_of
 from podlaunch.provision import state_cache
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 
 _ED25519 = re.compile(r"ssh-ed25519 AAAA[A-Za-z0-9+/]{64}")
 
 
-def relearn(known: Known) -> Known:
+def relearn(known: CachedStack) -> CachedStack:
     """Ask the provider for the workers' addresses and host keys, and remember any that have changed.
 
     Nothing changes if the provider cannot be asked. Callers go on to report that the hosts do not answer.
@@ -30,7 +30,7 @@ def relearn(known: Known) -> Known:
     return known
 
 
-def published_keys(known: Known) -> list[str | None]:
+def published_keys(known: CachedStack) -> list[str | None]:
     """Return the host key that the provider shows for each worker, or None where it shows none."""
     if known.provider:
         with contextlib.suppress(LaunchError, InputError):  # an organization's policy can forbid this
@@ -39,7 +39,7 @@ def published_keys(known: Known) -> list[str | None]:
     return [None] * len(known.instance_ids)
 
 
-def _with_addresses(known: Known, found: list[tuple[str, str]]) -> Known:
+def _with_addresses(known: CachedStack, found: list[tuple[str, str]]) -> CachedStack:
     addresses = tuple(found)
     if known.output is None or state_cache.with_addresses(known.output, addresses) == known.output:
         return known
@@ -47,7 +47,7 @@ def _with_addresses(known: Known, found: list[tuple[str, str]]) -> Known:
     return state_cache.current(known.workspace, afresh=True)
 
 
-def _with_published_keys(known: Known) -> Known:
+def _with_published_keys(known: CachedStack) -> CachedStack:
     """A worker with a new boot disk has a new key. It is taken only from the provider, never from the host."""
     if known.cluster is None:
         return known

@@ -7,7 +7,7 @@ from typing import Any
 
 from podlaunch import paths
 from podlaunch.errors import InputError
-from podlaunch.spec.cluster import Cluster, Host, Room, Route
+from podlaunch.spec.cluster import Cluster, Host, HostCapacity, Route
 from podlaunch.spec.hostfile import HostLine
 from podlaunch.ssh import config
 from podlaunch.ssh.remote import Remote, on_each, remotes
@@ -100,7 +100,7 @@ def survey(
     )
     free = min(on_each(remotes(session, cluster), _make_scratch))
     device, memory, cores = (min(found[key] for found in facts) for key in ("gpu_bytes", "memory", "cores"))
-    return dataclasses.replace(cluster, room=Room(device, memory, free, cores))
+    return dataclasses.replace(cluster, room=HostCapacity(device, memory, free, cores))
 
 
 def _make_scratch(remote: Remote) -> int:

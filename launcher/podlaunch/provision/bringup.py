@@ -16,8 +16,8 @@ from podlaunch.provision import pulumi_source, quota, ready, state_cache, state_
 from podlaunch.provision.capacity import Room
 from podlaunch.provision.pulumi_stack import Engine, LockedError, Step
 from podlaunch.provision.pulumi_state import FIREWALL_TYPES, MACHINE_TYPES, ZONAL_TYPES, label_of
-from podlaunch.provision.state_cache import Known
-from podlaunch.provision.state_repair import Situation
+from podlaunch.provision.state_cache import CachedStack
+from podlaunch.provision.state_repair import StackComparison
 from podlaunch.provision.tpu_refusal_watch import RefusalWatch
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import ZONE_VARIABLE
@@ -59,7 +59,7 @@ def bring_up(
     agree: Callable[[Proposal], None],
     report: Report,
     room: Room | None = None,
-) -> Known:
+) -> CachedStack:
     """`agree` raises to cancel. A caller that tries again passes the same `room` each time."""
     config = workspace.config()
     if config.kind == "local":
@@ -69,7 +69,7 @@ def bring_up(
         return _BringUp(session, engine, config, choices, report, room or Room()).carry_out(agree)
 
 
-def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) -> Known:
+def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) -> CachedStack:
     """Whatever else has changed in the stack's file is left for a full `up`."""
     workspace.config()
     with state_repair.changing(workspace, report, unlock) as engine:
@@ -95,7 +95,7 @@ class _BringUp:
         self._before = state_repair.settle(engine, report)
         self._key = {"LAUNCH_PUBLIC_KEY": client_identity.public_key()}  # for programs of the user's own
 
-    def carry_out(self, agree: Callable[[Proposal], None]) -> Known:
+    def carry_out(self, agree: Callable[[Proposal], None]) -> CachedStack:
         before = self._before
         if before.machines and before.snapshot.is_empty:
             raise RefusedError(
@@ -133,7 +133,7 @@ class _BringUp:
         provider = self._before.snapshot.provider
         return [provider.zone] if provider and provider.zone in self._allowed_zones else []
 
-    def _keep_trying(self) -> Known:
+    def _keep_trying(self) -> CachedStack:
         pause = _retry_seconds()
         situation = self._before
         for round_number in itertools.count(1):
@@ -156,7 +156,7 @@ class _BringUp:
             time.sleep(seconds)
         raise AssertionError
 
-    def _attempt(self, zone: str) -> Known:
+    def _attempt(self, zone: str) -> CachedStack:
         self._report(Event("phase", f"Bringing stack {self._stack} up{f' in {zone}' if zone else ''}"))
         self._update(zone)
         known, _ = state_cache.learn(self._engine)
@@ -177,7 +177,7 @@ class _BringUp:
             time.sleep(seconds)
             state_repair.settle(self._engine, self._report)
 
-    def _zones(self, situation: Situation) -> list[str]:
+    def _zones(self, situation: StackComparison) -> list[str]:
         """With a host alive the stack stays where it is, which an empty name stands for."""
         if self._survivors(situation) or not self._allowed_zones:
             return [""]
@@ -188,7 +188,7 @@ class _BringUp:
     def _variables(self, zone: str) -> dict[str, str]:
         return self._key | ({ZONE_VARIABLE: zone} if zone else {})
 
-    def _survivors(self, situation: Situation) -> set[str]:
+    def _survivors(self, situation: StackComparison) -> set[str]:
         """The hosts that were alive before this command, and still are. A TPU made anew has its old id."""
         earlier = {(each["id"], each.get("created")) for each in self._before.snapshot.machines}
         same = {each["id"] for each in situation.snapshot.machines if (each["id"], each.get("created")) in earlier}
@@ -220,7 +220,7 @@ class _BringUp:
         price, idle = (terms.price_per_hour, notes), getattr(self._config, "idle_minutes", None)
         return Proposal(self._stack, terms.summary, where, *price, changes, destroys, idle_minutes=idle)
 
-    def _remove_new_hosts(self, cause: Exception, full_zone: str = "") -> Situation:
+    def _remove_new_hosts(self, cause: Exception, full_zone: str = "") -> StackComparison:
         """Half a cluster bills, and is of no use."""
         try:
             situation = state_repair.settle(self._engine, self._report)
@@ -282,7 +282,7 @@ def _zones_of(config: AnyConfig) -> list[str]:
     return []
 
 
-def _lost(situation: Situation) -> list[str]:
+def _lost(situation: StackComparison) -> list[str]:
     """The URNs of hosts that will not run again. Pulumi would not replace them, since they are as it left them."""
     if not situation.snapshot.provider:
         return []

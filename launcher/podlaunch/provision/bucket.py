@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from podlaunch.errors import RefusedError
 from podlaunch.progress import size_text
 from podlaunch.providers.base import cloud_of
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import cloud_names, hardware
 from podlaunch.spec.outputs import Provider
@@ -35,7 +35,7 @@ def make(workspace: Workspace, zones: list[str]) -> tuple[str, str]:
     return url, provider.profile if provider else ""
 
 
-def find_bucket(known: Known) -> tuple[Provider, Bucket] | None:
+def find_bucket(known: CachedStack) -> tuple[Provider, Bucket] | None:
     """Also for a stack that this machine has never seen up."""
     workspace, provider, url = known.workspace, known.provider, known.store
     if not provider or not url:

@@ -7,7 +7,7 @@ from podlaunch.errors import InputError, LaunchError
 from podlaunch.providers import client_identity
 from podlaunch.providers.base import Machine, cloud_of
 from podlaunch.provision import addresses, cluster_from_output, state_cache
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Diagnosis:
     new_address: str | None = None
 
 
-def diagnose(before: Known) -> Diagnosis:
+def diagnose(before: CachedStack) -> Diagnosis:
     """Find out why the hosts do not answer, by the stack's state, its provider and this machine's key and address."""
     stack, known = before.workspace.stack, before
     with contextlib.suppress(LaunchError, InputError):
@@ -43,7 +43,7 @@ def diagnose(before: Known) -> Diagnosis:
     return Diagnosis([f"The hosts may still be starting. `launch up --stack {stack}` waits for them."])
 
 
-def exclusion(known: Known) -> Diagnosis:
+def exclusion(known: CachedStack) -> Diagnosis:
     """Whether this machine is kept out by its key or by its address."""
     output, stack = known.output, known.workspace.stack
     if output is None:
@@ -66,11 +66,11 @@ def exclusion(known: Known) -> Diagnosis:
     return Diagnosis()
 
 
-def existing_machines(known: Known) -> list[Machine]:
+def existing_machines(known: CachedStack) -> list[Machine]:
     return cloud_of(known.provider).machines(known.provider, known.instance_ids) if known.provider else []
 
 
-def lost_machines(known: Known) -> list[str]:
+def lost_machines(known: CachedStack) -> list[str]:
     """In words. None, if the provider cannot be asked."""
     if known.provider is None:
         return []
@@ -86,7 +86,7 @@ def lost_machines(known: Known) -> list[str]:
     return [*unusable, *(f"{name} no longer exists" for name in gone)]
 
 
-def node_in_maintenance(known: Known | None) -> Machine | None:
+def node_in_maintenance(known: CachedStack | None) -> Machine | None:
     """Return the stack's TPU if the provider says that it is in maintenance. None if the provider cannot be asked."""
     if not (known and known.provider and known.provider.kind == "tpu"):
         return None

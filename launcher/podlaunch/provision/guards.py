@@ -9,7 +9,7 @@ from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import pulumi_source, selfcheck, state_cache
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.ssh.remote import on_each, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -44,12 +44,12 @@ def patience() -> float:
     return daemons.seconds_setting("LAUNCH_GUARD_SECONDS", 420)
 
 
-def has_watchdog(known: Known) -> bool:
+def has_watchdog(known: CachedStack) -> bool:
     """Return whether the stack's hosts are meant to end themselves, in a cloud that podlaunch knows."""
     return bool(known.provider and known.cluster and known.cluster.idle_minutes is not None)
 
 
-def examine(session: Session, known: Known, report: Report, seconds: float | None = None) -> list[Check]:
+def examine(session: Session, known: CachedStack, report: Report, seconds: float | None = None) -> list[Check]:
     """Run both checks on every host of a stack that is ready, and remember the result.
 
     A refusal is tried again for `seconds`. By default that is only while the hosts, and so their grants, are new.
@@ -84,7 +84,7 @@ def warn(checks: Sequence[Check], report: Report) -> None:
         report(Event("warning", f"{check.detail.rstrip('.')}. {check.remedy}", check.worker))
 
 
-def failed_endings(session: Session, known: Known) -> list[Check]:
+def failed_endings(session: Session, known: CachedStack) -> list[Check]:
     """Return a warning for each host that answers, and whose watchdog has tried in vain to end it."""
     hosts = remotes(session, pulumi_source.hosts_of(known)) if has_watchdog(known) else []
     answers = try_each(hosts, lambda remote: selfcheck.run(remote, {WATCHDOG: {}}))
@@ -106,7 +106,7 @@ def describe(failed: list[Check]) -> str:
     return "\n".join(lines)
 
 
-def _bucket_request(known: Known) -> dict[str, str] | Check:
+def _bucket_request(known: CachedStack) -> dict[str, str] | Check:
     """Return the arguments of the bucket's check, or its result if there is no need to ask the hosts."""
     from podlaunch.providers import buckets  # slow to import
 
@@ -125,7 +125,7 @@ def _bucket_request(known: Known) -> dict[str, str] | Check:
     return {"cloud": kind, "metadata": metadata, "folder_url": f"{endpoint}/{folder}/runs", "region": access.region}
 
 
-def _check_shutdown_behavior(known: Known) -> list[Check]:
+def _check_shutdown_behavior(known: CachedStack) -> list[Check]:
     """Ask EC2 whether a shutdown terminates each instance, which the instance cannot see itself."""
     if not known.provider or known.provider.kind != "ec2":
         return []
@@ -148,7 +148,7 @@ def _check_shutdown_behavior(known: Known) -> list[Check]:
 
 
 def _ask_hosts(
-    session: Session, known: Known, requests: dict[str, dict[str, str]], seconds: float, report: Report
+    session: Session, known: CachedStack, requests: dict[str, dict[str, str]], seconds: float, report: Report
 ) -> list[Check]:
     hosts = remotes(session, pulumi_source.hosts_of(known))
     deadline, pause, has_told = time.monotonic() + seconds, 0.5, False
@@ -171,7 +171,7 @@ def _ask_hosts(
     return [check for worker, each in enumerate(answers) for check in _checks_of(known, worker, each)]
 
 
-def _checks_of(known: Known, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:
+def _checks_of(known: CachedStack, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:
     """Turn one host's answers into checks. An earlier failure is only a warning, since its cause may be gone."""
     assert known.provider
     checks = []

@@ -6,7 +6,7 @@ import time
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import selfcheck, spot, stacks
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config
@@ -37,7 +37,7 @@ def is_block_extended(cluster: Cluster, save_seconds: float, report: Report) -> 
     return terminates_at is not None and terminates_at - time.time() > save_seconds + UPLOAD_SECONDS
 
 
-def is_maintenance_announced(session: Session, known: Known | None) -> bool:
+def is_maintenance_announced(session: Session, known: CachedStack | None) -> bool:
     """Return whether any worker that answers has notice of maintenance, which only its metadata server gives."""
     url = outputs.metadata_url()
     if not (url and known and known.cluster and known.provider and known.provider.kind == "tpu"):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.provision import cluster_from_output, state_cache
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import offer
 from podlaunch.spec.cluster import Cluster, Host, Route
@@ -22,7 +22,7 @@ def offer_of(config: AnyConfig) -> Offer:
     return Offer("cpu", "", 1, 1, "a Pulumi program of your own", None, ["its price is known once it is up"])
 
 
-def planned(workspace: Workspace, known: Known | None) -> Cluster:
+def planned(workspace: Workspace, known: CachedStack | None) -> Cluster:
     """The cluster of a stack that is down: all that can be known without its hosts."""
     try:
         config = workspace.config()
@@ -61,7 +61,7 @@ def is_up(cluster: Cluster) -> bool:
     return bool(known and known.has_resources)
 
 
-def hosts_of(known: Known) -> Cluster:
+def hosts_of(known: CachedStack) -> Cluster:
     if known.cluster:
         return known.cluster
     stack = known.workspace.stack

@@ -11,7 +11,7 @@ from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report
 from podlaunch.providers.failures import CloudError
 from podlaunch.provision import addresses, cluster_from_output, diagnosis, pulumi_source
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -32,7 +32,7 @@ def patience() -> float:
     return daemons.seconds_setting("LAUNCH_READY_SECONDS", 1200)
 
 
-def wait(session: Session, known: Known, report: Report, seconds: float) -> Known:
+def wait(session: Session, known: CachedStack, report: Report, seconds: float) -> CachedStack:
     """Wait until every host is prepared, and return the stack with what was learnt of its hosts."""
     if time.time() - known.born > _ASK_PROVIDER_SECONDS:  # a TPU may have moved since Pulumi made it
         known = addresses.relearn(known)
@@ -70,7 +70,7 @@ def wait(session: Session, known: Known, report: Report, seconds: float) -> Know
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
-def for_a_run(session: Session, known: Known, report: Report) -> Cluster:
+def for_a_run(session: Session, known: CachedStack, report: Report) -> Cluster:
     """After stock `pulumi up`, nobody has waited yet."""
     cluster = pulumi_source.hosts_of(known)
     if known.is_ready:
@@ -81,12 +81,12 @@ def for_a_run(session: Session, known: Known, report: Report) -> Cluster:
     return pulumi_source.hosts_of(wait(session, known, report, max(left, 0)))
 
 
-def _age(known: Known) -> float:
+def _age(known: CachedStack) -> float:
     """Return the seconds since the hosts were made. Another machine's clock may have stamped that, and be ahead."""
     return max(0, time.time() - known.born)
 
 
-def for_commands(session: Session, known: Known, report: Report) -> Cluster:
+def for_commands(session: Session, known: CachedStack, report: Report) -> Cluster:
     """Hosts that failed to prepare, or of which one is dead, must still take commands."""
     cluster = pulumi_source.hosts_of(known)
     if known.is_ready or diagnosis.exclusion(known).findings:
@@ -99,7 +99,7 @@ def for_commands(session: Session, known: Known, report: Report) -> Cluster:
         return pulumi_source.wake(cluster)  # with any host keys that were learnt
 
 
-def _probe(remote: Remote, known: Known) -> _Probe:
+def _probe(remote: Remote, known: CachedStack) -> _Probe:
     assert known.output
     if not known.output.ready_command:
         remote.call("private_folder", path=str(remote.host.folders.root))
@@ -125,7 +125,7 @@ def _reason(remote: Remote, outcome: _Probe | LaunchError) -> str:
     return f"{remote.label} is still {outcome.said}." if isinstance(outcome, _Probe) else str(outcome)
 
 
-def _settled(session: Session, known: Known, scratches: list[str], report: Report) -> Known:
+def _settled(session: Session, known: CachedStack, scratches: list[str], report: Report) -> CachedStack:
     """Until now the hosts' keys were taken on trust. Nothing of the user's has been sent yet."""
     cluster = pulumi_source.hosts_of(known)
     keys = [host.host_key for host in cluster.hosts]

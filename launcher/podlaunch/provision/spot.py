@@ -9,7 +9,7 @@ from podlaunch.progress import Event, Report
 from podlaunch.providers.failures import CloudError
 from podlaunch.provision import bringup, diagnosis, pulumi_source, stacks, state_cache
 from podlaunch.provision.capacity import Room
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
@@ -56,7 +56,7 @@ def can_ask(cluster: Cluster) -> bool:
     return True
 
 
-def has_survivors(known: Known) -> bool:
+def has_survivors(known: CachedStack) -> bool:
     """Return whether some hosts still run, or may. A TPU goes as a whole."""
     try:
         machines = diagnosis.existing_machines(known) if known.provider and known.provider.kind == "ec2" else []

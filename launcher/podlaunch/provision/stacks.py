@@ -94,7 +94,7 @@ def is_up(cluster: Cluster) -> bool:
     return _KINDS[cluster.kind].is_up(cluster)
 
 
-def known_of(cluster: Cluster) -> state_cache.Known | None:
+def known_of(cluster: Cluster) -> state_cache.CachedStack | None:
     """None for a stack that is in no cloud, or has never been up."""
     return state_cache.load(Path(cluster.state_folder)) if cluster.kind in pulumi_source.KINDS else None
 
@@ -103,7 +103,7 @@ def connect(session: Session, cluster: Cluster, report: Report, for_a_run: bool)
     """As `wake`, but a cloud stack that is down is refused, and one that is starting is waited for."""
     if cluster.kind not in pulumi_source.KINDS:
         return wake(cluster)
-    known = known_of(cluster) or state_cache.Known(Workspace(cluster.stack, "", ""), "")
+    known = known_of(cluster) or state_cache.CachedStack(Workspace(cluster.stack, "", ""), "")
     return (ready.for_a_run if for_a_run else ready.for_commands)(session, known, report)
 
 

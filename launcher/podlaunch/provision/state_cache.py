@@ -28,7 +28,7 @@ _IPV4 = re.compile(r"\d+(\.\d+){3}")
 
 
 @dataclass(frozen=True)
-class Known:
+class CachedStack:
     workspace: Workspace
     backend: str
     state_mark: str | None = None
@@ -56,37 +56,37 @@ class Known:
     def provider(self) -> outputs.Provider | None:
         return outputs.Provider.model_validate(self.provider_fields) if self.provider_fields else None
 
-    def save(self, **changes: Any) -> "Known":
+    def save(self, **changes: Any) -> "CachedStack":
         changed = dataclasses.replace(self, **changes)
         records.save(file_in(self.workspace.state_folder), changed)
         return changed
 
 
-def load(state_folder: Path) -> Known | None:
-    return records.load_if_present(Known, file_in(state_folder))
+def load(state_folder: Path) -> CachedStack | None:
+    return records.load_if_present(CachedStack, file_in(state_folder))
 
 
 def file_in(state_folder: Path) -> Path:
     return state_folder / _FILE
 
 
-def grounds_of(known: Known) -> tuple[list[Path], float | None]:
+def grounds_of(known: CachedStack) -> tuple[list[Path], float | None]:
     """The files whose change would outdate it, and the time that will."""
     state = known.workspace.state_files(known.backend)
     until = None if state else known.checked + _TRUSTED_SECONDS
     return [file_in(known.workspace.state_folder), *state], until
 
 
-def everything_up(or_unconfirmed: bool = False) -> list[Known]:
+def everything_up(or_unconfirmed: bool = False) -> list[CachedStack]:
     """Of every project, as last seen. An unconfirmed stack's state is empty, but its machines may still exist."""
     found = [load(path.parent) for path in sorted(paths.home().glob(f"stacks/*/*/{_FILE}"))]
     return [known for known in found if known and (known.has_resources or (or_unconfirmed and known.is_unconfirmed))]
 
 
-def current(workspace: Workspace, afresh: bool = False) -> Known:
+def current(workspace: Workspace, afresh: bool = False) -> CachedStack:
     """A stack stays with the backend that holds its resources, whichever the user logs in to meanwhile."""
     before = load(workspace.state_folder)
-    known = dataclasses.replace(before, workspace=workspace) if before else Known(workspace, "")
+    known = dataclasses.replace(before, workspace=workspace) if before else CachedStack(workspace, "")
     if known.has_resources:
         known = _checked(known, afresh)
         if known.has_resources or known.backend == workspace.chosen_backend():
@@ -97,17 +97,17 @@ def current(workspace: Workspace, afresh: bool = False) -> Known:
     return _checked(known, afresh)
 
 
-def learn(engine: Engine) -> tuple[Known, Snapshot]:
+def learn(engine: Engine) -> tuple[CachedStack, Snapshot]:
     """Read the state, and remember it."""
     workspace = engine.workspace
-    before = load(workspace.state_folder) or Known(workspace, "")
+    before = load(workspace.state_folder) or CachedStack(workspace, "")
     mark = workspace.state_mark(engine.backend)  # first, so that a change meanwhile shows next time
     snapshot = engine.snapshot()
     moved = dataclasses.replace(before, workspace=workspace, backend=engine.backend)
     return _updated(moved, snapshot, mark), snapshot
 
 
-def _checked(known: Known, afresh: bool) -> Known:
+def _checked(known: CachedStack, afresh: bool) -> CachedStack:
     mark = known.workspace.state_mark(known.backend)
     if mark == "" and not known.has_resources:
         return known  # never made, so nothing is written and Pulumi is not needed
@@ -117,7 +117,7 @@ def _checked(known: Known, afresh: bool) -> Known:
     return learn(Engine(known.workspace, known.backend))[0]
 
 
-def _updated(known: Known, snapshot: Snapshot, mark: str | None) -> Known:
+def _updated(known: CachedStack, snapshot: Snapshot, mark: str | None) -> CachedStack:
     provider = snapshot.provider
     with contextlib.suppress(InputError):  # profiles are each person's own; the account is what has to stay
         if provider and isinstance(config := known.workspace.config(), Ec2Config):

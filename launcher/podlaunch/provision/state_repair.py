@@ -12,7 +12,7 @@ from podlaunch.providers.failures import CloudError
 from podlaunch.provision import diagnosis, pulumi_cli, state_cache
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import MACHINE_TYPES, Resource, Snapshot, label_of
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.cloud_names import ID_LABEL
 from podlaunch.spec.outputs import Provider
@@ -20,8 +20,8 @@ from podlaunch_payload.helper import locks
 
 
 @dataclass(frozen=True)
-class Situation:
-    known: Known
+class StackComparison:
+    known: CachedStack
     snapshot: Snapshot
     machines: list[Machine]  # as the provider lists them
 
@@ -73,7 +73,7 @@ def end(provider: Provider, machines: list[Machine], snapshot: Snapshot, report:
         report(Event("warning", str(error)))
 
 
-def remove(engine: Engine, situation: Situation, urns: list[str], report: Report) -> None:
+def remove(engine: Engine, situation: StackComparison, urns: list[str], report: Report) -> None:
     """Remove some of a stack's resources. The machines among them are ended first."""
     snapshot = situation.snapshot
     assert snapshot.provider
@@ -98,7 +98,7 @@ def forget_ended_spot_hosts(engine: Engine, machines: list[Resource]) -> bool:
     return bool(urns)
 
 
-def settle(engine: Engine, report: Report) -> Situation:
+def settle(engine: Engine, report: Report) -> StackComparison:
     """A machine that has the stack's name but is not in its state was never used, and would bill unseen."""
     known, snapshot = state_cache.learn(engine)
     if snapshot.pending:
@@ -114,7 +114,7 @@ def settle(engine: Engine, report: Report) -> Situation:
             report(Event("phase", f"Deleting what a failed update left: {', '.join(map(str, strays))}"))
             cloud_of(snapshot.provider).remove(snapshot.provider, strays)
             machines = diagnosis.existing_machines(known)
-    return Situation(known, snapshot, machines)
+    return StackComparison(known, snapshot, machines)
 
 
 def _strays(snapshot: Snapshot, machines: list[Machine]) -> list[Machine]:

@@ -11,7 +11,7 @@ from podlaunch.providers.failures import CloudError
 from podlaunch.provision import diagnosis, state_cache, state_repair
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import Snapshot
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import Provider
 
@@ -19,13 +19,13 @@ from podlaunch.spec.outputs import Provider
 _FAILURES = (LaunchError, InputError, OSError)
 
 
-def check_possible(known: Known) -> None:
+def check_possible(known: CachedStack) -> None:
     """Before a run that is to take its stack down, when nobody may be watching any more."""
     Engine(known.workspace, known.backend).check_passphrase()
     diagnosis.existing_machines(known)
 
 
-def last_known(workspace: Workspace) -> Known:
+def last_known(workspace: Workspace) -> CachedStack:
     """Read the stack's state. If Pulumi cannot, return this machine's record, which is enough to end the hosts."""
     try:
         return state_cache.current(workspace, afresh=True)
@@ -91,7 +91,7 @@ def _end_machines_and_open(workspace: Workspace, report: Report, unlock: bool) -
     return engine, snapshot
 
 
-def _end_machines(known: Known, snapshot: Snapshot, report: Report) -> None:
+def _end_machines(known: CachedStack, snapshot: Snapshot, report: Report) -> None:
     """A program of the user's own may export hosts that it did not make, and those are left alone."""
     if not (known.provider and known.is_unconfirmed):
         return
@@ -101,7 +101,7 @@ def _end_machines(known: Known, snapshot: Snapshot, report: Report) -> None:
     state_repair.end(known.provider, machines, snapshot, report)
 
 
-def _see_out(known: Known, provider: Provider, report: Report) -> None:
+def _see_out(known: CachedStack, provider: Provider, report: Report) -> None:
     """Pulumi's word is not enough: a state can be lost, and a provider can give up on a deletion."""
     left: list[Machine] = diagnosis.existing_machines(known)
     if left and provider.name:

@@ -19,7 +19,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.results import answers, follow, model_host
 from podlaunch.runs.submit import checking, new_run, resumption
-from podlaunch.runs.submit.stack_up import Summoning
+from podlaunch.runs.submit.stack_up import StackUp
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent import commits
@@ -119,7 +119,7 @@ class Acts:
             yield Check("save", "warning", "no checkpoint was committed, so a failure would cost the whole run", remedy)
 
     def _resume(self, step: int | None) -> None:
-        hosts = Summoning(self._session, None, None, False, False, ignore, lambda _: None)
+        hosts = StackUp(self._session, None, None, False, False, ignore, lambda _: None)
         resumption.resume(self._session, self.run, resumption.Request(step, None, (), False, False), hosts, ignore)
 
     def _break_and_resume(self, unbroken: Evidence) -> Iterator[Check]:

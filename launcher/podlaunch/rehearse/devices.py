@@ -2,7 +2,7 @@
 
 from podlaunch.checklist import Check
 from podlaunch.deploy import apt_setup, bundles, locks, variables
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import collective
@@ -14,7 +14,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 
 
-def install(job: Job, wanted: Wanted, hosts: list[Remote], report: Report) -> Pinned:
+def install(job: Job, wanted: EnvironmentRequest, hosts: list[Remote], report: Report) -> Pinned:
     """Installs what a run would, so that a run after the rehearsal finds it there."""
     on_each(hosts, lambda remote: remote.call("private_folder", path=str(remote.host.folders.root)))
     if job.apt:

@@ -8,7 +8,7 @@ from pathlib import Path
 from podlaunch import paths
 from podlaunch.checklist import Check
 from podlaunch.deploy import bucket_cache, bundles, variables
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines import xla
@@ -108,7 +108,9 @@ def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> 
     return bundles.of_input(into)
 
 
-def miniature_of(job: Job, wanted: Wanted, source: bundles.Bundle, hosts: list[Remote], report: Report) -> Path:
+def miniature_of(
+    job: Job, wanted: EnvironmentRequest, source: bundles.Bundle, hosts: list[Remote], report: Report
+) -> Path:
     """It is made in the job's environment, which is installed on the way, and kept for the next rehearsal."""
     assert job.train
     builder, remote = Builder(hosts, report), hosts[0]

@@ -6,7 +6,7 @@ from podlaunch.report.curves import Points
 
 
 @dataclass(frozen=True)
-class Try:
+class AttemptSummary:
     """An attempt. `began` is when its job started, or 0 if it never did."""
 
     number: int
@@ -36,7 +36,7 @@ class Story:
     cost: float
     loss: float | None
     stages: dict[int, dict[str, Points]]  # each stage's curves
-    tries: list[Try]
+    tries: list[AttemptSummary]
     checkpoints: list[tuple[int, float]]  # steps, and when each was committed
     answers: list[tuple[str, str]]
     provenance: dict[str, str]

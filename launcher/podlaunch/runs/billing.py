@@ -1,11 +1,11 @@
 """Tells the user what a cloud stack that has been left up is costing."""
 
 from podlaunch.provision import guards
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.offer import price_text
 
 
-def notice(known: Known) -> str:
+def notice(known: CachedStack) -> str:
     """Say what is billing, at what price, for how long, and which command ends it."""
     stack, cluster = known.workspace.stack, known.cluster
     command = _last_sentence(stack)

@@ -10,7 +10,7 @@ PATIENCE_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Sight:
+class HostObservation:
     """One host at one moment. Without `status`, it has no trace of an agent for this attempt."""
 
     worker: int
@@ -68,7 +68,7 @@ class Decision:
     may_save: bool = False  # before those in `end` stop
 
 
-def decide(sights: Sequence[Sight], stop: bool, abandon: bool = False) -> Decision:
+def decide(sights: Sequence[HostObservation], stop: bool, abandon: bool = False) -> Decision:
     """A host that is merely unreachable is not dead: nothing is ended on that account alone."""
     if not stop and not any(sight.has_given_up for sight in sights):
         unstarted = [sight.worker for sight in sights if sight.is_unstarted]
@@ -78,7 +78,7 @@ def decide(sights: Sequence[Sight], stop: bool, abandon: bool = False) -> Decisi
     # Reachable hosts pass the word on to the others. With none reachable, the job may well be running.
     may_give_up = abandon or not all(sight.unreachable for sight in sights)
 
-    def is_settled(sight: Sight) -> bool:
+    def is_settled(sight: HostObservation) -> bool:
         waited = abandon or sight.unreachable_seconds > PATIENCE_SECONDS
         return sight.is_over or (bool(sight.unreachable) and may_give_up and waited)
 

@@ -8,7 +8,7 @@ from typing import Any
 from podlaunch.checkpoints import layouts
 from podlaunch.checkpoints.layouts import Layout
 from podlaunch.deploy.bundles import Bundle
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.engines import ranks_on
 from podlaunch.sizing.history import Estimate
 from podlaunch.spec.cluster import Cluster
@@ -22,7 +22,7 @@ from podlaunch_payload.train.fields import FOR_TOKENIZING
 class Definition:
     job_fields: dict[str, Any]
     cluster: Cluster
-    wanted: Wanted
+    wanted: EnvironmentRequest
     code: Bundle
     inputs: dict[str, Bundle]
     job_file: str = ""

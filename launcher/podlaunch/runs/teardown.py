@@ -7,7 +7,7 @@ from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Event, Report
 from podlaunch.providers import client_identity
 from podlaunch.provision import adopted, diagnosis, stacks, takedown
-from podlaunch.provision.state_cache import Known, identities
+from podlaunch.provision.state_cache import CachedStack, identities
 from podlaunch.runs import controller_process, record, stack_busy
 from podlaunch.runs.stack_busy import other_live_run
 from podlaunch.spec.cluster import Cluster
@@ -47,7 +47,7 @@ def take_down(session: Session, cluster: Cluster, report: Report, unlock: bool =
     return cluster.kind == local.KIND
 
 
-def reconcile(known: Known, report: Report, own_run_id: str | None = None) -> bool:
+def reconcile(known: CachedStack, report: Report, own_run_id: str | None = None) -> bool:
     """Takes down what is left of a stack whose hosts have ended themselves. True if it has."""
     cluster, stack = known.cluster, known.workspace.stack
     try:
@@ -79,14 +79,14 @@ def write_off(cluster: Cluster) -> None:
         controller_process.write_off(record.find_run(name))
 
 
-def _has_no_disks(known: Known) -> bool:
+def _has_no_disks(known: CachedStack) -> bool:
     """As after a preemption, when there is nothing left to lose."""
     if not known.provider:
         return not known.has_resources and known.cluster is None
     return all(machine.state in ("dead", "queued") for machine in diagnosis.existing_machines(known))
 
 
-def _refuse_for_others(session: Session, known: Known, cluster: Cluster, report: Report) -> None:
+def _refuse_for_others(session: Session, known: CachedStack, cluster: Cluster, report: Report) -> None:
     """Of runs from other machines only the hosts know."""
     own = {run.header.run_id for run in record.all_runs() if not run.progress().taken_over_by}
     answers = try_each(remotes(session, cluster), lambda remote: (stack_busy.live_on(remote), _uncollected_on(remote)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.spec.cluster import Cluster
 from podlaunch_payload.agent.protocol import Cause, Ending, Outcome
 
@@ -77,7 +77,9 @@ class Verdict:
     is_at_limit: bool = False
 
 
-def judge(sights: Sequence[Sight], cluster: Cluster, stop_requested: bool, saw_failure: bool = False) -> Verdict:
+def judge(
+    sights: Sequence[HostObservation], cluster: Cluster, stop_requested: bool, saw_failure: bool = False
+) -> Verdict:
     endings = {sight.worker: ending for sight in sights if (ending := _ending_of(sight))}
     if len(endings) == len(sights) and all(ending.outcome == "succeeded" for ending in endings.values()):
         return Verdict("succeeded", 0)
@@ -123,7 +125,7 @@ def _symptom(ending: Ending) -> str:
     return f"{ending.exit_code} {re.sub(r'[0-9]+', '', errors[-1]) if errors else ''}"[:300]
 
 
-def _ending_of(sight: Sight) -> Ending | None:
+def _ending_of(sight: HostObservation) -> Ending | None:
     if sight.loss:
         cause: Cause = "maintenance" if sight.is_in_maintenance else "preemption"
         return Ending("failed", cause, 0, f"the provider says that {sight.loss}")

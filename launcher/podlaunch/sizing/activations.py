@@ -1,7 +1,7 @@
 """Bytes that one device's batch takes on its way through the model, by what autograd keeps of each operation."""
 
 from podlaunch.sizing import state_bytes
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 from podlaunch_payload.train.recipe import Lora
 
 # trl computes the loss in tiles of this many tokens and words.
@@ -10,14 +10,14 @@ _TILE_TOKENS, _TILE_WORDS = 4096, 32768
 _CPU_TILE_COPIES = 6
 
 
-def kept(work: Workload, tactic: Tactic) -> float:
+def kept(work: Workload, tactic: Sharding) -> float:
     """What the forward pass leaves for the backward one."""
     model, tokens = work.model, work.batch * work.length
     stream = model.hidden * state_bytes.weight_width(work, tactic)
     return tokens * (model.layers * (stream if tactic.checkpointing else _layer(work, tactic)) + 3 * stream)
 
 
-def in_one_layer(work: Workload, tactic: Tactic) -> float:
+def in_one_layer(work: Workload, tactic: Sharding) -> float:
     """Beyond that, while a layer's gradients are computed."""
     gradients = work.width * (2 * work.model.inner_width + 2 * work.model.hidden) + _scores(work) / 2
     return work.batch * work.length * (gradients + _layer(work, tactic) * tactic.checkpointing)
@@ -32,7 +32,7 @@ def logits(work: Workload) -> float:
     return tile * (work.width + 4 * _CPU_TILE_COPIES * (work.machines.kind == "cpu")) + head_gradient
 
 
-def _layer(work: Workload, tactic: Tactic) -> float:
+def _layer(work: Workload, tactic: Sharding) -> float:
     """For one token."""
     model, width, is_frozen = work.model, work.width, work.recipe.is_adapter
     # A linear layer keeps its input only for the sake of its own weights. That of ZeRO-3 always does.

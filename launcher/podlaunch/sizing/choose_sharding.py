@@ -6,7 +6,7 @@ from typing import Any
 
 from podlaunch.sizing import needs, speed
 from podlaunch.sizing.needs import Needs
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import checking
 from podlaunch_payload.train.recipe import Recipe
@@ -22,8 +22,8 @@ _LAYOUTS = [
 
 
 @dataclass(frozen=True)
-class Weighed:
-    tactic: Tactic
+class SizedSharding:
+    tactic: Sharding
     needs: Needs
 
 
@@ -34,23 +34,23 @@ def named_checkpointing(recipe: Recipe) -> bool | None:
     return next((bool(value) for value in given if value is not None), None)
 
 
-def ranked(work: Workload) -> list[Weighed]:
+def ranked(work: Workload) -> list[SizedSharding]:
     """Fastest first."""
     named = named_checkpointing(work.recipe)
     switches = (False, True) if named is None else (named,)
-    tactics = [Tactic(*layout, switch) for layout, switch in itertools.product(_layouts(work), switches)]
+    tactics = [Sharding(*layout, switch) for layout, switch in itertools.product(_layouts(work), switches)]
     tactics.sort(key=lambda tactic: sum(speed.step_seconds(work, tactic)))
-    return [Weighed(tactic, needs.of(work, tactic)) for tactic in tactics]
+    return [SizedSharding(tactic, needs.of(work, tactic)) for tactic in tactics]
 
 
-def choose(options: list[Weighed]) -> Weighed:
+def choose(options: list[SizedSharding]) -> SizedSharding:
     """Returns the fastest option with room to spare, else the fastest that fits, else the one that comes closest.
 
     The closest is the one that a device is least short for, and only then the host and its disk. That is the same
     rule on every stack, so their shortages can be compared.
     """
 
-    def is_roomy(option: Weighed) -> bool:
+    def is_roomy(option: SizedSharding) -> bool:
         device = option.needs.device
         if not option.tactic.checkpointing:
             return device.needed <= _MOST_WITHOUT_CHECKPOINTING * (device.available or 0)
@@ -80,7 +80,7 @@ def _layouts(work: Workload) -> list[tuple[int, str, str]]:
     ]
 
 
-def settings_for(recipe: Recipe, tactic: Tactic) -> dict[str, Any]:
+def settings_for(recipe: Recipe, tactic: Sharding) -> dict[str, Any]:
     """The part of a tactic that the job leaves open."""
     settings: dict[str, Any] = {}
     if tactic.zero_stage and not recipe.strategy:

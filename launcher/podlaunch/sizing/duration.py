@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from podlaunch.sizing import history, speed, state_bytes
 from podlaunch.sizing.host_specs import GB
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 
 _MEASURED_SPREAD = (0.9, 1.15)
 # To boot, install and build, and to take the hosts down.
@@ -20,7 +20,7 @@ class Duration:
     measured_in: str | None  # the name of a run
 
 
-def of(work: Workload, tactic: Tactic) -> Duration:
+def of(work: Workload, tactic: Sharding) -> Duration:
     machines, step = work.machines, speed.step_seconds(work, tactic)
     if measured := history.measured_step(history.setting_of(work, tactic), step):
         step = (measured[0] * _MEASURED_SPREAD[0], measured[0] * _MEASURED_SPREAD[1])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 from podlaunch_payload import records
 
 # A run tells little about steps that are more than this much larger or smaller.
@@ -36,13 +36,13 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Account:
+class EstimateAndActual:
     run: str
     estimated: Estimate | None
     measured: Measurement
 
 
-def setting_of(work: Workload, tactic: Tactic) -> str:
+def setting_of(work: Workload, tactic: Sharding) -> str:
     machines, model = work.machines, work.model
     hardware = (machines.device, machines.hosts, machines.devices_per_host, machines.room.cores)
     job = (model.model_type, model.parameters, work.recipe.method, work.engine, work.width)
@@ -72,7 +72,7 @@ def _amount(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 < value < _LARGEST else None
 
 
-def remember(run_id: str, account: Account) -> None:
+def remember(run_id: str, account: EstimateAndActual) -> None:
     if account.estimated and account.measured.step_seconds:
         records.save(paths.home() / "speeds" / f"{run_id}.json", account, durable=False)
 
@@ -81,7 +81,7 @@ def measured_step(setting: str, estimated: tuple[float, float]) -> tuple[float, 
     """The seconds of a step going by the latest run in this setting, and that run's name."""
     for path in sorted((paths.home() / "speeds").glob("*.json"), key=lambda path: -path.stat().st_mtime):
         with contextlib.suppress(OSError, records.RecordError, ZeroDivisionError):
-            account = records.load(Account, path)
+            account = records.load(EstimateAndActual, path)
             if account.estimated and account.estimated.setting == setting and account.measured.step_seconds:
                 scale = sum(estimated) / sum(account.estimated.step_seconds)
                 if 1 / _COMPARABLE <= scale <= _COMPARABLE:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.spec import hardware
-from podlaunch.spec.cluster import Cluster, Room
+from podlaunch.spec.cluster import Cluster, HostCapacity
 from podlaunch.spec.stackconfig import AnyConfig, Ec2Config, TpuConfig
 from podlaunch_payload.helper import devices, facts, files
 
@@ -24,7 +24,7 @@ class Machines:
     device: str
     hosts: int
     devices_per_host: int
-    room: Room
+    room: HostCapacity
     flops: float
     link: float  # between two devices, by the slowest way that a step's traffic takes
     disk_rate: float = 0.5 * GB
@@ -44,13 +44,15 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, kind: str, ranks: int) 
     room, network, disk_rate = cluster.room, 1.0 * GB, 0.5 * GB
     if isinstance(config, Ec2Config):
         row = config.instance_type
-        room = Room(hardware.gpu_bytes_of(row), row.ram_gib * GIB, row.nvme_disks * row.nvme_gb * GB, row.vcpus // 2)
+        room = HostCapacity(
+            hardware.gpu_bytes_of(row), row.ram_gib * GIB, row.nvme_disks * row.nvme_gb * GB, row.vcpus // 2
+        )
         network = config.efa_cards * (10 if row.efa_cards > 1 else 4) * GB or GB
         disk_rate = row.nvme_disks * (1.5 if row.nvme_gb >= 900 else 0.3) * GB
     elif cluster.is_this_machine:
         gpus = devices.gpus() if kind == "gpu" else []
         name, free = gpus[0]["name"] if gpus else "", files.free_bytes(Path(cluster.hosts[0].scratch))
-        room = Room(min((gpu["bytes"] for gpu in gpus), default=0), facts.memory(), free, facts.cores())
+        room = HostCapacity(min((gpu["bytes"] for gpu in gpus), default=0), facts.memory(), free, facts.cores())
     if not isinstance(config, Ec2Config):  # the figure is nvidia-smi's
         room = dataclasses.replace(room, device=hardware.without_drivers_share(room.device))
     known = Machines("cpu", "CPU", hosts, each, room, 0, network, disk_rate, True, cluster.is_this_machine)
@@ -74,7 +76,9 @@ def _with_tpu(known: Machines, name: str, config: TpuConfig | None) -> Machines:
         return known
     generation, in_memory = pod.generation, (config and config.scratch_memory_gb) or 0
     scratch = ((config and config.scratch_disk_gb) or in_memory) * GB or known.room.scratch or _TPU_FREE_DISK
-    room = Room(generation.hbm_gib * GIB // generation.devices_per_chip, (pod.ram_gb - in_memory) * GB, scratch, 48)
+    room = HostCapacity(
+        generation.hbm_gib * GIB // generation.devices_per_chip, (pod.ram_gb - in_memory) * GB, scratch, 48
+    )
     flops = hardware.CHIP_TFLOPS[generation.prefix] * 1e12 / generation.devices_per_chip
     return dataclasses.replace(known, room=room, flops=flops)
 

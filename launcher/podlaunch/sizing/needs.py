@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from podlaunch.sizing import activations, state_bytes
 from podlaunch.sizing.host_specs import GB, GIB
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 
 SAVES_ON_A_HOST = 4
 # Python and its libraries; CUDA's context, its workspaces and NCCL; XLA's program.
@@ -66,7 +66,7 @@ def gib(size: float | None) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.1f}" if amount >= 1 else f"{amount:.2f}"
 
 
-def of(work: Workload, tactic: Tactic) -> Needs:
+def of(work: Workload, tactic: Sharding) -> Needs:
     held = state_bytes.of(work, tactic)
     device = _device(work, tactic, held)
     return Needs(device, _host(work, tactic, held, device), _scratch(work, tactic, held))
@@ -77,7 +77,7 @@ def _need(parts: dict[str, float], available: int, peak: float | None = None, ma
     return Need(round(needed), available or None, {name: round(size) for name, size in parts.items()}, round(margin))
 
 
-def _device(work: Workload, tactic: Tactic, held: state_bytes.States) -> Need:
+def _device(work: Workload, tactic: Sharding, held: state_bytes.States) -> Need:
     kept, layer = activations.kept(work, tactic), activations.in_one_layer(work, tactic)
     logits, runtime = activations.logits(work), _RUNTIME[work.machines.kind]
     is_on_cpu = work.machines.kind == "cpu"
@@ -100,7 +100,7 @@ def _device(work: Workload, tactic: Tactic, held: state_bytes.States) -> Need:
     return _need(parts, available, min(peak, sum(parts.values())), 0 if is_on_cpu else _MARGIN * available)
 
 
-def _still_gathered(work: Workload, tactic: Tactic) -> float:
+def _still_gathered(work: Workload, tactic: Sharding) -> float:
     """ZeRO-3 keeps the last layers whole for the backward pass, which its own estimator leaves out."""
     if tactic.zero_stage < 3:
         return 0
@@ -111,7 +111,7 @@ def _still_gathered(work: Workload, tactic: Tactic) -> float:
     return work.width * min(work.model.parameters - work.model.largest_module, kept)
 
 
-def _host(work: Workload, tactic: Tactic, held: state_bytes.States, device: Need) -> Need:
+def _host(work: Workload, tactic: Sharding, held: state_bytes.States, device: Need) -> Need:
     machines = work.machines
     ranks = machines.devices if machines.is_one_machine else machines.devices_per_host
     if machines.kind == "cpu":
@@ -124,7 +124,7 @@ def _host(work: Workload, tactic: Tactic, held: state_bytes.States, device: Need
     return _need(parts, machines.room.memory, max(held.host, bare + saving + parts["runtime"]))
 
 
-def _scratch(work: Workload, tactic: Tactic, held: state_bytes.States) -> Need:
+def _scratch(work: Workload, tactic: Sharding, held: state_bytes.States) -> Need:
     machines = work.machines
     sharing = machines.hosts if machines.is_one_machine else 1
     saves = SAVES_ON_A_HOST if work.saves is None else min(work.saves, SAVES_ON_A_HOST)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from podlaunch.engines import JAX
 from podlaunch.sizing import choose_sharding, duration, state_bytes, suggestions
-from podlaunch.sizing.choose_sharding import Weighed
+from podlaunch.sizing.choose_sharding import SizedSharding
 from podlaunch.sizing.needs import Needs, gib
 from podlaunch.sizing.suggestions import Change
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 from podlaunch_payload.train.xla import SPAWN, SPMD
 
 _FSDP = {SPAWN: "v1", SPMD: "v2"}
@@ -65,7 +65,7 @@ class Plan:
     warnings: list[str] = field(default_factory=list)  # of settings that will have no effect, or may fail
 
 
-def describe(tactic: Tactic, engine: str) -> str:
+def describe(tactic: Sharding, engine: str) -> str:
     names = {name: f"FSDP {version}" for name, version in _FSDP.items()} | {JAX: "Keras ModelParallel"}
     parts = [f"ZeRO-{tactic.zero_stage}" if tactic.zero_stage or engine == "deepspeed" else names.get(engine, engine)]
     for what, place in (("optimizer", tactic.offload_optimizer), ("weights", tactic.offload_param)):
@@ -82,7 +82,7 @@ def tightness(plan: Plan) -> str:
     return f"it needs about {needed}, and may run out of memory{advice}"
 
 
-def with_workload(plan: Plan, work: Workload, options: list[Weighed], chosen: Weighed) -> Plan:
+def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chosen: SizedSharding) -> Plan:
     tactic, price = chosen.tactic, plan.price_per_hour
     reasons = [*_obstacles(work), *chosen.needs.shortfalls]
     is_known = bool(chosen.needs.device.available)

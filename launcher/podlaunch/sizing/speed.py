@@ -2,7 +2,7 @@
 
 from podlaunch.sizing import state_bytes
 from podlaunch.sizing.host_specs import GB
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 
 # The shares of its peak that a device reaches, at best and at worst.
 _USE = {"gpu": (0.45, 0.2), "tpu": (0.5, 0.15), "cpu": (0.9, 0.25)}
@@ -21,14 +21,14 @@ def use_of_peak(work: Workload) -> tuple[float, float]:
     return best / slowdown, worst / slowdown
 
 
-def step_seconds(work: Workload, tactic: Tactic) -> tuple[float, float]:
+def step_seconds(work: Workload, tactic: Sharding) -> tuple[float, float]:
     """At best, and at worst."""
     computing = _operations(work, tactic) / work.machines.flops * _STAGE_SLOWDOWN[tactic.zero_stage]
     moving, (best, worst) = _traffic(work, tactic) + _offloading(work, tactic), use_of_peak(work)
     return computing / best + moving / _SPREAD, computing / worst + moving * _SPREAD
 
 
-def _operations(work: Workload, tactic: Tactic) -> float:
+def _operations(work: Workload, tactic: Sharding) -> float:
     """On one device. A pass costs two for each weight; the backward one costs two passes, or one if they are frozen."""
     model, length = work.model, work.usual_length
     passes = (2 if work.recipe.is_adapter else 3) + tactic.checkpointing
@@ -37,7 +37,7 @@ def _operations(work: Workload, tactic: Tactic) -> float:
     return token * length * work.batch * work.accumulation
 
 
-def _traffic(work: Workload, tactic: Tactic) -> float:
+def _traffic(work: Workload, tactic: Sharding) -> float:
     devices, gradients = work.machines.devices, work.trained * state_bytes.weight_width(work, tactic)
     if tactic.zero_stage == 3 or work.is_xla:
         sent = work.accumulation * (2 * state_bytes.loaded_bytes(work, tactic) + gradients)
@@ -46,7 +46,7 @@ def _traffic(work: Workload, tactic: Tactic) -> float:
     return sent * (devices - 1) / devices / work.machines.link
 
 
-def _offloading(work: Workload, tactic: Tactic) -> float:
+def _offloading(work: Workload, tactic: Sharding) -> float:
     machines, seconds = work.machines, 0.0
     trained, weights = work.trained / machines.hosts, state_bytes.loaded_bytes(work, tactic) / machines.hosts
     to_host = _HOST_LINK * max(1, machines.devices_per_host / 2)

@@ -5,7 +5,7 @@ Under ZeRO in 16 bits these are the figures of DeepSpeed's own estimator, which 
 
 from dataclasses import dataclass
 
-from podlaunch.sizing.workload import Tactic, Workload
+from podlaunch.sizing.workload import Sharding, Workload
 from podlaunch_payload.train.strategy import GROUP_SIZE, PARAMETER_BUFFERS
 from podlaunch_payload.train.xla import SPAWN
 
@@ -27,7 +27,7 @@ class States:
     swap: float = 0
 
 
-def moments(work: Workload, tactic: Tactic) -> float:
+def moments(work: Workload, tactic: Sharding) -> float:
     """The optimizer's bytes for each trained value."""
     name = str(work.args.get("optim", "adamw")) if tactic.offload_optimizer == "none" else "adamw"
     if name == "adafactor":
@@ -36,13 +36,13 @@ def moments(work: Workload, tactic: Tactic) -> float:
     return count * (1 if "8bit" in name or "bnb" in name else 0.5 if "4bit" in name else 4)
 
 
-def weight_width(work: Workload, tactic: Tactic) -> int:
+def weight_width(work: Workload, tactic: Sharding) -> int:
     """Without DeepSpeed's master copy, weights that are trained keep 32 bits."""
     is_narrow = tactic.zero_stage or (work.recipe.is_adapter and work.engine != SPAWN)
     return work.width if is_narrow else 4
 
 
-def loaded_bytes(work: Workload, tactic: Tactic) -> float:
+def loaded_bytes(work: Workload, tactic: Sharding) -> float:
     """Of the whole model, with its adapters."""
     model, width = work.model, weight_width(work, tactic)
     narrowed = model.quantizable_parameters if work.recipe.method == "qlora" else 0
@@ -50,7 +50,7 @@ def loaded_bytes(work: Workload, tactic: Tactic) -> float:
     return narrowed * _NF4_BYTES + (model.parameters - narrowed) * width + adapters
 
 
-def of(work: Workload, tactic: Tactic) -> States:
+def of(work: Workload, tactic: Sharding) -> States:
     if work.is_xla:
         return _sharded_by_xla(work, tactic)
     if tactic.zero_stage:
@@ -61,13 +61,13 @@ def of(work: Workload, tactic: Tactic) -> States:
     return States(loaded + cast, 4 * trained + buckets, moments(work, tactic) * trained, _loading(work, tactic))
 
 
-def _loading(work: Workload, tactic: Tactic) -> float:
+def _loading(work: Workload, tactic: Sharding) -> float:
     """Each rank builds the model in host memory first, but for a quantized one, which goes a weight at a time."""
     each = 4 * work.model.largest_module if work.recipe.method == "qlora" else loaded_bytes(work, tactic)
     return each * work.machines.devices_per_host
 
 
-def _sharded_by_xla(work: Workload, tactic: Tactic) -> States:
+def _sharded_by_xla(work: Workload, tactic: Sharding) -> States:
     model, devices, loaded = work.model, work.machines.devices, loaded_bytes(work, tactic)
     layer = (model.text_parameters - model.outside_layers) / model.layers
     gathered = (model.outside_layers + 2 * layer) * (devices > 1)
@@ -80,7 +80,7 @@ def _sharded_by_xla(work: Workload, tactic: Tactic) -> States:
     )
 
 
-def _zero_one_or_two(work: Workload, tactic: Tactic) -> States:
+def _zero_one_or_two(work: Workload, tactic: Sharding) -> States:
     machines, trained, loaded = work.machines, work.trained, loaded_bytes(work, tactic)
     share = trained / machines.devices
     unsharded = work.width * trained if tactic.zero_stage == 1 else 0
@@ -93,7 +93,7 @@ def _zero_one_or_two(work: Workload, tactic: Tactic) -> States:
     return States(loaded, gradients, (4 + moments(work, tactic)) * share, max(copies, _loading(work, tactic)))
 
 
-def _zero_three(work: Workload, tactic: Tactic) -> States:
+def _zero_three(work: Workload, tactic: Sharding) -> States:
     machines, trained, loaded = work.machines, work.trained, loaded_bytes(work, tactic)
     share, largest = trained / machines.devices, work.width * work.model.largest_module
     is_here = tactic.offload_optimizer == "none"
@@ -116,7 +116,7 @@ def unbuffered(host_bytes: float) -> float:
     return host_bytes / _HOST_MARGIN
 
 
-def checkpoint_bytes(work: Workload, tactic: Tactic) -> int:
+def checkpoint_bytes(work: Workload, tactic: Sharding) -> int:
     """Of all hosts together."""
     trained, state, loaded = work.trained, moments(work, tactic), loaded_bytes(work, tactic)
     if not tactic.zero_stage:
@@ -127,5 +127,5 @@ def checkpoint_bytes(work: Workload, tactic: Tactic) -> int:
     return round((4 + state) * trained + swapped_gradients + module * (1 if tactic.zero_stage == 3 else 2))
 
 
-def model_bytes(work: Workload, tactic: Tactic) -> int:
+def model_bytes(work: Workload, tactic: Sharding) -> int:
     return round(4 * work.trained if work.recipe.is_adapter else loaded_bytes(work, tactic))

@@ -22,7 +22,7 @@ _LENGTH_IF_UNKNOWN = 8192
 
 
 @dataclass(frozen=True)
-class Tactic:
+class Sharding:
     """One way to lay a model out on the devices. `zero_stage` is 0 without DeepSpeed."""
 
     zero_stage: int = 0

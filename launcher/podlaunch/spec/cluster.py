@@ -54,7 +54,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Room:
+class HostCapacity:
     """The least that any one host has, in bytes. 0 is not known."""
 
     device: int = 0
@@ -78,7 +78,7 @@ class Cluster:
     store: str = ""  # the URL of the stack's bucket
     profile: str = ""  # of AWS, with which this machine reaches buckets
     idle_minutes: float | None = None  # None if the hosts never end themselves; 0 if only a run makes them
-    room: Room = Room()  # as adopted hosts were found; the catalogue has it for the others
+    room: HostCapacity = HostCapacity()  # as adopted hosts were found; the catalogue has it for the others
 
     def workers(self, selection: str | None = None) -> list[int]:
         return select_workers(selection, len(self.hosts))

@@ -29,7 +29,7 @@ class Preferred(Section):
     torch_backend: str | None = None
 
 
-class Wants(Section):
+class EnvironmentSpec(Section):
     extends: str | None = None  # a bundled environment, which gives all but the variables
     python: list[str] = pydantic.Field(["3.11", "3.12", "3.13"], min_length=1)
     platforms: list[str] = []  # where it can exist; none means anywhere
@@ -65,13 +65,13 @@ def is_named(name: str) -> bool:
     return name in FAMILIES or name in bundled_environments()
 
 
-def read_wants(folder: Path) -> Wants:
+def read_wants(folder: Path) -> EnvironmentSpec:
     path = folder / WANTS
     try:
         document = Document(path, data=tomllib.loads(text.read_small(path)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}.") from None
-    own = document.validate(Wants)
+    own = document.validate(EnvironmentSpec)
     if own.extends is None:
         return own
     if own.extends not in (bundled := bundled_environments()):

@@ -22,13 +22,13 @@ QUEUED_NODE_TYPE = "pulumi-python:dynamic/podlaunch:QueuedNode"
 Word = Annotated[str, matching(r"\w[\w.:/@-]*", "has characters that no name or address has")]
 
 
-class Plain(pydantic.BaseModel):
+class OutputModel(pydantic.BaseModel):
     """Unknown keys are passed over, so that the format may gain some."""
 
     model_config = pydantic.ConfigDict(frozen=True)
 
 
-class HostOutput(Plain):
+class HostOutput(OutputModel):
     instance_id: Word
     address: Word
     private_address: str = ""
@@ -38,7 +38,7 @@ class HostOutput(Plain):
     host_key: str | None = None
 
 
-class Provider(Plain):
+class Provider(OutputModel):
     """How to ask the cloud about the hosts."""
 
     kind: Literal["ec2", "tpu"]
@@ -50,7 +50,7 @@ class Provider(Plain):
     profile: str = ""
 
 
-class ClusterOutput(Plain):
+class ClusterOutput(OutputModel):
     format: Literal[1]
     hosts: Annotated[list[HostOutput], Field(min_length=1)]
     scratch: Annotated[str, matching(r"(?s)/.*", "is not an absolute path")]

@@ -15,15 +15,15 @@ from podlaunch_payload.agent import finish, heartbeat, hostlock, processes, watc
 from podlaunch_payload.agent.heartbeat import Heartbeat
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.peers import Peers
-from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, Confidences, Ending, Order, Status
+from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Ending, HostAssignment, Status
 from podlaunch_payload.agent.supervisor import Supervisor
 
 _MODULE = "podlaunch_payload.agent"
 _ANSWER_SECONDS = 10  # for an agent that was told to end its job to show that it is at work
 
 
-def start(folder: AttemptFolder, order: Order) -> int:
-    confidences = records.decode(Confidences, sys.stdin.buffer.read(), "the agent's input")
+def start(folder: AttemptFolder, order: HostAssignment) -> int:
+    confidences = records.decode(AgentSecrets, sys.stdin.buffer.read(), "the agent's input")
     with hostlock.deciding(order):
         if folder.status.exists():
             return 0
@@ -40,7 +40,7 @@ def start(folder: AttemptFolder, order: Order) -> int:
     return 0
 
 
-def upload(folder: AttemptFolder, order: Order) -> int:
+def upload(folder: AttemptFolder, order: HostAssignment) -> int:
     """Not below the agent, which ends all its descendants."""
     if order.store:
         with folder.agent_log.open("ab") as log:
@@ -49,12 +49,12 @@ def upload(folder: AttemptFolder, order: Order) -> int:
     return 0
 
 
-def stop(folder: AttemptFolder, order: Order) -> int:
+def stop(folder: AttemptFolder, order: HostAssignment) -> int:
     """As `end`, but the job may save first."""
     return end(folder, order, signal.SIGUSR1)
 
 
-def end(folder: AttemptFolder, order: Order, word: signal.Signals = signal.SIGTERM) -> int:
+def end(folder: AttemptFolder, order: HostAssignment, word: signal.Signals = signal.SIGTERM) -> int:
     """Ask a live agent to stop, kill one that does not react, and clear up after one that is dead."""
     agents = processes.running(_MODULE, str(folder.root))
     # Before it is woken, or a frozen agent would first take its peers for silent.
@@ -78,7 +78,7 @@ def end(folder: AttemptFolder, order: Order, word: signal.Signals = signal.SIGTE
     return 0
 
 
-def kill(folder: AttemptFolder, order: Order) -> int:
+def kill(folder: AttemptFolder, order: HostAssignment) -> int:
     """Kill the agent and the job at once, and leave the results for `end` to seal. Exits with 1 on survivors."""
     _kill_agent(folder, order, "the agent was killed by a forced stop")
     if survivors := processes.end_all(order.marker):
@@ -86,12 +86,12 @@ def kill(folder: AttemptFolder, order: Order) -> int:
     return 1 if survivors else 0
 
 
-def crash(_: AttemptFolder, order: Order) -> int:
+def crash(_: AttemptFolder, order: HostAssignment) -> int:
     """Kills the job's processes, as a rehearsal of a failure. Exits with 1 if none was left."""
     return 0 if processes.kill_marked(order.marker) else 1
 
 
-def _is_at_work(folder: AttemptFolder, order: Order) -> bool:
+def _is_at_work(folder: AttemptFolder, order: HostAssignment) -> bool:
     """Wait for the agent to beat or to exit. False if it does neither."""
     silence, first = heartbeat.Silence(longest_gap=1), heartbeat.read(folder)
     while hostlock.is_held_for(order) and heartbeat.read(folder) == first:
@@ -101,7 +101,7 @@ def _is_at_work(folder: AttemptFolder, order: Order) -> bool:
     return True
 
 
-def _kill_agent(folder: AttemptFolder, order: Order, warning: str) -> None:
+def _kill_agent(folder: AttemptFolder, order: HostAssignment, warning: str) -> None:
     """Kill the agent's processes, and take its place."""
     agents = processes.with_file_open(processes.running(_MODULE, str(folder.root)), Path(order.live_lock))
     # What the job started with a cleared environment is known only as the agent's descendant.
@@ -127,7 +127,7 @@ def _detach(folder: AttemptFolder) -> None:
     os.dup2(log, 2)
 
 
-def _guard(folder: AttemptFolder, order: Order, confidences: Confidences) -> None:
+def _guard(folder: AttemptFolder, order: HostAssignment, confidences: AgentSecrets) -> None:
     """Outlive the supervisor, so that its job ends with it even when the laptop is away."""
     processes.adopt_orphans()
     supervisor = os.fork()
@@ -148,9 +148,9 @@ def _guard(folder: AttemptFolder, order: Order, confidences: Confidences) -> Non
 
 if __name__ == "__main__":
     _folder = AttemptFolder(Path(sys.argv[2]))
-    _actions: dict[str, Callable[[AttemptFolder, Order], int]] = {
+    _actions: dict[str, Callable[[AttemptFolder, HostAssignment], int]] = {
         action.__name__: action for action in (start, stop, end, kill, crash, upload)
     }
-    _code = _actions[sys.argv[1]](_folder, records.load(Order, _folder.order))
+    _code = _actions[sys.argv[1]](_folder, records.load(HostAssignment, _folder.order))
     sys.stdout.flush()
     os._exit(_code)  # the controller is waiting, and nothing is left to clear up

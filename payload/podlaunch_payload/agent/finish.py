@@ -9,7 +9,7 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import hardlinks, marks, processes, results, sealing
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.modelcheck import ModelError
-from podlaunch_payload.agent.protocol import Ending, Order, Status
+from podlaunch_payload.agent.protocol import Ending, HostAssignment, Status
 from podlaunch_payload.helper import files
 
 
@@ -24,14 +24,14 @@ def publish(folder: AttemptFolder, status: Status) -> None:
         records.save(folder.status, status)
 
 
-def end_processes(order: Order, status: Status) -> None:
+def end_processes(order: HostAssignment, status: Status) -> None:
     if survivors := processes.end_all(order.marker):
         status.warnings.append(
             f"processes {survivors} survived SIGKILL; they are stuck in a driver, or belong to another user"
         )
 
 
-def seal_results(folder: AttemptFolder, order: Order, status: Status) -> None:
+def seal_results(folder: AttemptFolder, order: HostAssignment, status: Status) -> None:
     """Gather and check the results, and mark the status as ended."""
     assert status.ending
     succeeded = status.ending.outcome == "succeeded"
@@ -84,7 +84,7 @@ def _sort_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool) ->
     return left_out
 
 
-def after_agent_died(folder: AttemptFolder, order: Order) -> None:
+def after_agent_died(folder: AttemptFolder, order: HostAssignment) -> None:
     status = records.load_if_present(Status, folder.status) or Status()
     end_processes(order, status)
     if (status.ended and not status.ungathered) or not folder.order.exists():

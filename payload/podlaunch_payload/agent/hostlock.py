@@ -8,7 +8,7 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder, run_id_of_lock
-from podlaunch_payload.agent.protocol import Order
+from podlaunch_payload.agent.protocol import HostAssignment
 from podlaunch_payload.helper import files, locks
 
 
@@ -33,7 +33,7 @@ def holder_of(lock_name: str, content: bytes) -> Holder:
 
 
 @contextlib.contextmanager
-def deciding(order: Order) -> Iterator[None]:
+def deciding(order: HostAssignment) -> Iterator[None]:
     """Keep other agents waiting while this one looks at the host's locks and takes them."""
     with contextlib.ExitStack() as held:
         for lock in _locks(order):
@@ -41,7 +41,7 @@ def deciding(order: Order) -> Iterator[None]:
         yield
 
 
-def rival(order: Order) -> Holder | None:
+def rival(order: HostAssignment) -> Holder | None:
     """Return another attempt that has this host, and remove the locks of those that have ended."""
     for own in _locks(order):
         for other in own.parent.glob("*"):
@@ -53,7 +53,7 @@ def rival(order: Order) -> Holder | None:
     return None
 
 
-def take(folder: AttemptFolder, order: Order) -> None:
+def take(folder: AttemptFolder, order: HostAssignment) -> None:
     """Take those of the host's locks that are free. They are held until this process and all its forks have exited."""
     holder = Holder(order.run_id, order.attempt, order.owner, str(folder.root))
     for lock in _locks(order):
@@ -63,13 +63,13 @@ def take(folder: AttemptFolder, order: Order) -> None:
                 os.write(descriptor, records.encode(holder))
 
 
-def is_held_for(order: Order) -> bool:
+def is_held_for(order: HostAssignment) -> bool:
     """Return whether this attempt's agent lives. A later attempt of the run holds a lock of the same name."""
     holder = _read(Path(order.live_lock))
     return holder is not None and holder.may_be(order.attempt)
 
 
-def _locks(order: Order) -> list[Path]:
+def _locks(order: HostAssignment) -> list[Path]:
     return [Path(lock) for lock in (order.account_lock, order.live_lock) if lock]
 
 

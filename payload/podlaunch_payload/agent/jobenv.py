@@ -9,13 +9,13 @@ import psutil
 
 from podlaunch_payload.agent import hostenv, processes
 from podlaunch_payload.agent.masking import MASKED_NAMES
-from podlaunch_payload.agent.protocol import Confidences, Order
+from podlaunch_payload.agent.protocol import AgentSecrets, HostAssignment
 
 # An account's start-up files may set these, and they would lead the job out of its pinned environment.
 _NOT_INHERITED = ("PYTHON", "CONDA_", "VIRTUAL_ENV", "SSH_", "LAUNCH_")
 
 
-def job_environment(order: Order, confidences: Confidences) -> dict[str, str]:
+def job_environment(order: HostAssignment, confidences: AgentSecrets) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     # gloo otherwise listens on whatever the host's name resolves to, which peers often cannot reach.
     if interface := interface_of(order.peers[order.worker].address):

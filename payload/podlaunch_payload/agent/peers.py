@@ -15,7 +15,7 @@ _SIGNATURE_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Heard:
+class PeerHeartbeat:
     at: float
     outcome: Outcome | None
     last_progress: float
@@ -36,7 +36,7 @@ class Peers:
         self._token = token.encode()
         self._outcome: Outcome | None = None
         self._ended_at = 0.0
-        self._heard: dict[int, Heard] = {}
+        self._heard: dict[int, PeerHeartbeat] = {}
         self._others = {number: peer for number, peer in enumerate(everyone) if number != worker}
         if self._others:
             own = everyone[worker]
@@ -126,6 +126,6 @@ class Peers:
         if before:
             outcome, saved = outcome or before.outcome, saved or before.has_saved
             vote = before.vote if vote is None else vote
-        self._heard[worker] = Heard(now, outcome, now - quiet_seconds, vote, saved, ended_at)
+        self._heard[worker] = PeerHeartbeat(now, outcome, now - quiet_seconds, vote, saved, ended_at)
         if before is None and not self.unheard():
             self.beat()

@@ -57,7 +57,7 @@ class BucketAccess:
 
 
 @dataclass(frozen=True)
-class Order:
+class HostAssignment:
     """One host's share of an attempt. It is stored on the host, so it holds no secret."""
 
     run_id: str
@@ -92,7 +92,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Confidences:
+class AgentSecrets:
     """Sent on the agent's standard input, and never written down."""
 
     token: str

@@ -13,7 +13,7 @@ from pathlib import Path
 from podlaunch_payload import records
 from podlaunch_payload.agent import hardlinks, marks, stages
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest, Order, Status
+from podlaunch_payload.agent.protocol import HostAssignment, Manifest, Status
 from podlaunch_payload.agent.stages import Origin
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.wire import CHUNK
@@ -26,12 +26,12 @@ _INSPECT_SECONDS = 1
 _INSPECT_PAUSES = 20
 
 
-def seal(folder: AttemptFolder, part: Path, order: Order) -> None:
+def seal(folder: AttemptFolder, part: Path, order: HostAssignment) -> None:
     """Hash a part's files, and write its manifest."""
     records.save(manifest_of(part), _manifest(folder, part, order))
 
 
-def _manifest(folder: AttemptFolder, part: Path, order: Order, origin: Origin | None = None) -> Manifest:
+def _manifest(folder: AttemptFolder, part: Path, order: HostAssignment, origin: Origin | None = None) -> Manifest:
     """Hash a part's files.
 
     A terabyte takes longer than the watchdog waits for a run that is past its limit, so it leaves signs of progress.
@@ -63,7 +63,7 @@ def read_number(path: Path) -> int | None:
 class Sealer:
     """Keeps the newest two steps, the one being collected, and each stage's last and best until their turn."""
 
-    def __init__(self, folder: AttemptFolder, order: Order, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: AttemptFolder, order: HostAssignment, warn: Callable[[str], None]) -> None:
         self.sealed: list[int] = []
         self._saved: list[int] = []
         self._needed: list[int] = []

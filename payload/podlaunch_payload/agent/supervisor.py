@@ -20,7 +20,7 @@ from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.agent.memory import MemoryGauge
 from podlaunch_payload.agent.metadata import Notices
 from podlaunch_payload.agent.peers import Peers
-from podlaunch_payload.agent.protocol import Cause, Confidences, Ending, Order, Outcome, RankReport, Status
+from podlaunch_payload.agent.protocol import AgentSecrets, Cause, Ending, HostAssignment, Outcome, RankReport, Status
 from podlaunch_payload.agent.sealing import Sealer, read_number
 
 TICK_SECONDS = 0.05
@@ -31,7 +31,7 @@ _COUNTED_SECONDS = 10  # each change of the status is a write
 
 
 class Supervisor:
-    def __init__(self, folder: AttemptFolder, order: Order, confidences: Confidences) -> None:
+    def __init__(self, folder: AttemptFolder, order: HostAssignment, confidences: AgentSecrets) -> None:
         self._folder = folder
         self._order = order
         self._env = job_environment(order, confidences)

@@ -14,7 +14,7 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import commits, heartbeat, hostlock, step_upload, watchdog_note
 from podlaunch_payload.agent.fetching import open_store
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest, Order, Phase, Status, Upload
+from podlaunch_payload.agent.protocol import HostAssignment, Manifest, Phase, Status, Upload
 from podlaunch_payload.helper import files, locks
 
 _TICK_SECONDS = 0.05
@@ -30,7 +30,7 @@ _GIVE_UP_SECONDS = 6 * 3600
 
 
 class Uploader:
-    def __init__(self, folder: AttemptFolder, order: Order) -> None:
+    def __init__(self, folder: AttemptFolder, order: HostAssignment) -> None:
         assert order.store
         self._folder, self._order = folder, order
         self._store = open_store(order.store, folder)
@@ -172,7 +172,7 @@ class Uploader:
 
 
 def main(folder: AttemptFolder) -> None:
-    order = records.load(Order, folder.order)
+    order = records.load(HostAssignment, folder.order)
     for _ in range(10):  # somebody who only asks whether the lock is held holds it for an instant
         if locks.acquire(folder.upload_lock, wait=False) is not None:
             Uploader(folder, order).run()

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import Order, Phase, Status
+from podlaunch_payload.agent.protocol import HostAssignment, Phase, Status
 from podlaunch_payload.helper import activity, files
 
 
@@ -15,7 +15,7 @@ def uploader_command(folder: AttemptFolder) -> list[str]:
 
 
 class Note:
-    def __init__(self, folder: AttemptFolder, order: Order) -> None:
+    def __init__(self, folder: AttemptFolder, order: HostAssignment) -> None:
         self.moved = 0.0  # when the bucket last took something
         self._folder, self._order = folder, order
         self._began = folder.order.stat().st_mtime

@@ -22,7 +22,7 @@ _FILE_BYTES = 5_000_000_000
 
 
 @dataclass(frozen=True)
-class Described:
+class TensorInfo:
     name: str
     dtype: str  # as safetensors spells it
     shape: list[int]
@@ -54,9 +54,9 @@ def consolidate(checkpoint: Path, target: Path) -> None:
     if first["__metadata__"].get("podlaunch_format") != FORMAT:
         raise InputError(f"{paths[0]} is in a format that this podlaunch does not read. Upgrade it.")
     shapes = json.loads(first["__metadata__"]["whole_shapes"])
-    described = [Described(name, first[name]["dtype"], shape) for name, shape in shapes.items()]
+    described = [TensorInfo(name, first[name]["dtype"], shape) for name, shape in shapes.items()]
 
-    def blocks(tensor: Described) -> Iterator[bytes]:
+    def blocks(tensor: TensorInfo) -> Iterator[bytes]:
         left = tensor.size
         for path, (header, data_start) in zip(paths, headers, strict=True):
             if tensor.name not in header:
@@ -78,7 +78,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def write_model(
-    folder: Path, tensors: list[Described], contents: Iterator[Iterable[bytes | memoryview]], is_adapter: bool
+    folder: Path, tensors: list[TensorInfo], contents: Iterator[Iterable[bytes | memoryview]], is_adapter: bool
 ) -> None:
     """`contents` gives each tensor's bytes in turn, and is asked only when they can be written."""
     groups = [tensors] if is_adapter else _grouped(tensors)
@@ -93,8 +93,8 @@ def write_model(
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _grouped(tensors: list[Described]) -> list[list[Described]]:
-    groups: list[list[Described]] = [[]]
+def _grouped(tensors: list[TensorInfo]) -> list[list[TensorInfo]]:
+    groups: list[list[TensorInfo]] = [[]]
     size = 0
     for tensor in tensors:
         if groups[-1] and size + tensor.size > _FILE_BYTES:
@@ -105,7 +105,7 @@ def _grouped(tensors: list[Described]) -> list[list[Described]]:
     return groups
 
 
-def _write_file(path: Path, tensors: list[Described], contents: Iterator[Iterable[bytes | memoryview]]) -> None:
+def _write_file(path: Path, tensors: list[TensorInfo], contents: Iterator[Iterable[bytes | memoryview]]) -> None:
     """By hand, since the safetensors library takes all of a file's tensors at once."""
     offsets = itertools.pairwise(itertools.accumulate((tensor.size for tensor in tensors), initial=0))
     header = {

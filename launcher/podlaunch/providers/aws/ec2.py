@@ -10,7 +10,7 @@ import botocore.config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.providers.base import Holdings, Machine, State
+from podlaunch.providers.base import BucketUsage, Machine, State
 from podlaunch.providers.failures import CloudError, explained
 from podlaunch.spec.cloud_names import ID_LABEL
 from podlaunch.spec.outputs import Provider
@@ -140,13 +140,13 @@ def bucket_region(provider: Provider, bucket: str) -> str | None:
         return str(answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or s3.meta.region_name or "")
 
 
-def holdings(provider: Provider, bucket: str) -> Holdings | None:
+def holdings(provider: Provider, bucket: str) -> BucketUsage | None:
     with client(provider, "s3", f"list the bucket {bucket}") as s3:
         if not _exists(s3, {"Bucket": bucket}):
             return None
         pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
         sizes = [entry["Size"] for page in pages for entry in page.get("Contents", [])]
-    return Holdings(len(sizes), sum(sizes))
+    return BucketUsage(len(sizes), sum(sizes))
 
 
 def delete_bucket(provider: Provider, bucket: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from google.api_core.exceptions import NotFound
 from google.cloud import tpu_v2
 
-from podlaunch.providers.base import Holdings, Machine, State
+from podlaunch.providers.base import BucketUsage, Machine, State
 from podlaunch.providers.google.apis import READING, asking, call, operate, tpu
 from podlaunch.spec.outputs import Provider
 
@@ -133,12 +133,12 @@ def bucket_region(_: Provider, bucket: str) -> str | None:
     return None if found is None else str(found["location"]).lower()
 
 
-def holdings(_: Provider, bucket: str) -> Holdings | None:
+def holdings(_: Provider, bucket: str) -> BucketUsage | None:
     with asking(f"list the bucket {bucket}"):
         if call("GET", "storage", f"storage/v1/b/{bucket}") is None:
             return None
         sizes = [int(entry["size"]) for entry in _objects(bucket)]
-    return Holdings(len(sizes), sum(sizes))
+    return BucketUsage(len(sizes), sum(sizes))
 
 
 def delete_bucket(_: Provider, bucket: str) -> None:

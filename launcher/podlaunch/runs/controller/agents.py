@@ -13,7 +13,7 @@ from podlaunch.checkpoints import unstored
 from podlaunch.deploy import variables
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import HostError, LaunchError, RefusedError
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.stack_busy import busy_on_host
 from podlaunch.runs.storage import logs
@@ -21,7 +21,7 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, Confidences, Status, Upload
+from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Status, Upload
 
 _LOG_BYTES_A_LOOK = 4 * 1024 * 1024
 _END_AGAIN_SECONDS = 2
@@ -41,15 +41,15 @@ class Agents:
         self._run = run
         self._attempt = attempt
         self._threads = ThreadPoolExecutor(2 * len(hosts))
-        self._looking: dict[int, Future[Sight]] = {}
+        self._looking: dict[int, Future[HostObservation]] = {}
         self._ending: dict[int, tuple[float, Future[None]]] = {}
         self._cannot_end: dict[int, HostError] = {}
-        self._sights: dict[int, Sight] = {}
+        self._sights: dict[int, HostObservation] = {}
         self._answered = dict.fromkeys(range(len(hosts)), time.monotonic())
         self._silences = [heartbeat.Silence(longest_gap=3) for _ in hosts]
         self._frozen_seconds = min(max(stall_seconds or math.inf, _LEAST_FROZEN_SECONDS), _MOST_FROZEN_SECONDS)
 
-    def look(self) -> list[Sight]:
+    def look(self) -> list[HostObservation]:
         """A host that is slow to answer keeps its last sight, so that it holds up no news of the others."""
         for remote in self.hosts:
             if remote.worker not in self._looking:
@@ -71,7 +71,7 @@ class Agents:
     def start(self, remote: Remote, secret_names: list[str]) -> None:
         env = variables.passed_on(remote.cluster) | variables.secret_values(secret_names)
         token = hmac.new(self._run.token.read_bytes(), b"%d" % self._attempt.number, hashlib.sha256).hexdigest()
-        confidences = Confidences(token, env, variables.confidential(env, secret_names))
+        confidences = AgentSecrets(token, env, variables.confidential(env, secret_names))
         self._tell(remote, "start", records.encode(confidences))
         # What was seen before the start must not be taken for what became of it.
         self._sights.pop(remote.worker, None)
@@ -96,7 +96,7 @@ class Agents:
     def start_uploader(self, remote: Remote) -> None:
         self._tell(remote, "upload")
 
-    def gather_again(self, sights: list[Sight]) -> bool:
+    def gather_again(self, sights: list[HostObservation]) -> bool:
         """Where results could not be sealed, as on a full disk, the cause may have been mended since."""
         workers = [sight.worker for sight in sights if sight.status and sight.status.ungathered]
         for worker in workers:
@@ -105,7 +105,7 @@ class Agents:
             self._sights.pop(worker)
         return bool(workers)
 
-    def free_hosts(self, sights: Sequence[Sight], unstored_steps: set[int]) -> None:
+    def free_hosts(self, sights: Sequence[HostObservation], unstored_steps: set[int]) -> None:
         """Checkpoints are most of a run's size, and the store has them now, but for `unstored_steps`."""
 
         def free(remote: Remote) -> None:
@@ -134,7 +134,7 @@ class Agents:
         if answer.exit_code:
             raise HostError(f"{remote.label}: the agent could not {action}:\n{answer.text[-2000:]}", "failed")
 
-    def _look_at(self, remote: Remote) -> Sight:
+    def _look_at(self, remote: Remote) -> HostObservation:
         worker = remote.worker
         was_started = worker in self._attempt.started
         try:
@@ -145,13 +145,13 @@ class Agents:
                 raise self._cannot_end[worker]
         except (LaunchError, records.RecordError) as error:
             silence = time.monotonic() - self._answered[worker]
-            return Sight(worker, was_started=was_started, unreachable=str(error), unreachable_seconds=silence)
+            return HostObservation(worker, was_started=was_started, unreachable=str(error), unreachable_seconds=silence)
         self._answered[worker] = time.monotonic()
         # An agent from an earlier release has no heartbeat.
         is_frozen = agent_alive and bool(beat) and self._silences[worker].seconds(beat) > self._frozen_seconds
         if is_frozen and status and not status.ending and worker not in self._attempt.frozen:
             self._attempt.frozen.append(worker)
-        return Sight(
+        return HostObservation(
             worker,
             status,
             agent_alive,

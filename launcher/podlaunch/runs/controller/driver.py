@@ -20,7 +20,7 @@ from podlaunch.runs import billing, controller_process, ownership, relocation, t
 from podlaunch.runs.controller import lost_hosts, measurements, restarts
 from podlaunch.runs.controller.prepare import Preparation
 from podlaunch.runs.controller.watch import Watch
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import LimitError, seconds_left
 from podlaunch.runs.record import Attempt, Progress, RunRecord
@@ -260,7 +260,7 @@ class Controller:
             finally:
                 done.set()
 
-    def _note(self, sights: Sequence[Sight], step: int) -> None:
+    def _note(self, sights: Sequence[HostObservation], step: int) -> None:
         progress = self._progress
         if all(sight.status and sight.status.ending for sight in sights):
             if progress.state != "collecting":
@@ -337,7 +337,7 @@ def _failure(error: Exception) -> Verdict:
     return Verdict("failed", exit_code_of(error), str(error))
 
 
-def _host_state(sight: Sight) -> str:
+def _host_state(sight: HostObservation) -> str:
     if sight.is_from_store:
         return "gone"
     if sight.unreachable or sight.is_wiped:

@@ -6,7 +6,7 @@ import time
 
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.provision import addresses, diagnosis, spot, stacks
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import RunRecord
 from podlaunch.spec.cluster import Cluster
 from podlaunch_payload.agent import commits
@@ -23,7 +23,7 @@ class Inquest:
         self._asking: threading.Thread | None = None
         self._next_at = 0.0
 
-    def review(self, sights: list[Sight], wait: bool = False) -> list[Sight]:
+    def review(self, sights: list[HostObservation], wait: bool = False) -> list[HostObservation]:
         """In the background unless `wait`, so that a slow provider holds up no news of the hosts."""
         is_due = time.monotonic() > self._next_at and not (self._asking and self._asking.is_alive())
         # New hosts may have taken the place of those that finished.
@@ -36,14 +36,16 @@ class Inquest:
             self._asking.join()
         return [self._explained(sight) if sight.worker in absent else sight for sight in sights]
 
-    def _explained(self, sight: Sight) -> Sight:
+    def _explained(self, sight: HostObservation) -> HostObservation:
         loss, outcomes = self._found
         if sight.worker in outcomes:
-            return Sight(sight.worker, outcomes[sight.worker], upload=Upload("done", True), is_from_store=True)
+            return HostObservation(
+                sight.worker, outcomes[sight.worker], upload=Upload("done", True), is_from_store=True
+            )
         if loss and sight.unreachable:
-            return Sight(sight.worker, loss=loss)
+            return HostObservation(sight.worker, loss=loss)
         if self._was_in_maintenance:
-            return Sight(sight.worker, loss="the TPU is in maintenance", is_in_maintenance=True)
+            return HostObservation(sight.worker, loss="the TPU is in maintenance", is_in_maintenance=True)
         return sight
 
     def _ask(self, workers: int) -> None:

@@ -17,7 +17,7 @@ def settle(run: RunRecord, stored: Definition, attempt: int) -> None:
     measures = (history.measure(logs.stored_metrics(run, attempt, worker)) for worker in range(run.header.workers))
     if (measured := next(filter(None, measures), None)) is None:
         return
-    account = history.Account(run.name, stored.estimate, measured)
+    account = history.EstimateAndActual(run.name, stored.estimate, measured)
     with contextlib.suppress(OSError):  # the run's outcome matters more
         records.save(run.results / FILE, account, durable=False)
         history.remember(run.header.run_id, account)

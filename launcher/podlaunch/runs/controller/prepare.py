@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from podlaunch.deploy import apt_setup, bundles, locks, variables
-from podlaunch.deploy.environment_request import Wanted, read_wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, read_wanted
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import preflight
@@ -21,7 +21,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.storage import inputs as supplies
-from podlaunch.runs.storage.host_fetch import Errands
+from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.spec.environment import AGENT, USUAL
 from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote, on_each, together
@@ -55,7 +55,7 @@ class Preparation:
             self._phase("Checking system packages")
             on_each(self._hosts, lambda remote: apt_setup.ensure_apt(remote, self._job.apt, self._run.report))
         deployment = Deployment("", self._build_agent(builder, agent), payload.digest)
-        errands = Errands(self._folders, deployment, self._run.header.profile, self._run.report)
+        errands = HostFetch(self._folders, deployment, self._run.header.profile, self._run.report)
         try:
             if self._run.header.bucket:
                 store = errands.access(self._hosts, self._run.header.bucket, for_writing=True)
@@ -93,13 +93,13 @@ class Preparation:
         )
         on_each(hosts, lambda remote: bundles.assemble(remote, code, self._folders[remote.worker].code))
 
-    def _build_agent(self, builder: Builder, wanted: Wanted) -> str:
+    def _build_agent(self, builder: Builder, wanted: EnvironmentRequest) -> str:
         if "environment" in self._job.stage:
             builder.supply = supplies.wheels_over_ssh(self._hosts, self._run.report)
         builder.build(agent := builder.settle(wanted))
         return agent.name
 
-    def _deploy(self, builder: Builder, deployment: Deployment, errands: Errands) -> tuple[Deployment, Pinned]:
+    def _deploy(self, builder: Builder, deployment: Deployment, errands: HostFetch) -> tuple[Deployment, Pinned]:
         supply = supplies.Supply(self._run, self._hosts, errands)
         if "environment" in self._job.stage:
             builder.supply = supply.wheels

@@ -15,7 +15,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.results import takeover
 from podlaunch.runs.storage import inputs
-from podlaunch.runs.storage.host_fetch import Errands
+from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
@@ -25,7 +25,13 @@ from podlaunch_payload.agent.stages import Origin, Restored, Resume
 
 class Starting:
     def __init__(
-        self, run: RunRecord, stored: Definition, attempt: Attempt, hosts: list[Remote], errands: Errands, tasks: Tasks
+        self,
+        run: RunRecord,
+        stored: Definition,
+        attempt: Attempt,
+        hosts: list[Remote],
+        errands: HostFetch,
+        tasks: Tasks,
     ) -> None:
         self._run, self._stored, self._attempt = run, stored, attempt
         self._hosts, self._errands, self._tasks = hosts, errands, tasks

@@ -12,12 +12,12 @@ from podlaunch.providers.failures import CloudError
 from podlaunch.runs import clocks, relocation
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.controller.inquest import Inquest
-from podlaunch.runs.decide import Sight, decide
+from podlaunch.runs.decide import HostObservation, decide
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.results import answers
 from podlaunch.runs.storage import bucket, download, logs
-from podlaunch.runs.storage.bucket import Uploads
-from podlaunch.runs.storage.folder import Carrying
+from podlaunch.runs.storage.bucket import BucketStorage
+from podlaunch.runs.storage.folder import FolderStorage
 from podlaunch.runs.verdict import Verdict, judge
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, try_each
@@ -27,7 +27,7 @@ from podlaunch_payload.agent.modelcheck import ModelError
 LOOK_EVERY_SECONDS = 0.15
 RETRY_SECONDS = 2.0
 
-OnSights = Callable[[Sequence[Sight], int], None]  # what was seen, and the step reached
+OnSights = Callable[[Sequence[HostObservation], int], None]  # what was seen, and the step reached
 
 
 class Watch:
@@ -46,7 +46,9 @@ class Watch:
         self._reach = reach
         self._save = save
         self._agents = Agents(run, attempt, reach(), job.limits.stall_seconds)
-        self._storing = (Uploads if self._agents.deployment.store else Carrying)(run, job, attempt, self._agents)
+        self._storing = (BucketStorage if self._agents.deployment.store else FolderStorage)(
+            run, job, attempt, self._agents
+        )
         self._metrics = logs.Metrics(run, attempt.number)
         self._background = ThreadPoolExecutor(1)
         self._collecting: Future[None] | None = None
@@ -76,7 +78,7 @@ class Watch:
         finally:
             self._agents.close()
 
-    def _look(self, is_first: bool = False) -> list[Sight]:
+    def _look(self, is_first: bool = False) -> list[HostObservation]:
         if not relocation.is_in_place(self._run):
             relocation.raise_if_moved(self._run)
             self._warn(f"{relocation.lost_message(self._run)}. Until then, new results go to the old path")
@@ -137,11 +139,11 @@ class Watch:
         if not (attempt := self._attempt).started_at:
             attempt.started_boot, attempt.started_uptime = clocks.boot_id(), clocks.uptime()
             attempt.started_at = time.time()
-        if isinstance(self._storing, Uploads):
+        if isinstance(self._storing, BucketStorage):
             self._storing.lend(remote.worker)
         self._agents.start(remote, self._job.secrets)
 
-    def _collect_meanwhile(self, sights: Sequence[Sight]) -> None:
+    def _collect_meanwhile(self, sights: Sequence[HostObservation]) -> None:
         """In the background, so that a long transfer delays neither logs nor a stop."""
         if self._collecting and not self._collecting.done():
             return
@@ -158,7 +160,7 @@ class Watch:
         if self._storing.has_work(sights):
             self._collecting = self._background.submit(advance)
 
-    def _finish(self, sights: Sequence[Sight], stop_requested: bool) -> Verdict | None:
+    def _finish(self, sights: Sequence[HostObservation], stop_requested: bool) -> Verdict | None:
         """None if it is to be tried again."""
         attempt, run = self._attempt, self._run
         verdict = judge(

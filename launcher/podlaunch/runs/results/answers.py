@@ -12,7 +12,7 @@ from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.results import model_host
-from podlaunch.runs.results.model_host import Holder
+from podlaunch.runs.results.model_host import ModelHost
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote
 from podlaunch_payload.agent.masking import Masker
@@ -55,7 +55,7 @@ def memory_here() -> int:
     return psutil.virtual_memory().available
 
 
-def ask(holder: Holder, job: Job, questions: list[str], max_new_tokens: int) -> list[str]:
+def ask(holder: ModelHost, job: Job, questions: list[str], max_new_tokens: int) -> list[str]:
     request = {
         "model": str(holder.model),
         "base": holder.base,

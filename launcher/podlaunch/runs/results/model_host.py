@@ -26,7 +26,7 @@ from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 
 
 @dataclass(frozen=True)
-class Holder:
+class ModelHost:
     remote: Remote
     model: Path
     is_adapter: bool
@@ -40,7 +40,7 @@ class Holder:
         return bool(recipe and recipe.trusts_code)
 
 
-def uncollected(session: Session, run: RunRecord, report: Report) -> Holder | None:
+def uncollected(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
     """None if the model is on this machine. Otherwise a host must hold it."""
     try:
         controller_process.model_of(run)
@@ -51,7 +51,7 @@ def uncollected(session: Session, run: RunRecord, report: Report) -> Holder | No
     return None
 
 
-def on_stack(session: Session, run: RunRecord, report: Report) -> Holder | None:
+def on_stack(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
     """None unless the stack is up, and one of its hosts holds the whole model."""
     stored, attempt = Definition.load(run.folder), run.progress().attempt
     deployment = records.load_if_present(Deployment, run.deployment(attempt.number))
@@ -63,7 +63,7 @@ def on_stack(session: Session, run: RunRecord, report: Report) -> Holder | None:
 
 def among(
     hosts: list[Remote], run: RunRecord, job: Job, attempt: int, deployment: Deployment, report: Report
-) -> Holder | None:
+) -> ModelHost | None:
     def folder_on(remote: Remote) -> Path:
         return remote.host.folders.attempt(run.header.run_id, remote.worker, attempt).results / "model"
 
@@ -76,11 +76,11 @@ def among(
         if collected <= set(names) and (collected or {"config.json", ADAPTER_CONFIG} & set(names)):
             base = deployment.input(remote.host, MODEL_INPUT) or None
             tasks = _tasks(remote, job, deployment, report)
-            return Holder(remote, folder_on(remote), ADAPTER_CONFIG in names, base, None, tasks)
+            return ModelHost(remote, folder_on(remote), ADAPTER_CONFIG in names, base, None, tasks)
     return None
 
 
-def here(session: Session, run: RunRecord, report: Report, model: Path | None = None) -> Holder:
+def here(session: Session, run: RunRecord, report: Report, model: Path | None = None) -> ModelHost:
     """A host of this machine, which reads the collected model where it lies."""
     remote = Remote(session, stacks.wake(stacks.describe("local")), 0)
     builder, wanted = Builder([remote], report), read_wanted("cpu", remote.cluster.platform)
@@ -100,7 +100,7 @@ def here(session: Session, run: RunRecord, report: Report, model: Path | None = 
     is_adapter = (model / ADAPTER_CONFIG).exists()
     if is_adapter and is_current and (own := stored.inputs.get(MODEL_INPUT)):
         name = _base_here(run, own, report)
-    return Holder(remote, model, is_adapter, name, revision, tasks)
+    return ModelHost(remote, model, is_adapter, name, revision, tasks)
 
 
 def _base_here(run: RunRecord, base: bundles.Bundle, report: Report) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from podlaunch.deploy.environments import Pinned
 from podlaunch.progress import Event
 from podlaunch.report.curves import Curves
-from podlaunch.report.report_data import Story, Try
+from podlaunch.report.report_data import AttemptSummary, Story
 from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
@@ -62,7 +62,7 @@ def hardware_of(cluster: Cluster) -> str:
     return f"{cluster.stack}: {hosts} host{'s' * (hosts != 1)}, {sum(host.slots for host in cluster.hosts)} x {device}"
 
 
-def _tries(progress: Progress, checkpoints: list[tuple[int, float]]) -> list[Try]:
+def _tries(progress: Progress, checkpoints: list[tuple[int, float]]) -> list[AttemptSummary]:
     """From the last backwards, since each keeps only the steps that every later one began after."""
     is_cut_short = progress.state in ("failed", "stopped")
     newest = max([progress.attempt.resumed_step or 0, *(step for step, _ in checkpoints[-1:])])
@@ -71,7 +71,9 @@ def _tries(progress: Progress, checkpoints: list[tuple[int, float]]) -> list[Try
         first = past.resumed_step or 0
         outcome, message = (past.verdict.state, past.verdict.message) if past.verdict else (progress.state, "")
         found.append(
-            Try(past.number, past.started_at, past.seconds, first, max(first, past.step), kept, outcome, message)
+            AttemptSummary(
+                past.number, past.started_at, past.seconds, first, max(first, past.step), kept, outcome, message
+            )
         )
         kept = min(kept, first) if past.prepared else kept
     return found[::-1]

@@ -11,10 +11,10 @@ from podlaunch.errors import LaunchError, StoreError
 from podlaunch.progress import Event, size_text
 from podlaunch.runs import ownership
 from podlaunch.runs.controller.agents import Agents
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.storage import download
-from podlaunch.runs.storage.host_fetch import Errands
+from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.spec.job import Job
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import StepId
@@ -31,12 +31,12 @@ def patience() -> float:
     return daemons.seconds_setting("LAUNCH_STORE_SECONDS", 120)
 
 
-class Uploads:
+class BucketStorage:
     def __init__(self, run: RunRecord, job: Job, attempt: Attempt, agents: Agents) -> None:
         self._run, self._attempt, self._agents = run, attempt, agents
         self._keep = job.checkpoints.keep
         self._mirrors_checkpoints = bool(job.checkpoints.store) and not is_url(job.checkpoints.store or "")
-        self._errands = Errands(agents.folders, agents.deployment, run.header.profile, run.report)
+        self._errands = HostFetch(agents.folders, agents.deployment, run.header.profile, run.report)
         self._announced = -1
         self._looked_after = 0.0
         self._waiting_since: float | None = None
@@ -48,10 +48,10 @@ class Uploads:
         assert self._agents.deployment.store
         self._errands.lend(self._agents.hosts[worker], self._agents.deployment.store, again)
 
-    def has_work(self, sights: Sequence[Sight]) -> bool:
+    def has_work(self, sights: Sequence[HostObservation]) -> bool:
         return _newest(sights) > self._announced or time.monotonic() - self._looked_after > _LOOK_AFTER_SECONDS
 
-    def advance(self, sights: Sequence[Sight]) -> None:
+    def advance(self, sights: Sequence[HostObservation]) -> None:
         self._looked_after = time.monotonic()
         for sight in sights:
             if sight.upload and sight.upload.phase != "done":
@@ -60,7 +60,7 @@ class Uploads:
                     self._agents.start_uploader(self._agents.hosts[sight.worker])
         self._announce(_newest(sights))
 
-    def is_ready(self, sights: Sequence[Sight], is_hurried: bool) -> bool:
+    def is_ready(self, sights: Sequence[HostObservation], is_hurried: bool) -> bool:
         """Once the job is over: whether there is nothing more to wait for."""
         now, behind = time.monotonic(), self._behind(sights)
         sent = sum(sight.upload.sent_bytes for sight in sights if sight.upload)
@@ -78,7 +78,7 @@ class Uploads:
         factor = 1 if any(upload.problem for upload in behind.values()) else 10
         return not behind or now - self._moved > factor * patience()
 
-    def finish(self, sights: Sequence[Sight], succeeded: bool) -> None:
+    def finish(self, sights: Sequence[HostObservation], succeeded: bool) -> None:
         run, number = self._run, self._attempt.number
         for worker, upload in self._behind(sights).items():
             why = upload.problem or f"See {self._agents.folders[worker].agent_log} there."
@@ -93,7 +93,7 @@ class Uploads:
         for step in commits.loose_steps(run.store, number):
             download.warn_of_loose_step(run, step, sights)
 
-    def _behind(self, sights: Sequence[Sight]) -> dict[int, Upload]:
+    def _behind(self, sights: Sequence[HostObservation]) -> dict[int, Upload]:
         """With a host missing, the others would wait for its part for ever."""
         is_short = any(sight.upload is None for sight in sights)
         return {
@@ -129,6 +129,6 @@ class Uploads:
             self._run.report(Event("warning", f"not all could be copied to this machine: {error}. {advice}"))
 
 
-def _newest(sights: Sequence[Sight]) -> int:
+def _newest(sights: Sequence[HostObservation]) -> int:
     steps = (sight.upload.committed for sight in sights if sight.upload)
     return max((step for step in steps if step is not None), default=-1)

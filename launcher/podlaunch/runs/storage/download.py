@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from podlaunch.checkpoints import bucket_sync, result_folders, unstored
 from podlaunch.progress import Event, size_text
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.storage import logs
 from podlaunch.spec import transfer
@@ -62,13 +62,13 @@ def is_empty_handed(run: RunRecord, attempt: Attempt) -> bool:
     return not (commits.committed(run.store) or commits.loose_steps(run.store, attempt.number))
 
 
-def warn_of_loose_step(run: RunRecord, step: int, sights: Sequence[Sight]) -> None:
+def warn_of_loose_step(run: RunRecord, step: int, sights: Sequence[HostObservation]) -> None:
     lacking = ", ".join(str(sight.worker) for sight in sights if not sight.status or step not in sight.status.sealed)
     problem = f"checkpoint-{step} has no .done file on worker {lacking}, so it is collected as output"
     run.report(Event("warning", f"{problem} and cannot be resumed. Every host must write one."))
 
 
-def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[Sight], keep: int) -> set[int]:
+def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[HostObservation], keep: int) -> set[int]:
     """Warn of the attempt's saves that are neither in the store nor pruned by `keep`, and return their steps."""
     if any(claim.attempt > attempt.number for claim in commits.claims(run.store)):
         return set()  # that attempt has abandoned or pruned this one's steps since
@@ -80,7 +80,7 @@ def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[Sight], k
     return set(steps)
 
 
-def report_output(run: RunRecord, attempt: Attempt, sights: Sequence[Sight]) -> None:
+def report_output(run: RunRecord, attempt: Attempt, sights: Sequence[HostObservation]) -> None:
     """Warn of `outputs` that no host had, and of files that have replaced an earlier attempt's in `output/`."""
     unmatched = [set(sight.status.unmatched_outputs) for sight in sights if sight.status]
     for pattern in sorted(set.intersection(*unmatched)) if attempt.succeeded and unmatched else ():

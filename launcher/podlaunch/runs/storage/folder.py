@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Sequence
 
 from podlaunch.checkpoints.collector import Collector
-from podlaunch.checkpoints.next_step import Shelf
+from podlaunch.checkpoints.next_step import SealedSteps
 from podlaunch.checkpoints.parts import PartGoneError, fetch_part
 from podlaunch.errors import LaunchError
 from podlaunch.runs.controller.agents import Agents
-from podlaunch.runs.decide import Sight
+from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.storage import download
 from podlaunch.spec.job import Job
@@ -17,22 +17,22 @@ from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import manifest_of
 
 
-class Carrying:
+class FolderStorage:
     def __init__(self, run: RunRecord, job: Job, attempt: Attempt, agents: Agents) -> None:
         self._run, self._attempt, self._agents = run, attempt, agents
         keep, skips = job.checkpoints.keep, not run.header.is_rehearsal
         self._collector = Collector(run.mirror, run.results, attempt.number, agents.folders, keep, run.report, skips)
 
-    def has_work(self, sights: Sequence[Sight]) -> bool:
+    def has_work(self, sights: Sequence[HostObservation]) -> bool:
         return not any(sight.unreachable for sight in sights) and self._collector.has_work(_shelves_of(sights))
 
-    def advance(self, sights: Sequence[Sight]) -> None:
+    def advance(self, sights: Sequence[HostObservation]) -> None:
         self._collector.advance(self._agents.hosts, _shelves_of(sights))
 
-    def is_ready(self, sights: Sequence[Sight], is_hurried: bool) -> bool:
+    def is_ready(self, sights: Sequence[HostObservation], is_hurried: bool) -> bool:
         return True
 
-    def finish(self, sights: Sequence[Sight], succeeded: bool) -> None:
+    def finish(self, sights: Sequence[HostObservation], succeeded: bool) -> None:
         """From every host that answers."""
         run, agents = self._run, self._agents
         while self.has_work(sights):
@@ -54,7 +54,7 @@ class Carrying:
         if succeeded:
             self._collect_loose_steps(sights)
 
-    def _collect_loose_steps(self, sights: Sequence[Sight]) -> None:
+    def _collect_loose_steps(self, sights: Sequence[HostObservation]) -> None:
         """A job that succeeded may have saved on some hosts only, as when rank 0 alone writes `.done`."""
         shelves = _shelves_of(sights)
         for step in sorted({step for shelf in shelves for step in shelf.sealed}):
@@ -62,7 +62,7 @@ class Carrying:
                 self._collect_loose(step, shelves)
                 download.warn_of_loose_step(self._run, step, sights)
 
-    def _collect_loose(self, step: int, shelves: Sequence[Shelf]) -> None:
+    def _collect_loose(self, step: int, shelves: Sequence[SealedSteps]) -> None:
         run, prefix = self._run, commits.loose_prefix(self._attempt.number, step)
 
         def fetch(remote: Remote) -> None:
@@ -74,5 +74,5 @@ class Carrying:
         on_each(self._agents.hosts, fetch)
 
 
-def _shelves_of(sights: Sequence[Sight]) -> list[Shelf]:
-    return [Shelf.of(sight.status) if sight.status else Shelf([], sight.is_wiped) for sight in sights]
+def _shelves_of(sights: Sequence[HostObservation]) -> list[SealedSteps]:
+    return [SealedSteps.of(sight.status) if sight.status else SealedSteps([], sight.is_wiped) for sight in sights]

@@ -22,7 +22,7 @@ _RENEW_SECONDS = 600
 _SCHEMES = {"ec2": "s3", "tpu": "gs"}
 
 
-class Errands:
+class HostFetch:
     def __init__(self, folders: list[AttemptFolder], deployment: Deployment, profile: str, report: Report) -> None:
         self._folders, self._deployment, self._profile, self._report = folders, deployment, profile, report
         self._loans: dict[str, tuple[float, str]] = {}

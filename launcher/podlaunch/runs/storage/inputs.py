@@ -10,7 +10,7 @@ from podlaunch.progress import Event, Report, size_text
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.storage import staged_inputs
-from podlaunch.runs.storage.host_fetch import Errands
+from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.sizing.needs import SAVES_ON_A_HOST
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent.commits import Commit
@@ -19,7 +19,7 @@ from podlaunch_payload.locations import is_url
 
 
 class Supply:
-    def __init__(self, run: RunRecord, hosts: list[Remote], errands: Errands) -> None:
+    def __init__(self, run: RunRecord, hosts: list[Remote], errands: HostFetch) -> None:
         self._run, self._hosts, self._errands = run, hosts, errands
 
     def place(self, name: str, bundle: Bundle, targets: list[Path]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from podlaunch.checkpoints import layouts
 from podlaunch.deploy import bundles, variables
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPlan, plan_attempt
@@ -33,7 +33,7 @@ class Checked:
     job_file: JobFile
     job: Job
     cluster: Cluster
-    wanted: Wanted
+    wanted: EnvironmentRequest
     code: list[str]
     name: str
     plans: list[HostPlan]  # with stand-ins for what only the hosts can settle
@@ -45,7 +45,7 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class Cargo:
+class HashedInputs:
     """What is hashed before any host is paid for."""
 
     inputs: dict[str, bundles.Bundle]
@@ -84,14 +84,14 @@ def check_on(
     )
 
 
-def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> Cargo:
+def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:
     """Does the slow work that needs no host: locks the job's requirements, and hashes its inputs."""
     locking.lock_ahead(checked.wanted, checked.cluster, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     if job.train and (model := inputs.get(MODEL_INPUT)):
         models.check_folder(job.train, [entry.path for entry in model.entries])
     if resume_from is None:
-        return Cargo(inputs)
+        return HashedInputs(inputs)
     folder = Path(resume_from).expanduser().absolute()
     step, bundle = layouts.step_of_foreign(folder), bundles.of_input(folder)
     layout, ranks = layouts.layout_of(entry.path for entry in bundle.entries), ranks_on(checked.cluster, job.engine)
@@ -108,7 +108,7 @@ def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ign
             "for train_batch_size in the DeepSpeed file, and give train.args the batch that each of those ranks had."
         )
     job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
-    return Cargo(inputs, bundle, step, layout.ranks or 0)
+    return HashedInputs(inputs, bundle, step, layout.ranks or 0)
 
 
 def _check_writable(folder: Path) -> None:

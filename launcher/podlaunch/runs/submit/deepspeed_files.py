@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.errors import InputError
 from podlaunch.runs.submit import plan_choices
 from podlaunch.spec.job import Job
@@ -13,7 +13,7 @@ from podlaunch_payload.train.dsconfig import checking, matching
 from podlaunch_payload.train.dsconfig.table import table
 
 
-def check(job: Job, wanted: Wanted) -> list[str]:
+def check(job: Job, wanted: EnvironmentRequest) -> list[str]:
     """Raises for what would fail on the hosts or change the training, and returns warnings of the rest."""
     if not job.train or not job.train.strategy:
         return []
@@ -30,7 +30,7 @@ def check(job: Job, wanted: Wanted) -> list[str]:
     return [f"{place}: {each.text}" for each in found]
 
 
-def script_warnings(job: Job, wanted: Wanted, folder: Path) -> list[str]:
+def script_warnings(job: Job, wanted: EnvironmentRequest, folder: Path) -> list[str]:
     """Returns what is wrong with the DeepSpeed files among a script's arguments.
 
     None of it is an error, since the script may change the configuration before DeepSpeed sees it.
@@ -43,7 +43,7 @@ def script_warnings(job: Job, wanted: Wanted, folder: Path) -> list[str]:
     return warnings
 
 
-def _has_pinned_deepspeed(wanted: Wanted) -> bool:
+def _has_pinned_deepspeed(wanted: EnvironmentRequest) -> bool:
     return plan_choices.version_of("deepspeed", wanted) == table()["version"]
 
 

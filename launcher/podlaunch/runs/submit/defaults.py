@@ -1,6 +1,6 @@
 """Fills in a job's engine and environment for its stack, and refuses those that do not go together."""
 
-from podlaunch.deploy.environment_request import Wanted, read_wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, read_wanted
 from podlaunch.engines import JAX, ON_XLA, xla
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
@@ -24,7 +24,7 @@ _TRACKERS = ("tensorboard", "wandb")
 _XLA_PLATFORM = "linux-x86_64"
 
 
-def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Wanted]:
+def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, EnvironmentRequest]:
     """The job with its engine and environment filled in, and what that environment is to hold."""
     job, document = job_file.job, job_file.document
     environment = job.environment or _usual_environment(job, cluster, document)
@@ -77,7 +77,7 @@ def _usual_environment(job: Job, cluster: Cluster, document: Document) -> str:
     return "xla-cpu" if job.engine in xla.NAMES and cluster.accelerator == "cpu" else USUAL[cluster.accelerator]
 
 
-def _check_requisites(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:
+def _check_requisites(job: Job, wanted: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
     """Refuse arguments that need a package which the environment lacks, or a precision that cannot be had."""
     args = job.train.args if job.train else {}
     # A package may also come in as a dependency of an unlocked one, or by `setup`.
@@ -125,14 +125,14 @@ def _usual_engine(job: Job, environment: str, packages: set[str]) -> EngineName:
     return next((name for name, needed in _ENGINE_NEEDS.items() if needed in packages), "plain")
 
 
-def _check_platform(wanted: Wanted, cluster: Cluster, document: Document) -> None:
+def _check_platform(wanted: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
     if wanted.platforms and not is_among(cluster.platform, wanted.platforms):
         places = " and ".join(wanted.platforms)
         problem = f"{wanted.label} is built for {places} alone, and stack {cluster.stack} is {cluster.platform}."
         raise document.error(("environment",), f"{problem} Choose another environment, or another stack.")
 
 
-def _check_xla(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:
+def _check_xla(job: Job, wanted: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
     if cluster.platform != _XLA_PLATFORM:
         problem = f"torch_xla is built for {_XLA_PLATFORM} alone, and stack {cluster.stack} is {cluster.platform}."
         raise document.error(("engine",), f"{problem} Adopt a Linux host for it.")
@@ -146,7 +146,7 @@ def _check_xla(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -
         unsupported.check(job.train, document)
 
 
-def _check_jax(job: Job, wanted: Wanted, cluster: Cluster, document: Document) -> None:
+def _check_jax(job: Job, wanted: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
     platform = (wanted.variables | job.env).get("JAX_PLATFORMS", "").partition(",")[0]
     if platform in ("tpu", "cuda") and platform != USUAL[cluster.accelerator]:
         family = wanted.label.partition("-")[0]

@@ -5,7 +5,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.engines import JAX, hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
@@ -40,7 +40,7 @@ class Sized:
 
 def size(
     job: Job,
-    wanted: Wanted,
+    wanted: EnvironmentRequest,
     cluster: Cluster,
     subject: Subject | None,
     with_changes: bool = True,
@@ -65,7 +65,12 @@ def size(
 
 
 def _size(
-    job: Job, wanted: Wanted, cluster: Cluster, subject: Subject | None, with_changes: bool, fixed: dict[str, Any]
+    job: Job,
+    wanted: EnvironmentRequest,
+    cluster: Cluster,
+    subject: Subject | None,
+    with_changes: bool,
+    fixed: dict[str, Any],
 ) -> Sized:
     config, engine = _config_of(cluster), job.engine or ""
     used = hosts_used(cluster, job, wanted.variables)
@@ -98,7 +103,7 @@ def _size(
     return Sized(settled(job, wanted, settings), made, settings, estimate)
 
 
-def for_a_run(job: Job, wanted: Wanted, cluster: Cluster, first_ranks: int = 0) -> Sized:
+def for_a_run(job: Job, wanted: EnvironmentRequest, cluster: Cluster, first_ranks: int = 0) -> Sized:
     """A job that cannot be sized runs as it is written. Other checks say what is wrong with its model."""
     if not job.train:
         return as_written(job, cluster)
@@ -214,7 +219,7 @@ def _config_of(cluster: Cluster) -> AnyConfig | None:
     return None
 
 
-def _kind(job: Job, wanted: Wanted, cluster: Cluster) -> str:
+def _kind(job: Job, wanted: EnvironmentRequest, cluster: Cluster) -> str:
     variables = wanted.variables | job.env
     if job.engine == JAX:
         return cluster.accelerator if uses_accelerator(variables) else "cpu"

@@ -3,7 +3,7 @@
 import contextlib
 
 from podlaunch.deploy import resolving
-from podlaunch.deploy.environment_request import Variant, Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.hostsystem import IMAGES, UBUNTU_22_04, UBUNTU_24_04, HostSystem, Image
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError
@@ -13,7 +13,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
 
 
-def lock_ahead(wanted: Wanted, cluster: Cluster, report: Report) -> None:
+def lock_ahead(wanted: EnvironmentRequest, cluster: Cluster, report: Report) -> None:
     """Raises InputError if the requirements can be locked for no image that the hosts may have.
 
     Local and adopted hosts are there already, and are asked what they have when the environment is built.
@@ -45,7 +45,7 @@ def possible_images(cluster: Cluster) -> tuple[Image, ...]:
     return IMAGES
 
 
-def _lock_for(image: Image, wanted: Wanted, platform: str, report: Report) -> None:
+def _lock_for(image: Image, wanted: EnvironmentRequest, platform: str, report: Report) -> None:
     system = HostSystem(platform, image.glibc)
 
     def lock(variant: Variant, flags: list[str], report: Report) -> None:

@@ -16,7 +16,7 @@ from podlaunch.runs.record import Header, Progress, RunRecord
 from podlaunch.runs.results.takeover import StoredRun
 from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import staged_inputs
-from podlaunch.runs.submit.checking import Cargo, Checked
+from podlaunch.runs.submit.checking import Checked, HashedInputs
 from podlaunch.runs.submit.run_name import choose_name, names_in, store_of, taken_by
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
@@ -25,7 +25,7 @@ from podlaunch_payload import records
 from podlaunch_payload.helper import locks
 
 
-def load_bucket(checked: Checked, cargo: Cargo, stack_store: str, profile: str, report: Report) -> None:
+def load_bucket(checked: Checked, cargo: HashedInputs, stack_store: str, profile: str, report: Report) -> None:
     """What can be done before hosts bill: see that the bucket can be written, and put the local inputs there."""
     job, platform = checked.job, checked.cluster.platform
     if not (root := staged_inputs.root_for(job, stack_store)):
@@ -44,7 +44,7 @@ def load_bucket(checked: Checked, cargo: Cargo, stack_store: str, profile: str, 
 def submit(
     session: Session,
     checked: Checked,
-    cargo: Cargo,
+    cargo: HashedInputs,
     down_after: bool,
     report: Report,
     webhook: str | None = None,
@@ -78,7 +78,7 @@ def tell_terms(job: Job, cluster: Cluster, report: Report) -> None:
         report(Event("warning", "preempted hosts are replaced only while this machine is on, so do not let it sleep"))
 
 
-def _create(checked: Checked, cluster: Cluster, cargo: Cargo, progress: Progress) -> RunRecord:
+def _create(checked: Checked, cluster: Cluster, cargo: HashedInputs, progress: Progress) -> RunRecord:
     name, job, profile = checked.name, checked.job, cluster.profile
     if root := staged_inputs.root_for(job, cluster.store):
         name = choose_name(checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from podlaunch.deploy import locks
-from podlaunch.deploy.environment_request import Wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.sizing import choose_sharding
 from podlaunch.spec.job import Job
 from podlaunch_payload.train.recipe import Strategy
@@ -13,7 +13,7 @@ BATCH = "batch"
 _RENAMED_CHECKPOINTING = (5, 23)  # the version of transformers
 
 
-def settled(job: Job, wanted: Wanted, settings: dict[str, Any]) -> Job:
+def settled(job: Job, wanted: EnvironmentRequest, settings: dict[str, Any]) -> Job:
     if not job.train or not settings:
         return job
     changes: dict[str, Any] = {}
@@ -46,13 +46,13 @@ def unsettled(job: Job, settings: dict[str, Any]) -> Job:
     return job.model_copy(update={"train": job.train.model_copy(update={"args": args, "strategy": strategy})})
 
 
-def version_of(package: str, wanted: Wanted) -> str:
+def version_of(package: str, wanted: EnvironmentRequest) -> str:
     """Returns the version that an environment pins, or "" if it pins none."""
     pins = locks.parse("\n".join([wanted.variants[-1].lock, *wanted.unlocked]))
     return next((pin.version for pin in pins if pin.name == package), "")
 
 
-def _checkpointing_name(wanted: Wanted) -> str:
+def _checkpointing_name(wanted: EnvironmentRequest) -> str:
     """The older name works with every version, but newer ones warn of it."""
     version = version_of("transformers", wanted)
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())

@@ -23,7 +23,7 @@ from podlaunch.runs.storage import logs, staged_inputs
 from podlaunch.runs.submit import changes, fit, locking, traffic
 from podlaunch.runs.submit.changes import Amended
 from podlaunch.runs.submit.new_run import tell_terms
-from podlaunch.runs.submit.stack_up import Summoning
+from podlaunch.runs.submit.stack_up import StackUp
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import Session
@@ -53,7 +53,7 @@ def hosts_for(run: RunRecord, stack: str | None) -> tuple[Cluster, Workspace | N
     return known.cluster or pulumi_source.planned(known.workspace, known), known.workspace
 
 
-def resume(session: Session, run: RunRecord, request: Request, hosts: Summoning, report: Report) -> None:
+def resume(session: Session, run: RunRecord, request: Request, hosts: StackUp, report: Report) -> None:
     """Hosts are brought up once every check that needs none has passed."""
     cluster = hosts_for(run, request.stack)[0]
     with locks.holding(Path(cluster.state_folder) / "submit.lock"):

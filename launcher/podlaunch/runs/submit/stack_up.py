@@ -9,7 +9,7 @@ from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import bringup, bucket, guards, ready, state_cache, takedown
 from podlaunch.provision.bringup import Proposal
-from podlaunch.provision.state_cache import Known
+from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import billing, limits, record, teardown
 from podlaunch.runs.storage import staged_inputs
@@ -27,7 +27,7 @@ class UnguardedError(RefusedError):
 
 
 @dataclass
-class Summoning:
+class StackUp:
     session: Session
     workspace: Workspace | None  # None for a stack that is in no cloud
     confirm: Confirm | None
@@ -46,7 +46,7 @@ class Summoning:
         workspace = self.workspace
         if not (error and workspace and self.has_brought_up) or record.live_runs(str(workspace.state_folder)):
             return
-        notice = billing.notice(state_cache.load(workspace.state_folder) or Known(workspace, ""))
+        notice = billing.notice(state_cache.load(workspace.state_folder) or CachedStack(workspace, ""))
         is_gone = False
         try:
             if isinstance(error, Exception) and self._should_take_down(error, notice):
@@ -125,7 +125,7 @@ class Summoning:
         return True
 
 
-def _answers(session: Session, known: Known) -> bool:
+def _answers(session: Session, known: CachedStack) -> bool:
     """Return whether any host answers, which is quicker to find out than asking the provider."""
     hosts = remotes(session, known.cluster) if known.cluster and known.is_ready else []
     return not all(try_each(hosts, lambda remote: remote.call("ping")))

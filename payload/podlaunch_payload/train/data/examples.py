@@ -108,7 +108,7 @@ def held_out(share: float, usable_rows: int) -> int:
     return held
 
 
-def _count(tally: Tally, example: Example, found: rows.Found, remarks: Sequence[str]) -> None:
+def _count(tally: Tally, example: Example, found: rows.LocatedRow, remarks: Sequence[str]) -> None:
     tally.rows += 1
     tally.lengths[len(example.input_ids)] += 1
     tally.columns = {**found.layout, **tally.columns}

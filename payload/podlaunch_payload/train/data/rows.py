@@ -47,7 +47,7 @@ class Source:
     is_evaluation: bool = False
 
 
-class Found(NamedTuple):
+class LocatedRow(NamedTuple):
     place: str
     row: Row
     layout: Columns
@@ -60,7 +60,7 @@ def is_local(location: str) -> bool:
 
 def read(
     source: Source, token: str | None = None, only_the_start: bool = False, unused: Unused | None = None
-) -> Iterator[Found]:
+) -> Iterator[LocatedRow]:
     """Yields the rows, and enters in `unused` all that the data holds besides.
 
     `only_the_start` says that the caller may stop early, so that a Hub set is streamed and not downloaded.
@@ -85,7 +85,7 @@ def read(
         _check_one_use(layout, place, first_uses)
         if unseen:
             unseen = {part: name for part, name in unseen.items() if part not in layout and name not in fields}
-        yield Found(place, row, layout)
+        yield LocatedRow(place, row, layout)
     if fields is None:
         raise InputError(f"{source.location} has no rows. Add some; a table needs a header row above them.")
     for part, name in unseen.items():

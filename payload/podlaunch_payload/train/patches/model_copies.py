@@ -12,14 +12,14 @@ import torch
 from podlaunch_payload import records
 from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import Order
+from podlaunch_payload.agent.protocol import HostAssignment
 from podlaunch_payload.train import xla
 
 
 def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
     """Save this rank's own weights, which equal rank 0's. It needs no collective, and does nothing where it cannot."""
     is_own_disk = destination.resolve().is_relative_to(folder.root.resolve())
-    if not is_own_disk or _is_sharded(trainer) or records.load(Order, folder.order).program[0] != "bash":
+    if not is_own_disk or _is_sharded(trainer) or records.load(HostAssignment, folder.order).program[0] != "bash":
         return
     before = hardlinks.stamps_of(destination)
     args, attributes, was_on_each = trainer.args, vars(trainer.model), trainer.args.save_on_each_node

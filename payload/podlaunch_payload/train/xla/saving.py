@@ -87,7 +87,7 @@ def _gathered(tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _stream_whole(tensors: dict[str, Any], folder: Path | None) -> None:
     described = [
-        shards.Described(name, _DTYPES[each.dtype], sharding.whole_shape(each)) for name, each in tensors.items()
+        shards.TensorInfo(name, _DTYPES[each.dtype], sharding.whole_shape(each)) for name, each in tensors.items()
     ]
     contents = ([memoryview(value.flatten().view(torch.uint8).numpy())] for _, value in _gathered(tensors))
     if folder:
