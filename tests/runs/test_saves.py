@@ -69,18 +69,18 @@ def test_the_best_and_a_stages_last_are_committed_though_later_saves_overtake_th
     """Saves as the Trainer hook does, with no pause in which one could be copied."""
     launch.job(
         """
-        from podlaunch_payload.agent import layout, staging
+        from podlaunch_payload.agent import layout, hardlinks
         from podlaunch_payload.agent.stages import Origin, Stage
 
         folder, stages = layout.own_attempt(), [Stage(0, trainer="A"), Stage(9, trainer="B")]
-        restored = [each.step for each in staging.resume_of(folder).checkpoints]
+        restored = [each.step for each in hardlinks.resume_of(folder).checkpoints]
         tell(f"given-{ATTEMPT}", [restored, os.environ.get("LAUNCH_RESUME_FROM", "").rpartition("/")[2]])
         for step in range(1, 21) if ATTEMPT == 1 else range(21, 31):
             (checkpoint := Path(f"out/checkpoint-{step}").absolute()).mkdir(parents=True)
             (checkpoint / "weights").write_text(str(step))
             origin = Origin(stages[:1], min(step, 3)) if step <= 9 else Origin(stages, min(step, 12))
-            save = staging.Save(step, origin, str(checkpoint), staging.stamps_of(checkpoint))
-            assert staging.publish(folder, save, staging.draft(folder, checkpoint, save.stamps))
+            save = hardlinks.Save(step, origin, str(checkpoint), staging.stamps_of(checkpoint))
+            assert hardlinks.publish(folder, save, staging.draft(folder, checkpoint, save.stamps))
         tell(f"saved-{ATTEMPT}-{WORKER}"); pause(f"saved-{ATTEMPT}-{1 - WORKER}")
         sys.exit(2 - ATTEMPT)
         """,

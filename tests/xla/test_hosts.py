@@ -73,11 +73,11 @@ def test_a_chips_memory_is_asked_of_the_runtime_and_a_failure_is_shown(twin):
     """The CPU device keeps no figures, so getting as far as its refusal is all that can be shown here."""
     program = """
 import os, torch_xla
-from podlaunch_payload.train import gauges
+from podlaunch_payload.train import step_stats
 
 torch_xla.device()
 os.environ["PJRT_DEVICE"] = "TPU"
-print(gauges.peak_memory(), gauges.peak_memory())
+print(step_stats.peak_memory(), step_stats.peak_memory())
 """
     done = twin.on_xla("-c", program)
     assert done.stdout == "None None\n"

@@ -164,7 +164,8 @@ def _compare(folder: AttemptFolder, checkpoint: Path, save: Save, found: Survey)
     else:
         found.problems.append(
             f"{checkpoint} was written again after it was saved. The later version "
-            f"{hardlinks.fate_of(folder, checkpoint)} and cannot be resumed. Give each save a higher step than the last."
+            f"{hardlinks.fate_of(folder, checkpoint)} and cannot be resumed. "
+            "Give each save a higher step than the last."
         )
 
 
