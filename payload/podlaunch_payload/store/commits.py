@@ -1,0 +1,230 @@
+"""Which checkpoints in a store are committed, which are abandoned, and which may go."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from podlaunch_payload import records
+from podlaunch_payload.agent.protocol import Manifest, Status
+from podlaunch_payload.agent.stages import Origin, lasting_steps
+from podlaunch_payload.store.base import Store
+
+
+@dataclass(frozen=True, order=True)
+class StepId:
+    attempt: int
+    step: int
+
+    @property
+    def prefix(self) -> str:
+        return f"{attempt_prefix(self.attempt)}/step-{self.step}"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """An attempt's hold on its number. Earlier attempts' steps after `resumed_from` are abandoned."""
+
+    attempt: int
+    claimant: str
+    workers: int
+    lock_sha256: str
+    resumed_from: StepId | None
+    resumed_stage: int = 1
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: StepId
+    manifests: list[Manifest]
+
+    @property
+    def origin(self) -> Origin:
+        return self.manifests[0].origin or Origin()
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for manifest in self.manifests for entry in manifest.files)
+
+
+def attempt_prefix(attempt: int) -> str:
+    return f"attempt-{attempt}"
+
+
+def results_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}/results"
+
+
+def loose_prefix(attempt: int, step: int) -> str:
+    """For a step that only some hosts saved. It is kept as output, and never resumed from."""
+    return f"{attempt_prefix(attempt)}/loose-{step}"
+
+
+def loose_steps(store: Store, attempt: int) -> list[int]:
+    return _numbers(store.children(attempt_prefix(attempt)), "loose")
+
+
+def part_key(prefix: str, worker: int) -> str:
+    return f"{prefix}/worker-{worker}"
+
+
+def manifest_key(prefix: str, worker: int) -> str:
+    return f"{part_key(prefix, worker)}.json"
+
+
+def log_key(attempt: int, worker: int) -> str:
+    return f"{attempt_prefix(attempt)}/logs/worker-{worker}.log"
+
+
+def metrics_key(attempt: int, worker: int) -> str:
+    return f"{attempt_prefix(attempt)}/metrics/worker-{worker}.jsonl"
+
+
+def outcome_key(attempt: int, worker: int) -> str:
+    """In a bucket, the last thing that a host stores."""
+    return f"{attempt_prefix(attempt)}/outcomes/worker-{worker}.json"
+
+
+def read_outcome(store: Store, attempt: int, worker: int) -> Status | None:
+    raw = store.read(key := outcome_key(attempt, worker))
+    return records.decode(Status, raw, store.where(key)) if raw else None
+
+
+def superseded_key(attempt: int) -> str:
+    """Tells hosts that are still at it that the next attempt is choosing its checkpoint."""
+    return f"{attempt_prefix(attempt)}/superseded"
+
+
+def claim_key(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}/claim.json"
+
+
+def claim(store: Store, wanted: Claim) -> bool:
+    """True if the number is ours, now or from an earlier try."""
+    key, content = claim_key(wanted.attempt), records.encode(wanted)
+    return store.create(key, content) or any(
+        (held.attempt, held.claimant) == (wanted.attempt, wanted.claimant) for held in claims(store)
+    )
+
+
+def claims(store: Store) -> list[Claim]:
+    keys = [claim_key(attempt) for attempt in _numbers(store.children(), "attempt")]
+    return [records.decode(Claim, raw, store.where(key)) for key in keys if (raw := store.read(key))]
+
+
+def steps(store: Store) -> list[StepId]:
+    """Every step with anything in the store, whole or not, oldest first."""
+    return [step for attempt in _numbers(store.children(), "attempt") for step in steps_of(store, attempt)]
+
+
+def steps_of(store: Store, attempt: int) -> list[StepId]:
+    return [StepId(attempt, step) for step in _numbers(store.children(attempt_prefix(attempt)), "step")]
+
+
+def read_manifest(store: Store, prefix: str, worker: int) -> Manifest | None:
+    key = manifest_key(prefix, worker)
+    raw = store.read(key)
+    try:
+        return records.decode(Manifest, raw, store.where(key)) if raw else None
+    except records.NewerRecordError:
+        raise
+    except records.RecordError:
+        return None
+
+
+def read_manifests(store: Store, prefix: str, workers: int) -> list[Manifest]:
+    """Those that are there."""
+    return [found for worker in range(workers) if (found := read_manifest(store, prefix, worker))]
+
+
+def has_all_manifests(store: Store, step: StepId) -> bool:
+    """True of a step that was committed once, whatever has happened to its files since."""
+    workers = next((claim.workers for claim in claims(store) if claim.attempt == step.attempt), 1)
+    return manifest_names(workers) <= set(store.children(step.prefix))
+
+
+def manifest_names(workers: int) -> set[str]:
+    return {f"worker-{worker}.json" for worker in range(workers)}
+
+
+def read_commit(store: Store, step: StepId) -> Commit | None:
+    manifests = read_whole(store, step.prefix)
+    return Commit(step, manifests) if manifests else None
+
+
+def read_whole(store: Store, prefix: str) -> list[Manifest] | None:
+    """Every host's manifest, if all of them and every file that they name are there."""
+    first = read_manifest(store, prefix, 0)
+    if first is None:
+        return None
+    manifests = []
+    for worker in range(first.workers):
+        manifest = read_manifest(store, prefix, worker)
+        if manifest is None or store.lacking(part_key(prefix, worker), manifest.files):
+            return None
+        manifests.append(manifest)
+    return manifests
+
+
+def standing(store: Store) -> list[StepId]:
+    """The steps that no later attempt abandoned, whole or not, oldest first."""
+    later = claims(store)
+    return [step for step in steps(store) if not any(_abandons(claim, step) for claim in later)]
+
+
+def committed(store: Store) -> list[Commit]:
+    """The committed steps that are not abandoned, oldest first."""
+    return [commit for step in standing(store) if (commit := read_commit(store, step))]
+
+
+def first_damaged_file(store: Store, commit: Commit) -> str | None:
+    """Hash every file again."""
+    for manifest in commit.manifests:
+        part = part_key(commit.id.prefix, manifest.worker)
+        for entry in manifest.files:
+            if not entry.is_folder and not store.holds(part, entry):
+                return f"{part}/{entry.path}"
+    return None
+
+
+def by_step(found: list[Commit]) -> dict[int, Commit]:
+    """Return the newest commit of each step, oldest first. A later attempt may have saved a step again."""
+    newest = {commit.id.step: commit for commit in found}
+    return {commit.id.step: commit for commit in found if newest[commit.id.step] is commit}
+
+
+def lasting(found: list[Commit]) -> list[Commit]:
+    """Return each stage's last and best commit, oldest first."""
+    newest = by_step(found)
+    wanted = lasting_steps({step: commit.origin for step, commit in newest.items()})
+    return [commit for step, commit in newest.items() if step in wanted]
+
+
+def best_steps(found: list[Commit]) -> set[int]:
+    """Return the step that each stage's newest commit calls the best."""
+    best = {commit.origin.stage: commit.origin.best for commit in found}
+    return {step for step in best.values() if step is not None}
+
+
+def prune(store: Store, keep: int) -> None:
+    """Delete what lies below the newest commit, sparing the newest `keep` and each stage's last and best."""
+    found = committed(store)
+    spared = sorted({commit.id for commit in [*found[-keep:], *lasting(found)]})
+    for step in steps(store):
+        if spared and step < spared[-1] and step not in spared:
+            delete_step(store, step)
+
+
+def delete_step(store: Store, step: StepId) -> None:
+    """Manifests first: if this is cut short, it must not leave what looks like a commit."""
+    for name in sorted(store.children(step.prefix)):
+        if name.endswith(".json"):
+            store.delete(f"{step.prefix}/{name}")
+    store.delete(step.prefix)
+
+
+def _abandons(claim: Claim, step: StepId) -> bool:
+    return step.attempt < claim.attempt and (claim.resumed_from is None or step > claim.resumed_from)
+
+
+def _numbers(names: Iterable[str], kind: str) -> list[int]:
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"{kind}-(\d+)", name)))

@@ -1,0 +1,109 @@
+"""The stages of a job, and which checkpoints they need kept.
+
+A stage is one call of `Trainer.train()`. Each counts its own steps from 0, so the run counts on through them: a
+stage's step N is the run's step `start + N`. Hosts, the store and the commands all know a checkpoint by the run's step.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The texts identify a Trainer's stage after a restart. They are empty for a script that saves by itself."""
+
+    start: int = 0
+    program: str = ""
+    trainer: str = ""
+    output_dir: str = ""
+    model: str = ""
+
+    def differences(self, other: "Stage") -> int | None:
+        """Count the texts that differ. Return None if they differ too much for the two to be one stage.
+
+        Some differences are usual, such as a time in `output_dir`, or a model whose path depends on the stack.
+        """
+        differing = {name for name in _IDENTIFYING if getattr(self, name) != getattr(other, name)}
+        is_another = len(differing) > 1 if "output_dir" in differing else {"program", "trainer"} <= differing
+        return None if is_another else len(differing)
+
+
+_IDENTIFYING = ("program", "trainer", "output_dir", "model")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the job a checkpoint was written. The default stands for a job of one stage."""
+
+    stages: list[Stage] = field(default_factory=lambda: [Stage()])  # the last is the one that wrote it
+    best: int | None = None  # the step of that stage's best checkpoint so far
+    loads_best: bool = False  # the stage ends by loading its best checkpoint
+    stops_early: bool = False  # a callback ended the stage at this step
+
+    @property
+    def stage(self) -> int:
+        """The stage's number, from 1."""
+        return len(self.stages)
+
+    @property
+    def start(self) -> int:
+        return self.stages[-1].start
+
+
+@dataclass(frozen=True)
+class Restored:
+    step: int
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The checkpoints that were put on a host for an attempt, oldest first."""
+
+    checkpoints: list[Restored] = field(default_factory=list)
+
+    @property
+    def step(self) -> int | None:
+        """The step that the run goes on from."""
+        return self.checkpoints[-1].step if self.checkpoints else None
+
+    @property
+    def step_for_script(self) -> int | None:
+        """The step of $LAUNCH_RESUME_FROM: the newest that a script saved by itself, or else the first stage's.
+
+        The hook finds a Trainer's checkpoint without the variable.
+        """
+        own = [each for each in self.checkpoints if not each.origin.stages[-1].trainer]
+        found = own[-1] if own else self.last_of(1)
+        return found.step if found else None
+
+    def last_of(self, stage: int) -> Restored | None:
+        return next((each for each in reversed(self.checkpoints) if each.origin.stage == stage), None)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The stages that have ended on a host in this attempt, and the step at which the last of them did."""
+
+    stages: list[Stage] = field(default_factory=list)
+    step: int = 0
+
+
+def lasting_steps(origins: Mapping[int, Origin]) -> set[int]:
+    """Return the steps that outlast `keep`: each stage's last and best. `origins` is by step, oldest first."""
+    last = {origin.stage: step for step, origin in origins.items()}
+    best = {origins[step].best for step in last.values()}
+    return {*last.values(), *(step for step in origins if step in best)}
+
+
+def recognise(stage: Stage, known: Sequence[Stage], passed: int) -> int | None:
+    """Return the number of the stage among `known` that `stage` repeats, or None if it is a new one.
+
+    The first `passed` are over. It is usually the next, but a script may skip a stage whose result it finds.
+    """
+    candidates = [
+        (differences, number)
+        for number, earlier in enumerate(known, 1)
+        if number > passed and earlier.trainer and (differences := stage.differences(earlier)) is not None
+    ]
+    return min(candidates)[1] if candidates else None
