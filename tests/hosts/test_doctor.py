@@ -129,23 +129,25 @@ def test_gpus_must_all_reduce_before_the_job_starts_and_are_tried_once(launch, g
 
 
 def test_a_port_that_is_shut_is_found_by_a_knock():
-    assert "refused" in network_checks.knock(None, "127.0.0.1", free_port(), 5)
+    assert "refused" in network_checks.try_connect(None, "127.0.0.1", free_port(), 5)
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
 def test_the_ring_sums_what_every_host_has(count):
     tokens = [f"token-{place}" for place in range(count)]
     ports = [network_checks.listen(None, token, "127.0.0.1", [free_port(), free_port()]) for token in tokens]
-    network_checks.knock(None, "127.0.0.1", ports[0], 5)
+    network_checks.try_connect(None, "127.0.0.1", ports[0], 5)
 
     def take_part(place):
         after = (place + 1) % count
-        return network_checks.ring(None, tokens[place], tokens[after], "127.0.0.1", ports[after], place, count, 10_000)
+        return network_checks.time_ring(
+            None, tokens[place], tokens[after], "127.0.0.1", ports[after], place, count, 10_000
+        )
 
     with ThreadPoolExecutor(count) as threads:
         assert [result["is_right"] for result in threads.map(take_part, range(count))] == [True] * count
     for token in tokens:
-        network_checks.hang_up(None, token)
+        network_checks.stop_listening(None, token)
 
 
 @pytest.mark.parametrize(

@@ -155,12 +155,13 @@ def test_wheels_and_certificates_are_sent_to_a_host_that_cannot_see_them(launch,
     from podlaunch.provision import stacks
     from podlaunch.ssh.remote import Remote
     from podlaunch.ssh.session import Session
+    from podlaunch_payload.helper import filesystem
 
     class Elsewhere(Remote):
         """Hosts here share this machine's disk, so the one question about that is answered for them."""
 
         def call(self, operation, *args, **kwargs):
-            return None if operation == "kind_of" else super().call(operation, *args, **kwargs)
+            return None if operation is filesystem.kind_of else super().call(operation, *args, **kwargs)
 
     (server,) = site.adopt_new(1)
     lock = make_wheel(wheels, "tinylib", "1.0") + make_wheel(launch.root / "index/other", "other", "2.0")

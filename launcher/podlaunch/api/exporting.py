@@ -24,6 +24,7 @@ from podlaunch.runs.storage import download as harvest
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import download
 from podlaunch_payload.agent import commits
+from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.train import modelfolder
@@ -173,12 +174,12 @@ def _from_host(
         sent = json.loads(tasks.run(remote, "export", failing="could not export the model", request=request))
         if is_folder:
             source = str(merged if merge else holder.model)
-            listed = [Entry(**fields) for fields in remote.call("describe", path=source)["entries"]]
+            listed = [Entry(**fields) for fields in remote.call(filesystem.describe, path=source)["entries"]]
             entries = [entry for entry in listed if Path(entry.path).name != sending.PRIVATE]
             Path(destination).mkdir(parents=True, exist_ok=True)
             download(remote, source, entries, Path(destination), "the model", report)
             _remove_stale(Path(destination), [entry.path for entry in entries])
     finally:
         with contextlib.suppress(LaunchError):
-            remote.call("remove", folder=str(merged.parent), patterns=[merged.name])
+            remote.call(filesystem.remove, folder=str(merged.parent), patterns=[merged.name])
     return dict(sent)

@@ -18,7 +18,7 @@ from podlaunch.ssh.remote import Remote, try_each
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import Sources, download, upload
 from podlaunch_payload import text
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.helper.files import Entry
 
 __all__ = ["HostResult", "Transfer", "pull", "push", "ssh", "ssh_all"]
@@ -94,7 +94,7 @@ def push(
 
     def send(remote: Remote, _: int) -> Transfer:
         is_folder = _names_a_parent(destination) or (
-            path.is_file() and remote.call("kind_of", path=destination) == "folder"
+            path.is_file() and remote.call(filesystem.kind_of, path=destination) == "folder"
         )
         target = posixpath.join(destination, path.name) if is_folder else destination
         root, placed = target, sources
@@ -102,7 +102,7 @@ def push(
             root, name = posixpath.split(target)
             placed = Sources({dataclasses.replace(entry, path=name): path for entry in sources.entries})
         elif not places:
-            remote.call("private_folder", path=root)
+            remote.call(filesystem.make_private_folder, path=root)
         sent = upload(remote, placed, root or ".", path.name, report)
         return Transfer(remote.worker, remote.host.name, target, len(places), sent)
 
@@ -121,7 +121,7 @@ def pull(
     """The reverse of `push`. From several hosts, each one's copy goes into `destination/worker-K/`."""
 
     def fetch(remote: Remote, host_count: int) -> Transfer:
-        found = remote.call("describe", path=source)
+        found = remote.call(filesystem.describe, path=source)
         entries = [Entry(**fields) for fields in found["entries"]]
         name = Path(found["root"]).name if found["is_folder"] else entries[0].path
         target = Path(destination).expanduser()

@@ -33,6 +33,7 @@ from podlaunch.spec.hostfile import read_hostfile
 from podlaunch.ssh.remote import on_each, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.agent.layout import run_name_of
+from podlaunch_payload.helper import activity
 
 __all__ = ["Bucket", "Diagnosis", "Proposal", "PulumiMissingError"]
 
@@ -155,7 +156,7 @@ def up(
     with Session(ask_passphrase) as session:
         if workspace is None:
             cluster = stacks.wake(stacks.describe(stack))
-            on_each(remotes(session, cluster), lambda remote: remote.call("ping"))
+            on_each(remotes(session, cluster), lambda remote: remote.call(activity.ping))
             return _status(cluster, stack)
         if firewall_only:
             return _status(pulumi_source.hosts_of(bringup.update_firewall(workspace, report, unlock)), stack)

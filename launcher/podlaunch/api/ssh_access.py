@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from podlaunch.api.host_lookup import reach
 from podlaunch.engines.plan import Deployment
@@ -17,9 +16,10 @@ from podlaunch.runs.storage import logs
 from podlaunch.spec.cluster import select_workers
 from podlaunch.ssh import forwarding
 from podlaunch.ssh.fanout import OnWorkerOutput, worker_variables
-from podlaunch.ssh.remote import Remote, on_each
+from podlaunch.ssh.remote import CallOptions, Remote, on_each
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload import records
+from podlaunch_payload.helper import activity, commands
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def forward(
         remote, place = (
             _of_run(session, run, worker) if run else (reach(session, stack, str(worker or 0), report)[0], {})
         )
-        remote.call("ping")
+        remote.call(activity.ping)
         listeners = [opened.enter_context(forwarding.Forwarder(remote, *pair, report)) for pair in pairs]
         on_ready(
             [Forwarded(remote.worker, pair[1], each.own_port) for pair, each in zip(pairs, listeners, strict=True)]
@@ -65,12 +65,16 @@ def forward(
                 on_output(remote.worker, data, is_error)
 
         given = command if isinstance(command, str) else list(command or ())
-        request: dict[str, Any] = {"command": given, "env": worker_variables(remote), "with_input": False} | place
-        (result,) = on_each([remote], lambda _: remote.call("run", show, **request))  # so that Ctrl-C ends it
-        return int(result["exit_code"])
+        options: commands.Options = {"env": worker_variables(remote), **place}
+
+        def run_command(_: Remote) -> commands.Exit:
+            return remote.call_with(CallOptions(show), commands.run, given, with_input=False, **options)
+
+        (result,) = on_each([remote], run_command)  # so that Ctrl-C ends it
+        return result["exit_code"]
 
 
-def _of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, dict[str, Any]]:
+def _of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, commands.Options]:
     run = record.find_run(name)
     stored, attempt = Definition.load(run.folder), run.progress().attempt.number
     deployment = records.load_if_present(Deployment, run.deployment(attempt))
@@ -93,5 +97,5 @@ def ssh_config(stack: str = "local", *, report: Report = ignore, ask_passphrase:
 
     with Session(ask_passphrase) as session:
         hosts = reach(session, stack, None, report)
-        on_each(hosts, lambda remote: remote.call("ping"))
+        on_each(hosts, lambda remote: remote.call(activity.ping))
         return openssh.write_config(hosts[0].cluster)

@@ -10,6 +10,7 @@ from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import upload
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import Commit
+from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store.base import FolderStore, Store
 
@@ -79,6 +80,6 @@ def keys_for(commit: Commit, worker: int) -> dict[Entry, str]:
 
 
 def from_folder(remote: Remote, store: FolderStore, commit: Commit, target: Path, report: Report) -> None:
-    remote.call("private_folder", path=str(target))
+    remote.call(filesystem.make_private_folder, path=str(target))
     sources = {entry: store.path(part) / entry.path for entry, part in keys_for(commit, remote.worker).items()}
     upload(remote, sources, target, f"checkpoint {commit.id.step}", report)

@@ -11,7 +11,8 @@ from podlaunch.deploy.output_progress import Relay
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.spec.jobfile import setup_script
-from podlaunch.ssh.remote import Remote
+from podlaunch.ssh.remote import CallOptions, Remote
+from podlaunch_payload.helper import builds
 
 APT_LOCK_SECONDS = 600
 _NOT_FOUND = 127
@@ -53,15 +54,17 @@ def run_setup(
     script = setup_script(setup)
     needs_shell = any(entry.path == script and not entry.mode & 0o100 for entry in named)
     relay = Relay(remote.worker, report, secrets)
-    code_returned = remote.call(
-        "run_once",
-        relay,
+    code_returned = remote.call_with(
+        CallOptions(relay),
+        builds.run_once,
         mark=str(remote.host.folders.setup_mark(hashlib.sha256(identity.encode()).hexdigest()[:24])),
         # A script that came through Windows or a zip file has lost its executable bit.
         command=f"set -e; {f'chmod +x {script}; ' if needs_shell else ''}{setup}",
-        cwd=str(code_folder),
-        env={**env, "VIRTUAL_ENV": str(environment)},
-        path_first=str(environment / "bin"),
+        options={
+            "cwd": str(code_folder),
+            "env": {**env, "VIRTUAL_ENV": str(environment)},
+            "path_first": str(environment / "bin"),
+        },
     )
     tail = relay.tail()
     if code_returned:

@@ -12,7 +12,7 @@ from podlaunch.errors import HostError, InputError
 from podlaunch.progress import Meter, Report, ignore
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import Sources, upload
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.helper.files import Entry
 
 
@@ -88,7 +88,7 @@ def snapshot(root: Path, relatives: list[str], target: Path) -> Bundle:
 
 def place_payload(remote: Remote, payload: Bundle) -> None:
     target = remote.host.folders.payload(payload.digest)
-    if not remote.call("kind_of", path=str(target)):
+    if not remote.call(filesystem.kind_of, path=str(target)):
         send_contents(remote, payload, ignore)
         assemble(remote, payload, target)
 
@@ -104,12 +104,12 @@ def send_contents(remote: Remote, bundle: Bundle, report: Report) -> None:
 
 
 def assemble(remote: Remote, bundle: Bundle, target: Path) -> None:
-    entries = list(map(vars, bundle.entries))
-    remote.call("assemble", blobs=str(remote.host.folders.blobs), target=str(target), entries=entries)
+    entries = [entry.fields() for entry in bundle.entries]
+    remote.call(filesystem.assemble, blobs=str(remote.host.folders.blobs), target=str(target), entries=entries)
 
 
 def place_in(remote: Remote, name: str, bundle: Bundle, target: Path, report: Report) -> None:
-    remote.call("private_folder", path=str(target))
+    remote.call(filesystem.make_private_folder, path=str(target))
     try:
         upload(remote, {entry: Path(bundle.root) / entry.path for entry in bundle.entries}, target, name, report)
     except (HostError, files.MismatchError, FileNotFoundError) as error:

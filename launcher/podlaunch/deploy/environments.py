@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from podlaunch.deploy import hostsystem, install_progress, locks, resolving, uv, wheelhouse
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
@@ -16,8 +15,8 @@ from podlaunch.deploy.sources import pins_in, pins_on, sources_on
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.spec import environment
-from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.helper import devices
+from podlaunch.ssh.remote import CallOptions, Remote, on_each
+from podlaunch_payload.helper import builds, devices
 from podlaunch_payload.train.xla import libpython
 
 PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
@@ -151,7 +150,9 @@ class Builder:
         names = [pinned.name for pinned in candidates]
         built = on_each(
             self._hosts,
-            lambda remote: remote.call("ready_environments", folder=str(remote.host.folders.environments), names=names),
+            lambda remote: remote.call(
+                builds.ready_environments, folder=str(remote.host.folders.environments), names=names
+            ),
         )
         self._seen |= {name: [each[name] for each in built] for name in names if all(name in each for each in built)}
 
@@ -204,8 +205,8 @@ class Builder:
 
     def _build_on(self, remote: Remote, pinned: Pinned, flags: list[str], report: Report) -> str:
         folder = remote.host.folders.environments / pinned.name
-        if build := remote.call("ready_environments", folder=str(folder.parent), names=[pinned.name]):
-            return str(build[pinned.name])
+        if build := remote.call(builds.ready_environments, folder=str(folder.parent), names=[pinned.name]):
+            return build[pinned.name]
         hidden = [*self._sources_for(pinned).confidential, *variables_in(pinned.lock).values()]
         relay = Relay(remote.worker, report, hidden, _UV_CHATTER)
         steps = self._steps(remote, pinned, flags, folder)
@@ -213,8 +214,10 @@ class Builder:
         pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)
         with install_progress.reported(remote, folder.parent, pinned.label, report):
             lock = locks.exactly(locks.render(pins))
-            result = remote.call("build_environment", relay, path=str(folder), lock=lock, steps=steps)
-        if "failed_step" in result:
+            result = remote.call_with(
+                CallOptions(relay), builds.build_environment, path=str(folder), lock=lock, steps=steps
+            )
+        if result["failed_step"] is not None:
             what, advice = (text.format(python=pinned.python) for text in _STEP_FAILURES[result["failed_step"]])
             raise BuildError(f"{remote.label} {what}:\n{relay.tail()}{advice}", result["failed_step"])
         return str(result["build"])
@@ -222,7 +225,7 @@ class Builder:
     def _sources_for(self, pinned: Pinned) -> PackageSources:
         return self._sources.with_options(locks.options(pinned.lock))
 
-    def _steps(self, remote: Remote, pinned: Pinned, flags: list[str], folder: Path) -> list[dict[str, Any]]:
+    def _steps(self, remote: Remote, pinned: Pinned, flags: list[str], folder: Path) -> list[builds.Step]:
         sources = self._sources_for(pinned)
         if self._supplied:
             staged = [self._supplied[remote.worker].as_uri()]

@@ -14,7 +14,7 @@ from podlaunch.errors import InputError
 from podlaunch.progress import Report
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import upload
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 
 
 def sources_on(remote: Remote, sources: PackageSources, lock: str, report: Report) -> PackageSources:
@@ -25,11 +25,11 @@ def sources_on(remote: Remote, sources: PackageSources, lock: str, report: Repor
     absent = {
         url: path
         for url in (sources.index or "", *sources.extra_indexes, *sources.find_links)
-        if (path := local_path(url)) and not remote.call("kind_of", path=str(path))
+        if (path := local_path(url)) and not remote.call(filesystem.kind_of, path=str(path))
     }
     packages = {package.name: package for path in absent.values() for package in _packages_in(path, pins)}
     if absent:
-        remote.call("private_folder", path=str(home / "packages"))
+        remote.call(filesystem.make_private_folder, path=str(home / "packages"))
         described = {files.describe_file(path, name): path for name, path in packages.items()}
         upload(remote, described, home / "packages", "packages", report)
 
@@ -67,7 +67,7 @@ def pins_on(remote: Remote, pins: list[locks.Pin], report: Report) -> list[locks
             )
         entry = files.describe_file(path, path.name)
         folder = remote.host.folders.package_sources / entry.sha256[:16]
-        remote.call("private_folder", path=str(folder))
+        remote.call(filesystem.make_private_folder, path=str(folder))
         upload(remote, {entry: path}, folder, pin.name, report)
         return dataclasses.replace(pin, requirement=f"{pin.name} @ {(folder / path.name).as_uri()}")
 

@@ -12,8 +12,9 @@ from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.spec.job import Job
-from podlaunch.ssh.remote import Remote
+from podlaunch.ssh.remote import CallOptions, Remote
 from podlaunch_payload.errors import LACKS_EXIT_CODE
+from podlaunch_payload.helper import builds, commands
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Tasks:
 
         relay = Relay(remote.worker, tell, self.hidden)
         stdin = b"" if request is None else json.dumps(request).encode()
-        place = self._place(remote, env)
-        done = remote.run(self._command(remote, module, words), stdin, on_output=relay, timeout=timeout, **place)
+        options: commands.Options = {**self._place(remote, env), "timeout": timeout}
+        done = remote.run(self._command(remote, module, words), stdin, on_output=relay, **options)
         tail = relay.tail()
         if done.timed_out:
             raise LaunchError(f"{remote.label} {failing}, since it took over {timeout:g} s:\n{tail.rstrip()}")
@@ -64,7 +65,7 @@ class Tasks:
         for may_install in (True, False):
             relay = Relay(remote.worker, self._tell_build_step, self.hidden)
             command = self._command(remote, "ops", ops)
-            code = remote.call("run_once", relay, mark=str(mark), command=command, **self._place(remote))
+            code = remote.call_with(CallOptions(relay), builds.run_once, str(mark), command, self._place(remote))
             tail = relay.tail()
             if not code:
                 return
@@ -108,7 +109,7 @@ class Tasks:
             raise LaunchError(f"{remote.label} could not start the job's Python:\n{done.text[-2000:]}")
         return dict(json.loads(done.stdout))
 
-    def _place(self, remote: Remote, on_top: dict[str, str] | None = None) -> dict[str, Any]:
+    def _place(self, remote: Remote, on_top: dict[str, str] | None = None) -> commands.Options:
         host, deployment = remote.host, self.deployment
         env = self.variables(remote) | deployment.payload_variables(host)
         env |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}

@@ -6,13 +6,13 @@ import secrets
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from podlaunch.checklist import Check
 from podlaunch.engines.placement import PORTS
 from podlaunch.errors import HostError, LaunchError
 from podlaunch.progress import size_text
 from podlaunch.ssh.remote import Remote, on_each, try_each
+from podlaunch_payload.helper import health, network_checks
 
 _KNOCK_SECONDS = 10
 _RING_BYTES = 8 * 2**20
@@ -35,12 +35,14 @@ def _listening(hosts: list[Remote]) -> Iterator[list[_Door]]:
     def open_door(remote: Remote) -> _Door:
         token, address = tokens[remote], remote.host.private_address
         candidates = ports[hosts.index(remote) :: len(hosts)][:50]  # its own, since hosts may share an address
-        return _Door(token, address, remote.call("listen", token=token, address=address, candidates=candidates))
+        return _Door(
+            token, address, remote.call(network_checks.listen, token=token, address=address, candidates=candidates)
+        )
 
     try:
         yield on_each(hosts, open_door)
     finally:
-        try_each(hosts, lambda remote: remote.call("hang_up", token=tokens[remote]))
+        try_each(hosts, lambda remote: remote.call(network_checks.stop_listening, token=tokens[remote]))
 
 
 def rendezvous(hosts: list[Remote]) -> list[Check]:
@@ -50,8 +52,10 @@ def rendezvous(hosts: list[Remote]) -> list[Check]:
         return [Check(name, "skipped", "there is one host")]
     try:
         with _listening(hosts[:1]) as (door,):
-            knock: dict[str, Any] = {"address": door.address, "port": door.port, "seconds": _KNOCK_SECONDS}
-            problems = on_each(hosts[1:], lambda remote: remote.call("knock", **knock))
+            problems = on_each(
+                hosts[1:],
+                lambda remote: remote.call(network_checks.try_connect, door.address, door.port, _KNOCK_SECONDS),
+            )
     except HostError as error:
         return [Check(name, "failed", str(error), "Give its private address in the hostfile, as address=IP.")]
     remedy = f"Open all traffic between the hosts, at least {ports}, or give their private addresses in the hostfile."
@@ -65,7 +69,9 @@ def rendezvous(hosts: list[Remote]) -> list[Check]:
 
 def environments(hosts: list[Remote]) -> tuple[list[Check], list[str]]:
     """Also the names of those that are whole on every host. A name ends in the fingerprint of its lock."""
-    found = on_each(hosts, lambda remote: remote.call("environments", folder=str(remote.host.folders.environments)))
+    found = on_each(
+        hosts, lambda remote: remote.call(health.environments, folder=str(remote.host.folders.environments))
+    )
     names = sorted({name for on_host in found for name in on_host if not name.startswith(("trial", "agent-"))})
     shared = [name for name in names if all(on_host.get(name) for on_host in found)]
     checks = [Check("environment", "passed", f"the same on every host: {', '.join(shared)}")] * bool(shared)
@@ -109,16 +115,19 @@ def all_reduce(hosts: list[Remote]) -> list[Check]:
         return [Check("all-reduce", "skipped", "there is one host")]
     with _listening(hosts) as doors:
 
-        def take_part(remote: Remote) -> dict[str, float]:
+        def take_part(remote: Remote) -> network_checks.RingTimes:
             place = hosts.index(remote)
             own, onward = doors[place], doors[(place + 1) % len(hosts)]
-            ring: dict[str, Any] = {
-                "place": place,
-                "count": len(hosts),
-                "size": _RING_BYTES,
-                "next_token": onward.token,
-            }
-            return dict(remote.call("ring", token=own.token, address=onward.address, port=onward.port, **ring))
+            return remote.call(
+                network_checks.time_ring,
+                own.token,
+                onward.token,
+                onward.address,
+                onward.port,
+                place,
+                len(hosts),
+                _RING_BYTES,
+            )
 
         outcomes = try_each(hosts, take_part)
     results = [outcome for outcome in outcomes if not isinstance(outcome, LaunchError)]
@@ -140,7 +149,7 @@ def all_reduce(hosts: list[Remote]) -> list[Check]:
 
 def _slow_processors(hosts: list[Remote]) -> list[Check]:
     def measure(remote: Remote) -> float:
-        return float(remote.call("computing_seconds"))
+        return remote.call(health.computing_seconds)
 
     share_processors = len({remote.host.machine for remote in hosts}) < len(hosts)
     seconds = list(map(measure, hosts)) if share_processors else on_each(hosts, measure)

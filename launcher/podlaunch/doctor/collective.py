@@ -21,6 +21,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each, try_each
+from podlaunch_payload.helper import facts, filesystem
 from podlaunch_payload.train import jax, xla
 
 NAME = "device all-reduce"
@@ -64,7 +65,7 @@ def examine(hosts: list[Remote], installed: list[str], *, env: dict[str, str] | 
     label = name.rpartition("-")[0]
     pinned_variables = read_wanted(label, cluster.platform).variables
     first = hosts[0]
-    (library,) = first.call("matching", folder=str(first.host.folders.environments / name), pattern="lib/python3*")
+    (library,) = first.call(filesystem.glob, folder=str(first.host.folders.environments / name), pattern="lib/python3*")
     digest, python = bundles.of_payload().digest, library.rpartition("python")[2]
     deployment = Deployment(name, "", digest, pinned_variables, python_version=python)
     return measure(hosts, Tasks(Job(env=own), deployment, variables.passed_on(cluster), [], ignore), libraries[label])
@@ -107,7 +108,7 @@ def trial_of(hosts: list[Remote], library: str, job_variables: Mapping[str, str]
 def run(hosts: list[Remote], tasks: Tasks, trial: Trial) -> list[Outcome]:
     """Runs the all-reduce on all hosts at once."""
     address = hosts[0].host.private_address
-    (port,) = hosts[0].call("free_ports", address=address, candidates=random.sample(PORTS, 50), count=1)
+    (port,) = hosts[0].call(facts.free_ports, address=address, candidates=random.sample(PORTS, 50), count=1)
 
     def take_part(remote: Remote) -> dict[str, Any]:
         place = hosts.index(remote)

@@ -10,7 +10,7 @@ from podlaunch.deploy.pipconfig import PackageSources
 from podlaunch.errors import HostError
 from podlaunch.progress import size_text
 from podlaunch.ssh.remote import Remote
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, health
 
 LEAST_DRIVER = 580  # for the CUDA of the `cuda` environment
 _ROOMY_BYTES = 20 * 10**9
@@ -25,7 +25,7 @@ def accelerators(remote: Remote, own_runs: set[str] | None = None) -> Iterator[C
     if kind == "cpu":
         yield Check("devices", "passed", "processors only", worker=worker)
         return
-    found = remote.call("accelerators", kind=kind)
+    found = remote.call(health.accelerators, kind=kind)
     names, anew = found["names"], "Reboot the host; if that does not help, replace it."
     if found["problem"]:
         remedy = f"Install NVIDIA's driver {LEAST_DRIVER} or later, and reboot the host."
@@ -61,7 +61,7 @@ def _driver(kind: str, version: str, worker: int) -> Check:
 
 def clock(remote: Remote) -> Check:
     before = time.time()
-    theirs = remote.call("clock")
+    theirs = remote.call(health.clock)
     skew = max(theirs - time.time(), 0) or min(theirs - before, 0)
     if abs(skew) < _TOLERABLE_SKEW:
         return Check("clock", "passed", f"within {_TOLERABLE_SKEW} s of this machine's", worker=remote.worker)
@@ -73,7 +73,7 @@ def clock(remote: Remote) -> Check:
 def disk(remote: Remote) -> Check:
     root, worker = remote.host.folders.root, remote.worker
     try:
-        free = remote.call("disk", root=str(root))["free"]
+        free = remote.call(health.writable_bytes, root=str(root))
     except HostError as error:
         remedy = "Mount the scratch disk, free some space on it, or mend its owner."
         return Check("scratch disk", "failed", f"{root} cannot be written ({error.cause})", remedy, worker)
@@ -99,7 +99,7 @@ def servers(remote: Remote, sources: PackageSources) -> Iterator[Check]:
         proxies = {scheme: os.environ.get(f"{scheme}_proxy") for scheme in ("http", "https") if is_here}
         proxies |= dict.fromkeys(("http", "https"), sources.proxy) if sources.proxy and stage == "environment" else {}
         problem = remote.call(
-            "reach",
+            health.try_url,
             url=parts._replace(netloc=server).geturl(),
             proxies={scheme: proxy for scheme, proxy in proxies.items() if proxy},
             certificates=sources.cert,

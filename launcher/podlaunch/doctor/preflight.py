@@ -9,6 +9,7 @@ from podlaunch.engines import JAX, allreduce
 from podlaunch.errors import LaunchError, RefusedError, UnreachableError
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote, on_each
+from podlaunch_payload.helper import filesystem
 
 
 def insist(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
@@ -45,7 +46,7 @@ def insist_on_all_reduce(hosts: list[Remote], tasks: Tasks, packages: set[str]) 
     identity = ([remote.host.instance_id for remote in hosts], trial.slots, tasks.deployment.environment, settings)
     digest = f"all-reduce-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}"
     marks = {remote: str(remote.host.folders.setup_mark(digest)) for remote in hosts}
-    if all(on_each(hosts, lambda remote: remote.call("kind_of", path=marks[remote]))):
+    if all(on_each(hosts, lambda remote: remote.call(filesystem.kind_of, path=marks[remote]))):
         return
 
     tasks.report(Event("phase", f"Timing an all-reduce over {sum(trial.slots)} GPUs"))

@@ -3,7 +3,6 @@
 import dataclasses
 import ipaddress
 from pathlib import Path
-from typing import Any
 
 from podlaunch import paths
 from podlaunch.errors import InputError
@@ -13,10 +12,10 @@ from podlaunch.ssh import config
 from podlaunch.ssh.remote import Remote, on_each, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
+from podlaunch_payload.helper.facts import Facts, collect_facts
 
 KIND = "adopted"
-Facts = dict[str, Any]
 
 
 def state_folder(stack: str) -> Path:
@@ -78,7 +77,7 @@ def survey(
         files.remove(state_folder(stack) / "host_keys")
         hosts = [dataclasses.replace(host, route=_without_known_hosts(host.route)) for host in hosts]
         cluster = dataclasses.replace(cluster, hosts=hosts)
-    facts: list[Facts] = on_each(remotes(session, cluster), lambda remote: remote.call("facts"))
+    facts = on_each(remotes(session, cluster), lambda remote: remote.call(collect_facts))
     _check_alike(lines, facts)
     share_loopback = len({found["network_id"] for found in facts}) == 1
     cluster = dataclasses.replace(
@@ -105,7 +104,7 @@ def survey(
 
 def _make_scratch(remote: Remote) -> int:
     """Returns its free bytes."""
-    remote.call("private_folder", path=str(remote.host.folders.root))
+    remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root))
     return remote.free_bytes(remote.host.folders.root)
 
 
@@ -115,7 +114,7 @@ def save(cluster: Cluster) -> None:
 
 def choose_scratch(facts: Facts) -> str:
     """The writable local disk with the most room."""
-    disk = max(facts["disks"], key=facts["disks"].get)
+    disk = max(facts["disks"], key=facts["disks"].__getitem__)
     return f"{disk}/.podlaunch/scratch" if disk == facts["home"] else f"{disk}/podlaunch-{Path(facts['home']).name}"
 
 

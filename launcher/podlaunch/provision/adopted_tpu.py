@@ -18,6 +18,7 @@ from podlaunch.spec.outputs import Provider
 from podlaunch.ssh import config
 from podlaunch.ssh.remote import LoginRefusedError, on_each, remotes
 from podlaunch.ssh.session import Session
+from podlaunch_payload.helper import activity
 
 _KEY_ARRIVAL_SECONDS = 90
 
@@ -65,7 +66,7 @@ def await_key(session: Session, cluster: Cluster) -> None:
     deadline = time.monotonic() + _KEY_ARRIVAL_SECONDS
     while True:
         try:
-            on_each(remotes(session, cluster), lambda remote: remote.call("ping"))
+            on_each(remotes(session, cluster), lambda remote: remote.call(activity.ping))
             return
         except UnreachableError as error:
             if not isinstance(error, LoginRefusedError) or time.monotonic() > deadline:

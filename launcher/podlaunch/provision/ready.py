@@ -15,6 +15,7 @@ from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes, try_each
 from podlaunch.ssh.session import Session
+from podlaunch_payload.helper import activity, filesystem
 
 _STILL_PREPARING = (75, 126, 127)  # the last two: the command is not installed yet
 _LONGEST_PAUSE_SECONDS = 5
@@ -76,7 +77,7 @@ def for_a_run(session: Session, known: CachedStack, report: Report) -> Cluster:
     if known.is_ready:
         return cluster
     if diagnosis.exclusion(known).findings:
-        on_each(remotes(session, cluster), lambda remote: remote.call("ping"))  # no wait would help
+        on_each(remotes(session, cluster), lambda remote: remote.call(activity.ping))  # no wait would help
     left = patience() - _age(known) if known.born else patience()
     return pulumi_source.hosts_of(wait(session, known, report, max(left, 0)))
 
@@ -102,7 +103,7 @@ def for_commands(session: Session, known: CachedStack, report: Report) -> Cluste
 def _probe(remote: Remote, known: CachedStack) -> _Probe:
     assert known.output
     if not known.output.ready_command:
-        remote.call("private_folder", path=str(remote.host.folders.root))
+        remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root))
         return _Probe(remote.host.scratch)
     done = remote.run(known.output.ready_command, timeout=120)
     said = done.stdout.decode(errors="replace").strip()
@@ -148,4 +149,4 @@ def _tell_watchdog(remote: Remote) -> None:
     cluster = remote.cluster
     hosts = [host.private_address for host in cluster.hosts]
     note = {"own": remote.host.private_address, "hosts": hosts, "idle_minutes": cluster.idle_minutes or 0}
-    remote.call("leave_note", name="stack", text=json.dumps(note))
+    remote.call(activity.write_note, name="stack", text=json.dumps(note))

@@ -28,6 +28,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, try_each
 from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.helper import files
+from podlaunch_payload.helper.facts import collect_facts
 
 _LOG_LINES = 300
 _OWN_PACKAGES = ("podlaunch", "pulumi", "pulumi-aws", "pulumi-gcp", "boto3", "fabric", "paramiko", "obstore", "uv")
@@ -58,7 +59,7 @@ class BugReport:
 
     def add_hosts(self, hosts: list[Remote]) -> None:
         def describe(remote: Remote) -> dict[str, Any]:
-            facts = remote.call("facts")
+            facts = dict(remote.call(collect_facts))
             system = remote.run(["sh", "-c", _SYSTEM_QUESTION], timeout=60).text.splitlines()
             return {name: facts[name] for name in _HOST_FACTS} | {"system": system}
 

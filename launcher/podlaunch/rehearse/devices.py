@@ -12,11 +12,12 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs.storage import inputs
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
+from podlaunch_payload.helper import filesystem
 
 
 def install(job: Job, wanted: EnvironmentRequest, hosts: list[Remote], report: Report) -> Pinned:
     """Installs what a run would, so that a run after the rehearsal finds it there."""
-    on_each(hosts, lambda remote: remote.call("private_folder", path=str(remote.host.folders.root)))
+    on_each(hosts, lambda remote: remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root)))
     if job.apt:
         report(Event("phase", "Checking system packages"))
         on_each(hosts, lambda remote: apt_setup.ensure_apt(remote, job.apt, report))

@@ -21,7 +21,7 @@ from podlaunch.spec.environment import cpu_twin
 from podlaunch.spec.job import Checkpoints, Job, Limits
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import download
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.patches import rehearsal
@@ -129,12 +129,14 @@ def miniature_of(
         bundles.place_in(remote, "the tokenizer", source, root / "source", report)
         places = {"source": str(root / "source"), "target": str(root / "model")}
         tasks.run(remote, "miniature", failing="could not shrink the model", request=request | places)
-        entries = [files.Entry(**fields) for fields in remote.call("describe", path=places["target"])["entries"]]
+        entries = [
+            files.Entry(**fields) for fields in remote.call(filesystem.describe, path=places["target"])["entries"]
+        ]
         (draft := files.temporary_beside(kept)).mkdir(parents=True)
         download(remote, places["target"], entries, draft, "the model", report)
         files.remove(draft) if kept.exists() else draft.rename(kept)
     finally:
-        remote.call("remove", folder=str(root.parent), patterns=[root.name])
+        remote.call(filesystem.remove, folder=str(root.parent), patterns=[root.name])
     return kept
 
 

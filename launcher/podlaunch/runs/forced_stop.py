@@ -23,6 +23,7 @@ from podlaunch.spec.environment import AGENT
 from podlaunch.ssh.remote import Completed, Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
+from podlaunch_payload.helper import filesystem
 
 # A controller that has reported nothing for this long is not going to end the run.
 _SILENT_SECONDS = 30
@@ -161,7 +162,7 @@ def _leftovers(run: RunRecord, problems: list[str]) -> list[str]:
 def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -> None:
     """Return once no process of the attempt is left on that host."""
     folder = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
-    if not remote.call("kind_of", path=str(folder.order)):
+    if not remote.call(filesystem.kind_of, path=str(folder.order)):
         return
     # Today's agent, since the run may have begun with one that does not kill what is frozen.
     bundles.place_payload(remote, payload := bundles.of_payload())
@@ -188,7 +189,7 @@ def _agent_environment(remote: Remote, run: RunRecord, attempt: int) -> str:
     with contextlib.suppress(records.RecordError, FileNotFoundError):
         return records.load(Deployment, run.deployment(attempt)).agent_environment
     for python in remote.call(
-        "matching", folder=str(remote.host.folders.environments), pattern=f"{AGENT}-*/bin/python"
+        filesystem.glob, folder=str(remote.host.folders.environments), pattern=f"{AGENT}-*/bin/python"
     ):
         return Path(python).parts[0]
     raise LaunchError(f"{remote.label} has lost the agent's environment.")

@@ -11,6 +11,7 @@ from podlaunch.ssh.remote import Remote, on_each, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent.hostlock import Holder, holder_of
 from podlaunch_payload.agent.layout import run_name_of
+from podlaunch_payload.helper import filesystem
 
 _HOLDER_BYTES = 64 * 1024
 
@@ -48,7 +49,9 @@ def account_locks(remote: Remote) -> Path | None:
 def holders_on(remote: Remote) -> list[Holder]:
     """Return the attempts that have this host, whoever started them."""
     folders = filter(None, (remote.host.folders.live_locks, account_locks(remote)))
-    held = {name: folder / name for folder in folders for name in remote.call("held_locks", folder=str(folder))}
+    held = {
+        name: folder / name for folder in folders for name in remote.call(filesystem.held_locks, folder=str(folder))
+    }
     contents = remote.peek([(path, 0) for path in held.values()], _HOLDER_BYTES)[0] if held else []
     return list(map(holder_of, held, contents))
 

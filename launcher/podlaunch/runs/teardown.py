@@ -14,6 +14,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
+from podlaunch_payload.helper import filesystem
 
 
 def refuse_while_live(cluster: Cluster, more: str, own_run_id: str | None = None) -> None:
@@ -116,7 +117,7 @@ def _refuse_for_others(session: Session, known: CachedStack, cluster: Cluster, r
 
 def _uncollected_on(remote: Remote) -> set[str]:
     def attempts_with(pattern: Path) -> set[Path]:
-        found = remote.call("matching", folder=str(remote.host.folders.runs), pattern=str(pattern))
+        found = remote.call(filesystem.glob, folder=str(remote.host.folders.runs), pattern=str(pattern))
         return {Path(path).parent for path in found}
 
     every = AttemptFolder(Path("*/worker-*/attempt-*"))

@@ -1,7 +1,6 @@
 """Opens more channels to a helper, for large data. Where forwarding is forbidden, the one channel does."""
 
 import contextlib
-import json
 import queue
 import secrets
 from collections.abc import Callable
@@ -9,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import paramiko
 
+from podlaunch.ssh.session import request_for
+from podlaunch_payload.helper.bulk_channels import accept_lanes
 from podlaunch_payload.helper.frames import Frame, Kind
 
 _LANES = 12
@@ -22,7 +23,7 @@ def open_lanes(
     """None, unless the helper says that it holds the other end of each."""
     tokens, lanes = [secrets.token_hex(16) for _ in range(_LANES)], dict[str, paramiko.Channel]()
     answers: queue.SimpleQueue[Frame] = queue.SimpleQueue()
-    call = begin(json.dumps({"operation": "accept_lanes", "arguments": {"tokens": tokens}}).encode(), answers.put)
+    call = begin(request_for(accept_lanes, tokens), answers.put)
 
     def open_one(token: str) -> None:
         lanes[token] = transport.open_channel("direct-tcpip", ("127.0.0.1", port), ("", 0), timeout=timeout)

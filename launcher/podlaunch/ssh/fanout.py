@@ -10,9 +10,10 @@ from typing import Any
 
 from podlaunch.errors import LaunchError
 from podlaunch.spec.cluster import Cluster
-from podlaunch.ssh.remote import Remote, remotes, try_each
+from podlaunch.ssh.remote import CallOptions, Remote, remotes, try_each
 from podlaunch.ssh.session import POOL_GONE, Session
 from podlaunch_payload import records
+from podlaunch_payload.helper import activity, commands
 from podlaunch_payload.helper.frames import CHUNK, Frame, Kind, Stream
 
 ReadInput = Callable[[int], bytes]
@@ -91,20 +92,16 @@ def run_everywhere(
     kept = {(remote.worker, is_error): bytearray() for remote in hosts for is_error in (False, True)}
     deliver = on_output or (lambda worker, data, is_error: kept[worker, is_error].extend(data))
 
-    def run(remote: Remote) -> dict[str, int]:
+    def run(remote: Remote) -> commands.Exit:
         if timeout:
-            remote.call("ping")  # connecting is not the command's time
-        result: dict[str, int] = remote.call(
-            "run",
+            remote.call(activity.ping)  # connecting is not the command's time
+        options = CallOptions(
             lambda data, is_error: deliver(remote.worker, data, is_error),
             shared.feed if shared else None,
             within=timeout + _TIMEOUT_SLACK_SECONDS if timeout else None,
-            command=command,
-            env=worker_variables(remote),
-            timeout=timeout,
-            with_input=bool(shared),
         )
-        return result
+        env = worker_variables(remote)
+        return remote.call_with(options, commands.run, command, env, timeout=timeout, with_input=bool(shared))
 
     return [
         _result(remote, outcome, bytes(kept[remote.worker, False]), bytes(kept[remote.worker, True]))
@@ -124,9 +121,9 @@ def results_of(cluster_record: bytes, workers: list[int], endings: dict[int, tup
 
 
 def _result(
-    remote: Remote, outcome: dict[str, int] | LaunchError, stdout: bytes = b"", stderr: bytes = b""
+    remote: Remote, outcome: commands.Exit | LaunchError, stdout: bytes = b"", stderr: bytes = b""
 ) -> HostResult:
     who = (remote.worker, remote.host.name)
     if isinstance(outcome, LaunchError):
         return HostResult(*who, None, stdout, stderr, error=str(outcome))
-    return HostResult(*who, outcome["exit_code"], stdout, stderr, bool(outcome["timed_out"]))
+    return HostResult(*who, outcome["exit_code"], stdout, stderr, outcome["timed_out"])

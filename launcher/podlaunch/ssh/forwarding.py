@@ -8,8 +8,9 @@ import threading
 
 from podlaunch.errors import HostError, InputError, LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.ssh.remote import Remote
+from podlaunch.ssh.remote import CallOptions, Remote
 from podlaunch.ssh.session import ClosedError
+from podlaunch_payload.helper import tunnels
 from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
 
 
@@ -64,7 +65,9 @@ class Forwarder(contextlib.AbstractContextManager["Forwarder"]):
         with client, contextlib.suppress(OSError, ClosedError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:
-                self._remote.call("tunnel", lambda data, _: client.sendall(data), feed, port=self._port)
+                self._remote.call_with(
+                    CallOptions(lambda data, _: client.sendall(data), feed), tunnels.tunnel, port=self._port
+                )
                 self._problem = ""
             except LaunchError as error:
                 self._warn(error)

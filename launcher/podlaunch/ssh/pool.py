@@ -17,9 +17,10 @@ from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Host, select_workers
 from podlaunch.ssh.dialer import Caller, Dialer
 from podlaunch.ssh.helper_connection import Link
+from podlaunch.ssh.session import request_for
 from podlaunch.ssh.stack_cache import Shortcut, Shortcuts
 from podlaunch_payload import records
-from podlaunch_payload.helper import locks
+from podlaunch_payload.helper import commands, locks
 from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind
 
 _FIRST_CLIENT_SECONDS = 10
@@ -126,9 +127,9 @@ class Client:
         shortcut, links = found
         self._writer.put(Frame(Kind.SHORTCUT, 0, f"{' '.join(map(str, links))}\n{shortcut.cluster}".encode()))
         for worker, link in links.items():
-            arguments = {"command": words[0] if len(words) == 1 else words, "env": shortcut.variables[worker]}
-            request = {"operation": "run", "arguments": arguments | {"with_input": False}}
-            self._pass_on(worker + 1, link, json.dumps(request).encode())
+            command = words[0] if len(words) == 1 else list(words)
+            request = request_for(commands.run, command, env=shortcut.variables[worker], with_input=False)
+            self._pass_on(worker + 1, link, request)
 
     def _pass_on(self, call: int, link: Link, request: bytes) -> None:
         def reply(frame: Frame) -> None:

@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, Unpack
 
 from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.spec.cluster import Cluster, Host
-from podlaunch.ssh.session import ClosedError, Session
+from podlaunch.ssh.session import ClosedError, Operation, Session, request_for
+from podlaunch_payload.helper import commands, filesystem
 from podlaunch_payload.helper.frames import Frame, Kind, Stream
 
+P = ParamSpec("P")
 T = TypeVar("T")
 OnOutput = Callable[[bytes, bool], object]  # the bytes, and whether they are standard error
 
@@ -49,6 +51,20 @@ class Completed:
         return (self.stdout + self.stderr).decode(errors="replace").strip()
 
 
+class CallOptions(NamedTuple):
+    """What a call needs besides its arguments: where its output goes, its input, and a time limit."""
+
+    on_output: OnOutput | None = None
+    feed: Callable[[Stream], None] | None = None  # sends the call's input, from a thread of its own
+    within: float | None = None  # seconds to wait for the result
+
+
+class Pending(NamedTuple, Generic[T]):
+    """A call that has begun, and whose result will be a `T`."""
+
+    stream: Stream
+
+
 class Remote:
     def __init__(self, session: Session, cluster: Cluster, worker: int) -> None:
         self.session = session
@@ -60,17 +76,20 @@ class Remote:
         login = Host("", self.host.instance_id, self.host.route, self.host.host_key)
         self.target = json.dumps([login, cluster.state_folder], default=vars)
 
-    def begin(self, operation: str, **arguments: Any) -> Stream:
-        return self.session.begin(self.target, operation, arguments)
+    def begin(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
+        """Start a call without waiting for it. Pass what this returns to `finish`."""
+        return Pending(self.session.begin(self.target, request_for(operation, *args, **kwargs)))
 
-    def finish(self, stream: Stream, on_output: OnOutput | None = None, within: float | None = None) -> Any:
+    def finish(self, call: Pending[T], on_output: OnOutput | None = None, within: float | None = None) -> T:
         """Wait for a call's result. Silence from the host ends the wait even without `within`."""
+        stream = call.stream
         deadline = None if within is None else time.monotonic() + within
         try:
             while True:
                 frame = stream.receive(None if deadline is None else max(0, deadline - time.monotonic()))
                 if frame.kind in (Kind.RESULT, Kind.FAULT):
-                    return self.result_of(frame)
+                    result: T = self.result_of(frame)
+                    return result
                 if on_output:
                     on_output(frame.body, frame.kind == Kind.ERROR_DATA)
         except queue.Empty:
@@ -97,40 +116,36 @@ class Remote:
             )
         raise HostError(f"{self.label}: {message}.{_ADVICE.get(cause, '')}", cause)
 
-    def call(
-        self,
-        operation: str,
-        on_output: OnOutput | None = None,
-        on_start: Callable[[Stream], None] | None = None,
-        within: float | None = None,
-        **arguments: Any,
-    ) -> Any:
-        """`on_start` runs in a thread of its own, and can feed the call."""
+    def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run one of the helper's functions on the host, and return its result."""
+        return self.call_with(CallOptions(), operation, *args, **kwargs)
+
+    def call_with(self, options: CallOptions, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run one of the helper's functions as `call` does, with input, output or a time limit."""
         unlocked: set[str] = set()
         while True:
-            stream = self.begin(operation, **arguments)
-            if on_start:
-                threading.Thread(target=on_start, args=(stream,), daemon=True).start()
+            call = self.begin(operation, *args, **kwargs)
+            if options.feed:
+                threading.Thread(target=options.feed, args=(call.stream,), daemon=True).start()
             try:
-                return self.finish(stream, on_output, within)
+                return self.finish(call, options.on_output, options.within)
             except _LockedKeyError as locked:
                 if locked.key in unlocked or not self.session.unlock(locked.key):
                     raise
                 unlocked.add(locked.key)
 
     def free_bytes(self, folder: str | Path) -> int:
-        return int(self.call("room", root=str(folder), sizes={})[0])
+        return self.call(filesystem.space, root=str(folder), sizes={})["free"]
 
     def write(self, contents: dict[str, str]) -> None:
-        self.call("write", contents=contents)
+        self.call(filesystem.write, contents=contents)
 
     def peek(self, offsets: list[tuple[Path, int]], limit: int, lock: Path | None = None) -> tuple[list[bytes], bool]:
         """Up to `limit` bytes of each file past its offset, and whether `lock` was held just before."""
         received = io.BytesIO()
-        result = self.call(
-            "peek",
-            lambda data, _: received.write(data),
-            within=_PEEK_SECONDS,
+        result = self.call_with(
+            CallOptions(lambda data, _: received.write(data), within=_PEEK_SECONDS),
+            filesystem.peek,
             lock=str(lock) if lock else None,
             offsets=[(str(path), offset) for path, offset in offsets],
             limit=limit,
@@ -139,7 +154,11 @@ class Remote:
         return [received.read(length) for length in result["lengths"]], result["held"]
 
     def run(
-        self, command: str | list[str], stdin: bytes = b"", on_output: OnOutput | None = None, **options: Any
+        self,
+        command: str | list[str],
+        stdin: bytes = b"",
+        on_output: OnOutput | None = None,
+        **options: Unpack[commands.Options],
     ) -> Completed:
         """For commands with little output, which is kept."""
         output = {False: bytearray(), True: bytearray()}
@@ -153,10 +172,9 @@ class Remote:
             if on_output:
                 on_output(data, is_error)
 
-        result = self.call(
-            "run",
-            keep,
-            feed if stdin else None,
+        result = self.call_with(
+            CallOptions(keep, feed if stdin else None),
+            commands.run,
             command=command,
             with_input=bool(stdin),
             **options,

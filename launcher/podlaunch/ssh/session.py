@@ -9,13 +9,17 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from podlaunch import daemons, paths
 from podlaunch.errors import UnreachableError
 from podlaunch.ssh.address import pool_socket
 from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind, Stream
 
+P = ParamSpec("P")
+T = TypeVar("T")
+# A function in `podlaunch_payload.helper`. Its arguments and its result travel as JSON, so tuples arrive as lists.
+Operation = Callable[Concatenate[Stream, P], T]
 AskPassphrase = Callable[[str], str | None]
 
 POOL_GONE = {"cause": "unreachable", "message": "podlaunch's connection pool went away"}
@@ -25,6 +29,11 @@ _PASSPHRASE_TRIES = 3
 
 class ClosedError(Exception):
     """The session was closed on purpose while it was in use."""
+
+
+def request_for(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> bytes:
+    """Return the request that makes a helper call `operation` with these arguments."""
+    return json.dumps([operation.__module__, operation.__name__, args, kwargs]).encode()
 
 
 class _Connection:
@@ -37,12 +46,11 @@ class _Connection:
         self._lock = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def begin(self, target: str, operation: str, arguments: dict[str, Any]) -> Stream:
+    def begin(self, target: str, request: bytes) -> Stream:
         with self._lock:
             stream = Stream(next(self._numbers), self._writer)
             self._streams[stream.call] = stream
-        request = json.dumps({"operation": operation, "arguments": arguments})
-        self._writer.put(Frame(Kind.CALL, stream.call, f"{target}\n{request}".encode()))
+        self._writer.put(Frame(Kind.CALL, stream.call, f"{target}\n".encode() + request))
         if not self.is_open:
             self._fail_all()
         return stream
@@ -94,7 +102,7 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def begin(self, target: str, operation: str, arguments: dict[str, Any]) -> Stream:
+    def begin(self, target: str, request: bytes) -> Stream:
         """An empty `target` is the pool itself."""
         with self._connecting:
             if not self.is_closed and (self._connection is None or not self._connection.is_open):
@@ -102,10 +110,10 @@ class Session:
             if self.is_closed or self._connection is None:
                 self.close()
                 raise ClosedError
-            return self._connection.begin(target, operation, arguments)
+            return self._connection.begin(target, request)
 
     def ask_pool(self, operation: str, **arguments: Any) -> Any:
-        answer = self.begin("", operation, arguments).receive()
+        answer = self.begin("", json.dumps({"operation": operation, "arguments": arguments}).encode()).receive()
         return answer.kind == Kind.RESULT and answer.value()
 
     @property
@@ -145,7 +153,10 @@ class Session:
             if attempt.connect_ex(address) == 0:
                 connection = _Connection(attempt)
                 hello = {"environ": dict(os.environ), "timeout": self._timeout}
-                if connection.begin("", "hello", hello).receive().kind == Kind.RESULT:
+                if (
+                    connection.begin("", json.dumps({"operation": "hello", "arguments": hello}).encode()).receive().kind
+                    == Kind.RESULT
+                ):
                     return connection
             attempt.close()
             if starting and starting.returncode not in (None, 0):

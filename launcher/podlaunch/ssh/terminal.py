@@ -10,19 +10,19 @@ from collections.abc import Iterator
 
 from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote
-from podlaunch_payload.helper.commands import write_all
+from podlaunch_payload.helper import activity, commands
 from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
 
 
 def interact(remote: Remote, command: str | list[str] | None) -> int:
     """None is the account's login shell. Returns the exit code."""
-    remote.call("ping")  # a passphrase is asked for while the terminal is still itself
+    remote.call(activity.ping)  # a passphrase is asked for while the terminal is still itself
     has_terminal = os.isatty(0) and os.isatty(1)
     env = worker_variables(remote) | ({"TERM": os.environ.get("TERM", "xterm")} if has_terminal else {})
-    stream = remote.begin("run", command=command, env=env, terminal=_size() if has_terminal else None)
-    with _raw_terminal(stream) if has_terminal else contextlib.nullcontext():
-        threading.Thread(target=_feed, args=(stream,), daemon=True).start()
-        return int(remote.finish(stream, lambda data, is_error: write_all(2 if is_error else 1, data))["exit_code"])
+    call = remote.begin(commands.run, command=command, env=env, terminal=_size() if has_terminal else None)
+    with _raw_terminal(call.stream) if has_terminal else contextlib.nullcontext():
+        threading.Thread(target=_feed, args=(call.stream,), daemon=True).start()
+        return remote.finish(call, lambda data, is_error: commands.write_all(2 if is_error else 1, data))["exit_code"]
 
 
 def _size() -> list[int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from podlaunch.errors import HostError, UnreachableError
 from podlaunch.progress import Meter, Report, ignore
 from podlaunch.ssh.remote import LoginRefusedError, Remote
-from podlaunch_payload.helper import files, receiving
+from podlaunch_payload.helper import files, filesystem, receiving
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.helper.frames import CHUNK, Kind
 
@@ -56,19 +56,18 @@ def upload(
     given = sources if isinstance(sources, Sources) else Sources(sources)
 
     def lacking() -> dict[str, int]:
-        offsets: dict[str, int] = remote.call("lacking", root=str(root), entries=list(map(vars, given.entries)))
-        return offsets
+        return remote.call(filesystem.resume_offsets, str(root), [entry.fields() for entry in given.entries])
 
     def move(entries: list[Entry], offsets: dict[str, int], meter: Meter) -> None:
-        stream = remote.begin("receive", root=str(root), entries=list(map(vars, entries)), offsets=offsets)
+        call = remote.begin(filesystem.receive, str(root), [entry.fields() for entry in entries], offsets)
         try:
             for block in given.blocks(entries, offsets):
-                if not stream.send(block):
+                if not call.stream.send(block):
                     break
                 meter.add(len(block))
         finally:
-            stream.tell(Kind.END_OF_DATA)
-        remote.finish(stream)
+            call.stream.tell(Kind.END_OF_DATA)
+        remote.finish(call)
 
     return _until_whole(given.entries, lacking, move, lambda total: Meter(report, what, total, remote.worker))
 
@@ -88,7 +87,7 @@ def download(
     def move(wanted: list[Entry], offsets: dict[str, int], meter: Meter) -> None:
         named = source_paths or {}
         ranges = [(named.get(entry.path, entry.path), offsets[entry.path], entry.size) for entry in wanted]
-        stream = remote.begin("send", root=str(root), ranges=ranges)
+        stream = remote.begin(filesystem.send, str(root), ranges).stream
 
         def blocks() -> Iterator[bytes]:
             while (frame := stream.receive()).kind == Kind.DATA:

@@ -16,7 +16,7 @@ def ping(_: object) -> None:
     pass
 
 
-def leave_note(_: object, name: str, text: str) -> None:
+def write_note(_: object, name: str, text: str) -> None:
     from pathlib import Path  # not at the top, since every helper loads this module as it starts
 
     from podlaunch_payload.helper import files

@@ -6,12 +6,23 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from podlaunch_payload.helper import commands, files, locks
 from podlaunch_payload.helper.frames import Stream
 
 READY = "podlaunch-ready.json"
+
+
+class Step(TypedDict):
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+
+
+class Build(TypedDict):
+    build: str | None  # the build id
+    failed_step: int | None
 
 
 def ready_environments(_: Stream, folder: str, names: list[str]) -> dict[str, str]:
@@ -20,7 +31,7 @@ def ready_environments(_: Stream, folder: str, names: list[str]) -> dict[str, st
     return {name: build for name, build in builds.items() if build}
 
 
-def build_environment(stream: Stream, path: str, lock: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def build_environment(stream: Stream, path: str, lock: str, steps: list[Step]) -> Build:
     folder = Path(path)
     with locks.holding(folder.with_name(folder.name + ".lock")):
         if not _build_id(folder):
@@ -29,19 +40,19 @@ def build_environment(stream: Stream, path: str, lock: str, steps: list[dict[str
             for index, step in enumerate(steps):
                 if commands.run(stream, with_input=False, **step)["exit_code"] != 0 or stream.over.is_set():
                     files.remove(folder)
-                    return {"failed_step": index}
+                    return {"build": None, "failed_step": index}
             os.sync()  # after a power cut the mark must not be there without the files
             mark = {"format": 1, "build": uuid.uuid4().hex, "contents": _contents(folder)}
             files.write_atomically(folder / READY, json.dumps(mark).encode())
-        return {"build": _build_id(folder)}
+        return {"build": _build_id(folder), "failed_step": None}
 
 
-def run_once(stream: Stream, mark: str, **command: Any) -> int | None:
+def run_once(stream: Stream, mark: str, command: str | list[str], options: commands.Options) -> int | None:
     """The command's exit code, or None if it has succeeded here before."""
     with locks.holding(Path(mark + ".lock")):
         if Path(mark).exists():
             return None
-        code: int = commands.run(stream, with_input=False, **command)["exit_code"]
+        code = commands.run(stream, command, with_input=False, **options)["exit_code"]
         if code == 0 and not stream.over.is_set():
             Path(mark).touch()
         return code

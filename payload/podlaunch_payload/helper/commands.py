@@ -14,13 +14,28 @@ import subprocess
 import termios
 import threading
 import time
-from typing import Any
+from typing import TypedDict
 
 from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
 
 MARKER = "LAUNCH_COMMAND_ID"
 GRACE_SECONDS = 2.0
 TIMED_OUT = 124
+
+
+class Options(TypedDict, total=False):
+    """The arguments of `run` that say where and how a command runs."""
+
+    env: dict[str, str]
+    cwd: str | None
+    path_first: str | None
+    timeout: float | None
+    starts_daemon: bool
+
+
+class Exit(TypedDict):
+    exit_code: int
+    timed_out: bool
 
 
 def run(
@@ -33,7 +48,7 @@ def run(
     terminal: list[int] | None = None,
     starts_daemon: bool = False,
     with_input: bool = True,
-) -> dict[str, Any]:
+) -> Exit:
     """A string is a shell line, a list is passed exactly, and None is the account's login shell."""
     argv = _argv(command)
     marker = os.urandom(16).hex()

@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = {
@@ -20,6 +20,13 @@ _TPU_PCI_DEVICES = {
 }
 _AMAZON_PCI_VENDOR = "0x1d0f"
 _CHIP = re.compile(r"/dev/(accel\d+|vfio/\d+)")
+
+
+class Gpu(TypedDict):
+    name: str
+    bytes: int
+    used: int
+    driver: str
 
 
 def read(path: Path) -> str:
@@ -46,7 +53,7 @@ def _bytes(mebibytes: str) -> int:
     return int(mebibytes) * 2**20 if mebibytes.isdecimal() else 0
 
 
-def ask_gpus() -> list[dict[str, Any]]:
+def ask_gpus() -> list[Gpu]:
     rows = _ask_nvidia("--query-gpu=name,memory.total,memory.used,driver_version", 4)
     return [
         {"name": name, "bytes": _bytes(total), "used": _bytes(used), "driver": driver}
@@ -54,7 +61,7 @@ def ask_gpus() -> list[dict[str, Any]]:
     ]
 
 
-def gpus() -> list[dict[str, Any]]:
+def gpus() -> list[Gpu]:
     try:
         return ask_gpus()
     except OSError:

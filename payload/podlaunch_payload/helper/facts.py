@@ -10,7 +10,7 @@ import shutil
 import socket
 import struct
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from podlaunch_payload.helper import devices
 from podlaunch_payload.helper.devices import read
@@ -21,7 +21,22 @@ SYSTEM_MOUNTS = ("/boot/", "/snap/", "/var/", "/etc/", "/usr/", "/run/", "/proc/
 SIOCGIFADDR = 0x8915
 
 
-def facts(_: Stream) -> dict[str, Any]:
+class Facts(TypedDict):
+    home: str
+    hostname: str
+    platform: str
+    network_id: str
+    ssh_address: str | None  # the host's own address in this SSH connection
+    route_address: str | None  # its address on the interface of its default route
+    gpus: list[str]
+    gpu_bytes: int  # the memory of its smallest GPU
+    tpu_chips: list[str]
+    memory: int
+    cores: int
+    disks: dict[str, int]  # free bytes, by mount point
+
+
+def collect_facts(_: Stream) -> Facts:
     home, gpus = Path.home(), devices.gpus()
     connection = os.environ.get("SSH_CONNECTION", "").split()
     return {

@@ -11,7 +11,7 @@ import shutil
 import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Union
+from typing import Callable, Iterable, Iterator, TypedDict, Union
 
 from podlaunch_payload.helper.wire import CHUNK
 
@@ -19,6 +19,15 @@ PARTIAL_SUFFIX = ".launch-part"
 LEAST_FREE_BYTES = 64 << 20  # on any disk of a run, for its logs and records
 
 HashOf = Callable[[Union[Path, str], os.stat_result], str]
+
+
+class EntryFields(TypedDict):
+    """An `Entry` as it travels in a call."""
+
+    path: str
+    size: int
+    sha256: str
+    mode: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,9 @@ class Entry:
     @property
     def is_folder(self) -> bool:
         return self.path.endswith("/")
+
+    def fields(self) -> EntryFields:
+        return {"path": self.path, "size": self.size, "sha256": self.sha256, "mode": self.mode}
 
 
 class MismatchError(OSError):

@@ -9,7 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from podlaunch_payload.helper import builds, devices, files
 from podlaunch_payload.helper.frames import Stream
@@ -18,12 +18,20 @@ _REACH_SECONDS = 10
 _HASHED_BYTES = 32 * 2**20
 
 
+class Accelerators(TypedDict):
+    names: list[str]
+    driver: str
+    problem: str  # why the devices could not be listed
+    used: int  # bytes in use on the fullest device
+    holders: list[tuple[int, str]]  # the id and program of each process that uses them
+
+
 def clock(_: Stream) -> float:
     return time.time()
 
 
-def accelerators(_: Stream, kind: str) -> dict[str, Any]:
-    found: dict[str, Any] = {"names": [], "driver": "", "problem": "", "used": 0}
+def accelerators(_: Stream, kind: str) -> Accelerators:
+    found: Accelerators = {"names": [], "driver": "", "problem": "", "used": 0, "holders": []}
     holders: set[int] = set()
     if kind == "tpu":
         found["names"], holders = devices.tpu_chips(), devices.tpu_holders(devices.tpu_lock_file())
@@ -35,10 +43,10 @@ def accelerators(_: Stream, kind: str) -> dict[str, Any]:
             gpus, found["problem"] = [], error.strerror or str(error)
         found["names"], found["used"] = [gpu["name"] for gpu in gpus], max([0, *(gpu["used"] for gpu in gpus)])
         found["driver"], holders = gpus[0]["driver"] if gpus else "", devices.gpu_holders() if gpus else set()
-    return {**found, "holders": [[pid, devices.program_of(pid)] for pid in sorted(holders)]}
+    return {**found, "holders": [(pid, devices.program_of(pid)) for pid in sorted(holders)]}
 
 
-def disk(_: Stream, root: str) -> dict[str, int]:
+def writable_bytes(_: Stream, root: str) -> int:
     """It raises if the folder cannot be written."""
     probe = files.temporary_beside(Path(root) / "probe")
     probe.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -46,10 +54,10 @@ def disk(_: Stream, root: str) -> dict[str, int]:
         probe.write_bytes(os.urandom(4096))
     finally:
         files.remove(probe)
-    return {"free": files.free_bytes(Path(root))}
+    return files.free_bytes(Path(root))
 
 
-def reach(_: Stream, url: str, proxies: dict[str, str], certificates: str | None = None) -> str:
+def try_url(_: Stream, url: str, proxies: dict[str, str], certificates: str | None = None) -> str:
     """What keeps this host from the server, if anything. Any answer but a server's error counts."""
     try:
         context = ssl.create_default_context()

@@ -19,21 +19,6 @@ from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kin
 # sshd does not notice a laptop that vanished, so the helper has to.
 ABANDONED_SECONDS = 180
 
-# By module. Each is loaded when it is first needed, so that a first command does not wait for all of them.
-_OPERATIONS = {
-    "activity": "leave_note ping",
-    "builds": "ready_environments build_environment run_once",
-    "commands": "run",
-    "facts": "facts free_ports",
-    "health": "clock accelerators disk reach environments computing_seconds",
-    "bulk_channels": "accept_lanes",
-    "network_checks": "listen hang_up knock ring",
-    "transfers": "room kind_of describe lacking receive send peek held_locks matching write remove "
-    "private_folder assemble",
-    "tunnels": "tunnel",
-}
-_HOMES = {name: module for module, names in _OPERATIONS.items() for name in names.split()}
-
 
 def serve() -> None:
     _settle()
@@ -87,9 +72,9 @@ def _answer(streams: dict[int, Stream], frame: Frame) -> None:
     stream = streams[frame.call]
     activity.touch()
     try:
-        request = frame.value()
-        operation = getattr(_module(_HOMES[request["operation"]]), request["operation"])
-        stream.tell(Kind.RESULT, operation(stream, **request["arguments"]))
+        module, function, args, kwargs = frame.value()
+        # Imported on first use, so that the first command does not wait for every module.
+        stream.tell(Kind.RESULT, getattr(importlib.import_module(module), function)(stream, *args, **kwargs))
     except OSError as error:
         mismatch = isinstance(error, _module("files").MismatchError)
         cause = "mismatch" if mismatch else errno.errorcode.get(error.errno or 0, "failed")

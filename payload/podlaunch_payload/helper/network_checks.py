@@ -6,7 +6,7 @@ import contextlib
 import socket
 import threading
 import time
-from typing import Any
+from typing import TypedDict
 
 from podlaunch_payload.helper import facts
 from podlaunch_payload.helper.frames import Stream
@@ -17,23 +17,29 @@ _LANE_BYTES = 4
 _listeners: dict[str, socket.socket] = {}
 
 
+class RingTimes(TypedDict):
+    link_seconds: float
+    seconds: float
+    is_right: bool  # whether the all-reduce gave the right sums
+
+
 def listen(stream: Stream, token: str, address: str, candidates: list[int]) -> int:
     (port,) = facts.free_ports(stream, address, candidates, 1)
     family = socket.getaddrinfo(address, None)[0][0]
     _listeners[token] = socket.create_server((address, port), family=family, backlog=1024)
-    forget = threading.Timer(_FORGOTTEN_SECONDS, hang_up, (stream, token))
+    forget = threading.Timer(_FORGOTTEN_SECONDS, stop_listening, (stream, token))
     forget.daemon = True
     forget.start()
     return port
 
 
-def hang_up(_: Stream, token: str) -> None:
+def stop_listening(_: Stream, token: str) -> None:
     listener = _listeners.pop(token, None)
     if listener:
         listener.close()
 
 
-def knock(_: Stream, address: str, port: int, seconds: float) -> str:
+def try_connect(_: Stream, address: str, port: int, seconds: float) -> str:
     """What went wrong, if anything."""
     try:
         socket.create_connection((address, port), seconds).close()
@@ -42,7 +48,9 @@ def knock(_: Stream, address: str, port: int, seconds: float) -> str:
     return ""
 
 
-def ring(_: Stream, token: str, next_token: str, address: str, port: int, place: int, count: int, size: int) -> Any:
+def time_ring(
+    _: Stream, token: str, next_token: str, address: str, port: int, place: int, count: int, size: int
+) -> RingTimes:
     """Times `size` bytes to the next host, and then an all-reduce of as many, whose sums are checked."""
     with socket.create_connection((address, port), _PATIENCE_SECONDS) as onward:
         onward.sendall(next_token.encode())

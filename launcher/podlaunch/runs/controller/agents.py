@@ -22,6 +22,7 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Status, Upload
+from podlaunch_payload.helper import filesystem
 
 _LOG_BYTES_A_LOOK = 4 * 1024 * 1024
 _END_AGAIN_SECONDS = 2
@@ -114,7 +115,7 @@ class Agents:
             patterns = [folder.restores.name, folder.loans.name, *map(glob.escape, spent)]
             if status:
                 remote.write({str(folder.collected): ""})
-            remote.call("remove", folder=str(folder.root), patterns=patterns)
+            remote.call(filesystem.remove, folder=str(folder.root), patterns=patterns)
 
         with contextlib.suppress(LaunchError):
             on_each([remote for remote in self.hosts if not sights[remote.worker].is_from_store], free)

@@ -29,6 +29,7 @@ from podlaunch.runs.storage import download
 from podlaunch.runs.verdict import Blame, Verdict
 from podlaunch.ssh.remote import Remote, on_each, remotes
 from podlaunch.ssh.session import ClosedError, Session
+from podlaunch_payload.helper import activity
 
 
 class Controller:
@@ -95,7 +96,7 @@ class Controller:
             past for past in progress.attempts if not (past.collected and (run.bucket or download.is_stored(run, past)))
         ]
         if (wants := [attempt for attempt in wants if attempt.started]) and not run.bucket:
-            on_each(self._reach(), lambda remote: remote.call("ping"))
+            on_each(self._reach(), lambda remote: remote.call(activity.ping))
         for attempt in wants:
             was_collected = attempt.collected
             verdict = self._collect_ended(attempt)

@@ -15,6 +15,7 @@ from podlaunch.runs.controller.maintenance import MaintenanceWait
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import ClosedError, Session
+from podlaunch_payload.helper import activity
 
 # A host that has had its notice still answers for up to two minutes.
 _NOTICE_SECONDS = 300
@@ -63,7 +64,7 @@ def revive(
 
 
 def _silent_hosts(session: Session, cluster: Cluster) -> list[str]:
-    answers = try_each(remotes(session, stacks.wake(cluster)), lambda remote: remote.call("ping"))
+    answers = try_each(remotes(session, stacks.wake(cluster)), lambda remote: remote.call(activity.ping))
     return [str(answer) for answer in answers if isinstance(answer, LaunchError)]
 
 

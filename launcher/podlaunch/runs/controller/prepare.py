@@ -26,6 +26,7 @@ from podlaunch.spec.environment import AGENT, USUAL
 from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote, on_each, together
 from podlaunch_payload import records
+from podlaunch_payload.helper import activity, facts, filesystem
 
 
 class Preparation:
@@ -75,10 +76,10 @@ class Preparation:
         self._write_orders(deployment, max_seconds, resume.step_for_script)
 
     def _arrive(self, remote: Remote) -> None:
-        remote.call("private_folder", path=str(remote.host.folders.root))
+        remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root))
         if self._cluster.idle_minutes is not None:  # what an earlier run told the watchdog no longer holds
             note = {"phase": "done", "afterwards": "after a grace" if self._progress.down_after else "stay"}
-            remote.call("leave_note", name="run", text=json.dumps(note))
+            remote.call(activity.write_note, name="run", text=json.dumps(note))
 
     def _phase(self, message: str) -> None:
         self._run.report(Event("phase", message))
@@ -166,7 +167,7 @@ class Preparation:
             # Each host has candidates of its own, since hosts may share an address.
             candidates = shuffled[remote.worker :: len(self._hosts)]
             ports: list[int] = remote.call(
-                "free_ports", address=remote.host.private_address, candidates=candidates, count=2
+                facts.free_ports, address=remote.host.private_address, candidates=candidates, count=2
             )
             return ports
 

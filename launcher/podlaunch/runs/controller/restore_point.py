@@ -21,6 +21,7 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.commits import Claim, Commit
 from podlaunch_payload.agent.stages import Origin, Restored, Resume
+from podlaunch_payload.helper import filesystem
 
 
 class Starting:
@@ -125,10 +126,10 @@ class Starting:
 
         def send(remote: Remote) -> None:
             folder, keys = self._folders[remote.worker], restore.keys_for(commit, remote.worker)
-            others = set(remote.call("matching", folder=str(folder.restores), pattern="*")) - {
+            others = set(remote.call(filesystem.glob, folder=str(folder.restores), pattern="*")) - {
                 folder.restored(step).name
             }
-            remote.call("remove", folder=str(folder.restores), patterns=sorted(others) if replaces else [])
+            remote.call(filesystem.remove, folder=str(folder.restores), patterns=sorted(others) if replaces else [])
             sizes = {str(folder.restored(step) / entry.path): entry.size for entry in keys}
             inputs.refuse_without_room(remote, sizes, f"checkpoint {step}")
             if access:

@@ -9,7 +9,7 @@ from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch.ssh.transfer import download
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.helper.files import Entry
 
 
@@ -29,11 +29,11 @@ def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> Non
     lost = set(attempt.left_on)
     folders = [each.host.folders.attempt(run.header.run_id, each.worker, attempt.number).left_behind for each in hosts]
     for remote, folder in zip(hosts, folders, strict=True):
-        if not remote.call("kind_of", path=str(folder)):
+        if not remote.call(filesystem.kind_of, path=str(folder)):
             continue
         lost.remove(remote.worker)
         sources: dict[Entry, str] = {}
-        for entry in (Entry(**fields) for fields in remote.call("describe", path=str(folder))["entries"]):
+        for entry in (Entry(**fields) for fields in remote.call(filesystem.describe, path=str(folder))["entries"]):
             # As in the rest of the output, a file that differs from the one in its place goes under `worker-K/`.
             is_taken = (place := files.below(target, entry.path)).exists() and not files.holds(place, entry)
             path = f"worker-{remote.worker}/{entry.path}" if is_taken else entry.path
@@ -42,6 +42,6 @@ def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> Non
         download(remote, folder, list(sources), target, "the job's files", run.report, source_paths, durable=True)
     # Only now, so that a `collect` that is cut off finds all of them again.
     for remote, folder in zip(hosts, folders, strict=True):
-        remote.call("remove", folder=str(folder.parent), patterns=[folder.name])
+        remote.call(filesystem.remove, folder=str(folder.parent), patterns=[folder.name])
     for worker in sorted(lost):
         run.report(Event("warning", f"the files that attempt {attempt.number} left on worker {worker} are gone"))

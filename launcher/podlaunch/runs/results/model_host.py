@@ -21,6 +21,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
+from podlaunch_payload.helper import filesystem
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 
@@ -68,7 +69,7 @@ def among(
         return remote.host.folders.attempt(run.header.run_id, remote.worker, attempt).results / "model"
 
     collected = {path.name for path in (run.results / "model").glob("*")}
-    listings = try_each(hosts, lambda remote: remote.call("matching", folder=str(folder_on(remote)), pattern="*"))
+    listings = try_each(hosts, lambda remote: remote.call(filesystem.glob, folder=str(folder_on(remote)), pattern="*"))
     for remote, names in zip(hosts, listings, strict=True):
         if isinstance(names, LaunchError) or not names:
             continue

@@ -12,11 +12,11 @@ from podlaunch.runs.record import RunRecord
 from podlaunch.runs.results import takeover
 from podlaunch.runs.results.takeover import StoredRun
 from podlaunch.runs.storage import staged_inputs
-from podlaunch.ssh.remote import Remote, remotes, try_each
+from podlaunch.ssh.remote import CallOptions, Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
 from podlaunch_payload.agent import commits
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.store.base import Store
 
 # With force, how long a host has to delete the run's files, and the bucket to answer.
@@ -50,7 +50,7 @@ def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
 def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[str]:
     def remove_from(remote: Remote) -> None:
         runs, within = str(remote.host.folders.runs), _HOST_SECONDS if force else None
-        remote.call("remove", within=within, folder=runs, patterns=[run.header.run_id])
+        remote.call_with(CallOptions(within=within), filesystem.remove, folder=runs, patterns=[run.header.run_id])
 
     if not run.header.state_folder:
         return []  # it has only run on another machine's stack

@@ -15,6 +15,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import manifest_of
+from podlaunch_payload.helper import filesystem
 
 
 class FolderStorage:
@@ -42,7 +43,7 @@ class FolderStorage:
 
         def fetch(remote: Remote) -> None:
             results = agents.folders[remote.worker].results
-            if remote.call("kind_of", path=str(manifest_of(results))):
+            if remote.call(filesystem.kind_of, path=str(manifest_of(results))):
                 fetch_part(remote, results, run.mirror, prefix, "results", run.report)
 
         on_each([agents.hosts[sight.worker] for sight in sights if sight.status and sight.status.ended], fetch)

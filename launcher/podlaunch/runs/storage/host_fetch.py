@@ -16,6 +16,7 @@ from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import MISMATCH_EXIT_CODE, BucketAccess, Fetch
+from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
 
 _RENEW_SECONDS = 600
@@ -59,7 +60,7 @@ class HostFetch:
         parts: dict[str, list[Entry]] = {}
         for entry, prefix in keys.items():
             parts.setdefault(prefix, []).append(entry)
-        remote.call("private_folder", path=str(target))
+        remote.call(filesystem.make_private_folder, path=str(target))
         meter = Meter(self._report, what, sum(entry.size for entry in keys), remote.worker)
         self._run(remote, Fetch(access, str(target), parts), meter)
 
@@ -73,14 +74,14 @@ class HostFetch:
         if clocks.uptime() - made > _RENEW_SECONDS:
             made, keys = self._loans[access.scheme] = clocks.uptime(), json.dumps(buckets.loan(access, self._profile))
         if again or self._lent.get((remote.worker, access.scheme)) != made:
-            remote.call("private_folder", path=str(loans := self._folders[remote.worker].loans))
+            remote.call(filesystem.make_private_folder, path=str(loans := self._folders[remote.worker].loans))
             remote.write({str(loans / access.scheme): keys})
             self._lent[remote.worker, access.scheme] = made
 
     def recall(self, hosts: list[Remote]) -> None:
         def remove(remote: Remote) -> None:
             loans = self._folders[remote.worker].loans
-            remote.call("remove", folder=str(loans.parent), patterns=[loans.name])
+            remote.call(filesystem.remove, folder=str(loans.parent), patterns=[loans.name])
 
         if self._lent:
             try_each(hosts, remove)

@@ -14,7 +14,7 @@ from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.sizing.needs import SAVES_ON_A_HOST
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent.commits import Commit
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.locations import is_url
 
 
@@ -64,7 +64,8 @@ def wheels_over_ssh(hosts: list[Remote], report: Report) -> WheelSupply:
 def refuse_without_room(remote: Remote, sizes: dict[str, int], what: str) -> None:
     """`sizes` are by path. Files that are there already take no more."""
     root = remote.host.folders.root
-    free, needed = remote.call("room", root=str(root), sizes=sizes)
+    space = remote.call(filesystem.space, root=str(root), sizes=sizes)
+    free, needed = space["free"], space["needed"]
     needed += files.LEAST_FREE_BYTES
     if free < needed:
         raise RefusedError(

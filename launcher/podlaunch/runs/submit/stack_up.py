@@ -16,6 +16,7 @@ from podlaunch.runs.storage import staged_inputs
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import Session
+from podlaunch_payload.helper import activity
 
 Confirm = Callable[[Proposal], None]
 LoadBucket = Callable[[str, str], None]  # given the stack's bucket and the AWS profile
@@ -128,7 +129,7 @@ class StackUp:
 def _answers(session: Session, known: CachedStack) -> bool:
     """Return whether any host answers, which is quicker to find out than asking the provider."""
     hosts = remotes(session, known.cluster) if known.cluster and known.is_ready else []
-    return not all(try_each(hosts, lambda remote: remote.call("ping")))
+    return not all(try_each(hosts, lambda remote: remote.call(activity.ping)))
 
 
 def _describe(job: Job) -> str:

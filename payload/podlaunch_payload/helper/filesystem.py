@@ -9,10 +9,10 @@ import shutil
 import stat
 import sys
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator, Literal, TypedDict
 
 from podlaunch_payload.helper import files, locks, receiving
-from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.helper.files import Entry, EntryFields
 from podlaunch_payload.helper.frames import Kind, Stream
 from podlaunch_payload.helper.hashes import Hashes
 
@@ -20,17 +20,33 @@ _SET_PIPE_SIZE = 1031  # Linux's
 _hashes = Hashes()
 
 
+class Listing(TypedDict):
+    root: str  # the folder that the entries' paths start from
+    is_folder: bool
+    entries: list[EntryFields]
+
+
+class Peeked(TypedDict):
+    held: bool
+    lengths: list[int]  # how many bytes were sent of each file
+
+
+class Space(TypedDict):
+    free: int
+    needed: int
+
+
 def on_host(path: str) -> Path:
     """Relative paths start at the home folder, which is the helper's working folder."""
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def kind_of(_: Stream, path: str) -> str | None:
+def kind_of(_: Stream, path: str) -> Literal["folder", "file"] | None:
     found = on_host(path)
     return "folder" if found.is_dir() else "file" if found.exists() else None
 
 
-def describe(_: Stream, path: str) -> dict[str, Any]:
+def describe(_: Stream, path: str) -> Listing:
     found = on_host(path)
     if found.is_dir():
         root, entries = found, files.describe(found, _hashes)
@@ -39,15 +55,15 @@ def describe(_: Stream, path: str) -> dict[str, Any]:
     return {
         "root": str(root),
         "is_folder": root == found,
-        "entries": list(map(vars, entries)),
+        "entries": [entry.fields() for entry in entries],
     }
 
 
-def lacking(_: Stream, root: str, entries: list[dict[str, Any]]) -> dict[str, int]:
+def resume_offsets(_: Stream, root: str, entries: list[EntryFields]) -> dict[str, int]:
     return receiving.lacking(on_host(root), (Entry(**fields) for fields in entries), _hashes)
 
 
-def receive(stream: Stream, root: str, entries: list[dict[str, Any]], offsets: dict[str, int]) -> None:
+def receive(stream: Stream, root: str, entries: list[EntryFields], offsets: dict[str, int]) -> None:
     def blocks() -> Iterator[bytes]:
         while True:
             frame = stream.receive()
@@ -70,7 +86,7 @@ def send(stream: Stream, root: str, ranges: list[tuple[str, int, int]]) -> None:
             return
 
 
-def peek(stream: Stream, lock: str | None, offsets: list[tuple[str, int]], limit: int) -> dict[str, Any]:
+def peek(stream: Stream, lock: str | None, offsets: list[tuple[str, int]], limit: int) -> Peeked:
     """Whether `lock` is held, then what each file holds past its offset, in that order and one round trip."""
     held = lock is not None and locks.is_held(on_host(lock))
     lengths = []
@@ -87,16 +103,17 @@ def peek(stream: Stream, lock: str | None, offsets: list[tuple[str, int]], limit
     return {"held": held, "lengths": lengths}
 
 
-def room(_: Stream, root: str, sizes: dict[str, int]) -> list[int]:
+def space(_: Stream, root: str, sizes: dict[str, int]) -> Space:
     """The bytes that are free, and those that the files below `root` have yet to take."""
-    return [files.free_bytes(on_host(root)), sum(size for path, size in sizes.items() if not on_host(path).exists())]
+    needed = sum(size for path, size in sizes.items() if not on_host(path).exists())
+    return {"free": files.free_bytes(on_host(root)), "needed": needed}
 
 
 def held_locks(_: Stream, folder: str) -> list[str]:
     return sorted(path.name for path in on_host(folder).glob("*") if locks.is_held(path))
 
 
-def matching(_: Stream, folder: str, pattern: str) -> list[str]:
+def glob(_: Stream, folder: str, pattern: str) -> list[str]:
     return sorted(str(path.relative_to(on_host(folder))) for path in on_host(folder).glob(pattern))
 
 
@@ -111,11 +128,11 @@ def remove(_: Stream, folder: str, patterns: list[str]) -> None:
             files.remove(path)
 
 
-def private_folder(_: Stream, path: str) -> None:
+def make_private_folder(_: Stream, path: str) -> None:
     on_host(path).mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-def assemble(_: Stream, blobs: str, target: str, entries: list[dict[str, Any]]) -> None:
+def assemble(_: Stream, blobs: str, target: str, entries: list[EntryFields]) -> None:
     """Build a tree from files named by their hashes. They are copied, since a job may edit its own."""
     source, final = on_host(blobs), on_host(target)
     if final.exists():
