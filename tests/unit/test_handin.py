@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, step_upload
+from podlaunch_payload.agent import step_upload
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Status
 from podlaunch_payload.agent.sealing import read_number
 from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits
 
 
 class Killed(BaseException):

@@ -18,10 +18,10 @@ from podlaunch.runs.verdict import Verdict, judge
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import AttemptFolder, checkpoints_in
 from podlaunch_payload.agent.protocol import Ending, Status
 from podlaunch_payload.agent.sealing import Sealer
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_stacks.scripts.watchdog import DEFAULTS, Report, reason_to_end
 from support.waiting import is_alive, wait_for

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 from podlaunch.report.curves import STEP_RATE, Curves
 from podlaunch.runs.storage import logs
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import Claim, StepId
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Claim, StepId
 
 
 def first(step, **values):

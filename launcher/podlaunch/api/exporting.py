@@ -23,9 +23,9 @@ from podlaunch.runs.results.model_host import ModelHost
 from podlaunch.runs.storage import download as harvest
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import download
-from podlaunch_payload.agent import commits
 from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.train import modelfolder
 from podlaunch_payload.train.tasks import sending

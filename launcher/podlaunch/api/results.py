@@ -13,8 +13,8 @@ from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.results import answers, extra_files, model_host, takeover
 from podlaunch.ssh.session import AskPassphrase, Session
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import StepId
+from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import StepId
 
 
 @dataclass(frozen=True)

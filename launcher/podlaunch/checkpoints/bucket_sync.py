@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from podlaunch.progress import Event, Meter, Report, size_text
 from podlaunch.spec import transfer
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from podlaunch.checkpoints.next_step import SealedSteps, choose_step, is_whole
 from podlaunch.checkpoints.parts import PartGoneError, fetch_part
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import StepId
 from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import StepId
 
 # Up to this, also collecting the step before the newest delays the newest too little to matter.
 _QUICK_SECONDS = 5

@@ -7,10 +7,10 @@ from podlaunch.progress import Report
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import download
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import manifest_of
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper.files import MismatchError
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 
 

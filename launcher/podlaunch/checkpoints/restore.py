@@ -8,11 +8,11 @@ from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import upload
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import Commit
 from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore, Store
+from podlaunch_payload.store.commits import Commit
 
 Trial = Callable[[Commit], str | None]  # what is wrong with it, if anything
 

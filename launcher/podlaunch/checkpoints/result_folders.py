@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME
 from podlaunch_payload.agent.modelcheck import check_index
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 
 UNCHECKED_MODEL = "unchecked-model"

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from podlaunch.checkpoints import restore
 from podlaunch.errors import InputError, RefusedError
-from podlaunch_payload.agent import commits, modelcheck
+from podlaunch_payload.agent import modelcheck
 from podlaunch_payload.agent.results import MODEL_FILES
 from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore, Store
 from podlaunch_payload.train import shards
 

@@ -9,8 +9,8 @@ from podlaunch.checklist import Check
 from podlaunch.report import metric_lines
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.storage import logs
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Manifest
+from podlaunch_payload.store import commits
 
 _WEIGHTS = (".safetensors", "model.bin")
 # Sums in another order move a 16-bit loss by a unit or two of its last place, which is about 0.4%.

@@ -14,7 +14,7 @@ from podlaunch.sizing.history import Estimate
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload import records
-from podlaunch_payload.agent.commits import Commit
+from podlaunch_payload.store.commits import Commit
 from podlaunch_payload.train.fields import FOR_TOKENIZING
 
 

@@ -11,7 +11,7 @@ from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.runs import stack_busy
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
+from podlaunch_payload.store import commits
 
 _KEY = "owner.json"
 _UNNAMED = "another machine"  # an earlier release does not give its name

@@ -19,8 +19,8 @@ from podlaunch.paths import RESULTS_MARK
 from podlaunch.progress import Event
 from podlaunch.runs.record import Header, RunRecord
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.helper import files, locks
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 
 _FORMER_HEADERS = "moved-*.json"

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import DONE, AttemptFolder
-from podlaunch_payload.agent.stages import Finished, Origin, Resume, Stage
 from podlaunch_payload.helper import files, locks
+from podlaunch_payload.store.stages import Finished, Origin, Resume, Stage
 
 STAYS = "stays on the host (`launch pull` can fetch it until the stack goes down)"
 

@@ -8,12 +8,12 @@ import contextlib
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits, stages
-from podlaunch_payload.agent.commits import StepId
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
 from podlaunch_payload.agent.protocol import Manifest, Phase
 from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits, stages
 from podlaunch_payload.store.bucket import BucketStore
+from podlaunch_payload.store.commits import StepId
 
 _NAMED, _VOID = "named", "void"
 

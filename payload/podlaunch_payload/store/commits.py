@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.protocol import Manifest, Status
-from podlaunch_payload.agent.stages import Origin, lasting_steps
 from podlaunch_payload.store.base import Store
+from podlaunch_payload.store.stages import Origin, lasting_steps
 
 
 @dataclass(frozen=True, order=True)

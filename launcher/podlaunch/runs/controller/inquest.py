@@ -9,8 +9,8 @@ from podlaunch.provision import addresses, diagnosis, spot, stacks
 from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import RunRecord
 from podlaunch.spec.cluster import Cluster
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.protocol import Status, Upload
+from podlaunch_payload.store import commits
 
 _ASK_EVERY_SECONDS = 10
 

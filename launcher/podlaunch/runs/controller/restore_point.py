@@ -18,10 +18,10 @@ from podlaunch.runs.storage import inputs
 from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import Claim, Commit
-from podlaunch_payload.agent.stages import Origin, Restored, Resume
 from podlaunch_payload.helper import filesystem
+from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import Claim, Commit
+from podlaunch_payload.store.stages import Origin, Restored, Resume
 
 
 class Starting:

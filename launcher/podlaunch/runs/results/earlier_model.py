@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch_payload.agent import commits
 from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits
 
 
 def set_aside(run: RunRecord, progress: Progress) -> Path | None:

@@ -15,8 +15,8 @@ from podlaunch.runs.storage import staged_inputs
 from podlaunch.ssh.remote import CallOptions, Remote, remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.helper import files, filesystem
+from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import Store
 
 # With force, how long a host has to delete the run's files, and the bucket to answer.

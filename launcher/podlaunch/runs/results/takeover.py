@@ -17,9 +17,9 @@ from podlaunch.runs.results import earlier_model
 from podlaunch.runs.storage import download
 from podlaunch.spec.cluster import Route
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.locations import checked_url, is_url
+from podlaunch_payload.store import commits
 
 DEFINITION = "record/definition.json"
 _PINS = ("environment.json", "model.json")

@@ -16,11 +16,11 @@ from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.storage import download
 from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.spec.job import Job
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import StepId
 from podlaunch_payload.agent.protocol import Upload
 from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.locations import is_url
+from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import StepId
 
 _LOOK_AFTER_SECONDS = 1
 _HURRIED_SECONDS = 10

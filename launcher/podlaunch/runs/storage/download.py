@@ -9,7 +9,7 @@ from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.storage import logs
 from podlaunch.spec import transfer
-from podlaunch_payload.agent import commits
+from podlaunch_payload.store import commits
 
 # Of a model, and of other output.
 UNASKED_BYTES = 2 * 10**9

@@ -13,9 +13,9 @@ from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.storage import download
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.layout import manifest_of
 from podlaunch_payload.helper import filesystem
+from podlaunch_payload.store import commits
 
 
 class FolderStorage:

@@ -13,9 +13,9 @@ from podlaunch.runs.storage import staged_inputs
 from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.sizing.needs import SAVES_ON_A_HOST
 from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.agent.commits import Commit
 from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.locations import is_url
+from podlaunch_payload.store.commits import Commit
 
 
 class Supply:

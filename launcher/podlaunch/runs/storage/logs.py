@@ -9,9 +9,9 @@ from typing import Any
 
 from podlaunch.report import metric_lines
 from podlaunch.runs.record import RunRecord
-from podlaunch_payload.agent import commits
-from podlaunch_payload.agent.commits import Claim
 from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import Claim
 
 _TIMING = re.compile(r"time|.*_(runtime|per_second|time)")
 

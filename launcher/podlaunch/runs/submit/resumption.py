@@ -28,8 +28,8 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
-from podlaunch_payload.agent import commits
 from podlaunch_payload.helper import files, locks
+from podlaunch_payload.store import commits
 
 
 @dataclass(frozen=True)
