@@ -1,11 +1,13 @@
-"""What can go wrong. Each message names the cause and the next step."""
+"""The launcher's errors, and their exit codes. Each message names the cause and the next step."""
 
-from podlaunch_payload.errors import InputError, StoreError, nearest
+from podlaunch_payload.errors import Code, InputError, PodlaunchError, StoreError, nearest
 
 __all__ = [
+    "Code",
     "HostError",
     "InputError",
     "LaunchError",
+    "PodlaunchError",
     "RefusedError",
     "StoreError",
     "UnreachableError",
@@ -14,7 +16,7 @@ __all__ = [
 ]
 
 
-class LaunchError(Exception):
+class LaunchError(PodlaunchError):
     """The work was tried and failed."""
 
 
@@ -35,4 +37,9 @@ class HostError(LaunchError):
 
 
 def exit_code_of(error: BaseException) -> int:
-    return 2 if isinstance(error, InputError) else 3 if isinstance(error, UnreachableError | StoreError) else 1
+    """Return the exit code for an error: 2 for bad input, 3 for a host or bucket that is out of reach, else 1."""
+    if isinstance(error, InputError):
+        return 2
+    if isinstance(error, UnreachableError | StoreError):
+        return 3
+    return 1

@@ -1,26 +1,65 @@
-"""The errors that the payload and the launcher share."""
+"""The errors that the payload and the launcher share, and the codes by which a failure is recognised."""
 
 import difflib
 from collections.abc import Iterable
+from enum import StrEnum
 
 LACKS_EXIT_CODE = 3  # of a command whose last line ends in the system packages that it lacks
 
 
-class InputError(Exception):
+class Code(StrEnum):
+    """A kind of failure that has its own advice or handling.
+
+    Code that reacts to a failure looks at its code, so a message can be reworded freely. The values are stored in
+    records and sent between releases: add to them, but never change one. A field that holds a code is a plain `str`,
+    because a later release may write a code that this one does not know.
+    """
+
+    AGENT_FROZEN = "agent_frozen"
+    DEVICE_BUSY = "device_busy"
+    DISK_FULL = "disk_full"
+    HUB_GATED = "hub_gated"
+    HUB_NOT_FOUND = "hub_not_found"
+    MODEL_INVALID = "model_invalid"
+    MODULE_MISSING = "module_missing"
+    NO_PROGRESS = "no_progress"
+    NODE_PREEMPTED = "node_preempted"
+    OUT_OF_MEMORY = "out_of_memory"
+    PEER_UNREACHABLE = "peer_unreachable"
+    QUEUE_TIMEOUT = "queue_timeout"
+    WEIGHTS_EMPTY = "weights_empty"
+    WEIGHTS_NOT_FINITE = "weights_not_finite"
+
+    @property
+    def tag(self) -> str:
+        """The code as the end of a message, for a failure that reaches us only as text, such as through Pulumi."""
+        return f"[{self}]"
+
+
+class PodlaunchError(Exception):
+    """The base of InputError, StoreError and the launcher's LaunchError.
+
+    A message gives the cause in its first sentence, and then the next step.
+    """
+
+    code: str = ""
+
+
+class InputError(PodlaunchError):
     """Something that the user wrote is wrong. The message names the place and the next step."""
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that offers the closest valid choice, or lists them when none is close."""
-    known = sorted(choices)
-    by_folded = {choice.lower(): choice for choice in known}
-    close = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=cutoff)
-    if close:
-        return f"Did you mean '{by_folded[close[0]]}'?"
-    if not known:
-        return ""
-    return f"Choose from: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
-
-
-class StoreError(OSError):
+class StoreError(PodlaunchError, OSError):
     """A bucket could not be read or written."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """Return a sentence that suggests the closest valid choice, or lists the choices if none is close."""
+    names = sorted(choices)
+    by_lowercase = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=cutoff)
+    if close:
+        return f"Did you mean '{by_lowercase[close[0]]}'?"
+    if not names:
+        return ""
+    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."

@@ -11,7 +11,7 @@ import pulumi
 from google.cloud import tpu_v2
 from pulumi.dynamic import CreateResult, DiffResult, ReadResult, Resource, UpdateResult
 
-from podlaunch.errors import LaunchError
+from podlaunch.errors import Code, LaunchError
 from podlaunch.providers.failures import CloudError
 from podlaunch.providers.google import tpu
 from podlaunch.providers.google.apis import asking, operate
@@ -121,16 +121,20 @@ def _why_ended(path: str, request: tpu_v2.QueuedResource | None) -> str:
         return f"{path} was deleted while it waited."
     machine, error = tpu.request_machine(path, request), request.state.failed_data.error
     if machine.said.startswith("SUSPEND"):
-        return f"{machine}: its node was preempted."
+        return f"{machine}: its node was preempted. {Code.NODE_PREEMPTED.tag}"
     deadline_exceeded = 4
-    limit = " It reached the queue's time limit." if error.code == deadline_exceeded else ""
-    return f"{machine}: {error.message}{limit}"
+    if error.code == deadline_exceeded:
+        return f"{machine}: {error.message} It reached the queue's time limit. {Code.QUEUE_TIMEOUT.tag}"
+    return f"{machine}: {error.message}"
 
 
 def _brought_up_to_date(path: str, props: Props) -> Props:
     node = tpu.get_node(path)
     if node is None:
-        raise LaunchError(f"{path} does not exist: it was preempted, or deleted. Run `launch up` to make another.")
+        raise LaunchError(
+            f"{path} does not exist: it was preempted, or deleted. Run `launch up` to make another. "
+            f"{Code.NODE_PREEMPTED.tag}"
+        )
     if not props["metadata"].items() <= dict(node.metadata).items():
         tpu.set_metadata(path, props["metadata"])
     return {**props, "addresses": [list(pair) for pair in tpu.worker_addresses(node)]}

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from podlaunch.errors import LaunchError, UnreachableError
+from podlaunch.errors import Code, LaunchError, UnreachableError
 
 Cause = Literal["credentials", "permission", "zone", "quota", "capacity", "network", "busy", "propagation", "other"]
 
@@ -117,8 +117,10 @@ _SIGNS: list[tuple[str, Cause, str]] = [
     (
         r"Insufficient\w*Capacity|ReservationCapacityExceeded|UnfulfillableCapacity|no Spot capacity|capacity-not-avail"
         r"|not supported in your requested Availability Zone|no more capacity|RESOURCE_POOL_EXHAUSTED|stockout"
-        r"|insufficient (capacity|reserved)|not have enough resources|preempted|queue's time limit"
-        r"|(creat\w+ Vm|is FAILED).* (code 13|internal error)",
+        r"|insufficient (capacity|reserved)|not have enough resources|preempted"
+        r"|(creat\w+ Vm|(?-i:\bFAILED\b)).* (code 13|internal error)"
+        # The stacks' own failures, which carry a code so that their wording does not matter.
+        rf"|{re.escape(Code.NODE_PREEMPTED.tag)}|{re.escape(Code.QUEUE_TIMEOUT.tag)}",
         "capacity",
         "Add --retry-until-up to keep trying, or choose other zones or another type.",
     ),

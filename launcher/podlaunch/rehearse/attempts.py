@@ -20,13 +20,14 @@ from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.results import answers, follow, model_host
 from podlaunch.runs.submit import checking, new_run, resumption
 from podlaunch.runs.submit.stack_up import StackUp
+from podlaunch.runs.verdict import ADVICE_PREFIX, MODEL_CODES
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent import commits
 from podlaunch_payload.train.patches import rehearsal
 
 NAMES = ("train", "evaluate", "save", "kill", "resume", "compare", "export", "reload")
-_SAVING = ("_save_checkpoint", "on_save", "save_model", "save_checkpoint", "save_pretrained", "the saved model")
+_SAVING = ("_save_checkpoint", "on_save", "save_model", "save_checkpoint", "save_pretrained")
 _EVALUATING = ("evaluation_loop", "in evaluate", "on_evaluate", "compute_metrics")
 
 
@@ -75,7 +76,7 @@ class Acts:
         return self.run.progress()
 
     def _failure(self, ended: Progress, seen: Evidence) -> Check:
-        message, _, remedy = ended.message.partition("\nNext: ")
+        message, _, remedy = ended.message.partition(f"\n{ADVICE_PREFIX}")
         logs = "".join(
             self.run.log(w).read_text(errors="replace")[-20_000:]
             for w in range(self.run.header.workers)
@@ -85,6 +86,8 @@ class Acts:
         name = "environment" if not ended.attempt.prepared else "train"
         for stage, signs in (("evaluate", _EVALUATING), ("save", _SAVING)):
             name = stage if ended.attempt.prepared and any(sign in trace for sign in signs) else name
+        if ended.attempt.verdict and ended.attempt.verdict.code in MODEL_CODES:
+            name = "save"
         steps = len(seen.series("loss"))
         return Check(
             name,

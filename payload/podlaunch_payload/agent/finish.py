@@ -51,7 +51,7 @@ def seal_results(folder: AttemptFolder, order: HostAssignment, status: Status) -
         if succeeded:
             results.check(folder)
     except ModelError as error:
-        status.ending = Ending("failed", "model", time.time(), f"the saved model is unsound: {error}")
+        status.ending = Ending("failed", "model", time.time(), f"the saved model is unsound: {error}", code=error.code)
     except OSError as error:
         status.ungathered = str(error)
     status.ended = True

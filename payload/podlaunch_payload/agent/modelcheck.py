@@ -6,6 +6,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from podlaunch_payload.errors import Code, PodlaunchError
 from podlaunch_payload.helper.files import read_range
 
 # Bytes per value, and the exponent's bits within the top two bytes: all set means infinite or NaN.
@@ -15,8 +16,12 @@ WEIGHT_FILES = ("*.safetensors", _PICKLES)
 _LONGEST_HEADER = 100_000_000
 
 
-class ModelError(Exception):
-    pass
+class ModelError(PodlaunchError):
+    """A saved model did not pass its check."""
+
+    def __init__(self, message: str, code: Code = Code.MODEL_INVALID) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,14 @@ def check_model(folder: Path, expected: dict[str, list[int]]) -> None:
     if not tensors:
         if (pickles := list(folder.glob(_PICKLES))) and all(file.stat().st_size for file in pickles):
             return  # pickled weights cannot be read without running them
-        raise ModelError("it holds no weights")
+        raise ModelError("it holds no weights", Code.WEIGHTS_EMPTY)
     for name, tensor in tensors.items():
         if math.prod(tensor.shape) == 0 and expected.get(name) != tensor.shape:
-            raise ModelError(f"{name} is empty (shape {tensor.shape})")
+            raise ModelError(f"{name} is empty (shape {tensor.shape})", Code.WEIGHTS_EMPTY)
     _check_names_and_shapes(tensors, expected)
     for name, tensor in tensors.items():
         if not _is_finite(tensor):
-            raise ModelError(f"{name} holds NaN or infinite values")
+            raise ModelError(f"{name} holds NaN or infinite values", Code.WEIGHTS_NOT_FINITE)
 
 
 def _tensors_in(folder: Path) -> dict[str, Tensor]:

@@ -110,6 +110,7 @@ class Ending:
     exit_code: int | None = None  # negative for a signal
     tail: str = ""
     is_after_peer: bool = False  # another host had failed or been stopped before
+    code: str = ""  # an errors.Code, where the agent itself knows the kind of failure
 
 
 @dataclass

@@ -22,6 +22,7 @@ from podlaunch_payload.agent.metadata import Notices
 from podlaunch_payload.agent.peers import Peers
 from podlaunch_payload.agent.protocol import AgentSecrets, Cause, Ending, HostAssignment, Outcome, RankReport, Status
 from podlaunch_payload.agent.sealing import Sealer, read_number
+from podlaunch_payload.errors import Code
 
 TICK_SECONDS = 0.05
 # After a failure anywhere, the rank that caused it gets this long to exit with its own code.
@@ -145,13 +146,13 @@ class Supervisor:
         for worker in self._peers.unheard() if age > order.meeting_seconds else ():
             peer = order.peers[worker]
             message = f"worker {worker} was never heard from {peer.address}, UDP port {peer.port}"
-            return self._ending("failed", "silence", message)
+            return Ending("failed", "silence", time.time(), message, code=Code.PEER_UNREACHABLE)
         for worker, seconds in self._peers.working().items():
             if seconds > order.silence_seconds:
                 return self._ending("failed", "silence", f"worker {worker} has been silent for {seconds:.0f} s")
         if self._launcher and order.stall_seconds and self._peers.quiet_seconds() > order.stall_seconds:
             message = f"no host has shown output, a step or a checkpoint for {order.stall_seconds:g} s"
-            return Ending("failed", "stall", time.time(), message, tail=self._log.tail())
+            return Ending("failed", "stall", time.time(), message, tail=self._log.tail(), code=Code.NO_PROGRESS)
         return None
 
     def _planned_ending(self) -> Ending | None:

@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from podlaunch_payload.errors import InputError
+from podlaunch_payload.errors import Code, InputError
 from podlaunch_payload.helper import devices
 
 
@@ -12,7 +12,10 @@ def claim(lock: Path) -> None:
     """A live holder is named and left alone. A dead one's lock file is removed."""
     if held := sorted(devices.tpu_holders(lock)):
         named = "; ".join(f"{pid} ({devices.program_of(pid)})" for pid in held)
-        raise InputError(f"the TPU is already in use by process {named}. End it with `kill {held[0]}`, or wait for it.")
+        raise InputError(
+            f"the TPU is already in use by process {named}. End it with `kill {held[0]}`, or wait for it. "
+            f"{Code.DEVICE_BUSY.tag}"
+        )
     if not lock.exists():
         return
     try:

@@ -184,7 +184,7 @@ class Watch:
             is_empty_handed = attempt.succeeded and download.is_empty_handed(run, attempt)
         except ModelError as error:
             attempt.succeeded = False
-            return Verdict("failed", 1, f"the saved model is unsound: {error}")
+            return Verdict("failed", 1, f"the saved model is unsound: {error}", code=error.code)
         except (LaunchError, InputError, OSError) as error:
             attempt.collected = attempt.succeeded = False
             if self._may_pass(error):

@@ -9,7 +9,7 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch_payload.errors import InputError
+from podlaunch_payload.errors import Code, InputError
 
 _OLD_SPAWNER = "xla_spawn.py"
 _CORE_COUNTS = ("--num_cores", "--tpu_num_cores")
@@ -69,7 +69,7 @@ def _locate(module: str) -> tuple[str, str | None]:
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(f"{module}.__main__")
     if spec is None or spec.origin is None:
-        raise InputError(f"No module named {module}")
+        raise InputError(f"No module named {module} {Code.MODULE_MISSING.tag}")
     return spec.origin, spec.parent
 
 
