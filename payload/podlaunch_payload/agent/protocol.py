@@ -116,7 +116,6 @@ class Ending:
 @dataclass
 class Status:
     pid: int = 0
-    pid_started: float = 0  # written by earlier releases, and no longer read
     started: bool = False
     ending: Ending | None = None
     ended: bool = False  # no process is left, and all that can be collected is sealed
