@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch_payload.train import rescaling, strategy
-from podlaunch_payload.train.patches import arguments as settling
+from podlaunch_payload.train.patches import arguments as argument_patches
 from podlaunch_payload.train.tasks import fetch, ops
 from support.hub import Hub
 
@@ -143,7 +143,7 @@ def test_arguments_that_are_made_again_are_rescaled_once(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "16")
     arguments = SimpleNamespace(per_device_train_batch_size=1, gradient_accumulation_steps=4)
     for _ in range(2):
-        settling._keep_global_batch(arguments)
+        argument_patches._keep_global_batch(arguments)
         assert arguments.gradient_accumulation_steps == 2
 
 

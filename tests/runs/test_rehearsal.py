@@ -120,7 +120,7 @@ def test_on_its_own_hosts_a_job_keeps_its_precision_and_optimizer(monkeypatch):
     def shortened():
         sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
         given = {"eval_strategy": "no", "bf16": True, "optim": "paged_adamw_8bit", "push_to_hub": True, "max_steps": 99}
-        rehearsal.shorten(arguments := SimpleNamespace(**given, **dict.fromkeys(sizes, 8)), is_settled=False)
+        rehearsal.shorten(arguments := SimpleNamespace(**given, **dict.fromkeys(sizes, 8)), has_global_batch=False)
         return arguments.bf16, arguments.optim, arguments.push_to_hub, arguments.max_steps
 
     assert shortened() == (False, "adamw_torch", False, 6)

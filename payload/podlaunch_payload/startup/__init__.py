@@ -19,15 +19,15 @@ def install() -> None:
         _report_uncaught_exceptions(report_path)
     patches = {
         "transformers.trainer": "podlaunch_payload.train.patches.trainer:patch_trainer",
-        "transformers.training_args": "podlaunch_payload.train.patches.arguments:settle_arguments",
+        "transformers.training_args": "podlaunch_payload.train.patches.arguments:patch_arguments",
         "transformers.integrations.sdpa_attention": f"{_WORKAROUNDS}:avoid_quadratic_attention",
-        "deepspeed": f"{_WORKAROUNDS}:mend_deepspeed",
+        "deepspeed": f"{_WORKAROUNDS}:patch_deepspeed",
         "torch.utils.file_baton": f"{_WORKAROUNDS}:lock_builds_by_flock",
-        "torch.distributed": f"{_WORKAROUNDS}:mend_rendezvous",
-        "accelerate.state": f"{_JOINING}:join_on_processors",
+        "torch.distributed": f"{_WORKAROUNDS}:patch_rendezvous",
+        "accelerate.state": f"{_JOINING}:join_ranks_on_cpu",
     }
     if "LAUNCH_RANKS_MUST_JOIN" in os.environ:
-        patches["torch.optim.optimizer"] = f"{_JOINING}:insist_on_joining"
+        patches["torch.optim.optimizer"] = f"{_JOINING}:require_joined_ranks"
     if "LAUNCH_JAX_COORDINATOR" in os.environ:
         patches["jax"] = "podlaunch_payload.train.jax.joining:patch_jax"
         patches["keras"] = "podlaunch_payload.train.jax.joining:seed_keras"

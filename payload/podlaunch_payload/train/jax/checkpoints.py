@@ -63,14 +63,14 @@ def save_model(parameters: Any) -> None:
 
 
 def _write(folder: Path, tree: Any) -> None:
-    _insist_on_one_tree(tree)
+    _require_equal_local_values(tree)
     folder.parent.mkdir(parents=True, exist_ok=True)
     _checkpointer().save(folder, args=ocp.args.PyTreeSave(jax.tree.map(_storable, tree)), force=True)
     if jax.process_index():
         (folder / _OF_ONE_HOST).unlink(missing_ok=True)
 
 
-def _insist_on_one_tree(tree: Any) -> None:
+def _require_equal_local_values(tree: Any) -> None:
     """What is not spread over the hosts is written by the first alone, and would come back as that host's."""
     digest = 0
     for leaf in jax.tree.leaves(tree) if jax.process_count() > 1 else ():

@@ -13,7 +13,7 @@ from podlaunch_payload.train.xla import arguments as xla_arguments
 _rescaled: set[tuple[int, int]] = set()
 
 
-def settle_arguments(training_args: ModuleType) -> None:
+def patch_arguments(training_args: ModuleType) -> None:
     arguments_class = training_args.TrainingArguments
     finish = arguments_class.__post_init__
     if is_xla := xla.MODE_VARIABLE in os.environ:
@@ -23,11 +23,11 @@ def settle_arguments(training_args: ModuleType) -> None:
     def join_then_finish(self: Any) -> None:
         _choose_device(self)
         if rehearsal.is_on():
-            rehearsal.shorten(self, is_settled=is_xla and xla_arguments.has_global_batch(self))
+            rehearsal.shorten(self, has_global_batch=is_xla and xla_arguments.has_global_batch(self))
         if not (is_xla and xla_arguments.has_global_batch(self)):
             _keep_global_batch(self)
         if is_xla:
-            xla_arguments.settle(self)
+            xla_arguments.configure_sharding(self)
         finish(self)
 
     arguments_class.__post_init__ = join_then_finish
@@ -44,7 +44,7 @@ def _choose_device(arguments: Any) -> None:
         if arguments.deepspeed and "RANK" in os.environ:
             importlib.import_module("deepspeed").init_distributed("gloo")
     else:
-        joining.insist_on_gpu()
+        joining.require_gpu()
 
 
 def _keep_global_batch(arguments: Any) -> None:

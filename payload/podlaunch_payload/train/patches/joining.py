@@ -16,11 +16,11 @@ from podlaunch_payload.errors import InputError
 MUST_JOIN_VARIABLE = "LAUNCH_RANKS_MUST_JOIN"
 
 
-def join_on_processors(accelerate_state: ModuleType) -> None:
+def join_ranks_on_cpu(accelerate_state: ModuleType) -> None:
     """Make accelerate join the ranks where it finds no accelerator. By itself it does so only when given `cpu=True`."""
     state_class = accelerate_state.PartialState
     choose_backend = getattr(state_class, "_prepare_backend", None)
-    if choose_backend is None:  # in another version, `insist_on_joining` still catches ranks that train alone
+    if choose_backend is None:  # in another version, `require_joined_ranks` still catches ranks that train alone
         return
 
     @functools.wraps(choose_backend)
@@ -29,13 +29,13 @@ def join_on_processors(accelerate_state: ModuleType) -> None:
         if distributed_type != "NO" or _ranks() == 1:
             return backend, distributed_type
         if not cpu:
-            insist_on_gpu()
+            require_gpu()
         return choose_backend(self, True, *args, **kwargs)
 
     state_class._prepare_backend = choose_one_that_joins
 
 
-def insist_on_gpu() -> None:
+def require_gpu() -> None:
     """Raise if the environment was made for GPUs and finds none, since the job would crawl along on processors."""
     if os.environ.get("DS_ACCELERATOR") == "cuda" and not importlib.import_module("torch").cuda.is_available():
         raise InputError(
@@ -44,7 +44,7 @@ def insist_on_gpu() -> None:
         )
 
 
-def insist_on_joining(torch_optimizer: ModuleType) -> None:
+def require_joined_ranks(torch_optimizer: ModuleType) -> None:
     """Make an optimizer's step fail in a rank that has not joined the others.
 
     The step is what tells training from work that ranks may well do apart, such as generating or tokenizing.

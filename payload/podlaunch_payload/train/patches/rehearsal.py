@@ -40,8 +40,8 @@ def _is_on_hosts() -> bool:
     return ON_HOSTS_VARIABLE in os.environ
 
 
-def shorten(arguments: Any, is_settled: bool) -> None:
-    """Under SPMD, arguments that `is_settled` hold the batch of all devices together."""
+def shorten(arguments: Any, has_global_batch: bool) -> None:
+    """Under SPMD, arguments that `has_global_batch` hold the batch of all devices together."""
     evaluates = getattr(arguments.eval_strategy, "value", arguments.eval_strategy) != "no"
     changes: dict[str, Any] = {
         "max_steps": STEPS,
@@ -59,7 +59,7 @@ def shorten(arguments: Any, is_settled: bool) -> None:
     for name, value in changes.items():
         if hasattr(arguments, name):
             setattr(arguments, name, value)
-    most = MOST_BATCH * (int(os.environ[xla.DEVICES_VARIABLE]) if is_settled else 1)
+    most = MOST_BATCH * (int(os.environ[xla.DEVICES_VARIABLE]) if has_global_batch else 1)
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         setattr(arguments, name, min(getattr(arguments, name), most))
     arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, MOST_BATCH)

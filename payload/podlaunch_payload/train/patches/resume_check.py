@@ -9,7 +9,7 @@ import torch
 from podlaunch_payload.errors import InputError
 
 
-def insist_on_every_weight(trainer_class: Any) -> None:
+def require_every_weight(trainer_class: Any) -> None:
     load = trainer_class._load_from_checkpoint
 
     @functools.wraps(load)

@@ -27,7 +27,7 @@ from podlaunch_payload.train.patches.stages import Place
 def patch_trainer(module: ModuleType) -> None:
     trainer_class = module.Trainer
     trainer_class.whole_parameters = _whole_parameters
-    resume_check.insist_on_every_weight(trainer_class)
+    resume_check.require_every_weight(trainer_class)
     atexit.register(_let_gloo_finish)
     if xla.MODE_VARIABLE in os.environ:
         importlib.import_module("podlaunch_payload.train.xla.hook").patch_trainer(module)

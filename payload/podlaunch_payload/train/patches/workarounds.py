@@ -15,7 +15,7 @@ from podlaunch_payload.helper import locks
 from podlaunch_payload.train.patches import zero_resume
 
 
-def mend_deepspeed(deepspeed: ModuleType) -> None:
+def patch_deepspeed(deepspeed: ModuleType) -> None:
     # On CPU it spends minutes compiling an optional all-reduce at its first start. Its own switch, in
     # `ops.__compatible_ops__`, runs compilers and queries GPUs when read, which its launchers would then do too.
     if backend := sys.modules.get("deepspeed.comm.torch"):
@@ -63,7 +63,7 @@ def lock_builds_by_flock(file_baton: Any) -> None:
     file_baton.FileBaton = FileBaton
 
 
-def mend_rendezvous(distributed: Any) -> None:
+def patch_rendezvous(distributed: Any) -> None:
     if hasattr(distributed, "TCPStore"):
         _keep_rendezvous_on_loopback(distributed)
         _keep_process_groups_apart(distributed)

@@ -26,13 +26,13 @@ def patch_engine(engine_class: Any) -> None:
             loaded = (
                 _load_with_nvme(self, Path(load_dir) / str(tag), go) if self.zero_nvme_offload_optimizer() else go()
             )
-        _settle_steps(self.optimizer.optimizer)
+        _restore_step_counts(self.optimizer.optimizer)
         return loaded
 
     engine_class.load_checkpoint = load_whole
 
 
-def _settle_steps(optimizer: Any) -> None:
+def _restore_step_counts(optimizer: Any) -> None:
     """Gives each group a step count of its own: from a universal checkpoint they share one, and all add to it.
 
     CPU Adam keeps a running power of its betas, which rounds otherwise than the one that it would compute now. So it

@@ -23,7 +23,7 @@ def has_global_batch(arguments: Any) -> bool:
     return bool(_fsdp_config(arguments).get("xla_fsdp_v2"))
 
 
-def settle(arguments: Any) -> None:
+def configure_sharding(arguments: Any) -> None:
     config = _fsdp_config(arguments)
     if os.environ[MODE_VARIABLE] == SPAWN:
         if config.get("xla_fsdp_v2"):

@@ -55,7 +55,7 @@ def patch_trainer(module: ModuleType) -> None:
         name: (sharding.whole_shape(value), value.requires_grad)
         for name, value in sharding.parameters(self.model).items()
     }
-    workarounds.mend_trainer(trainer_class)
+    workarounds.fix_trainer(trainer_class)
 
 
 def _has_shards(checkpoint: str) -> bool:

@@ -21,7 +21,7 @@ from podlaunch_payload.train.xla import sharding
 BUILDING = threading.RLock()
 
 
-def mend_trainer(trainer_class: Any) -> None:
+def fix_trainer(trainer_class: Any) -> None:
     create_optimizer_after_wrapping(trainer_class)
     keep_shard_gradients_apart(trainer_class)
     shard_resumed_batches(trainer_class)
