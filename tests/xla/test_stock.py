@@ -17,7 +17,7 @@ def test_each_workaround_is_still_needed(twin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = ast.parse((paths.payload() / "train/xla/workarounds.py").read_text())
     functions = {node.name for node in source.body if isinstance(node, ast.FunctionDef)}
-    fixes = {name for name in functions if not name.startswith("_")} - {"fix_trainer"}
+    fixes = {name for name in functions if not name.startswith("_")} - {"fix_trainer", "spawn_in_place"}
     for mode, devices, names in (("spawn", 1, sorted(fixes - {*OVER_SPMD})), ("spmd", 4, [*OVER_SPMD, "saving"])):
         done = twin.on_xla(SCRIPTS / "xla_faults.py", twin.models, mode, *names, devices=devices)
         assert json.loads(done.stdout.splitlines()[-1]) == dict.fromkeys(names, True), done.stderr

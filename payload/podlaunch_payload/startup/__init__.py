@@ -1,58 +1,92 @@
-"""Runs at the start of every Python process of a job, so that users' scripts need no change."""
+"""The start-up hook. It runs at the start of every Python process of a job, so that users' scripts need no change.
 
+It must stay cheap: it imports a patch's code only when the job imports the library that the patch is for.
+"""
+
+import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
 from typing import Any
 
-_REPORT_TO = "LAUNCH_RANK_REPORT"
-_WORKAROUNDS = "podlaunch_payload.train.patches.workarounds"
-_JOINING = "podlaunch_payload.train.patches.joining"
+from podlaunch_payload.startup import table
+from podlaunch_payload.startup.table import Patch, Trigger
+
+_REPORT_VARIABLE = "LAUNCH_RANK_REPORT"
 
 
 def install() -> None:
+    """Patch the libraries that this process has imported, and have the others patched when it imports them."""
     # Taken out of the environment, since a child's exception is not the rank's failure.
-    if report_path := os.environ.pop(_REPORT_TO, None):
+    if report_path := os.environ.pop(_REPORT_VARIABLE, None):
         _report_uncaught_exceptions(report_path)
-    patches = {
-        "transformers.trainer": "podlaunch_payload.train.patches.trainer:patch_trainer",
-        "transformers.training_args": "podlaunch_payload.train.patches.arguments:patch_arguments",
-        "transformers.integrations.sdpa_attention": f"{_WORKAROUNDS}:avoid_quadratic_attention",
-        "deepspeed": f"{_WORKAROUNDS}:patch_deepspeed",
-        "torch.utils.file_baton": f"{_WORKAROUNDS}:lock_builds_by_flock",
-        "torch.distributed": f"{_WORKAROUNDS}:patch_rendezvous",
-        "accelerate.state": f"{_JOINING}:join_ranks_on_cpu",
-    }
-    if "LAUNCH_RANKS_MUST_JOIN" in os.environ:
-        patches["torch.optim.optimizer"] = f"{_JOINING}:require_joined_ranks"
-    if "LAUNCH_JAX_COORDINATOR" in os.environ:
-        patches["jax"] = "podlaunch_payload.train.jax.joining:patch_jax"
-        patches["keras"] = "podlaunch_payload.train.jax.joining:seed_keras"
-    if "LAUNCH_REHEARSAL" in os.environ:
-        patches["transformers.modeling_utils"] = "podlaunch_payload.train.patches.rehearsal:patch_models"
-    for name in patches.keys() & sys.modules.keys():
-        _resolve(patches.pop(name))(sys.modules[name])
+    pending: dict[str, list[Patch]] = {}
+    for patch in _triggered_by("import"):
+        pending.setdefault(patch.module, []).append(patch)
+    for name in pending.keys() & sys.modules.keys():
+        for patch in pending.pop(name):
+            _apply(patch, sys.modules[name])
     if not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport(patches))
+        sys.meta_path.insert(0, _AfterImport(pending))
 
 
-def _resolve(target: str) -> Callable[[ModuleType], None]:
-    module, _, function = target.partition(":")
-    patch: Callable[[ModuleType], None] = getattr(importlib.import_module(module), function)
-    return patch
+def apply_patches(trigger: Trigger) -> None:
+    """Apply the patches that have this trigger now, except those for libraries that are not installed."""
+    for patch in _triggered_by(trigger):
+        if importlib.util.find_spec(patch.module.partition(".")[0]):
+            with explaining_missing_names(patch.package):
+                module = importlib.import_module(patch.module)
+            _apply(patch, module)
+
+
+@contextlib.contextmanager
+def explaining_missing_names(package: str) -> Iterator[None]:
+    """Turn a failure to find an attribute or a module of `package` into an error that says which version to use."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        if isinstance(error, ImportError) and (error.name or "").partition(".")[0] != package.replace("-", "_"):
+            raise  # another package is at fault
+        raise _version_error(package, error) from error
+
+
+def _version_error(package: str, cause: Exception) -> Exception:
+    from importlib import metadata
+
+    from podlaunch_payload.errors import InputError
+
+    try:
+        installed = f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:  # a copy on PYTHONPATH, or in the job's folder
+        installed = f"this copy of {package}"
+    newest = next(patch.tested[-1] for patch in table.PATCHES if patch.package == package)
+    return InputError(
+        f"{installed} lacks something that podlaunch's patch for it needs: {cause}. "
+        f"Put {package}=={newest}.* in the job's requirements, or use a bundled environment."
+    )
+
+
+def _triggered_by(trigger: Trigger) -> list[Patch]:
+    return [patch for patch in table.patches_for(os.environ) if patch.trigger == trigger]
+
+
+def _apply(patch: Patch, module: ModuleType) -> None:
+    source, _, function = patch.function.partition(":")
+    with explaining_missing_names(patch.package):
+        getattr(importlib.import_module(f"podlaunch_payload.train.{source}"), function)(module)
 
 
 class _AfterImport:
-    """Patches a module when the job imports it. A job that never does pays nothing."""
+    """An import finder that patches a module just after the module's own code has run."""
 
-    def __init__(self, patches: dict[str, str]) -> None:
-        self._patches = patches
+    def __init__(self, pending: dict[str, list[Patch]]) -> None:
+        self._pending = pending
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._patches:
+        if name not in self._pending:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -63,8 +97,9 @@ class _AfterImport:
 
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            if name in self._patches:
-                _resolve(self._patches.pop(name))(module)
+            # Removed first, so that a reload of the module does not patch it twice.
+            for patch in self._pending.pop(name, ()):
+                _apply(patch, module)
 
         loader.exec_module = execute_and_patch
         return spec

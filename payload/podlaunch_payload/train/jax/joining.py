@@ -1,6 +1,7 @@
 """Joins the hosts at the job's first use of a device, so that whatever it sets before that still counts."""
 
 import functools
+import importlib
 import inspect
 import multiprocessing
 import os
@@ -27,7 +28,7 @@ _joining = threading.RLock()
 
 
 def patch_jax(jax: ModuleType) -> None:
-    bridge: Any = sys.modules["jax._src.xla_bridge"]
+    bridge: Any = importlib.import_module("jax._src.xla_bridge")
     initialize, backends = jax.distributed.initialize, bridge.backends
 
     @functools.wraps(initialize)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from podlaunch_payload.errors import InputError
 
 
-def require_every_weight(trainer_class: Any) -> None:
+def require_every_weight(module: ModuleType) -> None:
+    trainer_class = module.Trainer
     load = trainer_class._load_from_checkpoint
 
     @functools.wraps(load)

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import hashlib
-import importlib
 import os
 import sys
 import time
@@ -13,24 +12,22 @@ from typing import Any
 
 import transformers
 
-from podlaunch_payload import records
+from podlaunch_payload import records, startup
 from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.agent.stages import Finished, Stage
-from podlaunch_payload.train import metrics, step_stats, xla
-from podlaunch_payload.train.patches import model_copies, rehearsal, resume_check, stages, trackers, workarounds
+from podlaunch_payload.train import metrics, step_stats
+from podlaunch_payload.train.patches import model_copies, rehearsal, stages, trackers, workarounds
 from podlaunch_payload.train.patches.saving import Saving
 from podlaunch_payload.train.patches.stages import Place
 
 
 def patch_trainer(module: ModuleType) -> None:
     trainer_class = module.Trainer
-    trainer_class.whole_parameters = _whole_parameters
-    resume_check.require_every_weight(trainer_class)
+    if not hasattr(trainer_class, "whole_parameters"):  # the XLA patch, which comes first, has its own
+        trainer_class.whole_parameters = _whole_parameters
     atexit.register(_let_gloo_finish)
-    if xla.MODE_VARIABLE in os.environ:
-        importlib.import_module("podlaunch_payload.train.xla.hook").patch_trainer(module)
     construct, train, save_model = trainer_class.__init__, trainer_class.train, trainer_class.save_model
 
     @functools.wraps(construct)
@@ -94,7 +91,8 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Trainer takes these intervals from the checkpoint, and would ignore a change to them.
-        state.compute_steps(args, state.max_steps)
+        with startup.explaining_missing_names("transformers"):
+            state.compute_steps(args, state.max_steps)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if state.is_world_process_zero:

@@ -5,6 +5,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from podlaunch_payload import startup
+
 UNIVERSAL_POINTER = "latest_universal"
 
 
@@ -22,14 +24,20 @@ def patch_engine(engine_class: Any) -> None:
             return go()
         if not options.get("tag") and (Path(load_dir) / UNIVERSAL_POINTER).exists():
             loaded = _load_universal(self, go)
+        elif _offloads_to_nvme(self):
+            loaded = _load_with_nvme(self, Path(load_dir) / str(tag), go)
         else:
-            loaded = (
-                _load_with_nvme(self, Path(load_dir) / str(tag), go) if self.zero_nvme_offload_optimizer() else go()
-            )
-        _restore_step_counts(self.optimizer.optimizer)
+            loaded = go()
+        with startup.explaining_missing_names("deepspeed"):
+            _restore_step_counts(self.optimizer.optimizer)
         return loaded
 
     engine_class.load_checkpoint = load_whole
+
+
+def _offloads_to_nvme(engine: Any) -> bool:
+    with startup.explaining_missing_names("deepspeed"):
+        return bool(engine.zero_nvme_offload_optimizer())
 
 
 def _restore_step_counts(optimizer: Any) -> None:

@@ -1,19 +1,17 @@
 """`start SCRIPT ARGS...` or `start -m MODULE ARGS...`: runs the job on this process's devices."""
 
-import importlib.util
 import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
+from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, SPMD, hosts, program, workarounds
 
@@ -30,7 +28,7 @@ def main(words: list[str]) -> None:
     for note in job.notes * is_first:
         print(f"podlaunch: {note}", file=sys.stderr)
     workarounds.leave_hub_kernels_out()
-    pjrt.spawn = _spawn_in_place
+    startup.apply_patches("xla-start")
     if len(devices) > 1:
         _run_in_threads(job, devices)
         return
@@ -67,18 +65,9 @@ def join(local_rank: int, processes: int) -> list[str]:
     return ["SPMD"]
 
 
-def _spawn_in_place(
-    function: Callable[..., Any], _nprocs: object = None, _start_method: str = "", args: Any = ()
-) -> None:
-    """For a script that calls xmp.spawn or torch_xla.launch, when it is running on every device already."""
-    function(xr.global_ordinal(), *args)
-
-
 def _run_in_threads(job: program.Program, devices: list[str]) -> None:
     """A v2 or v3 chip is two devices of one process. torch_xla's runner hides a failure while the other waits."""
-    if importlib.util.find_spec("transformers"):
-        workarounds.build_models_in_turn()
-    workarounds.recompute_in_each_thread()
+    startup.apply_patches("xla-threads")
     outcomes: queue.Queue[BaseException | None] = queue.Queue()
 
     def run(device: str) -> None:

@@ -163,13 +163,20 @@ def seed_step(seed: int, step: int, rank: int) -> None:
     torch_xla.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {step} {rank}".encode()).digest()[:4]))
 
 
-def build_models_in_turn() -> None:
-    """While it builds a model, transformers changes torch for the whole process, under any other device's thread."""
-    import transformers
+def spawn_in_place(pjrt: Any) -> None:
+    """Make xmp.spawn and torch_xla.launch call their function directly, since the job runs on every device already."""
 
+    def call(function: Callable[..., Any], _nprocs: object = None, _start_method: str = "", args: Any = ()) -> None:
+        function(xr.global_ordinal(), *args)
+
+    pjrt.spawn = call
+
+
+def build_models_in_turn(modeling_utils: Any) -> None:
+    """While it builds a model, transformers changes torch for the whole process, under any other device's thread."""
     for name in ("from_pretrained", "_from_config"):
-        build = getattr(transformers.PreTrainedModel, name).__func__
-        setattr(transformers.PreTrainedModel, name, classmethod(_in_turn(build)))
+        build = getattr(modeling_utils.PreTrainedModel, name).__func__
+        setattr(modeling_utils.PreTrainedModel, name, classmethod(_in_turn(build)))
 
 
 def _in_turn(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,10 +188,8 @@ def _in_turn(build: Callable[..., Any]) -> Callable[..., Any]:
     return in_turn
 
 
-def recompute_in_each_thread() -> None:
+def recompute_in_each_thread(checkpoint: Any) -> None:
     """torch_xla has one flag for a process to say that a layer is being recomputed, which the other thread obeys."""
-    from torch_xla.utils import checkpoint
-
     own = threading.local()
     checkpoint.CheckpointStatus.in_chkpt_bwd = property(
         lambda _: getattr(own, "is_set", False), lambda _, is_set: setattr(own, "is_set", is_set)

@@ -1,0 +1,88 @@
+"""The table of every patch that podlaunch applies to another library. The patches' code is under `train/`.
+
+The start-up hook installs from this table, and the launcher compares it with a job's lock. Every Python process of a
+job imports this module, so `Patch` is a NamedTuple: importing dataclasses would slow each start.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+# The start-up hook applies a patch on "import" of its module. `train.xla.start` applies the others before it runs the
+# job, and those for "xla-threads" only where two devices share a process.
+Trigger = Literal["import", "xla-start", "xla-threads"]
+
+
+class Patch(NamedTuple):
+    module: str  # the library's module, which the function is given
+    function: str  # as "module:function", from podlaunch_payload.train
+    package: str  # the name of the module's package in a lock
+    tested: tuple[str, ...]  # the release series that the bundled environments have, such as "2.13" for 2.13.*
+    broken: str = ""  # a version specifier for the releases that lack something that the patch needs
+    variable: str = ""  # if given, only a job with this environment variable gets the patch
+    trigger: Trigger = "import"
+    # The bundled trainers that cannot work without the patch. Only their jobs are refused for a `broken` version.
+    needed_by: tuple[str, ...] = ()
+
+
+_TRANSFORMERS = ("transformers", ("5.5", "5.27"))
+_TRANSFORMERS_ON_XLA = ("transformers", ("5.27",))
+_ACCELERATE = ("accelerate", ("1.16",))
+_DEEPSPEED = ("deepspeed", ("0.20",))
+_TORCH = ("torch", ("2.9", "2.13"))
+_TORCH_XLA = ("torch-xla", ("2.9",))
+_JAX = ("jax", ("0.9", "0.10"))
+_KERAS = ("keras", ("3.15", "3.16"))
+
+_ON_XLA, _ON_JAX = "LAUNCH_XLA_ENGINE", "LAUNCH_JAX_COORDINATOR"
+
+# The patches of one module are applied in this order, so a later one wraps an earlier one.
+PATCHES = (
+    Patch("transformers.trainer", "patches.resume_check:require_every_weight", *_TRANSFORMERS),
+    Patch(
+        "transformers.trainer",
+        "xla.hook:patch_trainer",
+        *_TRANSFORMERS_ON_XLA,
+        broken="<5.3",  # Trainer has no _clip_grad_norm or _get_grad_norm
+        variable=_ON_XLA,
+        needed_by=("xla",),
+    ),
+    Patch(
+        "transformers.trainer",
+        "patches.trainer:patch_trainer",
+        *_TRANSFORMERS,
+        broken="<4.49",  # TrainerState has no compute_steps
+        needed_by=("torch", "deepspeed", "xla"),
+    ),
+    Patch("transformers.training_args", "patches.arguments:patch_arguments", *_TRANSFORMERS),
+    Patch("transformers.integrations.sdpa_attention", "patches.workarounds:avoid_quadratic_attention", *_TRANSFORMERS),
+    Patch("transformers.modeling_utils", "patches.rehearsal:patch_models", *_TRANSFORMERS, variable="LAUNCH_REHEARSAL"),
+    Patch("accelerate.state", "patches.joining:join_ranks_on_cpu", *_ACCELERATE),
+    Patch("deepspeed", "patches.workarounds:patch_deepspeed", *_DEEPSPEED),
+    Patch("torch.utils.file_baton", "patches.workarounds:lock_builds_by_flock", *_TORCH),
+    Patch("torch.distributed", "patches.workarounds:patch_rendezvous", *_TORCH),
+    Patch("torch.optim.optimizer", "patches.joining:require_joined_ranks", *_TORCH, variable="LAUNCH_RANKS_MUST_JOIN"),
+    Patch(
+        "torch_xla._internal.pjrt", "xla.workarounds:spawn_in_place", *_TORCH_XLA, variable=_ON_XLA, trigger="xla-start"
+    ),
+    Patch(
+        "transformers.modeling_utils",
+        "xla.workarounds:build_models_in_turn",
+        *_TRANSFORMERS_ON_XLA,
+        variable=_ON_XLA,
+        trigger="xla-threads",
+    ),
+    Patch(
+        "torch_xla.utils.checkpoint",
+        "xla.workarounds:recompute_in_each_thread",
+        *_TORCH_XLA,
+        variable=_ON_XLA,
+        trigger="xla-threads",
+    ),
+    Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX),
+    Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX),
+)
+
+
+def patches_for(variables: Mapping[str, str]) -> list[Patch]:
+    """Return the patches that a process with these environment variables can get."""
+    return [patch for patch in PATCHES if not patch.variable or patch.variable in variables]
