@@ -58,7 +58,7 @@ def test_a_code_of_a_later_release_gives_no_advice():
 
 
 def test_a_frozen_agent_has_its_advice():
-    verdict = judge([HostObservation(0, Status(), has_stalled=True)], CLUSTER, False)
+    verdict = judge([HostObservation(0, Status(), froze_in_mid_job=True)], CLUSTER, False)
     assert verdict.code == Code.AGENT_FROZEN and "SIGSTOP" in verdict.message
 
 
