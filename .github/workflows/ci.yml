@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 75
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # tests/project/test_upgrade.py runs a released commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
