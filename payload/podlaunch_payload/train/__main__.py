@@ -44,9 +44,9 @@ def main() -> None:
 
         loop.train(settled, options.output, name)
     else:
-        from podlaunch_payload.train import sft
+        from podlaunch_payload.train import trl_training
 
-        sft.train(settled, options.output, options.deepspeed, name)
+        trl_training.train(settled, options.output, options.deepspeed, name)
 
 
 def _drop_unused_precision(document: Document) -> None:

@@ -17,7 +17,7 @@ from podlaunch_payload.errors import nearest
 from podlaunch_payload.train import fields, requisites
 from podlaunch_payload.yamlfile import Document, KeyPath
 
-FIELDS_FILE = Path(__file__).with_name("sft_fields.json")
+FIELDS_FILE = Path(__file__).parent / "objectives/sft_fields.json"
 
 RESERVED = fields.RESERVED
 _RENAMED = {
