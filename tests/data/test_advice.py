@@ -169,7 +169,7 @@ def test_an_opening_assistant_turn_is_named_unless_it_is_marked_as_context(save,
     path = save("d.jsonl", [{"messages": [*opening, ASKED, SAID]} for opening in openings])
     tokenizer, tally = make_tokenizer(), examples.Tally()
     found = examples.stream(rows.Source(str(path)), tokenizer, None, tally)
-    trained = [tokenizer.decode([label for label in example.labels if label >= 0]) for example in found]
+    trained = [tokenizer.decode([label for label in example.columns["labels"] if label >= 0]) for example in found]
     assert ["Quito." in text for text in trained] == [False, True, False]
     (warning,) = tally.warnings()
     assert warning.startswith("1 of 3 rows: an assistant turn opens") and warning.endswith("d.jsonl:3)")

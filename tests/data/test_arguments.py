@@ -12,9 +12,10 @@ from podlaunch.runs.definition import Definition
 from podlaunch.sizing import data_size
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train import arguments, fields
-from podlaunch_payload.train.data import dataset, precheck, tokens
+from podlaunch_payload.train import fields
+from podlaunch_payload.train.data import dataset, precheck
 from podlaunch_payload.train.keras.settings import Settings
+from podlaunch_payload.train.objectives import OBJECTIVES
 
 MODELS_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
@@ -46,7 +47,7 @@ def trained():
 
 def test_the_table_has_every_pinned_field_once():
     named = [name for group in fields.TABLE for name in group.names.split()]
-    assert sorted(named) == sorted(json.loads(arguments.FIELDS_FILE.read_text()))
+    assert sorted(named) == sorted(OBJECTIVES["sft"].pinned_fields())
     assert set(fields.used_by("keras")) == set(Settings.model_fields)
 
 
@@ -59,7 +60,7 @@ def test_the_template_and_the_end_token_reach_the_preview_the_plan_and_training(
     assert planned(recipe) == api.inspect_data().tokens == 16
     assert trained() == ["a<|end|>", "b<|end|>"]
     tokenizer = precheck.load_tokenizer(recipe, None)
-    training, _ = dataset.build(recipe.data, tokenizer, None, 0, tokens.Loss.of(recipe.args))
+    training, _ = dataset.build(recipe, tokenizer, None, 0)
     assert tokenizer.decode(training[0]["input_ids"]) == "q=a<|end|>r=b<|end|>"
     save("mine.jinja", OWN_TEMPLATE.replace("'='", "'=='"))
     assert planned(recipe) == 20

@@ -10,7 +10,8 @@ from podlaunch import api
 from podlaunch.api import data
 from podlaunch.errors import InputError
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import dataset, examples, precheck, templates
+from podlaunch_payload.train.data import dataset, precheck, templates
+from podlaunch_payload.train.objectives import OBJECTIVES
 
 ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range(10)]
 TOO_LONG = {"prompt": "x" * 100, "completion": "never seen"}
@@ -43,7 +44,7 @@ def test_the_command_marks_what_is_trained_and_keeps_text_as_text(job, launch, h
 def test_the_counts_are_those_of_the_sets_that_training_gets(job, make_tokenizer, capsys):
     recipe = job([*ROWS, TOO_LONG, CUT, {"text": ""}], "train.data.eval=0.3")
     summary = api.inspect_data(overrides=["train.data.eval=0.3"])
-    training, evaluation = dataset.build(recipe.data, make_tokenizer(), 40, seed=1)
+    training, evaluation = dataset.build(recipe, make_tokenizer(), 40, seed=1)
     labels = [row["labels"][:40] for row in (*training, *evaluation)]
     assert (summary.rows, summary.truncated_rows, summary.lengths.median, summary.lengths.max) == (13, 1, 32, 138)
     assert (summary.train_rows, summary.eval_rows) == (len(training), len(evaluation)) == (8, 3)
@@ -56,7 +57,7 @@ def test_the_counts_are_those_of_the_sets_that_training_gets(job, make_tokenizer
 def test_rows_are_held_out_by_a_seeded_shuffle_of_the_usable_ones(job, make_tokenizer):
     tokenizer, order = make_tokenizer(), list(range(10))
     random.Random(42).shuffle(order)
-    built = dataset.build(job([TOO_LONG, *ROWS], "train.data.eval=4").data, tokenizer, 40, seed=42)
+    built = dataset.build(job([TOO_LONG, *ROWS], "train.data.eval=4"), tokenizer, 40, seed=42)
     numbers = [[int(tokenizer.decode(row["input_ids"][-2])) for row in part] for part in built]
     assert numbers == [order[4:], order[:4]]
     assert built[0].column_names == ["input_ids", "labels"] and built[0].cache_files
@@ -66,13 +67,13 @@ def test_ranks_share_one_file_and_another_attempt_or_host_has_its_own(job, make_
     for name in ("one", "other"):
         (here / name).mkdir()
     monkeypatch.setenv("LAUNCH_ATTEMPT_DIR", str(here / "one"))
-    source = job(ROWS).data
-    first, _ = dataset.build(source, make_tokenizer(), 40, 0)
+    recipe = job(ROWS)
+    first, _ = dataset.build(recipe, make_tokenizer(), 40, 0)
     job(ROWS[:2])
-    second, _ = dataset.build(source, tokenizer := make_tokenizer(), 40, 0)
+    second, _ = dataset.build(recipe, tokenizer := make_tokenizer(), 40, 0)
     assert list(second) == list(first) and tokenizer.chat_template == templates.PLAIN_TEMPLATE
     monkeypatch.setenv("LAUNCH_ATTEMPT_DIR", str(here / "other"))
-    assert len(dataset.build(source, make_tokenizer(), 40, 0)[0]) == 2
+    assert len(dataset.build(recipe, make_tokenizer(), 40, 0)[0]) == 2
     assert len(list(here.rglob("*.arrow"))) == 2
 
 
@@ -128,7 +129,7 @@ def test_a_script_has_no_rows_to_show(save):
 def test_the_length_limit_follows_the_trainers_settings():
     settings = [{}, {"max_length": None}, {"truncation_mode": "keep_end"}, {"packing": True}]
     settings.append({"packing": True, "packing_strategy": "wrapped"})
-    assert [examples.length_limit(args) for args in settings] == [1024, None, None, 1024, None]
+    assert [OBJECTIVES["sft"].length_limit(args) for args in settings] == [1024, None, None, 1024, None]
 
 
 def test_a_job_file_of_endless_values_is_refused_where_they_pass_the_limit(save):

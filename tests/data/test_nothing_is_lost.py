@@ -92,10 +92,11 @@ def test_every_piece_of_text_is_in_the_ids_or_cut_or_reported(tmp_path, make_tok
             assert str(error).startswith(f"{path}:1: ")
             return
         said = " ".join(tally.unused.warnings() + tally.warnings())
-        if not example.trained:
+        if not example.is_usable:
             assert "are left out" in said
             return
-        kept, whole = tokenizer.decode(example.input_ids[: example.kept]), tokenizer.decode(example.input_ids)
+        (sequence,) = example.sequences
+        kept, whole = tokenizer.decode(sequence.input_ids[: sequence.kept]), tokenizer.decode(sequence.input_ids)
         for piece, keys in pieces.items():
             is_cut = piece in whole and f"are cut at {max_length} tokens" in said
             is_named = any(f"'{'.'.join(keys[:depth])}'" in said for depth in range(1, len(keys) + 1))

@@ -15,7 +15,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
 from podlaunch_payload.train.data import examples, precheck, rows, tokens
-from podlaunch_payload.train.data.examples import Example, Tally
+from podlaunch_payload.train.data.examples import Example, Tally, TokenSequence
 from podlaunch_payload.train.data.unused import Unused
 from podlaunch_payload.train.recipe import Recipe
 
@@ -89,17 +89,18 @@ def inspect_data(
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)
-    data, max_length = recipe.data, examples.length_limit(recipe.trainer_args)
-    loss, unused = tokens.Loss.of(recipe.trainer_args), Unused()
+    data, max_length = recipe.data, recipe.length_limit
+    args, unused = recipe.trainer_args, Unused()
     tally, eval_tally, shown = Tally(unused=unused), Tally(unused=unused), list[ShownRow]()
     with _reaching_the_hub():
         tokenizer = precheck.load_tokenizer(recipe, None)
-        for example in _reported(examples.stream(data.training(), tokenizer, max_length, tally, loss=loss), report):
-            is_first_left_out = not example.trained and tally.rows - tally.usable_rows == 1
+        stream = examples.stream(recipe.training_source(), tokenizer, max_length, tally, args=args)
+        for example in _reported(stream, report):
+            is_first_left_out = not example.is_usable and tally.rows - tally.usable_rows == 1
             if tally.rows <= show or (show and is_first_left_out):
-                shown.append(_shown(example, tokenizer))
-        if source := data.evaluation():
-            for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally, loss=loss), report):
+                shown += (_shown(example, sequence, tokenizer) for sequence in example.sequences)
+        if source := recipe.evaluation_source():
+            for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally, args=args), report):
                 pass
     data_size.remember(given, data_size.Corpus(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
     held = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
@@ -134,17 +135,13 @@ def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[s
     except bucket_cache.TooLargeError as error:
         return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
     with _reaching_the_hub():
-        unused = _unused(_sources(recipe), token)
+        unused = _unused(recipe.sources(), token)
         return precheck.check(recipe, token) + unused
 
 
 def unused_locally(recipe: Recipe) -> list[str]:
     """Return warnings of what the job's local data holds and training will not use. This needs no tokenizer."""
-    return _unused([source for source in _sources(recipe) if rows.is_local(source.location)], None)
-
-
-def _sources(recipe: Recipe) -> list[rows.Source]:
-    return list(filter(None, (recipe.data.training(), recipe.data.evaluation())))
+    return _unused([source for source in recipe.sources() if rows.is_local(source.location)], None)
 
 
 def _unused(sources: list[rows.Source], token: str | None) -> list[str]:
@@ -173,16 +170,19 @@ def _reported(stream: Iterator[Example], report: Report) -> Iterator[Example]:
         yield example
 
 
-def _shown(example: Example, tokenizer: Any) -> ShownRow:
+def _shown(example: Example, sequence: TokenSequence, tokenizer: Any) -> ShownRow:
     def kind_at(index: int) -> SpanKind:
-        return "cut" if index >= example.kept else "context" if example.labels[index] == tokens.IGNORED else "trained"
+        if index >= sequence.kept:
+            return "cut"
+        return "context" if sequence.labels[index] == tokens.IGNORED else "trained"
 
     spans = []
-    for kind, indices in itertools.groupby(range(len(example.input_ids)), kind_at):
-        ids = [example.input_ids[index] for index in indices]
+    for kind, indices in itertools.groupby(range(len(sequence.input_ids)), kind_at):
+        ids = [sequence.input_ids[index] for index in indices]
         spans.append(Span(kind, tokenizer.decode(ids, clean_up_tokenization_spaces=False), len(ids)))
-    kept = slice(example.kept)
-    return ShownRow(example.place, bool(example.trained), spans, example.input_ids[kept], example.labels[kept])
+    place = f"{example.place} ({sequence.name})" if sequence.name else example.place
+    kept = slice(sequence.kept)
+    return ShownRow(place, example.is_usable, spans, sequence.input_ids[kept], sequence.labels[kept])
 
 
 def _kept(lengths: Counter[int], max_length: int | None) -> list[list[int]]:

@@ -14,7 +14,7 @@ from podlaunch.progress import ignore
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.sizing.tokenizing import BYTES_PER_TOKEN, TokenCounter
 from podlaunch_payload import records
-from podlaunch_payload.train.data import examples, rows, tokens
+from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.data.tokenizer import own_template
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.recipe import Recipe, is_local
@@ -44,21 +44,22 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
         if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_SECONDS:
             return records.load(Corpus, path)
     place = bucket_cache.of_data("train.data", recipe.data.path, profile, ignore, bucket_cache.CHECKED_BYTES)
-    source = recipe.data.model_copy(update={"path": place}).training()
+    source = dataclasses.replace(recipe.training_source(), location=place)
     sample, is_whole = _first_rows(source)
     count = TokenCounter(files, recipe.args)
     lengths, is_sampled = _lengths(sample, count)
-    limit = examples.length_limit(recipe.trainer_args)
-    kept = [min(length, limit or length) for length in lengths]
+    limit = recipe.length_limit
+    kept_by_row = [[min(length, limit or length) for length in row] for row in lengths]
+    kept = [max(row) for row in kept_by_row]  # a row's sequences are padded to one length
     total = len(sample) if is_whole else _count_rows(source)
     note = f"tokens are estimated from a sample; {_EXACTLY}" if is_sampled or not is_whole else ""
     if not count.has_tokenizer:
         note = f"without the model's tokenizer.json, a token is taken as {BYTES_PER_TOKEN} bytes"
-        longest = 2 * max(lengths)  # code and other alphabets have more
+        longest = 2 * max(map(max, lengths))  # code and other alphabets have more
         kept.append(min(longest, limit or longest))
     found = Corpus(
         rows=total,
-        tokens=total and round(total * sum(kept[: len(sample)]) / len(sample)),
+        tokens=total and round(total * sum(map(sum, kept_by_row)) / len(sample)),
         lengths=[list(pair) for pair in sorted(collections.Counter(kept).items())],
         knows_longest=is_whole,
         note=note if total else f"the Hub does not say how many rows {source.location} has; {_EXACTLY}",
@@ -74,38 +75,47 @@ def remember(recipe: Recipe, corpus: Corpus) -> None:
 
 
 def _remembered(recipe: Recipe) -> Path:
-    source = recipe.data.training()
+    source = recipe.training_source()
     read = rows.local_files(source) if is_local(source.location) else []
     read += sorted(Path(recipe.model).glob("*.j*")) if is_local(recipe.model) else []
     marks = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in read]
-    settings = (examples.length_limit(recipe.trainer_args), own_template(recipe.args), tokens.Loss.of(recipe.args))
+    settings = (recipe.length_limit, own_template(recipe.args), recipe.token_args)
     key = (source, marks, recipe.model, recipe.revision, settings)
     return paths.cache() / "counts" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
 
 
-def _first_rows(source: rows.Source) -> tuple[list[Row], bool]:
-    """Also whether they are all."""
-    sample, characters = list[Row](), 0
-    for found in rows.read(source, only_the_start=True):
+def _first_rows(source: rows.Source) -> tuple[list[list[Row]], bool]:
+    """Return the sequences of each of the first rows, and whether those rows are the whole data set."""
+    sample, characters = list[list[Row]](), 0
+    for located in rows.read(source, only_the_start=True):
         if characters > _READ_CHARACTERS or len(sample) == _READ_ROWS:
             return sample, False
-        sample.append(found.row)
-        characters += _size(found.row)
+        sample.append(source.objective.sequences(located.row))
+        characters += _size(sample[-1])
     return sample, True
 
 
-def _size(row: Row) -> int:
-    return len(row) if isinstance(row, str) else sum(len(turn["content"]) for turn in row)
+def _size(sequences: list[Row]) -> int:
+    """Return the number of characters in a row's sequences."""
+    return sum(len(row) if isinstance(row, str) else sum(len(turn["content"]) for turn in row) for row in sequences)
 
 
-def _lengths(sample: list[Row], count: TokenCounter) -> tuple[list[int], bool]:
-    """Sorted by size, every so many rows are tokenized and stand for their neighbours. The longest all are."""
+def _lengths(sample: list[list[Row]], count: TokenCounter) -> tuple[list[list[int]], bool]:
+    """Return the lengths in tokens of each row's sequences, and whether some of them are estimates.
+
+    The rows are sorted by size and grouped, and the middle row of a group stands for the group. The longest rows
+    decide the peak memory, so each of those is tokenized.
+    """
     ordered = sorted(sample, key=_size)
     stride = 1 + sum(map(_size, ordered)) // _TOKENIZED_CHARACTERS
     usual, longest = ordered[:-_LONGEST_ROWS], ordered[-_LONGEST_ROWS:]
     groups = [usual[start : start + stride] for start in range(0, len(usual), stride)] + [[row] for row in longest]
-    counts = count([group[len(group) // 2] for group in groups])
-    return [length for length, group in zip(counts, groups, strict=True) for _ in group], stride > 1
+    middles = [group[len(group) // 2] for group in groups]
+    counts = iter(count([sequence for row in middles for sequence in row]))
+    lengths = []
+    for middle, group in zip(middles, groups, strict=True):
+        lengths += [[next(counts) for _ in middle]] * len(group)
+    return lengths, stride > 1
 
 
 def _count_rows(source: rows.Source) -> int | None:

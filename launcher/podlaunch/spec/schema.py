@@ -1,11 +1,11 @@
 """The JSON Schema of job files, from which editors complete them and the manual's tables are made."""
 
-import json
 from typing import Any
 
 from podlaunch.spec import environment
 from podlaunch.spec.job import Job
 from podlaunch_payload.train import arguments
+from podlaunch_payload.train.objectives import OBJECTIVES
 
 FILE = "launch.schema.json"
 _SCALAR = {"type": ["string", "number", "boolean"]}  # read as it was typed
@@ -30,6 +30,9 @@ def job_schema() -> dict[str, Any]:
     for field in (job["name"], train["revision"], data["subset"], data["revision"], data["sheet"]):
         field["anyOf"] = [_SCALAR, {"type": "null"}]
     train["data"]["anyOf"] = [{"type": "string"}, {"$ref": train["data"].pop("$ref")}]
+    train["objective"]["enum"] = list(OBJECTIVES)
+    column_keys = dict.fromkeys(part for objective in OBJECTIVES.values() for part in objective.parts)
+    data["columns"]["propertyNames"] = {"enum": list(column_keys)}
     train["args"]["properties"] = _trainer_arguments()
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -41,7 +44,7 @@ def job_schema() -> dict[str, Any]:
 
 def _trainer_arguments() -> dict[str, Any]:
     """Other names pass, since an environment of the user's may have other fields."""
-    fields = json.loads(arguments.FIELDS_FILE.read_text())
+    fields = {name: about for objective in OBJECTIVES.values() for name, about in objective.pinned_fields().items()}
     return {
         name: {"type": [_JSON_TYPES.get(kind, kind) for kind in about["types"]]}
         | ({"examples": about["choices"]} if about["choices"] else {})

@@ -1,6 +1,7 @@
-"""Checks `train.args` against SFTConfig's fields without importing torch.
+"""Checks `train.args` against the fields of the objective's trl config, without importing torch.
 
-`sft_fields.json` is written by running this module in the `cpu` environment; a test holds it to that.
+`python -m podlaunch_payload.train.arguments [OBJECTIVE]` prints those fields. Its output in the `cpu` environment is
+saved as `objectives/OBJECTIVE_fields.json`, and a test checks that the file is current.
 """
 
 import dataclasses
@@ -10,14 +11,12 @@ import json
 import sys
 import typing
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from podlaunch_payload.errors import nearest
-from podlaunch_payload.train import fields, requisites
+from podlaunch_payload.train import fields, objectives, requisites
+from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.yamlfile import Document, KeyPath
-
-FIELDS_FILE = Path(__file__).parent / "objectives/sft_fields.json"
 
 RESERVED = fields.RESERVED
 _RENAMED = {
@@ -83,9 +82,9 @@ _WORDS = {
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
-def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dict[str, Any]:
+def check(args: dict[str, Any], objective: Objective, document: Document, against_pinned: bool) -> dict[str, Any]:
     """Returns the arguments with their proper types. An environment of the user's may have other fields."""
-    pinned = json.loads(FIELDS_FILE.read_text())
+    pinned = objective.pinned_fields()
     checked = {}
     for name, value in args.items():
         keys = ("train", "args", name)
@@ -94,7 +93,7 @@ def check(args: dict[str, Any], document: Document, against_pinned: bool) -> dic
         if not against_pinned:
             checked[name] = value
         elif name not in pinned:
-            raise document.error(keys, f"not a field of SFTConfig. {_instead_of(name, pinned)}")
+            raise document.error(keys, f"not a field of {objective.config_class}. {_instead_of(name, pinned)}")
         else:
             try:
                 checked[name] = _typed(value, **pinned[name])
@@ -184,6 +183,7 @@ def describe(config_class: Any) -> dict[str, dict[str, list[str]]]:
 if __name__ == "__main__":
     import importlib
 
-    _fields = describe(importlib.import_module("trl").SFTConfig)
+    _objective = objectives.OBJECTIVES[sys.argv[1] if sys.argv[1:] else objectives.DEFAULT]
+    _fields = describe(getattr(importlib.import_module("trl"), _objective.config_class))
     _lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(about)}" for name, about in sorted(_fields.items()))
     sys.stdout.write(f"{{\n{_lines}\n}}\n")

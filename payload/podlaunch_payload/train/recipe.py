@@ -6,14 +6,16 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import pydantic
 from pydantic import Field, PositiveInt
 
 from podlaunch_payload import text
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.locations import is_url
-from podlaunch_payload.train import arguments, fields, strategy
+from podlaunch_payload.train import arguments, fields, objectives, strategy
 from podlaunch_payload.train.data import datasource, rows, templates
 from podlaunch_payload.train.data.datasource import Data, is_local
+from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.train.strategy import Strategy
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
@@ -42,6 +44,11 @@ class Recipe(Section):
         "The model's branch, tag or commit on the Hub. The default is the newest commit.", None
     )
     data: Data = setting("The training data. `data: FILE` is short for `data: {path: FILE}`.")
+    objective: str = setting(
+        "What the model is trained to do. It decides the format of the rows, the loss and the fields of `args`. "
+        "`sft` is supervised fine-tuning.",
+        objectives.DEFAULT,
+    )
     method: Literal["full", "lora", "qlora", "scratch"] = setting(
         "What is trained: all weights, a LoRA adapter, a LoRA adapter on a 4-bit model, or a new model from random "
         "weights.",
@@ -54,8 +61,29 @@ class Recipe(Section):
         "strategy that fits.",
         None,
     )
-    args: dict[str, Any] = setting("Trainer arguments: the fields of trl's `SFTConfig`, with trl's defaults.", {})
+    args: dict[str, Any] = setting(
+        "Trainer arguments: the fields of the objective's config in trl, such as `SFTConfig`, with trl's defaults.", {}
+    )
     ask: list[str] = setting("Questions to ask the finished model. The answers are saved in `answers.jsonl`.", [])
+
+    @pydantic.field_validator("objective")
+    @classmethod
+    def _check_objective(cls, name: str) -> str:
+        if name not in objectives.OBJECTIVES:
+            raise ValueError(f"{name!r:.80} is not an objective. Choose from: {', '.join(objectives.OBJECTIVES)}")
+        return name
+
+    @pydantic.model_serializer(mode="wrap")
+    def _omit_default_objective(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """Leave the default objective out, so that releases without the key can still read a stored run."""
+        dumped = serialize(self)
+        if self.objective == objectives.DEFAULT:
+            dumped.pop("objective", None)
+        return dumped
+
+    @property
+    def objective_entry(self) -> Objective:
+        return objectives.OBJECTIVES[self.objective]
 
     @property
     def is_adapter(self) -> bool:
@@ -67,14 +95,32 @@ class Recipe(Section):
 
     @property
     def trainer_args(self) -> dict[str, Any]:
-        """A new model learns from text that is cut into blocks, across the ends of rows."""
-        is_blocked = self.method == "scratch" and self.args.get("packing", True)
-        return ({"packing": True, "packing_strategy": "wrapped"} if is_blocked else {}) | self.args
+        """`args`, with the objective's own defaults."""
+        return self.objective_entry.default_args(self.args, self.method) | self.args
+
+    @property
+    def length_limit(self) -> int | None:
+        """How many of a sequence's first tokens the trainer keeps. None if it keeps the sequence's end."""
+        return self.objective_entry.length_limit(self.trainer_args)
+
+    @property
+    def token_args(self) -> dict[str, Any]:
+        """The `args` that change a row's tokens. Only the tokenizer and the rows can show that they are wrong."""
+        names = self.objective_entry.token_arguments
+        return {name: self.args[name] for name in names if self.args.get(name) is not None}
 
     @property
     def changes_tokens(self) -> bool:
-        """Whether `args` has a setting that only the model's tokenizer and the rows can show to be wrong."""
-        return any(self.args.get(name) is not None for name in (*fields.FOR_TOKENIZING, "eos_token", "pad_token"))
+        return bool(self.token_args)
+
+    def training_source(self) -> rows.Source:
+        return self.data.training(self.objective_entry)
+
+    def evaluation_source(self) -> rows.Source | None:
+        return self.data.evaluation(self.objective_entry)
+
+    def sources(self) -> list[rows.Source]:
+        return list(filter(None, (self.training_source(), self.evaluation_source())))
 
     def warnings(self, engine: str | None = None) -> list[str]:
         """Names each field of `args` that has no effect. Without the engine, those that have none under any."""
@@ -101,10 +147,11 @@ def settle(
         raise document.error(("train", "config"), "describes a new model. Add `method: scratch`, or remove this.")
     if recipe.lora and not recipe.is_adapter:
         raise document.error(("train", "lora"), "has no effect without `method: lora`. Add that, or remove this.")
-    args = arguments.check(recipe.args, document, check_arguments)
+    objective = recipe.objective_entry
+    args = arguments.check(recipe.args, objective, document, check_arguments)
     if args.get(TEMPLATE_ARGUMENT) is not None:
         args[TEMPLATE_ARGUMENT] = _locate_template(str(args[TEMPLATE_ARGUMENT]), document)
-    data = _with_text_field(recipe.data, args.get("dataset_text_field"), document)
+    data = _with_text_field(recipe.data, objective, args.get("dataset_text_field"), document)
     if args.get("eval_strategy", "no") != "no" and data.eval is None:
         raise document.error(("train", "args", "eval_strategy"), "there is no data for it. Set train.data.eval.")
     if args.get("eval_on_start") and data.eval is None:
@@ -119,7 +166,7 @@ def settle(
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
-    data = datasource.settle(data, document, check_rows, check_keys)
+    data = datasource.settle(data, objective, document, check_rows, check_keys)
     settled = {"model": model, "data": data, "args": args, "strategy": chosen}
     return recipe.model_copy(update=settled)
 
@@ -142,22 +189,22 @@ def _locate_template(location: str, document: Document) -> str:
     return str(path)
 
 
-def _with_text_field(data: Data, field: str | None, document: Document) -> Data:
+def _with_text_field(data: Data, objective: Objective, field: str | None, document: Document) -> Data:
     """Maps `dataset_text_field` as the column of text."""
     if field is None or data.columns.get("text") == field:
         return data
     mapped = data.model_copy(update={"columns": {"text": field}})
     if field in ("text", "messages", "conversations"):
         # Many jobs give one of these beside chats, where trl does not read it. So it counts only if it holds text.
-        return mapped if not data.columns and _has_local_rows(mapped, document) else data
+        return mapped if not data.columns and _has_local_rows(mapped, objective, document) else data
     if data.columns:
         problem = "cannot go with train.data.columns, which names other fields. Keep one of the two."
         raise document.error(("train", "args", "dataset_text_field"), problem)
     return mapped
 
 
-def _has_local_rows(data: Data, document: Document) -> bool:
-    source = datasource.settle(data, document, check_rows=False).training()
+def _has_local_rows(data: Data, objective: Objective, document: Document) -> bool:
+    source = datasource.settle(data, objective, document, check_rows=False).training(objective)
     try:
         return is_local(source.location) and bool(rows.count(dataclasses.replace(source, limit=1)))
     except InputError:

@@ -1,8 +1,13 @@
-"""Supervised fine-tuning. Metrics, sealing and resume come from the hook, as for any Trainer script."""
+"""Trains a recipe with torch, whatever its objective: the config, the model, LoRA, quantizing and saving.
+
+The objective supplies the Trainer. Metrics, sealing and resume come from the hook, as for any Trainer script.
+"""
 
 import importlib
 import os
+import pkgutil
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +20,22 @@ import trl
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import architecture, devices, fields, savedconfig, strategy, xla
-from podlaunch_payload.train.data import dataset, examples, tokens
+from podlaunch_payload.train.data import dataset, tokens
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Lora, Recipe, Strategy
 
 _SWAP_PADDING = 1 << 16
+
+
+@dataclass(frozen=True)
+class TrainerInputs:
+    """What an objective builds its Trainer from."""
+
+    recipe: Recipe
+    config: Any  # an instance of the objective's config class
+    tokenizer: Any
+    training: datasets.Dataset
+    evaluation: datasets.Dataset | None
 
 
 def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -> None:
@@ -36,10 +52,9 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
     )
     base = savedconfig.Base(recipe, tokenizer)
     configure(tokenizer, recipe.args)
-    max_length, loss = examples.length_limit(recipe.trainer_args), tokens.Loss.of(recipe.args)
-    sets = dataset.build(recipe.data, tokenizer, max_length, config.seed, loss)
-    trainer = (_on_xla if _is_xla() else _on_torch)(recipe, config, tokenizer, *sets)
-    trainer.callback_handler.callbacks.insert(0, Perplexity())
+    training, evaluation = dataset.build(recipe, tokenizer, recipe.length_limit, config.seed)
+    build_trainer = pkgutil.resolve_name(recipe.objective_entry.trainer)
+    trainer = build_trainer(TrainerInputs(recipe, config, tokenizer, training, evaluation))
     if recipe.lora:
         architecture.check_targets(trainer.model, recipe.lora.target_modules)
     _check_length(config, trainer.model.config)
@@ -48,9 +63,9 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         adapter.base_model_name_or_path = model_name
     if not trainer.is_world_process_zero():
         trainer.remove_callback(transformers.PrinterCallback)  # its figures are the same on every rank
-    elif not _is_xla():  # the XLA engines say it for any Trainer
+    elif not is_xla():  # the XLA engines say it for any Trainer
         batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size
-        print(f"Training on {len(sets[0])} rows; ranks: {config.world_size}; global batch: {batch}")
+        print(f"Training on {len(training)} rows; ranks: {config.world_size}; global batch: {batch}")
     model = trainer.model  # before a wrapper for sharding takes its place
     _save_for_inference(trainer, base, recipe.is_adapter)
     trainer.train()
@@ -68,12 +83,6 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         torch.distributed.destroy_process_group()
 
 
-class Perplexity(transformers.TrainerCallback):  # type: ignore[misc]
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "eval_loss" in logs:
-            logs["eval_perplexity"] = torch.tensor(logs["eval_loss"], dtype=torch.float64).exp().item()
-
-
 def _save_for_inference(trainer: Any, base: savedconfig.Base, is_adapter: bool) -> None:
     """Has every save, a checkpoint's too, hold the settings that the model should generate with."""
     model, save_model = trainer.model, trainer.save_model
@@ -87,28 +96,32 @@ def _save_for_inference(trainer: Any, base: savedconfig.Base, is_adapter: bool) 
     trainer.save_model = save
 
 
-def _is_xla() -> bool:
+def is_xla() -> bool:
     return xla.MODE_VARIABLE in os.environ
 
 
-def _on_torch(recipe: Recipe, config: Any, tokenizer: Any, training: Any, evaluation: Any) -> Any:
+def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any) -> Any:
+    """Build one of trl's trainers, which loads the model and adds the adapter. `options` are passed on to it."""
+    recipe, config = inputs.recipe, inputs.config
     model, config.model_init_kwargs = recipe.model, _loading(recipe, config)
     if recipe.method == "scratch":
         model, config.model_init_kwargs = _model(recipe, config.model_init_kwargs), None
-    trainer = trl.SFTTrainer(
+    trainer = trainer_class(
         model=model,
         args=config,
-        train_dataset=training,
-        eval_dataset=evaluation,
-        processing_class=tokenizer,
+        train_dataset=inputs.training,
+        eval_dataset=inputs.evaluation,
+        processing_class=inputs.tokenizer,
         peft_config=_lora_config(recipe.lora or Lora()) if recipe.is_adapter else None,
+        **options,
     )
     if recipe.method == "qlora":
         devices.refuse_spill(trainer.model, config.device)
     return trainer
 
 
-def _on_xla(recipe: Recipe, config: Any, tokenizer: Any, training: Any, evaluation: Any) -> Any:
+def load_xla_model(recipe: Recipe, config: Any) -> Any:
+    """Load the model for XLA, and add the adapter if the recipe has one."""
     from podlaunch_payload.train.xla import trainer, workarounds
 
     with workarounds.BUILDING:  # every rank must draw the same weights
@@ -119,7 +132,7 @@ def _on_xla(recipe: Recipe, config: Any, tokenizer: Any, training: Any, evaluati
             lora = recipe.lora or Lora()
             lora = lora.model_copy(update={"target_modules": architecture.lora_targets(model, lora.target_modules)})
             model = peft.get_peft_model(model, _lora_config(lora))
-    return trainer.build(recipe, model, config, tokenizer, training, evaluation)
+    return model
 
 
 def _model(recipe: Recipe, loading: dict[str, Any]) -> Any:
@@ -135,15 +148,16 @@ def _model(recipe: Recipe, loading: dict[str, Any]) -> Any:
 def _check_length(config: Any, layout: Any) -> None:
     """Rows on XLA are padded to their full length, and a lookup past a table's end is no error there."""
     positions = getattr(layout, "n_positions", None)
-    if _is_xla() and positions and config.max_length > positions:
+    if is_xla() and positions and config.max_length > positions:
         raise InputError(f"train.args.max_length: the model has {positions} positions. Lower it to that.")
 
 
 def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
+    config_class = getattr(trl, recipe.objective_entry.config_class)
     has_gpu, has_bf16 = devices.has_gpu(), devices.has_bf16()
     if has_gpu and recipe.args.get("bf16") and not has_bf16:
         raise InputError(f"train.args.bf16: the {torch.cuda.get_device_name()} has no bf16. Remove it, to use fp16.")
-    trainer: fields.Trainer = "xla" if _is_xla() else "deepspeed" if with_deepspeed else "torch"
+    trainer: fields.Trainer = "xla" if is_xla() else "deepspeed" if with_deepspeed else "torch"
     withheld = {*fields.FOR_TOKENIZING, *fields.of_kind("no effect", recipe.args, trainer)}
     settings = {
         "use_cpu": not has_gpu,
@@ -159,14 +173,14 @@ def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
         "save_total_limit": 1 if "LAUNCH_RUN" in os.environ else None,
     }
     if not has_gpu and not {"gradient_checkpointing", "activation_checkpointing"} & recipe.args.keys():
-        renamed = hasattr(trl.SFTConfig, "activation_checkpointing")
+        renamed = hasattr(config_class, "activation_checkpointing")
         settings["activation_checkpointing" if renamed else "gradient_checkpointing"] = False
-    if _is_xla():
+    if is_xla():
         settings |= importlib.import_module("podlaunch_payload.train.xla.trainer").settings(recipe)
     if with_deepspeed:
         settings["deepspeed"] = _deepspeed_config(recipe, output)
     try:
-        return trl.SFTConfig(**settings)
+        return config_class(**settings)
     except (ValueError, TypeError) as error:
         raise InputError(f"train.args: {error}") from None
 

@@ -3,11 +3,10 @@
 import functools
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
 
-Part = Literal["messages", "prompt", "context", "completion", "system", "history", "text"]
 # From a part of a row to the name of the field that holds it.
 Columns = Mapping[Any, str]
 

@@ -3,11 +3,12 @@
 import array
 import atexit
 import hashlib
+import itertools
 import json
 import random
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +18,18 @@ import pyarrow.ipc
 
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.helper import locks
-from podlaunch_payload.train.data import examples, rows, tokens
-from podlaunch_payload.train.data.datasource import Data
+from podlaunch_payload.train.data import examples, rows
+from podlaunch_payload.train.recipe import Recipe
 
-_SCHEMA = pyarrow.schema(dict.fromkeys(("input_ids", "labels"), pyarrow.list_(pyarrow.int32())))
 _BATCH_TOKENS = 500_000
 
 
-def build(
-    data: Data, tokenizer: Any, max_length: int | None, seed: int, loss: tokens.Loss | None = None
-) -> tuple[Any, Any | None]:
+def build(recipe: Recipe, tokenizer: Any, max_length: int | None, seed: int) -> tuple[Any, Any | None]:
     """Every rank gets the same sets. The tokenizer is left with the chat template that they were made with."""
-    folder = _folder()
-    training = _tokenized(data.training(), tokenizer, max_length, loss, folder)
-    if source := data.evaluation():
-        return training, _tokenized(source, tokenizer, max_length, loss, folder)
+    data, args, folder = recipe.data, recipe.trainer_args, _folder()
+    training = _tokenized(recipe.training_source(), tokenizer, max_length, args, folder)
+    if source := recipe.evaluation_source():
+        return training, _tokenized(source, tokenizer, max_length, args, folder)
     if not isinstance(data.eval, float):
         return training, None
     held = examples.held_out(data.eval, len(training))
@@ -50,15 +48,15 @@ def _folder() -> Path:
 
 
 def _tokenized(
-    source: rows.Source, tokenizer: Any, max_length: int | None, loss: tokens.Loss | None, folder: Path
+    source: rows.Source, tokenizer: Any, max_length: int | None, args: Mapping[str, Any], folder: Path
 ) -> Any:
     """The first rank to come does the work, and the others wait for it."""
-    path = folder / f"{_digest(source, tokenizer.name_or_path, max_length, loss)}.arrow"
+    path = folder / f"{_digest(source, tokenizer.name_or_path, max_length, args)}.arrow"
     done = path.with_suffix(".json")
     with locks.holding(path.with_suffix(".lock")):
         if not done.exists():
             tally = examples.Tally()
-            _write(examples.stream(source, tokenizer, max_length, tally, loss=loss), path)
+            _write(examples.stream(source, tokenizer, max_length, tally, args=args), path)
             for warning in tally.warnings() + tally.unused.warnings():
                 print(f"warning: {warning}", flush=True)
             done.write_text(json.dumps({"chat_template": tokenizer.chat_template}))
@@ -66,18 +64,24 @@ def _tokenized(
     return datasets.Dataset.from_file(str(path))
 
 
-def _write(source: Iterable[examples.Example], path: Path) -> None:
+def _write(stream: Iterator[examples.Example], path: Path) -> None:
+    usable = (example for example in stream if example.is_usable)
+    first = next(usable)  # the stream raises InputError if no row is usable
+    schema = pyarrow.schema({name: _column_type(value) for name, value in first.columns.items()})
     batch, size = [], 0
-    with pyarrow.ipc.new_stream(str(path), _SCHEMA) as writer:
-        for example in source:
-            if example.trained:
-                batch.append({"input_ids": example.input_ids, "labels": example.labels})
-                size += len(example.input_ids)
+    with pyarrow.ipc.new_stream(str(path), schema) as writer:
+        for example in itertools.chain([first], usable):
+            batch.append(example.columns)
+            size += example.length
             if size >= _BATCH_TOKENS:
-                writer.write(pyarrow.RecordBatch.from_pylist(batch, _SCHEMA))
+                writer.write(pyarrow.RecordBatch.from_pylist(batch, schema))
                 batch, size = [], 0
         if batch:
-            writer.write(pyarrow.RecordBatch.from_pylist(batch, _SCHEMA))
+            writer.write(pyarrow.RecordBatch.from_pylist(batch, schema))
+
+
+def _column_type(value: Any) -> Any:
+    return pyarrow.list_(pyarrow.int32()) if isinstance(value, list) else pyarrow.scalar(value).type
 
 
 def _digest(*parts: object) -> str:

@@ -9,11 +9,13 @@ import pydantic
 from pydantic import Field, PositiveInt
 
 from podlaunch_payload import text
+from podlaunch_payload.errors import nearest
 from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.train.data import rows
-from podlaunch_payload.train.data.columns import Part, fold, without_effect
+from podlaunch_payload.train.data.columns import fold, without_effect
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
+from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
 __all__ = ["Data", "is_local", "is_text", "locate", "settle"]
@@ -35,7 +37,7 @@ class Data(Section):
     encoding: str | None = setting(
         "The encoding of text files that have no byte-order mark. The default is UTF-8.", None
     )
-    columns: dict[Part, str] = setting(
+    columns: dict[str, str] = setting(
         "Which of your fields holds the prompt, the completion and so on. Needed only if podlaunch does not recognise "
         "the names.",
         {},
@@ -78,7 +80,7 @@ class Data(Section):
             raise ValueError(f"'{name}' is not an encoding. Usual ones are cp949, cp932, gbk and cp1252") from None
         return name
 
-    def training(self) -> rows.Source:
+    def training(self, objective: Objective) -> rows.Source:
         return rows.Source(
             self.path,
             self.columns,
@@ -91,9 +93,10 @@ class Data(Section):
             tuple(self.ignore),
             self.strict,
             also_read=self.eval if isinstance(self.eval, str) else None,
+            objective=objective,
         )
 
-    def evaluation(self) -> rows.Source | None:
+    def evaluation(self, objective: Objective) -> rows.Source | None:
         """The rows for evaluation, where they are not held out of those for training."""
         if not isinstance(self.eval, str):
             return None
@@ -105,9 +108,10 @@ class Data(Section):
                 ignore=tuple(self.ignore),
                 strict=self.strict,
                 is_evaluation=True,
+                objective=objective,
             )
         return dataclasses.replace(
-            self.training(), split=self.eval, limit=None, also_read=self.split, is_evaluation=True
+            self.training(objective), split=self.eval, limit=None, also_read=self.split, is_evaluation=True
         )
 
 
@@ -115,11 +119,17 @@ def is_text(keys: KeyPath) -> bool:
     return keys[:2] == ("train", "data") and len(keys) > 2 and keys[2] in _TEXT_KEYS
 
 
-def settle(data: Data, document: Document, check_rows: bool = True, check_keys: bool = True) -> Data:
+def settle(
+    data: Data, objective: Objective, document: Document, check_rows: bool = True, check_keys: bool = True
+) -> Data:
     """Makes local paths absolute. `check_rows` reads every local row, and `check_keys` refuses keys without effect.
 
     A host's ranks do neither: the launcher has, unless the run began under a release that allowed more.
     """
+    for part in data.columns:
+        if part not in objective.parts:
+            problem = f"{part!r:.80} is not a choice. {nearest(part, objective.parts)}"
+            raise document.error(("train", "data", "columns", part), problem)
     if isinstance(data.eval, float) and data.eval > 1 and not data.eval.is_integer():
         raise document.error(("train", "data", "eval"), "give a fraction below 1, or a whole number of rows.")
     located: dict[str, Any] = {"path": locate(data.path, ("train", "data", "path"), document)}
@@ -132,7 +142,7 @@ def settle(data: Data, document: Document, check_rows: bool = True, check_keys: 
         _check_keys_apply(settled, is_file, document)
         _check_columns(settled, document)
     if check_rows:
-        _check_rows(settled, document)
+        _check_rows(settled, objective, document)
     return settled
 
 
@@ -176,10 +186,10 @@ def _check_columns(data: Data, document: Document) -> None:
         )
 
 
-def _check_rows(data: Data, document: Document) -> None:
-    if (evaluation := data.evaluation()) and is_local(evaluation.location):
+def _check_rows(data: Data, objective: Objective, document: Document) -> None:
+    if (evaluation := data.evaluation(objective)) and is_local(evaluation.location):
         rows.survey(evaluation)
     if is_local(data.path):
-        total = rows.survey(data.training()).rows
+        total = rows.survey(data.training(objective)).rows
         if isinstance(data.eval, float) and rows.held_out(data.eval, total) >= total:
             raise document.error(("train", "data", "eval"), f"leaves none of {total} rows to train on. Lower it.")

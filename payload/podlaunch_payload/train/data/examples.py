@@ -1,27 +1,43 @@
 """Streams tokenized rows and keeps count. Training and `launch data` both go through here."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import rows, tokens
+from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unused import Unused
-
-# SFTConfig's own.
-_DEFAULT_MAX_LENGTH = 1024
 
 
 @dataclass(frozen=True)
-class Example:
-    """`input_ids` and `labels` are whole; the trainer cuts them to `kept` tokens, of which `trained` bear loss."""
+class TokenSequence:
+    """`input_ids` and `labels` are whole. The trainer cuts them to `kept` tokens, of which `trained` have a loss."""
 
-    place: str
+    name: str
     input_ids: list[int]
     labels: list[int]
     kept: int
     trained: int
+
+
+@dataclass(frozen=True)
+class Example:
+    """A tokenized row. `columns` is what the trainer's data set holds for it."""
+
+    place: str
+    sequences: list[TokenSequence]
+    columns: Mapping[str, Any]
+
+    @property
+    def is_usable(self) -> bool:
+        return all(sequence.trained for sequence in self.sequences)
+
+    @property
+    def length(self) -> int:
+        """The length of its longest sequence, before truncation."""
+        return max(len(sequence.input_ids) for sequence in self.sequences)
 
 
 @dataclass
@@ -51,19 +67,6 @@ class Tally:
         ]
 
 
-def length_limit(args: Mapping[str, Any]) -> int | None:
-    """How many of a row's first tokens the trainer keeps, given `train.args`. None where it keeps the end."""
-    # trl's default way of packing cuts a long row too.
-    if args.get("packing") and args.get("packing_strategy", "bfd") != "bfd":
-        return None
-    if not args.get("packing") and args.get("truncation_mode") == "keep_end":
-        return None
-    limit = args.get("max_length", _DEFAULT_MAX_LENGTH)
-    if limit is not None and (not isinstance(limit, int) or limit < 1):
-        raise InputError(f"train.args.max_length: {limit!r:.60} is not a number of tokens. Give one above 0, or null.")
-    return limit
-
-
 def stream(
     source: rows.Source,
     tokenizer: Any,
@@ -71,23 +74,25 @@ def stream(
     tally: Tally,
     token: str | None = None,
     only_the_start: bool = False,
-    loss: tokens.Loss | None = None,
+    args: Mapping[str, Any] | None = None,
 ) -> Iterator[Example]:
     """Yields every row, also those with nothing to learn, and raises at the end if all were so."""
-    encode = tokens.Encoder(tokenizer, max_length, loss)
+    encode = source.objective.encoder(tokenizer, args or {}, max_length)
     shortest_need = None
     for found in rows.read(source, token, only_the_start, tally.unused):
         try:
-            encoded = encode(found.row, is_pair="prompt" in found.layout)
+            encoded = encode(found.row, found.layout)
         except InputError as error:
             raise InputError(f"{found.place}: {error}") from None
-        labels = encoded.labels[:max_length]
-        # The first token is never predicted.
-        trained = len(labels[1:]) - labels[1:].count(tokens.IGNORED)
-        example = Example(found.place, encoded.input_ids, encoded.labels, len(labels), trained)
-        _count(tally, example, found, encoded.remarks)
-        if not trained and any(label != tokens.IGNORED for label in encoded.labels[1:]):
-            shortest_need = min(shortest_need or len(encoded.labels), len(encoded.labels))
+        sequences = [_truncated(name, sequence, max_length) for name, sequence in encoded.sequences.items()]
+        example = Example(found.place, sequences, encoded.columns)
+        tally.columns = {**found.layout, **tally.columns}
+        _count(tally, example, source.objective.sequences(found.row))
+        if example.is_usable:
+            for remark in dict.fromkeys(text for sequence in encoded.sequences.values() for text in sequence.remarks):
+                tally.remark(f": {remark}", example.place)
+        elif all(_count_trained(sequence.labels) for sequence in sequences):  # so truncation made it unusable
+            shortest_need = min(shortest_need or example.length, example.length)
         yield example
     if not tally.usable_rows and shortest_need is None:
         raise InputError(
@@ -108,26 +113,38 @@ def held_out(share: float, usable_rows: int) -> int:
     return held
 
 
-def _count(tally: Tally, example: Example, found: rows.LocatedRow, remarks: Sequence[str]) -> None:
+def _truncated(name: str, encoded: tokens.Encoded, max_length: int | None) -> TokenSequence:
+    kept_labels = encoded.labels[:max_length]
+    return TokenSequence(name, encoded.input_ids, encoded.labels, len(kept_labels), _count_trained(kept_labels))
+
+
+def _count_trained(labels: list[int]) -> int:
+    predicted = labels[1:]  # the first token is never predicted
+    return len(predicted) - predicted.count(tokens.IGNORED)
+
+
+def _count(tally: Tally, example: Example, contents: list[Row]) -> None:
+    """Add an example to the tally. `contents` are the conversations or texts that it was made from."""
     tally.rows += 1
-    tally.lengths[len(example.input_ids)] += 1
-    tally.columns = {**found.layout, **tally.columns}
-    is_cut = example.kept < len(example.input_ids)
-    if not example.trained:
-        why = f"no answer within {example.kept} tokens. Raise train.args.max_length" if is_cut else "they are empty"
-        if not isinstance(found.row, str) and all(
-            "weight" in turn for turn in found.row if turn["role"] == "assistant"
-        ):
-            why = "every answer in them has weight 0"
-        tally.remark(f" are left out: {why}", example.place)
+    tally.lengths[example.length] += 1
+    kept = max(sequence.kept for sequence in example.sequences)
+    is_cut = kept < example.length
+    if not example.is_usable:
+        if any(map(_has_only_context, contents)):
+            reason = "every answer in them has weight 0"
+        elif is_cut:
+            reason = f"no answer within {kept} tokens. Raise train.args.max_length"
+        else:
+            reason = "they are empty"
+        tally.remark(f" are left out: {reason}", example.place)
         return
     tally.usable_rows += 1
-    tally.tokens += example.kept
-    tally.trained_tokens += example.trained
+    tally.tokens += sum(sequence.kept for sequence in example.sequences)
+    tally.trained_tokens += sum(sequence.trained for sequence in example.sequences)
     if is_cut:
         tally.truncated_rows += 1
-        tally.remark(
-            f" are cut at {example.kept} tokens, and lose their end. Raise train.args.max_length", example.place
-        )
-    for remark in remarks:
-        tally.remark(f": {remark}", example.place)
+        tally.remark(f" are cut at {kept} tokens, and lose their end. Raise train.args.max_length", example.place)
+
+
+def _has_only_context(row: Row) -> bool:
+    return not isinstance(row, str) and all("weight" in turn for turn in row if turn["role"] == "assistant")

@@ -8,7 +8,7 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import architecture, retrying
-from podlaunch_payload.train.data import examples, rows, tokens
+from podlaunch_payload.train.data import examples, rows
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Recipe
 
@@ -22,15 +22,17 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
 
     Large data and Hub sets are read only up to the first usable row, so the warnings then cover no more.
     """
-    data, max_length, warnings = recipe.data, examples.length_limit(recipe.trainer_args), []
+    data, max_length, warnings = recipe.data, recipe.length_limit, []
     if recipe.trainer_args.get("packing") and recipe.args.get("max_length", 1) is None:
         raise InputError("train.args.max_length: packing makes rows of one length. Give a number of tokens.")
-    tokenizer, loss = load_tokenizer(recipe, token), tokens.Loss.of(recipe.args)
+    tokenizer = load_tokenizer(recipe, token)
     if recipe.config:
         architecture.config_of(recipe, token)
-    for source in filter(None, (data.training(), data.evaluation())):
+    for source in recipe.sources():
         tally, enough = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
-        stream = examples.stream(source, tokenizer, max_length, tally, token, only_the_start=True, loss=loss)
+        stream = examples.stream(
+            source, tokenizer, max_length, tally, token, only_the_start=True, args=recipe.trainer_args
+        )
         if any(tally.tokens > enough for _ in stream):
             warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
             continue

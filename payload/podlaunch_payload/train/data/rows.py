@@ -12,15 +12,12 @@ from typing import Any, NamedTuple
 
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.locations import is_url
-from podlaunch_payload.train.data import columns as shapes
-from podlaunch_payload.train.data import turns, unread_values
-from podlaunch_payload.train.data.advice import Adviser
+from podlaunch_payload.train import objectives
 from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.formats import files, folders, hub
 from podlaunch_payload.train.data.formats.base import Options, Record
-from podlaunch_payload.train.data.turns import Row
-from podlaunch_payload.train.data.unread_values import Leftover
-from podlaunch_payload.train.data.unused import Unused
+from podlaunch_payload.train.data.unused import IgnoreList, Unused
+from podlaunch_payload.train.objectives.base import Objective, ParseContext
 
 HUB_ROWS_CHECKED = 1000
 _surveys: dict[str, Unused] = {}
@@ -45,11 +42,12 @@ class Source:
     strict: bool = True
     also_read: str | None = None
     is_evaluation: bool = False
+    objective: Objective = objectives.OBJECTIVES[objectives.DEFAULT]
 
 
 class LocatedRow(NamedTuple):
     place: str
-    row: Row
+    row: Any  # as the objective has parsed it
     layout: Columns
 
 
@@ -66,22 +64,19 @@ def read(
     `only_the_start` says that the caller may stop early, so that a Hub set is streamed and not downloaded.
     """
     unused = Unused() if unused is None else unused
-    ignores = _Ignores(source.ignore)
+    context = ParseContext(source.columns, IgnoreList(source.ignore), source.strict, unused)
     # Rows may leave an optional field out, so a misspelt name shows only at the end.
     unseen, fields = dict(source.columns), None
-    layout: Columns = {}
     first_uses: dict[tuple[str, str], str] = {}
     for place, fields in itertools.islice(_records(source, token, only_the_start, unused), source.limit):
         try:
             if not isinstance(fields, dict):
                 raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
-            kept = ignores.without(fields)
-            layout = _layout(kept, source.columns, layout, ignores)
-            row, left = turns.row_of(kept, layout, ignores)
-            unused.take(place, row, left, Adviser(kept, source.columns, layout, ignores), source.ignore, source.strict)
-            turns.check_has_answer(row, layout)  # last, since a leftover such as `chosen` explains a missing answer
+            row, layout = source.objective.parse_row(place, context.ignore.without(fields), context)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
+        unused.rows += 1
+        context.previous_layout = layout
         _check_one_use(layout, place, first_uses)
         if unseen:
             unseen = {part: name for part, name in unseen.items() if part not in layout and name not in fields}
@@ -91,7 +86,7 @@ def read(
     for part, name in unseen.items():
         raise InputError(f"{source.location}: no row has a field '{name}' for columns.{part}. {nearest(name, fields)}")
     if not source.is_evaluation:
-        for name in ignores.unmatched():
+        for name in context.ignore.unmatched():
             unused.note(f"'{name}' under train.data.ignore, which matches nothing that goes unread")
 
 
@@ -125,41 +120,6 @@ def local_files(source: Source) -> list[Path]:
     return _selection(source).chosen
 
 
-class _Ignores:
-    """Says whether `train.data.ignore` names a value, by its key alone or by its path."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = {shapes.fold(name): name for name in names}
-        self._matched: set[str] = set()
-
-    def __call__(self, left: Leftover) -> bool:
-        return bool(self._names) and self._lists(left.name, left.path)
-
-    def without(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if not self._lists(name)} if self._names else fields
-
-    def unmatched(self) -> list[str]:
-        return [name for folded, name in self._names.items() if folded not in self._matched]
-
-    def _lists(self, *names: str) -> bool:
-        found = self._names.keys() & map(shapes.fold, names)
-        self._matched |= found
-        return bool(found)
-
-
-def _layout(fields: dict[str, Any], columns: Columns, previous: Columns, ignores: _Ignores) -> Columns:
-    """Recognises a row's shape. Where it has none, the error also says what kind of data the row seems to be."""
-    try:
-        return shapes.recognise(fields, columns, previous)
-    except shapes.UnknownShapeError as error:
-        for left in unread_values.of_fields(fields, "text row"):
-            if kind := unread_values.kind_of(left):
-                step = Adviser(fields, columns, {}, ignores).next_step(left, kind)
-                otherwise = f" As it is, {error}" if step == kind.advice else ""
-                raise InputError(f"{left.name}: {kind.what}. {step}.{otherwise}") from None
-        raise
-
-
 def _version_of(path: Path) -> tuple[int, ...] | None:
     with contextlib.suppress(OSError):  # reading the file gives the better error
         status = path.stat()
@@ -183,7 +143,7 @@ def _check_one_use(layout: Columns, place: str, first_uses: dict[tuple[str, str]
 
 
 def _records(source: Source, token: str | None, only_the_start: bool, unused: Unused) -> Iterator[Record]:
-    is_header = functools.partial(shapes.is_header, columns=source.columns)
+    is_header = functools.partial(source.objective.is_header, columns=source.columns)
     options = Options(is_header, unused.note, unused.warn, source.encoding, source.sheet)
     if not is_local(source.location):
         name = hub.HubSet(source.location, source.split, source.subset, source.revision, token, source.also_read or "")

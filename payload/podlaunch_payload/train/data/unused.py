@@ -3,14 +3,39 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import relevance, turns
 from podlaunch_payload.train.data.advice import Adviser
+from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unread_values import Kind, Leftover
 
 _MOST_NAMED = 20
+
+
+class IgnoreList:
+    """Says whether `train.data.ignore` names a value, by its key alone or by its path."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self._names = {fold(name): name for name in names}
+        self._matched: set[str] = set()
+
+    def __call__(self, left: Leftover) -> bool:
+        return bool(self._names) and self._lists(left.name, left.path)
+
+    def without(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if not self._lists(name)} if self._names else fields
+
+    def unmatched(self) -> list[str]:
+        return [name for folded, name in self._names.items() if folded not in self._matched]
+
+    def _lists(self, *names: str) -> bool:
+        found = self._names.keys() & map(fold, names)
+        self._matched |= found
+        return bool(found)
 
 
 @dataclass
@@ -39,7 +64,6 @@ class Unused:
         self, place: str, row: Row, left: Sequence[Leftover], adviser: Adviser, ignore: Sequence[str], strict: bool
     ) -> None:
         """Counts a row's leftovers. If `strict`, raises InputError where the model would learn something else."""
-        self.rows += 1
         if not left:
             return
         judged = list(relevance.judge(row, left, adviser.columns))

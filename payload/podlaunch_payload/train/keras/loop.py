@@ -50,9 +50,7 @@ class Tuning:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(recipe.model)
         self._base_settings = savedconfig.Base(recipe, self._tokenizer)
         tokenizer.configure(self._tokenizer, recipe.args)
-        self._training, self._evaluation = dataset.build(
-            recipe.data, self._tokenizer, args.max_length, args.seed, tokens.Loss.of(recipe.args)
-        )
+        self._training, self._evaluation = dataset.build(recipe, self._tokenizer, args.max_length, args.seed)
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * jax.device_count()
         self._order = batches.Order(len(self._training), batch, args.seed, args.dataloader_drop_last)
         epoch = self._order.epoch_steps

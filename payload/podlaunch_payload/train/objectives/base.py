@@ -1,0 +1,122 @@
+"""What an objective has to provide. The launcher imports every objective, so none may import torch."""
+
+import abc
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.data.columns import Columns
+from podlaunch_payload.train.data.tokens import Encoded
+from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.unused import IgnoreList, Unused
+
+# The default of trl's configs.
+_DEFAULT_MAX_LENGTH = 1024
+
+
+@dataclass
+class ParseContext:
+    """The settings and the state that all rows of one source are parsed with."""
+
+    columns: Columns  # `train.data.columns`
+    ignore: IgnoreList
+    strict: bool
+    unused: Unused  # the parser adds each value that it does not read
+    previous_layout: Columns = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    """A tokenized row."""
+
+    # What passes through the model. `launch data` counts these, and shows each under its name, which may be empty.
+    sequences: Mapping[str, Encoded]
+    # The row of the trainer's data set. Each value is a list of integers or a scalar.
+    columns: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The work that one row causes. Sizing computes memory and time from it."""
+
+    sequences_per_row: int = 1
+    # The trained model, and each frozen copy of it, such as a reference model.
+    model_copies: int = 1
+    # Forward passes without gradients. An adapter's reference model needs such a pass, but no copy.
+    extra_forward_passes: int = 0
+    # Whether the loss is computed a tile at a time, so that the logits of a whole batch never exist at once.
+    has_tiled_loss: bool = False
+
+
+class Objective(abc.ABC):
+    """One value of `train.objective`. The type of a parsed row is the objective's own choice."""
+
+    name: str
+    # The keys that `train.data.columns` may have.
+    parts: tuple[str, ...]
+    # The names of the engines that it runs under, or None for all.
+    engines: frozenset[str] | None
+    # The class in trl whose fields `train.args` holds.
+    config_class: str
+    # The `train.args` that change a row's tokens.
+    token_arguments: tuple[str, ...]
+    # "module:function". The function takes `trl_training.TrainerInputs`, and returns a transformers Trainer.
+    trainer: str
+
+    def __repr__(self) -> str:
+        return self.name  # cache keys are made from this, so it must be the same in every process
+
+    @abc.abstractmethod
+    def is_header(self, names: Sequence[str], columns: Columns) -> bool:
+        """Return whether a table's row with these cells is its header."""
+
+    @abc.abstractmethod
+    def parse_row(self, place: str, fields: dict[str, Any], context: ParseContext) -> tuple[Any, Columns]:
+        """Return the parsed row, and which field each of its parts came from.
+
+        Raises InputError if the row cannot be used. The caller adds `place` to the message.
+        """
+
+    @abc.abstractmethod
+    def sequences(self, row: Any) -> list[Row]:
+        """Return the conversations or texts that a parsed row becomes. Sizing counts their tokens."""
+
+    @abc.abstractmethod
+    def encoder(
+        self, tokenizer: Any, args: Mapping[str, Any], max_length: int | None
+    ) -> Callable[[Any, Columns], EncodedRow]:
+        """Return a function that tokenizes a result of `parse_row`."""
+
+    @abc.abstractmethod
+    def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
+        """Return the work that one row causes in a job with these `train.args`."""
+
+    def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
+        """Return the trainer arguments whose defaults differ from trl's, for a job with these `train.args`."""
+        return {}
+
+    def length_limit(self, args: Mapping[str, Any]) -> int | None:
+        """Return how many of a sequence's first tokens the trainer keeps, or None if it keeps the sequence's end."""
+        if args.get("packing"):
+            if args.get("packing_strategy", "bfd") != "bfd":  # of trl's strategies, only this one cuts long rows
+                return None
+        elif args.get("truncation_mode") == "keep_end":
+            return None
+        limit = args.get("max_length", _DEFAULT_MAX_LENGTH)
+        if limit is not None and (not isinstance(limit, int) or limit < 1):
+            raise InputError(
+                f"train.args.max_length: {limit!r:.60} is not a number of tokens. Give one above 0, or null."
+            )
+        return limit
+
+    @property
+    def fields_file(self) -> Path:
+        """The saved output of `python -m podlaunch_payload.train.arguments NAME`."""
+        return Path(__file__).with_name(f"{self.name}_fields.json")
+
+    def pinned_fields(self) -> dict[str, dict[str, list[str]]]:
+        """Return the types and choices of each field that `config_class` has in the pinned trl."""
+        return dict(json.loads(self.fields_file.read_text()))
