@@ -10,11 +10,17 @@ from pathlib import Path
 
 from podlaunch.errors import InputError
 
+_KEPT_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "LD_LIBRARY_PATH")
+_KEPT_PREFIXES = ("LAUNCH_", "LC_", "PYTHON")
+
 
 def spawn(
     module: str, argument: Path, log: Path, env: Mapping[str, str] | None = None, keep_open: int | None = None
 ) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that Ctrl-C and a closed terminal do not reach it."""
+    """Start `python -m module argument` in its own session, so that Ctrl-C and a closed terminal do not reach it.
+
+    Its output is appended to `log`. It inherits the file descriptor `keep_open`, if one is given.
+    """
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         process = subprocess.Popen(
@@ -32,12 +38,14 @@ def spawn(
 
 
 def bare_environment() -> dict[str, str]:
-    """For processes that outlive the command, and should not keep its secrets."""
-    wanted = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "LD_LIBRARY_PATH")
-    return {name: value for name, value in os.environ.items() if name in wanted or name.startswith(_PREFIXES)}
+    """Return the variables for a process that outlives the command, and so should not keep the command's secrets."""
+    return {
+        name: value for name, value in os.environ.items() if name in _KEPT_VARIABLES or name.startswith(_KEPT_PREFIXES)
+    }
 
 
 def seconds_setting(variable: str, default: float) -> float:
+    """Return the number of seconds in an environment variable. Raise InputError if it is not a positive number."""
     try:
         seconds = float(os.environ.get(variable) or default)
     except ValueError:
@@ -48,13 +56,12 @@ def seconds_setting(variable: str, default: float) -> float:
 
 
 def idle_seconds() -> float:
+    """Return how long a background process stays alive without work."""
     return seconds_setting("LAUNCH_IDLE_SECONDS", 600)
 
 
-_PREFIXES = ("LAUNCH_", "LC_", "PYTHON")
-
-
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    """Wait until `condition` holds or `seconds` have passed. The caller has to check which."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""How long operations tell their caller what is happening."""
+"""Progress events, by which long operations tell their caller what is happening, and the text of amounts."""
 
 import time
 from collections.abc import Callable
@@ -10,6 +10,8 @@ EventKind = Literal["phase", "start", "detail", "warning", "checkpoint", "answer
 
 @dataclass(frozen=True)
 class Event:
+    """One item of progress. `worker` is set if it is about one host."""
+
     kind: EventKind
     message: str
     worker: int | None = None
@@ -21,10 +23,11 @@ Report = Callable[[Event], None]
 
 
 def ignore(_: Event) -> None:
-    pass
+    """Discard an event. This is the default `report`."""
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes in decimal units, such as "1.5 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -33,17 +36,21 @@ def size_text(size: float) -> str:
 
 
 def duration_text(seconds: float) -> str:
+    """Format a duration in its two largest units, such as "2 min 05 s"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {seconds:02} s" if minutes else f"{seconds} s"
+    if hours:
+        return f"{hours} h {minutes:02} min"
+    return f"{minutes} min {seconds:02} s" if minutes else f"{seconds} s"
 
 
 def committed(step: int, size: int) -> Event:
+    """Return the event that announces a committed checkpoint of `size` bytes."""
     return Event("checkpoint", f"Checkpoint {step} is committed ({size_text(size)})", step=step)
 
 
 class Meter:
-    """Reports a transfer's bytes and rate, once it has taken long enough to matter."""
+    """Reports a transfer's bytes and rate every few seconds. A short transfer reports nothing."""
 
     def __init__(self, report: Report, what: str, total: int, worker: int | None) -> None:
         self._report, self._what, self._total, self._worker = report, what, total, worker

@@ -42,7 +42,7 @@ def test_a_browser_shows_two_runs_over_each_other_and_users_text_as_text(launch,
     launch("run", "--name", "other", "--set", "env.HOLD=0", "--set", "env.LOSS=2")
     assert "succeeded" in (launch.results() / "report.html").read_text()
     (launch.results() / "answers.jsonl").write_text(json.dumps({"question": HOSTILE, "answer": "두 줄\n" + HOSTILE}))
-    assert "is no HTML page" in launch("report", "--to", "job.py", expect=2).stderr
+    assert "is not an HTML page" in launch("report", "--to", "job.py", expect=2).stderr
     assert launch.json("report", "r", "other") == {"path": str(launch.folder / "runs/report.html")}
 
     def texts(selector):

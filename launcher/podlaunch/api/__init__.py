@@ -1,6 +1,6 @@
-"""What the command line does, as typed functions. Long ones take `report`, which gets progress events.
+"""What the command line does, as typed functions. Those that take long accept `report`, for progress events.
 
-Names are imported on first use, so that a quick command does not pay for the others.
+Names are imported on first use, so that a quick command does not wait for the imports of the others.
 """
 
 import importlib
@@ -113,7 +113,7 @@ __all__ = [
     "write_report",
 ]  # fmt: skip
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "podlaunch.api.ssh_access": "Forwarded forward ssh_config",
     "podlaunch.api.data": "DataSummary ShownRow inspect_data",
     "podlaunch.api.health_checks": "Check Checklist doctor",
@@ -138,7 +138,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names.split():
             return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Commands and files on a stack's hosts. `workers` is a selection such as "0,2-3"; None is all of them."""
+"""Runs commands on a stack's hosts, and copies files to and from them."""
 
 import dataclasses
 import io
@@ -26,7 +26,10 @@ __all__ = ["HostResult", "Transfer", "pull", "push", "ssh", "ssh_all"]
 
 @dataclass(frozen=True)
 class Transfer:
-    """`bytes` counts what had to be sent. `exit_code` is 0, or 1 or 3 with an `error`."""
+    """The result of a copy to or from one host.
+
+    `bytes` counts what had to be sent. `exit_code` is 0 on success, and 1 or 3 with an `error`.
+    """
 
     worker: int
     host: str
@@ -48,11 +51,23 @@ def ssh_all(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> list[HostResult]:
-    """A string is a shell line, and a sequence is passed exactly. With `on_output`, output is not kept."""
+    """Run a command on several hosts at once, and return each host's result.
+
+    Args:
+        command: A string is a shell line. A sequence is passed to the program exactly as it is.
+        stack: The stack's name.
+        workers: A selection of workers such as "0,2-3", or None for all.
+        timeout: Seconds after which the command is ended.
+        stdin: The input that every host gets: bytes, or a function that reads the next chunk.
+        on_output: Called with the worker, a chunk of output, and whether the chunk is from stderr. The results then
+            hold no output.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
+    """
     read_input = io.BytesIO(stdin).read if isinstance(stdin, bytes) else stdin
     with Session(ask_passphrase) as session:
         hosts = reach(session, stack, workers, report)
-        return fanout.run_everywhere(hosts, _as_sent(command), timeout, read_input, on_output)
+        return fanout.run_everywhere(hosts, _checked_command(command), timeout, read_input, on_output)
 
 
 def ssh(
@@ -63,10 +78,18 @@ def ssh(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> int:
-    """A shell or a command on one host, joined to this process's terminal. Returns its exit code."""
+    """Run a shell or a command on one host, attached to this process's terminal, and return its exit code.
+
+    Args:
+        command: As for `ssh_all`. None starts a shell.
+        stack: The stack's name.
+        worker: The host's number.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
+    """
     with Session(ask_passphrase) as session:
         (remote,) = reach(session, stack, str(worker), report)
-        return terminal.interact(remote, None if command is None else _as_sent(command))
+        return terminal.interact(remote, None if command is None else _checked_command(command))
 
 
 def push(
@@ -79,21 +102,28 @@ def push(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> list[Transfer]:
-    """Copy a file or a folder's contents to `destination`, which starts at each host's home if relative.
+    """Copy a file or a folder to the hosts, and return each host's result.
 
-    A file goes into `destination` if that is a folder or ends in a slash; so does a folder, under its own
-    name, if `destination` is "." or ends in a slash.
+    Args:
+        source: The file or folder on this machine.
+        destination: The path on each host, from the home folder if it is relative. If it is "." or ends in a slash, the
+            source goes into it under its own name. A file also goes into a folder that exists.
+        stack: The stack's name.
+        workers: A selection of workers such as "0,2-3", or None for all.
+        as_code: Leave out the files that are ignored when a job's code is sent.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     path = Path(os.path.abspath(Path(source).expanduser()))
     if not path.exists():
         raise InputError(text.missing_path(path))
     if not path.is_dir() and not path.is_file():
         raise InputError(f"{path} is neither a file nor a folder. Pipe a stream through `launch ssh-all` instead.")
-    places = {each: f"{path}/{each}" for each in _walk(path, as_code)} if path.is_dir() else {"": str(path)}
-    sources = Sources({files.describe_file(place, each, hash_of): place for each, place in places.items()})
+    places = {name: f"{path}/{name}" for name in _walk(path, as_code)} if path.is_dir() else {"": str(path)}
+    sources = Sources({files.describe_file(place, name, hash_of): place for name, place in places.items()})
 
     def send(remote: Remote, _: int) -> Transfer:
-        is_folder = _names_a_parent(destination) or (
+        is_folder = _is_parent_folder(destination) or (
             path.is_file() and remote.call(filesystem.kind_of, path=destination) == "folder"
         )
         target = posixpath.join(destination, path.name) if is_folder else destination
@@ -118,35 +148,45 @@ def pull(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> list[Transfer]:
-    """The reverse of `push`. From several hosts, each one's copy goes into `destination/worker-K/`."""
+    """Copy a file or a folder from the hosts, and return each host's result.
+
+    Args:
+        source: The path on each host.
+        destination: The path on this machine, read as for `push`. From several hosts, each copy goes into
+            `destination/worker-K/`.
+        stack: The stack's name.
+        workers: A selection of workers such as "0,2-3", or None for all.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
+    """
 
     def fetch(remote: Remote, host_count: int) -> Transfer:
-        found = remote.call(filesystem.describe, path=source)
-        entries = [Entry(**fields) for fields in found["entries"]]
-        name = Path(found["root"]).name if found["is_folder"] else entries[0].path
+        tree = remote.call(filesystem.describe, path=source)
+        entries = [Entry(**fields) for fields in tree["entries"]]
+        name = Path(tree["root"]).name if tree["is_folder"] else entries[0].path
         target = Path(destination).expanduser()
         if host_count > 1:
             target = target / f"worker-{remote.worker}" / name
-        elif _names_a_parent(str(destination)) or (target.is_dir() and not found["is_folder"]):
+        elif _is_parent_folder(str(destination)) or (target.is_dir() and not tree["is_folder"]):
             target = files.below(target, name)
         root, renamed = target, {}
-        if not found["is_folder"]:
+        if not tree["is_folder"]:
             root, renamed = target.parent, {target.name: name}
             entries = [dataclasses.replace(entries[0], path=target.name)]
         root.mkdir(parents=True, exist_ok=True)
-        received = download(remote, found["root"], entries, root, name, report, renamed)
+        received = download(remote, tree["root"], entries, root, name, report, renamed)
         return Transfer(remote.worker, remote.host.name, str(target), len(entries), received)
 
     return _transfer(fetch, stack, workers, report, ask_passphrase)
 
 
-def _as_sent(command: str | Sequence[str]) -> str | list[str]:
+def _checked_command(command: str | Sequence[str]) -> str | list[str]:
     if not command:
         raise InputError("there is no command to run. Give one, as in `launch ssh-all -- hostname`.")
     return command if isinstance(command, str) else list(command)
 
 
-def _names_a_parent(destination: str) -> bool:
+def _is_parent_folder(destination: str) -> bool:
     return destination in ("", ".", "..", "~") or destination.endswith(("/", "/."))
 
 
@@ -165,6 +205,8 @@ def _transfer(
     report: Report,
     ask_passphrase: AskPassphrase | None,
 ) -> list[Transfer]:
+    """Call `work` with each host and the number of hosts. A failure on one host becomes that host's result."""
+
     def attempt(remote: Remote) -> Transfer:
         try:
             return work(remote, len(hosts))

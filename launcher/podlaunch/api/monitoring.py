@@ -1,7 +1,4 @@
-"""Watching and stopping runs. A `name` of None is the latest run.
-
-Each of these starts a live run's controller again if it has died.
-"""
+"""Watches and stops runs. Each function starts a live run's controller again if it has died."""
 
 import time
 from collections.abc import Iterator
@@ -15,12 +12,12 @@ from podlaunch.runs.record import Progress, RunRecord, State
 from podlaunch.runs.results import follow as following
 from podlaunch.spec.cluster import select_workers
 
-_STOP_UNHEARD_SECONDS = 10
+_STOP_UNREACHABLE_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class RunStatus:
-    """`exit_code` is what `launch run` exits with, and None while the run is live."""
+    """A run's state at one moment. `exit_code` is what `launch run` exits with, and None while the run is live."""
 
     name: str
     state: State
@@ -35,26 +32,33 @@ class RunStatus:
     controller_pid: int | None
     left_billing: bool = False  # it failed before its first step, and the hosts that it made are still up
     taken_over_by: str = ""  # who has continued the run from another machine
-    warnings: list[str] = field(default_factory=list)  # the latest about saves and results, of every attempt
+    warnings: list[str] = field(default_factory=list)  # about saves and results, from every attempt
 
 
 def status(name: str | None = None) -> RunStatus:
+    """Return the status of the run `name`, or of the latest run."""
     run = record.find_run(name)
     return _status(run, controller_process.catch_up(run))
 
 
 def list_runs() -> list[RunStatus]:
-    """Oldest first."""
+    """Return the status of every run that this machine knows, oldest first."""
     return [_status(run, controller_process.catch_up(run)) for run in record.all_runs()]
 
 
 def follow(name: str | None = None) -> Iterator[Event]:
-    """The run's progress and its hosts' output, until it ends."""
+    """Yield the progress and the hosts' output of the run `name`, or of the latest run, until the run ends."""
     return following.follow_attempt(record.find_run(name))
 
 
 def wait(name: str | None = None, *, report: Report = ignore, timeout: float | None = None) -> RunStatus:
-    """Raises TimeoutError if the run is still live after `timeout` seconds; the run goes on."""
+    """Wait for a run to end, and return its final status.
+
+    Args:
+        name: The run's name, or None for the latest run.
+        report: Called with each progress event.
+        timeout: Seconds after which TimeoutError is raised. The run continues.
+    """
     run = record.find_run(name)
     for event in following.follow_attempt(run, timeout):
         report(event)
@@ -62,21 +66,27 @@ def wait(name: str | None = None, *, report: Report = ignore, timeout: float | N
 
 
 def logs(name: str | None = None, *, workers: str | None = None, follow: bool = False) -> Iterator[Event]:
-    """Every attempt's output, a line an event."""
+    """Yield the output of all a run's attempts, one event for each line.
+
+    Args:
+        name: The run's name, or None for the latest run.
+        workers: A selection of workers such as "0,2-3", or None for all.
+        follow: Keep yielding new lines until the run ends.
+    """
     run = record.find_run(name)
     return following.read_logs(run, select_workers(workers, run.header.workers), follow)
 
 
 def stop(name: str | None = None, *, force: bool = False, report: Report = ignore) -> RunStatus:
-    """Returns once the job's processes are gone and what it finished is collected.
+    """Stop a run, and return its status once the job's processes are gone and its results are collected.
 
-    With `force`, neither a last checkpoint nor hosts that cannot be reached are waited for. It then returns whatever
-    state the run is in, and the status's `message` says what may be left. `report` hears of it if the run was live.
+    Args:
+        name: The run's name, or None for the latest run.
+        force: Wait neither for a last checkpoint nor for hosts that cannot be reached. This works whatever state the
+            run is in, and the status's `message` says what may be left.
+        report: Called once, if the run was live.
     """
-    from podlaunch.runs import (
-        forced_stop,  # slow to import
-        record_repair,
-    )
+    from podlaunch.runs import forced_stop, record_repair  # slow to import
 
     run = record_repair.find_run(name) if force else record.find_run(name)
     controller_process.follow_move(run)
@@ -88,12 +98,12 @@ def stop(name: str | None = None, *, force: bool = False, report: Report = ignor
         forced_stop.stop(run)
         return _status(run, run.progress())
     run.request_stop(progress.attempt.number, force=False)
-    last_heard = time.monotonic()
+    last_reached = time.monotonic()
     for _ in following.until_final(run):
         progress = run.progress()
         if progress.is_final or set(progress.hosts) != {"unreachable"}:
-            last_heard = time.monotonic()
-        elif time.monotonic() - last_heard > _STOP_UNHEARD_SECONDS:
+            last_reached = time.monotonic()
+        elif time.monotonic() - last_reached > _STOP_UNREACHABLE_SECONDS:
             raise UnreachableError(
                 f"no host of run {run.name} answers, so its job may still be running. It is stopped as soon as one "
                 f"does. If they are gone for good, run `launch stop {run.name} --force`."
@@ -103,7 +113,7 @@ def stop(name: str | None = None, *, force: bool = False, report: Report = ignor
 
 def _status(run: RunRecord, progress: Progress) -> RunStatus:
     message, left_billing = progress.message, progress.left_billing
-    if left_billing:  # which the stack may have ceased to be since
+    if left_billing:  # the stack may have been taken down since the run ended
         from podlaunch.provision import state_cache  # slow to import
         from podlaunch.runs import billing
 

@@ -1,4 +1,4 @@
-"""A new project: a job, sample data and stacks of its own."""
+"""Creates a project: a job, sample data and its own stacks."""
 
 import contextlib
 import json
@@ -26,7 +26,10 @@ _SALT = re.compile(r"(?m)^encryptionsalt: .*\n")
 
 @dataclass(frozen=True)
 class Converted:
-    """`stack` is None if podlaunch has no such hosts. `notes` say what was left out or changed."""
+    """The result of converting a SkyPilot task.
+
+    `stack` is None if podlaunch has no hosts like the task's. `notes` say what was left out or changed.
+    """
 
     written: list[Path]
     stack: str | None
@@ -34,22 +37,29 @@ class Converted:
 
 
 def init(directory: str | Path = ".") -> list[Path]:
-    """Write the files that the folder lacks, and return them. None is ever overwritten."""
+    """Write the project files that `directory` lacks, and return their paths. No file is ever overwritten."""
     root, recipe = Path(directory).expanduser(), recipes()[DEFAULT_RECIPE].parent
     sample = {path.name: path.read_text() for path in sorted(recipe.iterdir()) if path.is_file()}
     return _write(root, {} if (root / JOB_FILE).exists() else sample)
 
 
 def init_from(task: str | Path, directory: str | Path = ".") -> Converted:
-    """As `init`, with the job and a stack made from a SkyPilot task file."""
+    """Create a project whose job and stack are converted from a SkyPilot task. No file is ever overwritten.
+
+    Args:
+        task: The SkyPilot task file.
+        directory: The project's folder.
+    """
     root = Path(directory).expanduser()
-    made = convert(Path(task).expanduser(), root)
-    for name in (name for name in made.files if (root / name).exists()):
-        raise RefusedError(f"{root / name} exists, and is never overwritten. Move it away, or name another folder.")
-    return Converted(_write(root, made.files), made.stack, made.notes)
+    conversion = convert(Path(task).expanduser(), root)
+    for name in conversion.files:
+        if (root / name).exists():
+            raise RefusedError(f"{root / name} exists, and is never overwritten. Move it away, or name another folder.")
+    return Converted(_write(root, conversion.files), conversion.stack, conversion.notes)
 
 
 def _write(root: Path, job_files: dict[str, str]) -> list[Path]:
+    """Write `job_files` and the bundled stacks, except files that exist. Return the paths written."""
     for folder in (root, root / "stacks"):
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, and a project needs a folder there. Choose another place.")
@@ -73,7 +83,7 @@ def _write(root: Path, job_files: dict[str, str]) -> list[Path]:
 
 
 def _link_interpreter(shim: Path) -> None:
-    """So that stock Pulumi finds podlaunch even when its commands are not on PATH."""
+    """Link podlaunch's Python beside the shim, so that stock Pulumi finds it even when it is not on PATH."""
     command, link = Path(sysconfig.get_path("scripts")) / _PYTHON_COMMAND, shim.with_name(_PYTHON_COMMAND)
     if command.exists() and not link.exists():
         with contextlib.suppress(OSError):  # some disks have no links
@@ -82,6 +92,6 @@ def _link_interpreter(shim: Path) -> None:
 
 
 def _project_name(root: Path) -> str:
-    """With a random end, since two projects in folders of one name must not share hosts."""
+    """Return a name for the Pulumi project. Its end is random, so that folders of one name do not share hosts."""
     stem = re.sub(r"[^a-z0-9]+", "-", root.resolve().name.lower()).strip("-")[:40] or "project"
     return f"{stem}-{secrets.token_hex(3)}"

@@ -1,4 +1,4 @@
-"""Deleting runs."""
+"""Deletes runs."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,10 @@ from podlaunch_payload.locations import is_url
 
 @dataclass(frozen=True)
 class Removal:
-    """`places` are where the run's checkpoints and results are. `left` says what may remain after the removal."""
+    """A run that is to be deleted, or has been.
+
+    `places` are where its checkpoints and results are. `left` says what may remain after the removal.
+    """
 
     name: str
     places: list[str]
@@ -31,9 +34,13 @@ def remove(
     confirm: Callable[[Removal], None] | None = None,
     ask_passphrase: AskPassphrase | None = None,
 ) -> Removal:
-    """Delete an ended run for good, and free its name. `confirm` can raise to cancel.
+    """Delete a run that has ended, with its checkpoints and results, and free its name.
 
-    With `force`, a live run is stopped first, and the run is forgotten even if some of it cannot be deleted.
+    Args:
+        name: The run's name, or the URL of its store.
+        force: Stop a live run first, and forget the run even if some of it cannot be deleted.
+        confirm: Called with what will be deleted. It can raise to cancel.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     if force:
         return _remove_by_force(name, confirm or (lambda _: None), ask_passphrase)
@@ -49,31 +56,33 @@ def remove(
                 f"another machine's attempt of run {run.name} has stored no outcome, and may be live. "
                 "Have it stopped there, or add --force."
             )
-        doomed = _described(run)
+        planned = _planned_removal(run)
         if confirm:
-            confirm(doomed)
-        return dataclasses.replace(doomed, left=removal.remove(session, run))
+            confirm(planned)
+        return dataclasses.replace(planned, left=removal.remove(session, run))
 
 
 def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphrase: AskPassphrase | None) -> Removal:
     try:
         run = takeover.find(name, ignore) if is_url(name) else record_repair.find_run(name)
     except record_repair.UnsalvageableError as error:
-        confirm(doomed := Removal(error.folder.name, [str(error.folder)]))
+        planned = Removal(error.folder.name, [str(error.folder)])
+        confirm(planned)
         files.remove(error.folder)
         left = "Its record was damaged, so its results, its store and its hosts are untouched. Its job may be running."
-        return dataclasses.replace(doomed, left=[left])
+        return dataclasses.replace(planned, left=[left])
     relocation.follow(run)
-    confirm(doomed := _described(run))
+    planned = _planned_removal(run)
+    confirm(planned)
     controller_process.wake_daemons(run)
     if not run.progress().is_final:
         with contextlib.suppress(LaunchError):  # the stop could not be recorded, as on a full disk
             forced_stop.stop(run)
     with controller_process.seized(run), Session(ask_passphrase) as session:
         relocation.gather_strays(run)
-        return dataclasses.replace(doomed, left=removal.remove(session, run, force=True))
+        return dataclasses.replace(planned, left=removal.remove(session, run, force=True))
 
 
-def _described(run: RunRecord) -> Removal:
+def _planned_removal(run: RunRecord) -> Removal:
     outside = [] if run.mirror.root.is_relative_to(run.results) else [str(run.mirror.root)]
     return Removal(run.name, list(filter(None, [run.header.bucket, *outside, str(run.results)])))

@@ -1,4 +1,4 @@
-"""How a run is doing, and how it went."""
+"""Shows how a live run is doing, and writes the report of a run."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,21 +12,32 @@ __all__ = ["HostView", "Overview", "overviews", "write_report"]
 
 
 def overviews(name: str | None = None) -> Iterator[Overview]:
-    """Each `next` gives the run as it is then. It neither waits nor ends."""
-    controller_process.follow_move(run := record.find_run(name))
+    """Return an endless iterator that gives the run's current state at each `next`, without waiting.
+
+    `name` is the run's name, or None for the latest run.
+    """
+    run = record.find_run(name)
+    controller_process.follow_move(run)
     return iter(Observer(run).look, None)
 
 
 def write_report(names: Sequence[str] = (), to: str | Path | None = None) -> Path:
-    """One run's goes into its results, and that of several beside the first one's."""
-    found = [record.find_run(name) for name in ([names] if isinstance(names, str) else names)]
-    runs = list({run.name: run for run in found or [record.find_run(None)]}.values())
+    """Write an HTML report of one or more runs, and return its path.
+
+    Args:
+        names: The runs' names. Without any, the latest run.
+        to: A file or a folder. The default is the run's results folder, or for several runs the folder that holds the
+            first run's results.
+    """
+    named = [record.find_run(name) for name in ([names] if isinstance(names, str) else names)]
+    runs = list({run.name: run for run in named or [record.find_run(None)]}.values())
     for run in runs:
         controller_process.follow_move(run)
-    path = Path(to).expanduser() if to else (runs[0].results if len(runs) == 1 else runs[0].results.parent)
+    default_folder = runs[0].results if len(runs) == 1 else runs[0].results.parent
+    path = Path(to).expanduser() if to else default_folder
     if not to or path.is_dir():
         path /= reporting.FILE
     elif path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--to: {path} exists, and is no HTML page. Choose another name.")
+        raise InputError(f"--to: {path} exists, and is not an HTML page. Choose another name.")
     reporting.write([reporting.story_of(run, controller_process.catch_up(run)) for run in runs], path)
     return path.absolute()

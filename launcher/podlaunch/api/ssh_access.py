@@ -1,4 +1,4 @@
-"""Ways into a stack's hosts for other programs."""
+"""Lets other programs reach a stack's hosts: forwarded ports, and a config file for OpenSSH."""
 
 import contextlib
 import threading
@@ -24,6 +24,8 @@ from podlaunch_payload.helper import activity, commands
 
 @dataclass(frozen=True)
 class Forwarded:
+    """A host's `port` that can be reached at `local_port` on this machine."""
+
     worker: int
     port: int
     local_port: int
@@ -41,19 +43,31 @@ def forward(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> int:
-    """`ports` are as `6006,8080:80`. It lasts until `command` ends, whose exit code it returns, or else for ever.
+    """Forward ports of one host to this machine until `command` ends, and return its exit code.
 
-    With `run`, the host is the one that writes that run's metrics, and the command has its environment and output.
+    Args:
+        ports: A list such as "6006,8080:80". Each item is PORT or LOCAL_PORT:PORT.
+        stack: The stack's name.
+        worker: The host's number. The default is 0, or with `run` the host that writes the run's metrics.
+        run: A run whose stack is used. The command then gets the run's environment, and starts in its output folder.
+        command: What to run on the host meanwhile. Without a command, this function never returns.
+        on_ready: Called with the ports once they are open.
+        on_output: Called with the worker, a chunk of the command's output, and whether the chunk is from stderr.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     pairs = forwarding.parse(ports)
     with Session(ask_passphrase) as session, contextlib.ExitStack() as opened:
         remote, place = (
-            _of_run(session, run, worker) if run else (reach(session, stack, str(worker or 0), report)[0], {})
+            _host_of_run(session, run, worker) if run else (reach(session, stack, str(worker or 0), report)[0], {})
         )
         remote.call(activity.ping)
         listeners = [opened.enter_context(forwarding.Forwarder(remote, *pair, report)) for pair in pairs]
         on_ready(
-            [Forwarded(remote.worker, pair[1], each.own_port) for pair, each in zip(pairs, listeners, strict=True)]
+            [
+                Forwarded(remote.worker, port, listener.own_port)
+                for (_, port), listener in zip(pairs, listeners, strict=True)
+            ]
         )
         if remote.cluster.idle_minutes:
             report(Event("warning", "while a connection or the command is open, the hosts are not idle, and bill"))
@@ -74,7 +88,8 @@ def forward(
         return result["exit_code"]
 
 
-def _of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, commands.Options]:
+def _host_of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, commands.Options]:
+    """Return a host of a run, and the options that start a command in the run's environment there."""
     run = record.find_run(name)
     stored, attempt = Definition.load(run.folder), run.progress().attempt.number
     deployment = records.load_if_present(Deployment, run.deployment(attempt))
@@ -83,7 +98,7 @@ def _of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, co
     if not stacks.is_up(stored.cluster):
         raise RefusedError(f"stack {stored.cluster.stack} is down. What the run left is in {run.results}.")
     cluster = stacks.wake(stored.cluster)
-    writers = [each for each in cluster.workers() if logs.size_of(logs.stored_metrics(run, attempt, each))]
+    writers = [number for number in cluster.workers() if logs.size_of(logs.stored_metrics(run, attempt, number))]
     (chosen,) = select_workers(str(next(iter(writers), 0) if worker is None else worker), len(cluster.hosts))
     remote = Remote(session, cluster, chosen)
     folder = remote.host.folders.attempt(run.header.run_id, chosen, attempt)
@@ -92,7 +107,15 @@ def _of_run(session: Session, name: str, worker: int | None) -> tuple[Remote, co
 
 
 def ssh_config(stack: str = "local", *, report: Report = ignore, ask_passphrase: AskPassphrase | None = None) -> str:
-    """Worker K is `STACK-K`. Every host is reached first, so that its key is known."""
+    """Return the text of an OpenSSH config for a stack, in which worker K is `STACK-K`.
+
+    Every host is contacted first, so that its key is known.
+
+    Args:
+        stack: The stack's name.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
+    """
     from podlaunch.ssh import openssh  # slow to import
 
     with Session(ask_passphrase) as session:

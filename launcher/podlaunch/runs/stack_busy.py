@@ -1,4 +1,4 @@
-"""One run at a time on a stack."""
+"""Keeps a stack to one run at a time."""
 
 import getpass
 import socket
@@ -26,7 +26,7 @@ def busy_message(where: str, other_run: str) -> str:
 
 
 def busy_on_host(where: str, holder: Holder) -> str:
-    """Say which run has a host, with advice that works from this machine."""
+    """Return a message that says which run occupies a host, with advice that works from this machine."""
     name = run_name_of(holder.run_id)
     own = next((run for run in record.all_runs() if run.header.run_id == holder.run_id), None)
     # A run that was taken over is known on both machines, but only the one that started an attempt can stop it.
@@ -47,7 +47,7 @@ def account_locks(remote: Remote) -> Path | None:
 
 
 def holders_on(remote: Remote) -> list[Holder]:
-    """Return the attempts that have this host, whoever started them."""
+    """Return the attempts that occupy this host, whoever started them."""
     folders = filter(None, (remote.host.folders.live_locks, account_locks(remote)))
     held = {
         name: folder / name for folder in folders for name in remote.call(filesystem.held_locks, folder=str(folder))
@@ -57,17 +57,21 @@ def holders_on(remote: Remote) -> list[Holder]:
 
 
 def live_on(remote: Remote) -> set[str]:
-    """The ids of the runs that have this host, whoever started them."""
+    """Return the ids of the runs that occupy this host, whoever started them."""
     return {holder.run_id for holder in holders_on(remote)}
 
 
 def other_live_run(cluster: Cluster, own_run_id: str | None) -> record.RunRecord | None:
+    """Return a live run on this stack other than `own_run_id`, going by this machine's records."""
     others = (run for run in record.live_runs(cluster.state_folder) if run.header.run_id != own_run_id)
     return next((run for run in others if not controller_process.catch_up(run, settle=True).is_final), None)
 
 
 def refuse_if_busy(session: Session, cluster: Cluster, own_run_id: str | None) -> None:
-    """The records know of runs that are still deploying, and the hosts of runs from other machines."""
+    """Raise RefusedError if another run is using the stack.
+
+    Only this machine's records show a run that is still deploying, and only the hosts show another machine's run.
+    """
     if run := other_live_run(cluster, own_run_id):
         raise RefusedError(busy_message(f"stack {cluster.stack}", run.name))
     hosts = remotes(session, cluster)

@@ -1,4 +1,4 @@
-"""Tells a URL when a run restarts, is running again, and ends."""
+"""Posts to a run's webhook when the run restarts, is running again, waits for secrets, or ends."""
 
 import json
 import time
@@ -11,12 +11,12 @@ from podlaunch_payload.helper import files
 
 _TRIES, _TIMEOUT_SECONDS = 3, 10
 _LONGEST_TEXT = 1900  # Discord takes no more
-_WORDS = {"recovering": "is being restarted", "recovered": "is running again", "stopped": "is stopped"}
-_WORDS |= {"waiting": "waits for its secrets"}
+_EVENT_PHRASES = {"recovering": "is being restarted", "recovered": "is running again", "stopped": "is stopped"}
+_EVENT_PHRASES |= {"waiting": "waits for its secrets"}
 
 
 def check(url: str | None) -> None:
-    """The URL is never echoed, since it is often all that the receiver asks for."""
+    """Raise InputError unless `url` is None or a valid HTTP URL. The message omits it, since it is often a secret."""
     try:
         parts = urllib.parse.urlsplit(url or "http://unset")
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -27,26 +27,32 @@ def check(url: str | None) -> None:
 
 
 def remember(run: RunRecord, url: str | None) -> None:
+    """Store the URL with the run. Without a URL, the run keeps the one that it has."""
     if url:
         files.write_atomically(run.webhook, url.encode())
 
 
 def tell(run: RunRecord, progress: Progress, event: str, message: str) -> None:
-    """A failure is a warning: the run matters more."""
+    """Post an event to the run's webhook, if it has one. A failure is only a warning, since the run matters more."""
     if not run.webhook.exists():
         return
-    text = f"Run {run.name} {_WORDS.get(event, event)} at step {progress.step}. {message}".strip()[:_LONGEST_TEXT]
+    text = f"Run {run.name} {_EVENT_PHRASES.get(event, event)} at step {progress.step}. {message}".strip()[
+        :_LONGEST_TEXT
+    ]
     body = {"event": event, "run": run.name, "stack": run.header.stack, "attempt": progress.attempt.number}
     body |= {"step": progress.step, "cost": round(progress.cost, 2), "message": message}
-    # For Slack and for Discord, neither of which may take a job's output for a mention.
+    # Slack reads `text` and Discord reads `content`. Neither must turn a job's output into a mention.
     slack = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     body |= {"text": slack, "content": text, "allowed_mentions": {"parse": []}}
     if problem := _post(run.webhook.read_text(), json.dumps(body).encode()):
-        run.report(Event("warning", f"the webhook was not told that the run {_WORDS.get(event, event)}: {problem}"))
+        run.report(
+            Event("warning", f"the webhook was not told that the run {_EVENT_PHRASES.get(event, event)}: {problem}")
+        )
 
 
 def _post(url: str, body: bytes) -> str:
-    import requests
+    """Post with retries, and return what went wrong, or "" on success."""
+    import requests  # slow to import
 
     problem, headers = "", {"Content-Type": "application/json", "User-Agent": "podlaunch"}
     for attempt in range(_TRIES):
@@ -58,7 +64,7 @@ def _post(url: str, body: bytes) -> str:
         except Exception as error:  # a bad host name or certificate file is no RequestException
             problem = f"it cannot be reached ({type(error).__name__})"
             continue
-        problem = f"it answers with status {status}" * (status >= 300)
+        problem = f"it answers with status {status}" if status >= 300 else ""
         if status < 500 and status != 429:
             break
     return problem

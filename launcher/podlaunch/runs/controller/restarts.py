@@ -1,4 +1,4 @@
-"""Whether a failed attempt is followed by another, by what caused it. Pure."""
+"""Decides whether a failed attempt is restarted, from what caused the failure. Does no I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,19 +6,24 @@ from dataclasses import dataclass
 from podlaunch.runs.record import Attempt
 from podlaunch.runs.verdict import CLOUDS_DOING
 
-# Where hosts bill while a failed run waits for its owner.
+# The default for limits.max_restarts on a cloud, where hosts bill while a failed run waits for its owner.
 CLOUD_RESTARTS = 3
-MOST_FRUITLESS_PREEMPTIONS = 10
+MOST_FRUITLESS_PREEMPTIONS = 10  # in a row, with no checkpoint between them
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Whether to restart. `why_not` is for the user, and is empty if there is nothing to explain."""
+
     restart: bool
     why_not: str = ""
 
 
 def choose(attempts: Sequence[Attempt], max_restarts: int, is_spot: bool, is_block_extended: bool = False) -> Choice:
-    """The last attempt has its verdict. Only those since the user last started or resumed the run count."""
+    """Decide whether the last attempt, which has its verdict, is followed by another.
+
+    Only the attempts since the user last started or resumed the run count.
+    """
     last = attempts[-1]
     series = attempts[len(attempts) - 1 - last.restarts :]
     blames = [attempt.verdict.blame if attempt.verdict else "" for attempt in series]
@@ -26,12 +31,12 @@ def choose(attempts: Sequence[Attempt], max_restarts: int, is_spot: bool, is_blo
         return Choice(False)
     if blames[-1] == "reservation" and not is_block_extended:
         return Choice(False, "Extend the block and run `launch resume`, or move the run with `launch resume --stack`.")
-    if blames[-1] in CLOUDS_DOING:  # which does not count against limits.max_restarts
+    if blames[-1] in CLOUDS_DOING:  # these do not count against limits.max_restarts
         recent = series[-MOST_FRUITLESS_PREEMPTIONS:]
         if len(recent) == MOST_FRUITLESS_PREEMPTIONS and not any(attempt.has_committed for attempt in recent):
             return Choice(False, f"{len(recent)} attempts in a row ended before a checkpoint. Save more often.")
         if blames[-1] == "preemption" and not is_spot:
-            return Choice(False, "Only spot and preemptible hosts are made anew unasked.")
+            return Choice(False, "Only spot and preemptible hosts are replaced automatically.")
         return Choice(True)
     if sum(blame not in CLOUDS_DOING for blame in blames) > max_restarts:
         return Choice(
