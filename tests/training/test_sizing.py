@@ -3,12 +3,13 @@ import json
 
 import pytest
 
+from podlaunch.engines.deepspeed import DeepSpeed, zero
 from podlaunch.sizing import adapters, state_bytes
 from podlaunch.sizing.counting import anatomy_of
 from podlaunch.sizing.data_size import Corpus
 from podlaunch.sizing.decoders import FAMILIES
 from podlaunch.sizing.host_specs import Machines
-from podlaunch.sizing.workload import Sharding, Workload
+from podlaunch.sizing.workload import Workload
 from podlaunch.spec.cluster import HostCapacity
 from podlaunch_payload.train.recipe import Recipe
 from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
@@ -37,7 +38,7 @@ CONFIGS = [
     {"model_type": "mistral3", "text_config": FEW, "vision_config": TOWER, "tie_word_embeddings": False},
 ]
 MODELS = [anatomy_of(config) for config in (LLAMA_70B, LLAMA_8B, GEMMA, GPT2_2B)]
-TACTICS = [Sharding(2), Sharding(2, "cpu"), Sharding(3), Sharding(3, "cpu"), Sharding(3, "cpu", "cpu")]
+TACTICS = [zero(2), zero(2, "cpu"), zero(3), zero(3, "cpu"), zero(3, "cpu", "cpu")]
 GRID = list(itertools.product(MODELS, (1, 4, 8), (1, 2, 16), TACTICS))
 
 
@@ -66,7 +67,7 @@ def test_model_states_are_those_of_deepspeeds_estimator(reference):
     recipe = Recipe(model="any", data="any")
     for (model, gpus, hosts, tactic), expected in zip(GRID, reference[1], strict=True):
         machines = Machines("gpu", "any", hosts, gpus, HostCapacity(), 1, 1)
-        held = state_bytes.of(Workload(recipe, "deepspeed", model, Corpus(), machines), tactic)
+        held = state_bytes.of(Workload(recipe, DeepSpeed(), model, Corpus(), machines), tactic)
         assert [held.host, held.weights + held.gradients + held.optimizer] == pytest.approx(expected, rel=1e-6)
 
 

@@ -133,7 +133,7 @@ def test_a_tpu7x_chip_is_two_devices_with_a_process_each(here, pci_id, functions
         (here / address / "device").write_text(f"{pci_id}\n")
     names = devices.tpu_chips(here)
     cluster = dataclasses.replace(stacks.describe("tpu-v4-8"), device_name=names[0])
-    launch = ENGINES["xla-spawn"](Placement(cluster, 0, None, "e", "python", 1, []))
+    launch = ENGINES["xla-spawn"].launch(Placement(cluster, 0, None, "e", "python", 1, []))
     assert (len(names), launch.ranks, launch.env["LAUNCH_XLA_DEVICES"]) == (4, processes, str(processes))
 
 

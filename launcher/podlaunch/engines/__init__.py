@@ -1,36 +1,52 @@
-"""Engines start a job's ranks on a host. An engine is one pure function and one entry in `ENGINES`."""
-
-from collections.abc import Callable
+"""The table of engines. An engine is a subclass of `Engine`, an entry in `ENGINES` and a name in `job.EngineName`."""
 
 from podlaunch.engines import deepspeed, jax, plain, torchrun, xla
-from podlaunch.engines.placement import Launch, Placement
+from podlaunch.engines.base import Engine, Environment
+from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Cluster
+from podlaunch.spec.environment import FAMILIES, build_of, cpu_twin
 from podlaunch.spec.job import Job
-from podlaunch_payload.train.jax import ENGINE as JAX
-from podlaunch_payload.train.xla import SPAWN, SPMD
+from podlaunch_payload.yamlfile import Document
 
-__all__ = ["ENGINES", "JAX", "ON_XLA", "hosts_used", "ranks_on"]
-
-ENGINES: dict[str, Callable[[Placement], Launch]] = {
-    "deepspeed": deepspeed.launch,
-    "torchrun": torchrun.launch,
-    "plain": plain.launch,
-    SPAWN: xla.spawn,
-    SPMD: xla.spmd,
-    JAX: jax.launch,
+JAX = "jax"
+# The order is the order of preference, for an environment that has the packages of several engines.
+ENGINES: dict[str, Engine] = {
+    engine.name: engine
+    for engine in (xla.Spawn(), xla.Spmd(), deepspeed.DeepSpeed(), torchrun.Torchrun(), jax.Jax(), plain.Plain())
 }
-ON_XLA = (*xla.NAMES, JAX)
+
+
+def find(name: str | None) -> Engine:
+    """Return the engine with this name. A job's `engine` is None only until its defaults are filled in."""
+    if name is None or name not in ENGINES:
+        raise InputError(f"engine: there is no engine '{name}'. Choose one of {', '.join(ENGINES)}.")
+    return ENGINES[name]
+
+
+def default_for(job: Job, environment: str, packages: set[str]) -> Engine:
+    """Return the engine for a job that names none, going by its environment's name and packages."""
+    if cpu_twin(environment) in [build_of(family, "cpu") for family in FAMILIES]:
+        return ENGINES["jax"]
+    if job.is_shell:  # a shell script starts its own ranks
+        return ENGINES["plain" if "torch" in packages or "jax" not in packages else "jax"]
+    if job.train and xla.PACKAGE in packages:
+        return ENGINES["xla-spmd"]
+    return next((engine for engine in ENGINES.values() if engine.package in packages), ENGINES["plain"])
+
+
+def check_job(job: Job, environment: Environment, cluster: Cluster, document: Document) -> None:
+    """Raise InputError unless the job's engine, its environment and the stack go together."""
+    engine = find(job.engine)
+    if xla.PACKAGE in environment.package_names and engine.package != xla.PACKAGE:
+        xla.check_under_other_engine(job, environment, cluster, document)
+    engine.check_job(job, environment, cluster, document)
 
 
 def ranks_on(cluster: Cluster, engine: str | None) -> int:
-    """How many ways a step's batch is split."""
-    if engine in ON_XLA:
-        return xla.devices_of(cluster)
-    return sum(1 if engine == "plain" else host.slots for host in cluster.hosts)
+    """Return the number of parts that the named engine splits a step's batch into."""
+    return find(engine).ranks(cluster)
 
 
 def hosts_used(cluster: Cluster, job: Job, environment_variables: dict[str, str]) -> Cluster:
-    """The part of a stack that a job runs on."""
-    if job.engine in xla.NAMES:
-        return xla.hosts_used(cluster, job.engine, environment_variables | job.env)
-    return cluster
+    """Return the part of a stack that a job runs on."""
+    return find(job.engine).hosts_used(cluster, environment_variables | job.env)

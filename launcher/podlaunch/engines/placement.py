@@ -1,4 +1,4 @@
-"""What an engine is given, and what it returns."""
+"""The argument and the result of `Engine.launch`."""
 
 from dataclasses import dataclass, field
 
@@ -6,19 +6,21 @@ from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Cluster
 from podlaunch_payload.agent.layout import AttemptFolder
 
-# Below the range from which kernels hand out ports to outgoing connections.
+# The ports that ranks and agents may listen on. They lie below those that kernels give to outgoing connections.
 PORTS = range(29400, 30400)
 
 
 @dataclass(frozen=True)
 class Placement:
+    """One host's place in an attempt."""
+
     cluster: Cluster
     worker: int
     folder: AttemptFolder
     environment: str
     python: str
     rendezvous_port: int
-    rank_command: list[str]
+    rank_command: list[str]  # starts one rank: the wrapper that runs the job's program
 
     @property
     def slots(self) -> int:
@@ -28,20 +30,23 @@ class Placement:
     def rendezvous_address(self) -> str:
         return self.cluster.hosts[0].private_address
 
-    def insist_on_even_slots(self, engine: str, otherwise: str = "") -> None:
+    def require_even_slots(self, engine: str, alternative: str = "") -> None:
+        """Raise InputError unless every host has the same number of slots. `alternative` ends the advice."""
         slots = [host.slots for host in self.cluster.hosts]
         if len(set(slots)) > 1:
             raise InputError(
                 f"engine: {engine} needs the same slots on every host, and stack {self.cluster.stack} has "
-                f"{', '.join(map(str, slots))}. Even them out in the hostfile{otherwise}."
+                f"{', '.join(map(str, slots))}. Even them out in the hostfile{alternative}."
             )
 
 
 @dataclass(frozen=True)
 class Launch:
+    """How one host starts its ranks."""
+
     command: list[str]
-    ranks: int
+    ranks: int  # the number of processes that the command starts on this host
     env: dict[str, str] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # written before the command runs: content by path
     interpreter_flags: list[str] = field(default_factory=list)  # between `python` and the job's program
-    payload_flags: list[str] = field(default_factory=list)
+    payload_flags: list[str] = field(default_factory=list)  # added to the built-in trainer's command line

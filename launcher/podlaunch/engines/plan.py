@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from podlaunch.engines import ENGINES, allreduce
+from podlaunch import engines
+from podlaunch.engines import allreduce
 from podlaunch.engines.placement import Placement
 from podlaunch.spec.cluster import Cluster, Host
 from podlaunch.spec.environment import expand
@@ -90,7 +91,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
     folder = host.folders.attempt(attempt.run_id, worker, attempt.number)
     python = str(deployment.python(host))
     rank_command = [python, "-P", "-m", "podlaunch_payload.agent.rank", str(folder.root)]
-    launch = ENGINES[job.engine or ""](
+    launch = engines.find(job.engine).launch(
         Placement(cluster, worker, folder, deployment.environment, python, attempt.rendezvous_port, rank_command)
     )
 

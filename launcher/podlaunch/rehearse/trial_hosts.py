@@ -7,8 +7,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from podlaunch import paths
-from podlaunch.engines import xla
+from podlaunch import engines, paths
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.localhosts import cluster as local
 from podlaunch.provision import adopted
@@ -24,8 +23,8 @@ NAME = "rehearsal"
 
 
 def needs_linux(job: Job) -> str | None:
-    if job.engine in xla.NAMES:
-        return "XLA"
+    if dependency := engines.find(job.engine).linux_dependency:
+        return dependency
     config = job.train.strategy.config() if job.train and job.train.strategy else {}
     return "offloading to NVMe" if "async_io" in (*strategy.ops_for(config), *job.ops) else None
 

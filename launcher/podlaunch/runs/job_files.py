@@ -4,7 +4,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from podlaunch import paths
+from podlaunch import engines, paths
 from podlaunch.deploy import bundles, code
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.engines.plan import DATA_INPUT, EVAL_INPUT, MODEL_INPUT, TEMPLATE_INPUT
@@ -13,7 +13,7 @@ from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile, setup_script
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import rescaling, strategy
-from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe, Strategy, is_local
+from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe, is_local
 
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 BATCH_DEFAULTS = {BATCH: 8, ACCUMULATION: 1}
@@ -52,13 +52,12 @@ def select_code(job_file: JobFile) -> list[str]:
 
 def ops_needed(job: Job, code_folder: Path) -> list[str]:
     """A script's are known from `ops`, and from any DeepSpeed configuration that its arguments name."""
-    configs = [(job.train.strategy or Strategy()).config()] if job.train and job.engine == "deepspeed" else []
+    ops = {*job.ops, *(engines.find(job.engine).ops(job.train) if job.train else ())}
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
-            configs.append(strategy.read_config(name, code_folder))
-    return sorted(
-        {*job.ops, *(op for config in configs if "zero_optimization" in config for op in strategy.ops_for(config))}
-    )
+            if "zero_optimization" in (config := strategy.read_config(name, code_folder)):
+                ops.update(strategy.ops_for(config))
+    return sorted(ops)
 
 
 def check_batch_divides(job: Job, ranks_before: int, ranks: int) -> None:

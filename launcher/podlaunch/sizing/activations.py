@@ -1,7 +1,8 @@
 """Bytes that one device's batch takes on its way through the model, by what autograd keeps of each operation."""
 
+from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing import state_bytes
-from podlaunch.sizing.workload import Sharding, Workload
+from podlaunch.sizing.workload import Workload
 from podlaunch_payload.train.recipe import Lora
 
 # trl computes the loss in tiles of this many tokens and words.
@@ -10,33 +11,33 @@ _TILE_TOKENS, _TILE_WORDS = 4096, 32768
 _CPU_TILE_COPIES = 6
 
 
-def kept(work: Workload, tactic: Sharding) -> float:
+def kept(work: Workload, sharding: Sharding) -> float:
     """What the forward pass leaves for the backward one."""
     model, tokens = work.model, work.batch * work.length
-    stream = model.hidden * state_bytes.weight_width(work, tactic)
-    return tokens * (model.layers * (stream if tactic.checkpointing else _layer(work, tactic)) + 3 * stream)
+    stream = model.hidden * state_bytes.weight_width(work, sharding)
+    return tokens * (model.layers * (stream if sharding.checkpointing else _layer(work, sharding)) + 3 * stream)
 
 
-def in_one_layer(work: Workload, tactic: Sharding) -> float:
+def in_one_layer(work: Workload, sharding: Sharding) -> float:
     """Beyond that, while a layer's gradients are computed."""
     gradients = work.width * (2 * work.model.inner_width + 2 * work.model.hidden) + _scores(work) / 2
-    return work.batch * work.length * (gradients + _layer(work, tactic) * tactic.checkpointing)
+    return work.batch * work.length * (gradients + _layer(work, sharding) * sharding.checkpointing)
 
 
 def logits(work: Workload) -> float:
     model, tokens = work.model, work.batch * work.length
-    if work.is_xla or work.args.get("label_smoothing_factor"):
+    if not work.trainer.tiles_logits or work.args.get("label_smoothing_factor"):
         return tokens * model.vocabulary * (work.width + 8)  # also their softmax and its gradient, in 32 bits
     tile = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_WORDS)
     head_gradient = 0 if work.recipe.is_adapter else model.head_size * (4 + work.width * (work.width < 4))
     return tile * (work.width + 4 * _CPU_TILE_COPIES * (work.machines.kind == "cpu")) + head_gradient
 
 
-def _layer(work: Workload, tactic: Sharding) -> float:
+def _layer(work: Workload, sharding: Sharding) -> float:
     """For one token."""
     model, width, is_frozen = work.model, work.width, work.recipe.is_adapter
     # A linear layer keeps its input only for the sake of its own weights. That of ZeRO-3 always does.
-    linear_inputs = (2 * model.hidden + model.inner_width) * (not is_frozen or tactic.zero_stage == 3)
+    linear_inputs = (2 * model.hidden + model.inner_width) * (not is_frozen or sharding.zero_stage == 3)
     norms = model.norm_width * (4 + width * (not is_frozen))
     attention = 2 * model.query_width + 2 * (model.query_width if _is_masked(work) else model.key_width)
     inner = (model.inner_copies - 1) * model.inner_width + 2 * model.experts_per_token * model.hidden
@@ -60,6 +61,7 @@ def _scores(work: Workload) -> float:
     loading = work.args.get("model_init_kwargs")
     is_asked = isinstance(loading, dict) and loading.get("attn_implementation") == "eager"
     drops = work.model.drops_attention
-    if work.is_xla or is_asked or work.model.model_type == "gpt_oss" or (drops and work.machines.kind == "cpu"):
+    is_unfused = not work.trainer.fuses_attention or is_asked or work.model.model_type == "gpt_oss"
+    if is_unfused or (drops and work.machines.kind == "cpu"):
         return work.model.heads * work.length * (4 + work.width * ((work.width < 4) + 2 * drops))
     return work.length * work.width * _is_masked(work)

@@ -1,35 +1,32 @@
-"""Chooses the fastest tactic that fits, among those that the job leaves open."""
+"""Chooses the fastest sharding that fits, among those that the job leaves open."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing import needs, speed
 from podlaunch.sizing.needs import Needs
-from podlaunch.sizing.workload import Sharding, Workload
-from podlaunch_payload.train import strategy
-from podlaunch_payload.train.dsconfig import checking
+from podlaunch.sizing.workload import Workload
 from podlaunch_payload.train.recipe import Recipe
 
 CHECKPOINTING = "activation_checkpointing"
+# The setting that holds the `args` of the chosen sharding.
+SHARDING = "sharding"
 # Activations are the least certain part, so they are all kept only with room to spare.
 _MOST_WITHOUT_CHECKPOINTING = 0.8
-_LAYOUTS = [
-    *((stage, "none", "none") for stage in (2, 1, 3)),
-    *((2, "cpu", "none"), (3, "cpu", "none"), (3, "cpu", "cpu")),
-    *((3, "nvme", place) for place in ("none", "cpu", "nvme")),
-]
 
 
 @dataclass(frozen=True)
 class SizedSharding:
-    tactic: Sharding
+    sharding: Sharding
     needs: Needs
 
 
 def named_checkpointing(recipe: Recipe) -> bool | None:
-    sharding = recipe.args.get("fsdp_config")
-    given = [sharding.get("xla_fsdp_grad_ckpt")] if isinstance(sharding, dict) else []
+    fsdp = recipe.args.get("fsdp_config")
+    given = [fsdp.get("xla_fsdp_grad_ckpt")] if isinstance(fsdp, dict) else []
     given += [recipe.args.get(name) for name in (CHECKPOINTING, "gradient_checkpointing")]
     return next((bool(value) for value in given if value is not None), None)
 
@@ -38,9 +35,10 @@ def ranked(work: Workload) -> list[SizedSharding]:
     """Fastest first."""
     named = named_checkpointing(work.recipe)
     switches = (False, True) if named is None else (named,)
-    tactics = [Sharding(*layout, switch) for layout, switch in itertools.product(_layouts(work), switches)]
-    tactics.sort(key=lambda tactic: sum(speed.step_seconds(work, tactic)))
-    return [SizedSharding(tactic, needs.of(work, tactic)) for tactic in tactics]
+    offered = work.engine.shardings(work.recipe, work.machines.kind)
+    shardings = [dataclasses.replace(base, checkpointing=on) for base, on in itertools.product(offered, switches)]
+    shardings.sort(key=lambda sharding: sum(speed.step_seconds(work, sharding)))
+    return [SizedSharding(sharding, needs.of(work, sharding)) for sharding in shardings]
 
 
 def choose(options: list[SizedSharding]) -> SizedSharding:
@@ -52,7 +50,7 @@ def choose(options: list[SizedSharding]) -> SizedSharding:
 
     def is_roomy(option: SizedSharding) -> bool:
         device = option.needs.device
-        if not option.tactic.checkpointing:
+        if not option.sharding.checkpointing:
             return device.needed <= _MOST_WITHOUT_CHECKPOINTING * (device.available or 0)
         return bool(device.available) and not device.is_tight
 
@@ -62,29 +60,15 @@ def choose(options: list[SizedSharding]) -> SizedSharding:
     return min(options, key=lambda each: (each.needs.device.short, each.needs.strain))
 
 
-def _layouts(work: Workload) -> list[tuple[int, str, str]]:
-    if work.engine != "deepspeed":
-        return [(0, "none", "none")]
-    if work.recipe.strategy:
-        config = work.recipe.strategy.config()
-        offloads = (strategy.offload_of(config, key) for key in ("offload_optimizer", "offload_param"))
-        optimizer, param = (place if place in ("cpu", "nvme") else "none" for place in offloads)
-        return [(strategy.stage_of(config), optimizer, param)]
-    # Offloading puts DeepSpeed's Adam in the place of any other optimizer, and gains a processor nothing.
-    may_offload = checking.is_torch_adamw(work.args) and work.machines.kind == "gpu"
-    may_shard_weights = work.recipe.method != "qlora" and not work.args.get("auto_find_batch_size")
-    return [
-        (stage, optimizer, param)
-        for stage, optimizer, param in _LAYOUTS
-        if (may_offload or optimizer == "none") and (stage < 3 or may_shard_weights)
-    ]
-
-
-def settings_for(recipe: Recipe, tactic: Sharding) -> dict[str, Any]:
-    """The part of a tactic that the job leaves open."""
+def settings_for(recipe: Recipe, sharding: Sharding) -> dict[str, Any]:
+    """The part of a sharding that the job leaves open."""
     settings: dict[str, Any] = {}
-    if tactic.zero_stage and not recipe.strategy:
-        settings["strategy"] = {name: value for name, value in vars(tactic).items() if name != "checkpointing"}
+    if sharding.zero_stage and not recipe.strategy:
+        settings["strategy"] = {
+            name: getattr(sharding, name) for name in ("zero_stage", "offload_optimizer", "offload_param")
+        }
+    if args := {name: value for name, value in sharding.args.items() if name not in recipe.args}:
+        settings[SHARDING] = args
     if named_checkpointing(recipe) is None:
-        settings["checkpointing"] = tactic.checkpointing
+        settings["checkpointing"] = sharding.checkpointing
     return settings

@@ -1,14 +1,14 @@
 """What runs were estimated to take and what they took, from which later plans take their speed."""
 
 import contextlib
-import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
-from podlaunch.sizing.workload import Sharding, Workload
+from podlaunch.engines.sharding import Sharding
+from podlaunch.sizing.workload import Workload
 from podlaunch_payload import records
 
 # A run tells little about steps that are more than this much larger or smaller.
@@ -18,7 +18,7 @@ _LARGEST = 1e18
 
 @dataclass(frozen=True)
 class Estimate:
-    """`setting` is equal for runs of one model, method and tactic on the same hardware."""
+    """`setting` is equal for runs of one model, method and sharding on the same hardware."""
 
     setting: str
     peak_memory: int
@@ -42,11 +42,12 @@ class EstimateAndActual:
     measured: Measurement
 
 
-def setting_of(work: Workload, tactic: Sharding) -> str:
+def setting_of(work: Workload, sharding: Sharding) -> str:
     machines, model = work.machines, work.model
     hardware = (machines.device, machines.hosts, machines.devices_per_host, machines.room.cores)
-    job = (model.model_type, model.parameters, work.recipe.method, work.engine, work.width)
-    return " ".join(map(str, (*hardware, *job, *dataclasses.astuple(tactic))))
+    job = (model.model_type, model.parameters, work.recipe.method, work.engine.name, work.width)
+    layout = (sharding.zero_stage, sharding.offload_optimizer, sharding.offload_param, sharding.checkpointing)
+    return " ".join(map(str, (*hardware, *job, *layout, *sharding.args.items())))
 
 
 def measure(metrics: Path) -> Measurement | None:

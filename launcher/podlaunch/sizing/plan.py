@@ -3,15 +3,13 @@
 import dataclasses
 from dataclasses import dataclass, field
 
-from podlaunch.engines import JAX
+from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing import choose_sharding, duration, state_bytes, suggestions
 from podlaunch.sizing.choose_sharding import SizedSharding
 from podlaunch.sizing.needs import Needs, gib
 from podlaunch.sizing.suggestions import Change
-from podlaunch.sizing.workload import Sharding, Workload
-from podlaunch_payload.train.xla import SPAWN, SPMD
+from podlaunch.sizing.workload import Workload
 
-_FSDP = {SPAWN: "v1", SPMD: "v2"}
 SLOW_PROCESSORS = "processors are slow for a model of this size"
 
 
@@ -65,12 +63,11 @@ class Plan:
     warnings: list[str] = field(default_factory=list)  # of settings that will have no effect, or may fail
 
 
-def describe(tactic: Sharding, engine: str) -> str:
-    names = {name: f"FSDP {version}" for name, version in _FSDP.items()} | {JAX: "Keras ModelParallel"}
-    parts = [f"ZeRO-{tactic.zero_stage}" if tactic.zero_stage or engine == "deepspeed" else names.get(engine, engine)]
-    for what, place in (("optimizer", tactic.offload_optimizer), ("weights", tactic.offload_param)):
+def describe(sharding: Sharding) -> str:
+    parts = [sharding.name]
+    for what, place in (("optimizer", sharding.offload_optimizer), ("weights", sharding.offload_param)):
         parts += [f"{what} on {'NVMe' if place == 'nvme' else 'CPU'}"] * (place != "none")
-    return ", ".join(parts + ["gradient checkpointing"] * tactic.checkpointing)
+    return ", ".join(parts + ["gradient checkpointing"] * sharding.checkpointing)
 
 
 def tightness(plan: Plan) -> str:
@@ -83,13 +80,13 @@ def tightness(plan: Plan) -> str:
 
 
 def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chosen: SizedSharding) -> Plan:
-    tactic, price = chosen.tactic, plan.price_per_hour
+    sharding, price = chosen.sharding, plan.price_per_hour
     reasons = [*_obstacles(work), *chosen.needs.shortfalls]
     is_known = bool(chosen.needs.device.available)
-    left_open = list(choose_sharding.settings_for(work.recipe, tactic))
-    layout = (tactic.zero_stage, tactic.offload_optimizer, tactic.offload_param, tactic.checkpointing)
+    left_open = list(choose_sharding.settings_for(work.recipe, sharding))
+    layout = (sharding.zero_stage, sharding.offload_optimizer, sharding.offload_param, sharding.checkpointing)
     faster = [] if reasons else options[: options.index(chosen)]
-    took = duration.of(work, tactic)
+    took = duration.of(work, sharding)
     hours = None if reasons else took.hours
     return dataclasses.replace(
         plan,
@@ -97,18 +94,18 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
         reasons=reasons or ([] if is_known else [f"the memory of stack {plan.stack}'s devices is not known"]),
         tight=not reasons and chosen.needs.device.is_tight,
         caveats=_caveats(work),
-        warnings=_warnings(work),
+        warnings=work.engine.warnings(work.recipe, work.machines.kind),
         trained_parameters=work.trained,
-        strategy=PlannedStrategy(*layout, _FSDP.get(work.engine), left_open, describe(tactic, work.engine)),
+        strategy=PlannedStrategy(*layout, sharding.fsdp, left_open, describe(sharding)),
         passed_over=[
-            f"{describe(each.tactic, work.engine)}: {'; '.join(each.needs.shortfalls)}"
+            f"{describe(each.sharding)}: {'; '.join(each.needs.shortfalls)}"
             for each in faster
             if each.needs.shortfalls
-            and each.tactic.checkpointing == tactic.checkpointing
-            and (each.tactic.offload_param == "none" or tactic.offload_param != "none")
+            and each.sharding.checkpointing == sharding.checkpointing
+            and (each.sharding.offload_param == "none" or sharding.offload_param != "none")
         ],
         memory=chosen.needs,
-        checkpoint_bytes=state_bytes.checkpoint_bytes(work, tactic),
+        checkpoint_bytes=state_bytes.checkpoint_bytes(work, sharding),
         saves=work.saves,
         rows=work.corpus.rows,
         tokens=work.tokens,
@@ -133,12 +130,6 @@ def change_for(work: Workload, plan: Plan) -> Change | None:
 def _obstacles(work: Workload) -> list[str]:
     found = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] * work.lacks_bf16
     return found + [work.adapted.problem.rstrip(". ")] * bool(work.adapted.problem)
-
-
-def _warnings(work: Workload) -> list[str]:
-    if work.engine == "deepspeed" and work.machines.kind == "cpu" and work.args.get("fp16"):
-        return ["the job asks for fp16, which DeepSpeed refuses on most processors. Turn it off for this stack"]
-    return []
 
 
 def _caveats(work: Workload) -> list[str]:

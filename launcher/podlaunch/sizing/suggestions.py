@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from podlaunch import engines
 from podlaunch.sizing import choose_sharding
 from podlaunch.sizing.needs import Needs
 from podlaunch.sizing.workload import Workload
@@ -80,7 +81,7 @@ def _apply(work: Workload, fields: dict[str, Any], engine: str) -> Workload:
     args = {key.removeprefix("args."): value for key, value in fields.items() if key.startswith("args.")}
     others = {key: value for key, value in fields.items() if not key.startswith("args.")}
     recipe = work.recipe.model_copy(update=others | {"args": work.recipe.args | args})
-    return dataclasses.replace(work, recipe=recipe, engine=engine or work.engine)
+    return dataclasses.replace(work, recipe=recipe, engine=engines.find(engine) if engine else work.engine)
 
 
 def _is_valid(changed: Workload) -> bool:
@@ -109,8 +110,9 @@ def _freedoms(work: Workload) -> Iterator[_Step]:
     if recipe.strategy:
         what, fields = without_strategy(recipe, work.fixed_by_file)
         yield _Step(f"{choosing}{what}{checkpointing}", (*fields.items(), *on))
-    elif work.engine in ("torchrun", "plain"):
-        yield _Step(f"use DeepSpeed, and {choosing}{checkpointing}", on, "deepspeed")
+    elif work.engine.larger_models_engine:
+        engine, title = work.engine.larger_models_engine
+        yield _Step(f"use {title}, and {choosing}{checkpointing}", on, engine)
 
 
 def without_strategy(recipe: Recipe, fixed_by_file: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -159,5 +161,5 @@ def _methods(work: Workload) -> Iterator[_Step]:
         yield _Step("use AdamW, which can be offloaded", (("args.optim", "adamw_torch"),), loses_quality=True)
     lighter = {"full": ["lora", "qlora"], "lora": ["qlora"]}.get(work.recipe.method, [])
     for method in lighter:
-        if method != "qlora" or not work.is_xla:
+        if method != "qlora" or work.trainer.has_qlora:
             yield _Step(_METHODS[method], (("method", method),), loses_quality=True)

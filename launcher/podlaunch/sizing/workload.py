@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from podlaunch.engines import ON_XLA
+from podlaunch.engines.base import Engine, Trainer
 from podlaunch.errors import InputError
 from podlaunch.sizing import adapters
 from podlaunch.sizing.data_size import Corpus
@@ -22,27 +22,17 @@ _LENGTH_IF_UNKNOWN = 8192
 
 
 @dataclass(frozen=True)
-class Sharding:
-    """One way to lay a model out on the devices. `zero_stage` is 0 without DeepSpeed."""
-
-    zero_stage: int = 0
-    offload_optimizer: str = "none"
-    offload_param: str = "none"
-    checkpointing: bool = False
-
-
-@dataclass(frozen=True)
 class Workload:
     recipe: Recipe
-    engine: str
+    engine: Engine
     model: Anatomy
     corpus: Corpus
     machines: Machines
     fixed_by_file: dict[str, Any] = field(default_factory=dict)  # the arguments that a DeepSpeed file gives
 
     @property
-    def is_xla(self) -> bool:
-        return self.engine in ON_XLA
+    def trainer(self) -> Trainer:
+        return self.engine.trainer
 
     @cached_property
     def args(self) -> dict[str, Any]:
@@ -67,7 +57,7 @@ class Workload:
     @property
     def width(self) -> int:
         """The bytes of a value in a layer's arithmetic."""
-        if self.is_xla:
+        if not self.trainer.has_fp16:
             return 2 if self.args.get("bf16", self.machines.kind != "cpu") else 4
         is_narrow = self.args.get("bf16") or self.args.get("fp16")
         by_default = self.machines.kind == "gpu" and ("bf16" if self.machines.has_bf16 else "fp16") not in self.args
@@ -91,17 +81,17 @@ class Workload:
             return adapters.Adapted(0, 0)
         lora = self.recipe.lora or Lora()
         targets = lora.target_modules if isinstance(lora.target_modules, str) else tuple(lora.target_modules)
-        return adapters.adapted(self.model, lora.r, targets, self.is_xla)
+        return adapters.adapted(self.model, lora.r, targets, self.trainer.trains_text_only)
 
     @property
     def trained(self) -> int:
         if self.recipe.is_adapter:
             return self.adapted.parameters
-        return self.model.text_parameters if self.is_xla else self.model.parameters
+        return self.model.text_parameters if self.trainer.trains_text_only else self.model.parameters
 
     @property
     def is_padded_fully(self) -> bool:
-        return self.is_xla or bool(self.args.get("packing"))
+        return self.trainer.pads_to_max_length or bool(self.args.get("packing"))
 
     @cached_property
     def length(self) -> int:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from podlaunch import engines
 from podlaunch.checkpoints import layouts
 from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.pipconfig import read_sources
-from podlaunch.engines import JAX, hosts_used, ranks_on
+from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Report, ignore, size_text
@@ -97,11 +98,8 @@ def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ign
     layout, ranks = layouts.layout_of(entry.path for entry in bundle.entries), ranks_on(checked.cluster, job.engine)
     if layout.ranks != ranks:
         layout.refuse_other_size(str(folder), f"{layout.ranks} ranks", str(ranks))
-    if job.train and job.engine == JAX:
-        raise InputError("--resume-from: Keras cannot go on from a Trainer's checkpoint. Choose another engine.")
-    if job.train and layout.is_zero != (job.engine == "deepspeed"):
-        by, engine = ("with", "deepspeed") if layout.is_zero else ("without", "torchrun")
-        raise InputError(f"--resume-from: {folder} was saved {by} DeepSpeed. Set `engine: {engine}`.")
+    if job.train:
+        engines.find(job.engine).check_resume_from(folder, layout.is_zero)
     if (layout.ranks or ranks) != ranks and matching.global_batch(deepspeed_files.own_config(job)):
         raise InputError(
             f'--resume-from: {folder} was saved on {layout.ranks} ranks, and this stack has {ranks}. Write "auto" '

@@ -5,8 +5,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from podlaunch import engines
 from podlaunch.deploy.environment_request import EnvironmentRequest
-from podlaunch.engines import JAX, hosts_used, ranks_on
+from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import pulumi_source, stacks
@@ -24,8 +25,6 @@ from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.stackconfig import AnyConfig
 from podlaunch_payload.train.dsconfig import matching
-from podlaunch_payload.train.jax import uses_accelerator
-from podlaunch_payload.train.keras import settings as keras_settings
 
 
 @dataclass(frozen=True)
@@ -72,17 +71,17 @@ def _size(
     with_changes: bool,
     fixed: dict[str, Any],
 ) -> Sized:
-    config, engine = _config_of(cluster), job.engine or ""
+    config, engine = _config_of(cluster), engines.find(job.engine)
     used = hosts_used(cluster, job, wanted.variables)
-    hardware = host_specs.of_stack(used, config, _kind(job, wanted, cluster), ranks_on(used, engine))
-    bare = dataclasses.replace(_bare_plan(cluster), engine=engine)
+    device_kind = engine.device_kind(cluster, wanted.variables | job.env)
+    hardware = host_specs.of_stack(used, config, device_kind, engine.ranks(used))
+    bare = dataclasses.replace(_bare_plan(cluster), engine=engine.name)
     if not job.train or not subject:
         return Sized(job, dataclasses.replace(bare, reasons=["a script's memory is known only once it runs"]))
     model, bare = subject.model, dataclasses.replace(bare, model=job.train.model)
     if isinstance(model, UncountableError):
         return Sized(job, dataclasses.replace(bare, parameters=subject.stored_parameters, reasons=[str(model)]))
-    if engine == JAX and model.model_type not in keras_settings.MODEL_TYPES:
-        raise InputError(keras_settings.WRONG_MODEL.format(model.model_type))
+    engine.check_model_type(model.model_type)
     work = Workload(job.train, engine, model, subject.corpus, hardware, fixed)
     options = choose_sharding.ranked(work)
     chosen = choose_sharding.choose(options)
@@ -95,11 +94,11 @@ def _size(
     )
     if with_changes and (change := plan.change_for(work, made)):
         made = dataclasses.replace(made, changes=[change])
-    tactic = chosen.tactic
-    settings = {} if made.fits is None else choose_sharding.settings_for(job.train, tactic)
-    seconds = list(speed.step_seconds(work, tactic))
+    sharding = chosen.sharding
+    settings = {} if made.fits is None else choose_sharding.settings_for(job.train, sharding)
+    seconds = list(speed.step_seconds(work, sharding))
     peak, saved = chosen.needs.device.needed, (made.checkpoint_bytes or 0) * (made.saves != 0)
-    estimate = Estimate(history.setting_of(work, tactic), peak, seconds, saved)
+    estimate = Estimate(history.setting_of(work, sharding), peak, seconds, saved)
     return Sized(settled(job, wanted, settings), made, settings, estimate)
 
 
@@ -217,12 +216,3 @@ def _config_of(cluster: Cluster) -> AnyConfig | None:
         workspace = known.workspace if known and known.cluster else stacks.cloud_workspace(cluster.stack)
         return workspace.config() if workspace else None
     return None
-
-
-def _kind(job: Job, wanted: EnvironmentRequest, cluster: Cluster) -> str:
-    variables = wanted.variables | job.env
-    if job.engine == JAX:
-        return cluster.accelerator if uses_accelerator(variables) else "cpu"
-    if variables.get("PJRT_DEVICE") == "CPU" or variables.get("DS_ACCELERATOR") == "cpu":
-        return "cpu"
-    return "gpu" if variables.get("DS_ACCELERATOR") == "cuda" and cluster.is_this_machine else cluster.accelerator

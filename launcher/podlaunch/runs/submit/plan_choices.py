@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from podlaunch import engines
 from podlaunch.deploy import locks
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.sizing import choose_sharding
@@ -10,6 +11,8 @@ from podlaunch_payload.train.recipe import Strategy
 
 # The setting that holds the arguments which follow from a DeepSpeed file's global batch.
 BATCH = "batch"
+# The settings whose values are entries of `train.args`.
+_ARGUMENT_SETTINGS = (BATCH, choose_sharding.SHARDING)
 _RENAMED_CHECKPOINTING = (5, 23)  # the version of transformers
 
 
@@ -19,7 +22,7 @@ def settled(job: Job, wanted: EnvironmentRequest, settings: dict[str, Any]) -> J
     changes: dict[str, Any] = {}
     if "strategy" in (settings := still_open(job, settings)):
         changes["strategy"] = Strategy(**settings["strategy"])
-    changes["args"] = job.train.args | settings.get(BATCH, {})
+    changes["args"] = job.train.args | _arguments_in(settings)
     if "checkpointing" in settings:
         changes["args"][_checkpointing_name(wanted)] = settings["checkpointing"]
     return job.model_copy(update={"train": job.train.model_copy(update=changes)})
@@ -29,11 +32,17 @@ def still_open(job: Job, settings: dict[str, Any]) -> dict[str, Any]:
     """Those of the settings on which a job says nothing itself."""
     if not job.train:
         return {}
-    named = {"strategy": job.train.strategy or job.engine != "deepspeed"}
+    named = {"strategy": job.train.strategy or not engines.find(job.engine).takes_strategy}
     named["checkpointing"] = choose_sharding.named_checkpointing(job.train) is not None
     found = {name: value for name, value in settings.items() if name in named and not named[name]}
-    batch = {name: value for name, value in settings.get(BATCH, {}).items() if name not in job.train.args}
-    return found | ({BATCH: batch} if batch else {})
+    for key in _ARGUMENT_SETTINGS:
+        if args := {name: value for name, value in settings.get(key, {}).items() if name not in job.train.args}:
+            found[key] = args
+    return found
+
+
+def _arguments_in(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for key in _ARGUMENT_SETTINGS for name, value in settings.get(key, {}).items()}
 
 
 def unsettled(job: Job, settings: dict[str, Any]) -> Job:
@@ -41,7 +50,7 @@ def unsettled(job: Job, settings: dict[str, Any]) -> Job:
     if not job.train:
         return job
     chosen = (choose_sharding.CHECKPOINTING, "gradient_checkpointing") if "checkpointing" in settings else ()
-    args = {name: value for name, value in job.train.args.items() if name not in (*chosen, *settings.get(BATCH, ()))}
+    args = {name: value for name, value in job.train.args.items() if name not in (*chosen, *_arguments_in(settings))}
     strategy = None if "strategy" in settings else job.train.strategy
     return job.model_copy(update={"train": job.train.model_copy(update={"args": args, "strategy": strategy})})
 
