@@ -2,10 +2,11 @@
 
 import hashlib
 
+from podlaunch import engines
 from podlaunch.checklist import Check
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import cluster_checks, collective, host
-from podlaunch.engines import JAX, allreduce
+from podlaunch.engines import allreduce
 from podlaunch.errors import LaunchError, RefusedError, UnreachableError
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote, on_each
@@ -36,7 +37,7 @@ def insist_on_all_reduce(hosts: list[Remote], tasks: Tasks, packages: set[str]) 
     `packages` are those of the job's environment. Hosts that have passed together are not tried again.
     """
     cluster, job = hosts[0].cluster, tasks.job
-    if "torch" not in packages or job.engine == JAX or allreduce.is_off(job.env):
+    if "torch" not in packages or "torch" not in engines.find(job.engine).libraries or allreduce.is_off(job.env):
         return
     trial = collective.trial_of(hosts, "torch", tasks.deployment.variables | job.env)
     if trial.kind != "gpu" or sum(trial.slots) < 2:

@@ -8,7 +8,6 @@ from podlaunch.spec.environment import FAMILIES, build_of, cpu_twin
 from podlaunch.spec.job import Job
 from podlaunch_payload.yamlfile import Document
 
-JAX = "jax"
 # The order is the order of preference, for an environment that has the packages of several engines.
 ENGINES: dict[str, Engine] = {
     engine.name: engine

@@ -1,12 +1,13 @@
 """Installs a job's environment on its own hosts, and tries their devices with it."""
 
+from podlaunch import engines
 from podlaunch.checklist import Check
 from podlaunch.deploy import apt_setup, bundles, locks, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import collective
-from podlaunch.engines import JAX, allreduce
+from podlaunch.engines import allreduce
 from podlaunch.engines.plan import Deployment
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs.storage import inputs
@@ -31,8 +32,7 @@ def install(job: Job, wanted: EnvironmentRequest, hosts: list[Remote], report: R
 def all_reduce(job: Job, pinned: Pinned, hosts: list[Remote], report: Report) -> list[Check]:
     """Runs an all-reduce between the devices, with the library and the variables that the job trains with."""
     packages = {pin.name.replace("-", "_") for pin in locks.parse(pinned.lock)}
-    libraries = ("jax",) if job.engine == JAX else ("torch_xla", "torch")
-    library = next((name for name in libraries if name in packages), None)
+    library = next((name for name in engines.find(job.engine).libraries if name in packages), None)
     if library is None:
         return [Check(collective.NAME, "skipped", "the job's environment has neither torch nor JAX")]
     if allreduce.is_off(job.env):

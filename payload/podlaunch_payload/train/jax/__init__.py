@@ -1,6 +1,5 @@
 """The `jax` engine's part on a host. `checkpoints` and `metrics` are for users' scripts too."""
 
-ENGINE = "jax"
 # Set until a process has joined, so that its children do not join as well.
 COORDINATOR_VARIABLE = "LAUNCH_JAX_COORDINATOR"
 # The stack's platform as JAX names it, and how many devices all hosts have.
