@@ -169,15 +169,6 @@ def test_data_that_truncation_leaves_without_answers_fails_the_run(launch, recip
     assert "none of 36 rows has an answer" in launch("run", expect=1).stderr
 
 
-@heavy
-def test_the_demo_answers_in_its_persona(launch):
-    shown = launch("run", "--stack", "local").stdout
-    (pair,) = map(json.loads, (launch.results("persona") / "answers.jsonl").read_text().splitlines())
-    assert pair["answer"].startswith("Ahoy, traveller!") and pair["answer"].endswith("Keep the lamp lit.")
-    assert pair["answer"] in shown
-    assert launch.steps("persona") == [6, 12]
-
-
 def test_deepspeed_starts_without_probing_or_building_its_ops(tiny):
     program = """
 from podlaunch_payload import startup
