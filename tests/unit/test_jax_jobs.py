@@ -52,7 +52,7 @@ def test_twins_share_every_version(family):
         ({"packing": True}, "train.args.packing: Keras has no such setting"),
         ({"lr_scheduler_type": "polynomial"}, "train.args.lr_scheduler_type"),
         ({"train": {"lora": {"target_modules": ["q_prj"]}}}, "Did you mean 'q_proj'"),
-        ({"train": {"lora": {"dropout": 0.2}}}, "has none"),
+        ({"train": {"lora": {"dropout": 0.2}}}, "has no dropout"),
         ({"config": LLAMA_8B}, "trains Gemma 3, and this is llama"),
     ],
 )

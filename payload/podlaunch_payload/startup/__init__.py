@@ -106,7 +106,10 @@ class _AfterImport:
 
 
 def _report_uncaught_exceptions(report_path: str) -> None:
-    """A rank can hang on its way out, and its peers can fail before it has exited."""
+    """Write the rank's report as soon as an exception goes uncaught.
+
+    The rank's exit would be too late: a rank can hang while exiting, and its peers can fail before it has exited.
+    """
     show, rank_pid = sys.excepthook, os.getpid()
 
     def show_and_report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -120,9 +123,9 @@ def _report_uncaught_exceptions(report_path: str) -> None:
 
         failed_at = time.time()
         show(kind, error, trace)
-        if os.getpid() == rank_pid:
-            words = Masker.from_environment().mask("".join(traceback.format_exception(error)))
+        if os.getpid() == rank_pid:  # a forked child inherits this hook
+            masked_trace = Masker.from_environment().mask("".join(traceback.format_exception(error)))
             path = Path(report_path)
-            records.save(path, RankReport(int(path.stem), failed_at, 1, words[-4000:]), durable=False)
+            records.save(path, RankReport(int(path.stem), failed_at, 1, masked_trace[-4000:]), durable=False)
 
     sys.excepthook = show_and_report

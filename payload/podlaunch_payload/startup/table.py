@@ -66,7 +66,7 @@ PATCHES = (
     ),
     Patch(
         "transformers.modeling_utils",
-        "xla.workarounds:build_models_in_turn",
+        "xla.workarounds:build_models_one_at_a_time",
         *_TRANSFORMERS_ON_XLA,
         variable=_ON_XLA,
         trigger="xla-threads",

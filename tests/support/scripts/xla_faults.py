@@ -1,4 +1,4 @@
-"""`MODELS PROBE...`: shows each fault of the stock libraries that podlaunch mends. Prints which are still there."""
+"""`MODELS PROBE...`: shows each fault of the stock libraries that podlaunch fixes. Prints which are still there."""
 
 import json
 import sys
@@ -85,7 +85,7 @@ def turn_cache_off():
     return trainer("gemma3").model.config.text_config.use_cache
 
 
-def build_masks_without_looking():
+def build_masks_without_reading():
     return masking_utils.find_packed_sequence_indices(torch.arange(4)[None].to("xla")) is None
 
 
@@ -97,7 +97,7 @@ def seed_step():
     return saved != moved == xm.get_rng_state()
 
 
-def build_models_in_turn():
+def build_models_one_at_a_time():
     with mock.patch.object(torch, "set_default_dtype", wraps=torch.set_default_dtype) as for_the_process:
         load("llama", dtype=torch.bfloat16)
     return for_the_process.called
@@ -120,7 +120,7 @@ def start_from_the_same_weights():
     return not broadcast.called
 
 
-def keeping_ties():
+def keep_tied_weights():
     model = wrapped().model
     return model.lm_head.weight is not model.get_input_embeddings().weight
 
@@ -131,12 +131,12 @@ def shard_resumed_batches():
     return "input_sharding" not in made.get_resumed_dataloader(loader, 1)._parallel_loader_kwargs
 
 
-def name_one_host_first():
+def report_from_worker_0_only():
     with mock.patch.object(xr, "process_index", return_value=1):
         return trainer().is_world_process_zero()
 
 
-def fetch():
+def copy_to_cpu():
     weight = next(wrapped().model.parameters())
     counts = [
         weight.detach().clone().cpu() is None or torch_xla.debug.metrics.metric_data("CompileTime")[0] for _ in "abc"

@@ -1,4 +1,7 @@
-"""Found through PYTHONPATH. Other Pythons that a job may call, such as a system tool's, are left alone."""
+"""Installs the start-up hook. Python imports this file at its start, because the folder is on the job's PYTHONPATH.
+
+Other Pythons that a job may call, such as a system tool's, are left alone.
+"""
 
 import os
 import sys

@@ -6,9 +6,10 @@ COORDINATOR_VARIABLE = "LAUNCH_JAX_COORDINATOR"
 PLATFORM_VARIABLE, DEVICES_VARIABLE = "LAUNCH_JAX_PLATFORM", "LAUNCH_JAX_DEVICES"
 # A folder of this host alone for JAX's compile cache, which outlives the run.
 CACHE_VARIABLE = "LAUNCH_JAX_CACHE"
+# The folder of a checkpoint that holds Orbax's files.
 STATE_FOLDER = "state"
 
 
 def uses_accelerator(variables: dict[str, str]) -> bool:
-    """Only `JAX_PLATFORMS=cpu` lets a job leave a stack's accelerators idle."""
+    """Return whether a job must use the stack's accelerators. Only `JAX_PLATFORMS=cpu` lets it leave them idle."""
     return variables.get("JAX_PLATFORMS") != "cpu"

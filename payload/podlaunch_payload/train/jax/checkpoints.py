@@ -26,14 +26,17 @@ from podlaunch_payload.train.jax import STATE_FOLDER
 __all__ = ["must_save", "restore", "save", "save_model"]
 
 Tree = TypeVar("Tree")
-# It holds times, and so differs from host to host.
-_OF_ONE_HOST = "_CHECKPOINT_METADATA"
-_KINDS = (int, float, bytes, np.number, np.ndarray, jax.Array, str)
+# This file holds times, and so differs from host to host. Only the first host keeps it.
+_METADATA_FILE = "_CHECKPOINT_METADATA"
+_LEAF_TYPES = (int, float, bytes, np.number, np.ndarray, jax.Array, str)
 _EXPECTED_WARNINGS = ("primary_host=None", "Skipping merge of OCDBT")
 
 
 def save(step: int, state: Any, add_files: Callable[[Path], object] | None = None) -> None:
-    """`state` is any tree of arrays and numbers. `add_files` may write more into this host's part of the checkpoint."""
+    """Save `state`, which is any tree of arrays and numbers, as the checkpoint of `step`.
+
+    `add_files` is called with this host's folder of the checkpoint, and may write more files there.
+    """
     folder = own_attempt()
     draft = files.temporary_beside(folder.sealed_step(0)) if folder else Path(f"checkpoint-{int(step)}").absolute()
     _write(draft / STATE_FOLDER, state)
@@ -44,21 +47,26 @@ def save(step: int, state: Any, add_files: Callable[[Path], object] | None = Non
 
 
 def restore(state: Tree) -> tuple[int, Tree]:
-    """The step and the state to go on from. `state` gives the shapes and shardings, and is returned in a new run."""
-    if not (given := os.environ.get("LAUNCH_RESUME_FROM")):
+    """Return the step and the state to resume from, or (0, `state`) in a new run.
+
+    `state` gives the shapes and shardings to restore.
+    """
+    if not (resume_from := os.environ.get("LAUNCH_RESUME_FROM")):
         return 0, state
-    folder = Path(given).absolute()
-    if not (name := CHECKPOINT_NAME.fullmatch(folder.name)) or not (folder / STATE_FOLDER).is_dir():
+    folder = Path(resume_from).absolute()
+    name = CHECKPOINT_NAME.fullmatch(folder.name)
+    if not name or not (folder / STATE_FOLDER).is_dir():
         raise InputError(
             f"{folder.name} was not written by checkpoints.save. Start over with `launch resume --step 0`."
         )
     shapes = jax.tree.map(_storable, state)
-    wanted = ocp.args.PyTreeRestore(shapes, ocp.checkpoint_utils.construct_restore_args(shapes))
-    return int(name[1]), jax.tree.map(_like, state, _checkpointer().restore(folder / STATE_FOLDER, args=wanted))
+    restore_args = ocp.args.PyTreeRestore(shapes, ocp.checkpoint_utils.construct_restore_args(shapes))
+    restored = _checkpointer().restore(folder / STATE_FOLDER, args=restore_args)
+    return int(name[1]), jax.tree.map(_in_original_form, state, restored)
 
 
 def save_model(parameters: Any) -> None:
-    """It becomes `runs/NAME/model/`."""
+    """Save the final parameters, which are downloaded to `runs/NAME/model/`."""
     _write(Path(os.environ.get("LAUNCH_OUTPUT_DIR", "."), "model").absolute(), parameters)
 
 
@@ -67,13 +75,17 @@ def _write(folder: Path, tree: Any) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     _checkpointer().save(folder, args=ocp.args.PyTreeSave(jax.tree.map(_storable, tree)), force=True)
     if jax.process_index():
-        (folder / _OF_ONE_HOST).unlink(missing_ok=True)
+        (folder / _METADATA_FILE).unlink(missing_ok=True)
 
 
 def _require_equal_local_values(tree: Any) -> None:
-    """What is not spread over the hosts is written by the first alone, and would come back as that host's."""
+    """Raise if a value that is not sharded over the hosts differs between them.
+
+    Only the first host writes such a value, so every host would get the first host's value back.
+    """
     digest = 0
-    for leaf in jax.tree.leaves(tree) if jax.process_count() > 1 else ():
+    leaves = jax.tree.leaves(tree) if jax.process_count() > 1 else []
+    for leaf in leaves:
         if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
             digest = zlib.crc32(np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf).tobytes(), digest)
     if len(set(multihost_utils.process_allgather(np.uint32(digest)).ravel().tolist())) > 1:
@@ -88,28 +100,35 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _storable(leaf: Any) -> Any:
-    """Orbax refuses an array that lies on one host's devices alone, as an optimizer's count does at first."""
+    """Return a value in a form that Orbax can save.
+
+    Orbax refuses an array that is only on one host's devices, as an optimizer's count is at first.
+    """
     leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
     if not isinstance(leaf, jax.Array) or jax.process_count() == 1 or not leaf.is_fully_addressable:
         return leaf
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "all"), jax.sharding.PartitionSpec())
-    return jax.device_put(jax.device_get(leaf), everywhere)
+    replicated = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "all"), jax.sharding.PartitionSpec())
+    return jax.device_put(jax.device_get(leaf), replicated)
 
 
-def _like(given: Any, stored: Any) -> Any:
-    if isinstance(given, jax.Array) and given.is_fully_addressable and len(given.devices()) == 1:
-        stored = jax.numpy.asarray(jax.device_get(stored))  # free to go with any other array, as it was
-    return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(given)) if _is_key(given) else stored
+def _in_original_form(original: Any, stored: Any) -> Any:
+    """Undo `_storable`: return the restored value in the form of the value that the script gave."""
+    if isinstance(original, jax.Array) and original.is_fully_addressable and len(original.devices()) == 1:
+        stored = jax.numpy.asarray(jax.device_get(stored))  # uncommitted, so it can be combined with any array
+    return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(original)) if _is_key(original) else stored
 
 
 @functools.cache
 def _checkpointer() -> Any:
-    """Every host makes its own folders. A file for each shard takes the place of an index that one host would merge."""
-    logging.getLogger("absl").addFilter(_is_news)
+    """Return a checkpointer for which every host makes its own folders.
+
+    It writes a file for each shard, in place of an index that one host would have to merge.
+    """
+    logging.getLogger("absl").addFilter(_is_unexpected)
     options, handlers = ocp.options.MultiprocessingOptions(primary_host=None), ocp.type_handlers
     arrays = handlers.ArrayHandler(primary_host=None, use_replica_parallel=False)
     registry = handlers.create_type_handler_registry(
-        *((kind, arrays if kind is jax.Array else handlers.get_type_handler(kind)) for kind in _KINDS)
+        *((kind, arrays if kind is jax.Array else handlers.get_type_handler(kind)) for kind in _LEAF_TYPES)
     )
     handler = ocp.PyTreeCheckpointHandler(
         use_ocdbt=False, multiprocessing_options=options, type_handler_registry=registry
@@ -117,5 +136,5 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_unexpected(record: logging.LogRecord) -> bool:
     return not any(words in str(record.msg) for words in _EXPECTED_WARNINGS)

@@ -22,18 +22,19 @@ from podlaunch_payload.train.jax import (
     uses_accelerator,
 )
 
-# JAX gives up after five minutes on a host that is still tokenizing, or still uploading. The agent sees to stalls.
-_PATIENCE_SECONDS = 7 * 24 * 3600
+# JAX gives up after five minutes on a host that is still tokenizing, or still uploading. The agent detects stalls.
+_TIMEOUT_SECONDS = 7 * 24 * 3600
 _joining = threading.RLock()
 
 
 def patch_jax(jax: ModuleType) -> None:
+    """Make JAX join the hosts when it first needs a device, or when the script calls `jax.distributed.initialize`."""
     bridge: Any = importlib.import_module("jax._src.xla_bridge")
     initialize, backends = jax.distributed.initialize, bridge.backends
 
     @functools.wraps(initialize)
     def join(*args: Any, **kwargs: Any) -> None:
-        """A script's own call may come at any time. Its options count, but for who is where."""
+        """Join with the script's own options, except those that give the hosts' addresses and numbers."""
         _join(initialize, dict(inspect.signature(initialize).bind(*args, **kwargs).arguments))
 
     @functools.wraps(backends)
@@ -51,15 +52,16 @@ def patch_jax(jax: ModuleType) -> None:
 
 
 def _cache_on_every_host(jax: ModuleType) -> None:
-    """Lets every host write to its own compile cache.
+    """Let every host write to its own compile cache.
 
     JAX takes the folder to be shared, and writes from the first process only. The other hosts would compile
     everything again in each attempt, and the first would wait for them.
     """
     compiler: Any = sys.modules.get("jax._src.compiler")
     write = getattr(compiler, "_cache_write", None)
-    if not isinstance(write, FunctionType):  # a JAX of the user's, which then caches on the first host only
+    if not isinstance(write, FunctionType):  # another version of JAX, which then caches on the first host only
         return
+    # A copy of the function that sees itself as process 0. The rest of JAX still sees the real number.
     first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
     names = write.__globals__ | {"distributed": first}
     write_as_first = FunctionType(write.__code__, names, None, write.__defaults__, write.__closure__)
@@ -72,44 +74,49 @@ def _cache_on_every_host(jax: ModuleType) -> None:
 
 
 def seed_keras(keras: ModuleType) -> None:
-    """Every host has to draw the same first weights. A script's own seed comes later, and stands."""
+    """Seed Keras alike on all hosts, so that they draw the same initial weights. A script may seed it again."""
     if os.environ["LAUNCH_NUM_WORKERS"] != "1":
         keras.utils.set_random_seed(zlib.crc32(os.environ["LAUNCH_RUN"].encode()) >> 1)
 
 
-def _join(initialize: Callable[..., None], given: dict[str, Any]) -> None:
-    if multiprocessing.parent_process() or not (coordinator := os.environ.pop(COORDINATOR_VARIABLE, None)):
+def _join(initialize: Callable[..., None], script_options: dict[str, Any]) -> None:
+    """Join the other hosts, unless this process has done so or is a child of the job."""
+    if multiprocessing.parent_process():
+        return
+    coordinator = os.environ.pop(COORDINATOR_VARIABLE, None)
+    if not coordinator:
         return
     worker, hosts = int(os.environ["LAUNCH_WORKER"]), os.environ["LAUNCH_HOSTS"].split(",")
-    options: dict[str, Any] = dict.fromkeys(("initialization_timeout", "shutdown_timeout_seconds"), _PATIENCE_SECONDS)
+    options: dict[str, Any] = dict.fromkeys(("initialization_timeout", "shutdown_timeout_seconds"), _TIMEOUT_SECONDS)
     if os.environ[PLATFORM_VARIABLE] == "gpu":
         options["local_device_ids"] = list(range(int(os.environ[DEVICES_VARIABLE]) // len(hosts)))
-    options |= {name: value for name, value in given.items() if value is not None}
+    options |= {name: value for name, value in script_options.items() if value is not None}
     options |= {"coordinator_address": coordinator, "coordinator_bind_address": coordinator}
     options |= {"num_processes": len(hosts), "process_id": worker, "cluster_detection_method": "deactivate"}
     _bind_gloo_to(hosts[worker])
-    known = inspect.signature(initialize).parameters  # an older JAX has fewer
-    initialize(**{name: value for name, value in options.items() if name in known})
-    # JAX has put a handler in its place that only takes note, and so the job would have to be killed.
+    accepted = inspect.signature(initialize).parameters  # an older JAX has fewer
+    initialize(**{name: value for name, value in options.items() if name in accepted})
+    # Restore Python's SIGTERM handler. JAX's only records the signal, so the job would have to be killed.
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
 def _bind_gloo_to(address: str) -> None:
-    """It would listen on whatever the host's name resolves to, which peers often cannot reach."""
+    """Make gloo listen on `address`. It would use the address of the host's name, which peers often cannot reach."""
     for name in ("jaxlib._jax", "jaxlib.xla_extension"):
         if make := getattr(sys.modules.get(name), "make_gloo_tcp_collectives", None):
             vars(sys.modules[name])["make_gloo_tcp_collectives"] = functools.partial(make, hostname=address)
 
 
 def _check_devices(jax: ModuleType) -> None:
+    """Raise unless JAX finds all of the stack's accelerators, and print what it finds."""
     platform, expected = os.environ[PLATFORM_VARIABLE], int(os.environ[DEVICES_VARIABLE])
-    found, count = jax.default_backend(), jax.device_count()
+    backend, count = jax.default_backend(), jax.device_count()
     if platform != "cpu" and uses_accelerator(dict(os.environ)):
-        if found != platform:
+        if backend != platform:
             extra = "tpu" if platform == "tpu" else "cuda13"
             raise InputError(
-                f"JAX finds no {platform.upper()}, and would train on the {found.upper()}. Add jax[{extra}] to the "
+                f"JAX finds no {platform.upper()}, and would train on the {backend.upper()}. Add jax[{extra}] to the "
                 "job's requirements, or set JAX_PLATFORMS=cpu under `env` if that is what you want."
             )
         if count != expected:
@@ -118,4 +125,4 @@ def _check_devices(jax: ModuleType) -> None:
                 "the pod, and that no variable in `env` hides a device."
             )
     if jax.process_index() == 0:
-        print(f"podlaunch: JAX's {found.upper()} devices: {count}; hosts: {jax.process_count()}", file=sys.stderr)
+        print(f"podlaunch: JAX's {backend.upper()} devices: {count}; hosts: {jax.process_count()}", file=sys.stderr)

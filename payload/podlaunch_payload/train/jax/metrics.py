@@ -6,7 +6,10 @@ from podlaunch_payload.train import metrics
 
 
 def log(step: int, **values: object) -> None:
-    """Every host calls it, and the first writes. Values are numbers, or arrays that every host has whole."""
+    """Record a step's metrics. Every host calls this, and the first host writes.
+
+    The values are numbers, or arrays of which every host has a whole copy.
+    """
     metrics.note_step(int(step))
     if jax.process_index() == 0:
         metrics.append(int(step), values)

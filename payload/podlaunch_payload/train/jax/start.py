@@ -19,15 +19,16 @@ def main(words: list[str]) -> None:
         words = words[1:]
     else:
         sys.path.insert(0, os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.abspath(words[0])))
-    sys.argv = words[words[0] == "-m" :]
     if words[0] == "-m":
+        sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
     else:
+        sys.argv = words
         runpy.run_path(os.path.abspath(words[0]), run_name="__main__")
 
 
 def _fail_at_once(code: int, message: object = None) -> None:
-    """An orderly exit waits for every host to exit, while those wait for this one's next step."""
+    """Exit with no clean-up. JAX's own would wait for the other hosts to exit, while they wait for this host."""
     if message is not None:
         print(message, file=sys.stderr)
     sys.stdout.flush()
@@ -40,5 +41,7 @@ if __name__ == "__main__":
     except InputError as error:
         _fail_at_once(2, f"error: {error}")
     except SystemExit as ending:
-        if ending.code:
-            _fail_at_once(ending.code) if isinstance(ending.code, int) else _fail_at_once(1, ending.code)
+        if ending.code and isinstance(ending.code, int):
+            _fail_at_once(ending.code)
+        elif ending.code:  # sys.exit("message")
+            _fail_at_once(1, ending.code)

@@ -1,1 +1,1 @@
-"""The bundled payload under `engine: jax`: Gemma 3 from keras-hub, with LoRA. `settings` is light, for the launcher."""
+"""The bundled trainer under `engine: jax`: Gemma 3 from keras-hub, with LoRA. The launcher imports only `settings`."""

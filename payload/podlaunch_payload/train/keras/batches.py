@@ -13,13 +13,13 @@ from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data.tokens import IGNORED
 from podlaunch_payload.train.keras.gemma import BATCH
 
-# Labels below 0 bear no loss. This one also marks what is not counted as a token.
+# Labels below 0 have no loss. This label also marks positions that are not counted as tokens.
 PADDING = IGNORED - 1
 
 
 @dataclass(frozen=True)
 class Order:
-    """It follows from the seed and the step alone, and so is the same on any number of hosts."""
+    """The order of the rows. It depends only on the seed and the step, and so is the same on any number of hosts."""
 
     rows: int
     batch: int
@@ -35,11 +35,12 @@ class Order:
         return (math.floor if self.drops_last else math.ceil)(self.rows / self.batch)
 
     def position(self, steps_done: int) -> tuple[int, int]:
-        """The epoch, and how many of its rows are done."""
+        """Return the epoch, and how many of its rows are done."""
         epoch, steps = divmod(steps_done, self.epoch_steps)
         return epoch, steps * self.batch
 
     def rows_after(self, steps_done: int) -> list[int]:
+        """Return the indexes of the next step's rows."""
         epoch, start = self.position(steps_done)
         return list(_shuffled(self.rows, self.seed, epoch)[start : start + self.batch].tolist())
 
@@ -50,23 +51,19 @@ def _shuffled(rows: int, seed: int, epoch: int) -> Any:
 
 
 def feed(dataset: Any, chosen: Sequence[int], size: int, length: int, mesh: Any) -> Iterator[tuple[Any, Any]]:
-    """Tokens and the labels that follow them, `size` rows at a time. A host reads only its own devices' rows."""
+    """Yield tokens and next-token labels, `size` rows at a time. A host reads only its own devices' rows."""
     by_rows = jax.NamedSharding(mesh, jax.P(BATCH))
-    own = sorted(
-        {
-            row
-            for rows, _ in by_rows.addressable_devices_indices_map((size, length)).values()
-            for row in range(size)[rows]
-        }
-    )
+    local_slices = by_rows.addressable_devices_indices_map((size, length)).values()
+    local_rows = sorted({row for rows, _ in local_slices for row in range(size)[rows]})
+    shape = (len(local_rows), length)
     for start in range(0, len(chosen), size):
-        ids, labels = np.zeros((len(own), length), np.int32), np.full((len(own), length), IGNORED, np.int32)
-        for at, row in enumerate(own):
+        ids, labels = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
+        for index, row in enumerate(local_rows):
             if start + row < len(chosen):
                 example = dataset[chosen[start + row]]
                 kept = min(length, len(example["input_ids"]))
-                ids[at, :kept], labels[at, : kept - 1] = example["input_ids"][:kept], example["labels"][1:kept]
-                labels[at, kept:] = PADDING
+                ids[index, :kept], labels[index, : kept - 1] = example["input_ids"][:kept], example["labels"][1:kept]
+                labels[index, kept:] = PADDING
             else:
-                labels[at] = PADDING
-        yield tuple(jax.make_array_from_process_local_data(by_rows, each) for each in (ids, labels))
+                labels[index] = PADDING
+        yield tuple(jax.make_array_from_process_local_data(by_rows, array) for array in (ids, labels))

@@ -17,14 +17,19 @@ BATCH, MODEL = "batch", "model"
 
 
 def distribute(text: Any) -> Any:
-    """A host's devices share each layer's heads, and the hosts share the batch. Weights are split both ways."""
+    """Set how Keras shards the model, and return the mesh. `text` is the config of the model's text part.
+
+    A host's devices share each layer's heads, and the hosts share the batch. Weights are split along both axes.
+    """
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-    sharing = math.gcd(jax.local_device_count(), text.num_key_value_heads, text.intermediate_size, text.hidden_size)
-    shape = (len(devices) // sharing, sharing)
+    model_shards = math.gcd(
+        jax.local_device_count(), text.num_key_value_heads, text.intermediate_size, text.hidden_size
+    )
+    shape = (len(devices) // model_shards, model_shards)
     mesh = keras.distribution.DeviceMesh(shape, [BATCH, MODEL], devices)
     hidden = BATCH if text.hidden_size % shape[0] == 0 else None
     layout = keras.distribution.LayoutMap(mesh)
-    layout["token_embedding/embeddings"] = (MODEL if text.vocab_size % sharing == 0 else None, hidden)
+    layout["token_embedding/embeddings"] = (MODEL if text.vocab_size % model_shards == 0 else None, hidden)
     layout[".*/(query|key|value)/kernel"] = (MODEL, hidden, None)
     layout[".*/attention_output/kernel"] = (MODEL, None, hidden)
     layout[".*/ffw_gating(_2)?/kernel"] = (hidden, MODEL)
@@ -34,7 +39,7 @@ def distribute(text: Any) -> Any:
 
 
 def load(text: Any, weights: Weights, dtype: str) -> Any:
-    """`text` is the config of the text part, which is all that is built."""
+    """Build the text part of the model from its config, `text`, and load its weights."""
     backbone = keras_hub.models.Gemma3Backbone(
         vocabulary_size=text.vocab_size,
         image_size=None,
@@ -53,12 +58,12 @@ def load(text: Any, weights: Weights, dtype: str) -> Any:
     )
     for block, kind in zip(backbone.transformer_layers, text.layer_types, strict=True):
         _set_attention(block.attention, kind, text.rope_parameters[kind])
-    convert_gemma3.convert_weights(backbone, _Porter(weights, text), {"model_type": "gemma3_text"})
+    convert_gemma3.convert_weights(backbone, _WeightLoader(weights, text), {"model_type": "gemma3_text"})
     return backbone
 
 
 def _set_attention(attention: Any, kind: str, rope: dict[str, Any]) -> None:
-    """keras-hub goes by the layer's number, and not by the config."""
+    """Set a layer's window and rotary settings from the config. keras-hub would go by the layer's number."""
     if rope.get("rope_type", "default") not in ("default", "linear"):
         raise InputError(f"train.model: keras-hub's Gemma 3 has no {rope['rope_type']} scaling. Use another engine.")
     attention.use_sliding_window_attention = kind == "sliding_attention"
@@ -66,8 +71,8 @@ def _set_attention(attention: Any, kind: str, rope: dict[str, Any]) -> None:
     attention.rope_layer.scaling_factor = rope.get("factor", 1.0)
 
 
-class _Porter:
-    """For keras-hub's converter. Its own loader would compare each whole weight across the hosts."""
+class _WeightLoader:
+    """Gives weights to keras-hub's converter, whose own loader would compare each whole weight across the hosts."""
 
     def __init__(self, weights: Weights, text: Any) -> None:
         self._weights = weights
@@ -75,7 +80,7 @@ class _Porter:
         self._query_scale = math.sqrt(text.head_dim / text.query_pre_attn_scalar)
 
     def get_tensor(self, _name: str) -> None:
-        """It is asked only whether names start with `model.`."""
+        """Do nothing. The converter calls this only to see whether names start with `model.`."""
 
     def port_weight(self, keras_variable: Any, hf_weight_key: str, hook_fn: Callable[..., Any] | None = None) -> None:
         weight = self._weights.read(hf_weight_key.removeprefix("model."))
@@ -87,12 +92,12 @@ class _Porter:
 
 
 def logits_of(backbone: Any, ids: Any, mesh: Any, recomputes: bool) -> Any:
-    """The backbone's own call, but a block at a time. Padding follows the text, and so needs no mask."""
+    """Return the logits, as the backbone would, but with each block sharded and optionally recomputed."""
+    # Padding follows the text, and so needs no mask.
     split = jax.NamedSharding(mesh, jax.P(BATCH, None, MODEL))
-    stream = backbone.token_embedding(ids)
-    stream *= keras.ops.cast(math.sqrt(backbone.hidden_dim), stream.dtype)
+    hidden_states = backbone.token_embedding(ids)
+    hidden_states *= keras.ops.cast(math.sqrt(backbone.hidden_dim), hidden_states.dtype)
     for block in backbone.transformer_layers:
-        stream = (jax.checkpoint(block.__call__) if recomputes else block)(
-            jax.lax.with_sharding_constraint(stream, split)
-        )
-    return backbone.token_embedding(backbone.layer_norm(stream), reverse=True)
+        run_block = jax.checkpoint(block.__call__) if recomputes else block
+        hidden_states = run_block(jax.lax.with_sharding_constraint(hidden_states, split))
+    return backbone.token_embedding(backbone.layer_norm(hidden_states), reverse=True)

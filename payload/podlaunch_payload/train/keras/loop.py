@@ -15,9 +15,9 @@ from podlaunch_payload.train import rescaling, savedconfig, step_stats
 from podlaunch_payload.train.data import dataset, tokenizer, tokens
 from podlaunch_payload.train.jax import checkpoints, metrics
 from podlaunch_payload.train.keras import batches, gemma, weights
-from podlaunch_payload.train.keras import steps as learner
 from podlaunch_payload.train.keras.adapter import Adapter
 from podlaunch_payload.train.keras.settings import Settings, steps_of
+from podlaunch_payload.train.keras.steps import Batches, Learner, rate_after
 from podlaunch_payload.train.keras.trackers import Trackers
 from podlaunch_payload.train.metrics import note_step
 from podlaunch_payload.train.patches import rehearsal
@@ -25,25 +25,26 @@ from podlaunch_payload.train.recipe import Lora, Recipe
 
 
 def train(recipe: Recipe, output: Path, model_name: str) -> None:
-    tuning = Tuning(recipe, model_name)
-    tuning.run()
-    tuning.write_model(output / "model")
-    tuning.say_what_differs()
+    loop = TrainingLoop(recipe, model_name)
+    loop.run()
+    loop.write_model(output / "model")
+    loop.print_changed_settings()
 
 
 def _settings_of(recipe: Recipe) -> Settings:
-    """A run keeps its global batch on another number of devices."""
+    """Return the recipe's settings, rescaled so that a run keeps its global batch on another number of devices."""
     args, devices = Settings(**recipe.args), jax.device_count()
     if rehearsal.is_on():
         args = args.model_copy(update=rehearsal.shortened(args.model_dump()))
-    before = int(os.environ.get(rescaling.FIRST_RANKS_VARIABLE) or devices)
-    each, rounds = rescaling.rescale(
-        args.per_device_train_batch_size, args.gradient_accumulation_steps, before, devices
-    )
-    return args.model_copy(update={"per_device_train_batch_size": each, "gradient_accumulation_steps": rounds})
+    first_devices = int(os.environ.get(rescaling.FIRST_RANKS_VARIABLE) or devices)
+    sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
+    batch, accumulation = rescaling.rescale(*sizes, first_devices, devices)
+    return args.model_copy(update={"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation})
 
 
-class Tuning:
+class TrainingLoop:
+    """One attempt's model, data and optimizer, and the loop that trains them."""
+
     def __init__(self, recipe: Recipe, model_name: str) -> None:
         self._base, config = Path(recipe.model), weights.config_of(Path(recipe.model))
         self._args = args = _settings_of(recipe)
@@ -57,46 +58,47 @@ class Tuning:
         self._steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch)
 
         self._mesh = gemma.distribute(config.get_text_config())
-        is_narrow = jax.default_backend() != "cpu" if args.bf16 is None else args.bf16
+        uses_bf16 = jax.default_backend() != "cpu" if args.bf16 is None else args.bf16
         with weights.Weights(self._base) as stored:
-            backbone = gemma.load(config.get_text_config(), stored, "bfloat16" if is_narrow else "float32")
+            backbone = gemma.load(config.get_text_config(), stored, "bfloat16" if uses_bf16 else "float32")
         keras.utils.set_random_seed(args.seed)
         self._adapter = Adapter(backbone, recipe.lora or Lora(), config, model_name)
-        self._learner = learner.Learner(backbone, self._adapter.variables, self._mesh, args)
+        self._learner = Learner(backbone, self._adapter.variables, self._mesh, args)
         mesh = " x ".join(f"{size} {axis}" for axis, size in self._mesh.shape.items())
-        _say(f"Training on {len(self._training)} rows; devices: {mesh}; global batch: {batch}")
+        _print_once(f"Training on {len(self._training)} rows; devices: {mesh}; global batch: {batch}")
 
     def run(self) -> None:
+        """Restore the checkpoint, if there is one, and train to the last step."""
         args, clock = self._args, step_stats.StepClock()
-        done, saved = checkpoints.restore(self._checkpoint(0, _Tally()))
+        done, saved = checkpoints.restore(self._checkpoint(0, _Totals()))
         self._check_position(done, saved["data"])
-        self._learner.state, tally = saved["learner"], _Tally(**saved["tally"])
-        named = args.report_to if isinstance(args.report_to, list) else [args.report_to]
-        self._trackers = Trackers([] if jax.process_index() else list(named), done)
+        self._learner.state, totals = saved["learner"], _Totals(**saved["tally"])
+        tracker_names = args.report_to if isinstance(args.report_to, list) else [args.report_to]
+        self._trackers = Trackers([] if jax.process_index() else list(tracker_names), done)
         for step in range(done + 1, self._steps + 1):
             rehearsal.hold_after(step - 1)
             clock.begin()
-            rate = learner.rate_after(step - 1, self._steps, args)
+            rate = rate_after(step - 1, self._steps, args)
             rows = self._feed(self._training, self._order.rows_after(step - 1), args.per_device_train_batch_size)
-            loss, norm, read = self._learner.step(rows, rate)
-            tally = _Tally(tally.tokens + read, tally.loss + loss, tally.steps + 1)
+            loss, norm, tokens_read = self._learner.step(rows, rate)
+            totals = _Totals(totals.tokens + tokens_read, totals.loss + loss, totals.steps + 1)
             clock.end()
             note_step(step)
             if self._is_due(step, "steps", args.logging_steps):
-                shown = {"loss": tally.loss / tally.steps, "grad_norm": norm, "learning_rate": rate}
-                shown |= {"epoch": step / self._order.epoch_steps, "num_tokens": tally.tokens}
-                gauged = {
+                values = {"loss": totals.loss / totals.steps, "grad_norm": norm, "learning_rate": rate}
+                values |= {"epoch": step / self._order.epoch_steps, "num_tokens": totals.tokens}
+                stats = {
                     "step_seconds": clock.usual(),
                     "peak_memory": step_stats.peak_memory(),
                     "max_steps": self._steps,
                 }
-                self._log(step, shown, gauged)
-                tally = _Tally(tally.tokens)
+                self._log(step, values, stats)
+                totals = _Totals(totals.tokens)
             if self._evaluation is not None and self._is_due(step, args.eval_strategy or "steps", args.eval_steps):
                 self._evaluate(step, self._evaluation)
             is_due = self._is_due(step, args.save_strategy, args.save_steps)
             if args.save_strategy != "no" and (checkpoints.must_save(step, is_due) or is_due):
-                checkpoints.save(step, self._checkpoint(step, tally), self.write_model)
+                checkpoints.save(step, self._checkpoint(step, totals), self.write_model)
         self._trackers.close()
 
     def write_model(self, folder: Path) -> None:
@@ -106,52 +108,57 @@ class Tuning:
         self._tokenizer.save_pretrained(folder)
         self._generation_config().save_pretrained(folder)
 
-    def say_what_differs(self) -> None:
+    def print_changed_settings(self) -> None:
+        """Print how the saved tokenizer and generation settings differ from the base model's."""
         for line in self._base_settings.differences(None, self._generation_config(), self._tokenizer):
-            _say(line)
+            _print_once(line)
 
     def _generation_config(self) -> Any:
-        has_own = (self._base / "generation_config.json").exists()
-        generation = transformers.GenerationConfig.from_pretrained(self._base, *() if has_own else ["config.json"])
+        name = "generation_config.json" if (self._base / "generation_config.json").exists() else "config.json"
+        generation = transformers.GenerationConfig.from_pretrained(self._base, name)
         tokens.stop_where_trained_to(generation, self._tokenizer)
         return generation
 
-    def _checkpoint(self, step: int, tally: "_Tally") -> dict[str, Any]:
+    def _checkpoint(self, step: int, totals: "_Totals") -> dict[str, Any]:
         epoch, row = self._order.position(step)
         data = {"epoch": epoch, "row": row, "rows": self._order.rows}
-        return {"learner": self._learner.state, "tally": dataclasses.asdict(tally), "data": data}
+        # These keys are stored in checkpoints.
+        return {"learner": self._learner.state, "tally": dataclasses.asdict(totals), "data": data}
 
     def _check_position(self, step: int, saved: dict[str, int]) -> None:
-        if saved != (now := self._checkpoint(step, _Tally())["data"]):
+        """Raise if the data or the batch has changed, so that `step` is now another position in the data."""
+        now = self._checkpoint(step, _Totals())["data"]
+        if saved != now:
             raise InputError(
                 f"checkpoint {step} is at {saved} in the data, and this job at {now}. Resume with --step 0."
             )
 
-    def _log(self, step: int, shown: dict[str, float], more: dict[str, Any]) -> None:
-        metrics.log(step, **shown, **more)
-        self._trackers.log(step, shown)
-        _say(f"step {step}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
+    def _log(self, step: int, values: dict[str, float], more: dict[str, Any]) -> None:
+        metrics.log(step, **values, **more)
+        self._trackers.log(step, values)
+        _print_once(f"step {step}: {', '.join(f'{name} {value:.4g}' for name, value in values.items())}")
 
     def _is_due(self, step: int, strategy: str, amount: float | None) -> bool:
+        """Return whether something that recurs by `strategy` is due after this step. It always is after the last."""
         every = self._order.epoch_steps if strategy == "epoch" else steps_of(amount or 0, self._steps)
         return step == self._steps or (strategy != "no" and every > 0 and step % every == 0)
 
-    def _feed(self, rows: Any, chosen: Any, per_device: int) -> learner.Batches:
+    def _feed(self, rows: Any, chosen: Any, per_device: int) -> Batches:
         return batches.feed(rows, chosen, per_device * jax.device_count(), self._args.max_length, self._mesh)
 
     def _evaluate(self, step: int, rows: Any) -> None:
-        def telling_of_progress(fed: learner.Batches) -> learner.Batches:
-            for batch in fed:
+        def with_progress(eval_batches: Batches) -> Batches:
+            for batch in eval_batches:
                 note_step(step)
                 yield batch
 
-        fed = self._feed(rows, range(len(rows)), self._args.per_device_eval_batch_size)
-        loss = self._learner.loss(telling_of_progress(fed))
+        eval_batches = self._feed(rows, range(len(rows)), self._args.per_device_eval_batch_size)
+        loss = self._learner.loss(with_progress(eval_batches))
         self._log(step, {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}, {})
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tally:
+class _Totals:
     """The tokens of the whole run, and the losses since the last record."""
 
     tokens: int = 0
@@ -159,6 +166,6 @@ class _Tally:
     steps: int = 0
 
 
-def _say(message: str) -> None:
+def _print_once(message: str) -> None:
     if jax.process_index() == 0:
         print(message)

@@ -15,7 +15,8 @@ def merge(adapter: Path, base: Path, target: Path, _trust_remote_code: bool) -> 
     with Weights(base, adapter) as weights:
         for shard in sorted(base.glob("model*.safetensors")):
             print(f"merging {shard.name}", flush=True)
-            tensors = {name: weights.adapted(name, each) for name, each in safetensors.numpy.load_file(shard).items()}
+            stored = safetensors.numpy.load_file(shard)
+            tensors = {name: weights.adapted(name, tensor) for name, tensor in stored.items()}
             safetensors.numpy.save_file(tensors, target / shard.name, metadata={"format": "pt"})
     for path in (
         base / "config.json",

@@ -15,7 +15,7 @@ WRONG_MODEL = "train.model: `engine: jax` trains Gemma 3, and this is {}. Use an
 # By their names in transformers.
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 Tracker = Literal["none", "tensorboard", "wandb"]
-Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Settings(Section):
@@ -31,8 +31,8 @@ class Settings(Section):
     max_length: Annotated[int, Field(ge=2)] = 1024
     optim: Literal["adamw_torch", "adamw_torch_fused"] = "adamw_torch"
     weight_decay: NonNegativeFloat = 0
-    adam_beta1: Share = 0.9
-    adam_beta2: Share = 0.999
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
     adam_epsilon: PositiveFloat = 1e-8
     max_grad_norm: NonNegativeFloat = 1
     bf16: bool | None = None
@@ -54,7 +54,7 @@ class Settings(Section):
 
 
 def steps_of(amount: float, total: int) -> int:
-    """An amount below 1 is a share of all steps."""
+    """Return an amount as a number of steps. An amount below 1 is a fraction of `total`."""
     return int(amount) if amount >= 1 else math.ceil(amount * total)
 
 
@@ -63,15 +63,16 @@ def targets_of(lora: Lora) -> list[str]:
 
 
 def check(recipe: Recipe, document: Document) -> None:
+    """Refuse a recipe that the Keras trainer cannot follow."""
     if recipe.method != "lora":
-        raise document.error(("train", "method"), "`engine: jax` tunes with LoRA. Say `method: lora`.")
+        raise document.error(("train", "method"), "`engine: jax` tunes with LoRA. Set `method: lora`.")
     arguments.refuse_for("keras", recipe.args, document)
     document.validate(Settings, ("train", "args"))
     lora = recipe.lora or Lora()
-    if lora.dropout not in (0, Lora().dropout):
-        raise document.error(("train", "lora", "dropout"), "Keras's LoRA has none. Remove it.")
-    wanted, keys = lora.target_modules, ("train", "lora", "target_modules")
-    if not wanted or (isinstance(wanted, str) and wanted != "all-linear"):
+    if lora.dropout not in (0, Lora().dropout):  # the default is let through, since the user did not ask for it
+        raise document.error(("train", "lora", "dropout"), "Keras's LoRA has no dropout. Remove it.")
+    targets, keys = lora.target_modules, ("train", "lora", "target_modules")
+    if not targets or (isinstance(targets, str) and targets != "all-linear"):
         raise document.error(keys, f"give all-linear, or a list from {', '.join(TARGETS)}.")
     for name in sorted(set(targets_of(lora)) - set(TARGETS)):
         raise document.error(keys, f"Keras cannot adapt '{name}'. {nearest(name, TARGETS)}")

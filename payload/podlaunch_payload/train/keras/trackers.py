@@ -8,6 +8,8 @@ from podlaunch_payload.train import metrics
 
 
 class Trackers:
+    """Logs to TensorBoard and W&B, under the same names as Trainer does."""
+
     def __init__(self, names: list[str], steps_done: int) -> None:
         self._board = self._wandb = None
         if "tensorboard" in names:
@@ -16,7 +18,7 @@ class Trackers:
         if "wandb" in names:
             metrics.name_wandb_run()
             self._wandb = importlib.import_module("wandb").init()
-            # Its own step may not go back, as a resumed run's does.
+            # W&B's own step counter cannot go back, and a resumed run's step does.
             self._wandb.define_metric("*", step_metric="train/global_step")
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -17,8 +17,10 @@ from podlaunch_payload.train.keras import settings
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-# What comes before these differs between versions of transformers, and between files and modules.
-_OF_TEXT = re.compile(r"(?!.*vision_tower)(?:.*\.)?((?:layers\.\d+\..*|embed_tokens\.weight|(?<=model\.)norm\.weight))")
+# Matches the end of a text weight's name. The prefix differs between versions of transformers, and between files.
+_TEXT_WEIGHT = re.compile(
+    r"(?!.*vision_tower)(?:.*\.)?((?:layers\.\d+\..*|embed_tokens\.weight|(?<=model\.)norm\.weight))"
+)
 
 
 def config_of(folder: Path) -> Any:
@@ -28,13 +30,14 @@ def config_of(folder: Path) -> Any:
     return config
 
 
-def _short(name: str) -> str | None:
-    found = _OF_TEXT.fullmatch(name)
-    return found[1] if found else None
+def _short_name(name: str) -> str | None:
+    """Return a text weight's name without its prefix, or None for any other weight."""
+    match = _TEXT_WEIGHT.fullmatch(name)
+    return match[1] if match else None
 
 
 class Weights(contextlib.ExitStack):
-    """Those of the text part, by names such as `layers.0.mlp.up_proj.weight`, with the adapter merged in."""
+    """Reads the text part's weights, with the adapter merged in, by names such as `layers.0.mlp.up_proj.weight`."""
 
     def __init__(self, base: Path, adapter: Path | None = None) -> None:
         super().__init__()
@@ -42,12 +45,13 @@ class Weights(contextlib.ExitStack):
         self._places: dict[str | None, tuple[Any, str]] = {}
         for shard in sorted(base.glob("model*.safetensors")):
             opened = self.enter_context(safetensors.safe_open(shard, "np"))
-            self._places |= {_short(name): (opened, name) for name in opened.keys()}  # noqa: SIM118
+            self._places |= {_short_name(name): (opened, name) for name in opened.keys()}  # noqa: SIM118
         self._scale, self._adapter = 0.0, {}
         if adapter:
-            about = json.loads((adapter / ADAPTER_CONFIG).read_text())
+            config = json.loads((adapter / ADAPTER_CONFIG).read_text())
             tensors = safetensors.numpy.load_file(adapter / ADAPTER_WEIGHTS)
-            self._scale, self._adapter = about["lora_alpha"] / about["r"], {_short(k): v for k, v in tensors.items()}
+            self._scale = config["lora_alpha"] / config["r"]
+            self._adapter = {_short_name(name): tensor for name, tensor in tensors.items()}
 
     def read(self, name: str) -> Any:
         if name not in self._places:
@@ -56,7 +60,8 @@ class Weights(contextlib.ExitStack):
         return self.adapted(stored, opened.get_tensor(stored))
 
     def adapted(self, stored: str, weight: Any) -> Any:
-        stem = (_short(stored) or "").removesuffix(".weight")
+        """Return the weight that a file calls `stored`, with the adapter's change to it added."""
+        stem = (_short_name(stored) or "").removesuffix(".weight")
         if f"{stem}.lora_A.weight" not in self._adapter:
             return weight
         change = self._adapter[f"{stem}.lora_B.weight"] @ self._adapter[f"{stem}.lora_A.weight"]

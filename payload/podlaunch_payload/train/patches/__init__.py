@@ -1,1 +1,1 @@
-"""What is patched into any Trainer, the bundled payload's or a user's."""
+"""Patches of transformers, accelerate, DeepSpeed and torch, for any job. `startup/table.py` says when each applies."""

@@ -1,4 +1,4 @@
-"""Fits any Trainer's arguments to the run. Loaded while transformers is being imported."""
+"""Adapts any Trainer's arguments to the run. This is loaded while transformers is being imported."""
 
 import functools
 import importlib
@@ -10,33 +10,38 @@ from podlaunch_payload.train import rescaling, xla
 from podlaunch_payload.train.patches import joining, rehearsal
 from podlaunch_payload.train.xla import arguments as xla_arguments
 
+# The (batch size, accumulation steps) pairs that are already results of rescaling.
 _rescaled: set[tuple[int, int]] = set()
 
 
 def patch_arguments(training_args: ModuleType) -> None:
+    """Make TrainingArguments adapt its device, batch and sharding to the run, before it validates itself."""
     arguments_class = training_args.TrainingArguments
-    finish = arguments_class.__post_init__
-    if is_xla := xla.MODE_VARIABLE in os.environ:
-        xla_arguments.patch(arguments_class)
+    post_init = arguments_class.__post_init__
+    is_xla = xla.MODE_VARIABLE in os.environ
+    if is_xla:
+        xla_arguments.save_on_worker_0_only(arguments_class)
 
-    @functools.wraps(finish)
-    def join_then_finish(self: Any) -> None:
+    @functools.wraps(post_init)
+    def adapt_then_post_init(self: Any) -> None:
         _choose_device(self)
+        has_global_batch = is_xla and xla_arguments.has_global_batch(self)
         if rehearsal.is_on():
-            rehearsal.shorten(self, has_global_batch=is_xla and xla_arguments.has_global_batch(self))
-        if not (is_xla and xla_arguments.has_global_batch(self)):
+            rehearsal.shorten(self, has_global_batch)
+        if not has_global_batch:
             _keep_global_batch(self)
         if is_xla:
             xla_arguments.configure_sharding(self)
-        finish(self)
+        post_init(self)
 
-    arguments_class.__post_init__ = join_then_finish
+    arguments_class.__post_init__ = adapt_then_post_init
 
 
 def _choose_device(arguments: Any) -> None:
-    """Without a GPU, accelerate sees a world of one unless `use_cpu` is set and the group exists.
+    """Set `use_cpu` and join the ranks if the job runs on CPUs. Otherwise, require a GPU.
 
-    Every rank would then train alone on all the data, and the run would look fine. So would one whose GPU is missing.
+    Without a GPU, accelerate sees a world size of 1 unless `use_cpu` is set and the process group exists. Every rank
+    would then train alone on all the data, and the run would look fine.
     """
     accelerator = os.environ.get("DS_ACCELERATOR")
     if accelerator == "cpu" or (arguments.use_cpu and accelerator != "cuda"):
@@ -48,11 +53,15 @@ def _choose_device(arguments: Any) -> None:
 
 
 def _keep_global_batch(arguments: Any) -> None:
-    """A checkpoint's place in the data is a count of steps, so a step must stay as large on other ranks."""
-    before = int(os.environ.get(rescaling.FIRST_RANKS_VARIABLE, "0"))
-    now = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
+    """Rescale the batch if the run has moved to another number of ranks.
+
+    A checkpoint's position in the data is a count of steps, so a step must keep its number of rows.
+    """
+    first_ranks = int(os.environ.get(rescaling.FIRST_RANKS_VARIABLE, "0"))
+    ranks = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
     sizes = (arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps)
     # Arguments are often made again from finished ones, as SFTTrainer does.
-    if before and before != now and sizes not in _rescaled:
-        _rescaled.add(sizes := rescaling.rescale(*sizes, before, now))
+    if first_ranks and first_ranks != ranks and sizes not in _rescaled:
+        sizes = rescaling.rescale(*sizes, first_ranks, ranks)
+        _rescaled.add(sizes)
         arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = sizes

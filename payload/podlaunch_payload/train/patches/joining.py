@@ -1,4 +1,4 @@
-"""Makes a job's ranks train together, and fails a job in which each would train alone.
+"""Makes a job's ranks train together, and fails a job in which each rank would train alone.
 
 Loaded while torch and accelerate are being imported, so nothing here imports them at the top.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError
 
-# Set by the engines whose whole purpose is one process group. Under `plain`, hosts may well work apart.
+# Set by the engines whose whole purpose is one process group. Under `plain`, hosts may work separately.
 MUST_JOIN_VARIABLE = "LAUNCH_RANKS_MUST_JOIN"
 
 
@@ -24,30 +24,30 @@ def join_ranks_on_cpu(accelerate_state: ModuleType) -> None:
         return
 
     @functools.wraps(choose_backend)
-    def choose_one_that_joins(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+    def choose_distributed_backend(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
         backend, distributed_type = choose_backend(self, cpu, *args, **kwargs)
-        if distributed_type != "NO" or _ranks() == 1:
+        if distributed_type != "NO" or _world_size() == 1:
             return backend, distributed_type
         if not cpu:
             require_gpu()
         return choose_backend(self, True, *args, **kwargs)
 
-    state_class._prepare_backend = choose_one_that_joins
+    state_class._prepare_backend = choose_distributed_backend
 
 
 def require_gpu() -> None:
-    """Raise if the environment was made for GPUs and finds none, since the job would crawl along on processors."""
+    """Raise if the environment was made for GPUs and torch finds none, since training on CPUs is very slow."""
     if os.environ.get("DS_ACCELERATOR") == "cuda" and not importlib.import_module("torch").cuda.is_available():
         raise InputError(
             "the `cuda` environment finds no GPU here. It needs NVIDIA's driver 580 or later: see nvidia-smi. "
-            "To train on processors, set `environment: cpu`."
+            "To train on CPUs, set `environment: cpu`."
         )
 
 
 def require_joined_ranks(torch_optimizer: ModuleType) -> None:
     """Make an optimizer's step fail in a rank that has not joined the others.
 
-    The step is what tells training from work that ranks may well do apart, such as generating or tokenizing.
+    An optimizer step distinguishes training from work that ranks may do separately, such as generating or tokenizing.
     """
     optimizer_class = torch_optimizer.Optimizer
     construct = optimizer_class.__init__
@@ -64,7 +64,7 @@ def require_joined_ranks(torch_optimizer: ModuleType) -> None:
 def _refuse_to_step_alone(*_: Any) -> None:
     if _is_alone():
         raise InputError(
-            f"the job's {_ranks()} ranks never joined, so each would train a model of its own on all the data. "
+            f"the job's {_world_size()} ranks never joined, so each would train a model of its own on all the data. "
             "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel, or use "
             "accelerate or Trainer. If they are meant to train apart, use `engine: plain`, or have the script set "
             "WORLD_SIZE to 1."
@@ -74,8 +74,8 @@ def _refuse_to_step_alone(*_: Any) -> None:
 def _is_alone() -> bool:
     distributed = sys.modules["torch"].distributed
     # torch_xla joins its ranks without a process group.
-    return _ranks() > 1 and "torch_xla" not in sys.modules and not distributed.is_initialized()
+    return _world_size() > 1 and "torch_xla" not in sys.modules and not distributed.is_initialized()
 
 
-def _ranks() -> int:
+def _world_size() -> int:
     return int(os.environ.get("WORLD_SIZE") or 1)

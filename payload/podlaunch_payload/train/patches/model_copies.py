@@ -17,18 +17,23 @@ from podlaunch_payload.train import xla
 
 
 def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
-    """Save this rank's own weights, which equal rank 0's. It needs no collective, and does nothing where it cannot."""
+    """Save this rank's own weights, which equal rank 0's.
+
+    This uses no collective. It does nothing for a sharded model, for a destination outside the attempt's folder, or
+    for a job that is not a shell script.
+    """
     is_own_disk = destination.resolve().is_relative_to(folder.root.resolve())
     if not is_own_disk or _is_sharded(trainer) or records.load(HostAssignment, folder.order).program[0] != "bash":
         return
     before = hardlinks.stamps_of(destination)
-    args, attributes, was_on_each = trainer.args, vars(trainer.model), trainer.args.save_on_each_node
+    args, attributes = trainer.args, vars(trainer.model)
+    saved_on_each_node = args.save_on_each_node
     # save_pretrained makes its own check for rank 0, whatever Trainer tells it.
     args.save_on_each_node, attributes["should_save_on_this_rank"] = True, lambda *_, **__: True
     try:
         trainer._save(str(destination))
     finally:
-        args.save_on_each_node = was_on_each
+        args.save_on_each_node = saved_on_each_node
         del attributes["should_save_on_this_rank"]
     written = {path: stamp for path, stamp in hardlinks.stamps_of(destination).items() if before.get(path) != stamp}
     hardlinks.remember_copies(folder, destination, written)
@@ -44,5 +49,7 @@ def share_weights_of_rank_0(trainer: Any) -> None:
 
 def _is_sharded(trainer: Any) -> bool:
     """Return whether the weights are split among the ranks. Only rank 0 gathers such a model."""
-    has_shards = any(hasattr(each, "ds_shape") or hasattr(each, "placements") for each in trainer.model.parameters())
+    weights = trainer.model.parameters()
+    # ZeRO-3 gives a weight `ds_shape`, and a DTensor has `placements`.
+    has_shards = any(hasattr(weight, "ds_shape") or hasattr(weight, "placements") for weight in weights)
     return has_shards or trainer.is_fsdp_enabled or xla.MODE_VARIABLE in os.environ

@@ -28,8 +28,10 @@ MOST_BATCH = 2
 _EVALUATED_ROWS = 8
 _SPEED_UPS = ("use_liger_kernel", "torch_compile", "activation_offloading", "dataloader_pin_memory")
 _PRECISIONS = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval")
-_OF_THE_HUB = ("revision", "subfolder", "token", "cache_dir", "variant", "use_safetensors", "gguf_file")
-_OF_GPUS = ("device_map", "max_memory")
+# Options of from_pretrained. The first group also applies to a config.
+_HUB_LOCATION_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
+_HUB_OPTIONS = (*_HUB_LOCATION_OPTIONS, "variant", "use_safetensors", "gguf_file")
+_GPU_OPTIONS = ("device_map", "max_memory")
 
 
 def is_on() -> bool:
@@ -41,7 +43,10 @@ def _is_on_hosts() -> bool:
 
 
 def shorten(arguments: Any, has_global_batch: bool) -> None:
-    """Under SPMD, arguments that `has_global_batch` hold the batch of all devices together."""
+    """Change a Trainer's arguments to those of a rehearsal: a few small steps, with frequent saves.
+
+    `has_global_batch` says that the batch sizes are those of all devices together, as they can be under SPMD.
+    """
     evaluates = getattr(arguments.eval_strategy, "value", arguments.eval_strategy) != "no"
     changes: dict[str, Any] = {
         "max_steps": STEPS,
@@ -55,18 +60,18 @@ def shorten(arguments: Any, has_global_batch: bool) -> None:
     }
     if not _is_on_hosts():
         changes |= dict.fromkeys((*_SPEED_UPS, *_PRECISIONS), False) | {"tf32": None, "torch_compile_backend": None}
-        changes["optim"] = _on_processors(getattr(arguments.optim, "value", arguments.optim))
+        changes["optim"] = _cpu_optimizer(getattr(arguments.optim, "value", arguments.optim))
     for name, value in changes.items():
         if hasattr(arguments, name):
             setattr(arguments, name, value)
-    most = MOST_BATCH * (int(os.environ[xla.DEVICES_VARIABLE]) if has_global_batch else 1)
+    max_batch = MOST_BATCH * int(os.environ[xla.DEVICES_VARIABLE]) if has_global_batch else MOST_BATCH
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-        setattr(arguments, name, min(getattr(arguments, name), most))
+        setattr(arguments, name, min(getattr(arguments, name), max_batch))
     arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, MOST_BATCH)
 
 
 def shortened(settings: dict[str, Any]) -> dict[str, Any]:
-    """The changes for the Keras trainer."""
+    """Return the changes to the Keras trainer's settings that make its run a rehearsal."""
     sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
     changes = {"max_steps": STEPS, "logging_steps": 1, "save_strategy": "steps", "save_steps": SAVE_STEPS}
     precision = {} if _is_on_hosts() else {"bf16": False}
@@ -74,16 +79,18 @@ def shortened(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def hold_after(step: int) -> None:
+    """Block for ever if this is the step at which the rehearsal kills the attempt, to test a resume."""
     if is_on() and (int(os.environ["LAUNCH_ATTEMPT"]), step) == (HELD_ATTEMPT, HELD_STEP):
         threading.Event().wait()
 
 
-def _on_processors(optimizer: str) -> str:
+def _cpu_optimizer(optimizer: str) -> str:
     needs_gpu = any(word in optimizer for word in ("paged", "8bit", "4bit", "apex", "bnb"))
     return "adamw_torch" if needs_gpu else optimizer
 
 
 def prepare(trainer: Any) -> None:
+    """Make a new Trainer wait at the held step, and evaluate on only a few rows."""
     import transformers
 
     class Hold(transformers.TrainerCallback):  # type: ignore[misc]
@@ -91,64 +98,73 @@ def prepare(trainer: Any) -> None:
             hold_after(state.global_step)
 
     trainer.add_callback(Hold())
-    if hasattr(rows := trainer.eval_dataset, "select"):
+    rows = trainer.eval_dataset
+    if hasattr(rows, "select"):
         # At least one whole batch, since `dataloader_drop_last` would leave nothing of a smaller one.
         ranks = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
         trainer.eval_dataset = rows.select(range(min(len(rows), max(_EVALUATED_ROWS, MOST_BATCH * ranks))))
 
 
 def patch_models(module: ModuleType) -> None:
-    """A script's models are shrunk as it loads them, so that no weights are downloaded."""
+    """Make a script load a small random model in place of each that it names, so that no weights are downloaded."""
     base = module.PreTrainedModel
     load, build = base.from_pretrained.__func__, base._from_config.__func__
 
     @functools.wraps(load)
-    def load_small(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **given: Any) -> Any:
-        place = pretrained_model_name_or_path
-        given = {name: value for name, value in given.items() if name not in _OF_GPUS or "quantization_config" in given}
-        config = given.get("config")
-        _without_flash(config, given)
+    def load_small(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        name_or_path = pretrained_model_name_or_path
+        if "quantization_config" not in options:
+            options = {name: value for name, value in options.items() if name not in _GPU_OPTIONS}
+        config = options.get("config")
+        _remove_flash_attention(config, options)
         if not hasattr(config, "to_dict"):
-            hub = {name: given[name] for name in _OF_THE_HUB[:4] if given.get(name)}
-            config = cls.config_class.from_pretrained(config or place, **hub)
-        if place is None or getattr(config, miniature.MARK, False):
-            return load(cls, place, *args, **given)
-        if hasattr(given.get("config"), "to_dict"):
-            given["config"] = miniature.shrunk(config)
-        given = {name: value for name, value in given.items() if name not in _OF_THE_HUB}
-        model = load(cls, str(_miniature_of(cls, config, bool(given.get("trust_remote_code")))), *args, **given)
+            hub = {name: options[name] for name in _HUB_LOCATION_OPTIONS if options.get(name)}
+            config = cls.config_class.from_pretrained(config or name_or_path, **hub)
+        if name_or_path is None or getattr(config, miniature.MARK, False):
+            return load(cls, name_or_path, *args, **options)
+        if hasattr(options.get("config"), "to_dict"):
+            options["config"] = miniature.shrunk(config)
+        options = {name: value for name, value in options.items() if name not in _HUB_OPTIONS}
+        folder = _miniature_of(cls, config, bool(options.get("trust_remote_code")))
+        model = load(cls, str(folder), *args, **options)
         if hasattr(model, "config"):  # with `output_loading_info` it is a pair
             # trl finds the tokenizer by this name. An adapter names its base by `model.name_or_path`, the miniature.
-            model.config._name_or_path = str(place)
+            model.config._name_or_path = str(name_or_path)
         return model
 
-    def build_small(cls: Any, /, config: Any, **given: Any) -> Any:
-        _without_flash(config, given)
-        return build(cls, miniature.shrunk(config), **given)
+    def build_small(cls: Any, /, config: Any, **options: Any) -> Any:
+        _remove_flash_attention(config, options)
+        return build(cls, miniature.shrunk(config), **options)
 
     base.from_pretrained, base._from_config = classmethod(load_small), classmethod(build_small)
 
 
-def _without_flash(config: Any, given: dict[str, Any]) -> None:
-    """The Auto classes move this argument into the config."""
+def _remove_flash_attention(config: Any, options: dict[str, Any]) -> None:
+    """Remove a request for flash attention from the options, and from the config, where the Auto classes move it."""
     if _is_on_hosts():
         return
-    if "flash" in str(given.get("attn_implementation")):
-        del given["attn_implementation"]
+    if "flash" in str(options.get("attn_implementation")):
+        del options["attn_implementation"]
     if "flash" in str(getattr(config, "_attn_implementation", None)):
         config._attn_implementation = None
 
 
-def _miniature_of(model_class: Any, config: Any, trusts: bool) -> Path:
-    """Made in a process of its own: in a rank, ZeRO-3 would shard it, and it would use up random numbers."""
+def _miniature_of(model_class: Any, config: Any, trusts_code: bool) -> Path:
+    """Return the folder of a small random model with this config's architecture, which is made once on each host.
+
+    A separate process makes it. In a rank, ZeRO-3 would shard the model, and making it would use up random numbers.
+    """
     digest = hashlib.sha256(f"{model_class.__name__} {config.to_json_string()}".encode()).hexdigest()[:16]
     folder = Path(os.environ["LAUNCH_ATTEMPT_DIR"]).parent / "miniatures" / digest
     with locks.holding(folder.with_suffix(".making")):
         if not folder.exists():
-            config.save_pretrained(source := folder.with_suffix(".source"))
-            request = {"source": str(source), "target": str(folder), "changes": {}, "trust_remote_code": trusts}
+            source = folder.with_suffix(".source")
+            config.save_pretrained(source)
+            request = {"source": str(source), "target": str(folder), "changes": {}, "trust_remote_code": trusts_code}
+            # Without podlaunch's variables, the process does not get this patch itself.
             env = {name: value for name, value in os.environ.items() if not name.startswith("LAUNCH_")}
+            env["USE_TORCH_XLA"] = "0"
             command = [sys.executable, "-P", "-m", miniature.__name__]
-            said = json.dumps(request | {"class": model_class.__name__}).encode()
-            subprocess.run(command, input=said, env=env | {"USE_TORCH_XLA": "0"}, stdout=subprocess.DEVNULL, check=True)
+            stdin = json.dumps(request | {"class": model_class.__name__}).encode()
+            subprocess.run(command, input=stdin, env=env, stdout=subprocess.DEVNULL, check=True)
     return folder

@@ -1,4 +1,4 @@
-"""Makes a resume that leaves any trained weight unloaded an error. Trainer only warns, and goes on from the base."""
+"""Fails a resume that leaves any trained weight unloaded. Trainer only warns, and keeps the base weight."""
 
 import copy
 import functools
@@ -11,6 +11,7 @@ from podlaunch_payload.errors import InputError
 
 
 def require_every_weight(module: ModuleType) -> None:
+    """Make Trainer fill the trained weights with NaN before it loads a checkpoint, and raise if any NaN remains."""
     trainer_class = module.Trainer
     load = trainer_class._load_from_checkpoint
 
@@ -43,18 +44,19 @@ def require_every_weight(module: ModuleType) -> None:
 
 
 def _still_marked(model: Any, trained: dict[str, Any]) -> list[str]:
-    now = dict(model.named_parameters())
-    marks = {name: now[name].isnan().any() for name in trained if name in now}
-    return [name for name, is_marked in zip(marks, _values(list(marks.values())), strict=True) if is_marked]
+    """Return the names of the trained weights that still hold a NaN."""
+    current = dict(model.named_parameters())
+    marks = {name: current[name].isnan().any() for name in trained if name in current}
+    return [name for name, is_marked in zip(marks, _read_flags(list(marks.values())), strict=True) if is_marked]
 
 
-def _values(flags: list[Any]) -> list[bool]:
-    """In one read, since on XLA each would be a program of its own."""
+def _read_flags(flags: list[Any]) -> list[bool]:
+    """Return the tensors' values in one read, since on XLA each read would be a separate program."""
     return list(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()) if flags else []
 
 
 def _load_renamed(model: Any, checkpoint: str) -> None:
-    """Some architectures are saved under their older names, which only from_pretrained translates."""
+    """Load weights that are saved under an architecture's older names, which only from_pretrained translates."""
     if not hasattr(model, "from_pretrained"):
         return
     try:
@@ -62,6 +64,6 @@ def _load_renamed(model: Any, checkpoint: str) -> None:
             checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError):
-        return
+        return  # the caller reports the weights that are still unloaded
     loaded = {name: value for name, value in saved.state_dict().items() if name not in report["missing_keys"]}
     model.load_state_dict(loaded, strict=False)

@@ -20,12 +20,16 @@ from podlaunch_payload.train.patches import model_copies, stages
 
 
 class Saving(transformers.TrainerCallback):  # type: ignore[misc]
-    """The callback of one stage. Every rank makes one, and the first rank of each host does the host's work."""
+    """The callback that resumes and saves one stage, which is one call of `train()`.
+
+    Every rank makes one, and the first rank of each host does that host's work on files. Trainer counts steps from the
+    start of the stage, and checkpoints are staged under the run's step, which counts through all stages.
+    """
 
     def __init__(self, trainer: Any, folder: AttemptFolder) -> None:
         self._trainer, self._folder = trainer, folder
         self._is_first_on_host: bool = trainer.is_local_process_zero()
-        # Between these two waits no rank is still in the stage before, and none has got on with this one.
+        # Between these two waits no rank is still in the previous stage, and no rank has begun to train in this one.
         self._wait_for_everyone()
         self.place = stages.locate(stages.identify(trainer, folder), folder)
         if self.place.number > 1:
@@ -35,21 +39,22 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         self._wait_for_everyone()
         restored = self.place.restored
         self._best = restored.origin.best if restored else None
-        self._saved: list[int] = []
+        self._saved: list[int] = []  # the run's steps that this stage has saved in this attempt
 
-    def checkpoint_to_resume(self, asked_for: Any) -> Any:
-        """Return what `train()` is to resume from. `asked_for` is the script's own choice."""
+    def checkpoint_to_resume(self, requested: Any) -> Any:
+        """Return what `train()` is to resume from. `requested` is the script's own choice."""
         if self.place.restored:
             return str(self._folder.restored(self.place.restored.step))
         if not self._folder.resume.exists() and self.place.number == 1:
-            return os.environ.get("LAUNCH_RESUME_FROM") or asked_for
+            return os.environ.get("LAUNCH_RESUME_FROM") or requested
         # A script may pass $LAUNCH_RESUME_FROM to each of its stages.
-        is_anothers = isinstance(asked_for, str | Path) and Path(asked_for).is_relative_to(self._folder.restores)
-        return None if is_anothers else asked_for
+        if isinstance(requested, str | Path) and Path(requested).is_relative_to(self._folder.restores):
+            return None  # that checkpoint is another stage's
+        return requested
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Take part in the Trainer's run. The stage counts as finished unless that raises."""
+        """Attach this callback to the Trainer for the block. The stage counts as finished unless the block raises."""
         trainer, save = self._trainer, self._trainer._save_checkpoint
 
         def prepare_and_save(*args: Any, **kwargs: Any) -> Any:
@@ -72,8 +77,8 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if state.is_world_process_zero and (place.number > 1 or place.end is not None):
             print(f"podlaunch: {self._introduction()}", file=sys.stderr)
         if args.load_best_model_at_end and self._best is not None:
-            if any(each.step == self._best for each in hardlinks.resume_of(self._folder).checkpoints):
-                state.best_model_checkpoint = str(self._put_back(self._best))
+            if any(saved.step == self._best for saved in hardlinks.resume_of(self._folder).checkpoints):
+                state.best_model_checkpoint = str(self._link_restored(self._best))
             else:
                 problem = f"the best checkpoint, {self._best}, could not be restored"
                 hardlinks.warn(self._folder, f"{problem}, so load_best_model_at_end will not load it")
@@ -90,15 +95,15 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         self._wait_for_everyone()  # Trainer does not wait for the other ranks' files
         step = self._run_step(state)
         is_repeated = step in self._saved  # by a request and by the epoch's end, with the same weights
-        self._saved += [step] * (not is_repeated)
-        self._note_best(state)
+        if not is_repeated:
+            self._saved.append(step)
+        self._update_best(state)
         if not self._is_first_on_host:
             return
-        self._stage(
-            step, Origin(self.place.stages, self._best, args.load_best_model_at_end, self._has_run_out()), is_repeated
-        )
+        origin = Origin(self.place.stages, self._best, args.load_best_model_at_end, self._has_stopped_early())
+        self._stage(step, origin, is_repeated)
         self._folder.trainer_saving.unlink(missing_ok=True)
-        # Trainer rotates only on the host of rank 0, and only if told to.
+        # Trainer deletes old checkpoints only on the host of rank 0, and only with save_total_limit.
         if not (args.should_save and args.save_total_limit):
             for older in self._saved[: -(args.save_total_limit or KEEP_NEWEST)]:
                 if older != self._best:
@@ -108,9 +113,10 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         """Leave what an unbroken stage would have left for the rest of the script, on every host."""
         if args.load_best_model_at_end:
             model_copies.share_weights_of_rank_0(self._trainer)
-        if not (restored := self.place.restored) or self._saved:
+        restored = self.place.restored
+        if not restored or self._saved:
             return
-        self._put_back(restored.step)
+        self._link_restored(restored.step)
         if self._run_step(state) == restored.step:  # Trainer restores the random numbers only before a step
             self._trainer._load_rng_state(str(self._folder.restored(restored.step)))
 
@@ -119,13 +125,14 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if place.end is None:
             return f"stage {place.number} begins after the run's step {place.start}"
         source = f"checkpoint {place.restored.step}" if place.restored else "its start, since it has no checkpoint"
-        return f"stage {place.number} ended at the run's step {place.end} before, and goes there again from {source}"
+        return f"stage {place.number} ended at the run's step {place.end} before, and runs to it again from {source}"
 
     def _stop_at_earlier_end(self, state: Any, control: Any) -> None:
         if self.place.end is not None and self._run_step(state) >= self.place.end:
             control.should_training_stop = True
 
     def _prepare_to_save(self) -> None:
+        """Record which folder is being written, and unlink its staged files so that Trainer cannot overwrite them."""
         step = self._run_step(self._trainer.state)
         if self._is_first_on_host:
             files.write_atomically(self._folder.trainer_saving, os.fsencode(self._checkpoint_of(step)), durable=False)
@@ -135,32 +142,38 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
             self._wait_for_everyone()
 
     def _stage(self, step: int, origin: Origin, is_repeated: bool) -> None:
+        """Pass a saved checkpoint to the agent, as hard links to its files."""
         folder, checkpoint = self._folder, self._checkpoint_of(step)
         save = Save(step, origin, str(checkpoint), hardlinks.stamps_of(checkpoint))
         if is_repeated:
             hardlinks.remember_source(folder, save)
-        elif not hardlinks.publish(folder, save, drafted := hardlinks.draft(folder, checkpoint, save.stamps)):
-            files.remove(drafted)
+            return
+        draft = hardlinks.draft(folder, checkpoint, save.stamps)
+        if not hardlinks.publish(folder, save, draft):
+            files.remove(draft)
             hardlinks.warn(folder, hardlinks.out_of_order_warning(folder, checkpoint))
 
-    def _note_best(self, state: Any) -> None:
-        """Trainer names the best only if this host has its folder, and it may be a step that was not saved."""
-        named = Path(state.best_model_checkpoint or "").name
+    def _update_best(self, state: Any) -> None:
+        """Update the step of the best checkpoint.
+
+        Trainer names the best checkpoint only if this host has its folder, and its best step may not have been saved.
+        """
+        best_name = Path(state.best_model_checkpoint or "").name
         best_step = getattr(state, "best_global_step", None)
-        steps = [*([self.place.restored.step] if self.place.restored else []), *self._saved]
+        steps = [self.place.restored.step, *self._saved] if self.place.restored else self._saved
         by_step = (step for step in steps if step - self.place.start == best_step)
-        by_name = (step for step in steps if step > (self._best or 0) and self._checkpoint_of(step).name == named)
+        by_name = (step for step in steps if step > (self._best or 0) and self._checkpoint_of(step).name == best_name)
         self._best = next(by_step, None) or next(by_name, self._best)
 
-    def _has_run_out(self) -> bool:
-        """Return whether early stopping has just ended the stage. Other callbacks may stop one that is to go on."""
+    def _has_stopped_early(self) -> bool:
+        """Return whether early stopping has just ended the stage. Other callbacks may only be pausing it."""
         return any(
             isinstance(callback, transformers.EarlyStoppingCallback)
             and callback.early_stopping_patience_counter >= callback.early_stopping_patience
             for callback in self._trainer.callback_handler.callbacks
         )
 
-    def _put_back(self, step: int) -> Path:
+    def _link_restored(self, step: int) -> Path:
         """Link a restored checkpoint to where the stage once saved it, and return that folder."""
         source, target = self._folder.restored(step), self._checkpoint_of(step)
         if self._is_first_on_host and not target.exists():

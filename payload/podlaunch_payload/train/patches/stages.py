@@ -32,45 +32,52 @@ class Place:
 
 
 def identify(trainer: Any, folder: AttemptFolder) -> Stage:
-    """Describe the call in words that are the same on every host and in every attempt."""
+    """Describe the call with values that are the same on every host and in every attempt."""
     output_dir = absolute(trainer.args.output_dir, folder)
-    homes = (folder.root, Path(os.environ.get("LAUNCH_SCRATCH", "/")), Path("/"))
+    bases = (folder.root, Path(os.environ.get("LAUNCH_SCRATCH", "/")), Path("/"))
     return Stage(
         program=Path(sys.argv[0]).name,
         trainer=type(trainer).__name__,
-        output_dir=str(next(output_dir.relative_to(home) for home in homes if output_dir.is_relative_to(home))),
+        output_dir=str(next(output_dir.relative_to(base) for base in bases if output_dir.is_relative_to(base))),
         model=Path(str(getattr(trainer.model, "name_or_path", ""))).name,
     )
 
 
 def absolute(path: str, folder: AttemptFolder) -> Path:
-    """Return the path as the agent spells it. The working folder's own path has its links resolved."""
-    whole, root = Path(os.path.abspath(path)), folder.root.resolve()
-    return folder.root / whole.relative_to(root) if whole.is_relative_to(root) else whole
+    """Return the path as the agent writes it. `abspath` alone would give the working folder with its links resolved."""
+    full, root = Path(os.path.abspath(path)), folder.root.resolve()
+    return folder.root / full.relative_to(root) if full.is_relative_to(root) else full
 
 
 def locate(stage: Stage, folder: AttemptFolder) -> Place:
+    """Return the call's place in the run: as a stage that an earlier attempt began, or else as a new stage."""
     finished, resume = hardlinks.finished_stages(folder), hardlinks.resume_of(folder)
-    if (unfinished := _saved_since(finished, folder)) is not None:
+    unfinished = _saved_since(finished, folder)
+    if unfinished is not None:
         if stage.differences(unfinished.stages[-1]) == 0:  # the script caught an error, and tries again
             return Place(unfinished.stages)
         finished = unfinished
-    known, passed = resume.checkpoints[-1].origin.stages if resume.checkpoints else [], len(finished.stages)
-    number = _unnamed_trainers(resume, passed + 1, folder) or stages.recognise(stage, known, passed)
+    earlier = resume.checkpoints[-1].origin.stages if resume.checkpoints else []
+    finished_count = len(finished.stages)
+    number = _match_imported_checkpoint(resume, finished_count + 1, folder)
+    if not number:
+        number = stages.recognise(stage, earlier, finished_count)
     if number:
         restored = resume.last_of(number)
-        end = known[number].start if number < len(known) else None
+        end = earlier[number].start if number < len(earlier) else None
         if end is None and restored and restored.origin.stops_early:
             end = restored.step
-        return Place([*known[: number - 1], dataclasses.replace(stage, start=known[number - 1].start)], restored, end)
-    if len(known) > passed:
-        if (other := known[-1]).trainer:
+        this_stage = dataclasses.replace(stage, start=earlier[number - 1].start)
+        return Place([*earlier[: number - 1], this_stage], restored, end)
+    if len(earlier) > finished_count:
+        other = earlier[-1]
+        if other.trainer:
             hardlinks.warn(
                 folder,
-                f"checkpoint {resume.checkpoints[-1].step} is from {_words(other)}, so {_words(stage)} starts as a "
-                "new stage, without it. To resume from it, keep the script's Trainer and output_dir as they were.",
+                f"checkpoint {resume.checkpoints[-1].step} is from {_describe(other)}, so {_describe(stage)} starts "
+                "as a new stage, without it. To resume from it, keep the script's Trainer and output_dir as they were.",
             )
-        finished = Finished(known, max(finished.step, resume.checkpoints[-1].step))
+        finished = Finished(earlier, max(finished.step, resume.checkpoints[-1].step))
     return Place([*finished.stages, dataclasses.replace(stage, start=finished.step)])
 
 
@@ -83,17 +90,18 @@ def _saved_since(finished: Finished, folder: AttemptFolder) -> Finished | None:
         if (path / DONE).exists() and not hardlinks.save_from(folder, path)
     ]
     saves = (hardlinks.save_of(folder, step) for step in hardlinks.saved_steps(folder)[-1:])
-    found = [(save.step, save.origin) for save in saves if save] + marked
-    step, origin = max(found, key=lambda save: save[0], default=(0, Origin([])))
+    candidates = [(save.step, save.origin) for save in saves if save] + marked
+    step, origin = max(candidates, key=lambda save: save[0], default=(0, Origin([])))
     return Finished(origin.stages, max(step, finished.step)) if origin.stage > len(finished.stages) else None
 
 
-def _unnamed_trainers(resume: Resume, number: int, folder: AttemptFolder) -> int | None:
-    """Return `number` if that stage's checkpoint is a Trainer's that names none, as one of `--resume-from` is."""
+def _match_imported_checkpoint(resume: Resume, number: int, folder: AttemptFolder) -> int | None:
+    """Return `number` if that stage's checkpoint has a Trainer's state but no class name, as with `--resume-from`."""
     restored = resume.last_of(number)
-    is_unnamed = restored and not restored.origin.stages[-1].trainer
-    return number if restored and is_unnamed and (folder.restored(restored.step) / _STATE_FILE).exists() else None
+    if not restored or restored.origin.stages[-1].trainer:
+        return None
+    return number if (folder.restored(restored.step) / _STATE_FILE).exists() else None
 
 
-def _words(stage: Stage) -> str:
+def _describe(stage: Stage) -> str:
     return f"{stage.program}'s {stage.trainer} with output_dir {stage.output_dir}"

@@ -10,21 +10,25 @@ from podlaunch_payload.train import metrics
 
 
 def continue_one_run(trainer: Any, stage: int) -> None:
-    """Call it before training begins, which is when both are opened."""
+    """Make the Trainer's trackers continue the earlier attempts' run. Call this before training opens them."""
     if "LAUNCH_RUN_ID" not in os.environ:
         return
     handler = trainer.callback_handler
     handler.callbacks = [callback for callback in handler.callbacks if not isinstance(callback, _History)]
     for callback in handler.callbacks:
-        kinds = {kind.__name__ for kind in type(callback).__mro__}
-        if "WandbCallback" in kinds:
+        class_names = {cls.__name__ for cls in type(callback).__mro__}
+        if "WandbCallback" in class_names:
             metrics.name_wandb_run(stage)
-        if "TensorBoardCallback" in kinds and callback.tb_writer is None and not getattr(callback, "logging_dir", None):
+        if (
+            "TensorBoardCallback" in class_names
+            and callback.tb_writer is None
+            and not getattr(callback, "logging_dir", None)
+        ):
             handler.callbacks = [_History(callback, stage), *handler.callbacks]
 
 
 class _History(transformers.TrainerCallback):  # type: ignore[misc]
-    """Each attempt's events start with the checkpoint's history, since an earlier host's may have gone with it."""
+    """Writes the checkpoint's history to TensorBoard first, since earlier events may have been lost with a host."""
 
     def __init__(self, board: Any, stage: int) -> None:
         self._board, self._stage = board, stage

@@ -24,10 +24,11 @@ from podlaunch_payload.train.patches.stages import Place
 
 
 def patch_trainer(module: ModuleType) -> None:
+    """Wrap Trainer's `__init__`, `train` and `save_model`."""
     trainer_class = module.Trainer
     if not hasattr(trainer_class, "whole_parameters"):  # the XLA patch, which comes first, has its own
         trainer_class.whole_parameters = _whole_parameters
-    atexit.register(_let_gloo_finish)
+    atexit.register(_wait_for_gloo_threads)
     construct, train, save_model = trainer_class.__init__, trainer_class.train, trainer_class.save_model
 
     @functools.wraps(construct)
@@ -43,32 +44,31 @@ def patch_trainer(module: ModuleType) -> None:
         if not (folder := own_attempt()):  # started by hand
             return train(self, os.environ.get("LAUNCH_RESUME_FROM") or resume_from_checkpoint, *args, **kwargs)
         if kwargs.get("trial", args[0] if args else None) is not None:
-            hardlinks.warn(
-                folder, "the trials of hyperparameter_search are not committed, and a restart does them again"
-            )
+            hardlinks.warn(folder, "the trials of hyperparameter_search are not committed, and a restart repeats them")
             return train(self, resume_from_checkpoint, *args, **kwargs)
         saving = _begin_stage(self, folder)
         with saving.installed():
             return train(self, saving.checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
 
     @functools.wraps(save_model)
-    def save_and_announce(self: Any, output_dir: Any = None, _internal_call: bool = False) -> None:
+    def save_and_record(self: Any, output_dir: Any = None, _internal_call: bool = False) -> None:
         save_model(self, output_dir, _internal_call=_internal_call)
         if _internal_call or not (folder := own_attempt()):
             return
         if self.args.should_save:
-            _announce_model(self, Path(output_dir or self.args.output_dir).absolute(), folder)
+            _record_saved_model(self, Path(output_dir or self.args.output_dir).absolute(), folder)
         elif self.is_local_process_zero():
             model_copies.save_on_this_host(self, stages.absolute(output_dir or self.args.output_dir, folder), folder)
 
     trainer_class.__init__ = construct_with_metrics
     trainer_class.train = train_or_resume
-    trainer_class.save_model = save_and_announce
+    trainer_class.save_model = save_and_record
 
 
 def _begin_stage(trainer: Any, folder: AttemptFolder) -> Saving:
     if trainer.args.save_only_model:
-        _say("with save_only_model, a resumed run lacks the optimizer's state and will not equal an unbroken one")
+        problem = "a resumed run lacks the optimizer's state and will not equal an unbroken one"
+        print(f"podlaunch: with save_only_model, {problem}", file=sys.stderr)
     saving = Saving(trainer, folder)
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, Metrics):
@@ -77,14 +77,19 @@ def _begin_stage(trainer: Any, folder: AttemptFolder) -> Saving:
     return saving
 
 
-def _let_gloo_finish() -> None:
-    """Its threads take the GIL to drop their last tensors. One that asks once Python is ending aborts the rank."""
+def _wait_for_gloo_threads() -> None:
+    """Pause at exit, so that gloo's threads can free their last tensors.
+
+    They take the GIL to do so, and a thread that asks for the GIL once Python is shutting down aborts the rank.
+    """
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized() and "gloo" in str(distributed.get_backend()):
         time.sleep(0.5)
 
 
 class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
+    """The callback that writes a Trainer's logs to `metrics.jsonl`, and tells the agent that steps are being made."""
+
     def __init__(self) -> None:
         self.place: Place | None = None  # of the Trainer's latest `train()`
         self._clock = step_stats.StepClock()
@@ -96,10 +101,11 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if state.is_world_process_zero:
-            gauged = {"step_seconds": self._clock.usual(), "peak_memory": step_stats.peak_memory()}
-            gauged["max_steps"] = state.max_steps
-            values = logs | (gauged if logs.keys() & {"loss", "train_loss"} else {})
-            if (place := self.place or _place_before_training()).number > 1:
+            stats = {"step_seconds": self._clock.usual(), "peak_memory": step_stats.peak_memory()}
+            stats["max_steps"] = state.max_steps
+            values = logs | (stats if logs.keys() & {"loss", "train_loss"} else {})
+            place = self.place or _place_before_training()
+            if place.number > 1:
                 values |= {"stage": place.number, "run_step": place.start + state.global_step}
             metrics.append(state.global_step, values)
 
@@ -116,12 +122,14 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 def _place_before_training() -> Place:
-    """A Trainer that evaluates before it trains belongs to the stage that comes next."""
-    finished = hardlinks.finished_stages(folder) if (folder := own_attempt()) else Finished()
+    """Return the place of a Trainer that evaluates before it trains, which is the stage that comes next."""
+    folder = own_attempt()
+    finished = hardlinks.finished_stages(folder) if folder else Finished()
     return Place([*finished.stages, Stage(finished.step)])
 
 
-def _announce_model(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
+def _record_saved_model(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
+    """Record where the script saved a model and which tensors it should hold, for the agent to check and collect."""
     shared = (Path(trainer.args.output_dir), folder.output, folder.code, Path(os.environ["LAUNCH_SCRATCH"]))
     saved = SavedModel(
         folder=os.path.normpath(destination),
@@ -134,12 +142,14 @@ def _announce_model(trainer: Any, destination: Path, folder: AttemptFolder) -> N
 
 
 def _whole_parameters(trainer: Any) -> dict[str, tuple[list[int], bool]]:
-    """Each one's shape, and whether it is trained. Under ZeRO-3 a parameter is empty, and `ds_shape` has its shape."""
+    """Return each parameter's unsharded shape, and whether it is trained."""
+    # Under ZeRO-3 a parameter is empty, and `ds_shape` has its shape.
     named = trainer.model.named_parameters()
     return {name: (list(getattr(value, "ds_shape", value.shape)), value.requires_grad) for name, value in named}
 
 
 def _expected_tensors(trainer: Any) -> dict[str, list[int]]:
+    """Return the shape of each tensor that the saved model or adapter should hold, by name."""
     model, parameters = trainer.model, trainer.whole_parameters()
     shapes = {name: shape for name, (shape, _) in parameters.items()}
     if "peft" not in sys.modules or not getattr(model, "peft_config", None):
@@ -148,7 +158,3 @@ def _expected_tensors(trainer: Any) -> dict[str, list[int]]:
     # An adapter's file has the trained tensors alone, without the adapter's name.
     trained = {name for name, (_, is_trained) in parameters.items() if is_trained}
     return {name.replace(".default.", "."): shapes[name] for name in trained if ".default." in name}
-
-
-def _say(message: str) -> None:
-    print(f"podlaunch: {message}", file=sys.stderr)

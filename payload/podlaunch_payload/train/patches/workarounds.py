@@ -1,4 +1,4 @@
-"""What the pinned libraries need in order to behave, each with its reason.
+"""Fixes for faults in torch, transformers and DeepSpeed, each with its reason.
 
 Loaded while those libraries are being imported, so nothing here imports them at the top.
 """
@@ -16,7 +16,8 @@ from podlaunch_payload.train.patches import zero_resume
 
 
 def patch_deepspeed(deepspeed: ModuleType) -> None:
-    # On CPU it spends minutes compiling an optional all-reduce at its first start. Its own switch, in
+    """Skip a slow build, fix DeepSpeed's resume, and let its builds find NVIDIA's libraries."""
+    # On CPU, DeepSpeed spends minutes compiling an optional all-reduce at its first start. Its own switch, in
     # `ops.__compatible_ops__`, runs compilers and queries GPUs when read, which its launchers would then do too.
     if backend := sys.modules.get("deepspeed.comm.torch"):
         vars(backend)["build_shm_op"] = lambda: None
@@ -26,35 +27,39 @@ def patch_deepspeed(deepspeed: ModuleType) -> None:
 
 
 def avoid_quadratic_attention(sdpa_attention: Any) -> None:
-    """Makes transformers repeat the key heads wherever a GPU cannot run flash attention.
+    """Make transformers repeat the key heads wherever a GPU cannot run flash attention.
 
     Without a mask, transformers leaves the grouped heads to torch. Of torch's kernels for a GPU older than Ampere, or
-    for 32 bits, only the plain one takes them, and it keeps every head's scores: 8 GiB a layer at 8,192 tokens.
+    for 32 bits, only the plain kernel takes grouped heads, and it keeps every head's scores in memory: 8 GiB a layer
+    at 8,192 tokens.
     """
     stock = getattr(sdpa_attention, "use_gqa_in_sdpa", None)
     if stock is None:  # an older transformers always repeats them
         return
     torch = sys.modules["torch"]
 
-    def leaves_groups_to_torch(attention_mask: Any, key: Any, *more: Any, **options: Any) -> bool:
+    def use_grouped_heads(attention_mask: Any, key: Any, *more: Any, **options: Any) -> bool:
         if key.is_cuda:
             is_16_bit = key.dtype != torch.float32 or torch.is_autocast_enabled()
             if torch.cuda.get_device_capability(key.device) < (8, 0) or not is_16_bit:
                 return False
         return bool(stock(attention_mask, key, *more, **options))
 
-    sdpa_attention.use_gqa_in_sdpa = leaves_groups_to_torch
+    sdpa_attention.use_gqa_in_sdpa = use_grouped_heads
 
 
 def lock_builds_by_flock(file_baton: Any) -> None:
-    """torch's own lock is a file that a killed rank leaves behind, and for which every later run waits for ever."""
+    """Make torch lock its builds of extensions with flock, which ends with the process.
+
+    torch's own lock is a file that a killed rank leaves behind, and for which every later run waits for ever.
+    """
 
     class FileBaton:
         def __init__(self, path: str, *_: Any, **__: Any) -> None:
             self._path = Path(f"{path}.flock")
 
         def try_acquire(self) -> bool:
-            self._descriptor = locks.acquire(self._path)
+            self._descriptor = locks.acquire(self._path)  # it blocks, so torch never has to call `wait`
             return True
 
         def release(self) -> None:
@@ -64,7 +69,7 @@ def lock_builds_by_flock(file_baton: Any) -> None:
 
 
 def patch_rendezvous(distributed: Any) -> None:
-    if hasattr(distributed, "TCPStore"):
+    if hasattr(distributed, "TCPStore"):  # a torch that was built without distributed support has none
         _keep_rendezvous_on_loopback(distributed)
         _keep_process_groups_apart(distributed)
 
@@ -83,21 +88,24 @@ def _keep_process_groups_apart(distributed: Any) -> None:
         store = connect(hostname, port, rank, *args, **kwargs)
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return store
-        turn = store.add(f"podlaunch/connections-of-rank-{rank}", 1)
-        return store if turn == 1 else distributed.PrefixStore(f"podlaunch/turn-{turn}", store)
+        count = store.add(f"podlaunch/connections-of-rank-{rank}", 1)
+        return store if count == 1 else distributed.PrefixStore(f"podlaunch/turn-{count}", store)
 
     rendezvous["_create_c10d_store"] = connect_apart
 
 
 def _keep_rendezvous_on_loopback(distributed: Any) -> None:
-    """torch's rendezvous store listens on every interface, unauthenticated, whatever address it is given."""
+    """Make a rendezvous store that is given a loopback address listen only there.
+
+    torch's store listens on every interface, without authentication, whatever address it is given.
+    """
     listeners: set[tuple[str, int]] = set()
 
     class TCPStore(distributed.TCPStore):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | kwargs
-            address = (given.get("host_name", ""), given.get("port", 0))
-            serves = given.get("is_master") and given.get("master_listen_fd") is None
+            options = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | kwargs
+            address = (options.get("host_name", ""), options.get("port", 0))
+            serves = options.get("is_master") and options.get("master_listen_fd") is None
             if serves and address[0].startswith("127.") and address[1] and address not in listeners:
                 listeners.add(address)
                 listener = socket.create_server(address)
@@ -109,9 +117,12 @@ def _keep_rendezvous_on_loopback(distributed: Any) -> None:
 
 
 def train_no_further_when_complete(trainer: Any) -> None:
-    """Resumed at its last step in the middle of an epoch, Trainer takes one more step. So it does when told to stop."""
+    """Keep a Trainer from taking a step when it has reached `max_steps`, or has been told to stop.
+
+    A Trainer that resumes in the middle of an epoch takes one step before it checks either condition.
+    """
     run_epoch = getattr(trainer, "_run_epoch", None)
-    if run_epoch is None:
+    if run_epoch is None:  # an older transformers has no such method
         return
 
     def run_unless_complete(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""All that is specific to torch_xla. This module, `limits` and `libpython` are light, for the launcher's sake."""
+"""All that is specific to torch_xla. The launcher imports this module, `unsupported` and `libpython`."""
 
 SPAWN, SPMD = "xla-spawn", "xla-spmd"
 MODE_VARIABLE = "LAUNCH_XLA_ENGINE"

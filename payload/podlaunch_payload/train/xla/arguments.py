@@ -1,4 +1,4 @@
-"""Settles a Trainer's arguments for the XLA engines. Loaded while transformers is being imported."""
+"""Adapts a Trainer's arguments to the XLA engines. This is loaded while transformers is being imported."""
 
 import json
 import os
@@ -9,21 +9,23 @@ from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, SPAWN, SPMD
 
 
-def patch(arguments_class: Any) -> None:
-    """Under SPMD every host takes itself for rank 0 of 1, and would write all that the first does."""
+def save_on_worker_0_only(arguments_class: Any) -> None:
+    """Keep the other hosts from saving under SPMD, where every host is rank 0 of 1."""
     if os.environ[MODE_VARIABLE] == SPMD and os.environ["LAUNCH_WORKER"] != "0":
         arguments_class.should_save = property(lambda self: bool(self.save_on_each_node))
 
 
 def has_global_batch(arguments: Any) -> bool:
-    """True of a script that asks for FSDPv2 itself: it was written for SPMD, where Trainer's batch is the pod's.
+    """Return whether the batch sizes are those of the whole pod, and not of one device.
 
-    Also true of arguments that have been settled, from which others are often made.
+    They are if a script asks for FSDPv2 itself, since it was then written for SPMD. They also are after
+    `configure_sharding`, and new arguments are often made from such finished ones.
     """
     return bool(_fsdp_config(arguments).get("xla_fsdp_v2"))
 
 
 def configure_sharding(arguments: Any) -> None:
+    """Refuse an FSDP version that the engine cannot run. Under SPMD, turn FSDPv2 on and make the batch the pod's."""
     config = _fsdp_config(arguments)
     if os.environ[MODE_VARIABLE] == SPAWN:
         if config.get("xla_fsdp_v2"):
@@ -41,6 +43,6 @@ def configure_sharding(arguments: Any) -> None:
 
 def _fsdp_config(arguments: Any) -> dict[str, Any]:
     config = arguments.fsdp_config or {}
-    if isinstance(config, str):
+    if isinstance(config, str):  # JSON, or the path of a JSON file
         config = json.loads(config if config.lstrip().startswith("{") else Path(config).read_text())
     return dict(config)

@@ -12,7 +12,7 @@ from podlaunch_payload.train.data.tokens import IGNORED
 
 
 def packed(rows: Any, length: int, strategy: str, name: str) -> Any:
-    """The first rank of a host to come does the work."""
+    """Return the rows packed to `length` tokens. The first rank of a host packs them, and the others read its file."""
     path = Path(rows.cache_files[0]["filename"]).with_name(f"packed-{name}.arrow")
     with locks.holding(path.with_suffix(".lock")):
         return trl.pack_dataset(rows, length, strategy, {"cache_file_name": str(path)})
@@ -20,7 +20,11 @@ def packed(rows: Any, length: int, strategy: str, name: str) -> Any:
 
 @dataclass(frozen=True)
 class Collator:
-    """Padding follows the text and bears no loss, so it needs no mask. Positions from 0 keep packed rows apart."""
+    """Pads or cuts examples into a batch of exactly `rows` by `length` tokens.
+
+    Padding follows the text and has no loss, so it needs no mask. In a packed row, each example's positions start at 0,
+    which keeps the examples from attending to each other.
+    """
 
     rows: int
     length: int

@@ -1,4 +1,4 @@
-"""Makes any transformers Trainer work under the XLA engines, before the general hook is put on top."""
+"""Makes any transformers Trainer work under the XLA engines. `patches.trainer` then wraps these methods in its turn."""
 
 import functools
 import os
@@ -20,11 +20,12 @@ _MANY_COMPILING_STEPS = 10
 
 
 def patch_trainer(module: ModuleType) -> None:
+    """Replace how Trainer shards, saves and loads a model, and apply the workarounds."""
     trainer_class = module.Trainer
     construct, load_weights = trainer_class.__init__, trainer_class._load_from_checkpoint
 
     @functools.wraps(construct)
-    def construct_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
+    def construct_for_xla(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         workarounds.unfuse_adamw(self.args)
         workarounds.start_from_the_same_weights(self)
@@ -36,6 +37,7 @@ def patch_trainer(module: ModuleType) -> None:
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    # Trainer loads the weights before FSDP wraps the model, and the optimizer afterwards. Shards fit only afterwards.
     def load_before_wrapping(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
         if not _has_shards(resume_from_checkpoint):
             load_weights(self, resume_from_checkpoint, model)
@@ -45,8 +47,8 @@ def patch_trainer(module: ModuleType) -> None:
             saving.load_shard(self, Path(checkpoint))
         saving.load_optimizer(self, Path(checkpoint))
 
-    vars(module)["wrap_model_xla_fsdp"] = workarounds.keeping_ties(sharding.shard)
-    trainer_class.__init__ = construct_and_watch
+    vars(module)["wrap_model_xla_fsdp"] = workarounds.keep_tied_weights(sharding.shard)
+    trainer_class.__init__ = construct_for_xla
     trainer_class.save_model = save_model
     trainer_class._load_from_checkpoint = load_before_wrapping
     trainer_class._load_optimizer_and_scheduler = load_after_wrapping
@@ -63,7 +65,7 @@ def _has_shards(checkpoint: str) -> bool:
 
 
 class Steps(transformers.TrainerCallback):  # type: ignore[misc]
-    """Makes each step one and the same program, and tells when it is not."""
+    """The callback that makes every step run the same XLA program, and warns if steps keep compiling."""
 
     def __init__(self) -> None:
         self._compilations = 0

@@ -15,20 +15,21 @@ import torch_xla.core.xla_model as xm
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.xla import PORT_VARIABLE
 
-# Worker 0 may write a model for a long time. The agents see to hosts that stall or die.
-_PATIENCE = datetime.timedelta(days=7)
+# Worker 0 may write a model for a long time. The agents deal with hosts that stall or die.
+_TIMEOUT = datetime.timedelta(days=7)
 
 
 class _Barrier:
     def __init__(self, worker: int, addresses: list[str], port: int) -> None:
         self._worker, self._workers, self._passed = worker, range(len(addresses)), 0
-        options: dict[str, Any] = {"timeout": _PATIENCE, "wait_for_workers": False}
+        options: dict[str, Any] = {"timeout": _TIMEOUT, "wait_for_workers": False}
         if worker == 0:  # left to itself, the store would listen on every interface
             family = socket.getaddrinfo(addresses[0], None)[0][0]
             options["master_listen_fd"] = socket.create_server((addresses[0], port), family=family).detach()
         self._store = torch.distributed.TCPStore(addresses[0], port, is_master=worker == 0, **options)
 
     def wait(self, place: str) -> None:
+        """Block until every host has called this, and raise if they name different places."""
         self._store.set(f"{self._passed}/{self._worker}", place)
         places = [self._store.get(f"{self._passed}/{worker}").decode() for worker in self._workers]
         self._passed += 1
@@ -40,31 +41,31 @@ class _Barrier:
                 )
 
     def close(self) -> None:
-        """Worker 0 has the store, so it stays until the others have read from it for the last time."""
+        """Leave the barrier. Worker 0 serves the store, so it waits until the other hosts have left."""
         self._store.set(f"left/{self._worker}", "")
         if self._worker == 0:
             self._store.wait([f"left/{worker}" for worker in self._workers])
 
 
-_barriers: list[_Barrier] = []  # this process's one, once it has connected
+_barriers: list[_Barrier] = []  # holds this process's barrier, once it has connected
 
 
 def connect() -> None:
-    """Connects this host to the others, if there are any."""
+    """Connect this host to the others, if there are any."""
     addresses = os.environ["LAUNCH_HOSTS"].split(",")
     if len(addresses) > 1:
         _barriers.append(_Barrier(int(os.environ["LAUNCH_WORKER"]), addresses, int(os.environ[PORT_VARIABLE])))
 
 
 def wait_for_all(place: str) -> None:
-    """Returns once every host has finished its programs and come to the same `place`, such as "a save"."""
+    """Wait until every host has finished its programs and reached the same `place`, such as "a save"."""
     for barrier in _barriers:
         xm.wait_device_ops()
         barrier.wait(place)
 
 
 def leave() -> None:
-    """Returns once this host may exit."""
+    """Wait until this host may exit."""
     wait_for_all("the end of the job")
     while _barriers:
         _barriers.pop().close()

@@ -1,6 +1,6 @@
 """Lets torch_xla find libpython, which uv's and conda's Pythons keep where the loader does not look.
 
-Run as text while an environment is built, so it uses the standard library alone.
+The launcher runs this file's text with `python -c` while it builds an environment, so it imports nothing of podlaunch.
 """
 
 import ctypes
@@ -10,14 +10,14 @@ from pathlib import Path
 
 
 def link_into(packages: Path) -> bool:
-    """torch_xla's extension searches its own `lib` folder. False if there is no such library."""
+    """Link libpython into torch_xla's `lib` folder, which its extension searches. Return False if there is none."""
     name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so.1.0"
     folders = (Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR")))
     if library := next((folder / name for folder in folders if (folder / name).exists()), None):
         (packages / "torch_xla/lib").mkdir(exist_ok=True)
         (packages / "torch_xla/lib" / name).symlink_to(library)
         return True
-    try:
+    try:  # the loader may find a system Python's library by itself
         ctypes.CDLL(name)
     except OSError:
         return False

@@ -1,7 +1,7 @@
 """Saves and restores a Trainer's model and optimizer on hosts that share no disk.
 
 Under FSDP v1 a checkpoint is a shard from each rank. Any other save is an ordinary model, written by one host.
-Every rank takes part in each, since reading a sharded tensor is a collective.
+Every rank takes part in every save, since reading a sharded tensor is a collective.
 """
 
 import re
@@ -37,6 +37,7 @@ _DTYPES = {
 
 
 def save_model(trainer: Any, folder: Path, is_checkpoint: bool) -> None:
+    """Save the weights, the config and the tokenizer, and wait for all ranks."""
     torch_xla.sync()
     writes, tensors = trainer.args.should_save, _saved_tensors(trainer.model)
     if writes or is_checkpoint:
@@ -49,9 +50,9 @@ def save_model(trainer: Any, folder: Path, is_checkpoint: bool) -> None:
     else:
         whole = {name: value for name, value in _gathered(tensors) if writes}
         if writes:
-            _save_ordinary(trainer.model, whole, folder, is_checkpoint)
+            _save_unsharded(trainer.model, whole, folder, is_checkpoint)
     if writes:
-        _save_descriptions(trainer, folder, with_config=is_sharded and (is_checkpoint or not is_adapter))
+        _save_config_and_tokenizer(trainer, folder, with_config=is_sharded and (is_checkpoint or not is_adapter))
     if xr.is_spmd():
         hosts.wait_for_all("a save")
     else:
@@ -63,7 +64,7 @@ def _is_adapter(model: Any) -> bool:
 
 
 def _saved_tensors(model: Any) -> dict[str, Any]:
-    """Of an adapter, also the embeddings if peft is going to ask for them."""
+    """Return the tensors to save. For an adapter, these include the embeddings if peft will ask for them."""
     tensors = sharding.state(model)
     if not _is_adapter(model):
         return tensors
@@ -71,14 +72,15 @@ def _saved_tensors(model: Any) -> dict[str, Any]:
 
 
 def _stored_name(name: str, is_adapter: bool) -> str:
+    """Return a tensor's name in a file. peft leaves out the adapter's name, which is "default"."""
     return re.sub(r"\.(modules_to_save\.)?default\b", "", name) if is_adapter else name
 
 
 def _gathered(tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """One at a time, so that no device ever holds the whole model."""
+    """Yield each unsharded tensor on the CPU, one at a time, so that no device ever holds the whole model."""
     for name, value in tensors.items():
-        if not hasattr(value, "_orig_size"):
-            yield name, workarounds.fetch(value).contiguous()
+        if not hasattr(value, "_orig_size"):  # only a shard of FSDP v1 has it
+            yield name, workarounds.copy_to_cpu(value).contiguous()
             continue
         joined = xm.all_gather(value.detach()) if xr.world_size() > 1 else value.detach()
         torch_xla.sync()
@@ -86,28 +88,29 @@ def _gathered(tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _stream_whole(tensors: dict[str, Any], folder: Path | None) -> None:
-    described = [
-        shards.TensorInfo(name, _DTYPES[each.dtype], sharding.whole_shape(each)) for name, each in tensors.items()
+    """Gather the model and write it to `folder`. A rank with no folder only takes part in the gathering."""
+    infos = [
+        shards.TensorInfo(name, _DTYPES[value.dtype], sharding.whole_shape(value)) for name, value in tensors.items()
     ]
     contents = ([memoryview(value.flatten().view(torch.uint8).numpy())] for _, value in _gathered(tensors))
     if folder:
-        shards.write_model(folder, described, contents, is_adapter=False)
+        shards.write_model(folder, infos, contents, is_adapter=False)
     else:
         for _ in contents:
             pass
 
 
 def _save_shard(trainer: Any, tensors: dict[str, Any], folder: Path) -> None:
-    about = shards.metadata({name: sharding.whole_shape(value) for name, value in tensors.items()})
+    metadata = shards.metadata({name: sharding.whole_shape(value) for name, value in tensors.items()})
     on_host = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
-    safetensors.torch.save_file(on_host, folder / _own_shard(trainer), about)
+    safetensors.torch.save_file(on_host, folder / _own_shard(trainer), metadata)
 
 
 def _own_shard(trainer: Any) -> str:
     return shards.file_name(trainer.args.process_index, trainer.args.world_size)
 
 
-def _save_ordinary(model: Any, whole: dict[str, Any], folder: Path, is_checkpoint: bool) -> None:
+def _save_unsharded(model: Any, whole: dict[str, Any], folder: Path, is_checkpoint: bool) -> None:
     with sharding.unwrapped(model) as inner:
         if not hasattr(inner, "save_pretrained"):
             safetensors.torch.save_file(whole, folder / "model.safetensors", {"format": "pt"})
@@ -116,7 +119,7 @@ def _save_ordinary(model: Any, whole: dict[str, Any], folder: Path, is_checkpoin
             inner.save_pretrained(folder, state_dict=whole, save_original_format=not is_checkpoint)
 
 
-def _save_descriptions(trainer: Any, folder: Path, with_config: bool) -> None:
+def _save_config_and_tokenizer(trainer: Any, folder: Path, with_config: bool) -> None:
     with sharding.unwrapped(trainer.model) as inner:
         if with_config and _is_adapter(inner):
             inner.active_peft_config.save_pretrained(folder)
@@ -130,6 +133,7 @@ def _save_descriptions(trainer: Any, folder: Path, with_config: bool) -> None:
 
 
 def load_shard(trainer: Any, folder: Path) -> None:
+    """Load this rank's shard of an FSDP v1 checkpoint into the wrapped model."""
     is_adapter, path = _is_adapter(trainer.model), folder / _own_shard(trainer)
     if not path.exists():
         raise InputError(f"{path} is missing. Resume the checkpoint on as many devices as saved it.")
@@ -153,16 +157,19 @@ def save_optimizer(trainer: Any, folder: Path) -> None:
     torch_xla.sync()
     is_sharded, live = trainer.is_fsdp_xla_v1_enabled, trainer.optimizer.state_dict()
     writes = is_sharded or trainer.args.should_save
-    if not writes and not xr.is_spmd():
+    if not writes and not xr.is_spmd():  # under SPMD, every host must run the programs that read the state
         return
 
     def fetch(tensor: Any) -> Any:
-        on_host = workarounds.fetch(tensor)
+        on_host = workarounds.copy_to_cpu(tensor)
         return on_host if writes else None
 
     saved = tree_map_only(torch.Tensor, fetch, live)
     if xr.is_spmd():
-        saved[_SPLITS] = {index: {key: _split_of(v) for key, v in own.items()} for index, own in live["state"].items()}
+        saved[_SPLITS] = {
+            index: {key: _split_dimension(value) for key, value in state.items()}
+            for index, state in live["state"].items()
+        }
     if writes:
         torch.save({"optimizer": saved} if is_sharded else saved, _optimizer_path(trainer, folder))
     if trainer.args.should_save:
@@ -171,15 +178,19 @@ def save_optimizer(trainer: Any, folder: Path) -> None:
             (folder / SPMD_MARK.format(xr.global_runtime_device_count())).touch()
 
 
-def _split_of(value: Any) -> int | None:
-    """The dimension along which the devices share it."""
+def _split_dimension(value: Any) -> int | None:
+    """Return the dimension along which a tensor is split among the devices, or None if it is not split."""
     spec = torch_xla._XLAC._get_xla_sharding_spec(value) if torch.is_tensor(value) and value.is_xla else ""
-    counts = found[1].split(",")[: value.dim()] if (found := re.search(r"devices=\[([\d,]+)\]", spec)) else []
+    match = re.search(r"devices=\[([\d,]+)\]", spec)
+    counts = match[1].split(",")[: value.dim()] if match else []
     return next((dimension for dimension, count in enumerate(counts) if count != "1"), None)
 
 
 def load_optimizer(trainer: Any, folder: Path) -> None:
-    """torch's own loading would round the state to the weights' precision, and put all of it on every device."""
+    """Restore the optimizer and the scheduler.
+
+    torch's own loading would round the state to the weights' precision, and put all of it on every device.
+    """
     path = _optimizer_path(trainer, folder)
     if not path.exists() and trainer.args.save_only_model:
         return
@@ -187,12 +198,13 @@ def load_optimizer(trainer: Any, folder: Path) -> None:
     saved = saved["optimizer"] if trainer.is_fsdp_xla_v1_enabled else saved
     trainer.optimizer.load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
     parameters = [parameter for group in trainer.optimizer.param_groups for parameter in group["params"]]
-    for index, own in saved["state"].items():
+    for index, state in saved["state"].items():
         restored = trainer.optimizer.state[parameters[index]]
-        for key, value in own.items():
+        for key, value in state.items():
             is_on_device = torch.is_tensor(value) and key != "step"
             restored[key] = value.to(parameters[index].device) if is_on_device else value
-            if xr.is_spmd() and (dimension := saved.get(_SPLITS, {}).get(index, {}).get(key)) is not None:
+            dimension = saved.get(_SPLITS, {}).get(index, {}).get(key)
+            if xr.is_spmd() and dimension is not None:
                 sharding.split(restored[key], dimension)
     trainer.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
     torch_xla.sync()

@@ -1,4 +1,4 @@
-"""Wraps a model in FSDP v1 or v2, and shows a wrapped one under the names that it had."""
+"""Wraps a model in FSDP v1 or v2, and gives a wrapped model's tensors under their original names."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _WRAPPERS = re.compile(r"_orig_module\.|_fsdp_wrapped_module\.|_fpw_module\.|_fs
 
 
 def shard(model: Any, args: Any, over_spmd: bool) -> Any:
-    """Takes the place of transformers' own, which knows only listed layer classes and one class of output."""
+    """Wrap the model in FSDP. transformers' own function knows only listed layer classes and one class of output."""
     # FSDPv2 hooks every module's backward pass, also where torch finds nothing to hook.
     warnings.filterwarnings("ignore", "For backward hooks to be called|Full backward hook is firing")
     wrapper = V2 if over_spmd else V1
@@ -31,13 +31,14 @@ def shard(model: Any, args: Any, over_spmd: bool) -> Any:
     def recomputed(layer: Any, **inherited: Any) -> Any:
         return wrapper(checkpoint_module(layer), **inherited)
 
-    each_layer = recomputed if args.fsdp_config["xla_fsdp_grad_ckpt"] else None
+    wrap_layer = recomputed if args.fsdp_config["xla_fsdp_grad_ckpt"] else None
     return wrapper(
-        model, auto_wrap_policy=_policy(model, args.fsdp_config), auto_wrapper_callable=each_layer, **settings
+        model, auto_wrap_policy=_policy(model, args.fsdp_config), auto_wrapper_callable=wrap_layer, **settings
     )
 
 
 def _policy(model: Any, config: dict[str, Any]) -> Any:
+    """Return the rule for which modules FSDP wraps: by size, by the classes in `config`, or the model's layers."""
     if config["min_num_params"] > 0:
         return functools.partial(wrap.size_based_auto_wrap_policy, min_num_params=config["min_num_params"])
     present = {type(module).__name__: type(module) for module in model.modules()}
@@ -49,19 +50,23 @@ def _policy(model: Any, config: dict[str, Any]) -> Any:
 
 
 def _shard_output(output: Any, mesh: Any) -> None:
-    """By the batch, which makes the compiler move weights and not activations."""
-    parts = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
-    if (first := next((part for part in parts if torch.is_tensor(part) and part.dim()), None)) is not None:
+    """Split a layer's output by the batch, which makes the compiler move weights and not activations."""
+    if isinstance(output, dict):
+        output = tuple(output.values())
+    parts = output if isinstance(output, tuple) else (output,)
+    first = next((part for part in parts if torch.is_tensor(part) and part.dim()), None)
+    if first is not None:
         split(first, 0, mesh)
 
 
 def split(tensor: Any, dimension: int | None, mesh: Any = None) -> None:
-    """Without a dimension, every device has all of it."""
+    """Split a tensor among the devices along `dimension`. With None, every device has the whole tensor."""
     spec = tuple(AXIS if index == dimension else None for index in range(tensor.dim()))
     xs.mark_sharding(tensor, mesh or xs.get_global_mesh(), spec)
 
 
 def plain_name(name: str) -> str:
+    """Return the name that a tensor had before FSDP wrapped the model."""
     return _WRAPPERS.sub("", name.replace("_FSDP_SHARD_SEPARATOR_", "."))
 
 
@@ -70,12 +75,12 @@ def whole_shape(tensor: Any) -> list[int]:
 
 
 def parameters(model: Any) -> dict[str, Any]:
-    """Under FSDP v1, this rank's shards."""
+    """Return the parameters by their original names. Under FSDP v1, they are this rank's shards."""
     return {plain_name(name): parameter for name, parameter in model.named_parameters()}
 
 
 def state(model: Any) -> dict[str, Any]:
-    """The parameters, a tied one once, and the buffers that are saved."""
+    """Return the parameters and the persistent buffers. A tied parameter appears once."""
     buffers = {name for name, _ in model.named_buffers()}
     kept = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items() if name in buffers}
     return parameters(model) | kept
@@ -83,7 +88,7 @@ def state(model: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def unwrapped(model: Any) -> Iterator[Any]:
-    """The model without its wrappers, for as long as a library needs to walk it by name."""
+    """Take the FSDP wrappers out of the model for the block, so that a library can walk its modules by name."""
     children = [(parent, name, child) for parent in model.modules() for name, child in parent.named_children()]
     wrapped = [(parent, name, child) for parent, name, child in children if isinstance(child, V1 | V2)]
     for parent, name, child in wrapped:
@@ -96,4 +101,6 @@ def unwrapped(model: Any) -> Iterator[Any]:
 
 
 def _inside(module: Any) -> Any:
-    return module.module.module if isinstance(module, V1) else module.module if isinstance(module, V2) else module
+    if isinstance(module, V1):
+        return module.module.module  # v1 has a second wrapper, for flattening
+    return module.module if isinstance(module, V2) else module

@@ -1,4 +1,4 @@
-"""`spawner PROCESSES COMMAND...`: frees this host's chips of a dead process's lock, then starts a process on each."""
+"""`spawner PROCESSES COMMAND...`: removes a dead process's lock on the TPU, then starts the command for each chip."""
 
 import os
 import subprocess
@@ -12,12 +12,10 @@ from podlaunch_payload.train import tpu_lock
 def main(processes: int, command: list[str]) -> int:
     if os.environ.get("PJRT_DEVICE") != "CPU":
         tpu_lock.claim(devices.tpu_lock_file())
-    first = int(os.environ["LAUNCH_WORKER"]) * processes
+    first_rank = int(os.environ["LAUNCH_WORKER"]) * processes
+    env = os.environ | {"LOCAL_WORLD_SIZE": str(processes)}
     started = [
-        subprocess.Popen(
-            command,
-            env=os.environ | {"RANK": str(first + local), "LOCAL_RANK": str(local), "LOCAL_WORLD_SIZE": str(processes)},
-        )
+        subprocess.Popen(command, env=env | {"RANK": str(first_rank + local), "LOCAL_RANK": str(local)})
         for local in range(processes)
     ]
     return max([abs(process.wait()) for process in started])

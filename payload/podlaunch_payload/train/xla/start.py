@@ -22,11 +22,12 @@ _NEVER_READS_ITS_CACHE = "2.9."
 def main(words: list[str]) -> None:
     job = program.find(words)
     sys.argv = [job.path, *job.args]
-    # The runtime numbers the devices, and not by worker. This number is only for reporting a failure.
+    # The job must not see RANK: it is only for reporting a failure, and the runtime numbers the devices differently.
     is_first = os.environ.pop("RANK") == "0"
     devices = join(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    for note in job.notes * is_first:
-        print(f"podlaunch: {note}", file=sys.stderr)
+    if is_first:
+        for note in job.notes:
+            print(f"podlaunch: {note}", file=sys.stderr)
     workarounds.leave_hub_kernels_out()
     startup.apply_patches("xla-start")
     if len(devices) > 1:
@@ -41,22 +42,23 @@ def main(words: list[str]) -> None:
 
 
 def join(local_rank: int, processes: int) -> list[str]:
-    """Starts the runtime, and returns the devices that this process has to run the job on."""
+    """Start the runtime, and return the devices that this process has to run the job on."""
     if xr.device_type() == "TPU" and not tpu.num_available_chips():
-        raise InputError("this host shows no TPU chips. Make the stack anew, or say `environment: xla-cpu`.")
+        raise InputError("this host shows no TPU chips. Recreate the stack, or set `environment: xla-cpu`.")
     if folder := os.environ.get("XLA_PERSISTENT_CACHE_PATH"):
-        cache = Path(folder, str(local_rank))  # it does not take two writers
+        cache = Path(folder, str(local_rank))  # two processes cannot write to one cache
         cache.mkdir(parents=True, exist_ok=True)
         # What cannot be loaded would only fill the disk, and cost a warning for each program in the next attempt.
         xr.initialize_cache(str(cache), readonly=torch_xla.__version__.startswith(_NEVER_READS_ITS_CACHE))
-    if is_spmd := os.environ[MODE_VARIABLE] == SPMD:
+    is_spmd = os.environ[MODE_VARIABLE] == SPMD
+    if is_spmd:
         xr.use_spmd()
     else:
         pjrt.initialize_multiprocess(local_rank, processes)
-    found, expected = xr.global_runtime_device_count(), int(os.environ[DEVICES_VARIABLE])
-    if found != expected:
+    count, expected = xr.global_runtime_device_count(), int(os.environ[DEVICES_VARIABLE])
+    if count != expected:
         raise InputError(
-            f"XLA finds {found} {xr.device_type()} devices, and the stack should have {expected}. Check that it lists "
+            f"XLA finds {count} {xr.device_type()} devices, and the stack should have {expected}. Check that it lists "
             "every host of the pod, and that no TPU_* variable in `env` hides a chip."
         )
     if not is_spmd:
@@ -66,7 +68,10 @@ def join(local_rank: int, processes: int) -> list[str]:
 
 
 def _run_in_threads(job: program.Program, devices: list[str]) -> None:
-    """A v2 or v3 chip is two devices of one process. torch_xla's runner hides a failure while the other waits."""
+    """Run the job in a thread for each device, and exit as soon as one thread fails.
+
+    A v2 or v3 chip is two devices of one process. torch_xla's own runner hides one's failure while the other waits.
+    """
     startup.apply_patches("xla-threads")
     outcomes: queue.Queue[BaseException | None] = queue.Queue()
 

@@ -1,4 +1,4 @@
-"""The bundled payload's trainer on XLA. trl's own drops padding and picks out tokens, so its shapes never settle."""
+"""The bundled trainer on XLA. trl's own trainer changes its tensors' shapes, so XLA would keep compiling."""
 
 import contextlib
 import dataclasses
@@ -23,24 +23,27 @@ def is_bf16(recipe: Recipe) -> bool:
 
 
 def loading(recipe: Recipe) -> dict[str, Any]:
-    """What is trained keeps 32 bits, and FSDP v1 takes no other. XLA has no fused attention, nor autocast for it."""
-    is_narrow = is_bf16(recipe) and recipe.is_adapter and xr.is_spmd()
-    return {"dtype": torch.bfloat16 if is_narrow else torch.float32, "attn_implementation": "eager"}
+    """Return the arguments for from_pretrained."""
+    # Trained weights keep 32 bits, and FSDP v1 takes no other. XLA has no fused attention, nor autocast for it.
+    loads_bf16 = is_bf16(recipe) and recipe.is_adapter and xr.is_spmd()
+    return {"dtype": torch.bfloat16 if loads_bf16 else torch.float32, "attn_implementation": "eager"}
 
 
 def settings(recipe: Recipe) -> dict[str, Any]:
-    """For SFTConfig, over the job's own. Told of bf16, accelerate would round even the optimizer's state to it."""
-    given = dict(recipe.args.get("fsdp_config") or {})
-    given.pop("xla_fsdp_v2", None)  # the engine decides
+    """Return the SFTConfig settings that override the job's own."""
+    fsdp_config = dict(recipe.args.get("fsdp_config") or {})
+    fsdp_config.pop("xla_fsdp_v2", None)  # the engine decides
     # Buffers hold the rotary frequencies, which bf16 would spoil.
     dtypes = {"compute_dtype": "bfloat16" if is_bf16(recipe) else "float32", "buffer_dtype": "float32"}
-    given |= {"xla": not xr.is_spmd(), "xla_fsdp_settings": dtypes | given.get("xla_fsdp_settings", {})}
+    fsdp_config |= {"xla": not xr.is_spmd(), "xla_fsdp_settings": dtypes | fsdp_config.get("xla_fsdp_settings", {})}
     recomputes = recipe.args.get("activation_checkpointing", recipe.args.get("gradient_checkpointing"))
+    if recomputes is None:
+        recomputes = xr.device_type() == "TPU"
     return {
         "use_cpu": False,
-        "bf16": False,
+        "bf16": False,  # or accelerate would round even the optimizer's state to bf16
         "fsdp": True,
-        "fsdp_config": {"xla_fsdp_grad_ckpt": xr.device_type() == "TPU" if recomputes is None else recomputes} | given,
+        "fsdp_config": {"xla_fsdp_grad_ckpt": recomputes} | fsdp_config,
         "activation_checkpointing": False,
         "gradient_checkpointing": None,
         "remove_unused_columns": False,
@@ -70,7 +73,7 @@ def build(recipe: Recipe, model: Any, config: Any, tokenizer: Any, training: Any
 
 
 def _loss(outputs: Any, labels: Any, num_items_in_batch: Any, smoothing: float = 0) -> Any:
-    """Outside the model, since FSDP v1 would round the count of tokens to bf16 on its way in."""
+    """Return the mean loss per token. The model cannot compute it: FSDP v1 would round the token count to bf16."""
     targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     total = torch.nn.functional.cross_entropy(
         outputs.logits.float().flatten(0, 1), targets.flatten(), reduction="sum", label_smoothing=smoothing
@@ -79,6 +82,8 @@ def _loss(outputs: Any, labels: Any, num_items_in_batch: Any, smoothing: float =
 
 
 class StaticTrainer(transformers.Trainer):  # type: ignore[misc]
+    """A Trainer whose tensors have the same shapes in every step."""
+
     autocasts = False
     control: Any
 
@@ -86,33 +91,34 @@ class StaticTrainer(transformers.Trainer):  # type: ignore[misc]
         return torch.autocast("xla", torch.bfloat16) if self.autocasts else contextlib.nullcontext()
 
     def log(self, logs: dict[str, float], *more: Any, **options: Any) -> None:
-        """Tokens are counted with their padding, since counting the others would wait for the device."""
+        """Add the token count to a log. It includes padding, since an exact count would wait for the device."""
         rows = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         counted = {"num_tokens": self.state.global_step * rows * self.args.max_length} if "loss" in logs else {}
         super().log(logs | counted, *more, **options)
 
     def evaluation_loop(self, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
-        """The mean over all tokens. Trainer's own would drop the last batch, or count rows twice to fill it."""
+        """Return the mean loss over all tokens. Trainer would drop the last batch, or repeat rows to fill it."""
         args, rows = self.args, self.eval_dataset
         collate = dataclasses.replace(self.data_collator, rows=args.eval_batch_size)
         sums = torch.zeros(2, dtype=torch.float64)
         self.model.eval()
         for start in range(0, len(rows), collate.rows * args.world_size):
-            own = start + args.process_index * collate.rows
-            batch = collate([rows[index] for index in range(own, min(own + collate.rows, len(rows)))])
+            first = start + args.process_index * collate.rows
+            batch = collate([rows[index] for index in range(first, min(first + collate.rows, len(rows)))])
             sums += self._loss_and_tokens(batch).cpu()
             self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
         metrics = {f"{metric_key_prefix}_loss": (sums[0] / sums[1]).item()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(rows))
 
     def _loss_and_tokens(self, batch: dict[str, Any]) -> Any:
+        """Return a batch's total loss and its count of labelled tokens, each summed over all ranks."""
         by_rows = xs.ShardingSpec(xs.get_global_mesh(), (sharding.AXIS, None)) if xr.is_spmd() else None
         (batch,) = xm.send_cpu_data_to_device([batch], self.args.device, by_rows)
         labels = batch.pop("labels")
         with torch.no_grad(), self.autocast_smart_context_manager():
             total = _loss(self.model(**batch), labels, torch.ones((), device=labels.device))
-        own = torch.stack([total, labels.ne(IGNORED).sum().float()])
+        local_sums = torch.stack([total, labels.ne(IGNORED).sum().float()])
         torch_xla.sync()  # the sum then is one program on every rank, whatever each had pending
-        both = xm.all_reduce(xm.REDUCE_SUM, own)
+        sums = xm.all_reduce(xm.REDUCE_SUM, local_sums)
         torch_xla.sync()
-        return both
+        return sums

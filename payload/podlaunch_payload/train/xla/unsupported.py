@@ -1,4 +1,4 @@
-"""What the bundled payload cannot do on XLA, refused before anything is billed."""
+"""Refuses what the bundled trainer cannot do on XLA, before anything is billed."""
 
 from podlaunch_payload.train import arguments
 from podlaunch_payload.train.recipe import Recipe
@@ -10,10 +10,7 @@ def check(recipe: Recipe, document: Document) -> None:
     if recipe.method == "qlora":
         raise document.error(("train", "method"), "bitsandbytes does not run on XLA. Use `method: lora`.")
     arguments.refuse_for("xla", args, document)
-    problems = {}
     if args.get("max_length", 1) is None:
-        problems["max_length"] = "XLA needs rows of one length. Give a number of tokens."
+        raise document.error(("train", "args", "max_length"), "XLA needs rows of one length. Give a number of tokens.")
     if any(word in str(args.get("optim")) for word in ("8bit", "4bit", "paged", "fused", "bnb")):
-        problems["optim"] = "does not run on XLA. Use adamw_torch or adafactor."
-    for name, problem in problems.items():
-        raise document.error(("train", "args", name), problem)
+        raise document.error(("train", "args", "optim"), "does not run on XLA. Use adamw_torch or adafactor.")

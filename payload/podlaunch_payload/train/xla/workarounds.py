@@ -1,6 +1,6 @@
-"""What the pinned transformers, accelerate and torch_xla get wrong on XLA, each with its mend.
+"""Fixes for what the pinned transformers, accelerate and torch_xla get wrong on XLA.
 
-For each, a test shows the fault in the stock libraries, and so fails once the mend can go.
+tests/xla/test_stock.py shows each fault in the unpatched libraries, and so fails once a fix can be removed.
 """
 
 import functools
@@ -18,6 +18,7 @@ import torch_xla.runtime as xr
 
 from podlaunch_payload.train.xla import sharding
 
+# Held while a model is built, where two devices are threads of one process.
 BUILDING = threading.RLock()
 
 
@@ -26,20 +27,22 @@ def fix_trainer(trainer_class: Any) -> None:
     keep_shard_gradients_apart(trainer_class)
     shard_resumed_batches(trainer_class)
     checkpoint_through_fsdp(trainer_class)
-    name_one_host_first(trainer_class)
-    build_masks_without_looking()
-    trainer_class._move_model_to_device = _in_turn(trainer_class._move_model_to_device)  # it ties weights again
+    report_from_worker_0_only(trainer_class)
+    build_masks_without_reading()
+    trainer_class._move_model_to_device = _with_building_lock(
+        trainer_class._move_model_to_device
+    )  # it ties weights again
 
 
 def leave_hub_kernels_out() -> None:
-    """transformers swaps in the Hub's kernels by default, and fails at the first step for a device that has none."""
+    """Turn off the Hub's kernels. transformers uses them by default, and fails on a device that has none."""
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def create_optimizer_after_wrapping(trainer_class: Any) -> None:
-    """Under XLA's FSDP, Trainer puts off making the optimizer and never does.
+    """Create the optimizer once FSDP has wrapped the model. Under XLA's FSDP, Trainer puts that off and never does it.
 
-    It would also pick the weights to decay by their shards' names, which hide what is a norm.
+    Trainer would also choose the weights to decay by their shards' names, which hide which weights are norms.
     """
     wrap_model = trainer_class._wrap_model
 
@@ -47,7 +50,8 @@ def create_optimizer_after_wrapping(trainer_class: Any) -> None:
     def wrap_then_create(self: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
         if not (training and self.is_fsdp_xla_enabled) or isinstance(model, sharding.V1 | sharding.V2):
             return model if self.is_fsdp_xla_enabled else wrap_model(self, model, training, *args, **kwargs)
-        if hasattr(config := getattr(model, "config", None), "get_text_config"):
+        config = getattr(model, "config", None)
+        if hasattr(config, "get_text_config"):
             turn_cache_off(config)
         decayed = set(self.get_decay_parameter_names(model))
         wrapped = wrap_model(self, model, training, *args, **kwargs)
@@ -61,20 +65,24 @@ def create_optimizer_after_wrapping(trainer_class: Any) -> None:
 
 
 def unfuse_adamw(arguments: Any) -> None:
-    """Trainer's default optimizer has no kernel for XLA."""
+    """Replace Trainer's default optimizer, fused AdamW, which has no kernel for XLA."""
     if arguments.optim == "adamw_torch_fused":
         arguments.optim = type(arguments.optim)("adamw_torch")
 
 
 def turn_cache_off(config: Any) -> None:
-    """Trainer misses a multimodal model's text part. With a cache, packed rows would attend to each other."""
+    """Turn off the key-value cache, with which packed rows would attend to each other.
+
+    Trainer does this too, but misses the text part of a multimodal model.
+    """
     config.use_cache = config.get_text_config().use_cache = False
 
 
 def keep_shard_gradients_apart(trainer_class: Any) -> None:
-    """accelerate averages gradients over the ranks, though under FSDP v1 each rank's are of other weights.
+    """Under FSDP v1, stop accelerate from averaging gradients, and clip them by the norm over all shards.
 
-    It also clips each rank's by their own norm. On one device neither shows.
+    Each rank holds the gradients of different weights. accelerate averages them all the same, and clips each rank's
+    gradients by their own norm. Neither fault shows on one device.
     """
 
     def over_all_shards(stock: Callable[..., Any], limit_of: Callable[[Any], float]) -> Callable[..., Any]:
@@ -91,7 +99,7 @@ def keep_shard_gradients_apart(trainer_class: Any) -> None:
 
 
 def shard_resumed_batches(trainer_class: Any) -> None:
-    """The loader that skips into an epoch forgets its sharding, so every device would get the whole batch."""
+    """Keep the sharding of a loader that resumes within an epoch, or every device would get the whole batch."""
     resumed_loader = getattr(trainer_class, "get_resumed_dataloader", None)
 
     def with_sharding(self: Any, loader: Any, batches: int) -> Any:
@@ -103,36 +111,39 @@ def shard_resumed_batches(trainer_class: Any) -> None:
 
 
 def checkpoint_through_fsdp(trainer_class: Any) -> None:
-    """torch's activation checkpointing, which trl turns on by default, fails on XLA. FSDP's own is used instead."""
+    """Use FSDP's activation checkpointing in place of torch's, which trl turns on by default and fails on XLA."""
     train = trainer_class.train
 
     @functools.wraps(train)
-    def train_with_xlas_own(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def train_with_fsdp_checkpointing(self: Any, *args: Any, **kwargs: Any) -> Any:
         for name in ("activation_checkpointing", "gradient_checkpointing"):
             if self.is_fsdp_xla_enabled and getattr(self.args, name, False):
                 setattr(self.args, name, False)
                 self.args.fsdp_config["xla_fsdp_grad_ckpt"] = True
         return train(self, *args, **kwargs)
 
-    trainer_class.train = train_with_xlas_own
+    trainer_class.train = train_with_fsdp_checkpointing
 
 
-def name_one_host_first(trainer_class: Any) -> None:
-    """Under SPMD every host is rank 0 of 1, so each would log, report and push."""
+def report_from_worker_0_only(trainer_class: Any) -> None:
+    """Keep the other hosts from logging, reporting and pushing under SPMD, where every host is rank 0 of 1."""
     if xr.is_spmd() and os.environ["LAUNCH_WORKER"] != "0":
         trainer_class.is_world_process_zero = lambda self: False
 
 
-def build_masks_without_looking() -> None:
-    """transformers reads a batch to see whether it can skip the mask. Each look splits a step's program."""
+def build_masks_without_reading() -> None:
+    """Stop transformers from reading a batch to see if it can skip the mask. Each read splits a step's program."""
     from transformers import masking_utils
 
     is_tracing = masking_utils.is_tracing
     masking_utils.is_tracing = lambda tensor=None: getattr(tensor, "is_xla", False) or is_tracing(tensor)
 
 
-def keeping_ties(shard: Callable[..., Any]) -> Callable[..., Any]:
-    """FSDPv2 moves tied weights to the device as two, which are then trained apart and loaded as one."""
+def keep_tied_weights(shard: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a version of `shard` that ties weights again afterwards.
+
+    FSDPv2 moves a tied weight to the device as two weights, which would be trained separately and loaded as one.
+    """
 
     def shard_and_tie(model: Any, args: Any, over_spmd: bool) -> Any:
         places = defaultdict(list)
@@ -140,26 +151,33 @@ def keeping_ties(shard: Callable[..., Any]) -> Callable[..., Any]:
             for name, parameter in module.named_parameters(recurse=False):
                 places[id(parameter)].append((module, name))
         wrapped = shard(model, args, over_spmd)
-        for first, *others in places.values() if over_spmd else ():
-            for module, name in others:
-                setattr(module, name, getattr(*first))
+        if over_spmd:
+            for first, *others in places.values():
+                for module, name in others:
+                    setattr(module, name, getattr(*first))
         return wrapped
 
     return shard_and_tie
 
 
-def fetch(tensor: Any) -> Any:
-    """Reading a sharded tensor compiles a program each time. Gathering it first uses one that is kept."""
+def copy_to_cpu(tensor: Any) -> Any:
+    """Return a tensor's copy on the CPU.
+
+    Reading a sharded tensor compiles a new program each time. Gathering the tensor first uses a cached program.
+    """
     tensor = tensor.detach()
     if tensor.is_xla and tensor.dim() and xr.is_spmd():
-        tensor = torch.stack([tensor])[0]  # a clone would be the same tensor to XLA, and could not be marked anew
+        tensor = torch.stack([tensor])[0]  # a clone would be the same tensor to XLA, and could not be sharded anew
         sharding.split(tensor, None)
         torch_xla.sync()
     return tensor.cpu()
 
 
 def seed_step(seed: int, step: int, rank: int) -> None:
-    """XLA's seed moves on at every sync, so restoring it does not restore dropout. Nor does Trainer ever set it."""
+    """Seed XLA from the step and the rank, so that dropout is the same after a resume.
+
+    Trainer never sets XLA's seed. The seed also changes at every sync, so restoring a saved seed would not be enough.
+    """
     torch_xla.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {step} {rank}".encode()).digest()[:4]))
 
 
@@ -172,31 +190,34 @@ def spawn_in_place(pjrt: Any) -> None:
     pjrt.spawn = call
 
 
-def build_models_in_turn(modeling_utils: Any) -> None:
-    """While it builds a model, transformers changes torch for the whole process, under any other device's thread."""
+def build_models_one_at_a_time(modeling_utils: Any) -> None:
+    """Let one thread build a model at a time, since transformers changes torch's global settings meanwhile."""
     for name in ("from_pretrained", "_from_config"):
         build = getattr(modeling_utils.PreTrainedModel, name).__func__
-        setattr(modeling_utils.PreTrainedModel, name, classmethod(_in_turn(build)))
+        setattr(modeling_utils.PreTrainedModel, name, classmethod(_with_building_lock(build)))
 
 
-def _in_turn(build: Callable[..., Any]) -> Callable[..., Any]:
+def _with_building_lock(build: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(build)
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
+    def locked(*args: Any, **kwargs: Any) -> Any:
         with BUILDING:
             return build(*args, **kwargs)
 
-    return in_turn
+    return locked
 
 
 def recompute_in_each_thread(checkpoint: Any) -> None:
-    """torch_xla has one flag for a process to say that a layer is being recomputed, which the other thread obeys."""
-    own = threading.local()
+    """Give each thread its own flag that a layer is being recomputed. torch_xla has one for the whole process."""
+    per_thread = threading.local()
     checkpoint.CheckpointStatus.in_chkpt_bwd = property(
-        lambda _: getattr(own, "is_set", False), lambda _, is_set: setattr(own, "is_set", is_set)
+        lambda _: getattr(per_thread, "is_set", False), lambda _, is_set: setattr(per_thread, "is_set", is_set)
     )
 
 
 def start_from_the_same_weights(trainer: Any) -> None:
-    """Two devices' threads draw from one generator, so new weights differ, and only gradients are ever averaged."""
+    """Give every rank the weights of rank 0.
+
+    Two devices' threads draw from one generator, so their new weights differ, and training averages only gradients.
+    """
     if trainer.args.world_size > 1 and not trainer.is_fsdp_xla_enabled:
         xm.broadcast_master_param(trainer.model)
