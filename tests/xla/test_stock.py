@@ -2,27 +2,36 @@
 
 import ast
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.numpy
 
 from podlaunch import paths
 from support.project import SCRIPTS
+from support.training import QUICK
 
-pytestmark = [pytest.mark.heavy, pytest.mark.long, pytest.mark.timeout(1200)]
-OVER_SPMD = ["keeping_ties", "shard_resumed_batches", "name_one_host_first", "fetch"]
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
+OVER_SPMD = ["keep_tied_weights", "shard_resumed_batches", "report_from_worker_0_only", "copy_to_cpu"]
 
 
 def test_each_workaround_is_still_needed(twin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XLA_FLAGS", QUICK["XLA_FLAGS"])
     source = ast.parse((paths.payload() / "train/xla/workarounds.py").read_text())
     functions = {node.name for node in source.body if isinstance(node, ast.FunctionDef)}
     fixes = {name for name in functions if not name.startswith("_")} - {"fix_trainer", "spawn_in_place"}
-    for mode, devices, names in (("spawn", 1, sorted(fixes - {*OVER_SPMD})), ("spmd", 4, [*OVER_SPMD, "saving"])):
+
+    def probe(mode, devices, names):
         done = twin.on_xla(SCRIPTS / "xla_faults.py", twin.models, mode, *names, devices=devices)
         assert json.loads(done.stdout.splitlines()[-1]) == dict.fromkeys(names, True), done.stderr
 
+    # A process cannot leave SPMD, so there are two. Most of their time goes on imports, so they run together.
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(probe, ("spawn", "spmd"), (1, 4), (sorted(fixes - {*OVER_SPMD}), [*OVER_SPMD, "saving"])))
 
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "ranks", "layout"), [("gpt2", 8, "rows"), ("llama", 16, "flat"), ("llama", 16, "rows")]
 )
