@@ -60,6 +60,7 @@ def dry_run(
     for warning in checked.sized.plan.warnings:
         report(Event("warning", warning))
     _warn_of_unused_data(checked.job, report)
+    checking.check_patch_versions(checked, report)
     hosts = [
         PlannedHost(plan.order.worker, host.name, plan.order.launcher, plan.order.program, plan.order.env, plan.files)
         for host, plan in zip(checked.cluster.hosts, checked.plans, strict=True)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from podlaunch import engines
 from podlaunch.checkpoints import layouts
-from podlaunch.deploy import bundles, variables
+from podlaunch.deploy import bundles, patch_versions, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.progress import Report, ignore, size_text
+from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models
 from podlaunch.runs.submit import deepspeed_files, defaults, fit, locking
@@ -88,6 +88,7 @@ def check_on(
 def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:
     """Does the slow work that needs no host: locks the job's requirements, and hashes its inputs."""
     locking.lock_ahead(checked.wanted, checked.cluster, report)
+    check_patch_versions(checked, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     if job.train and (model := inputs.get(MODEL_INPUT)):
         models.check_folder(job.train, [entry.path for entry in model.entries])
@@ -107,6 +108,16 @@ def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ign
         )
     job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
     return HashedInputs(inputs, bundle, step, layout.ranks or 0)
+
+
+def check_patch_versions(checked: Checked, report: Report) -> None:
+    """Refuse or warn of library versions that podlaunch's patches do not suit. Call it after locking, if you lock."""
+    job = checked.job
+    # `setup` may install other versions than the lock's, so such a job is never certain to fail.
+    trainer = engines.find(job.engine).trainer.name if job.train and not job.setup else None
+    pins = patch_versions.known_pins(checked.wanted, checked.cluster.platform)
+    if warning := patch_versions.check(pins, checked.plans[0].order.env, trainer):
+        report(Event("warning", warning))
 
 
 def _check_writable(folder: Path) -> None:

@@ -1,0 +1,219 @@
+"""The table of patches: the start-up hook that installs from it, and the launcher's comparison with a job's lock."""
+
+import ast
+import importlib
+import sys
+import types
+
+import pytest
+
+from podlaunch import api, paths
+from podlaunch.deploy import locks, patch_versions
+from podlaunch.errors import InputError
+from podlaunch.runs.submit import checking
+from podlaunch.spec.environment import bundled_environments
+from podlaunch_payload import startup
+from podlaunch_payload.startup import table
+from podlaunch_payload.startup.table import PATCHES, Patch
+from podlaunch_payload.train import jax, xla
+from podlaunch_payload.train.patches import joining, rehearsal
+from support.wheels import make_wheel
+
+TRAIN = paths.payload() / "train"
+ON_XLA = {xla.MODE_VARIABLE: xla.SPMD}
+EVERY_VARIABLE = {patch.variable: "1" for patch in PATCHES}
+
+
+def check(lock, trainer=None, variables=None):
+    return patch_versions.check(locks.parse(lock), variables or {}, trainer)
+
+
+@pytest.fixture
+def made_up(tmp_path, monkeypatch):
+    """Installs the library `abacus` 1.4, and returns a function that makes the table hold patches for it."""
+    make_wheel(tmp_path, "abacus", "1.4", source="calls = []")
+    monkeypatch.syspath_prepend(next(tmp_path.glob("*.whl")))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    code = types.ModuleType("podlaunch_payload.train.made_up")
+    code.first = lambda module: module.calls.append("first")
+    code.second = lambda module: module.calls.append("second")
+    code.missing = lambda module: module.beads
+    code.missing_module = lambda _: importlib.import_module("abacus.beads")
+    code.other_package = lambda _: importlib.import_module("no_such_package")
+    monkeypatch.setitem(sys.modules, code.__name__, code)
+
+    def fill(**options_by_function):
+        entries = options_by_function.items()
+        patches = [Patch("abacus", f"made_up:{name}", "abacus", ("2.0",), **options) for name, options in entries]
+        monkeypatch.setattr(table, "PATCHES", patches)
+
+    yield fill
+    sys.modules.pop("abacus", None)
+
+
+@pytest.mark.parametrize("is_imported_first", [False, True])
+def test_a_new_entry_is_installed_in_the_tables_order(made_up, is_imported_first):
+    made_up(second={}, first={}, missing={"variable": "NOT_SET_FOR_THIS_JOB"})
+    if is_imported_first:
+        importlib.import_module("abacus")
+    startup.install()
+    assert ("abacus" in sys.modules) == is_imported_first
+    assert importlib.import_module("abacus").calls == ["second", "first"]
+
+
+def test_a_patch_with_another_trigger_waits_for_it(made_up):
+    made_up(first={"trigger": "xla-threads"}, second={"trigger": "xla-start"})
+    startup.install()
+    assert importlib.import_module("abacus").calls == []
+    startup.apply_patches("xla-threads")
+    assert sys.modules["abacus"].calls == ["first"]
+
+
+@pytest.mark.parametrize("function", ["missing", "missing_module"])
+def test_a_missing_target_names_the_package_its_version_and_the_next_step(made_up, function):
+    made_up(**{function: {}})
+    startup.install()
+    with pytest.raises(InputError, match=r"abacus 1\.4 lacks .*beads.* Put abacus==2\.0\.\* in"):
+        importlib.import_module("abacus")
+
+
+def test_another_packages_absence_is_not_blamed_on_the_patched_one(made_up):
+    made_up(other_package={})
+    startup.install()
+    with pytest.raises(ModuleNotFoundError, match="no_such_package"):
+        importlib.import_module("abacus")
+
+
+def test_a_new_entry_is_compared_with_the_lock(made_up):
+    made_up(first={"broken": "<1.5", "needed_by": ("torch",)})
+    assert check("abacus==2.0.7+cpu", "torch") is None
+    assert check("abacus==1.5", "torch") == "podlaunch is not tested with abacus 1.5 (tested: 2.0)"
+    with pytest.raises(InputError, match=r"cannot run with abacus 1\.4"):
+        check("abacus==1.4", "torch")
+
+
+@pytest.mark.parametrize(
+    ("lock", "trainer", "variables"),
+    [
+        ("transformers==4.48.3", "torch", {}),
+        ("transformers==4.46.3", "deepspeed", {}),
+        ("transformers==5.2.0", "xla", ON_XLA),
+    ],
+)
+def test_a_version_that_the_bundled_trainer_fails_on_is_refused(lock, trainer, variables):
+    with pytest.raises(InputError, match=r"Put transformers==5\.27\.\* in"):
+        check(lock, trainer, variables)
+
+
+@pytest.mark.parametrize(
+    ("lock", "trainer", "variables", "words"),
+    [
+        ("transformers==4.46.3", None, {}, "4.46.3 (known to fail if the job uses transformers.trainer)"),
+        ("transformers==4.46.3", "keras", {}, "known to fail if"),
+        ("transformers==4.57.6", None, ON_XLA, "known to fail if"),
+        ("transformers==4.46.3 ; os_name == 'nt'\ntransformers==5.27.1 ; os_name != 'nt'", "torch", {}, "4.46.3"),
+        ("transformers==4.49.0", "torch", {}, "4.49.0 (tested: 5.27)"),
+        ("transformers==5.3.0", "xla", ON_XLA, "5.3.0 (tested: 5.27)"),
+        ("transformers==4.57.6\ntorch==2.8.0", "torch", {}, "4.57.6 (tested: 5.27), torch 2.8.0 (tested: 2.13)"),
+    ],
+)
+def test_a_job_that_may_work_only_gets_a_warning(lock, trainer, variables, words):
+    assert words in check(lock, trainer, variables)
+
+
+@pytest.mark.parametrize("lock", ["jax==0.4.25", "transformers<4", "transformers @ https://example.com/t.zip", ""])
+def test_a_patch_that_the_job_does_not_get_and_an_unknown_version_give_no_warning(lock):
+    assert check(lock, "torch") is None
+
+
+def test_the_tested_versions_are_those_of_the_bundled_locks():
+    pinned = set()
+    for folder in bundled_environments().values():
+        for path in folder.glob("lock*.txt"):
+            pins = locks.parse(path.read_text())
+            pinned |= {(pin.name, ".".join(pin.version.split(".")[:2])) for pin in pins}
+            has_xla = any(pin.name == "torch-xla" for pin in pins)
+            variables = {name: "1" for name in EVERY_VARIABLE if has_xla or name not in ON_XLA}
+            assert patch_versions.check(pins, variables, "torch") is None, path
+    assert {(patch.package, series) for patch in PATCHES for series in patch.tested} <= pinned
+
+
+def test_the_tables_variables_are_those_that_the_engines_set():
+    named = {xla.MODE_VARIABLE, jax.COORDINATOR_VARIABLE, joining.MUST_JOIN_VARIABLE, rehearsal.VARIABLE}
+    assert set(EVERY_VARIABLE) - {""} == named
+
+
+def test_a_version_that_only_locking_reveals_is_found_before_hosts_are_made(here, monkeypatch):
+    make_wheel(wheels := here.parent / "wheels", "helper", "1", requires=["transformers<4.47"])
+    make_wheel(wheels, "transformers", "4.46.3")
+    settings = {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels.as_uri()}
+    for name, value in (settings | {"LAUNCH_CACHE": str(here.parent / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    (here / "job.py").touch()
+    (here / "launch.yaml").write_text("{script: job.py, engine: plain, requirements: [helper]}")
+    events = []
+    checking.weigh(checking.check(None, "p4d", None, []), None, events.append)
+    assert "transformers 4.46.3 (known to fail" in events[-1].message
+
+
+def test_a_dry_run_refuses_a_pinned_version_unless_setup_may_replace_it(here):
+    (here / "requirements.txt").write_text("torch\ntrl\ntransformers==4.46.3\n")
+    (here / "data.jsonl").write_text('{"text": "Hello"}\n')
+    (here / "model").mkdir()
+    (here / "model/config.json").write_text("{}")
+    (here / "launch.yaml").write_text("{environment: requirements.txt, train: {model: ./model, data: data.jsonl}}")
+    with pytest.raises(InputError, match=r"`train` cannot run with transformers 4\.46\.3"):
+        api.dry_run()
+    events = []
+    api.dry_run(overrides=["setup=true && true"], report=events.append)
+    assert any("known to fail" in event.message for event in events)
+
+
+def patches_a_library(function, libraries):
+    """Return whether a function assigns to an attribute of a library's module, or of a variable named `*_class`."""
+    owners = libraries | imported_libraries(function)
+    owners |= {arg.arg for arg in function.args.args if arg.annotation and ast.unparse(arg.annotation) == "ModuleType"}
+    for node in ast.walk(function):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            owner = ast.unparse(node.value)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
+            owner = ast.unparse(node.args[0])
+        else:
+            continue
+        if owner.partition(".")[0] in owners or owner.endswith("_class"):
+            return True
+    return False
+
+
+def imported_libraries(scope):
+    names = set()
+    for node in scope.body:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            package = getattr(node, "module", alias.name).partition(".")[0]
+            if package not in (*sys.stdlib_module_names, "podlaunch_payload"):
+                names.add((alias.asname or alias.name).partition(".")[0])
+    return names
+
+
+def test_every_function_that_patches_a_library_is_reached_from_the_table():
+    """Calls are followed by name alone, which is enough to notice a patch that was put somewhere else."""
+    functions, patching = {}, set()
+    for path in TRAIN.rglob("*.py"):
+        tree, module = ast.parse(path.read_text()), ".".join(path.relative_to(TRAIN).with_suffix("").parts)
+        for node in tree.body:
+            for function in node.body if isinstance(node, ast.ClassDef) else [node]:
+                if isinstance(function, ast.FunctionDef):
+                    functions[f"{module}:{function.name}"] = function
+                    if patches_a_library(function, imported_libraries(tree)):
+                        patching.add(f"{module}:{function.name}")
+    reached, pending = set(), {patch.function for patch in PATCHES}
+    while pending:
+        reached.add(name := pending.pop())
+        module = name.partition(":")[0]
+        for call in (node for node in ast.walk(functions[name]) if isinstance(node, ast.Call)):
+            owner, _, callee = ast.unparse(call.func).rpartition(".")
+            suffix = f".{owner.removeprefix('xla_')}:{callee}" if owner else f"{module}:{callee}"
+            pending |= {other for other in functions if other.endswith(suffix)} - reached
+    assert "xla.workarounds:build_masks_without_reading" in patching
+    # This one only turns off a setting of `datasets`.
+    assert {name for name in patching - reached if not name.startswith("data.formats.hub:")} == set()
