@@ -1,4 +1,4 @@
-"""Dataclasses as versioned JSON files. Written by hand because hosts' agents have no pydantic."""
+"""Stores dataclasses as versioned JSON files. It does not use pydantic, which the agents on hosts do not have."""
 
 import dataclasses
 import functools
@@ -15,13 +15,36 @@ FORMAT = 1
 
 T = TypeVar("T")
 
+_SCALARS = (str, int, float, bool)
+# JSON has one type of number, so an int and a float may stand in for each other.
+_JSON_TYPES = {
+    str: "text",
+    int: "a number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+    type(None): "null",
+}
+
 
 class RecordError(InputError):
     """A stored record cannot be read."""
 
 
 class NewerRecordError(RecordError):
-    """A stored record is whole, but from a later release."""
+    """A stored record is undamaged, but a later release wrote it in a format that this one cannot read."""
+
+
+class _WrongTypeError(TypeError):
+    """A value has the wrong type. The message leaves the value out, since some records hold secrets."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.path: list[str] = []
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.path) or 'the record'} {self.args[0]}"
 
 
 def encode(record: Any) -> bytes:
@@ -29,6 +52,7 @@ def encode(record: Any) -> bytes:
 
 
 def decode(kind: type[T], raw: bytes, origin: object) -> T:
+    """Parse a record and check the type of each value. `origin` says in an error where the bytes came from."""
     try:
         fields = json.loads(raw)
         if fields["format"] > FORMAT:
@@ -56,7 +80,10 @@ def load_if_present(kind: type[T], path: Path) -> T | None:
 
 
 def build(kind: type[T], fields: Any) -> T:
-    """Make a dataclass from plain data. Unknown keys are skipped, so that a format may gain fields."""
+    """Make a dataclass from parsed JSON, and raise TypeError if a value has the wrong type or is missing.
+
+    Unknown keys are skipped, so that a format may gain fields.
+    """
     return typing.cast(T, _convert(kind, fields))
 
 
@@ -66,14 +93,39 @@ def _field_types(kind: Any) -> dict[str, Any]:
 
 
 def _convert(kind: Any, value: Any) -> Any:
+    """Return `value` as the annotated type `kind`, or raise _WrongTypeError."""
+    if kind in _SCALARS:
+        _require(_JSON_TYPES[kind], value)
+        return value
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _convert(arguments[0], value)
+        return None if value is None else _convert(arguments[0], value)  # records have no union except `X | None`
+    if origin is typing.Literal:
+        return _convert(type(arguments[0]), value)  # a later release may add values
     if origin in (list, tuple):
-        return origin(_convert(arguments[0], item) for item in value)
+        _require("a list", value)
+        return origin(_convert_member(arguments[0], item, index) for index, item in enumerate(value))
     if origin is dict:
-        return {key: _convert(arguments[1], item) for key, item in value.items()}
+        _require("an object", value)
+        return {key: _convert_member(arguments[1], item, key) for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        known = _field_types(kind)
-        return kind(**{key: _convert(known[key], item) for key, item in value.items() if key in known})
+        _require("an object", value)
+        fields = _field_types(kind)
+        return kind(**{key: _convert_member(fields[key], item, key) for key, item in value.items() if key in fields})
     return value
+
+
+def _convert_member(kind: Any, value: Any, key: str | int) -> Any:
+    """Convert a member of a list or an object, and add its key to the path in an error."""
+    try:
+        return _convert(kind, value)
+    except _WrongTypeError as error:
+        error.path.insert(0, str(key))
+        raise
+
+
+def _require(expected: str, value: Any) -> None:
+    actual = _JSON_TYPES.get(type(value), type(value).__name__)
+    # mypy lets a writer put a bool where a number is declared.
+    if actual != expected and not (expected == "a number" and isinstance(value, bool)):
+        raise _WrongTypeError(f"should be {expected}, but is {actual}")

@@ -37,7 +37,9 @@ class Origin:
 
     stages: list[Stage] = field(default_factory=lambda: [Stage()])  # the last is the one that wrote it
     best: int | None = None  # the step of that stage's best checkpoint so far
-    loads_best: bool = False  # the stage ends by loading its best checkpoint
+    # True if the stage ends by loading its best checkpoint. It is a script's `load_best_model_at_end`, which Trainer
+    # does not validate, so stored records may also hold None or a number.
+    loads_best: object = False
     stops_early: bool = False  # a callback ended the stage at this step
 
     @property
