@@ -81,11 +81,11 @@ def test_a_mac_is_asked_to_flush_the_drive_itself(tmp_path, monkeypatch, is_supp
     ("has_openmp", "ops", "lacks"), [(False, ["cpu_adam"], True), (True, ["cpu_adam"], False), (False, [], False)]
 )
 def test_a_compiler_without_openmp_is_found_before_offloading_is_built(tmp_path, monkeypatch, has_openmp, ops, lacks):
-    from podlaunch_payload.train.tasks.ops import lacking_packages
+    from podlaunch_payload.train.tasks.ops import missing_packages
 
     compiler = tmp_path / "c++"
     refusal = """case "$*" in *-fopenmp*) echo "clang: error: unsupported option '-fopenmp'" >&2; exit 1;; esac"""
     compiler.write_text(f"#!/bin/sh\n{'' if has_openmp else refusal}\n")
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
-    assert any("OpenMP" in what for what in lacking_packages(ops).values()) == lacks
+    assert any("OpenMP" in what for what in missing_packages(ops).values()) == lacks

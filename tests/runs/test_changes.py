@@ -206,9 +206,9 @@ def test_ops_follow_the_strategy_and_a_missing_compiler_or_libaio_is_named(tmp_p
     assert strategy.ops_for(strategy.Strategy().config()) == []
     assert strategy.ops_for(strategy.Strategy(offload_optimizer="nvme").config()) == ["cpu_adam", "async_io"]
     monkeypatch.setenv("CXX", "false")
-    assert "libaio-dev" in ops.lacking_packages(["async_io"]) and "libaio-dev" not in ops.lacking_packages(["cpu_adam"])
+    assert "libaio-dev" in ops.missing_packages(["async_io"]) and "libaio-dev" not in ops.missing_packages(["cpu_adam"])
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    assert ops.lacking_packages(["cpu_adam"]) == {"g++": "a C++ compiler"}
+    assert ops.missing_packages(["cpu_adam"]) == {"g++": "a C++ compiler"}
 
 
 def test_a_models_weights_are_downloaded_once():

@@ -74,7 +74,7 @@ def device(request, tmp_path_factory):
     ],
 )
 def test_the_payload_learns_and_a_killed_rank_resumes_with_the_same_losses(launch, device, method, strategy):
-    if strategy and "nvme" in strategy.values() and (lacking := ops.lacking_packages(["async_io"])):
+    if strategy and "nvme" in strategy.values() and (lacking := ops.missing_packages(["async_io"])):
         pytest.skip(f"offloading to NVMe needs {', '.join(lacking)}")
     rows = [{"prompt": f"What is {number}?", "completion": f"It is {number * 7}."} for number in range(64)]
     launch.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import secrets
 import shutil
 import tempfile
@@ -28,7 +27,7 @@ from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.train import modelfolder
-from podlaunch_payload.train.tasks import sending
+from podlaunch_payload.train.tasks import messages, sending
 
 _SECRET_PARTS = ("token", "secret_access_key")
 
@@ -136,7 +135,7 @@ def _free_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:
     return folder
 
 
-def _from_here(model: Path, destination: str, access: dict[str, Any], report: Report) -> dict[str, int]:
+def _from_here(model: Path, destination: str, access: dict[str, Any], report: Report) -> messages.ExportReply:
     if "://" not in destination:
         # Copied, not linked: the collected files are the store's, and must not change with these.
         shutil.copytree(model, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns(sending.PRIVATE))
@@ -156,10 +155,10 @@ def _remove_stale(folder: Path, sent: list[str]) -> None:
 
 def _from_host(
     holder: ModelHost, destination: str, access: dict[str, Any], merge: bool, report: Report
-) -> dict[str, int]:
+) -> messages.ExportReply:
     remote, is_folder = holder.remote, "://" not in destination
     merged = remote.host.folders.root / f"merged-{secrets.token_hex(4)}"
-    request = {
+    request: messages.ExportRequest = {
         "model": str(holder.model),
         "base": holder.base,
         "revision": holder.revision,
@@ -171,7 +170,7 @@ def _from_host(
     hidden = [*holder.tasks.hidden, *(access[part] for part in _SECRET_PARTS if part in access)]
     tasks = dataclasses.replace(holder.tasks, hidden=hidden)
     try:
-        sent = json.loads(tasks.run(remote, "export", failing="could not export the model", request=request))
+        sent = tasks.call(remote, messages.EXPORT, request, "could not export the model")
         if is_folder:
             source = str(merged if merge else holder.model)
             listed = [Entry(**fields) for fields in remote.call(filesystem.describe, path=source)["entries"]]
@@ -182,4 +181,4 @@ def _from_host(
     finally:
         with contextlib.suppress(LaunchError):
             remote.call(filesystem.remove, folder=str(merged.parent), patterns=[merged.name])
-    return dict(sent)
+    return sent

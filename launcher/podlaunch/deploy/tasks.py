@@ -1,10 +1,10 @@
-"""The payload's commands, run on a host in the job's environment: building ops, fetching the model, resharding."""
+"""Runs the payload's tasks on a host, in the job's environment: building ops, fetching the model, resharding."""
 
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 from podlaunch.deploy import apt_setup
 from podlaunch.deploy.output_progress import Relay
@@ -13,12 +13,16 @@ from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import CallOptions, Remote
+from podlaunch_payload.agent import hostenv
 from podlaunch_payload.errors import LACKS_EXIT_CODE
 from podlaunch_payload.helper import builds, commands
+from podlaunch_payload.train.tasks import messages
 
 
 @dataclass(frozen=True)
 class Tasks:
+    """Runs the tasks of one job's deployment."""
+
     job: Job
     deployment: Deployment
     private: dict[str, str]  # variables of this machine, secrets among them
@@ -26,29 +30,47 @@ class Tasks:
     report: Report
     _from_host: dict[str, dict[str, str]] = field(default_factory=dict, init=False)  # by the host's name
 
+    def call(
+        self,
+        remote: Remote,
+        task: messages.Task[messages.Request, messages.Reply],
+        request: messages.Request,
+        failing: str,
+        timeout: float | None = None,
+        env: dict[str, str] | None = None,
+    ) -> messages.Reply:
+        """Send a request to a task, and return its reply. The other arguments are as for `run`."""
+        last_line = self.run(remote, task.module, failing=failing, request=request, timeout=timeout, env=env)
+        return cast(messages.Reply, json.loads(last_line))
+
+    def fetch_model(self, remote: Remote, request: messages.FetchRequest) -> messages.FetchReply:
+        """Download a model from the Hub into the host's cache."""
+        last_line = self.run(remote, "fetch", *request.arguments(), failing="could not get the model")
+        return cast(messages.FetchReply, json.loads(last_line))
+
     def run(
         self,
         remote: Remote,
         module: str,
-        *words: str,
+        *arguments: str,
         failing: str,
-        request: Any = None,
+        request: object = None,
         timeout: float | None = None,
         env: dict[str, str] | None = None,
     ) -> str:
-        """Runs a task, and returns the last line that it prints, which is JSON. Its other output is progress.
+        """Run a task, report its output as progress, and return the last line of its standard output.
 
-        `env` goes on top of all other variables.
+        `failing` follows the host's name in the error if the task fails. `env` overrides all other variables.
         """
 
-        def tell(event: Event) -> None:
+        def report_unless_json(event: Event) -> None:
             if not event.message.startswith(("{", "[", '"')):
                 self.report(event)
 
-        relay = Relay(remote.worker, tell, self.hidden)
+        relay = Relay(remote.worker, report_unless_json, self.hidden)
         stdin = b"" if request is None else json.dumps(request).encode()
-        options: commands.Options = {**self._place(remote, env), "timeout": timeout}
-        done = remote.run(self._command(remote, module, words), stdin, on_output=relay, **options)
+        options: commands.Options = {**self._options(remote, env), "timeout": timeout}
+        done = remote.run(self._command(remote, module, arguments), stdin, on_output=relay, **options)
         tail = relay.tail()
         if done.timed_out:
             raise LaunchError(f"{remote.label} {failing}, since it took over {timeout:g} s:\n{tail.rstrip()}")
@@ -57,50 +79,62 @@ class Tasks:
         return done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
 
     def build_ops(self, remote: Remote, ops: list[str], build_id: str) -> None:
-        """Once for each build of the environment. What the host lacks for it is installed, or named.
+        """Compile DeepSpeed's ops, once for each build of the environment.
 
-        Without ops, it only sees to the compiler and Python's headers.
+        Missing system packages are installed if possible, and otherwise named in the error. Without ops, this only
+        makes sure that the host has a compiler and Python's headers.
         """
         mark = remote.host.folders.ops(self.deployment.environment) / f"{'+'.join(ops) or 'compiler'}-{build_id}"
         for may_install in (True, False):
-            relay = Relay(remote.worker, self._tell_build_step, self.hidden)
+            relay = Relay(remote.worker, self._report_build_step, self.hidden)
             command = self._command(remote, "ops", ops)
-            code = remote.call_with(CallOptions(relay), builds.run_once, str(mark), command, self._place(remote))
+            code = remote.call_with(CallOptions(relay), builds.run_once, str(mark), command, self._options(remote))
             tail = relay.tail()
             if not code:
                 return
             if code != LACKS_EXIT_CODE:
                 raise LaunchError(f"{remote.label} could not build DeepSpeed's {', '.join(ops)}:\n{tail.rstrip()}")
-            lack, _, packages = tail.strip().rpartition("\n")[2].strip().partition(": ")
+            missing = messages.MissingPackages.parse(tail.strip().rpartition("\n")[2])
             need = f"DeepSpeed needs for {', '.join(ops)}" if ops else "Triton needs for its kernels"
-            problem = f"{remote.label} {lack}, which {need}."
+            problem = f"{remote.label} {missing.problem}, which {need}."
             if not may_install:
-                raise RefusedError(f"{problem} Install {packages} there.")
+                raise RefusedError(f"{problem} Install {' '.join(missing.packages)} there.")
             try:
-                apt_setup.ensure_apt(remote, packages.split(), self.report)
+                apt_setup.ensure_apt(remote, missing.packages, self.report)
             except (LaunchError, RefusedError) as error:
                 raise RefusedError(f"{problem}\n{error}") from None
 
-    def _tell_build_step(self, event: Event) -> None:
-        """Of ninja's lines, which are whole compiler commands, only the count is news."""
+    def _report_build_step(self, event: Event) -> None:
+        """Report a line of the build. Of ninja's lines, which are whole compiler commands, report only the count."""
         if step := re.match(r"\[(\d+)/(\d+)\]", event.message):
             self.report(Event("detail", f"compiled {step[1]} of {step[2]}", event.worker))
-        elif event.message.startswith("building"):
+        elif event.message.startswith(messages.BUILDING_PREFIX):
             self.report(event)
 
-    def _command(self, remote: Remote, module: str, words: Sequence[str]) -> list[str]:
-        return [str(self.deployment.python(remote.host)), "-P", "-m", f"podlaunch_payload.train.tasks.{module}", *words]
+    def _command(self, remote: Remote, module: str, arguments: Sequence[str]) -> list[str]:
+        return [
+            str(self.deployment.python(remote.host)),
+            "-P",
+            "-m",
+            f"podlaunch_payload.train.tasks.{module}",
+            *arguments,
+        ]
 
     def variables(self, remote: Remote) -> dict[str, str]:
-        """Returns the variables that the job gets on this host, without those of its engine and its attempt."""
+        """Return the variables that the job gets on this host, without those of its engine and its attempt."""
         given = self.private | self.deployment.job_variables(self.job, remote.cluster, remote.host)
         if remote.host.name not in self._from_host:
             self._from_host[remote.host.name] = self._ask_host(remote, given)
         return given | self._from_host[remote.host.name]
 
     def _ask_host(self, remote: Remote, given: dict[str, str]) -> dict[str, str]:
+        """Return the variables that depend on what the host has."""
         python = self.deployment.python(remote.host)
-        request = {"environment": str(python.parents[1]), "given": given, "hosts": len(remote.cluster.hosts)}
+        request: hostenv.Request = {
+            "environment": str(python.parents[1]),
+            "given": given,
+            "hosts": len(remote.cluster.hosts),
+        }
         command = [str(python), "-P", "-m", "podlaunch_payload.agent.hostenv"]
         done = remote.run(command, json.dumps(request).encode(), env=self.deployment.payload_variables(remote.host))
         if f"No module named {command[-1]}" in done.text:  # an earlier release sent this run's payload
@@ -109,10 +143,10 @@ class Tasks:
             raise LaunchError(f"{remote.label} could not start the job's Python:\n{done.text[-2000:]}")
         return dict(json.loads(done.stdout))
 
-    def _place(self, remote: Remote, on_top: dict[str, str] | None = None) -> commands.Options:
+    def _options(self, remote: Remote, overrides: dict[str, str] | None = None) -> commands.Options:
         host, deployment = remote.host, self.deployment
         env = self.variables(remote) | deployment.payload_variables(host)
         env |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
         # Most tasks run on one host alone, which would wait for ever for the rest of its pod.
         env |= {"USE_TORCH_XLA": "0", "JAX_PLATFORMS": "cpu"}
-        return {"env": env | (on_top or {}), "path_first": str(deployment.python(host).parent)}
+        return {"env": env | (overrides or {}), "path_first": str(deployment.python(host).parent)}

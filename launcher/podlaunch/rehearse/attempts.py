@@ -25,6 +25,7 @@ from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent import commits
 from podlaunch_payload.train.patches import rehearsal
+from podlaunch_payload.train.tasks import messages
 
 NAMES = ("train", "evaluate", "save", "kill", "resume", "compare", "export", "reload")
 _SAVING = ("_save_checkpoint", "on_save", "save_model", "save_checkpoint", "save_pretrained")
@@ -177,9 +178,15 @@ class Acts:
             bundles.place_in(holder.remote, "the model", bundle, folder, ignore)
             holder = dataclasses.replace(holder, model=folder)
             if holder.is_adapter and _is_language_model(collected):
-                request = {"model": str(folder), "base": holder.base, "revision": None, "merged": f"{folder}-merged"}
-                more = {"destination": None, "trust_remote_code": holder.trusts_remote_code}
-                holder.tasks.run(holder.remote, "export", failing="could not merge the adapter", request=request | more)
+                request: messages.ExportRequest = {
+                    "model": str(folder),
+                    "base": holder.base,
+                    "revision": None,
+                    "merged": f"{folder}-merged",
+                    "destination": None,
+                    "trust_remote_code": holder.trusts_remote_code,
+                }
+                holder.tasks.call(holder.remote, messages.EXPORT, request, "could not merge the adapter")
                 holder = dataclasses.replace(holder, model=Path(f"{folder}-merged"))
         except LaunchError as error:
             yield Check("export", "failed", str(error), "Mend that, and rehearse again.")

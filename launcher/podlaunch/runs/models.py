@@ -1,6 +1,5 @@
 """The base model of a `train` job: checked before hosts are made, then fetched by each at one revision."""
 
-import json
 import os
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from podlaunch_payload import records
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import Recipe, is_local
+from podlaunch_payload.train.tasks import messages
 
 TOKEN = "HF_TOKEN"
 
@@ -67,16 +67,13 @@ def forget(run: RunRecord) -> None:
 def fetch_everywhere(run: RunRecord, recipe: Recipe, hosts: list[Remote], tasks: Tasks) -> dict[str, str]:
     """Each host's folder, by the host's name. The first answer settles the revision for every host and attempt."""
 
-    def ask(remote: Remote, *words: str) -> dict[str, str]:
+    def ask(remote: Remote, config_only: bool = False) -> messages.FetchReply:
         revision = earlier.revision if (earlier := fetched(run)) else recipe.revision
-        words += ("--no-weights",) * (recipe.method == "scratch")
-        said = tasks.run(
-            remote, "fetch", *words, recipe.model, *filter(None, [revision]), failing="could not get the model"
-        )
-        return dict(json.loads(said))
+        with_weights = recipe.method != "scratch"
+        return tasks.fetch_model(remote, messages.FetchRequest(recipe.model, revision, config_only, with_weights))
 
     if fetched(run) is None:
-        records.save(run.base_model, Fetched(recipe.model, ask(hosts[0], "--resolve")["revision"], 0))
+        records.save(run.base_model, Fetched(recipe.model, ask(hosts[0], config_only=True)["revision"], 0))
     answers = on_each(hosts, ask)
-    records.save(run.base_model, Fetched(recipe.model, answers[0]["revision"], int(answers[0]["bytes"])))
+    records.save(run.base_model, Fetched(recipe.model, answers[0]["revision"], answers[0]["bytes"]))
     return {remote.host.name: answer["folder"] for remote, answer in zip(hosts, answers, strict=True)}

@@ -10,11 +10,20 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypedDict
 
 from podlaunch_payload.helper import devices, facts
 
 # Xet's fast mode may buffer 64 GB of a download.
 _FAST_DOWNLOAD_BYTES = 100 * 2**30
+
+
+class Request(TypedDict):
+    """The arguments of `variables`, as the launcher sends them. It may send them to an earlier release's payload."""
+
+    environment: str
+    given: dict[str, str]
+    hosts: int
 
 
 def variables(environment: Path, given: Mapping[str, str], hosts: int) -> dict[str, str]:
@@ -61,5 +70,5 @@ def prepare_nvidia_libraries(environment: Path) -> list[Path]:
 
 
 if __name__ == "__main__":
-    _request = json.load(sys.stdin)
+    _request: Request = json.load(sys.stdin)
     json.dump(variables(Path(_request["environment"]), _request["given"], _request["hosts"]), sys.stdout)

@@ -18,6 +18,7 @@ from podlaunch.ssh.remote import Remote
 from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.helper import files
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
+from podlaunch_payload.train.tasks import messages
 
 MAX_NEW_TOKENS = 128
 _ASKING_SECONDS = 3600
@@ -56,7 +57,7 @@ def memory_here() -> int:
 
 
 def ask(holder: ModelHost, job: Job, questions: list[str], max_new_tokens: int) -> list[str]:
-    request = {
+    request: messages.GenerateRequest = {
         "model": str(holder.model),
         "base": holder.base,
         "revision": holder.revision,
@@ -66,11 +67,7 @@ def ask(holder: ModelHost, job: Job, questions: list[str], max_new_tokens: int) 
         "max_new_tokens": max_new_tokens,
     }
     quiet = dataclasses.replace(holder.tasks, report=ignore)
-    said = quiet.run(
-        holder.remote,
-        "generate",
-        failing="could not load the model and ask it",
-        request=request,
-        timeout=_ASKING_SECONDS,
+    replies = quiet.call(
+        holder.remote, messages.GENERATE, request, "could not load the model and ask it", _ASKING_SECONDS
     )
-    return [Masker(quiet.hidden).mask(answer) for answer in json.loads(said)]
+    return [Masker(quiet.hidden).mask(answer) for answer in replies]

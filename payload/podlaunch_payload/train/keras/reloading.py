@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras_hub
 import numpy as np
@@ -11,10 +10,11 @@ import transformers
 
 from podlaunch_payload.train.keras import gemma, weights
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
-from podlaunch_payload.train.tasks import fetch
+from podlaunch_payload.train.tasks import fetch, messages
 
 
-def continuer(request: dict[str, Any]) -> Callable[[list[int]], list[int]]:
+def load_generator(request: messages.GenerateRequest) -> Callable[[list[int]], list[int]]:
+    """Load the model, and return a function from a prompt's token ids to the ids that follow them."""
     base = folder = Path(request["model"])
     if is_adapter := (folder / ADAPTER_CONFIG).exists():
         named = request["base"] or json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
@@ -25,11 +25,11 @@ def continuer(request: dict[str, Any]) -> Callable[[list[int]], list[int]]:
     model.compile(sampler="greedy")
     stops = np.atleast_1d(transformers.GenerationConfig.from_pretrained(folder).eos_token_id).tolist()
 
-    def go_on(prompt: list[int]) -> list[int]:
+    def generate(prompt: list[int]) -> list[int]:
         ids = np.array([prompt + [0] * request["max_new_tokens"]], np.int32)
         # `generate` itself fails on the images that text does not have.
         inputs = {"token_ids": ids, "padding_mask": np.indices(ids.shape)[1] < len(prompt)}
         made = model.make_generate_function()(inputs, stop_token_ids=stops)
         return list(made["token_ids"][0][made["padding_mask"][0]][len(prompt) :].tolist())
 
-    return go_on
+    return generate

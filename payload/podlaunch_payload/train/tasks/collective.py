@@ -1,7 +1,6 @@
-"""Times an all-reduce over every device, and a product on each of this host's. The last line printed is JSON."""
+"""The task that times an all-reduce over all devices, and a matrix product on each device of this host."""
 
 import datetime
-import json
 import os
 import sys
 import time
@@ -12,11 +11,13 @@ from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import devices
 from podlaunch_payload.train import tpu_lock
+from podlaunch_payload.train.tasks import messages
 
-_PATIENCE = datetime.timedelta(seconds=90)
+_TIMEOUT = datetime.timedelta(seconds=90)
 
 
 def _best_seconds(work: Callable[[], object], wait: Callable[[], object]) -> float:
+    """Return the shortest of several times that `work` takes, counting until `wait` returns."""
     times = []
     for _ in range(5):  # the first compiles or connects
         began = time.perf_counter()
@@ -26,7 +27,7 @@ def _best_seconds(work: Callable[[], object], wait: Callable[[], object]) -> flo
     return min(times[1:])
 
 
-def _rank(slot: int, request: dict[str, Any], results: Any) -> None:
+def _run_rank(slot: int, request: messages.CollectiveRequest, results: Any) -> None:
     startup.install()
     import torch
     import torch.distributed as distributed
@@ -37,7 +38,7 @@ def _rank(slot: int, request: dict[str, Any], results: Any) -> None:
         torch.cuda.set_device(device)
     wait = torch.cuda.synchronize if has_gpu else lambda: None
     backend = "nccl" if has_gpu else "gloo"
-    distributed.init_process_group(backend, rank=request["first_rank"] + slot, world_size=ranks, timeout=_PATIENCE)
+    distributed.init_process_group(backend, rank=request["first_rank"] + slot, world_size=ranks, timeout=_TIMEOUT)
     square = torch.ones((4096 if has_gpu else 768,) * 2, device=device)
     values = torch.zeros(request["bytes"] // 4, device=device)
     computing = _best_seconds(lambda: square @ square, wait)
@@ -47,8 +48,8 @@ def _rank(slot: int, request: dict[str, Any], results: Any) -> None:
     distributed.destroy_process_group()
 
 
-def _with_torch(request: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns no ranks if GPUs are asked of a torch that was built without CUDA."""
+def _with_torch(request: messages.CollectiveRequest) -> list[messages.RankTimes]:
+    """Run one process for each slot. Return no ranks if GPUs are requested and torch was built without CUDA."""
     import torch.multiprocessing
 
     if request["kind"] == "gpu" and not torch.version.cuda:
@@ -59,12 +60,12 @@ def _with_torch(request: dict[str, Any]) -> list[dict[str, Any]]:
         if interface := interface_of(request["address"]):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    torch.multiprocessing.spawn(_rank, (request, results), request["slots"])
+    torch.multiprocessing.spawn(_run_rank, (request, results), request["slots"])
     return [results.get() for _ in range(request["slots"])]
 
 
-def _with_xla(request: dict[str, Any]) -> list[dict[str, Any]]:
-    """The sum of rows that lie on different devices is an all-reduce."""
+def _with_xla(request: messages.CollectiveRequest) -> list[messages.RankTimes]:
+    """Time the sum of rows that lie on different devices, which XLA computes with an all-reduce."""
     import torch
     import torch_xla
     import torch_xla.distributed.spmd as xs
@@ -86,8 +87,8 @@ def _with_xla(request: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"computing": 0, "seconds": seconds, "is_right": is_right}]
 
 
-def _with_jax(request: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each device has one row, and all get the sum of the rows."""
+def _with_jax(request: messages.CollectiveRequest) -> list[messages.RankTimes]:
+    """Time the sum of one row from each device, with the result replicated on all of them."""
     startup.install()  # which joins the hosts, as for a job
     import jax
     import numpy
@@ -102,11 +103,11 @@ def _with_jax(request: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"computing": 0, "seconds": seconds, "is_right": is_right}]
 
 
-def main(request: dict[str, Any]) -> dict[str, Any]:
+def main(request: messages.CollectiveRequest) -> messages.CollectiveReply:
     if request["kind"] == "tpu":
         tpu_lock.claim(devices.tpu_lock_file())
     ranks = {"torch": _with_torch, "torch_xla": _with_xla, "jax": _with_jax}[request["library"]](request)
-    # The plugin answers to these names. Any other is the job's choice to do without EFA.
+    # These are the names of NCCL's EFA plugin. With any other name, the job has chosen not to use EFA.
     uses_efa = os.environ.get("NCCL_NET", "").lower() in ("libfabric", "aws libfabric", "ofi")
     return {"ranks": ranks, "efa_cards": devices.efa_cards() if uses_efa else 0}
 
@@ -116,6 +117,6 @@ if __name__ == "__main__":
     _result = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
-        print(json.dumps(main(json.load(sys.stdin))), file=_result, flush=True)
+        print(messages.COLLECTIVE.serve(main), file=_result, flush=True)
     except InputError as _error:
         sys.exit(f"error: {_error}")

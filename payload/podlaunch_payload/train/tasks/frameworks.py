@@ -6,9 +6,10 @@ from types import ModuleType
 
 
 def is_keras() -> bool:
+    """Return whether the environment has keras-hub instead of peft."""
     return not importlib.util.find_spec("peft") and bool(importlib.util.find_spec("keras_hub"))
 
 
-def module(name: str) -> ModuleType:
-    """One of this package, or its twin for Keras."""
+def import_module(name: str) -> ModuleType:
+    """Import a module of this package, or the module of the same name in `train.keras` if Keras is used."""
     return importlib.import_module(f"podlaunch_payload.train.{'keras' if is_keras() else 'tasks'}.{name}")

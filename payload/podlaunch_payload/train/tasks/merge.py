@@ -18,6 +18,10 @@ _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_re
 
 
 def merge(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> None:
+    """Write the base model with the adapter merged into it to `target`.
+
+    Plain LoRA is merged one shard at a time. Any other adapter needs peft, which loads the whole model.
+    """
     target.mkdir(parents=True)
     settings = json.loads((adapter / "adapter_config.json").read_text())
     shards = sorted(base.glob("model*.safetensors"))
@@ -37,7 +41,10 @@ def merge(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> N
 
 
 def _plain_pairs(adapter: Path, settings: dict[str, Any], shards: list[Path]) -> dict[str, Any] | None:
-    """Each weight's two matrices. None unless the adapter is plain LoRA under the base's own names."""
+    """Return the two LoRA matrices of each weight, by the weight's name.
+
+    Return None unless the adapter is plain LoRA and uses the names that the base model's shards use.
+    """
     file = adapter / "adapter_model.safetensors"
     if settings["peft_type"] != "LORA" or any(map(settings.get, _VARIANTS)) or not file.exists():
         return None

@@ -1,16 +1,15 @@
-"""Makes a model of the same architecture with a few small layers and random weights. It reads its request as JSON."""
+"""The task that makes a model of the same architecture with a few small layers and random weights."""
 
 import copy
-import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from podlaunch_payload.helper import files, locks
+from podlaunch_payload.train.tasks import messages
 
-MARK = "podlaunch_miniature"
+MARK = "podlaunch_miniature"  # an attribute of a config that has been shrunk already
 _LAYERS, _HEADS, _HIDDEN, _EXPERTS = 2, 2, 64, 4
-_AT_MOST = {
+_LIMITS = {
     **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim", "d_ff", "hidden_dim"), 128),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "kv_lora_rank", "q_lora_rank"), 64),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), _EXPERTS),
@@ -20,25 +19,28 @@ _AT_MOST = {
 
 
 def shrunk(config: Any) -> Any:
-    """The vocabulary stays, and so does a head's width, on which rotary settings depend."""
+    """Return a copy of a config with fewer and narrower layers.
+
+    The vocabulary stays, and so does the width of a head, on which rotary settings depend.
+    """
     if getattr(config, MARK, False):
         return config
     small = copy.deepcopy(config)
     for name in getattr(small, "sub_configs", {}):
         if hasattr(part := getattr(small, name, None), "to_dict"):
             setattr(small, name, shrunk(part))
-    _fewer_layers(small)
-    _narrower(small)
-    for name, most in _AT_MOST.items():
-        if isinstance(value := getattr(small, name, None), int) and value > most:
-            setattr(small, name, most)
+    _reduce_layers(small)
+    _reduce_width(small)
+    for name, limit in _LIMITS.items():
+        if isinstance(value := getattr(small, name, None), int) and value > limit:
+            setattr(small, name, limit)
     vars(small).pop("quantization_config", None)
     setattr(small, MARK, True)
     return small
 
 
-def _fewer_layers(config: Any) -> None:
-    """One of each kind is kept."""
+def _reduce_layers(config: Any) -> None:
+    """Reduce the number of layers in a config, keeping one layer of each type."""
     layers = getattr(config, "num_hidden_layers", None)
     if not isinstance(layers, int) or layers <= _LAYERS:
         return
@@ -51,18 +53,18 @@ def _fewer_layers(config: Any) -> None:
     config.num_hidden_layers = len(kept)
 
 
-def _narrower(config: Any) -> None:
+def _reduce_width(config: Any) -> None:
     hidden, heads = (getattr(config, name, None) for name in ("hidden_size", "num_attention_heads"))
     if not isinstance(hidden, int) or not isinstance(heads, int) or hidden <= _HIDDEN or heads <= _HEADS:
         return
     config.hidden_size = _HIDDEN if vars(config).get("head_dim") else _HEADS * (hidden // heads)
     config.num_attention_heads = _HEADS
-    if shared := vars(config).get("num_key_value_heads"):
-        config.num_key_value_heads = 1 if shared < heads else _HEADS
+    if key_value_heads := vars(config).get("num_key_value_heads"):
+        config.num_key_value_heads = 1 if key_value_heads < heads else _HEADS
 
 
-def make(request: dict[str, Any]) -> dict[str, int]:
-    """`source` holds a config, and perhaps a tokenizer. `class` is the model's, if not a causal language model's."""
+def make(request: messages.MiniatureRequest) -> messages.MiniatureReply:
+    """Write the miniature model, with the tokenizer of the full one, to the request's target."""
     import transformers
 
     from podlaunch_payload.train import architecture
@@ -70,25 +72,24 @@ def make(request: dict[str, Any]) -> dict[str, int]:
     from podlaunch_payload.train.tasks import fetch, frameworks
 
     transformers.logging.disable_progress_bar()
-    source, target, trusts = Path(request["source"]), Path(request["target"]), request["trust_remote_code"]
+    source, target, trusts_code = Path(request["source"]), Path(request["target"]), request["trust_remote_code"]
     recipe = Recipe(
-        model=str(source), data=Data(path="", eval=None), config=request["changes"], args={"trust_remote_code": trusts}
+        model=str(source),
+        data=Data(path="", eval=None),
+        config=request["changes"],
+        args={"trust_remote_code": trusts_code},
     )
     config = shrunk(architecture.config_of(recipe))
     draft = files.temporary_beside(target)
     if frameworks.is_keras():
-        parameters = frameworks.module("miniature").write_random(config, draft)
+        parameters = frameworks.import_module("miniature").write_random(config, draft)
     else:
-        parameters = _write_random(config, request.get("class"), trusts, draft)
+        parameters = _write_random(config, trusts_code, draft)
     for path in source.rglob("*"):
         relative = path.relative_to(source)
-        is_made = relative.name == "config.json" or relative.name.endswith(".index.json")
-        if (
-            path.is_file()
-            and fetch.needed([relative.as_posix()])
-            and path.name.endswith(fetch.COMPANIONS)
-            and not is_made
-        ):
+        describes_full_model = relative.name == "config.json" or relative.name.endswith(".index.json")
+        is_companion = path.is_file() and fetch.needed([relative.as_posix()]) and path.name.endswith(fetch.COMPANIONS)
+        if is_companion and not describes_full_model:
             files.write_atomically(draft / relative, path.read_bytes(), durable=False)
     with locks.holding(target.with_suffix(".lock")):
         files.remove(target)
@@ -96,18 +97,19 @@ def make(request: dict[str, Any]) -> dict[str, int]:
     return {"parameters": parameters}
 
 
-def _write_random(config: Any, class_name: str | None, trusts: bool, folder: Path) -> int:
+def _write_random(config: Any, trusts_code: bool, folder: Path) -> int:
+    """Save a model with random weights to `folder`, and return its number of parameters."""
     import transformers
 
     transformers.set_seed(0)
-    named = getattr(transformers, class_name or next(iter(config.architectures or ()), ""), None)
-    if named and not (trusts and getattr(config, "auto_map", None)):
-        model = named._from_config(config)
+    model_class = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if model_class and not (trusts_code and getattr(config, "auto_map", None)):
+        model = model_class._from_config(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusts)
+        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusts_code)
     model.save_pretrained(folder)
     return int(model.num_parameters())
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(make(json.load(sys.stdin))))
+    print("\n" + messages.MINIATURE.serve(make))

@@ -10,8 +10,8 @@ from podlaunch_payload.train.patches.zero_resume import UNIVERSAL_POINTER
 
 
 def convert(checkpoint: Path) -> int:
-    """DeepSpeed's converter writes the pointer last."""
-    if (checkpoint / UNIVERSAL_POINTER).exists():
+    """Convert a checkpoint to DeepSpeed's universal format, and return the converter's exit code."""
+    if (checkpoint / UNIVERSAL_POINTER).exists():  # the converter writes this file last
         return 0
     tag = (checkpoint / "latest").read_text().strip()
     target = checkpoint / f"{tag}_universal"

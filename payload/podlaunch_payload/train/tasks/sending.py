@@ -8,6 +8,7 @@ from typing import Any
 from podlaunch_payload.agent.protocol import BucketAccess
 from podlaunch_payload.helper import files
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
+from podlaunch_payload.train.tasks import messages
 
 HUB = "hf://"
 # Trainer pickles its arguments into this, a Hub token among them.
@@ -16,7 +17,8 @@ PRIVATE = "training_args.bin"
 _WEIGHTS_AND_CONFIGS = ("adapter_*", "model*.safetensors*", "pytorch_model*", "config.json")
 
 
-def send(folder: Path, destination: str, access: dict[str, Any], say: Callable[[str], object]) -> None:
+def send(folder: Path, destination: str, access: dict[str, Any], report: Callable[[str], object]) -> None:
+    """Upload a model's files, and delete the weights and configs that an earlier export left at `destination`."""
     if destination.startswith(HUB):
         import huggingface_hub
 
@@ -38,19 +40,22 @@ def send(folder: Path, destination: str, access: dict[str, Any], say: Callable[[
     for name in sorted(names, key=lambda name: name in ("config.json", ADAPTER_CONFIG)):
         size = (folder / name).stat().st_size
         store.put(name, files.read_range(folder / name, 0, size), size)
-        say(f"sent {name}")
+        report(f"sent {name}")
     for name in stale(list(store.children()), names):
         store.delete(name)
 
 
 def names_in(folder: Path) -> list[str]:
+    """Return the relative paths of the files that are exported from a model's folder."""
     return [name for name in files.walk(folder) if not name.endswith("/") and Path(name).name != PRIVATE]
 
 
 def stale(present: list[str], sent: list[str]) -> set[str]:
+    """Return the weights and configs among `present` that this export did not send."""
     return {name for pattern in _WEIGHTS_AND_CONFIGS for name in fnmatch.filter(present, pattern)} - set(sent)
 
 
-def measure(folder: Path) -> dict[str, int]:
+def measure(folder: Path) -> messages.ExportReply:
+    """Count the files that are exported from a model's folder, and their bytes."""
     sizes = [(folder / name).stat().st_size for name in names_in(folder)]
     return {"files": len(sizes), "bytes": sum(sizes)}
