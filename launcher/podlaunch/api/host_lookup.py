@@ -6,6 +6,7 @@ from podlaunch.progress import Report
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.address import context_of
 from podlaunch.ssh.fanout import worker_variables
+from podlaunch.ssh.pool_messages import CachedCluster
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
@@ -14,7 +15,7 @@ from podlaunch_payload.helper import change_detection
 
 def reach(session: Session, stack: str, workers: str | None, report: Report) -> list[Remote]:
     context = context_of(stack)
-    if session.has_pool and (record := session.ask_pool("recall", context=context, selection=workers)):
+    if record := session.cached_cluster(context, workers):
         cluster = records.decode(Cluster, record.encode(), "the pool")
         return remotes(session, cluster, cluster.workers(workers))
     began = time.time_ns()
@@ -25,8 +26,8 @@ def reach(session: Session, stack: str, workers: str | None, report: Report) -> 
     everyone = remotes(session, cluster := stacks.connect(session, cluster, report, for_a_run=False))
     paths, until = stacks.grounds_of(stack, cluster)
     if found := change_detection.since(paths, began):
-        links = {"targets": [remote.target for remote in everyone], "variables": list(map(worker_variables, everyone))}
-        session.ask_pool(
-            "remember", context=context, cluster=records.encode(cluster).decode(), stamps=found, until=until, **links
+        targets, variables = [remote.target for remote in everyone], list(map(worker_variables, everyone))
+        session.cache_cluster(
+            CachedCluster(context, records.encode(cluster).decode(), targets, variables, found, until)
         )
     return [everyone[worker] for worker in chosen]

@@ -80,7 +80,7 @@ def _strike(session: Session, folder: Path) -> None:
                 pass
         with controller_process.exclusive(run, "Stop it."):
             removal.remove(session, run)
-    session.ask_pool("disconnect", state_folder=str(folder))
+    session.disconnect(str(folder))
     local.down(local.describe(NAME, folder, 1, 1))
     files.remove(folder)
     files.remove(folder.with_suffix(".lock"))

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ import paramiko
 from podlaunch.spec.cluster import Route
 from podlaunch.ssh.hostkeys import Pin
 from podlaunch.ssh.login import Keyring, LockedKeyError, Login
+from podlaunch.ssh.pool_messages import Caller
 from podlaunch.ssh.transport import make_transport
 
 # sshd starts to drop logins when ten are pending.
@@ -26,14 +27,6 @@ _LOGINS_AT_ONCE = 8
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 OnClose = Callable[[Callable[[], object]], None]
-
-
-@dataclass(frozen=True)
-class Caller:
-    """A connection is made with the surroundings of the command that first needs it."""
-
-    environ: Mapping[str, str]
-    timeout: float
 
 
 @dataclass

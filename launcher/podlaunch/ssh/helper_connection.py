@@ -12,10 +12,11 @@ import paramiko
 from podlaunch.spec.cluster import Host
 from podlaunch.ssh import bootstrap, config
 from podlaunch.ssh.bulk_channels import Reply, open_lanes
-from podlaunch.ssh.dialer import Caller, Dialer
+from podlaunch.ssh.dialer import Dialer
 from podlaunch.ssh.hostkeys import Pin, pins_of
 from podlaunch.ssh.login import LockedKeyError
-from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind
+from podlaunch.ssh.pool_messages import Caller
+from podlaunch_payload.helper.frames import Fault, Frame, FrameReader, FrameWriter, Kind, LockedKeyFault
 
 _LANES_AFTER_BYTES = 3 * 2**20
 _WIDE_ENOUGH = 8 * 2**20
@@ -31,7 +32,7 @@ class Link:
         self._numbers = itertools.count(1)
         self._replies: dict[int, Reply] = {}
         self._closers: list[Callable[[], object]] = []
-        self._fault: dict[str, str] | None = None
+        self._fault: Fault | None = None
         self._channel: paramiko.Channel | None = None
         self._settled = threading.Event()
         self._timeout = host.route.connect_timeout or caller.timeout
@@ -62,9 +63,13 @@ class Link:
     def forward(self, frame: Frame) -> None:
         self._writer.put(frame)
 
-    def close(self, message: str, **details: str) -> None:
+    def close(self, message: str) -> None:
+        """Close the connection, and fail its calls with `message` as the reason why the host is unreachable."""
+        self._fail(Fault(cause="unreachable", message=message))
+
+    def _fail(self, fault: Fault) -> None:
         with self._lock:
-            self._fault = self._fault or {"cause": "unreachable", "message": message, **details}
+            self._fault = self._fault or fault
             replies, self._replies = self._replies, {}
             closers, self._closers = self._closers, []
         # Callers hear first, since closing a frozen connection can take a while.
@@ -117,9 +122,9 @@ class Link:
         try:
             self._relay(self._connect(dialer, caller, timeout))
         except LockedKeyError as error:
-            self.close(str(error), cause="locked", key=error.path)
+            self._fail(LockedKeyFault(cause="locked", message=str(error), key=error.path))
         except paramiko.AuthenticationException as error:
-            self.close(self._explained(str(error)), cause="refused")
+            self._fail(Fault(cause="refused", message=self._explained(str(error))))
         except TimeoutError:
             self.close(self._explained(f"no answer for {timeout:g} s"))
         except Exception as error:  # whatever it is, the callers must hear of it

@@ -10,26 +10,28 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import assert_never
 
 from podlaunch import daemons, paths
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Host, select_workers
-from podlaunch.ssh.dialer import Caller, Dialer
+from podlaunch.ssh import pool_messages
+from podlaunch.ssh.dialer import Dialer
 from podlaunch.ssh.helper_connection import Link
+from podlaunch.ssh.pool_messages import CachedCluster, Caller
 from podlaunch.ssh.session import request_for
-from podlaunch.ssh.stack_cache import Shortcut, Shortcuts
 from podlaunch_payload import records
-from podlaunch_payload.helper import commands, locks
+from podlaunch_payload.helper import change_detection, commands, locks
 from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind
 
 _FIRST_CLIENT_SECONDS = 10
+_MAX_CACHED_CLUSTERS = 64
 
 
 class Pool:
     def __init__(self) -> None:
         self.dialer = Dialer()
-        self.shortcuts = Shortcuts()
+        self._clusters: dict[str, CachedCluster] = {}  # by context
         self._lock = threading.Lock()
         self._links: dict[bytes, Link] = {}
         self._clients: list[threading.Thread] = []
@@ -62,17 +64,23 @@ class Pool:
                 link = self._links[target] = Link(records.build(Host, fields), Path(state_folder), self.dialer, caller)
             return link
 
-    def warm(self, context: str, selection: str | None) -> tuple[Shortcut, dict[int, Link]] | None:
+    def cache(self, cached: CachedCluster) -> None:
+        if len(self._clusters) >= _MAX_CACHED_CLUSTERS:
+            self._clusters.clear()
+        self._clusters[cached.context] = cached
+
+    def warm(self, context: str, selection: str | None) -> tuple[CachedCluster, dict[int, Link]] | None:
         """Only if all the chosen hosts are connected: anything else may need the stack woken or asked about."""
-        if not (shortcut := self.shortcuts.recall(context)):
+        cached = self._clusters.get(context)
+        if cached is None or not _is_current(cached):
             return None
         try:
-            workers = select_workers(selection, len(shortcut.targets))
+            workers = select_workers(selection, len(cached.targets))
         except InputError:
             return None
-        found = {worker: self._links.get(shortcut.targets[worker].encode()) for worker in workers}
+        found = {worker: self._links.get(cached.targets[worker].encode()) for worker in workers}
         links = {worker: link for worker, link in found.items() if link and link.is_connected}
-        return (shortcut, links) if len(links) == len(workers) else None
+        return (cached, links) if len(links) == len(workers) else None
 
     def disconnect(self, state_folder: str | None) -> None:
         with self._lock:
@@ -117,18 +125,18 @@ class Client:
         if target:
             self._pass_on(call, self._pool.link(target, self._caller), request)
         else:
-            self._writer.put(Frame.of(Kind.RESULT, call, self._own(**json.loads(request))))
+            self._writer.put(Frame.of(Kind.RESULT, call, self._answer(pool_messages.decode(request))))
 
     def _take_shortcut(self, context: str, selection: str, *words: str) -> None:
         """The answer is empty if nothing was run. Otherwise worker K's call has the number K + 1."""
         if not (found := self._pool.warm(context, selection)):
             self._writer.put(Frame(Kind.SHORTCUT, 0))
             return
-        shortcut, links = found
-        self._writer.put(Frame(Kind.SHORTCUT, 0, f"{' '.join(map(str, links))}\n{shortcut.cluster}".encode()))
+        cached, links = found
+        self._writer.put(Frame(Kind.SHORTCUT, 0, f"{' '.join(map(str, links))}\n{cached.cluster}".encode()))
         for worker, link in links.items():
             command = words[0] if len(words) == 1 else list(words)
-            request = request_for(commands.run, command, env=shortcut.variables[worker], with_input=False)
+            request = request_for(commands.run, command, env=cached.variables[worker], with_input=False)
             self._pass_on(worker + 1, link, request)
 
     def _pass_on(self, call: int, link: Link, request: bytes) -> None:
@@ -141,19 +149,29 @@ class Client:
         with self._calls_lock:
             self._calls[call] = (link, link.begin(request, reply))
 
-    def _own(self, operation: str, arguments: dict[str, Any]) -> object:
-        if operation == "recall":
-            found = self._pool.warm(**arguments)
-            return found and found[0].cluster
-        if operation == "unlock":
-            return self._pool.dialer.keyring.unlock(**arguments)
-        if operation == "hello":
-            self._caller = Caller(**arguments)
-        elif operation == "remember":
-            self._pool.shortcuts.remember(arguments.pop("context"), Shortcut(**arguments))
-        elif operation == "disconnect":
-            self._pool.disconnect(**arguments)
-        return True
+    def _answer(self, message: pool_messages.Message) -> object:
+        """Carry out a request to the pool itself, and return the reply."""
+        match message:
+            case pool_messages.LookUpCluster(context, selection):
+                warm = self._pool.warm(context, selection)
+                return warm[0].cluster if warm else None
+            case pool_messages.Unlock(path, passphrase):
+                return self._pool.dialer.keyring.unlock(path, passphrase)
+            case Caller():
+                self._caller = message
+            case CachedCluster():
+                self._pool.cache(message)
+            case pool_messages.Disconnect(state_folder):
+                self._pool.disconnect(state_folder)
+            case _:
+                assert_never(message)
+        return None
+
+
+def _is_current(cached: CachedCluster) -> bool:
+    if cached.until is not None and time.time() >= cached.until:
+        return False
+    return all(change_detection.at(path) == tuple(stamp) for path, stamp in cached.stamps.items())
 
 
 def main(address: Path) -> None:

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, Unpack
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, Unpack, cast
 
 from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.spec.cluster import Cluster, Host
 from podlaunch.ssh.session import ClosedError, Operation, Session, request_for
 from podlaunch_payload.helper import commands, filesystem
-from podlaunch_payload.helper.frames import Frame, Kind, Stream
+from podlaunch_payload.helper.frames import Fault, Frame, Kind, LockedKeyFault, Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -101,12 +101,12 @@ class Remote:
     def result_of(self, frame: Frame) -> Any:
         if frame.kind == Kind.RESULT:
             return frame.value()
-        fault = frame.value()
+        fault: Fault = frame.value()
         cause, message = fault["cause"], fault["message"].rstrip(".")
         if self.session.is_closed:
             raise ClosedError
         if cause == "locked":
-            raise _LockedKeyError(f"{self.label}: {message}.", fault["key"])
+            raise _LockedKeyError(f"{self.label}: {message}.", cast(LockedKeyFault, fault)["key"])
         if cause == "refused":
             raise LoginRefusedError(f"{self.label}: {message}.")
         if cause == "unreachable":

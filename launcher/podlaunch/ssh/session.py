@@ -9,12 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from podlaunch import daemons, paths
 from podlaunch.errors import UnreachableError
+from podlaunch.ssh import pool_messages
 from podlaunch.ssh.address import pool_socket
-from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind, Stream
+from podlaunch_payload.helper.frames import Fault, Frame, FrameReader, FrameWriter, Kind, Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,7 +23,7 @@ T = TypeVar("T")
 Operation = Callable[Concatenate[Stream, P], T]
 AskPassphrase = Callable[[str], str | None]
 
-POOL_GONE = {"cause": "unreachable", "message": "podlaunch's connection pool went away"}
+POOL_GONE: Fault = {"cause": "unreachable", "message": "podlaunch's connection pool went away"}
 _POOL_START_SECONDS = 60
 _PASSPHRASE_TRIES = 3
 
@@ -112,25 +113,43 @@ class Session:
                 raise ClosedError
             return self._connection.begin(target, request)
 
-    def ask_pool(self, operation: str, **arguments: Any) -> Any:
-        answer = self.begin("", json.dumps({"operation": operation, "arguments": arguments}).encode()).receive()
-        return answer.kind == Kind.RESULT and answer.value()
+    def disconnect(self, state_folder: str) -> None:
+        """Close the pool's connections to a stack's hosts, so that the next call connects again."""
+        self._ask_pool(pool_messages.Disconnect(state_folder))
 
-    @property
-    def has_pool(self) -> bool:
-        return os.path.exists(pool_socket())
+    def ask_pool(self, _: Literal["disconnect"], state_folder: str) -> None:
+        self.disconnect(state_folder)
+
+    def cache_cluster(self, cached: pool_messages.CachedCluster) -> None:
+        self._ask_pool(cached)
+
+    def cached_cluster(self, context: str, selection: str | None) -> str | None:
+        """Return the record of a cluster that a running pool has cached, if the selected workers are connected."""
+        if not os.path.exists(pool_socket()):
+            return None
+        record = self._ask_pool(pool_messages.LookUpCluster(context, selection))
+        return record if isinstance(record, str) else None
+
+    def _ask_pool(self, message: pool_messages.Message) -> object:
+        """Return the pool's reply, or None if the pool went away."""
+        reply = self.begin("", pool_messages.encode(message)).receive()
+        return reply.value() if reply.kind == Kind.RESULT else None
 
     def unlock(self, key_path: str) -> bool:
         """Ask for a key's passphrase, once however many hosts need it."""
         with self._asking:
-            for _ in range(0 if key_path in self._unlocked else _PASSPHRASE_TRIES):
-                passphrase = self._ask_passphrase(key_path) if self._ask_passphrase else None
-                self._unlocked[key_path] = bool(passphrase) and self.ask_pool(
-                    "unlock", path=key_path, passphrase=passphrase
-                )
-                if not passphrase or self._unlocked[key_path]:
-                    break
+            if key_path not in self._unlocked:
+                self._unlocked[key_path] = self._try_passphrases(key_path)
             return self._unlocked[key_path]
+
+    def _try_passphrases(self, key_path: str) -> bool:
+        for _ in range(_PASSPHRASE_TRIES):
+            passphrase = self._ask_passphrase(key_path) if self._ask_passphrase else None
+            if not passphrase:
+                return False
+            if self._ask_pool(pool_messages.Unlock(key_path, passphrase)):
+                return True
+        return False
 
     def cancel_all(self) -> None:
         """End every running call and start no more. The calls' results still arrive."""
@@ -152,11 +171,8 @@ class Session:
             attempt.settimeout(max(self._timeout, 15))  # the pool sends heartbeats
             if attempt.connect_ex(address) == 0:
                 connection = _Connection(attempt)
-                hello = {"environ": dict(os.environ), "timeout": self._timeout}
-                if (
-                    connection.begin("", json.dumps({"operation": "hello", "arguments": hello}).encode()).receive().kind
-                    == Kind.RESULT
-                ):
+                hello = pool_messages.encode(pool_messages.Caller(dict(os.environ), self._timeout))
+                if connection.begin("", hello).receive().kind == Kind.RESULT:
                     return connection
             attempt.close()
             if starting and starting.returncode not in (None, 0):

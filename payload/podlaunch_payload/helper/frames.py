@@ -10,18 +10,32 @@ import json
 import queue
 import threading
 import time
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, TypedDict
 
 from podlaunch_payload.helper import wire
 from podlaunch_payload.helper.wire import CHUNK, WINDOW, Kind
 
-__all__ = ["CHUNK", "Frame", "FrameReader", "FrameWriter", "Kind", "Stream"]
+__all__ = ["CHUNK", "Fault", "Frame", "FrameReader", "FrameWriter", "Kind", "LockedKeyFault", "Stream"]
 
 BEAT_SECONDS = 1.0
 LARGE = 64 * 1024
 # A window that is used up this quickly doubles. So it fills a long link, and a slow one never queues much.
 _BRISK_SECONDS = 0.3
 _WIDEST_WINDOW = 32 * 1024 * 1024
+
+
+class Fault(TypedDict):
+    """The body of a FAULT frame: why a call has no result."""
+
+    # From the helper: an errno name, "mismatch" or "failed". From the pool: "unreachable", "refused" or "locked".
+    cause: str
+    message: str
+
+
+class LockedKeyFault(Fault):
+    """A fault with the cause "locked"."""
+
+    key: str  # the path of the private key that needs its passphrase
 
 
 class Frame(NamedTuple):

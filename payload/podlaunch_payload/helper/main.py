@@ -14,7 +14,7 @@ import threading
 from typing import Any
 
 from podlaunch_payload.helper import activity, commands
-from podlaunch_payload.helper.frames import Frame, FrameReader, FrameWriter, Kind, Stream
+from podlaunch_payload.helper.frames import Fault, Frame, FrameReader, FrameWriter, Kind, Stream
 
 # sshd does not notice a laptop that vanished, so the helper has to.
 ABANDONED_SECONDS = 180
@@ -79,10 +79,10 @@ def _answer(streams: dict[int, Stream], frame: Frame) -> None:
         mismatch = isinstance(error, _module("files").MismatchError)
         cause = "mismatch" if mismatch else errno.errorcode.get(error.errno or 0, "failed")
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        stream.tell(Kind.FAULT, {"cause": cause, "message": message})
+        stream.tell(Kind.FAULT, Fault(cause=cause, message=message))
     except Exception:
         import traceback
 
-        stream.tell(Kind.FAULT, {"cause": "failed", "message": traceback.format_exc()})
+        stream.tell(Kind.FAULT, Fault(cause="failed", message=traceback.format_exc()))
     finally:
         del streams[frame.call]
