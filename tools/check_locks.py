@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from podlaunch.deploy import locks, uv
-from podlaunch.deploy.hostsystem import UBUNTU_22_04, HostSystem
+from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.deploy.pipconfig import PackageSources, read_sources
 from podlaunch.spec import environment
+from podlaunch.spec.hardware import UBUNTU_22_04
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]

@@ -26,6 +26,12 @@ class Seam:
     flag: str = ""  # a pattern for the attributes that only one variant sets, so their truth would tell the variant
 
 
+_CLOUD_HOMES = (
+    *(f"launcher/podlaunch/providers/{name}" for name in ("registry.py", "aws/", "google/")),
+    # Hosts cannot import the launcher, so these three have tables of their own, of the clouds' metadata servers.
+    "payload/podlaunch_payload/agent/metadata.py",
+    *(f"stacks/podlaunch_stacks/scripts/{name}.py" for name in ("selfcheck", "watchdog")),
+)
 SEAMS = (
     Seam(
         "engine",
@@ -34,17 +40,25 @@ SEAMS = (
         variants=("deepspeed", "torchrun", "plain", "xla-spawn", "xla-spmd", "jax"),
     ),
     Seam(
-        "kind of host",
-        homes=("launcher/podlaunch/providers/",),
+        "source of a stack",
+        homes=tuple(f"launcher/podlaunch/provision/{name}.py" for name in ("adopted", "local_source", "pulumi_source")),
         variable=r"(\w+_)?kind",
-        variants=("ec2", "tpu", "local", "adopted"),
-        classes=("Ec2Config", "TpuConfig", "LocalConfig"),
+        variants=("local", "adopted", "custom"),
+        classes=("LocalConfig", "LocalSource", "AdoptedSource", "PulumiSource"),
+    ),
+    Seam(
+        "kind of host",
+        homes=_CLOUD_HOMES,
+        variable=r"(\w+_)?kind",
+        variants=("ec2", "tpu"),
+        classes=("Ec2Config", "TpuConfig", "Ec2", "Tpu"),
     ),
     Seam(
         "cloud",
-        homes=("launcher/podlaunch/providers/",),
-        variable=r"(\w+_)?(cloud|scheme)",
+        homes=_CLOUD_HOMES,
+        variable=r"(\w+_)?(cloud|scheme)|metadata_name",
         variants=("ec2", "tpu", "aws", "google", "gcp", "s3", "gs"),
+        classes=("AwsConfig", "GoogleConfig", "Aws", "Google", "Amazon", "AmazonServer", "GoogleServer"),
     ),
     Seam(
         "run storage",

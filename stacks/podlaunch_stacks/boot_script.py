@@ -3,6 +3,9 @@
 import importlib.resources
 import json
 import shlex
+from typing import Any
+
+from podlaunch.providers.base import Cloud
 
 READY_COMMAND = "podlaunch-host-status"
 
@@ -11,10 +14,10 @@ def script(name: str, suffix: str = "sh") -> str:
     return (importlib.resources.files("podlaunch_stacks") / "scripts" / f"{name}.{suffix}").read_text()
 
 
-def assemble(name: str, watchdog: dict[str, object], **settings: object) -> str:
+def assemble(name: str, cloud: Cloud[Any], watchdog: dict[str, object], **settings: object) -> str:
     """One file, since that is what a cloud takes: the settings, the shared functions, then the script."""
     settings["STATUS_SCRIPT"] = script("status")
     settings["WATCHDOG_SCRIPT"] = script("watchdog", "py")
-    settings["WATCHDOG_SETTINGS"] = json.dumps(watchdog)
+    settings["WATCHDOG_SETTINGS"] = json.dumps({"cloud": cloud.metadata_name, **watchdog})
     assignments = "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in settings.items())
     return f"#!/bin/bash\n{assignments}{script('common')}{script(name)}"

@@ -5,7 +5,7 @@ from typing import Any
 import pulumi
 from pulumi.dynamic import CreateResult, DiffResult, Resource
 
-from podlaunch.providers.base import cloud_of
+from podlaunch.providers.registry import cloud_of
 from podlaunch.spec import cloud_names, outputs
 from podlaunch.spec.stackconfig import CloudConfig
 from podlaunch_stacks.dynamic import Props, Provider, changed

@@ -6,7 +6,8 @@ import pulumi
 import pulumi_aws as aws
 
 from podlaunch.providers.aws import zones
-from podlaunch.spec import cloud_names, offer, outputs
+from podlaunch.providers.aws.ec2 import Ec2
+from podlaunch.spec import cloud_names, outputs
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import boot_script, bucket, ec2_access, ec2_boot, ec2_template, remembered
 from podlaunch_stacks.ssh_access import PRIVATE_RANGES, Admission
@@ -64,7 +65,7 @@ class Ec2Hosts(pulumi.ComponentResource):
         if not tags_reach_hosts:
             pulumi.log.warn("a tag's name has a space or a slash, so keys cannot be added to running hosts.")
 
-        terms = offer.of_ec2(config)
+        terms = Ec2().offer(config)
         self.cluster: dict[str, Any] = {
             "format": outputs.FORMAT,
             "accelerator": "gpu",

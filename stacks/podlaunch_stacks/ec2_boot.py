@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 
+from podlaunch.providers.aws.cloud import AWS
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import boot_script
 
@@ -39,6 +40,7 @@ def user_data(config: Ec2Config, own_key: str) -> str:
     row = config.instance_type
     script = boot_script.assemble(
         "ec2",
+        AWS,
         {"idle_minutes": config.idle_minutes},
         LOGIN_USER=config.user,
         FIRST_KEYS="\n".join([own_key, *([] if tags_reach_hosts(config) else config.public_keys)]),

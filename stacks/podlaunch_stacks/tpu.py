@@ -6,7 +6,9 @@ import pulumi
 import pulumi_gcp as gcp
 
 from podlaunch.providers.google import apis, identity
-from podlaunch.spec import cloud_names, hardware, offer, outputs
+from podlaunch.providers.google.cloud import GOOGLE
+from podlaunch.providers.google.tpu import Tpu
+from podlaunch.spec import cloud_names, hardware, outputs
 from podlaunch.spec.stackconfig import TpuConfig
 from podlaunch_stacks import boot_script, bucket, remembered, tpu_access, tpu_queue
 from podlaunch_stacks.ssh_access import PRIVATE_RANGES, Admission
@@ -56,9 +58,9 @@ class TpuSlice(pulumi.ComponentResource):
         self.cluster: dict[str, Any] = {
             "format": outputs.FORMAT,
             "accelerator": "tpu",
-            "device": offer.of_tpu(config, config.candidate_zones).device,
+            "device": Tpu().offer(config).device,
             "zone": self._zone,
-            "price_per_hour": self._zone.apply(lambda zone: offer.of_tpu(config, [zone]).price_per_hour),
+            "price_per_hour": self._zone.apply(lambda zone: Tpu().offer(config, zone).price_per_hour),
             "hosts": pulumi.Output.all(self._node_id, addresses).apply(lambda known: self._hosts(*known)),
             "scratch": f"{SCRATCH}/{identity.USER}",
             "store": f"gs://{store}",
@@ -84,6 +86,7 @@ class TpuSlice(pulumi.ComponentResource):
         node = f"{apis.endpoint('tpu')}/v2/projects/{self._project}/locations/{zone}/{own}"
         return boot_script.assemble(
             "tpu",
+            GOOGLE,
             {"idle_minutes": config.idle_minutes, "node": node, "metadata": outputs.metadata_url()},
             LOGIN_USER=identity.USER,
             CHIPS=config.slice.chips_per_host,

@@ -120,7 +120,7 @@ def _why_ended(path: str, request: tpu_v2.QueuedResource | None) -> str:
     if request is None:
         return f"{path} was deleted while it waited."
     machine, error = tpu.request_machine(path, request), request.state.failed_data.error
-    if machine.said.startswith("SUSPEND"):
+    if machine.cloud_state.startswith("SUSPEND"):
         return f"{machine}: its node was preempted. {Code.NODE_PREEMPTED.tag}"
     deadline_exceeded = 4
     if error.code == deadline_exceeded:

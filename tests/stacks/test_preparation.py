@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from podlaunch.providers.google.cloud import GOOGLE
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import boot_script, ec2_boot
 from support.clouds.machine import Machine
@@ -20,7 +21,7 @@ def boot_ec2(machine, **settings):
 
 def tpu_script(disk=0, memory=0):
     return boot_script.assemble(
-        "tpu", {}, LOGIN_USER="u", CHIPS=4, MOUNT="/mnt/scratch", DISK_GB=disk, MEMORY_GB=memory
+        "tpu", GOOGLE, {}, LOGIN_USER="u", CHIPS=4, MOUNT="/mnt/scratch", DISK_GB=disk, MEMORY_GB=memory
     )
 
 

@@ -9,7 +9,8 @@ from google.cloud import tpu_v2
 
 from podlaunch.errors import LaunchError
 from podlaunch.providers.failures import CloudError, explained
-from podlaunch.provision import capacity, quota, spot, tpu_refusal_watch
+from podlaunch.providers.registry import kind_of
+from podlaunch.provision import capacity, spot, tpu_refusal_watch
 
 V6E_ZONES = ["us-east1-d", "us-east5-a", "us-east5-b"]
 
@@ -17,7 +18,9 @@ V6E_ZONES = ["us-east1-d", "us-east5-a", "us-east5-b"]
 def check(workspace, own_name=""):
     """Return the zones that pass, and what is said of them."""
     config, events = workspace.config(), []
-    zones = quota.zones_with_room(config, getattr(config, "candidate_zones", ["any"]), own_name, events.append)
+    zones = kind_of(config).zones_with_quota(
+        config, getattr(config, "candidate_zones", ["any"]), own_name, events.append
+    )
     return zones, "\n".join(event.message for event in events)
 
 

@@ -5,8 +5,10 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES as MOTO_TYPES
 
 from podlaunch import api
 from podlaunch.errors import InputError
+from podlaunch.providers.aws.ec2 import Ec2
 from podlaunch.providers.failures import classify
-from podlaunch.spec import cloud_names, hardware, offer, outputs
+from podlaunch.providers.google.tpu import Tpu
+from podlaunch.spec import cloud_names, hardware, outputs
 from podlaunch.spec.stack import read_config
 
 TPU, EC2 = "kind: tpu\ntype: v4-32\n", "kind: ec2\ntype: g6.xlarge\n"
@@ -73,15 +75,15 @@ def test_every_bundled_stack_is_listed_with_its_price_without_pulumi_or_a_cloud(
 def test_a_grant_pins_zone_and_capacity_and_says_what_still_bills(tmp_path):
     config = config_of(tmp_path, "kind: tpu\ntype: v6e-16\ngrant: trc")
     assert (config.candidate_zones, config.chosen_capacity, config.is_queued) == (["us-east1-d"], "spot", True)
-    terms = offer.of_tpu(config, config.candidate_zones)
+    terms = Tpu().offer(config)
     assert terms.price_per_hour == 0 and "spot v6e in us-east1-d" in terms.price_notes[0]
     assert "still billed" in terms.price_notes[1]
     assert config_of(tmp_path, TPU + "grant: trc").chosen_capacity == "on-demand"
 
 
 def test_a_price_can_be_overridden_and_an_unknown_one_is_not_zero(tmp_path):
-    assert offer.of_ec2(config_of(tmp_path, EC2 + "price_per_hour: 0.3")).price_per_hour == 0.3
-    assert offer.of_ec2(config_of(tmp_path, "kind: ec2\ntype: p5e.48xlarge")).price_per_hour is None
+    assert Ec2().offer(config_of(tmp_path, EC2 + "price_per_hour: 0.3")).price_per_hour == 0.3
+    assert Ec2().offer(config_of(tmp_path, "kind: ec2\ntype: p5e.48xlarge")).price_per_hour is None
 
 
 def test_values_as_pulumi_config_set_writes_them(tmp_path):

@@ -68,7 +68,7 @@ def test_a_worker_that_has_moved_is_reached_by_the_same_kind_of_address(before, 
 @pytest.fixture
 def in_a_block(monkeypatch):
     config = Ec2Config(type="p4d.24xlarge", reservation="cr-0123456789abcdef0")
-    known = SimpleNamespace(provider=object(), workspace=SimpleNamespace(config=lambda: config))
+    known = SimpleNamespace(provider=object(), cloud_config=lambda: config)
     monkeypatch.setattr(notices.stacks, "known_of", lambda _: known)
 
 

@@ -92,7 +92,7 @@ def run_idle_watchdog(monkeypatch, answers, refusal=None):
     monkeypatch.setattr(watchdog.Host, "_is_in_use", lambda *_: False)
     own = {"node": "api/queuedResources/mine?force=true", "metadata": "meta", "idle_minutes": 10, "longest_boot": 0}
     with pytest.raises(KeyboardInterrupt):
-        watchdog.main(watchdog.DEFAULTS | own)
+        watchdog.main(watchdog.DEFAULTS | own | {"cloud": "tpu"})
     return deletions
 
 

@@ -17,7 +17,6 @@ from podlaunch.provision import (
     diagnosis,
     guards,
     pulumi_cli,
-    pulumi_source,
     stacks,
     state_cache,
     takedown,
@@ -155,11 +154,12 @@ def up(
     workspace = stacks.cloud_workspace(stack)
     with Session(ask_passphrase) as session:
         if workspace is None:
-            cluster = stacks.wake(stacks.describe(stack))
+            cluster = stacks.describe(stack)
+            cluster = stacks.source_of(cluster.kind).up(cluster)
             on_each(remotes(session, cluster), lambda remote: remote.call(activity.ping))
             return _status(cluster, stack)
         if firewall_only:
-            return _status(pulumi_source.hosts_of(bringup.update_firewall(workspace, report, unlock)), stack)
+            return _status(bringup.update_firewall(workspace, report, unlock).require_cluster(), stack)
 
         def agree(proposal: Proposal) -> None:
             before = stacks.describe(stack)
@@ -172,7 +172,7 @@ def up(
 
         choices = bringup.Choices(retry_until_up, replace, keep_on_failure, unlock)
         known = bringup.bring_up(session, workspace, choices, agree, report)
-        cluster = pulumi_source.hosts_of(known)
+        cluster = known.require_cluster()
         if cluster.idle_minutes:
             _prove_guards(session, known, report)
         return _status(cluster, stack)
@@ -208,7 +208,7 @@ def down(
             confirm(_status(cluster, stack), doomed[1] if doomed else None)
         _stop_runs(cluster)
         is_gone = has_hosts and teardown.take_down(session, cluster, report, unlock)
-    if cluster.kind != adopted.KIND:
+    if stacks.source_of(cluster.kind).destroys_hosts:
         teardown.write_off(cluster)
     message = teardown.gone_message(cluster, is_gone)
     if known and not has_hosts:

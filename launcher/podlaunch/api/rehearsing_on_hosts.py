@@ -15,7 +15,7 @@ from podlaunch.engines import allreduce
 from podlaunch.engines.plan import MODEL_INPUT
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import adopted, guards, stacks
+from podlaunch.provision import guards, stacks
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.pulumi_cli import PulumiMissingError
 from podlaunch.rehearse import attempts, devices, small_job, trial_hosts
@@ -66,8 +66,8 @@ def rehearse_on_hosts(
     `report_file` is written whether the rehearsal passes or fails. By default it is runs/rehearsal-STACK.json.
     """
     job_file, target, checks = rehearsing.check_job(job, stack, overrides)
-    if down and target.kind == adopted.KIND:
-        raise InputError(f"--down: stack {stack} is adopted, and its hosts are never destroyed. Leave it out.")
+    if down:
+        stacks.check_can_destroy(target)
     if confirm is None and stacks.cloud_workspace(stack) and not stacks.is_up(target):
         raise RefusedError(f"stack {stack} is down. Bring it up first, or pass `confirm`.")
     teardown.refuse_while_live(target, "Or wait for it to end")

@@ -72,19 +72,6 @@ class HostSystem:
             )
 
 
-@dataclass(frozen=True)
-class Image:
-    """What the hosts of a cloud stack will have, as known before they exist."""
-
-    glibc: Release
-    python: str
-
-
-UBUNTU_22_04 = Image((2, 35), "3.10")
-UBUNTU_24_04 = Image((2, 39), "3.12")
-IMAGES = (UBUNTU_22_04, UBUNTU_24_04)
-
-
 def found_on(hosts: list[Remote]) -> HostSystem:
     """The oldest system among the hosts, since they share one lock."""
     platform = hosts[0].cluster.platform

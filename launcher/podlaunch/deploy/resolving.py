@@ -10,10 +10,11 @@ from pathlib import Path
 from podlaunch import paths
 from podlaunch.deploy import locks, uv
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
-from podlaunch.deploy.hostsystem import IMAGES, HostSystem
+from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.deploy.pipconfig import PackageSources, expand_variables, read_sources, variables_in
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report
+from podlaunch.spec.hardware import IMAGES
 from podlaunch_payload.helper import files
 
 _LACKS_WHEELS = re.compile(r"Wheels are required for `([^`]+)`")

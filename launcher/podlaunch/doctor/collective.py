@@ -16,6 +16,7 @@ from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError
 from podlaunch.progress import ignore, size_text
+from podlaunch.provision import stacks
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments
@@ -197,6 +198,6 @@ def _against_floor(
     else:
         cause = "Look at the links with `nvidia-smi topo -m`, and at the job's NCCL_* variables."
     remedy = f"{cause} To accept this speed, put `{allreduce.FLOOR_VARIABLE}: 0` under `env`."
-    # Only EC2's links are known: the same GPUs are also sold without NVLink.
-    is_certain = cluster.kind == "ec2" or given is not None
+    host_kind = stacks.host_kind_of(cluster)
+    is_certain = given is not None or (host_kind is not None and host_kind.has_known_gpu_links)
     return Check(NAME, "failed" if is_certain else "warning", detail, remedy)

@@ -21,21 +21,21 @@ _IDLE_GPU_BYTES = 2**30
 
 def accelerators(remote: Remote, own_runs: set[str] | None = None) -> Iterator[Check]:
     """Its devices, their driver and who holds them. `own_runs` are the runs that are live on it."""
-    kind, worker, slots = remote.cluster.accelerator, remote.worker, remote.host.slots
-    if kind == "cpu":
+    accelerator, worker, slots = remote.cluster.accelerator, remote.worker, remote.host.slots
+    if accelerator == "cpu":
         yield Check("devices", "passed", "processors only", worker=worker)
         return
-    found = remote.call(health.accelerators, kind=kind)
+    found = remote.call(health.accelerators, accelerator=accelerator)
     names, anew = found["names"], "Reboot the host; if that does not help, replace it."
     if found["problem"]:
         remedy = f"Install NVIDIA's driver {LEAST_DRIVER} or later, and reboot the host."
         yield Check("driver", "failed", f"nvidia-smi fails: {found['problem']}", remedy, worker)
         return
     if len(names) < slots:
-        yield Check("devices", "failed", f"it shows {len(names)} of its {slots} {kind.upper()}s", anew, worker)
+        yield Check("devices", "failed", f"it shows {len(names)} of its {slots} {accelerator.upper()}s", anew, worker)
         return
     yield Check("devices", "passed", f"{len(names)} x {', '.join(sorted(set(names)))}", worker=worker)
-    yield _driver(kind, found["driver"], worker)
+    yield _driver(accelerator, found["driver"], worker)
     holders = "; ".join(f"process {pid} ({program})" for pid, program in found["holders"])
     if own_runs:
         yield Check("device holders", "passed", f"run {', '.join(sorted(own_runs))}", worker=worker)
@@ -49,8 +49,8 @@ def accelerators(remote: Remote, own_runs: set[str] | None = None) -> Iterator[C
         yield Check("device holders", "passed", "nobody", worker=worker)
 
 
-def _driver(kind: str, version: str, worker: int) -> Check:
-    if kind == "tpu" and not version:
+def _driver(accelerator: str, version: str, worker: int) -> Check:
+    if accelerator == "tpu" and not version:
         return Check("driver", "failed", "the chips have no device files", "Use a TPU runtime, and reboot.", worker)
     major = version.partition(".")[0]
     if major.isdecimal() and int(major) < LEAST_DRIVER:

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from podlaunch import paths
 from podlaunch.checklist import Check, Outcome
@@ -15,29 +16,28 @@ from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import size_text
 from podlaunch.providers import client_identity
-from podlaunch.provision import pulumi_cli
+from podlaunch.providers.base import Cloud
+from podlaunch.providers.registry import CLOUDS, cloud_of
+from podlaunch.provision import pulumi_cli, stacks
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.stackconfig import AnyConfig
+from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
 from podlaunch_payload.helper import files
 
 _ROOMY_BYTES = 10 * 10**9
-_LOGINS = {
-    "AWS": "Run `aws login`, or export AWS_PROFILE.",
-    "Google Cloud": "Run `gcloud auth application-default login`, and export GOOGLE_PROJECT.",
-}
 
 
 def examine(cluster: Cluster | None, config: AnyConfig | None) -> list[Check]:
     """`config` is that of a cloud stack."""
-    kind = config.kind if config else None
     lack: Outcome = "failed" if config else "warning"
     checks: list[Callable[[], Check]] = [functools.partial(_key, cluster), _hub_token, _disk, _pip_settings]
     checks.append(functools.partial(examine_system, hostsystem.of_this_machine()))
     if config or not cluster:
         checks.insert(0, functools.partial(_pulumi, lack))
-    for cloud, own_kind, who in (("AWS", "ec2", _aws_account), ("Google Cloud", "tpu", _google_project)):
-        if kind == own_kind or not cluster:
-            checks.insert(1, functools.partial(_credentials, cloud, functools.partial(who, config), lack))
+    if isinstance(config, CloudConfig):
+        checks.insert(1, functools.partial(_credentials, cloud_of(config), config, lack))
+    elif not cluster:
+        for cloud in CLOUDS.values():
+            checks.insert(1, functools.partial(_credentials, cloud, None, lack))
     with ThreadPoolExecutor(len(checks)) as threads:
         return list(threads.map(lambda check: check(), checks))
 
@@ -67,32 +67,19 @@ def _pulumi(lack: Outcome) -> Check:
     return Check("Pulumi", "passed", done.stdout.strip())
 
 
-def _credentials(cloud: str, who: Callable[[], str], lack: Outcome) -> Check:
-    name = f"{cloud} credentials"
+def _credentials(cloud: Cloud[Any], config: CloudConfig | None, lack: Outcome) -> Check:
+    name = f"{cloud.name} credentials"
     try:
-        return Check(name, "passed", who())
+        return Check(name, "passed", cloud.describe_login(config))
     except (LaunchError, InputError) as error:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        return Check(name, lack, cause.rstrip("."), _LOGINS[cloud] + " Only its stacks need this." * (lack != "failed"))
-
-
-def _aws_account(config: AnyConfig | None) -> str:
-    from podlaunch.providers.aws import ec2
-
-    region = getattr(config, "region", None) if config else "us-east-1"
-    return f"account {ec2.log_in(region, getattr(config, 'profile', None)).account}"
-
-
-def _google_project(config: AnyConfig | None) -> str:
-    from podlaunch.providers.google import apis
-
-    apis.access_token()
-    return f"project {apis.project_id(getattr(config, 'project', None))}"
+        advice = cloud.login_advice if lack == "failed" else f"{cloud.login_advice} Only its stacks need this."
+        return Check(name, lack, cause.rstrip("."), advice)
 
 
 def _key(cluster: Cluster | None) -> Check:
     path = client_identity.key_path()
-    if cluster and cluster.kind == "adopted":
+    if cluster and stacks.source_of(cluster.kind).uses_ssh_config:
         route = cluster.hosts[0].route
         found = [name for name in route.identity_files if os.path.exists(name)]
         found += ["an SSH agent"] * bool(route.identity_agent or os.environ.get("SSH_AUTH_SOCK"))

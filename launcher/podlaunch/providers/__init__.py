@@ -1,1 +1,4 @@
-"""What the launcher and the stacks ask the clouds themselves. An SDK is imported only when it is used."""
+"""The clouds and the kinds of host that they rent. `base` has the interfaces, and `registry` the tables.
+
+The SDKs take seconds to import, so `aws.api` and `google.apis` import them only when a call is made.
+"""

@@ -1,14 +1,26 @@
-"""What any cloud says of a stack's machines and bucket. A cloud is one module and one entry in `_MODULES`."""
+"""The interfaces that a cloud and a kind of host implement."""
 
-import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, cast
+from typing import Any, Generic, Literal, TypeVar
 
+from podlaunch.checklist import Check
+from podlaunch.progress import Report
+from podlaunch.spec.hardware import HostHardware, Image
+from podlaunch.spec.offer import Offer
 from podlaunch.spec.outputs import Provider
+from podlaunch.spec.stackconfig import CloudConfig
+from podlaunch.spec.transfer import WORTH_MENTIONING, Charge
+from podlaunch_payload.agent.protocol import BucketAccess
+
+SELF_DELETE = "self-delete"  # the name of the check that hosts can end themselves
+SKIP_QUOTA_ADVICE = "If that figure is wrong, set `podlaunch:check_quota: false`."
 
 # A queued machine is only a request so far. A dead one never runs again, but exists and may hold quota.
 State = Literal["queued", "starting", "running", "stopped", "dead"]
+Keys = dict[str, str]
+Config = TypeVar("Config", bound=CloudConfig)
 
 
 @dataclass(frozen=True)
@@ -17,11 +29,11 @@ class Machine:
 
     id: str
     state: State
-    said: str  # the state in the cloud's own word
+    cloud_state: str  # the state as the cloud names it
     is_in_maintenance: bool = False  # it may not answer for hours, and then runs again
 
     def __str__(self) -> str:
-        return f"{self.id} is {self.said}"
+        return f"{self.id} is {self.cloud_state}"
 
 
 @dataclass(frozen=True)
@@ -30,32 +42,165 @@ class BucketUsage:
     bytes: int
 
 
-class Cloud(Protocol):
-    def machine_ids(self, provider: Provider, instance_ids: Sequence[str], /) -> Sequence[str]:
-        """The machines that these workers run on."""
+class Cloud(ABC, Generic[Config]):
+    """What all of a cloud's kinds of host share: the login, the buckets and the metadata server."""
 
-    def machines(self, provider: Provider, instance_ids: Sequence[str], /) -> list[Machine]:
-        """Those that still exist, whether listed or found by the stack's name."""
+    name: str
+    metadata_name: str  # its key in the hosts' tables of metadata servers; it is stored, so it never changes
+    bucket_scheme: str
+    egress_per_gb: float  # the list price, in US dollars, of data that leaves the cloud
+    login_advice: str
+    lent_keys_lifetime: str  # in words
 
-    def remove(self, provider: Provider, machines: Sequence[Machine], /) -> None:
-        """Returns when they are gone."""
+    @abstractmethod
+    def login(self, config: Config) -> Provider:
+        """Return the account or project in which a stack with these settings is made."""
 
-    def host_keys(self, provider: Provider, instance_ids: Sequence[str], /) -> list[list[str]]:
-        """What each worker has published, which may be nothing."""
+    @abstractmethod
+    def describe_login(self, config: Config | None) -> str:
+        """Check this machine's credentials, and return whose they are."""
 
-    def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str], /) -> None: ...
+    def profile(self, config: Config) -> str | None:
+        """Return the name of the credentials that the settings choose, or None if the cloud has no such names."""
+        return None
 
-    def bucket_region(self, provider: Provider, bucket: str, /) -> str | None:
-        """None if there is no such bucket."""
+    @abstractmethod
+    def bucket_access(self, url: str, profile: str) -> BucketAccess:
+        """Return the region and endpoint through which a bucket is reached."""
 
-    def holdings(self, provider: Provider, bucket: str, /) -> BucketUsage | None:
-        """None if there is no such bucket."""
+    def bucket_endpoint(self, access: BucketAccess) -> str:
+        """Return the HTTP address below which the bucket's objects are."""
+        return access.endpoint
 
-    def delete_bucket(self, provider: Provider, bucket: str, /) -> None: ...
+    @abstractmethod
+    def own_keys(self, profile: str) -> Keys:
+        """Return this machine's current keys to buckets."""
+
+    @abstractmethod
+    def lend_keys(self, access: BucketAccess, profile: str) -> Keys:
+        """Return keys that may be sent to a host. They expire, if the cloud can make such keys."""
+
+    @abstractmethod
+    def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str]) -> None:
+        """Make a private bucket in `provider.region`, unless it exists."""
+
+    @abstractmethod
+    def bucket_region(self, provider: Provider, bucket: str) -> str | None:
+        """Return the bucket's region, or None if there is no such bucket."""
+
+    @abstractmethod
+    def bucket_usage(self, provider: Provider, bucket: str) -> BucketUsage | None:
+        """Return how much the bucket holds, or None if there is no such bucket."""
+
+    @abstractmethod
+    def delete_bucket(self, provider: Provider, bucket: str) -> None:
+        """Delete the bucket with every version of every object."""
+
+    @property
+    def egress(self) -> Charge:
+        return Charge(self.egress_per_gb, f"it leaves {self.name}")
+
+    def download_cost(self, size: float) -> str:
+        """Say what downloading `size` bytes from a bucket costs. Returns "" if that is not worth mentioning."""
+        return self.egress.text(size) if self.egress.of(size) >= WORTH_MENTIONING else ""
 
 
-_MODULES = {"ec2": "podlaunch.providers.aws.ec2", "tpu": "podlaunch.providers.google.tpu"}
+class HostKind(ABC, Generic[Config]):
+    """One way to rent hosts in a cloud, which a stack file chooses with `podlaunch:kind`.
 
+    Whatever could cost money or lose work if it were wrong has no default here.
+    """
 
-def cloud_of(provider: Provider) -> Cloud:
-    return cast(Cloud, importlib.import_module(_MODULES[provider.kind]))
+    cloud: Cloud[Any]
+    # Pulumi's types of resource. There is one of `machine_types` for each `Machine`, under the same id.
+    machine_types: tuple[str, ...]
+    # These lie in one zone. A failed update keeps those that it has replaced, and the next would clash with them.
+    zonal_types: tuple[str, ...]
+    firewall_types: tuple[str, ...]
+    has_separate_hosts: bool  # each host is made and lost by itself, so a part of a cluster can exist, and bill
+    returns_from_maintenance: bool  # the cloud stops hosts for maintenance, and starts them again
+    has_known_gpu_links: bool  # so a slow all-reduce is a fault; elsewhere the same GPUs are sold without NVLink
+    # What the user should do if the hosts cannot write to the bucket, or cannot end themselves.
+    bucket_remedy: str
+    self_delete_remedy: str
+
+    # These go by the settings alone, and need no login.
+
+    @abstractmethod
+    def offer(self, config: Config) -> Offer:
+        """Return the stack's shape and price."""
+
+    @abstractmethod
+    def hardware(self, config: Config) -> HostHardware:
+        """Return what one host has, for sizing."""
+
+    @abstractmethod
+    def image(self, config: Config) -> Image | None:
+        """Return the hosts' system, or None if the user has chosen an image of their own."""
+
+    @abstractmethod
+    def is_spot(self, config: Config) -> bool:
+        """Return whether the cloud may take the hosts away at any time."""
+
+    @abstractmethod
+    def makes_identity(self, config: Config) -> bool:
+        """Return whether the stack makes the hosts' role or service account, which can take minutes to appear."""
+
+    @abstractmethod
+    def regions(self, config: Config, provider: Provider, zones: list[str]) -> list[str]:
+        """Return the regions of `zones`, or of all the stack's zones if that is empty, in the order of trying."""
+
+    # These ask the cloud before any host is made.
+
+    @abstractmethod
+    def zones(self, config: Config) -> list[str]:
+        """Return the zones to try, in order.
+
+        This is the first call to the cloud, so that bad credentials fail here and not inside Pulumi.
+        """
+
+    @abstractmethod
+    def zones_with_quota(self, config: Config, zones: list[str], own_name: str, report: Report) -> list[str]:
+        """Return those of the zones in which quota allows the stack, and raise CloudError if there is none.
+
+        The hosts named `own_name` are not counted, since they are kept or replaced. A quota that cannot be read gets
+        a warning, and the cloud then decides.
+        """
+
+    def confirm_capacity(self, config: Config, zone: str, report: Report) -> bool:
+        """Return True if the zone can start all the hosts, or False if that is not known. Raises if it cannot."""
+        return False
+
+    def network_charges(self, config: Config, provider: Provider, zones: list[str], bucket_region: str) -> list[Charge]:
+        """Return what the hosts' network adds to the price of traffic with a bucket in their own cloud."""
+        return []
+
+    # These are about hosts that have been made.
+
+    def machine_ids(self, provider: Provider, instance_ids: Sequence[str]) -> Sequence[str]:
+        """Return the ids of the machines that these workers run on."""
+        return instance_ids
+
+    @abstractmethod
+    def machines(self, provider: Provider, instance_ids: Sequence[str]) -> list[Machine]:
+        """Return the machines that still exist, whether they are in `instance_ids` or carry the stack's name."""
+
+    @abstractmethod
+    def remove(self, provider: Provider, machines: Sequence[Machine]) -> None:
+        """Delete the machines, and return when they are gone."""
+
+    @abstractmethod
+    def host_keys(self, provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
+        """Return the SSH host keys that each worker has published, which may be none."""
+
+    def current_addresses(self, provider: Provider) -> list[tuple[str, str]] | None:
+        """Return each running worker's public and private address, or None if they do not run or never move."""
+        return None
+
+    def check_self_delete(self, provider: Provider, instance_ids: Sequence[str]) -> list[Check]:
+        """Return the problems that would keep hosts from ending themselves, and that the hosts cannot see."""
+        return []
+
+    def termination_time(self, config: Config, provider: Provider, report: Report) -> float | None:
+        """Return the Unix time at which the cloud will begin to terminate the hosts, if it has fixed one."""
+        return None

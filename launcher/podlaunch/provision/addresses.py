@@ -5,7 +5,7 @@ import dataclasses
 import re
 
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.providers.base import cloud_of
+from podlaunch.providers.registry import kind_of
 from podlaunch.provision import state_cache
 from podlaunch.provision.state_cache import CachedStack
 
@@ -17,15 +17,12 @@ def relearn(known: CachedStack) -> CachedStack:
 
     Nothing changes if the provider cannot be asked. Callers go on to report that the hosts do not answer.
     """
-    if not (known.cluster and known.provider and known.provider.kind == "tpu"):
+    if not (known.cluster and known.provider):
         return known
-    from podlaunch.providers.google import tpu  # slow to import
-
-    path = tpu.path_of(known.provider)
     with contextlib.suppress(LaunchError, InputError):
-        node = tpu.get_node(path)
-        if node is not None and tpu.node_machine(path, node).state == "running":
-            known = _with_addresses(state_cache.current(known.workspace), tpu.worker_addresses(node))
+        addresses = kind_of(known.provider).current_addresses(known.provider)
+        if addresses is not None:
+            known = _with_addresses(state_cache.current(known.workspace), addresses)
             known = _with_published_keys(known)
     return known
 
@@ -34,7 +31,7 @@ def published_keys(known: CachedStack) -> list[str | None]:
     """Return the host key that the provider shows for each worker, or None where it shows none."""
     if known.provider:
         with contextlib.suppress(LaunchError, InputError):  # an organization's policy can forbid this
-            published = cloud_of(known.provider).host_keys(known.provider, known.instance_ids)
+            published = kind_of(known.provider).host_keys(known.provider, known.instance_ids)
             return [next(filter(_ED25519.fullmatch, keys), None) for keys in published]
     return [None] * len(known.instance_ids)
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.errors import InputError
+from podlaunch.progress import Report
+from podlaunch.provision.source import StackSource
 from podlaunch.spec.cluster import Cluster, Host, HostCapacity, Route
 from podlaunch.spec.hostfile import HostLine
 from podlaunch.ssh import config
@@ -18,6 +20,39 @@ from podlaunch_payload.helper.facts import Facts, collect_facts
 KIND = "adopted"
 
 
+class AdoptedSource(StackSource):
+    destroys_hosts = False
+    uses_ssh_config = True
+
+    def is_up(self, cluster: Cluster) -> bool:
+        return True
+
+    def wake(self, cluster: Cluster) -> Cluster:
+        """The same hosts as last adopted, since their keys or the way to them may have changed."""
+        if cluster.stack not in names():
+            return cluster
+        current = describe(cluster.stack)
+        is_same = [(host.name, host.scratch) for host in current.hosts] == [(h.name, h.scratch) for h in cluster.hosts]
+        if not is_same:
+            return cluster
+        # A run may use fewer slots than its hosts have.
+        hosts = [
+            dataclasses.replace(now, slots=then.slots) for now, then in zip(current.hosts, cluster.hosts, strict=True)
+        ]
+        return dataclasses.replace(current, hosts=hosts, device_name=cluster.device_name)
+
+    def down(self, cluster: Cluster, report: Report, unlock: bool) -> bool:
+        """Forget the stack. Its pinned host keys stay, for when it is adopted again."""
+        files.remove(Path(cluster.state_folder) / "cluster.json")
+        return False
+
+    def down_question(self, stack: str) -> str:
+        return f"Forget stack {stack}? Its hosts keep running."
+
+    def down_message(self, stack: str, is_gone: bool) -> str:
+        return f"Stack {stack} is forgotten; its hosts are untouched."
+
+
 def state_folder(stack: str) -> Path:
     return paths.home() / "adopted" / stack
 
@@ -28,28 +63,6 @@ def names() -> list[str]:
 
 def describe(stack: str) -> Cluster:
     return records.load(Cluster, state_folder(stack) / "cluster.json")
-
-
-def wake(cluster: Cluster) -> Cluster:
-    """The same hosts as last adopted, since their keys or the way to them may have changed."""
-    if cluster.stack not in names():
-        return cluster
-    current = describe(cluster.stack)
-    is_same = [(host.name, host.scratch) for host in current.hosts] == [(h.name, h.scratch) for h in cluster.hosts]
-    if not is_same:
-        return cluster
-    # A run may use fewer slots than its hosts have.
-    hosts = [dataclasses.replace(now, slots=then.slots) for now, then in zip(current.hosts, cluster.hosts, strict=True)]
-    return dataclasses.replace(current, hosts=hosts, device_name=cluster.device_name)
-
-
-def is_up(_: Cluster) -> bool:
-    return True
-
-
-def forget(cluster: Cluster) -> None:
-    """Its pinned keys stay, for when it is adopted again."""
-    files.remove(Path(cluster.state_folder) / "cluster.json")
 
 
 def resolve_hosts(lines: list[HostLine], ssh_config: Path | None) -> list[Host]:

@@ -12,7 +12,8 @@ from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.providers import client_identity
 from podlaunch.providers.failures import CloudError
-from podlaunch.provision import pulumi_source, quota, ready, state_cache, state_repair, takedown, transfers
+from podlaunch.providers.registry import kind_of
+from podlaunch.provision import pulumi_source, ready, state_cache, state_repair, takedown, transfers
 from podlaunch.provision.capacity import Room
 from podlaunch.provision.pulumi_stack import Engine, LockedError, Step
 from podlaunch.provision.pulumi_state import FIREWALL_TYPES, MACHINE_TYPES, ZONAL_TYPES, label_of
@@ -21,7 +22,7 @@ from podlaunch.provision.state_repair import StackComparison
 from podlaunch.provision.tpu_refusal_watch import RefusalWatch
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.outputs import ZONE_VARIABLE
-from podlaunch.spec.stackconfig import AnyConfig, Ec2Config, TpuConfig
+from podlaunch.spec.stackconfig import AnyConfig, CloudConfig, PulumiConfig
 from podlaunch.ssh.session import Session
 
 _LONGEST_PAUSE_FACTOR = 5
@@ -62,8 +63,10 @@ def bring_up(
 ) -> CachedStack:
     """`agree` raises to cancel. A caller that tries again passes the same `room` each time."""
     config = workspace.config()
-    if config.kind == "local":
-        raise RefusedError(f"stack {workspace.stack} is now local, but its cloud hosts exist. Take it down first.")
+    if not isinstance(config, PulumiConfig):
+        raise RefusedError(
+            f"stack {workspace.stack} is now {config.kind}, but its cloud hosts exist. Take it down first."
+        )
     with state_repair.changing(workspace, report, choices.unlock) as engine:
         report(Event("phase", f"Previewing stack {workspace.stack}"))
         return _BringUp(session, engine, config, choices, report, room or Room()).carry_out(agree)
@@ -74,7 +77,7 @@ def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) 
     workspace.config()
     with state_repair.changing(workspace, report, unlock) as engine:
         known, snapshot = state_cache.learn(engine)
-        pulumi_source.hosts_of(known)
+        known.require_cluster()
         if not snapshot.provider or len(targets := snapshot.of_type(*FIREWALL_TYPES)) < 2:
             raise RefusedError(
                 f"the firewall of stack {workspace.stack} is not podlaunch's. Change it where it is kept."
@@ -91,7 +94,9 @@ class _BringUp:
         self._session, self._engine, self._config = session, engine, config
         self._choices, self._report, self._room = choices, report, room
         self._stack = engine.workspace.stack
-        self._allowed_zones = _zones_of(config)
+        # None for a program of the user's own, of which podlaunch knows neither the zones nor the quota.
+        self._host_kind = kind_of(config) if isinstance(config, CloudConfig) else None
+        self._allowed_zones = self._host_kind.zones(config) if self._host_kind else []
         self._before = state_repair.settle(engine, report)
         self._key = {"LAUNCH_PUBLIC_KEY": client_identity.public_key()}  # for programs of the user's own
 
@@ -125,8 +130,10 @@ class _BringUp:
                 state_cache.current(self._engine.workspace)
 
     def _check_quota(self, zones: list[str]) -> list[str]:
+        if self._host_kind is None:
+            return zones
         provider = self._before.snapshot.provider
-        return quota.zones_with_room(self._config, zones, provider.name if provider else "", self._report)
+        return self._host_kind.zones_with_quota(self._config, zones, provider.name if provider else "", self._report)
 
     def _present_zone(self) -> list[str]:
         """Return the zone that the stack is in, unless it is in none or has to leave it."""
@@ -164,8 +171,8 @@ class _BringUp:
 
     def _update(self, zone: str) -> None:
         """Run Pulumi's update, and again while the cloud does not find an identity that the stack has just made."""
-        is_named = getattr(self._config, "service_account", None) or getattr(self._config, "instance_profile", None)
-        for retries_left in reversed(range(1 + (0 if is_named else _PROPAGATION_RETRIES))):
+        may_wait = self._host_kind is None or self._host_kind.makes_identity(self._config)
+        for retries_left in range(_PROPAGATION_RETRIES if may_wait else 0, -1, -1):
             try:
                 self._engine.up(self._variables(zone), while_making=RefusalWatch(self._engine, self._report))
                 return
@@ -196,7 +203,7 @@ class _BringUp:
         return same.intersection(*usable)
 
     def _proposal(self, steps: list[Step], lost: list[str]) -> Proposal:
-        before, is_ours = self._before, self._config.kind != "custom"
+        before, is_ours = self._before, self._host_kind is not None
         remade = {label_of(urn) for urn in lost}
         destroys = [
             step.label
@@ -241,7 +248,7 @@ class _BringUp:
     def _give_up(self, error: LaunchError | InputError) -> NoReturn:
         if isinstance(error, LockedError):
             raise error  # the stack is in somebody else's hands
-        if self._choices.keep_on_failure or self._config.kind == "custom":
+        if self._choices.keep_on_failure or self._host_kind is None:
             after = f"{takedown.what_is_left(self._engine.workspace)} {self._ways_on()}"
         elif self._before.snapshot.is_empty:
             self._report(Event("phase", "Removing what was made"))
@@ -262,24 +269,6 @@ class _BringUp:
 
 def _retry_seconds() -> float:
     return daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
-
-
-def _zones_of(config: AnyConfig) -> list[str]:
-    """Also the first call to the cloud, so that bad credentials are met here, and not inside Pulumi."""
-    if isinstance(config, Ec2Config):
-        from podlaunch.providers.aws import zones as aws_survey
-
-        return list(aws_survey.survey(config).subnets)
-    if isinstance(config, TpuConfig):
-        from podlaunch.providers.google import apis
-
-        try:
-            apis.nodes(apis.project_id(config.project), config.candidate_zones[0])
-        except CloudError as error:
-            if error.cause != "zone":  # the check of quota passes over such a zone
-                raise
-        return config.candidate_zones
-    return []
 
 
 def _lost(situation: StackComparison) -> list[str]:

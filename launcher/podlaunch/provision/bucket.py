@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from podlaunch.errors import RefusedError
 from podlaunch.progress import size_text
-from podlaunch.providers.base import cloud_of
+from podlaunch.providers.registry import cloud_of, is_bucket_url, kind_of
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
-from podlaunch.spec import cloud_names, hardware
+from podlaunch.spec import cloud_names
 from podlaunch.spec.outputs import Provider
-from podlaunch.spec.stackconfig import CloudConfig, Ec2Config, TpuConfig
+from podlaunch.spec.stackconfig import CloudConfig
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,7 @@ def make(workspace: Workspace, zones: list[str]) -> tuple[str, str]:
     """Ahead of the stack, which finds it again. Returns its URL, if that can be known, and the AWS profile."""
     config, (provider, url) = workspace.config(), by_config(workspace)
     if provider and isinstance(config, CloudConfig) and not config.bucket:
-        if isinstance(config, TpuConfig):
-            provider = provider.model_copy(update={"region": hardware.region_of((zones or config.candidate_zones)[0])})
+        provider = provider.model_copy(update={"region": kind_of(config).regions(config, provider, zones)[0]})
         labels = config.tags | cloud_names.labels(workspace.project, workspace.stack)
         cloud_of(provider).ensure_bucket(provider, url.split("/")[2], labels)
     return url, provider.profile if provider else ""
@@ -40,10 +39,10 @@ def find_bucket(known: CachedStack) -> tuple[Provider, Bucket] | None:
     workspace, provider, url = known.workspace, known.provider, known.store
     if not provider or not url:
         provider, url = by_config(workspace)
-    if provider is None or not url.startswith(("s3://", "gs://")):
+    if provider is None or not is_bucket_url(url):
         return None
     name = url.split("/")[2]
-    held = cloud_of(provider).holdings(provider, name)
+    held = cloud_of(provider).bucket_usage(provider, name)
     is_own = name == _own_bucket(workspace, provider)
     return (provider, Bucket(url, held.objects, held.bytes, is_own)) if held else None
 
@@ -65,14 +64,8 @@ def _own_bucket(workspace: Workspace, provider: Provider) -> str:
 def by_config(workspace: Workspace) -> tuple[Provider | None, str]:
     """Return the stack's cloud and its bucket's URL, going by its file. The bucket need not exist."""
     config = workspace.config()
-    if isinstance(config, Ec2Config):
-        from podlaunch.providers.aws import ec2
-
-        provider, scheme = ec2.log_in(config.region, config.profile), "s3"
-    elif isinstance(config, TpuConfig):
-        from podlaunch.providers.google import apis
-
-        provider, scheme = Provider(kind="tpu", project=apis.project_id(config.project)), "gs"
-    else:
+    if not isinstance(config, CloudConfig):
         return None, ""
-    return provider, f"{scheme}://{config.bucket or _own_bucket(workspace, provider)}"
+    cloud = cloud_of(config)
+    provider = cloud.login(config)
+    return provider, f"{cloud.bucket_scheme}://{config.bucket or _own_bucket(workspace, provider)}"

@@ -7,7 +7,8 @@ import time
 
 from podlaunch.progress import Event, Report
 from podlaunch.providers.failures import CloudError
-from podlaunch.spec.stackconfig import AnyConfig, Ec2Config
+from podlaunch.providers.registry import kind_of
+from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
 
 # How long a shortage is taken to last. EC2 can refuse to reserve what it would start, so the caution has to end.
 _WARY_SECONDS = 1800
@@ -20,26 +21,20 @@ class Room:
         self._partial_at: dict[str, float] = {}
 
     def note_partial(self, config: AnyConfig, zone: str, made: int, report: Report) -> None:
-        if isinstance(config, Ec2Config):
+        """Remember that the zone started only `made` of the stack's hosts."""
+        if isinstance(config, CloudConfig) and kind_of(config).has_separate_hosts:
             self._partial_at[zone] = time.monotonic()
-            report(Event("warning", f"{zone} had room for {made} of {config.hosts} hosts, which bill until they end"))
+            hosts = kind_of(config).offer(config).hosts
+            report(Event("warning", f"{zone} had room for {made} of {hosts} hosts, which bill until they end"))
 
     def require(self, config: AnyConfig, zone: str, report: Report) -> None:
         """Raise a lack of capacity, without starting a host, if the zone is likely to have room for only a part."""
         recent = [name for name, when in self._partial_at.items() if time.monotonic() - when < _WARY_SECONDS]
-        if not (recent and zone and isinstance(config, Ec2Config)):
+        if not (recent and zone and isinstance(config, CloudConfig)):
             return
-        if config.capacity != "spot" and not config.reservation:
-            from podlaunch.providers.aws import capacity, ec2
-
-            provider = ec2.log_in(config.region, config.profile)
-            try:
-                capacity.require(provider, config.type, config.hosts, zone)
-                return
-            except CloudError as error:
-                if error.cause == "capacity":
-                    raise
-                report(Event("warning", f"{zone} is tried without knowing that it has room: {error}"))
-        # Spot capacity cannot be reserved, so all that can be done is to ask less often.
-        if zone in recent:
-            raise CloudError(f"{zone} lately had room for only some of the {config.hosts} hosts.", "capacity")
+        kind = kind_of(config)
+        # Where capacity cannot be confirmed, all that can be done is to try the zone less often.
+        if not kind.confirm_capacity(config, zone, report) and zone in recent:
+            raise CloudError(
+                f"{zone} lately had room for only some of the {kind.offer(config).hosts} hosts.", "capacity"
+            )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.providers import client_identity
-from podlaunch.providers.base import Machine, cloud_of
+from podlaunch.providers.base import Machine
+from podlaunch.providers.registry import kind_of
 from podlaunch.provision import addresses, cluster_from_output, state_cache
 from podlaunch.provision.state_cache import CachedStack
 
@@ -67,7 +68,7 @@ def exclusion(known: CachedStack) -> Diagnosis:
 
 
 def existing_machines(known: CachedStack) -> list[Machine]:
-    return cloud_of(known.provider).machines(known.provider, known.instance_ids) if known.provider else []
+    return kind_of(known.provider).machines(known.provider, known.instance_ids) if known.provider else []
 
 
 def lost_machines(known: CachedStack) -> list[str]:
@@ -80,7 +81,7 @@ def lost_machines(known: CachedStack) -> list[str]:
         return []
     listed = {machine.id for machine in machines}
     gone = [
-        name for name in cloud_of(known.provider).machine_ids(known.provider, known.instance_ids) if name not in listed
+        name for name in kind_of(known.provider).machine_ids(known.provider, known.instance_ids) if name not in listed
     ]
     unusable = [str(machine) for machine in machines if machine.state in ("stopped", "dead")]
     return [*unusable, *(f"{name} no longer exists" for name in gone)]
@@ -88,7 +89,7 @@ def lost_machines(known: CachedStack) -> list[str]:
 
 def node_in_maintenance(known: CachedStack | None) -> Machine | None:
     """Return the stack's TPU if the provider says that it is in maintenance. None if the provider cannot be asked."""
-    if not (known and known.provider and known.provider.kind == "tpu"):
+    if not (known and known.provider and kind_of(known.provider).returns_from_maintenance):
         return None
     try:
         return next((machine for machine in existing_machines(known) if machine.is_in_maintenance), None)

@@ -8,30 +8,23 @@ from podlaunch import daemons
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.provision import pulumi_source, selfcheck, state_cache
+from podlaunch.providers.base import SELF_DELETE as SELF_DELETE
+from podlaunch.providers.registry import kind_of
+from podlaunch.provision import selfcheck, state_cache
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.ssh.remote import on_each, remotes, try_each
 from podlaunch.ssh.session import Session
 
-BUCKET, SELF_DELETE, WATCHDOG = "bucket", "self-delete", "watchdog"
+BUCKET, WATCHDOG = "bucket", "watchdog"
 
 _LONGEST_PAUSE_SECONDS = 10
-_SCHEMES = {"ec2": "s3://", "tpu": "gs://"}
 _AWAITED = {BUCKET: "write to the bucket", SELF_DELETE: "end themselves"}
 _CONSEQUENCES = {
     BUCKET: "The hosts cannot write to the bucket by themselves, so checkpoints stop reaching it when keys lent by "
     "this machine expire.",
     SELF_DELETE: "The hosts cannot end themselves. The idle limit does not hold, and neither do --down and a job's "
     "limits while this machine is off.",
-}
-_REMEDIES = {
-    ("tpu", BUCKET): "Give the TPU's service account roles/storage.objectAdmin on the bucket.",
-    ("ec2", BUCKET): "Give the instances' role s3:PutObject and s3:DeleteObject on the bucket.",
-    ("tpu", SELF_DELETE): "The TPU's service account needs tpu.nodes.delete with no IAM condition, which `launch up` "
-    "grants unless the account is your own. The watchdog logs to `journalctl -u podlaunch-watchdog`.",
-    ("ec2", SELF_DELETE): "The image needs systemd, /usr/bin/python3 and /sbin/shutdown. The watchdog logs to "
-    "`journalctl -u podlaunch-watchdog`.",
 }
 _AFTER_A_FAILED_ENDING = (
     "Do not rely on the idle limit until you know why: see `journalctl -u podlaunch-watchdog` on that host. "
@@ -61,7 +54,8 @@ def examine(session: Session, known: CachedStack, report: Report, seconds: float
         seconds = min(known.born + patience() - time.time(), patience())
     report(Event("phase", "Checking that the hosts can write to the bucket and end themselves"))
     requests: dict[str, dict[str, str]] = {SELF_DELETE: {}, WATCHDOG: {}}
-    checks = _check_shutdown_behavior(known)
+    assert known.provider
+    checks = kind_of(known.provider).check_self_delete(known.provider, known.instance_ids)
     bucket = _bucket_request(known)
     if isinstance(bucket, Check):
         checks.append(bucket)
@@ -86,7 +80,7 @@ def warn(checks: Sequence[Check], report: Report) -> None:
 
 def failed_endings(session: Session, known: CachedStack) -> list[Check]:
     """Return a warning for each host that answers, and whose watchdog has tried in vain to end it."""
-    hosts = remotes(session, pulumi_source.hosts_of(known)) if has_watchdog(known) else []
+    hosts = remotes(session, known.require_cluster()) if has_watchdog(known) else []
     answers = try_each(hosts, lambda remote: selfcheck.run(remote, {WATCHDOG: {}}))
     return [
         check
@@ -108,49 +102,30 @@ def describe(failed: list[Check]) -> str:
 
 def _bucket_request(known: CachedStack) -> dict[str, str] | Check:
     """Return the arguments of the bucket's check, or its result if there is no need to ask the hosts."""
-    from podlaunch.providers import buckets  # slow to import
-
     assert known.provider
-    cluster, kind, metadata = pulumi_source.hosts_of(known), known.provider.kind, outputs.metadata_url()
-    if not cluster.store.startswith(_SCHEMES[kind]):
+    cluster, kind, metadata = known.require_cluster(), kind_of(known.provider), outputs.metadata_url()
+    if not cluster.store.startswith(f"{kind.cloud.bucket_scheme}://"):
         return Check(BUCKET, "skipped", "the stack has no bucket in the hosts' own cloud")
     if not metadata:
         return Check(BUCKET, "failed", "the hosts may not use their identity", "Unset LAUNCH_METADATA_URL.")
     try:
-        access = buckets.access_to(cluster.store, cluster.profile)
+        access = kind.cloud.bucket_access(cluster.store, cluster.profile)
     except (LaunchError, InputError) as error:
-        return Check(BUCKET, "failed", str(error), _REMEDIES[kind, BUCKET])
-    endpoint = access.endpoint.rstrip("/") or f"https://s3.{access.region}.amazonaws.com"
+        return Check(BUCKET, "failed", str(error), kind.bucket_remedy)
+    endpoint = kind.cloud.bucket_endpoint(access).rstrip("/")
     folder = urllib.parse.quote(cluster.store.partition("://")[2].rstrip("/"))
-    return {"cloud": kind, "metadata": metadata, "folder_url": f"{endpoint}/{folder}/runs", "region": access.region}
-
-
-def _check_shutdown_behavior(known: CachedStack) -> list[Check]:
-    """Ask EC2 whether a shutdown terminates each instance, which the instance cannot see itself."""
-    if not known.provider or known.provider.kind != "ec2":
-        return []
-    from podlaunch.providers.aws import ec2  # slow to import
-
-    try:
-        behaviors = ec2.shutdown_behaviors(known.provider, known.instance_ids)
-    except (LaunchError, InputError) as error:
-        # Only a warning, since podlaunch asks for `terminate`, and a stopped instance bills only for its disk.
-        remedy = "Allow your account ec2:DescribeInstanceAttribute."
-        return [Check(SELF_DELETE, "warning", f"whether a shutdown terminates the hosts is not known: {error}", remedy)]
-    remedy = "Set the instance's shutdown behavior back to `terminate`."
-    return [
-        Check(
-            SELF_DELETE, "failed", f"a shutdown would only stop {name}, whose disk would go on billing", remedy, index
-        )
-        for index, name in enumerate(known.instance_ids)
-        if behaviors.get(name) != "terminate"
-    ]
+    return {
+        "cloud": kind.cloud.metadata_name,
+        "metadata": metadata,
+        "folder_url": f"{endpoint}/{folder}/runs",
+        "region": access.region,
+    }
 
 
 def _ask_hosts(
     session: Session, known: CachedStack, requests: dict[str, dict[str, str]], seconds: float, report: Report
 ) -> list[Check]:
-    hosts = remotes(session, pulumi_source.hosts_of(known))
+    hosts = remotes(session, known.require_cluster())
     deadline, pause, has_told = time.monotonic() + seconds, 0.5, False
     while True:
         answers = on_each(hosts, lambda remote: selfcheck.run(remote, requests))
@@ -174,6 +149,8 @@ def _ask_hosts(
 def _checks_of(known: CachedStack, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:
     """Turn one host's answers into checks. An earlier failure is only a warning, since its cause may be gone."""
     assert known.provider
+    kind = kind_of(known.provider)
+    remedies = {BUCKET: kind.bucket_remedy, SELF_DELETE: kind.self_delete_remedy}
     checks = []
     for name, answer in answers.items():
         if name == WATCHDOG:
@@ -181,5 +158,5 @@ def _checks_of(known: CachedStack, worker: int, answers: dict[str, selfcheck.Ans
         elif answer.passed:
             checks.append(Check(name, "passed", answer.text, worker=worker))
         else:
-            checks.append(Check(name, "failed", answer.text, _REMEDIES[known.provider.kind, name], worker))
+            checks.append(Check(name, "failed", answer.text, remedies[name], worker))
     return checks

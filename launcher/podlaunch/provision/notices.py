@@ -3,20 +3,17 @@
 import dataclasses
 import time
 
-from podlaunch.errors import InputError, LaunchError
-from podlaunch.progress import Event, Report, ignore
+from podlaunch.progress import Report, ignore
+from podlaunch.providers.registry import cloud_of, kind_of
 from podlaunch.provision import selfcheck, spot, stacks
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent.metadata import STOPPING_MAINTENANCE_EVENT, UPLOAD_SECONDS
 from podlaunch_payload.agent.protocol import Metadata
 
-# EC2 begins to terminate a Capacity Block's instances this long before the block's end.
-_TERMINATION_SECONDS = 1800
 _MAINTENANCE_EVENT = "maintenance-event"
 
 
@@ -40,9 +37,9 @@ def is_block_extended(cluster: Cluster, save_seconds: float, report: Report) -> 
 def is_maintenance_announced(session: Session, known: CachedStack | None) -> bool:
     """Return whether any worker that answers has notice of maintenance, which only its metadata server gives."""
     url = outputs.metadata_url()
-    if not (url and known and known.cluster and known.provider and known.provider.kind == "tpu"):
+    if not (url and known and known.cluster and known.provider and kind_of(known.provider).returns_from_maintenance):
         return False
-    request = {_MAINTENANCE_EVENT: {"metadata": url}}
+    request = {_MAINTENANCE_EVENT: {"cloud": cloud_of(known.provider).metadata_name, "metadata": url}}
     events = try_each(
         remotes(session, known.cluster), lambda remote: selfcheck.run(remote, request)[_MAINTENANCE_EVENT].text
     )
@@ -52,19 +49,7 @@ def is_maintenance_announced(session: Session, known: CachedStack | None) -> boo
 def _termination_time(cluster: Cluster, report: Report) -> float | None:
     """Return when the hosts' Capacity Block starts to terminate them, if they are in one."""
     known = stacks.known_of(cluster)
-    if not (known and known.provider):
+    config = known.cloud_config() if known else None
+    if not (known and known.provider and config):
         return None
-    try:
-        config = known.workspace.config()
-    except InputError:  # hosts that are up take runs without their stack's file
-        return None
-    if not (isinstance(config, Ec2Config) and config.reservation):
-        return None
-    from podlaunch.providers.aws import ec2  # slow to import
-
-    try:
-        end = ec2.reservation_end(known.provider, config.reservation)
-    except (LaunchError, InputError) as error:
-        report(Event("warning", f"the end of {config.reservation} is not known, so it gets no last save: {error}"))
-        return None
-    return None if end is None else end - _TERMINATION_SECONDS
+    return kind_of(config).termination_time(config, known.provider, report)

@@ -1,24 +1,65 @@
-"""Stacks that Pulumi makes, as day-to-day commands see them. Nothing here makes or destroys a host."""
+"""Stacks whose hosts Pulumi makes in a cloud."""
 
+import contextlib
 from pathlib import Path
 
-from podlaunch.errors import InputError, RefusedError
-from podlaunch.provision import cluster_from_output, state_cache
+from podlaunch.errors import InputError, LaunchError
+from podlaunch.progress import Report
+from podlaunch.providers.registry import HOST_KINDS, cloud_of, kind_of
+from podlaunch.provision import cluster_from_output, ready, state_cache, takedown
+from podlaunch.provision.source import StackSource
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
-from podlaunch.spec import offer
 from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch.spec.offer import Offer
-from podlaunch.spec.stackconfig import AnyConfig, CustomConfig, Ec2Config, TpuConfig
+from podlaunch.spec.stackconfig import AnyConfig, CloudConfig, CustomConfig, PulumiConfig
+from podlaunch.ssh.session import Session
 
-KINDS = ("tpu", "ec2", cluster_from_output.CUSTOM)
+KINDS = (*HOST_KINDS, cluster_from_output.CUSTOM)
+
+
+class PulumiSource(StackSource):
+    uses_pulumi = True
+    destroys_hosts = True
+    uses_ssh_config = False
+
+    def describe(self, workspace: Workspace, cached: bool) -> Cluster:
+        known = state_cache.load(workspace.state_folder)
+        if not cached:
+            known = state_cache.current(workspace)
+        elif (known and known.has_resources) or workspace.state_mark(workspace.chosen_backend()):
+            with contextlib.suppress(LaunchError, InputError):
+                known = state_cache.current(workspace)
+        return known.cluster if known and known.cluster else planned(workspace, known)
+
+    def is_up(self, cluster: Cluster) -> bool:
+        known = state_cache.load(Path(cluster.state_folder))
+        return bool(known and known.has_resources)
+
+    def wake(self, cluster: Cluster) -> Cluster:
+        return state_cache.latest_cluster(cluster)
+
+    def connect(self, session: Session, cluster: Cluster, report: Report, for_a_run: bool) -> Cluster:
+        known = state_cache.load(Path(cluster.state_folder)) or CachedStack(Workspace(cluster.stack, "", ""), "")
+        wait = ready.for_a_run if for_a_run else ready.for_commands
+        return wait(session, known, report)
+
+    def down(self, cluster: Cluster, report: Report, unlock: bool) -> bool:
+        known = state_cache.load(Path(cluster.state_folder))
+        return known is not None and takedown.take_down(known.workspace, report, unlock)
+
+    def down_question(self, stack: str) -> str:
+        return f"Take stack {stack} down, and delete its hosts' disks?"
+
+    def down_message(self, stack: str, is_gone: bool) -> str:
+        if is_gone:
+            return f"Stack {stack} is down: the provider confirms that its hosts are gone."
+        return f"Pulumi has destroyed stack {stack}. It names no provider to confirm that its hosts are gone."
 
 
 def offer_of(config: AnyConfig) -> Offer:
-    if isinstance(config, TpuConfig):
-        return offer.of_tpu(config, config.candidate_zones)
-    if isinstance(config, Ec2Config):
-        return offer.of_ec2(config)
+    if isinstance(config, CloudConfig):
+        return kind_of(config).offer(config)
     return Offer("cpu", "", 1, 1, "a Pulumi program of your own", None, ["its price is known once it is up"])
 
 
@@ -30,8 +71,10 @@ def planned(workspace: Workspace, known: CachedStack | None) -> Cluster:
         if not (known and (known.has_resources or known.is_unconfirmed)):
             raise
         config = CustomConfig()  # what is left of it can still be listed and taken down
-    config = CustomConfig() if config.kind == "local" else config
+    if not isinstance(config, PulumiConfig):  # the file has been changed, but the cloud's resources are still there
+        config = CustomConfig()
     terms = offer_of(config)
+    profile = cloud_of(config).profile(config) if isinstance(config, CloudConfig) else None
     hosts = [
         Host(f"{workspace.stack}-{k}", "", Route("", 22, ""), None, f"<worker-{k}>", f"worker-{k}", slots=terms.slots)
         for k in range(terms.hosts)
@@ -45,31 +88,5 @@ def planned(workspace: Workspace, known: CachedStack | None) -> Cluster:
         device_name=terms.device,
         platform="linux-x86_64",
         price_per_hour=terms.price_per_hour or 0,
-        profile=getattr(config, "profile", None) or "",
+        profile=profile or "",
     )
-
-
-def wake(cluster: Cluster) -> Cluster:
-    """The hosts as last known, which may have replaced these."""
-    known = state_cache.load(Path(cluster.state_folder))
-    return known.cluster if known and known.cluster and len(known.cluster.hosts) == len(cluster.hosts) else cluster
-
-
-def is_up(cluster: Cluster) -> bool:
-    """Also if only a part of it exists, since that may bill."""
-    known = state_cache.load(Path(cluster.state_folder))
-    return bool(known and known.has_resources)
-
-
-def hosts_of(known: CachedStack) -> Cluster:
-    if known.cluster:
-        return known.cluster
-    stack = known.workspace.stack
-    if known.problem:
-        raise InputError(known.problem)
-    if known.has_resources:
-        raise RefusedError(
-            f"stack {stack} is only partly up, or its program exports no `cluster`. Finish it with "
-            f"`launch up --stack {stack}`, or remove it with `launch down --stack {stack}`."
-        )
-    raise RefusedError(f"stack {stack} is down. Bring it up with `launch up --stack {stack}`.")

@@ -4,19 +4,12 @@ import datetime
 from dataclasses import dataclass, field
 from typing import Any
 
+from podlaunch.providers.registry import HOST_KINDS
 from podlaunch.spec import outputs
 
-DIRECT_NODE_TYPE = "gcp:tpu/v2Vm:V2Vm"
-# One of these for each machine that a cloud lists, under the same id.
-MACHINE_TYPES = (
-    "aws:ec2/instance:Instance",
-    DIRECT_NODE_TYPE,
-    outputs.QUEUED_REQUEST_TYPE,
-    outputs.QUEUED_NODE_TYPE,
-)
-# They lie in one zone. A failed update keeps those that it has replaced, and the next would clash with them.
-ZONAL_TYPES = ("aws:ec2/subnet:Subnet", "aws:ec2/placementGroup:PlacementGroup", "gcp:compute/disk:Disk")
-FIREWALL_TYPES = ("aws:ec2/securityGroup:SecurityGroup", "gcp:compute/firewall:Firewall", outputs.MEMBERS_TYPE)
+MACHINE_TYPES = tuple(name for kind in HOST_KINDS.values() for name in kind.machine_types)
+ZONAL_TYPES = tuple(name for kind in HOST_KINDS.values() for name in kind.zonal_types)
+FIREWALL_TYPES = (*(name for kind in HOST_KINDS.values() for name in kind.firewall_types), outputs.MEMBERS_TYPE)
 _ROOT_TYPE = "pulumi:pulumi:Stack"
 
 Resource = dict[str, Any]

@@ -10,7 +10,7 @@ from podlaunch import daemons
 from podlaunch.errors import HostError, LaunchError, UnreachableError
 from podlaunch.progress import Event, Report
 from podlaunch.providers.failures import CloudError
-from podlaunch.provision import addresses, cluster_from_output, diagnosis, pulumi_source
+from podlaunch.provision import addresses, cluster_from_output, diagnosis, state_cache
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes, try_each
@@ -37,7 +37,7 @@ def wait(session: Session, known: CachedStack, report: Report, seconds: float) -
     """Wait until every host is prepared, and return the stack with what was learnt of its hosts."""
     if time.time() - known.born > _ASK_PROVIDER_SECONDS:  # a TPU may have moved since Pulumi made it
         known = addresses.relearn(known)
-    cluster = pulumi_source.hosts_of(known)
+    cluster = known.require_cluster()
     report(Event("phase", f"Waiting for the host{'s' * (len(cluster.hosts) > 1)} to be ready"))
     started = asked = time.monotonic()
     waiting, probes = remotes(session, cluster), dict[int, _Probe]()
@@ -61,7 +61,7 @@ def wait(session: Session, known: CachedStack, report: Report, seconds: float) -
             if lost := diagnosis.lost_machines(known):
                 raise CloudError(f"the provider says that {'; '.join(lost)}.", "capacity")
             known = addresses.relearn(known)
-            waiting = remotes(session, pulumi_source.hosts_of(known), [remote.worker for remote in waiting])
+            waiting = remotes(session, known.require_cluster(), [remote.worker for remote in waiting])
         if is_late:
             reasons = [_reason(remote, outcomes[remote.worker]) for remote in waiting]
             raise UnreachableError(
@@ -73,13 +73,13 @@ def wait(session: Session, known: CachedStack, report: Report, seconds: float) -
 
 def for_a_run(session: Session, known: CachedStack, report: Report) -> Cluster:
     """After stock `pulumi up`, nobody has waited yet."""
-    cluster = pulumi_source.hosts_of(known)
+    cluster = known.require_cluster()
     if known.is_ready:
         return cluster
     if diagnosis.exclusion(known).findings:
         on_each(remotes(session, cluster), lambda remote: remote.call(activity.ping))  # no wait would help
     left = patience() - _age(known) if known.born else patience()
-    return pulumi_source.hosts_of(wait(session, known, report, max(left, 0)))
+    return wait(session, known, report, max(left, 0)).require_cluster()
 
 
 def _age(known: CachedStack) -> float:
@@ -89,15 +89,15 @@ def _age(known: CachedStack) -> float:
 
 def for_commands(session: Session, known: CachedStack, report: Report) -> Cluster:
     """Hosts that failed to prepare, or of which one is dead, must still take commands."""
-    cluster = pulumi_source.hosts_of(known)
+    cluster = known.require_cluster()
     if known.is_ready or diagnosis.exclusion(known).findings:
         return cluster
     left = min(_BOOT_SECONDS, patience()) - _age(known)
     try:
-        return pulumi_source.hosts_of(wait(session, known, report, max(left, 0)))
+        return wait(session, known, report, max(left, 0)).require_cluster()
     except LaunchError as error:
         report(Event("warning", str(error)))
-        return pulumi_source.wake(cluster)  # with any host keys that were learnt
+        return state_cache.latest_cluster(cluster)  # with any host keys that were learnt
 
 
 def _probe(remote: Remote, known: CachedStack) -> _Probe:
@@ -128,7 +128,7 @@ def _reason(remote: Remote, outcome: _Probe | LaunchError) -> str:
 
 def _settled(session: Session, known: CachedStack, scratches: list[str], report: Report) -> CachedStack:
     """Until now the hosts' keys were taken on trust. Nothing of the user's has been sent yet."""
-    cluster = pulumi_source.hosts_of(known)
+    cluster = known.require_cluster()
     keys = [host.host_key for host in cluster.hosts]
     if not all(keys):
         keys = [own or published for own, published in zip(keys, addresses.published_keys(known), strict=True)]

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 
 from podlaunch import daemons
-from podlaunch.errors import InputError, RefusedError
+from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.providers.failures import CloudError
+from podlaunch.providers.registry import cloud_of, kind_of
 from podlaunch.provision import bringup, diagnosis, pulumi_source, stacks, state_cache
 from podlaunch.provision.capacity import Room
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent.protocol import Metadata
 
@@ -26,19 +26,14 @@ _LINGERING = ("quota", "propagation")
 
 def is_spot(cluster: Cluster) -> bool:
     known = stacks.known_of(cluster)
-    try:
-        config = known.workspace.config() if known else None
-    except InputError:
-        return False
-    if isinstance(config, TpuConfig):
-        return config.chosen_capacity in ("spot", "preemptible")
-    return isinstance(config, Ec2Config) and config.capacity == "spot"
+    config = known.cloud_config() if known else None
+    return config is not None and kind_of(config).is_spot(config)
 
 
 def metadata_of(cluster: Cluster) -> Metadata | None:
     """Only of hosts that Pulumi has made, in a cloud that it names."""
     known, url = stacks.known_of(cluster), outputs.metadata_url()
-    return Metadata(known.provider.kind, url) if url and known and known.provider else None
+    return Metadata(cloud_of(known.provider).metadata_name, url) if url and known and known.provider else None
 
 
 def loss(cluster: Cluster) -> str:
@@ -58,8 +53,10 @@ def can_ask(cluster: Cluster) -> bool:
 
 def has_survivors(known: CachedStack) -> bool:
     """Return whether some hosts still run, or may. A TPU goes as a whole."""
+    if not (known.provider and kind_of(known.provider).has_separate_hosts):
+        return False
     try:
-        machines = diagnosis.existing_machines(known) if known.provider and known.provider.kind == "ec2" else []
+        machines = diagnosis.existing_machines(known)
     except CloudError as error:
         if error.cause not in _PASSING:
             raise

@@ -1,32 +1,43 @@
-"""Finds stacks by name. A kind of host is one module and one entry in `_KINDS`."""
+"""Finds stacks by name, and holds the table of their sources. A new source is a module and an entry in `SOURCES`."""
 
 import contextlib
 import os
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from podlaunch import paths
-from podlaunch.errors import InputError, LaunchError, nearest
+from podlaunch.errors import InputError, nearest
 from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Report
-from podlaunch.provision import adopted, pulumi_source, ready, state_cache
+from podlaunch.providers.base import HostKind
+from podlaunch.providers.registry import HOST_KINDS, kind_of
+from podlaunch.provision import adopted, state_cache
+from podlaunch.provision.cluster_from_output import CUSTOM
+from podlaunch.provision.local_source import LocalSource
+from podlaunch.provision.pulumi_source import PulumiSource
+from podlaunch.provision.source import StackSource
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stack import PROJECT_FILE, read_project, stack_files
-from podlaunch.spec.stackconfig import LocalConfig
 from podlaunch.ssh.session import Session
 
+_PULUMI = PulumiSource()
+# By the kind of a cluster or of a stack file. Pulumi is also the source of every kind in `HOST_KINDS`.
+SOURCES: dict[str, StackSource] = {local.KIND: LocalSource(), adopted.KIND: adopted.AdoptedSource(), CUSTOM: _PULUMI}
 
-class Kind(Protocol):
-    def wake(self, cluster: Cluster, /) -> Cluster: ...
-    def is_up(self, cluster: Cluster, /) -> bool: ...
+
+def source_of(kind: str) -> StackSource:
+    """Return the source of the stacks of this kind."""
+    if kind in HOST_KINDS:
+        return _PULUMI
+    if kind not in SOURCES:
+        raise InputError(f"this podlaunch does not know stacks of the kind {kind!r}. Upgrade it.")
+    return SOURCES[kind]
 
 
-_KINDS: dict[str, Kind] = {
-    local.KIND: local,
-    adopted.KIND: adopted,
-    **dict.fromkeys(pulumi_source.KINDS, pulumi_source),
-}
+def host_kind_of(cluster: Cluster) -> HostKind[Any] | None:
+    """Return the kind of a cluster's rented hosts, or None if it names no cloud, as a local or adopted one."""
+    return None if cluster.kind in SOURCES else kind_of(cluster)
 
 
 def defined_in_files() -> dict[str, Path]:
@@ -42,7 +53,7 @@ def names() -> list[str]:
     own_folders = {_in_files(name).state_folder for name in defined_in_files()}
     elsewhere = [known.workspace for known in state_cache.everything_up()]
     here |= {f"{each.project}/{each.stack}" for each in elsewhere if each.state_folder not in own_folders}
-    return sorted(here, key=lambda name: (name != local.KIND, "/" in name, name))
+    return sorted(here, key=lambda name: (name != "local", "/" in name, name))
 
 
 def cloud_workspace(name: str) -> Workspace | None:
@@ -56,26 +67,18 @@ def cloud_workspace(name: str) -> Workspace | None:
         raise InputError(f"there is no stack '{name}'. {nearest(name, names())} `launch adopt` adds hosts of your own.")
     workspace = _in_files(name)
     before = state_cache.load(workspace.state_folder)
-    is_in_a_cloud = (before and (before.has_resources or before.is_unconfirmed)) or workspace.config().kind != "local"
-    return workspace if is_in_a_cloud else None
+    may_have_hosts = before and (before.has_resources or before.is_unconfirmed)
+    return workspace if may_have_hosts or source_of(workspace.config().kind).uses_pulumi else None
 
 
 def describe(name: str, cached: bool = False) -> Cluster:
     """Touches no host. With `cached`, no remote backend is asked about a stack that was last seen down."""
-    workspace = cloud_workspace(name)
-    if workspace:
-        before = state_cache.load(workspace.state_folder)
-        known = before if cached else state_cache.current(workspace)
-        if cached and ((before and before.has_resources) or workspace.state_mark(workspace.chosen_backend())):
-            with contextlib.suppress(LaunchError, InputError):
-                known = state_cache.current(workspace)
-        return (known and known.cluster) or pulumi_source.planned(workspace, known)
+    if workspace := cloud_workspace(name):
+        return _PULUMI.describe(workspace, cached)
     if name not in defined_in_files():
         return adopted.describe(name)
     workspace = _in_files(name)
-    config = workspace.config()
-    assert isinstance(config, LocalConfig)
-    return local.describe(name, workspace.state_folder, config.hosts, config.slots)
+    return source_of(workspace.config().kind).describe(workspace, cached)
 
 
 def own_recipe(name: str) -> str | None:
@@ -87,24 +90,29 @@ def own_recipe(name: str) -> str | None:
 
 def wake(cluster: Cluster) -> Cluster:
     """The cluster as it can be reached now. Local hosts are started; no cloud host is ever made."""
-    return _KINDS[cluster.kind].wake(cluster)
+    return source_of(cluster.kind).wake(cluster)
 
 
 def is_up(cluster: Cluster) -> bool:
-    return _KINDS[cluster.kind].is_up(cluster)
+    return source_of(cluster.kind).is_up(cluster)
 
 
 def known_of(cluster: Cluster) -> state_cache.CachedStack | None:
     """None for a stack that is in no cloud, or has never been up."""
-    return state_cache.load(Path(cluster.state_folder)) if cluster.kind in pulumi_source.KINDS else None
+    return state_cache.load(Path(cluster.state_folder)) if source_of(cluster.kind).uses_pulumi else None
 
 
 def connect(session: Session, cluster: Cluster, report: Report, for_a_run: bool) -> Cluster:
     """As `wake`, but a cloud stack that is down is refused, and one that is starting is waited for."""
-    if cluster.kind not in pulumi_source.KINDS:
-        return wake(cluster)
-    known = known_of(cluster) or state_cache.CachedStack(Workspace(cluster.stack, "", ""), "")
-    return (ready.for_a_run if for_a_run else ready.for_commands)(session, known, report)
+    return source_of(cluster.kind).connect(session, cluster, report, for_a_run)
+
+
+def check_can_destroy(cluster: Cluster) -> None:
+    """Raise InputError if `--down` would not end the stack's hosts."""
+    if not source_of(cluster.kind).destroys_hosts:
+        raise InputError(
+            f"--down: stack {cluster.stack} is {cluster.kind}, and its hosts are never destroyed. Leave it out."
+        )
 
 
 def grounds_of(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
@@ -115,7 +123,7 @@ def grounds_of(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
         for file in (PROJECT_FILE, f"Pulumi.{name}.yaml")
     ]
     named.append(adopted.state_folder(name) / "cluster.json")
-    if cluster.kind not in pulumi_source.KINDS:
+    if not source_of(cluster.kind).uses_pulumi:
         return [*named, state_cache.file_in(Path(cluster.state_folder))], None
     known = known_of(cluster)
     if not (known and known.is_ready and name in defined_in_files()):

@@ -1,6 +1,5 @@
 """What this machine knows of a cloud stack, so that day-to-day commands need neither Pulumi nor the cloud."""
 
-import contextlib
 import dataclasses
 import re
 import time
@@ -11,14 +10,15 @@ from typing import Any
 
 from podlaunch import paths
 from podlaunch.checklist import Check
-from podlaunch.errors import InputError, LaunchError
+from podlaunch.errors import InputError, LaunchError, RefusedError
+from podlaunch.providers.registry import cloud_of
 from podlaunch.provision import cluster_from_output
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import Snapshot
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.stackconfig import Ec2Config
+from podlaunch.spec.stackconfig import CloudConfig
 from podlaunch_payload import records
 
 # A remote backend is asked again after this long, and whenever a host does not answer.
@@ -56,6 +56,31 @@ class CachedStack:
     def provider(self) -> outputs.Provider | None:
         return outputs.Provider.model_validate(self.provider_fields) if self.provider_fields else None
 
+    def require_cluster(self) -> Cluster:
+        """Return the stack's hosts, or raise an error that says why it has none."""
+        if self.cluster:
+            return self.cluster
+        stack = self.workspace.stack
+        if self.problem:
+            raise InputError(self.problem)
+        if self.has_resources:
+            raise RefusedError(
+                f"stack {stack} is only partly up, or its program exports no `cluster`. Finish it with "
+                f"`launch up --stack {stack}`, or remove it with `launch down --stack {stack}`."
+            )
+        raise RefusedError(f"stack {stack} is down. Bring it up with `launch up --stack {stack}`.")
+
+    def cloud_config(self) -> CloudConfig | None:
+        """Return the stack's settings, or None if they name no kind of host or cannot be read.
+
+        Hosts that are up take runs without their stack's file, so a broken file is no error here.
+        """
+        try:
+            config = self.workspace.config()
+        except InputError:
+            return None
+        return config if isinstance(config, CloudConfig) else None
+
     def save(self, **changes: Any) -> "CachedStack":
         changed = dataclasses.replace(self, **changes)
         records.save(file_in(self.workspace.state_folder), changed)
@@ -64,6 +89,12 @@ class CachedStack:
 
 def load(state_folder: Path) -> CachedStack | None:
     return records.load_if_present(CachedStack, file_in(state_folder))
+
+
+def latest_cluster(cluster: Cluster) -> Cluster:
+    """Return the stack's hosts as last seen, which may have replaced these, unless their number has changed."""
+    known = load(Path(cluster.state_folder))
+    return known.cluster if known and known.cluster and len(known.cluster.hosts) == len(cluster.hosts) else cluster
 
 
 def file_in(state_folder: Path) -> Path:
@@ -119,9 +150,10 @@ def _checked(known: CachedStack, afresh: bool) -> CachedStack:
 
 def _updated(known: CachedStack, snapshot: Snapshot, mark: str | None) -> CachedStack:
     provider = snapshot.provider
-    with contextlib.suppress(InputError):  # profiles are each person's own; the account is what has to stay
-        if provider and isinstance(config := known.workspace.config(), Ec2Config):
-            provider = provider.model_copy(update={"profile": config.profile or ""})
+    config = known.cloud_config() if provider else None
+    profile = cloud_of(config).profile(config) if config else None
+    if provider and profile is not None:  # profiles are each person's own; only the account has to stay the same
+        provider = provider.model_copy(update={"profile": profile})
     known = dataclasses.replace(
         known,
         checked=time.time(),

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.providers.base import Machine, cloud_of
+from podlaunch.providers.base import Machine
 from podlaunch.providers.failures import CloudError
+from podlaunch.providers.registry import kind_of
 from podlaunch.provision import diagnosis, pulumi_cli, state_cache
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import MACHINE_TYPES, Resource, Snapshot, label_of
@@ -68,7 +69,7 @@ def end(provider: Provider, machines: list[Machine], snapshot: Snapshot, report:
         return
     report(Event("phase", f"Ending {', '.join(dict.fromkeys(_name_in(machine.id) for machine in doomed))}"))
     try:
-        cloud_of(provider).remove(provider, doomed)
+        kind_of(provider).remove(provider, doomed)
     except CloudError as error:
         report(Event("warning", str(error)))
 
@@ -112,7 +113,7 @@ def settle(engine: Engine, report: Report) -> StackComparison:
         known, snapshot = state_cache.learn(engine)
         if snapshot.provider and not snapshot.pending and (strays := _strays(snapshot, machines)):
             report(Event("phase", f"Deleting what a failed update left: {', '.join(map(str, strays))}"))
-            cloud_of(snapshot.provider).remove(snapshot.provider, strays)
+            kind_of(snapshot.provider).remove(snapshot.provider, strays)
             machines = diagnosis.existing_machines(known)
     return StackComparison(known, snapshot, machines)
 

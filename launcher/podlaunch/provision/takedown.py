@@ -6,8 +6,9 @@ import time
 from podlaunch import daemons
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.providers.base import Machine, cloud_of
+from podlaunch.providers.base import Machine
 from podlaunch.providers.failures import CloudError
+from podlaunch.providers.registry import kind_of
 from podlaunch.provision import diagnosis, state_cache, state_repair
 from podlaunch.provision.pulumi_stack import Engine
 from podlaunch.provision.pulumi_state import Snapshot
@@ -106,7 +107,7 @@ def _see_out(known: CachedStack, provider: Provider, report: Report) -> None:
     left: list[Machine] = diagnosis.existing_machines(known)
     if left and provider.name:
         report(Event("phase", f"Deleting what Pulumi has left: {', '.join(map(str, left))}"))
-        cloud_of(provider).remove(provider, left)
+        kind_of(provider).remove(provider, left)
     deadline = time.monotonic() + daemons.seconds_setting("LAUNCH_GONE_SECONDS", 300)
     while left and (left := diagnosis.existing_machines(known)):
         if time.monotonic() > deadline:

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from podlaunch import daemons
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report
-from podlaunch.providers.base import cloud_of
 from podlaunch.providers.failures import CloudError, classify
+from podlaunch.providers.google.tpu import DIRECT_NODE_TYPE
+from podlaunch.providers.registry import kind_of
 from podlaunch.provision.pulumi_stack import Engine
-from podlaunch.provision.pulumi_state import DIRECT_NODE_TYPE
 
 
 class RefusalWatch:
@@ -32,7 +32,7 @@ class RefusalWatch:
         self._next_look = time.monotonic() + self._patience / 3
         try:
             if provider := self._engine.snapshot().provider:
-                is_begun = bool(cloud_of(provider).machines(provider, ()))
+                is_begun = bool(kind_of(provider).machines(provider, ()))
                 self._misses = 0 if is_begun else self._misses + 1
         except LaunchError as error:
             if not self._has_warned:

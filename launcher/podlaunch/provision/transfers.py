@@ -4,17 +4,16 @@ import dataclasses
 
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, size_text
-from podlaunch.providers.base import cloud_of
 from podlaunch.providers.failures import CloudError
+from podlaunch.providers.registry import CLOUDS, cloud_at, kind_of
 from podlaunch.provision import bucket
 from podlaunch.provision.workspace import Workspace
-from podlaunch.spec import hardware, transfer
+from podlaunch.spec import transfer
 from podlaunch.spec.outputs import Provider
-from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
+from podlaunch.spec.stackconfig import CloudConfig
 from podlaunch.spec.transfer import Charge
 
 _TERABYTE = 1e12
-_DEAREST = transfer.out_of_the_cloud("gs://")
 
 
 def price_notes(workspace: Workspace, zones: list[str]) -> list[str]:
@@ -31,7 +30,8 @@ def warn_of_traffic(
     workspace: Workspace | None, zone: str, url: str, what: str, size: float, report: Report, is_upload: bool = False
 ) -> None:
     """Give a figure for `what`, which is about to pass between the bucket and the hosts. `zone` may be unknown."""
-    if workspace is None or _DEAREST.of(size) < transfer.WORTH_MENTIONING:
+    # No charge is higher than that for leaving a cloud, so a small transfer needs no call to find its price.
+    if workspace is None or max(cloud.egress.of(size) for cloud in CLOUDS.values()) < transfer.WORTH_MENTIONING:
         return
     try:
         provider, own_url = bucket.by_config(workspace)
@@ -49,29 +49,18 @@ def _charges(
     workspace: Workspace, provider: Provider, url: str, zones: list[str], is_upload: bool = False
 ) -> list[Charge]:
     config = workspace.config()
-    scheme, _, name, *_ = url.split("/")
-    if isinstance(config, TpuConfig) and scheme == "gs:":
-        regions = [hardware.region_of(zone) for zone in zones or config.candidate_zones]
-        # One that is yet to be made will lie where the first attempt is.
-        home = cloud_of(provider).bucket_region(provider, name) or regions[0]
-        elsewhere = [region for region in dict.fromkeys(regions) if region != home]
-        if not elsewhere:
-            return []
+    assert isinstance(config, CloudConfig)
+    kind, bucket_cloud = kind_of(config), cloud_at(url)
+    if bucket_cloud is not kind.cloud:
+        sender = kind.cloud if is_upload else bucket_cloud
+        return [sender.egress]
+    regions = kind.regions(config, provider, zones)
+    # A bucket that is yet to be made will lie where the first attempt is.
+    home = kind.cloud.bucket_region(provider, url.split("/")[2]) or regions[0]
+    charges = []
+    if elsewhere := [region for region in regions if region != home]:
         charge = transfer.between_regions(home, " or ".join(elsewhere))
         if regions[0] == home:
             charge = dataclasses.replace(charge, reason=f"{charge.reason}, if {home} has no room")
-        return [charge]
-    if isinstance(config, Ec2Config) and scheme == "s3:":
-        from podlaunch.providers.aws import zones as aws_survey  # slow to import
-
-        home = cloud_of(provider).bucket_region(provider, name) or provider.region
-        found = [] if home == provider.region else [transfer.between_regions(home, provider.region)]
-        if not config.public_address:
-            offered = aws_survey.survey(config).subnets
-            subnets = list(filter(None, [offered[zone] for zone in zones if zone in offered] or offered.values()))
-            behind_nat = aws_survey.subnets_behind_nat(provider, subnets, home)
-            found += [transfer.through_nat(" or ".join(behind_nat))] if behind_nat else []
-        return found
-    # The bucket is in the other cloud, and the one that sends charges.
-    hosts_cloud = "s3://" if isinstance(config, Ec2Config) else "gs://"
-    return [transfer.out_of_the_cloud(hosts_cloud if is_upload else url)]
+        charges.append(charge)
+    return charges + kind.network_charges(config, provider, zones, home)

@@ -11,7 +11,7 @@ from pathlib import Path
 from podlaunch import paths
 from podlaunch.errors import InputError
 from podlaunch.spec.stack import PROJECT_FILE, read_config, read_project
-from podlaunch.spec.stackconfig import AnyConfig
+from podlaunch.spec.stackconfig import AnyConfig, CustomConfig
 from podlaunch_payload.helper import files
 
 PROGRAM = "__main__.py"
@@ -46,14 +46,16 @@ class Workspace:
         """
         own, bundled, copy = Path(self.folder), paths.bundled("stacks"), self.state_folder / "program"
         try:
-            kind = self.config().kind
+            config = self.config()
         except InputError:
-            kind = None
+            config = None
         is_altered = (own / PROGRAM).exists() and (own / PROGRAM).read_bytes() != (bundled / PROGRAM).read_bytes()
-        if self.stack_file.exists() and (is_altered or (kind == "custom" and not (own / PROGRAM).exists())):
+        if self.stack_file.exists() and (
+            is_altered or (isinstance(config, CustomConfig) and not (own / PROGRAM).exists())
+        ):
             return own
         files.write_atomically(copy / PROJECT_FILE, project_file(self.project).encode(), durable=False)
-        sources = {PROGRAM: bundled, INTERPRETER: bundled, **({self.stack_file.name: own} if kind else {})}
+        sources = {PROGRAM: bundled, INTERPRETER: bundled, **({self.stack_file.name: own} if config else {})}
         for name, source in sources.items():
             draft = files.temporary_beside(copy / name)
             draft.parent.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from podlaunch.engines import xla
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
+from podlaunch.provision import stacks
 from podlaunch.sizing.data_size import Corpus
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
@@ -153,7 +154,7 @@ def untried(job: Job, target: Cluster, stage: Cluster) -> list[Check]:
         found.append("CUDA, NCCL, 16-bit arithmetic, and optimizers and kernels that need a GPU")
     if job.apt:
         found.append(f"installing {', '.join(job.apt)} with apt")
-    if target.kind != "local" and (job.checkpoints.store or target.kind != "adopted"):
+    if stacks.source_of(target.kind).uses_pulumi or (job.checkpoints.store and not target.is_this_machine):
         found.append("the bucket, and the cloud's quota and capacity: `launch doctor` checks your credentials")
     if not job.train:
         found.append("what a script does besides loading with transformers and training with Trainer runs at full size")

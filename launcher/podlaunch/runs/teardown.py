@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from podlaunch.errors import InputError, LaunchError, RefusedError
-from podlaunch.localhosts import cluster as local
 from podlaunch.progress import Event, Report
 from podlaunch.providers import client_identity
-from podlaunch.provision import adopted, diagnosis, stacks, takedown
+from podlaunch.provision import diagnosis, stacks, takedown
 from podlaunch.provision.state_cache import CachedStack, identities
 from podlaunch.runs import controller_process, record, stack_busy
 from podlaunch.runs.stack_busy import other_live_run
@@ -39,13 +38,7 @@ def refuse_if_in_use(session: Session, cluster: Cluster, report: Report, own_run
 def take_down(session: Session, cluster: Cluster, report: Report, unlock: bool = False) -> bool:
     """True if the hosts are known to be gone."""
     session.ask_pool("disconnect", state_folder=cluster.state_folder)
-    if known := stacks.known_of(cluster):
-        return takedown.take_down(known.workspace, report, unlock)
-    if cluster.kind == adopted.KIND:
-        adopted.forget(cluster)
-    elif cluster.kind == local.KIND:
-        local.down(cluster)
-    return cluster.kind == local.KIND
+    return stacks.source_of(cluster.kind).down(cluster, report, unlock)
 
 
 def reconcile(known: CachedStack, report: Report, own_run_id: str | None = None) -> bool:
@@ -66,13 +59,8 @@ def reconcile(known: CachedStack, report: Report, own_run_id: str | None = None)
 
 
 def gone_message(cluster: Cluster, is_gone: bool) -> str:
-    if cluster.kind == adopted.KIND:
-        return f"Stack {cluster.stack} is forgotten; its hosts are untouched."
-    if cluster.kind == local.KIND:
-        return f"Stack {cluster.stack} is down."
-    if is_gone:
-        return f"Stack {cluster.stack} is down: the provider confirms that its hosts are gone."
-    return f"Pulumi has destroyed stack {cluster.stack}. It names no provider to confirm that its hosts are gone."
+    """Say what `take_down` did, given what it returned."""
+    return stacks.source_of(cluster.kind).down_message(cluster.stack, is_gone)
 
 
 def write_off(cluster: Cluster) -> None:

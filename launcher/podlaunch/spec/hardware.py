@@ -5,8 +5,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from podlaunch.errors import nearest
+from podlaunch.spec.cluster import HostCapacity
 
 PRICES_DATED = "December 2026"
+GIB, GB = 2**30, 10**9
+
+
+@dataclass(frozen=True)
+class HostHardware:
+    """What one host has. Rates are in bytes a second, and their defaults are for hosts of which little is known."""
+
+    room: HostCapacity
+    network_rate: float = 1.0 * GB
+    disk_rate: float = 0.5 * GB
+    scratch_in_memory: int = 0  # the bytes of memory that scratch space takes
+
+
+@dataclass(frozen=True)
+class Image:
+    """The system that the hosts of a cloud stack will have, as known before they exist."""
+
+    glibc: tuple[int, int]
+    python: str
+
+
+UBUNTU_22_04 = Image((2, 35), "3.10")
+UBUNTU_24_04 = Image((2, 39), "3.12")
+IMAGES = (UBUNTU_22_04, UBUNTU_24_04)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field
 
 from podlaunch.errors import InputError
+from podlaunch.spec.stackconfig import KINDS, CloudConfig
 from podlaunch_payload.yamlfile import matching
 
 NAME = "cluster"
@@ -20,6 +21,13 @@ QUEUED_NODE_TYPE = "pulumi-python:dynamic/podlaunch:QueuedNode"
 
 # These end up in a ProxyCommand's line.
 Word = Annotated[str, matching(r"\w[\w.:/@-]*", "has characters that no name or address has")]
+
+
+def _cloud_kind(name: str) -> str:
+    choices = sorted(kind for kind, model in KINDS.items() if issubclass(model, CloudConfig))
+    if name not in choices:
+        raise ValueError(f"Input should be {' or '.join(map(repr, choices))}")
+    return name
 
 
 class OutputModel(pydantic.BaseModel):
@@ -41,7 +49,7 @@ class HostOutput(OutputModel):
 class Provider(OutputModel):
     """How to ask the cloud about the hosts."""
 
-    kind: Literal["ec2", "tpu"]
+    kind: Annotated[str, pydantic.AfterValidator(_cloud_kind)]
     name: str = ""  # the TPU node's id, or the value of the instances' podlaunch-id tag
     zone: str = ""
     project: str = ""

@@ -4,7 +4,7 @@ import base64
 import ipaddress
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
@@ -75,6 +75,10 @@ GoogleName = Annotated[str, matching(r"[a-z][-a-z0-9/.:]*", "not the name or pat
 
 class StackConfig(Section):
     model_config = ConfigDict(alias_generator=key_of, validate_by_name=True)
+    # The class in `podlaunch_stacks` that declares such a stack. It is a name, since Pulumi takes seconds to import.
+    component: ClassVar[str | None] = None
+
+    kind: str
 
     def problems(self) -> Iterator[Problem]:
         """Settings that are each valid, but do not go together."""
@@ -86,18 +90,24 @@ class StackConfig(Section):
 
 
 class LocalConfig(StackConfig):
+    component = "local:LocalHosts"
+
     kind: Literal["local"] = "local"
     hosts: Annotated[int, Field(ge=1, le=64)] = 2
     slots: Annotated[int, Field(ge=1, le=64)] = 1
 
 
-class CustomConfig(StackConfig):
+class PulumiConfig(StackConfig):
+    """The settings of a stack whose hosts only Pulumi can make."""
+
+
+class CustomConfig(PulumiConfig):
     """Of a program that is not podlaunch's, and exports `cluster`."""
 
     kind: Literal["custom"] = "custom"
 
 
-class CloudConfig(StackConfig):
+class CloudConfig(PulumiConfig):
     recipe: str | None = None
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
     idle_minutes: Annotated[float, Field(ge=0), AfterValidator(_long_enough)] = 30
@@ -121,10 +131,20 @@ class CloudConfig(StackConfig):
                 yield "tags", f"{name!r} is set by podlaunch or by the cloud. Choose another name."
 
 
-class TpuConfig(CloudConfig):
+class GoogleConfig(CloudConfig):
+    project: Annotated[str, matching(r"[a-z][-a-z0-9.:]+", "not a project's id, such as my-project-123")] | None = None
+
+
+class AwsConfig(CloudConfig):
+    region: Annotated[str, matching(r"[a-z]+(-[a-z]+)+-\d+", "not a region, such as us-east-1")] | None = None
+    profile: str | None = None
+
+
+class TpuConfig(GoogleConfig):
+    component = "tpu:TpuSlice"
+
     kind: Literal["tpu"] = "tpu"
     type: Annotated[str, AfterValidator(lambda name: hardware.find_slice(name).name)]
-    project: Annotated[str, matching(r"[a-z][-a-z0-9.:]+", "not a project's id, such as my-project-123")] | None = None
     zones: Annotated[
         list[Annotated[str, matching(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", "not a zone, such as us-central2-b")]], Many
     ] = []
@@ -156,6 +176,10 @@ class TpuConfig(CloudConfig):
         counts_chips = self.slice.generation.cores_per_chip == 1
         usual = "reserved" if self.reservation else "spot" if self.grant and counts_chips else "on-demand"
         return self.capacity or usual
+
+    @property
+    def is_spot(self) -> bool:
+        return self.chosen_capacity in ("spot", "preemptible")
 
     @property
     def is_queued(self) -> bool:
@@ -204,12 +228,12 @@ class TpuConfig(CloudConfig):
             yield "scratch_memory_gb", f"a host of {self.type} has {self.slice.ram_gb} GB. Use at most {most}."
 
 
-class Ec2Config(CloudConfig):
+class Ec2Config(AwsConfig):
+    component = "ec2:Ec2Hosts"
+
     kind: Literal["ec2"] = "ec2"
     type: Annotated[str, AfterValidator(lambda name: hardware.find_instance_type(name).name)]
     hosts: Annotated[int, Field(ge=1, le=64)] = 1
-    region: Annotated[str, matching(r"[a-z]+(-[a-z]+)+-\d+", "not a region, such as us-east-1")] | None = None
-    profile: str | None = None
     zones: Annotated[
         list[Annotated[str, matching(r"[a-z]+(-[a-z]+)+-\d+[-a-z0-9]+", "not a zone, such as us-east-1a")]], Many
     ] = []

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,19 +26,85 @@ class Notice:
     save_seconds: float = math.inf  # the longest that a save may take, so that time is left to upload it
 
 
-_EC2_PREEMPTION = Notice("preemption", "the host is being preempted", 90)  # of two minutes
-_TPU_PREEMPTION = Notice("preemption", "the host is being preempted", 20)  # of the 30 s that the shutdown may take
-_SHUTDOWN = Notice("maintenance", "the host is shutting down", _TPU_PREEMPTION.save_seconds)
+_AMAZON_PREEMPTION = Notice("preemption", "the host is being preempted", 90)  # of two minutes
+_GOOGLE_PREEMPTION = Notice("preemption", "the host is being preempted", 20)  # of the 30 s that the shutdown may take
+_SHUTDOWN = Notice("maintenance", "the host is shutting down", _GOOGLE_PREEMPTION.save_seconds)
 _MAINTENANCE = Notice("maintenance", "the host is about to be stopped for maintenance")
 _END_OF_BLOCK = Notice("reservation", "the host's Capacity Block is about to end")
 
 
+class MetadataServer(ABC):
+    """The server that a cloud runs for each of its hosts."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    @abstractmethod
+    def get(self, path: str) -> str:
+        """Return the value of a metadata key."""
+
+    @abstractmethod
+    def own_keys(self) -> dict[str, str]:
+        """Return the keys to buckets of the host's own identity."""
+
+    @abstractmethod
+    def notice(self, read: Callable[[str], str], earlier: Notice | None) -> Notice | None:
+        """Return the most urgent notice so far. `read` is like `get`, but returns "" for a key that fails."""
+
+
+class AmazonServer(MetadataServer):
+    def get(self, path: str) -> str:
+        import urllib.error
+
+        token = _request(f"{self._url}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
+        try:
+            return _request(f"{self._url}/latest/meta-data/{path}", {"X-aws-ec2-metadata-token": token})
+        except urllib.error.HTTPError as error:
+            if error.code == 404 and path == _SPOT_NOTICE:  # this key exists only while there is a notice
+                return ""
+            raise
+
+    def own_keys(self) -> dict[str, str]:
+        role = self.get("iam/security-credentials/").split()[0]
+        keys = json.loads(self.get(f"iam/security-credentials/{role}"))
+        return {
+            "access_key_id": keys["AccessKeyId"],
+            "secret_access_key": keys["SecretAccessKey"],
+            "token": keys["Token"],
+        }
+
+    def notice(self, read: Callable[[str], str], earlier: Notice | None) -> Notice | None:
+        return _AMAZON_PREEMPTION if "action" in read(_SPOT_NOTICE) else earlier
+
+
+class GoogleServer(MetadataServer):
+    def get(self, path: str) -> str:
+        return _request(f"{self._url}/computeMetadata/v1/{path}", {"Metadata-Flavor": "Google"})
+
+    def own_keys(self) -> dict[str, str]:
+        return {"token": json.loads(self.get("instance/service-accounts/default/token"))["access_token"]}
+
+    def notice(self, read: Callable[[str], str], earlier: Notice | None) -> Notice | None:
+        if read("instance/preempted") == "TRUE":
+            return _GOOGLE_PREEMPTION
+        if os.path.exists(os.environ.get("PODLAUNCH_ROOT", "") + _SHUTDOWN_MARK):
+            return _SHUTDOWN
+        if not earlier and read("instance/maintenance-event") == STOPPING_MAINTENANCE_EVENT:
+            return _MAINTENANCE
+        return earlier
+
+
+# By `Metadata.cloud`, a stored name: "ec2" means AWS and "tpu" means Google Cloud, whatever the kind of host.
+SERVERS: dict[str, type[MetadataServer]] = {"ec2": AmazonServer, "tpu": GoogleServer}
+
+
+def server_of(metadata: Metadata) -> MetadataServer:
+    return SERVERS[metadata.cloud](metadata.url)
+
+
 def own_keys(metadata: Metadata) -> dict[str, str]:
-    if metadata.cloud == "tpu":
-        return {"token": json.loads(_ask(metadata, "instance/service-accounts/default/token"))["access_token"]}
-    role = _ask(metadata, "iam/security-credentials/").split()[0]
-    keys = json.loads(_ask(metadata, f"iam/security-credentials/{role}"))
-    return {"access_key_id": keys["AccessKeyId"], "secret_access_key": keys["SecretAccessKey"], "token": keys["Token"]}
+    """Return the keys to buckets of this host's own identity."""
+    return server_of(metadata).own_keys()
 
 
 class Notices:
@@ -45,7 +112,7 @@ class Notices:
 
     def __init__(self, metadata: Metadata | None, save_seconds: float, warn: Callable[[str], None]) -> None:
         self.notice: Notice | None = None
-        self._metadata = metadata
+        self._server = server_of(metadata) if metadata else None
         self._warn = warn
         self._failures: dict[str, int] = {}
         self._save_at = math.inf
@@ -55,21 +122,13 @@ class Notices:
             self._save_at = metadata.terminates_at - lead
 
     def start(self) -> None:
-        if self._metadata:
+        if self._server:
             threading.Thread(target=self._keep_polling, daemon=True).start()
 
     def poll(self) -> None:
         """Look for a notice once."""
-        assert self._metadata
-        if self._metadata.cloud == "tpu":
-            if self._read("instance/preempted") == "TRUE":
-                self.notice = _TPU_PREEMPTION
-            elif os.path.exists(os.environ.get("PODLAUNCH_ROOT", "") + _SHUTDOWN_MARK):
-                self.notice = _SHUTDOWN
-            elif not self.notice and self._read("instance/maintenance-event") == STOPPING_MAINTENANCE_EVENT:
-                self.notice = _MAINTENANCE
-        elif "action" in self._read(_SPOT_NOTICE):
-            self.notice = _EC2_PREEMPTION
+        assert self._server
+        self.notice = self._server.notice(self._read, self.notice)
         if not self.notice and time.time() >= self._save_at:
             self.notice = _END_OF_BLOCK
 
@@ -81,28 +140,17 @@ class Notices:
     def _read(self, path: str) -> str:
         """Return a key's value, or "" if it cannot be read. The user is warned if that keeps happening."""
         import http.client
-        import urllib.error
 
-        assert self._metadata
+        assert self._server
         try:
-            value = _ask(self._metadata, path).strip()
+            value = self._server.get(path).strip()
         except (OSError, ValueError, http.client.HTTPException) as error:
-            is_missing = isinstance(error, urllib.error.HTTPError) and error.code == 404
-            if not (is_missing and str(getattr(error, "url", "")).endswith(_SPOT_NOTICE)):  # EC2's way to say "none"
-                self._failures[path] = self._failures.get(path, 0) + 1
-                if self._failures[path] == _FAILURES_BEFORE_WARNING:
-                    self._warn(f"the metadata key {path} cannot be read, so a notice there gets no last save: {error}")
-                return ""
-            value = ""
+            self._failures[path] = self._failures.get(path, 0) + 1
+            if self._failures[path] == _FAILURES_BEFORE_WARNING:
+                self._warn(f"the metadata key {path} cannot be read, so a notice there gets no last save: {error}")
+            return ""
         self._failures[path] = 0
         return value
-
-
-def _ask(metadata: Metadata, path: str) -> str:
-    if metadata.cloud == "tpu":
-        return _request(f"{metadata.url}/computeMetadata/v1/{path}", {"Metadata-Flavor": "Google"})
-    token = _request(f"{metadata.url}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
-    return _request(f"{metadata.url}/latest/meta-data/{path}", {"X-aws-ec2-metadata-token": token})
 
 
 def _request(url: str, headers: dict[str, str], method: str = "GET") -> str:

@@ -30,13 +30,13 @@ def clock(_: Stream) -> float:
     return time.time()
 
 
-def accelerators(_: Stream, kind: str) -> Accelerators:
+def accelerators(_: Stream, accelerator: str) -> Accelerators:
     found: Accelerators = {"names": [], "driver": "", "problem": "", "used": 0, "holders": []}
     holders: set[int] = set()
-    if kind == "tpu":
+    if accelerator == "tpu":
         found["names"], holders = devices.tpu_chips(), devices.tpu_holders(devices.tpu_lock_file())
         found["driver"] = "loaded" if [*Path("/dev").glob("accel*"), *Path("/dev").glob("vfio/[0-9]*")] else ""
-    elif kind == "gpu":
+    elif accelerator == "gpu":
         try:
             gpus = devices.ask_gpus()
         except OSError as error:

@@ -19,7 +19,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 ROOT = os.environ.get("PODLAUNCH_ROOT", "")
 WATCHDOG_FOLDER = ROOT + "/var/lib/podlaunch"
@@ -94,14 +94,28 @@ def sign_for_s3(method: str, url: str, body: bytes, region: str, keys: dict[str,
     return {**headers, "Authorization": f"AWS4-HMAC-SHA256 {signed}"}
 
 
+class Cloud(NamedTuple):
+    """What differs between the clouds' metadata servers."""
+
+    authorize: Callable[..., dict[str, str]]  # returns the headers of a request to a bucket
+    maintenance_event: Callable[[str], str]
+
+
+def authorize_for_s3(metadata: str, method: str, url: str, body: bytes, region: str) -> dict[str, str]:
+    return sign_for_s3(method, url, body, region, amazon_keys(metadata), time.time())
+
+
+CLOUDS = {
+    "ec2": Cloud(authorize_for_s3, lambda _: ""),
+    "tpu": Cloud(lambda metadata, *_: google_authorization(metadata), lambda url: ask_google(url, "maintenance-event")),
+}
+
+
 def check_bucket(cloud: str, metadata: str, folder_url: str, region: str) -> str:
     """Write a small object below `folder_url`, and delete it."""
     url = f"{folder_url}/.probe-{os.urandom(8).hex()}"
     for method, body in (("PUT", b"podlaunch"), ("DELETE", b"")):
-        if cloud == "tpu":
-            headers = google_authorization(metadata)
-        else:
-            headers = sign_for_s3(method, url, body, region, amazon_keys(metadata), time.time())
+        headers = CLOUDS[cloud].authorize(metadata, method, url, body, region)
         send(method, url, {**headers, "Content-Type": "application/octet-stream"}, body, direct=False)
     return "the host's own identity wrote an object to the bucket, and deleted it"
 
@@ -163,8 +177,8 @@ def check_right_to_delete(own_url: str, metadata: str) -> None:
     raise CheckError("the TPU API accepted the deletion of a name that does not exist, which proves nothing")
 
 
-def read_maintenance_event(metadata: str) -> str:
-    return ask_google(metadata, "maintenance-event").strip()
+def read_maintenance_event(cloud: str, metadata: str) -> str:
+    return CLOUDS[cloud].maintenance_event(metadata).strip()
 
 
 CHECKS: dict[str, Callable[..., str]] = {

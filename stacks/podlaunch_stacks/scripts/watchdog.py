@@ -211,44 +211,60 @@ def request(url: str, headers: dict[str, str], method: str = "GET") -> str:
         return str(answer.read().decode())
 
 
-def from_google(settings: dict[str, Any], path: str) -> str:
-    return request(f"{settings['metadata']}/computeMetadata/v1/instance/{path}", {"Metadata-Flavor": "Google"})
+class Amazon:
+    """An EC2 instance. It learns its peers from the launcher's note, and terminates when it shuts down."""
 
+    def __init__(self, settings: dict[str, Any]) -> None:
+        pass
 
-def pod_of(settings: dict[str, Any]) -> dict[str, Any]:
-    """A TPU knows its workers before any `launch` has told it."""
-    with logged("asking for the pod's workers"):
-        if settings.get("node"):
-            listed = from_google(settings, "attributes/worker-network-endpoints").split(",")
-            own = from_google(settings, "network-interfaces/0/ip")
-            return {"own": own, "hosts": [socket.gethostbyname(each.rpartition(":")[2]) for each in listed]}
-    return {}
+    def workers(self) -> dict[str, Any]:
+        return {}
 
+    def is_being_repaired(self) -> bool:
+        return False
 
-def authorization(settings: dict[str, Any]) -> dict[str, str]:
-    token = json.loads(from_google(settings, "service-accounts/default/token"))["access_token"]
-    return {"Authorization": f"Bearer {token}"}
-
-
-def is_being_repaired(settings: dict[str, Any]) -> bool:
-    """Return whether this is a TPU in maintenance, which does not bill. False if that cannot be found out."""
-    with logged("asking for the node's state"):
-        if settings.get("node"):
-            url = settings["node"].partition("?")[0].replace("/queuedResources/", "/nodes/")
-            return bool(json.loads(request(url, authorization(settings))).get("state") == "REPAIRING")
-    return False
-
-
-def end(settings: dict[str, Any]) -> None:
-    """An instance terminates when it shuts down. A TPU would go on billing, and has to be deleted."""
-    if not settings.get("node"):
+    def end(self) -> None:
         subprocess.run([ROOT + "/sbin/shutdown", "-h", "now"], check=True)
-        return
-    request(settings["node"], authorization(settings), "DELETE")
+
+
+class Google:
+    """A host in Google Cloud. It would go on billing after a shutdown, so it deletes the resource at `node`."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._metadata: str = settings["metadata"]
+        self._node: str = settings["node"]
+
+    def workers(self) -> dict[str, Any]:
+        """Return this host's address and all the pod's, which a TPU knows before any `launch` has connected."""
+        with logged("asking for the pod's workers"):
+            endpoints = self._read("attributes/worker-network-endpoints").split(",")
+            own = self._read("network-interfaces/0/ip")
+            return {"own": own, "hosts": [socket.gethostbyname(text.rpartition(":")[2]) for text in endpoints]}
+        return {}
+
+    def is_being_repaired(self) -> bool:
+        """Return whether the node is in maintenance, which does not bill. False if that cannot be found out."""
+        with logged("asking for the node's state"):
+            url = self._node.partition("?")[0].replace("/queuedResources/", "/nodes/")
+            return bool(json.loads(request(url, self._authorization())).get("state") == "REPAIRING")
+        return False
+
+    def end(self) -> None:
+        request(self._node, self._authorization(), "DELETE")
+
+    def _authorization(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {json.loads(self._read('service-accounts/default/token'))['access_token']}"}
+
+    def _read(self, path: str) -> str:
+        return request(f"{self._metadata}/computeMetadata/v1/instance/{path}", {"Metadata-Flavor": "Google"})
+
+
+CLOUDS: dict[str, type[Amazon | Google]] = {"ec2": Amazon, "tpu": Google}
 
 
 def main(settings: dict[str, Any]) -> None:
     host, peers, tried = Host(settings), Peers(settings["port"]), -math.inf
+    cloud = CLOUDS[settings["cloud"]](settings)
     pod: dict[str, Any] = {}
     pod_asked = -math.inf
     while True:
@@ -256,13 +272,13 @@ def main(settings: dict[str, Any]) -> None:
         try:
             told = [{}, *host.in_order(notes("stack"))][-1]
             if time.monotonic() - pod_asked > 12 * settings["tick"]:
-                pod, pod_asked = pod_of(settings) or pod, time.monotonic()
+                pod, pod_asked = cloud.workers() or pod, time.monotonic()
             # Google's word comes last, since a note may name the addresses from before maintenance.
             stack = {"own": "", "hosts": [], **settings, **told, **pod}
             place = (stack["own"], [each for each in stack["hosts"] if each != stack["own"]])
             own = host.report()._replace(is_ending=time.monotonic() - tried < 12 * settings["tick"])
             reason = reason_to_end(own, peers.exchange(own, *place), 60 * stack["idle_minutes"], settings)
-            if reason == IDLE and not own.is_ending and is_being_repaired(settings):
+            if reason == IDLE and not own.is_ending and cloud.is_being_repaired():
                 # The first workers to come back look idle for as long as their run waits for the last.
                 print("not ending this host: the TPU is in maintenance", flush=True)
                 host.restart_idle_time()
@@ -270,7 +286,7 @@ def main(settings: dict[str, Any]) -> None:
                 tried = time.monotonic()
                 print(f"ending this host: {reason}", flush=True)
                 peers.exchange(own._replace(is_ending=True), *place)
-                end(settings)
+                cloud.end()
         except Exception as error:  # whatever it was, the host still bills
             traceback.print_exc()
             record_failure(error, reason)

@@ -15,12 +15,12 @@ def command(stack: str, yes: bool, as_json: bool, **choices: bool) -> None:
     """Refuses while a run is live, or while results exist only on the hosts. It needs no SSH."""
 
     def confirm(found: api.StackStatus, bucket: api.Bucket | None) -> None:
-        question = f"Take stack {stack} down, and delete its hosts' disks{f' and the bucket {bucket}' * bool(bucket)}?"
-        if found.kind == "adopted":
-            question = f"Forget stack {stack}? Its hosts keep running."
-        elif found.kind == "local":
-            question = f"Take stack {stack} down, and delete its hosts' home and scratch folders?"
-        elif bucket and not found.up:
+        from podlaunch.provision import stacks  # slow to import
+
+        question = stacks.source_of(found.kind).down_question(stack)
+        if bucket and found.up:
+            question = f"{question.removesuffix('?')} and the bucket {bucket}?"
+        elif bucket:
             question = f"Delete the bucket {bucket}?"
         reporter.pause()
         options.confirm(question, yes)

@@ -4,7 +4,7 @@ import datetime
 import time
 
 from podlaunch.errors import LaunchError
-from podlaunch.providers.aws import ec2 as aws
+from podlaunch.providers.aws import api
 from podlaunch.providers.failures import CloudError
 from podlaunch.spec.outputs import Provider
 
@@ -18,7 +18,7 @@ def require(provider: Provider, instance_type: str, count: int, zone: str) -> No
     Raises CloudError if EC2 refuses, which costs nothing. A reservation that is granted bills until it is cancelled.
     """
     end = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=2 * _ACTIVATION_SECONDS)
-    with aws.client(provider, "ec2", f"find room for {count} x {instance_type} in {zone}") as ec2:
+    with api.client(provider, "ec2", f"find room for {count} x {instance_type} in {zone}") as ec2:
         made = ec2.create_capacity_reservation(
             InstanceType=instance_type,
             InstancePlatform="Linux/UNIX",
@@ -37,7 +37,7 @@ def _cancel(provider: Provider, reservation: str) -> None:
     deadline, pause = time.monotonic() + _ACTIVATION_SECONDS, 0.1
     while True:
         try:
-            with aws.client(provider, "ec2", f"cancel {reservation}") as ec2:
+            with api.client(provider, "ec2", f"cancel {reservation}") as ec2:
                 ec2.cancel_capacity_reservation(CapacityReservationId=reservation)
             return
         except CloudError as error:

@@ -1,85 +1,173 @@
-"""AWS, through boto3: a stack's instances and its bucket."""
+"""EC2's GPU instances as a kind of host."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import boto3
-import botocore.config
-from botocore.exceptions import BotoCoreError, ClientError
-
-from podlaunch.errors import InputError, RefusedError
-from podlaunch.providers.base import BucketUsage, Machine, State
-from podlaunch.providers.failures import CloudError, explained
+from podlaunch.checklist import Check
+from podlaunch.errors import InputError, LaunchError, RefusedError
+from podlaunch.progress import Event, Report
+from podlaunch.providers.aws import capacity, quota
+from podlaunch.providers.aws.api import client, log_in
+from podlaunch.providers.aws.cloud import AWS
+from podlaunch.providers.aws.zones import subnets_behind_nat, survey
+from podlaunch.providers.base import SELF_DELETE, HostKind, Machine, State
+from podlaunch.providers.failures import CloudError
 from podlaunch.spec.cloud_names import ID_LABEL
+from podlaunch.spec.cluster import HostCapacity
+from podlaunch.spec.hardware import GB, GIB, UBUNTU_24_04, HostHardware, Image, gpu_bytes_of
+from podlaunch.spec.offer import Offer, hosts_with, list_price_notes, price_with_notes
 from podlaunch.spec.outputs import Provider
+from podlaunch.spec.stackconfig import Ec2Config
+from podlaunch.spec.transfer import Charge
 
-_PATIENCE = botocore.config.Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "max_attempts": 3})
 _STATES: dict[str, State] = {"pending": "starting", "running": "running", "stopping": "stopped", "stopped": "stopped"}
+# EC2 begins to terminate a Capacity Block's instances this long before the block's end.
+_TERMINATION_SECONDS = 1800
+_NAT_PRICE_PER_GB = 0.045
 
 
-@contextlib.contextmanager
-def client(provider: Provider, service: str, doing: str) -> Iterator[Any]:
-    try:
-        session = boto3.Session(profile_name=provider.profile or None, region_name=provider.region or None)
-        yield session.client(service, config=_PATIENCE)
-    except (BotoCoreError, ClientError) as error:
-        raise explained(f"AWS could not {doing}", str(error)) from error
+class Ec2(HostKind[Ec2Config]):
+    cloud = AWS
+    machine_types = ("aws:ec2/instance:Instance",)
+    zonal_types = ("aws:ec2/subnet:Subnet", "aws:ec2/placementGroup:PlacementGroup")
+    firewall_types = ("aws:ec2/securityGroup:SecurityGroup",)
+    has_separate_hosts = True
+    returns_from_maintenance = False
+    has_known_gpu_links = True
+    bucket_remedy = "Give the instances' role s3:PutObject and s3:DeleteObject on the bucket."
+    self_delete_remedy = (
+        "The image needs systemd, /usr/bin/python3 and /sbin/shutdown. The watchdog logs to "
+        "`journalctl -u podlaunch-watchdog`."
+    )
 
+    def offer(self, config: Ec2Config) -> Offer:
+        instance = config.instance_type
+        purchase = "reserved" if config.reservation else config.capacity
+        price = None if instance.price is None else instance.price * config.hosts
+        contents = f"{instance.gpus} x {instance.gpu} and {instance.nvme_disks * instance.nvme_gb:,} GB of NVMe"
+        summary = f"EC2 {instance.name}, {purchase}: {hosts_with(config.hosts, contents)}"
+        price, notes = price_with_notes(config.price_per_hour, price, list_price_notes(" for us-east-1", purchase))
+        return Offer("gpu", instance.gpu, config.hosts, instance.gpus, summary, price, notes)
 
-def log_in(region: str | None, profile: str | None) -> Provider:
-    """The account that these credentials belong to, and the region to use."""
-    asked = Provider(kind="ec2", region=region or "", profile=profile or "")
-    with client(asked, "sts", "say who you are") as sts:
-        region = region or boto3.Session(profile_name=profile or None).region_name
-        if not region:
-            raise InputError("no AWS region is set. Add `aws:region: us-east-1`, or another, to the stack file.")
-        return asked.model_copy(update={"region": region, "account": sts.get_caller_identity()["Account"]})
+    def hardware(self, config: Ec2Config) -> HostHardware:
+        instance = config.instance_type
+        scratch, cores = instance.nvme_disks * instance.nvme_gb * GB, instance.vcpus // 2
+        card_rate = (10 if instance.efa_cards > 1 else 4) * GB
+        return HostHardware(
+            HostCapacity(gpu_bytes_of(instance), instance.ram_gib * GIB, scratch, cores),
+            network_rate=config.efa_cards * card_rate or GB,
+            disk_rate=instance.nvme_disks * (1.5 if instance.nvme_gb >= 900 else 0.3) * GB,
+        )
 
+    def image(self, config: Ec2Config) -> Image | None:
+        return None if config.ami else UBUNTU_24_04
 
-def machine_ids(_: Provider, instance_ids: Sequence[str]) -> Sequence[str]:
-    return instance_ids
+    def is_spot(self, config: Ec2Config) -> bool:
+        return config.capacity == "spot"
 
+    def makes_identity(self, config: Ec2Config) -> bool:
+        return not config.instance_profile
 
-def machines(provider: Provider, instance_ids: Sequence[str]) -> list[Machine]:
-    # In another account nothing would be found, and that would pass for gone.
-    if provider.account and (current := log_in(provider.region, provider.profile).account) != provider.account:
-        raise RefusedError(f"this stack was made in AWS account {provider.account}, not {current}. Switch AWS_PROFILE.")
-    searches = {f"tag:{ID_LABEL}": [provider.name] * bool(provider.name), "instance-id": list(instance_ids)}
-    states: dict[str, str] = {}
-    with client(provider, "ec2", "list the instances") as ec2:
-        for name, values in searches.items():
-            if values:
-                pages = ec2.get_paginator("describe_instances").paginate(Filters=[{"Name": name, "Values": values}])
-                states |= dict(pages.search("Reservations[].Instances[].[InstanceId, State.Name]"))
-    return [Machine(name, _STATES.get(said, "dead"), said) for name, said in states.items() if said != "terminated"]
+    def regions(self, config: Ec2Config, provider: Provider, zones: list[str]) -> list[str]:
+        return [provider.region]
 
+    def zones(self, config: Ec2Config) -> list[str]:
+        return list(survey(config).subnets)
 
-def remove(provider: Provider, doomed: Sequence[Machine]) -> None:
-    """One request for each, since EC2 refuses a whole request for one instance that it may not terminate."""
-    ending, failures = [], []
-    for machine in doomed:
+    def zones_with_quota(self, config: Ec2Config, zones: list[str], own_name: str, report: Report) -> list[str]:
+        if config.check_quota and not config.reservation:
+            quota.check(config, own_name, report)
+        return zones  # the quota is the region's, so it allows all of them or none
+
+    def confirm_capacity(self, config: Ec2Config, zone: str, report: Report) -> bool:
+        # The test is a short reservation, and spot capacity cannot be reserved.
+        if self.is_spot(config) or config.reservation:
+            return False
+        provider = AWS.login(config)
         try:
-            with client(provider, "ec2", f"terminate {machine.id}") as ec2:
-                ec2.terminate_instances(InstanceIds=[machine.id])
-            ending.append(machine.id)
+            capacity.require(provider, config.type, config.hosts, zone)
         except CloudError as error:
-            failures.append(error)
-    if ending:
-        with client(provider, "ec2", f"finish terminating {', '.join(ending)}") as ec2:
-            patience = {"Delay": 10, "MaxAttempts": 180}
-            ec2.get_waiter("instance_terminated").wait(InstanceIds=ending, WaiterConfig=patience)
-    if failures:
-        raise failures[0]
+            if error.cause == "capacity":
+                raise
+            report(Event("warning", f"{zone} is tried without knowing that it has room: {error}"))
+            return False
+        return True
 
+    def network_charges(
+        self, config: Ec2Config, provider: Provider, zones: list[str], bucket_region: str
+    ) -> list[Charge]:
+        if config.public_address:
+            return []
+        by_zone = survey(config).subnets
+        subnets = [by_zone[zone] for zone in zones if zone in by_zone] or by_zone.values()
+        behind_nat = subnets_behind_nat(provider, list(filter(None, subnets)), bucket_region)
+        reason = f"{' or '.join(behind_nat)} reaches S3 through NAT, where an S3 gateway endpoint would be free"
+        return [Charge(_NAT_PRICE_PER_GB, reason)] if behind_nat else []
 
-def host_keys(provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
-    """cloud-init prints them on the console."""
-    with client(provider, "ec2", "show the consoles") as ec2:
-        consoles = [ec2.get_console_output(InstanceId=name, Latest=True).get("Output", "") for name in instance_ids]
-    blocks = [re.findall(r"(?s)BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", console) for console in consoles]
-    return [re.findall(r"(?:ssh|ecdsa)-\S+ AAAA\S+", found[-1]) if found else [] for found in blocks]
+    def machines(self, provider: Provider, instance_ids: Sequence[str]) -> list[Machine]:
+        # In another account nothing would be found, and that would pass for gone.
+        if provider.account and (current := log_in(provider.region, provider.profile).account) != provider.account:
+            raise RefusedError(
+                f"this stack was made in AWS account {provider.account}, not {current}. Switch AWS_PROFILE."
+            )
+        searches = {f"tag:{ID_LABEL}": [provider.name] * bool(provider.name), "instance-id": list(instance_ids)}
+        states: dict[str, str] = {}
+        with client(provider, "ec2", "list the instances") as ec2:
+            for name, values in searches.items():
+                if values:
+                    pages = ec2.get_paginator("describe_instances").paginate(Filters=[{"Name": name, "Values": values}])
+                    states |= dict(pages.search("Reservations[].Instances[].[InstanceId, State.Name]"))
+        return [Machine(name, _STATES.get(said, "dead"), said) for name, said in states.items() if said != "terminated"]
+
+    def remove(self, provider: Provider, machines: Sequence[Machine]) -> None:
+        """One request for each, since EC2 refuses a whole request for one instance that it may not terminate."""
+        ending, failures = [], []
+        for machine in machines:
+            try:
+                with client(provider, "ec2", f"terminate {machine.id}") as ec2:
+                    ec2.terminate_instances(InstanceIds=[machine.id])
+                ending.append(machine.id)
+            except CloudError as error:
+                failures.append(error)
+        if ending:
+            with client(provider, "ec2", f"finish terminating {', '.join(ending)}") as ec2:
+                patience = {"Delay": 10, "MaxAttempts": 180}
+                ec2.get_waiter("instance_terminated").wait(InstanceIds=ending, WaiterConfig=patience)
+        if failures:
+            raise failures[0]
+
+    def host_keys(self, provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
+        """cloud-init prints them on the console."""
+        with client(provider, "ec2", "show the consoles") as ec2:
+            consoles = [ec2.get_console_output(InstanceId=name, Latest=True).get("Output", "") for name in instance_ids]
+        blocks = [re.findall(r"(?s)BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", console) for console in consoles]
+        return [re.findall(r"(?:ssh|ecdsa)-\S+ AAAA\S+", found[-1]) if found else [] for found in blocks]
+
+    def check_self_delete(self, provider: Provider, instance_ids: Sequence[str]) -> list[Check]:
+        """Ask EC2 whether a shutdown terminates each instance."""
+        try:
+            behaviors = shutdown_behaviors(provider, instance_ids)
+        except (LaunchError, InputError) as error:
+            # Only a warning, since podlaunch asks for `terminate`, and a stopped instance bills only for its disk.
+            detail = f"whether a shutdown terminates the hosts is not known: {error}"
+            return [Check(SELF_DELETE, "warning", detail, "Allow your account ec2:DescribeInstanceAttribute.")]
+        detail = "a shutdown would only stop {}, whose disk would go on billing"
+        remedy = "Set the instance's shutdown behavior back to `terminate`."
+        return [
+            Check(SELF_DELETE, "failed", detail.format(name), remedy, worker)
+            for worker, name in enumerate(instance_ids)
+            if behaviors.get(name) != "terminate"
+        ]
+
+    def termination_time(self, config: Ec2Config, provider: Provider, report: Report) -> float | None:
+        if not config.reservation:
+            return None
+        try:
+            end = reservation_end(provider, config.reservation)
+        except (LaunchError, InputError) as error:
+            report(Event("warning", f"the end of {config.reservation} is not known, so it gets no last save: {error}"))
+            return None
+        return None if end is None else end - _TERMINATION_SECONDS
 
 
 def shutdown_behaviors(provider: Provider, instance_ids: Sequence[str]) -> dict[str, str]:
@@ -99,73 +187,3 @@ def reservation_end(provider: Provider, reservation_id: str) -> float | None:
     if found.get("ReservationType") != "capacity-block" or "EndDate" not in found:
         return None
     return float(found["EndDate"].timestamp())
-
-
-def ensure_bucket(provider: Provider, bucket: str, labels: dict[str, str]) -> None:
-    """Every step is repeated for a bucket that exists, since the first try may have been cut short."""
-    owned = {"Bucket": bucket, "ExpectedBucketOwner": provider.account}
-    with client(provider, "s3", f"make the bucket {bucket}") as s3:
-        if not _exists(s3, owned):
-            place = {"CreateBucketConfiguration": {"LocationConstraint": provider.region}}
-            s3.create_bucket(Bucket=bucket, **({} if provider.region == "us-east-1" else place))
-        if not _has_lifecycle(s3, owned):
-            # The parts of a cut upload bill, and no listing shows them.
-            tidy = {"Status": "Enabled", "Filter": {}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
-            s3.put_bucket_lifecycle_configuration(**owned, LifecycleConfiguration={"Rules": [tidy]})
-        blocks = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
-        s3.put_public_access_block(**owned, PublicAccessBlockConfiguration=dict.fromkeys(blocks, True))
-        s3.put_bucket_tagging(**owned, Tagging={"TagSet": [{"Key": key, "Value": labels[key]} for key in labels]})
-
-
-def _has_lifecycle(s3: Any, owned: dict[str, str]) -> bool:
-    try:
-        s3.get_bucket_lifecycle_configuration(**owned)
-    except s3.exceptions.ClientError as error:
-        if error.response["Error"]["Code"] != "NoSuchLifecycleConfiguration":
-            raise
-        return False
-    return True
-
-
-def bucket_region(provider: Provider, bucket: str) -> str | None:
-    with client(provider, "s3", f"find the bucket {bucket}") as s3:
-        try:
-            answer = s3.head_bucket(Bucket=bucket)
-        except ClientError as error:
-            answer = error.response  # one who may use only a folder of it is refused, and still told the region
-            if answer["Error"]["Code"] in ("404", "NoSuchBucket"):
-                return None
-            if "x-amz-bucket-region" not in answer["ResponseMetadata"]["HTTPHeaders"]:
-                raise
-        return str(answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or s3.meta.region_name or "")
-
-
-def holdings(provider: Provider, bucket: str) -> BucketUsage | None:
-    with client(provider, "s3", f"list the bucket {bucket}") as s3:
-        if not _exists(s3, {"Bucket": bucket}):
-            return None
-        pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
-        sizes = [entry["Size"] for page in pages for entry in page.get("Contents", [])]
-    return BucketUsage(len(sizes), sum(sizes))
-
-
-def delete_bucket(provider: Provider, bucket: str) -> None:
-    with client(provider, "s3", f"delete the bucket {bucket}") as s3:
-        for page in s3.get_paginator("list_object_versions").paginate(Bucket=bucket):
-            entries = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
-            batch = [{"Key": entry["Key"], "VersionId": entry["VersionId"]} for entry in entries]
-            for failure in (
-                s3.delete_objects(Bucket=bucket, Delete={"Objects": batch}).get("Errors", []) if batch else ()
-            ):
-                raise CloudError(f"s3://{bucket}/{failure['Key']} could not be deleted: {failure['Message']}", "other")
-        s3.delete_bucket(Bucket=bucket)
-
-
-def _exists(s3: Any, bucket: dict[str, str]) -> bool:
-    try:
-        s3.head_bucket(**bucket)
-    except ClientError as error:
-        if error.response["Error"]["Code"] in ("404", "NoSuchBucket"):
-            return False
-        raise
-    return True

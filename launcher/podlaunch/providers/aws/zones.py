@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch.errors import InputError
-from podlaunch.providers.aws import ec2 as aws
+from podlaunch.providers.aws import api
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import Ec2Config
 
@@ -22,8 +22,8 @@ class Survey:
 
 
 def survey(config: Ec2Config) -> Survey:
-    provider = aws.log_in(config.region, config.profile)
-    with aws.client(provider, "ec2", f"say where {config.type} can run") as ec2:
+    provider = api.log_in(config.region, config.profile)
+    with api.client(provider, "ec2", f"say where {config.type} can run") as ec2:
         pages = ec2.get_paginator("describe_instance_type_offerings").paginate(
             LocationType="availability-zone", Filters=[{"Name": "instance-type", "Values": [config.type]}]
         )
@@ -50,13 +50,13 @@ def survey(config: Ec2Config) -> Survey:
 def image(provider: Provider, ami: str | None) -> dict[str, Any]:
     """The given image, else the newest Deep Learning one, with its root disk."""
     if ami is None:
-        with aws.client(provider, "ssm", "name the Deep Learning AMI (podlaunch:ami would name one)") as ssm:
+        with api.client(provider, "ssm", "name the Deep Learning AMI (podlaunch:ami would name one)") as ssm:
             names = [IMAGE_PARAMETER.format(version) for version in _UBUNTUS]
             found = {each["Name"]: each["Value"] for each in ssm.get_parameters(Names=names)["Parameters"]}
         ami = next((found[name] for name in names if name in found), None)
         if ami is None:
             raise InputError(f"{provider.region} has no Deep Learning AMI at {names[0]}. Set podlaunch:ami.")
-    with aws.client(provider, "ec2", f"describe {ami}") as ec2:
+    with api.client(provider, "ec2", f"describe {ami}") as ec2:
         images = ec2.describe_images(Filters=[{"Name": "image-id", "Values": [ami]}], IncludeDeprecated=True)["Images"]
     if not images or images[0]["Architecture"] != "x86_64":
         raise InputError(f"{provider.region} has no x86-64 image {ami} that you may use. Change podlaunch:ami.")
@@ -67,7 +67,7 @@ def image(provider: Provider, ami: str | None) -> dict[str, Any]:
 
 def subnets_behind_nat(provider: Provider, subnets: list[str], bucket_region: str) -> list[str]:
     """Return those of one VPC's subnets that reach S3 in that region through a NAT gateway."""
-    with aws.client(provider, "ec2", "show the subnets' routes") as ec2:
+    with api.client(provider, "ec2", "show the subnets' routes") as ec2:
         vpc = ec2.describe_subnets(SubnetIds=subnets)["Subnets"][0]["VpcId"]
         within = [{"Name": "vpc-id", "Values": [vpc]}]
         tables = ec2.describe_route_tables(Filters=within)["RouteTables"]

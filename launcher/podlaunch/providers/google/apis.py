@@ -1,5 +1,7 @@
 """Google's APIs, with the credentials and the project that Pulumi's provider would take."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import json
@@ -8,39 +10,40 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import google.auth
-import google.auth.exceptions
-import google.oauth2.credentials
-import requests
-import requests.adapters
-import urllib3
-from google.api_core.exceptions import GoogleAPIError, ServerError
-from google.api_core.retry import Retry, if_exception_type
-from google.auth.transport.requests import AuthorizedSession, Request
-from google.cloud import tpu_v2
+from typing import TYPE_CHECKING, Any
 
 from podlaunch.errors import InputError
 from podlaunch.providers.failures import explained
 
+if TYPE_CHECKING:
+    from google.cloud import tpu_v2
+
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _SCOPES = [SCOPE, "https://www.googleapis.com/auth/userinfo.email"]
 TIMEOUT = 60
-# Google answers a read with 5xx now and then, and asks that it be repeated.
-READING: dict[str, Any] = {"timeout": TIMEOUT, "retry": Retry(if_exception_type(ServerError), initial=0.5, timeout=8)}
 _OPERATION_SECONDS = 1800
 _KEY_VARIABLES = ("GOOGLE_CREDENTIALS", "GOOGLE_CLOUD_KEYFILE_JSON", "GCLOUD_KEYFILE_JSON")
 _PROJECT_VARIABLES = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
-_auth: Any = google.auth  # only partly typed
 
 
 @contextlib.contextmanager
 def asking(doing: str) -> Iterator[None]:
+    import requests
+    from google.api_core.exceptions import GoogleAPIError
+    from google.auth.exceptions import GoogleAuthError
+
     try:
         yield
-    except (GoogleAPIError, google.auth.exceptions.GoogleAuthError, requests.RequestException, TimeoutError) as error:
+    except (GoogleAPIError, GoogleAuthError, requests.RequestException, TimeoutError) as error:
         raise explained(f"Google Cloud could not {doing}", str(error) or "timed out") from error
+
+
+def read_options() -> dict[str, Any]:
+    """Return the options of a read through the TPU client. Google answers 5xx now and then, and asks for a retry."""
+    from google.api_core.exceptions import ServerError
+    from google.api_core.retry import Retry, if_exception_type
+
+    return {"timeout": TIMEOUT, "retry": Retry(if_exception_type(ServerError), initial=0.5, timeout=8)}
 
 
 def project_id(configured: str | None) -> str:
@@ -53,6 +56,8 @@ def project_id(configured: str | None) -> str:
 
 def access_token(afresh: bool = False) -> str:
     """It lasts an hour at most."""
+    from google.auth.transport.requests import Request
+
     with asking("give a token"):
         credentials = _login()[0]
         if not credentials.valid or (afresh and credentials.expiry):
@@ -62,7 +67,7 @@ def access_token(afresh: bool = False) -> str:
 
 def nodes(project: str, zone: str) -> list[tpu_v2.Node]:
     with asking(f"list the TPUs of {project} in {zone}"):
-        return list(tpu().list_nodes(parent=f"projects/{project}/locations/{zone}", **READING))
+        return list(tpu().list_nodes(parent=f"projects/{project}/locations/{zone}", **read_options()))
 
 
 def node_ids(project: str, zone: str) -> list[str]:
@@ -71,14 +76,17 @@ def node_ids(project: str, zone: str) -> list[str]:
 
 @functools.cache
 def tpu() -> tpu_v2.TpuClient:
+    from google.cloud import tpu_v2
+
     options = {"api_endpoint": endpoint("tpu")}
     return tpu_v2.TpuClient(credentials=_login()[0], transport="rest", client_options=options)
 
 
 def call(method: str, service: str, path: str, body: Any = None, **query: str) -> Any:
     """None stands for "not found"."""
-    session: Any = _session()
-    answer = session.request(method, f"{endpoint(service)}/{path}", json=body, params=query, timeout=TIMEOUT)
+    import requests
+
+    answer = _session().request(method, f"{endpoint(service)}/{path}", json=body, params=query, timeout=TIMEOUT)
     if answer.status_code == 404 and method in ("GET", "DELETE"):
         return None
     if not answer.ok:
@@ -91,6 +99,8 @@ def operate(method: str, path: str, message: Any = None, **query: str) -> None:
 
     Its client is not used for this: it cannot parse an operation with a type or a field that is newer than itself.
     """
+    import requests
+
     body = (
         None
         if message is None
@@ -114,7 +124,11 @@ def endpoint(service: str) -> str:
 
 
 @functools.cache
-def _session() -> AuthorizedSession:
+def _session() -> Any:
+    import requests.adapters
+    import urllib3
+    from google.auth.transport.requests import AuthorizedSession
+
     session = AuthorizedSession(_login()[0])  # type: ignore[no-untyped-call]
     again = urllib3.Retry(
         3,
@@ -131,6 +145,10 @@ def _session() -> AuthorizedSession:
 
 @functools.cache
 def _login() -> tuple[Any, str | None]:
+    import google.auth
+    import google.oauth2.credentials
+
+    auth: Any = google.auth  # only partly typed
     if token := os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
         return google.oauth2.credentials.Credentials(token), None  # type: ignore[no-untyped-call]
     with warnings.catch_warnings(action="ignore"):  # about quota projects, which these calls do not need
@@ -140,7 +158,7 @@ def _login() -> tuple[Any, str | None]:
                 fields = json.loads(given if given.startswith("{") else Path(given).expanduser().read_text())
             except (OSError, ValueError):
                 raise InputError(f"{name} is neither a JSON key nor the path of one. Mend it, or unset it.") from None
-            credentials, project = _auth.load_credentials_from_dict(fields, scopes=_SCOPES)
+            credentials, project = auth.load_credentials_from_dict(fields, scopes=_SCOPES)
             return credentials, project
-        credentials, project = _auth.default(scopes=_SCOPES)
+        credentials, project = auth.default(scopes=_SCOPES)
     return credentials, project

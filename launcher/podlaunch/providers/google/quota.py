@@ -4,22 +4,77 @@ Google documents neither all of the metrics' names, nor whether v4 and v5p count
 doubt, this takes the reading that leaves the most room, and the TPU API has the last word.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from google.cloud import tpu_v2
-
+from podlaunch.progress import Event, Report
+from podlaunch.providers.base import SKIP_QUOTA_ADVICE
+from podlaunch.providers.failures import V4_ADVICE, CloudError
+from podlaunch.providers.google import apis
 from podlaunch.providers.google.apis import asking, call
 from podlaunch.spec import hardware
 from podlaunch.spec.stackconfig import TpuConfig
+
+if TYPE_CHECKING:
+    from google.cloud import tpu_v2
 
 _SERVICE = "tpu.googleapis.com"
 _METRIC_STEMS = {"v5litepod": "v5s-litepod"}  # the others are named as in the TPU API
 _UNLIMITED = -1
 
 
-def limits(project: str, config: TpuConfig) -> dict[str, float]:
+def zones_with_quota(config: TpuConfig, zones: list[str], own_name: str, report: Report) -> list[str]:
+    project, needed = apis.project_id(config.project), config.slice.devices  # cores on v2 and v3, otherwise chips
+    limits = _limits_or_warn(project, config, report)
+    lacks: dict[str, str] = {}
+    for zone in zones:
+        try:
+            others = [node for node in apis.nodes(project, zone) if node.name.rpartition("/")[2] != own_name]
+        except CloudError as error:
+            if error.cause != "zone" or len(zones) == 1:
+                raise
+            lacks[zone] = "the project may not use this zone"
+            continue
+        # A queued request can wait for others to end.
+        used = 0 if config.is_queued else _used_by(others, config)
+        if zone in limits and used + needed > limits[zone]:
+            lacks[zone] = f"the limit is {limits[zone]:.0f}" + (f", of which other TPUs use {used}" if used else "")
+    found = "".join(f"\n  {zone}: {lack}" for zone, lack in lacks.items())
+    if len(lacks) == len(zones):
+        advice = "Ask for more under IAM & Admin > Quotas, or set `podlaunch:zones` to where you have some."
+        raise CloudError(
+            f"the quota is too low: {config.chosen_capacity} {config.type} needs at least {needed} in project "
+            f"{project}. Nothing was made.{found}\n{V4_ADVICE if _is_v4(config) else advice} {SKIP_QUOTA_ADVICE}",
+            "quota",
+        )
+    if lacks:
+        report(Event("warning", f"some zones lack quota for {config.type}, and are not tried:{found}"))
+    if proven := [zone for zone in zones if zone in limits and zone not in lacks]:
+        report(Event("detail", f"the quota has room for {config.type} in {', '.join(proven)}"))
+    return [zone for zone in zones if zone not in lacks]
+
+
+def _limits_or_warn(project: str, config: TpuConfig, report: Report) -> dict[str, float]:
+    if not config.check_quota or config.chosen_capacity == "reserved":
+        return {}
+    try:
+        limits, problem = _limits(project, config), f"Google shows none for {config.type}."
+    except CloudError as error:
+        limits, problem = {}, str(error)
+    if not limits:
+        advice = f"\n{V4_ADVICE}" if _is_v4(config) and not config.grant else ""
+        report(Event("warning", f"the quota is not checked: {problem}{advice}"))
+    return limits
+
+
+def _is_v4(config: TpuConfig) -> bool:
+    return config.slice.generation.prefix == "v4"
+
+
+def _limits(project: str, config: TpuConfig) -> dict[str, float]:
     """Return the limit in each of the stack's zones for which Google shows one."""
     prefix = config.slice.generation.prefix
     stem = f"{_SERVICE}/tpu-{_METRIC_STEMS.get(prefix, prefix)}"
@@ -28,34 +83,25 @@ def limits(project: str, config: TpuConfig) -> dict[str, float]:
         metric
         for metric in _metrics(project)
         if metric["metric"].startswith(stem)
-        and ("preemptible" in metric["metric"]) == _is_spot(config)
+        and ("preemptible" in metric["metric"]) == config.is_spot
         and "reserved" not in metric["metric"]
     ]
     found = {zone: [limit for each in metrics for limit in _limits_in(zone, each)] for zone in config.candidate_zones}
     return {zone: max(values) for zone, values in found.items() if values}
 
 
-def needed(config: TpuConfig) -> int:
-    """Return the least that the slice counts for: its cores on v2 and v3, and otherwise its chips."""
-    return config.slice.devices
-
-
-def used_by(nodes: list[tpu_v2.Node], config: TpuConfig) -> int:
+def _used_by(nodes: list[tpu_v2.Node], config: TpuConfig) -> int:
     """Add up the nodes that count against the same quota as the stack's slice."""
     generation, used = config.slice.generation, 0
     for node in nodes:
         family, _, size = node.accelerator_type.rpartition("-")
         scheduling = node.scheduling_config
-        is_alike = family == generation.prefix and (scheduling.spot or scheduling.preemptible) == _is_spot(config)
+        is_alike = family == generation.prefix and (scheduling.spot or scheduling.preemptible) == config.is_spot
         if is_alike and not scheduling.reserved:
             other = hardware.Slice(generation, int(size))
             # Pods and single hosts can have a quota each.
             used += other.devices if (other.hosts > 1) == (config.slice.hosts > 1) else 0
     return used
-
-
-def _is_spot(config: TpuConfig) -> bool:
-    return config.chosen_capacity in ("spot", "preemptible")
 
 
 def _metrics(project: str) -> list[dict[str, Any]]:

@@ -1,19 +1,28 @@
-"""Google Cloud: a stack's TPU node, its queued request and its bucket."""
+"""Cloud TPU slices as a kind of host, and the calls about a slice's node and its queued request."""
+
+from __future__ import annotations
 
 import contextlib
 import time
-import urllib.parse
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from google.api_core.exceptions import NotFound
-from google.cloud import tpu_v2
+from podlaunch.progress import Report
+from podlaunch.providers.base import HostKind, Machine, State
+from podlaunch.providers.failures import CloudError
+from podlaunch.providers.google import apis, quota
+from podlaunch.providers.google.apis import asking, operate, read_options, tpu
+from podlaunch.providers.google.cloud import GOOGLE
+from podlaunch.spec.cluster import HostCapacity
+from podlaunch.spec.hardware import GB, UBUNTU_22_04, HostHardware, Image, region_of
+from podlaunch.spec.offer import ALSO_BILLED, Offer, counted, hosts_with, list_price_notes, price_with_notes
+from podlaunch.spec.outputs import QUEUED_NODE_TYPE, QUEUED_REQUEST_TYPE, Provider
+from podlaunch.spec.stackconfig import TpuConfig
 
-from podlaunch.providers.base import BucketUsage, Machine, State
-from podlaunch.providers.google.apis import READING, asking, call, operate, tpu
-from podlaunch.spec.outputs import Provider
+if TYPE_CHECKING:
+    from google.cloud import tpu_v2
 
+DIRECT_NODE_TYPE = "gcp:tpu/v2Vm:V2Vm"  # Pulumi's type of a node that is made without a queued request
 _PROVISIONING_SECONDS = 3600
 # In any other state, also one that Google adds later, it is of no use but may still have its disks.
 _NODE_STATES: dict[str, State] = {
@@ -27,20 +36,115 @@ _REQUEST_STATES: dict[str, State] = {
 }
 
 
+class Tpu(HostKind[TpuConfig]):
+    cloud = GOOGLE
+    machine_types = (DIRECT_NODE_TYPE, QUEUED_REQUEST_TYPE, QUEUED_NODE_TYPE)
+    zonal_types = ("gcp:compute/disk:Disk",)
+    firewall_types = ("gcp:compute/firewall:Firewall",)
+    has_separate_hosts = False
+    returns_from_maintenance = True
+    has_known_gpu_links = False
+    bucket_remedy = "Give the TPU's service account roles/storage.objectAdmin on the bucket."
+    self_delete_remedy = (
+        "The TPU's service account needs tpu.nodes.delete with no IAM condition, which `launch up` grants unless the "
+        "account is your own. The watchdog logs to `journalctl -u podlaunch-watchdog`."
+    )
+
+    def offer(self, config: TpuConfig, zone: str | None = None) -> Offer:
+        """Return the slice's shape, and its price in `zone`, or else in the most expensive of its zones."""
+        pod, capacity = config.slice, config.chosen_capacity
+        zones = [zone] if zone else config.candidate_zones
+        price: float | None
+        if config.grant:
+            granted = f"{capacity} {pod.name.partition('-')[0]} in {zones[0]}"
+            price = 0.0
+            notes = [f"the chips are free only if your grant names {granted}", f"still billed: {ALSO_BILLED}"]
+        else:
+            price, notes = max(map(pod.price, zones)), list_price_notes("", capacity)
+        price, notes = price_with_notes(config.price_per_hour, price, notes)
+        device, queued = f"TPU {pod.name}", ", queued" if config.is_queued else ""
+        summary = f"{device}, {capacity}{queued}: {hosts_with(pod.hosts, counted(pod.chips_per_host, 'chip'))}"
+        return Offer("tpu", device, pod.hosts, pod.chips_per_host, summary, price, notes)
+
+    def hardware(self, config: TpuConfig) -> HostHardware:
+        """Return only the scratch space. Sizing finds the rest by the device's name, as it does for an adopted TPU."""
+        in_memory = (config.scratch_memory_gb or 0) * GB
+        on_disk = (config.scratch_disk_gb or 0) * GB
+        return HostHardware(HostCapacity(scratch=on_disk or in_memory), scratch_in_memory=in_memory)
+
+    def image(self, config: TpuConfig) -> Image | None:
+        return None if config.runtime else UBUNTU_22_04
+
+    def is_spot(self, config: TpuConfig) -> bool:
+        return config.is_spot
+
+    def makes_identity(self, config: TpuConfig) -> bool:
+        return not config.service_account
+
+    def regions(self, config: TpuConfig, provider: Provider, zones: list[str]) -> list[str]:
+        return list(dict.fromkeys(map(region_of, zones or config.candidate_zones)))
+
+    def zones(self, config: TpuConfig) -> list[str]:
+        try:
+            apis.nodes(apis.project_id(config.project), config.candidate_zones[0])
+        except CloudError as error:
+            if error.cause != "zone":  # the check of quota skips a zone that is closed to the project
+                raise
+        return config.candidate_zones
+
+    def zones_with_quota(self, config: TpuConfig, zones: list[str], own_name: str, report: Report) -> list[str]:
+        return quota.zones_with_quota(config, zones, own_name, report)
+
+    def machine_ids(self, provider: Provider, instance_ids: Sequence[str]) -> Sequence[str]:
+        return [path_of(provider)]
+
+    def machines(self, provider: Provider, instance_ids: Sequence[str]) -> list[Machine]:
+        request_path, node_path = path_of(provider, "queuedResources"), path_of(provider)
+        request, node = get_request(request_path), get_node(node_path)
+        return [
+            *([] if request is None else [request_machine(request_path, request)]),
+            *([] if node is None else [node_machine(node_path, node)]),
+        ]
+
+    def remove(self, provider: Provider, machines: Sequence[Machine]) -> None:
+        for machine in machines:
+            delete(machine.id)
+
+    def host_keys(self, provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
+        """The guest agent publishes them as guest attributes, unless a policy forbids those."""
+        with asking("show the host keys"):
+            answer = tpu().get_guest_attributes(
+                {"name": path_of(provider), "query_path": "hostkeys/"}, **read_options()
+            )
+        keys = [[f"{item.key} {item.value}" for item in worker.query_value.items] for worker in answer.guest_attributes]
+        return keys if len(keys) == len(instance_ids) else [[] for _ in instance_ids]
+
+    def current_addresses(self, provider: Provider) -> list[tuple[str, str]] | None:
+        path = path_of(provider)
+        node = get_node(path)
+        if node is None or node_machine(path, node).state != "running":
+            return None
+        return worker_addresses(node)
+
+
 def path_of(provider: Provider, collection: str = "nodes") -> str:
     """A queued request has the id of its node."""
     return f"projects/{provider.project}/locations/{provider.zone}/{collection}/{provider.name}"
 
 
 def get_node(path: str) -> tpu_v2.Node | None:
+    from google.api_core.exceptions import NotFound
+
     with asking(f"describe {path}"), contextlib.suppress(NotFound):
-        return tpu().get_node(name=path, **READING)
+        return tpu().get_node(name=path, **read_options())
     return None
 
 
 def get_request(path: str) -> tpu_v2.QueuedResource | None:
+    from google.api_core.exceptions import NotFound
+
     with asking(f"describe {path}"), contextlib.suppress(NotFound):
-        return tpu().get_queued_resource(name=path, **READING)
+        return tpu().get_queued_resource(name=path, **read_options())
     return None
 
 
@@ -66,27 +170,11 @@ def worker_addresses(node: tpu_v2.Node) -> list[tuple[str, str]]:
 
 def set_metadata(path: str, changes: dict[str, str]) -> None:
     """The workers take it up as they run."""
+    from google.cloud import tpu_v2
+
     with asking(f"change the metadata of {path}"):
-        metadata = dict(tpu().get_node(name=path, **READING).metadata) | changes
+        metadata = dict(tpu().get_node(name=path, **read_options()).metadata) | changes
         operate("PATCH", path, tpu_v2.Node(metadata=metadata), updateMask="metadata")
-
-
-def machine_ids(provider: Provider, _: Sequence[str]) -> Sequence[str]:
-    return [path_of(provider)]
-
-
-def machines(provider: Provider, _: Sequence[str]) -> list[Machine]:
-    request_path, node_path = path_of(provider, "queuedResources"), path_of(provider)
-    request, node = get_request(request_path), get_node(node_path)
-    return [
-        *([] if request is None else [request_machine(request_path, request)]),
-        *([] if node is None else [node_machine(node_path, node)]),
-    ]
-
-
-def remove(_: Provider, doomed: Sequence[Machine]) -> None:
-    for machine in doomed:
-        delete(machine.id)
 
 
 def delete(path: str) -> None:
@@ -100,65 +188,6 @@ def delete(path: str) -> None:
         time.sleep(2)
     with asking(f"delete {path}"):
         operate("DELETE", path, **({"force": "true"} if is_request else {}))
-
-
-def host_keys(provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
-    """The guest agent publishes them as guest attributes, unless a policy forbids those."""
-    with asking("show the host keys"):
-        answer = tpu().get_guest_attributes({"name": path_of(provider), "query_path": "hostkeys/"}, **READING)
-    keys = [[f"{item.key} {item.value}" for item in worker.query_value.items] for worker in answer.guest_attributes]
-    return keys if len(keys) == len(instance_ids) else [[] for _ in instance_ids]
-
-
-def ensure_bucket(provider: Provider, bucket: str, labels: dict[str, str]) -> None:
-    wanted = {
-        "name": bucket,
-        "location": provider.region,
-        "labels": labels,
-        "iamConfiguration": {"uniformBucketLevelAccess": {"enabled": True}, "publicAccessPrevention": "enforced"},
-        # By default every pruned checkpoint would bill for another week.
-        "softDeletePolicy": {"retentionDurationSeconds": "0"},
-        "lifecycle": {"rule": [{"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 2}}]},
-    }
-    with asking(f"make the bucket {bucket}"):
-        # Listed within the project, so that a stranger's bucket of that name is never taken for ours.
-        own = call("GET", "storage", "storage/v1/b", project=provider.project, prefix=bucket) or {}
-        if bucket not in [each["name"] for each in own.get("items", [])]:
-            call("POST", "storage", "storage/v1/b", wanted, project=provider.project)
-
-
-def bucket_region(_: Provider, bucket: str) -> str | None:
-    with asking(f"find the bucket {bucket}"):
-        found = call("GET", "storage", f"storage/v1/b/{bucket}")
-    return None if found is None else str(found["location"]).lower()
-
-
-def holdings(_: Provider, bucket: str) -> BucketUsage | None:
-    with asking(f"list the bucket {bucket}"):
-        if call("GET", "storage", f"storage/v1/b/{bucket}") is None:
-            return None
-        sizes = [int(entry["size"]) for entry in _objects(bucket)]
-    return BucketUsage(len(sizes), sum(sizes))
-
-
-def delete_bucket(_: Provider, bucket: str) -> None:
-    def delete_object(entry: dict[str, str]) -> None:
-        name = urllib.parse.quote(entry["name"], safe="")
-        call("DELETE", "storage", f"storage/v1/b/{bucket}/o/{name}", generation=entry["generation"])
-
-    with asking(f"delete the bucket {bucket}"), ThreadPoolExecutor(8) as threads:
-        list(threads.map(delete_object, _objects(bucket)))
-        call("DELETE", "storage", f"storage/v1/b/{bucket}")
-
-
-def _objects(bucket: str) -> Iterator[dict[str, str]]:
-    following: dict[str, str] = {}
-    while True:
-        page = call("GET", "storage", f"storage/v1/b/{bucket}/o", versions="true", **following) or {}
-        yield from page.get("items", [])
-        if "nextPageToken" not in page:
-            return
-        following = {"pageToken": page["nextPageToken"]}
 
 
 def _name_of(state: Any) -> str:

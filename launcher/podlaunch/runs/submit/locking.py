@@ -4,13 +4,15 @@ import contextlib
 
 from podlaunch.deploy import resolving
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
-from podlaunch.deploy.hostsystem import IMAGES, UBUNTU_22_04, UBUNTU_24_04, HostSystem, Image
+from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError
 from podlaunch.progress import Report, ignore
-from podlaunch.provision import pulumi_source, stacks
+from podlaunch.providers.registry import kind_of
+from podlaunch.provision import stacks
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.stackconfig import Ec2Config, TpuConfig
+from podlaunch.spec.hardware import IMAGES, Image
+from podlaunch.spec.stackconfig import CloudConfig
 
 
 def lock_ahead(wanted: EnvironmentRequest, cluster: Cluster, report: Report) -> None:
@@ -18,7 +20,8 @@ def lock_ahead(wanted: EnvironmentRequest, cluster: Cluster, report: Report) -> 
 
     Local and adopted hosts are there already, and are asked what they have when the environment is built.
     """
-    if not wanted.unlocked or cluster.kind not in pulumi_source.KINDS or not cluster.platform.startswith("linux"):
+    is_in_a_cloud = stacks.source_of(cluster.kind).uses_pulumi
+    if not wanted.unlocked or not is_in_a_cloud or not cluster.platform.startswith("linux"):
         return
     images, failures = possible_images(cluster), []
     for image in images:
@@ -38,11 +41,8 @@ def possible_images(cluster: Cluster) -> tuple[Image, ...]:
         config = workspace.config() if workspace else None
     except InputError:  # a stack that is up works without its file
         return IMAGES
-    if isinstance(config, TpuConfig) and not config.runtime:
-        return (UBUNTU_22_04,)
-    if isinstance(config, Ec2Config) and not config.ami:
-        return (UBUNTU_24_04,)
-    return IMAGES
+    image = kind_of(config).image(config) if isinstance(config, CloudConfig) else None
+    return (image,) if image else IMAGES
 
 
 def _lock_for(image: Image, wanted: EnvironmentRequest, platform: str, report: Report) -> None:

@@ -1,15 +1,13 @@
 """Tells the user what a run's checkpoints will cost in traffic, before its hosts are made."""
 
 from podlaunch.progress import Event, Report, size_text
-from podlaunch.provision import transfers
+from podlaunch.providers.registry import cloud_at
+from podlaunch.provision import stacks, transfers
 from podlaunch.provision.workspace import Workspace
 from podlaunch.sizing.plan import Plan
-from podlaunch.spec import transfer
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload.locations import is_url
-
-_OWN_SCHEMES = {"ec2": "s3://", "tpu": "gs://"}
 
 
 def warn_of_saves(
@@ -19,12 +17,14 @@ def warn_of_saves(
 
     `bucket` is the one that a run has already, and keeps.
     """
-    if not plan.checkpoint_bytes or cluster.kind not in _OWN_SCHEMES:
+    host_kind = stacks.host_kind_of(cluster)
+    if not plan.checkpoint_bytes or host_kind is None:
         return
     size, store = plan.checkpoint_bytes * (plan.saves or 1), job.checkpoints.store or ""
     saves = f"the run's {plan.saves} checkpoints" if (plan.saves or 1) > 1 else "each checkpoint"
     url = bucket or (store if is_url(store) else "")
     transfers.warn_of_traffic(workspace, cluster.zone, url, f"storing {saves}", size, report, is_upload=True)
-    if store and not is_url(store) and (cost := transfer.download_text(url or _OWN_SCHEMES[cluster.kind], size)):
+    cost = (cloud_at(url) if url else host_kind.cloud).download_cost(size)
+    if cost and store and not is_url(store):
         advice = "Without checkpoints.store they stay in the bucket"
         report(Event("warning", f"mirroring {saves} ({size_text(size)}) in {store} costs {cost}. {advice}"))

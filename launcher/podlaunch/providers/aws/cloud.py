@@ -1,0 +1,148 @@
+"""AWS: the login, keys to S3, and S3's buckets."""
+
+import functools
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from podlaunch.errors import InputError
+from podlaunch.providers.aws import api
+from podlaunch.providers.aws.api import client
+from podlaunch.providers.base import BucketUsage, Cloud, Keys
+from podlaunch.providers.failures import CloudError, explained
+from podlaunch.spec.outputs import Provider
+from podlaunch.spec.stackconfig import AwsConfig
+from podlaunch_payload.agent.protocol import BucketAccess
+
+_LENT_KEYS_HOURS = 12
+# Kept, so that a profile's credentials are looked up once, and then refreshed only when they expire.
+_session = functools.cache(api.session)
+
+
+class Aws(Cloud[AwsConfig]):
+    name = "AWS"
+    metadata_name = "ec2"
+    bucket_scheme = "s3"
+    egress_per_gb = 0.09
+    login_advice = "Run `aws login`, or export AWS_PROFILE."
+    lent_keys_lifetime = f"{_LENT_KEYS_HOURS} hours"
+
+    def login(self, config: AwsConfig) -> Provider:
+        return api.log_in(config.region, config.profile).model_copy(update={"kind": config.kind})
+
+    def describe_login(self, config: AwsConfig | None) -> str:
+        provider = self.login(config) if config else api.log_in("us-east-1", None)
+        return f"account {provider.account}"
+
+    def profile(self, config: AwsConfig) -> str:
+        return config.profile or ""
+
+    def bucket_access(self, url: str, profile: str) -> BucketAccess:
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+        return BucketAccess(url, _region_of(url.split("/")[2], profile), endpoint)
+
+    def bucket_endpoint(self, access: BucketAccess) -> str:
+        return access.endpoint or f"https://s3.{access.region}.amazonaws.com"
+
+    def own_keys(self, profile: str) -> Keys:
+        with api.translating_errors("say who you are"):
+            credentials = _session(profile).get_credentials()
+            if credentials is None:
+                raise explained("AWS could not say who you are", "Unable to locate credentials")
+            frozen = credentials.get_frozen_credentials()
+        return _keys(frozen.access_key, frozen.secret_key, frozen.token)
+
+    def lend_keys(self, access: BucketAccess, profile: str) -> Keys:
+        keys, host = self.own_keys(profile), urlsplit(access.endpoint).hostname
+        # Keys with a token expire already, and another maker's S3 has no STS.
+        if "token" in keys or (host and not re.search(r"\.(amazonaws\.com(\.cn)?|api\.aws)$", host)):
+            return keys
+        with client(api.unchecked_login(access.region, profile), "sts", "make temporary credentials") as sts:
+            temporary = sts.get_session_token(DurationSeconds=_LENT_KEYS_HOURS * 3600)["Credentials"]
+        return _keys(temporary["AccessKeyId"], temporary["SecretAccessKey"], temporary["SessionToken"])
+
+    def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str]) -> None:
+        """Every step is repeated for a bucket that exists, since the first try may have been cut short."""
+        owned = {"Bucket": bucket, "ExpectedBucketOwner": provider.account}
+        with client(provider, "s3", f"make the bucket {bucket}") as s3:
+            if not _exists(s3, owned):
+                place = {"CreateBucketConfiguration": {"LocationConstraint": provider.region}}
+                s3.create_bucket(Bucket=bucket, **({} if provider.region == "us-east-1" else place))
+            if not _has_lifecycle(s3, owned):
+                # The parts of a cut upload bill, and no listing shows them.
+                tidy = {"Status": "Enabled", "Filter": {}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
+                s3.put_bucket_lifecycle_configuration(**owned, LifecycleConfiguration={"Rules": [tidy]})
+            blocks = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
+            s3.put_public_access_block(**owned, PublicAccessBlockConfiguration=dict.fromkeys(blocks, True))
+            s3.put_bucket_tagging(**owned, Tagging={"TagSet": [{"Key": key, "Value": labels[key]} for key in labels]})
+
+    def bucket_region(self, provider: Provider, bucket: str) -> str | None:
+        with client(provider, "s3", f"find the bucket {bucket}") as s3:
+            try:
+                answer = s3.head_bucket(Bucket=bucket)
+            except s3.exceptions.ClientError as error:
+                answer = error.response  # one who may use only a folder of it is refused, and still told the region
+                if answer["Error"]["Code"] in ("404", "NoSuchBucket"):
+                    return None
+                if "x-amz-bucket-region" not in answer["ResponseMetadata"]["HTTPHeaders"]:
+                    raise
+            return str(
+                answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or s3.meta.region_name or ""
+            )
+
+    def bucket_usage(self, provider: Provider, bucket: str) -> BucketUsage | None:
+        with client(provider, "s3", f"list the bucket {bucket}") as s3:
+            if not _exists(s3, {"Bucket": bucket}):
+                return None
+            pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
+            sizes = [entry["Size"] for page in pages for entry in page.get("Contents", [])]
+        return BucketUsage(len(sizes), sum(sizes))
+
+    def delete_bucket(self, provider: Provider, bucket: str) -> None:
+        with client(provider, "s3", f"delete the bucket {bucket}") as s3:
+            for page in s3.get_paginator("list_object_versions").paginate(Bucket=bucket):
+                entries = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
+                batch = [{"Key": entry["Key"], "VersionId": entry["VersionId"]} for entry in entries]
+                for failure in (
+                    s3.delete_objects(Bucket=bucket, Delete={"Objects": batch}).get("Errors", []) if batch else ()
+                ):
+                    raise CloudError(
+                        f"s3://{bucket}/{failure['Key']} could not be deleted: {failure['Message']}", "other"
+                    )
+            s3.delete_bucket(Bucket=bucket)
+
+
+AWS = Aws()
+
+
+def _keys(key_id: str, secret: str, token: str | None) -> Keys:
+    return {"access_key_id": key_id, "secret_access_key": secret, **({"token": token} if token else {})}
+
+
+@functools.cache
+def _region_of(bucket: str, profile: str) -> str:
+    region = AWS.bucket_region(api.unchecked_login(None, profile), bucket)
+    if region is None:
+        raise InputError(f"there is no bucket s3://{bucket}. Check its spelling, or make it.")
+    return region
+
+
+def _has_lifecycle(s3: Any, owned: dict[str, str]) -> bool:
+    try:
+        s3.get_bucket_lifecycle_configuration(**owned)
+    except s3.exceptions.ClientError as error:
+        if error.response["Error"]["Code"] != "NoSuchLifecycleConfiguration":
+            raise
+        return False
+    return True
+
+
+def _exists(s3: Any, bucket: dict[str, str]) -> bool:
+    try:
+        s3.head_bucket(**bucket)
+    except s3.exceptions.ClientError as error:
+        if error.response["Error"]["Code"] in ("404", "NoSuchBucket"):
+            return False
+        raise
+    return True

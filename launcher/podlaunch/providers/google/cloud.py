@@ -1,0 +1,87 @@
+"""Google Cloud: the login, tokens for Cloud Storage, and its buckets."""
+
+import urllib.parse
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from podlaunch.providers.base import BucketUsage, Cloud, Keys
+from podlaunch.providers.google import apis
+from podlaunch.providers.google.apis import asking, call
+from podlaunch.spec.outputs import Provider
+from podlaunch.spec.stackconfig import GoogleConfig
+from podlaunch_payload.agent.protocol import BucketAccess
+
+
+class Google(Cloud[GoogleConfig]):
+    name = "Google Cloud"
+    metadata_name = "tpu"  # for every kind of host in this cloud
+    bucket_scheme = "gs"
+    egress_per_gb = 0.12
+    login_advice = "Run `gcloud auth application-default login`, and export GOOGLE_PROJECT."
+    lent_keys_lifetime = "an hour"
+
+    def login(self, config: GoogleConfig) -> Provider:
+        return Provider(kind=config.kind, project=apis.project_id(config.project))
+
+    def describe_login(self, config: GoogleConfig | None) -> str:
+        apis.access_token()
+        return f"project {apis.project_id(config.project if config else None)}"
+
+    def bucket_access(self, url: str, profile: str) -> BucketAccess:
+        return BucketAccess(url, endpoint=apis.endpoint("storage"))
+
+    def own_keys(self, profile: str) -> Keys:
+        return {"token": apis.access_token()}
+
+    def lend_keys(self, access: BucketAccess, profile: str) -> Keys:
+        return {"token": apis.access_token(afresh=True)}
+
+    def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str]) -> None:
+        wanted = {
+            "name": bucket,
+            "location": provider.region,
+            "labels": labels,
+            "iamConfiguration": {"uniformBucketLevelAccess": {"enabled": True}, "publicAccessPrevention": "enforced"},
+            # By default every pruned checkpoint would bill for another week.
+            "softDeletePolicy": {"retentionDurationSeconds": "0"},
+            "lifecycle": {"rule": [{"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 2}}]},
+        }
+        with asking(f"make the bucket {bucket}"):
+            # Listed within the project, so that a stranger's bucket of that name is never taken for ours.
+            own = call("GET", "storage", "storage/v1/b", project=provider.project, prefix=bucket) or {}
+            if bucket not in [each["name"] for each in own.get("items", [])]:
+                call("POST", "storage", "storage/v1/b", wanted, project=provider.project)
+
+    def bucket_region(self, provider: Provider, bucket: str) -> str | None:
+        with asking(f"find the bucket {bucket}"):
+            found = call("GET", "storage", f"storage/v1/b/{bucket}")
+        return None if found is None else str(found["location"]).lower()
+
+    def bucket_usage(self, provider: Provider, bucket: str) -> BucketUsage | None:
+        with asking(f"list the bucket {bucket}"):
+            if call("GET", "storage", f"storage/v1/b/{bucket}") is None:
+                return None
+            sizes = [int(entry["size"]) for entry in _objects(bucket)]
+        return BucketUsage(len(sizes), sum(sizes))
+
+    def delete_bucket(self, provider: Provider, bucket: str) -> None:
+        def delete_object(entry: dict[str, str]) -> None:
+            name = urllib.parse.quote(entry["name"], safe="")
+            call("DELETE", "storage", f"storage/v1/b/{bucket}/o/{name}", generation=entry["generation"])
+
+        with asking(f"delete the bucket {bucket}"), ThreadPoolExecutor(8) as threads:
+            list(threads.map(delete_object, _objects(bucket)))
+            call("DELETE", "storage", f"storage/v1/b/{bucket}")
+
+
+GOOGLE = Google()
+
+
+def _objects(bucket: str) -> Iterator[dict[str, str]]:
+    following: dict[str, str] = {}
+    while True:
+        page = call("GET", "storage", f"storage/v1/b/{bucket}/o", versions="true", **following) or {}
+        yield from page.get("items", [])
+        if "nextPageToken" not in page:
+            return
+        following = {"pageToken": page["nextPageToken"]}
