@@ -7,9 +7,8 @@ from pathlib import Path
 
 from podlaunch.api import data
 from podlaunch.api.monitoring import RunStatus, status
-from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import adopted, stacks
+from podlaunch.provision import stacks
 from podlaunch.runs import models, webhooks
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.job_files import places_of
@@ -103,7 +102,8 @@ def run(
     """
     webhooks.check(webhook)
     checked = checking.check(job, stack, name, overrides)
-    _check_down(checked.cluster, down)
+    if down:
+        stacks.check_can_destroy(checked.cluster)
     models.check_access(checked.job, report)
     fit.admit(checked.sized.plan, force, report)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
@@ -158,7 +158,8 @@ def resume(
         report(Event("warning", _earlier_release_warning(stored.unused_arguments)))
     request = resumption.Request(step, stack, overrides, sync, down, force)
     cluster, workspace = resumption.hosts_for(found, stack)
-    _check_down(cluster, down)
+    if down:
+        stacks.check_can_destroy(cluster)
     check = _data_check(cluster, report)
     with (
         Session(ask_passphrase) as session,
@@ -204,8 +205,3 @@ def _data_check(cluster: Cluster, report: Report, already_said: Sequence[str] = 
                     report(Event("warning", warning))
 
     return check
-
-
-def _check_down(cluster: Cluster, down: bool) -> None:
-    if down and cluster.kind == adopted.KIND:
-        raise InputError(f"--down: stack {cluster.stack} is adopted, and its hosts are never destroyed. Leave it out.")

@@ -47,7 +47,7 @@ def stack_of(resources: dict[str, Any], nodes: int, notes: list[str]) -> dict[st
             "hosts": nodes,
             "region": region,
         }
-    if cloud and cloud.lower() != (ours := "gcp" if fields["kind"] == "tpu" else "aws"):
+    if cloud and cloud.lower() != (ours := "gcp" if is_tpu else "aws"):
         notes.append(f"resources: podlaunch has such hosts on {ours}, and not on {cloud}; the region is left open")
         zone = fields["region"] = ""
     fields |= {"zones": [zone] if zone else fields.get("zones"), "tags": resources.get("labels")}
