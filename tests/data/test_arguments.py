@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from podlaunch import api
+from podlaunch import api, engines
 from podlaunch.errors import InputError
 from podlaunch.runs import job_files
 from podlaunch.runs.definition import Definition
@@ -140,7 +140,10 @@ def test_what_is_refused(job, save, given, said):
 
 def test_the_engine_decides_what_is_refused_and_what_has_no_effect(job):
     recipe = job(pad_to_multiple_of=8, ddp_bucket_cap_mb=50, router_aux_loss_coef=0.1).train
-    named = {engine: [each.split()[0] for each in recipe.warnings(engine)] for engine in ("torchrun", "xla-spmd")}
+    named = {
+        engine: [each.split()[0] for each in recipe.warnings(engines.find(engine).trainer.name)]
+        for engine in ("torchrun", "xla-spmd")
+    }
     assert named == {"torchrun": [], "xla-spmd": ["train.args.pad_to_multiple_of", "train.args.ddp_bucket_cap_mb"]}
     with pytest.raises(InputError, match="router_aux_loss_coef: on XLA"):
         api.dry_run(stack="tpu-v3-8")

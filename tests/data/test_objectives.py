@@ -12,6 +12,7 @@ from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train.data import dataset, tokens
 from podlaunch_payload.train.objectives import OBJECTIVES
 from podlaunch_payload.train.objectives.base import Cost, EncodedRow, Objective
+from support.models import LLAMA_8B, write_job
 
 SIDES = ("better", "worse")
 PAIR = {"better": "good", "worse": "so bad"}
@@ -52,7 +53,8 @@ class Pairwise(Objective):
         return Cost(2, model_copies=1 if is_adapter else 2, extra_forward_passes=1, has_tiled_loss=True)
 
     def pinned_fields(self):
-        return {"beta": {"types": ["float"], "choices": []}, "max_length": {"types": ["int"], "choices": []}}
+        types = {"beta": "float", "max_length": "int", "activation_checkpointing": "bool"}
+        return {name: {"types": [kind], "choices": []} for name, kind in types.items()}
 
 
 @pytest.fixture
@@ -112,3 +114,29 @@ def test_launch_data_and_the_training_set_follow_the_objective(job, pairwise, sa
     training, _ = dataset.build(recipe, make_tokenizer(), None, 0)
     better, worse = (row.input_ids for row in summary.shown)
     assert list(training) == [{"better_ids": better, "worse_ids": worse, "margin": 0.5}]
+
+
+def plan(here, objective, method, engine="torchrun"):
+    small = LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 1000}
+    args = {"max_length": 512, "activation_checkpointing": True}
+    write_job(here, small, method=method, job={"engine": engine}, train={"objective": objective}, **args)
+    row = dict.fromkeys(SIDES if objective == "pairwise" else ["text"], "word " * 600)
+    (here / "rows.jsonl").write_text((json.dumps(row) + "\n") * 64)
+    return api.plan(stack="g6")  # one GPU, so a step is all arithmetic
+
+
+@pytest.mark.parametrize(("method", "frozen_copies"), [("lora", 0), ("full", 1)])
+def test_the_plan_follows_the_objectives_cost(here, pairwise, method, frozen_copies):
+    single, paired = (plan(here, name, method) for name in ("sft", "pairwise"))
+    assert (paired.tokens, paired.steps, paired.global_batch) == (2 * single.tokens, single.steps, single.global_batch)
+    one, two = single.memory.device.parts, paired.memory.device.parts
+    assert two["activations"] == pytest.approx(2 * one["activations"])
+    assert two["weights"] - one["weights"] == pytest.approx(frozen_copies * 4 * single.parameters)
+    assert two["optimizer"] == one["optimizer"]
+    assert paired.step_seconds[0] > 2 * single.step_seconds[0]
+
+
+def test_an_engine_that_the_objective_lacks_is_refused(here, pairwise):
+    refused = plan(here, "pairwise", "lora", engine="deepspeed")
+    assert refused.fits is False
+    assert "engine: `objective: pairwise` does not run under deepspeed. Use torchrun" in refused.reasons[0]

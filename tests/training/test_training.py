@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from podlaunch_payload.train.arguments import FIELDS_FILE
+from podlaunch_payload.train.objectives import OBJECTIVES
 from support.project import SCRIPTS
 from support.training import losses, weights
 from support.waiting import wait_for
@@ -182,4 +182,5 @@ print("probed:", "__compatible_ops__" in vars(deepspeed.ops), "built:", deepspee
 
 
 def test_the_list_of_trainer_arguments_is_that_of_the_pinned_trl(tiny):
-    assert tiny.run("-m", "podlaunch_payload.train.arguments").stdout == FIELDS_FILE.read_text()
+    for name, objective in OBJECTIVES.items():
+        assert tiny.run("-m", "podlaunch_payload.train.arguments", name).stdout == objective.fields_file.read_text()

@@ -13,7 +13,7 @@ _CPU_TILE_COPIES = 6
 
 def kept(work: Workload, sharding: Sharding) -> float:
     """What the forward pass leaves for the backward one."""
-    model, tokens = work.model, work.batch * work.length
+    model, tokens = work.model, work.sequences * work.length
     stream = model.hidden * state_bytes.weight_width(work, sharding)
     return tokens * (model.layers * (stream if sharding.checkpointing else _layer(work, sharding)) + 3 * stream)
 
@@ -21,12 +21,12 @@ def kept(work: Workload, sharding: Sharding) -> float:
 def in_one_layer(work: Workload, sharding: Sharding) -> float:
     """Beyond that, while a layer's gradients are computed."""
     gradients = work.width * (2 * work.model.inner_width + 2 * work.model.hidden) + _scores(work) / 2
-    return work.batch * work.length * (gradients + _layer(work, sharding) * sharding.checkpointing)
+    return work.sequences * work.length * (gradients + _layer(work, sharding) * sharding.checkpointing)
 
 
 def logits(work: Workload) -> float:
-    model, tokens = work.model, work.batch * work.length
-    if not work.trainer.tiles_logits or work.args.get("label_smoothing_factor"):
+    model, tokens = work.model, work.sequences * work.length
+    if not work.trainer.tiles_logits or not work.cost.has_tiled_loss:
         return tokens * model.vocabulary * (work.width + 8)  # also their softmax and its gradient, in 32 bits
     tile = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_WORDS)
     head_gradient = 0 if work.recipe.is_adapter else model.head_size * (4 + work.width * (work.width < 4))
@@ -53,7 +53,7 @@ def _adapters(work: Workload) -> float:
 
 
 def _is_masked(work: Workload) -> bool:
-    return work.batch > 1 or work.is_padded_fully or work.machines.kind == "gpu"
+    return work.sequences > 1 or work.is_padded_fully or work.machines.kind == "gpu"
 
 
 def _scores(work: Workload) -> float:

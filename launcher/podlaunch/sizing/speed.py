@@ -30,10 +30,11 @@ def step_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
 def _operations(work: Workload, sharding: Sharding) -> float:
     """On one device. A pass costs two for each weight; the backward one costs two passes, or one if they are frozen."""
     model, length = work.model, work.usual_length
-    passes = (2 if work.recipe.is_adapter else 3) + sharding.checkpointing
+    extra_passes = work.cost.extra_forward_passes + (1 if sharding.checkpointing else 0)
+    passes = (2 if work.recipe.is_adapter else 3) + extra_passes
     attention = model.layers * model.query_width * length * (2 if work.trainer.fuses_attention else 4)
-    token = passes * 2 * model.multiplied_parameters + (3 + sharding.checkpointing) * attention
-    return token * length * work.batch * work.accumulation
+    token = passes * 2 * model.multiplied_parameters + (3 + extra_passes) * attention
+    return token * length * work.sequences * work.accumulation
 
 
 def _traffic(work: Workload, sharding: Sharding) -> float:

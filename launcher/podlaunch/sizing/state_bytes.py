@@ -3,7 +3,7 @@
 Under ZeRO in 16 bits these are the figures of DeepSpeed's own estimator, which a test holds them to.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing.workload import Workload
@@ -51,6 +51,15 @@ def loaded_bytes(work: Workload, sharding: Sharding) -> float:
 
 
 def of(work: Workload, sharding: Sharding) -> States:
+    """Return the bytes of the trained model's states, with the weights of the objective's frozen copies added."""
+    states = _of_trained_model(work, sharding)
+    frozen = (work.cost.model_copies - 1) * loaded_bytes(work, sharding)
+    if sharding.zero_stage == 3 or sharding.shards_weights:
+        frozen /= work.machines.devices
+    return replace(states, weights=states.weights + frozen)
+
+
+def _of_trained_model(work: Workload, sharding: Sharding) -> States:
     if sharding.zero_stage:
         return (_zero_three if sharding.zero_stage == 3 else _zero_one_or_two)(work, sharding)
     if sharding.shards_weights:

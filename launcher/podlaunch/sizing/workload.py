@@ -12,9 +12,10 @@ from podlaunch.sizing.data_size import Corpus
 from podlaunch.sizing.host_specs import Machines
 from podlaunch.sizing.model_shape import Anatomy
 from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.objectives.base import Cost
 from podlaunch_payload.train.recipe import Lora, Recipe
 
-# SFTConfig's own.
+# The defaults of trl's configs.
 _DEFAULTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_length": 1024}
 _DEFAULTS |= {"num_train_epochs": 3, "max_steps": -1, "save_steps": 500}
 _GPU_PADS_TO = 128
@@ -49,6 +50,15 @@ class Workload:
     @property
     def batch(self) -> int:
         return math.ceil(self.number("per_device_train_batch_size"))
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self.recipe.objective_entry.cost(self.args, self.recipe.is_adapter)
+
+    @property
+    def sequences(self) -> int:
+        """The number of sequences in one device's batch. An objective may make several from each row."""
+        return self.batch * self.cost.sequences_per_row
 
     @property
     def accumulation(self) -> int:

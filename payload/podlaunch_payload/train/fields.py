@@ -184,8 +184,3 @@ def of_kind(kind: str, args: Mapping[str, Any], trainer: Trainer) -> dict[str, s
 
 def used_by(trainer: Trainer) -> list[str]:
     return [name for name, group in _GROUPS.items() if getattr(group, trainer) == USED]
-
-
-def trainer_of(engine: str | None) -> Trainer:
-    trainers: dict[str, Trainer] = {"deepspeed": "deepspeed", "xla-spawn": "xla", "xla-spmd": "xla", "jax": "keras"}
-    return trainers.get(engine or "", "torch")

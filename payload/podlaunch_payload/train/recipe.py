@@ -122,9 +122,16 @@ class Recipe(Section):
     def sources(self) -> list[rows.Source]:
         return list(filter(None, (self.training_source(), self.evaluation_source())))
 
-    def warnings(self, engine: str | None = None) -> list[str]:
-        """Names each field of `args` that has no effect. Without the engine, those that have none under any."""
-        reasons = arguments.without_effect(self.trainer_args, fields.trainer_of(engine))
+    def check_engine(self, engine: str, document: Document) -> None:
+        """Raise InputError if the objective does not run under this engine."""
+        supported = self.objective_entry.engines
+        if supported is not None and engine not in supported:
+            problem = f"`objective: {self.objective}` does not run under {engine}."
+            raise document.error(("engine",), f"{problem} Use {' or '.join(sorted(supported))}.")
+
+    def warnings(self, trainer: fields.Trainer = "torch") -> list[str]:
+        """Return a warning for each of `args` that has no effect. What has none under "torch" has none anywhere."""
+        reasons = arguments.without_effect(self.trainer_args, trainer)
         if self.data.eval is None:
             reasons |= {name: "there is no train.data.eval" for name in _NEED_EVALUATION if self.args.get(name)}
         if (field := self.args.get("dataset_text_field")) and self.data.columns.get("text") != field:

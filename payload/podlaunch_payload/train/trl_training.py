@@ -44,7 +44,7 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
     config = _config(recipe, output, with_deepspeed)
     _reduce_noise(config)
     if config.process_index == 0:  # `launch run` has said these, but a resume or a run by hand has not
-        for warning in recipe.warnings(os.environ.get(xla.MODE_VARIABLE) or ("deepspeed" if with_deepspeed else None)):
+        for warning in recipe.warnings(_trainer_name(with_deepspeed)):
             print(f"warning: {warning}")
     transformers.set_seed(config.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -98,6 +98,12 @@ def _save_for_inference(trainer: Any, base: savedconfig.Base, is_adapter: bool) 
 
 def is_xla() -> bool:
     return xla.MODE_VARIABLE in os.environ
+
+
+def _trainer_name(with_deepspeed: bool) -> fields.Trainer:
+    if is_xla():
+        return "xla"
+    return "deepspeed" if with_deepspeed else "torch"
 
 
 def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any) -> Any:
@@ -157,8 +163,7 @@ def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
     has_gpu, has_bf16 = devices.has_gpu(), devices.has_bf16()
     if has_gpu and recipe.args.get("bf16") and not has_bf16:
         raise InputError(f"train.args.bf16: the {torch.cuda.get_device_name()} has no bf16. Remove it, to use fp16.")
-    trainer: fields.Trainer = "xla" if is_xla() else "deepspeed" if with_deepspeed else "torch"
-    withheld = {*fields.FOR_TOKENIZING, *fields.of_kind("no effect", recipe.args, trainer)}
+    withheld = {*fields.FOR_TOKENIZING, *fields.of_kind("no effect", recipe.args, _trainer_name(with_deepspeed))}
     settings = {
         "use_cpu": not has_gpu,
         "bf16": has_bf16 and not recipe.args.get("fp16"),

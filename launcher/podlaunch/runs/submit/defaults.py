@@ -25,6 +25,8 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Enviro
     engine = engines.find(job.engine) if job.engine else engines.default_for(job, environment, packages)
     trainer = engine.trainer
     job = job.model_copy(update={"engine": engine.name, "environment": environment})
+    if job.train:
+        job.train.check_engine(engine.name, document)
     # Only a complete lock shows what is absent; otherwise it may come in as a dependency.
     if not wanted.unlocked:
         for key, needed in (("engine", engine.package), ("train", trainer.package if job.train else None)):

@@ -52,7 +52,7 @@ def size(
     """
     warnings = [] if first_ranks else deepspeed_files.check(job, wanted)
     if job.train and not first_ranks:
-        warnings = [*warnings, *job.train.warnings(job.engine)]
+        warnings = [*warnings, *job.train.warnings(engines.find(job.engine).trainer.name)]
     fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
     job = deepspeed_files.with_values_moved(job)
     batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
