@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -61,7 +61,21 @@ def bring_up(
     report: Report,
     room: Room | None = None,
 ) -> CachedStack:
-    """`agree` raises to cancel. A caller that tries again passes the same `room` each time."""
+    """Preview a stack, call `agree`, which can raise to cancel, and bring the stack up.
+
+    A caller that tries again passes the same `room` each time.
+    """
+    with preview(session, workspace, choices, report, room) as update:
+        if update.proposal:
+            agree(update.proposal)
+        return update.apply()
+
+
+@contextlib.contextmanager
+def preview(
+    session: Session, workspace: Workspace, choices: Choices, report: Report, room: Room | None = None
+) -> Iterator["StackUpdate"]:
+    """Yield the update that would bring a stack up, and hold the stack's lock meanwhile. No host is made yet."""
     config = workspace.config()
     if not isinstance(config, PulumiConfig):
         raise RefusedError(
@@ -69,7 +83,7 @@ def bring_up(
         )
     with state_repair.changing(workspace, report, choices.unlock) as engine:
         report(Event("phase", f"Previewing stack {workspace.stack}"))
-        return _BringUp(session, engine, config, choices, report, room or Room()).carry_out(agree)
+        yield StackUpdate(session, engine, config, choices, report, room or Room())
 
 
 def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) -> CachedStack:
@@ -87,7 +101,9 @@ def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) 
         return state_cache.learn(engine)[0]
 
 
-class _BringUp:
+class StackUpdate:
+    """A previewed update of a stack. `proposal` is None if nothing in it needs the user's agreement."""
+
     def __init__(
         self, session: Session, engine: Engine, config: AnyConfig, choices: Choices, report: Report, room: Room
     ) -> None:
@@ -99,8 +115,9 @@ class _BringUp:
         self._allowed_zones = self._host_kind.zones(config) if self._host_kind else []
         self._before = state_repair.settle(engine, report)
         self._key = {"LAUNCH_PUBLIC_KEY": client_identity.public_key()}  # for programs of the user's own
+        self.proposal = self._preview()
 
-    def carry_out(self, agree: Callable[[Proposal], None]) -> CachedStack:
+    def _preview(self) -> Proposal | None:
         before = self._before
         if before.machines and before.snapshot.is_empty:
             raise RefusedError(
@@ -116,11 +133,15 @@ class _BringUp:
         if has_survivors and (lost or makes_hosts):
             self._check_quota(self._present_zone() or self._allowed_zones[:1])
         if lost or not before.known.cluster or any(step.operation != "update" for step in steps):
-            agree(self._proposal(steps, lost))
+            return self._proposal(steps, lost)
+        return None
+
+    def apply(self) -> CachedStack:
+        """Make the hosts, and wait until they are ready."""
         try:
-            if lost:
+            if lost := _lost(self._before):
                 self._report(Event("phase", "Removing the hosts that are lost"))
-                state_repair.remove(self._engine, before, lost, self._report)
+                state_repair.remove(self._engine, self._before, lost, self._report)
             return self._keep_trying()
         except KeyboardInterrupt:
             self._report(Event("warning", f"interrupted. Hosts may exist, or be queued, and bill. {self._ways_on()}"))
