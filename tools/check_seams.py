@@ -62,9 +62,9 @@ SEAMS = (
     ),
     Seam(
         "run storage",
-        homes=("launcher/podlaunch/runs/storage/",),
+        homes=tuple(f"launcher/podlaunch/runs/storage/{name}.py" for name in ("table", "folder", "bucket")),
         classes=("FolderStore", "BucketStore", "FolderStorage", "BucketStorage"),
-        flag=r"(\w+\.)*_?(run|found)\.bucket",
+        flag=r"(\w+\.)*_?((run|header)\.bucket|deployment\.store)",
     ),
     Seam(
         "objective",

@@ -10,6 +10,7 @@ from podlaunch.api import results
 from podlaunch.checkpoints import bucket_sync
 from podlaunch.provision import bucket, transfers
 from podlaunch.provision.pulumi_source import planned
+from podlaunch.runs.storage.bucket import BucketStorage
 from podlaunch.runs.submit import traffic
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.job import Job
@@ -76,7 +77,7 @@ def test_a_download_is_priced_over_all_workers_before_its_first_byte(tmp_path, m
     monkeypatch.setattr(files, "check_room", stop)
     manifests, events = [Manifest(worker, 2, [files.Entry("weights", CHECKPOINT // 2, "")]) for worker in (0, 1)], []
     with pytest.raises(InterruptedError):
-        bucket_sync.bring_parts(
+        bucket_sync.download_parts(
             SimpleNamespace(url="s3://b/r"), FolderStore(tmp_path), "p", manifests, "it", events.append
         )
     assert "fetching it (1.3 TB) costs about $117" in events[0].message
@@ -84,10 +85,11 @@ def test_a_download_is_priced_over_all_workers_before_its_first_byte(tmp_path, m
 
 def test_verifying_is_priced_before_anything_is_read(monkeypatch):
     stored, events = SimpleNamespace(url="gs://b/r", where=str), []
-    run = SimpleNamespace(bucket=stored, store=stored, results=Path("/nowhere"))
+    run = SimpleNamespace(header=SimpleNamespace(bucket=stored.url), storages={}, results=Path("/nowhere"))
+    monkeypatch.setattr(BucketStorage, "store", stored)
     commit = SimpleNamespace(id=SimpleNamespace(step=5, attempt=1, prefix="p"), size=CHECKPOINT, origin=Origin())
-    monkeypatch.setattr(results.archive, "find", lambda *_: run)
-    monkeypatch.setattr(results.custody, "catch_up", lambda _: None)
+    monkeypatch.setattr(results.takeover, "find", lambda *_: run)
+    monkeypatch.setattr(results.controller_process, "catch_up", lambda _: None)
     monkeypatch.setattr(results.commits, "committed", lambda _: [commit])
     monkeypatch.setattr(results.commits, "first_damaged_file", lambda *_: events.append("read"))
     api.checkpoints("r", verify=True, report=lambda event: events.append(event.message))

@@ -203,7 +203,7 @@ def test_a_file_on_one_host_and_a_folder_of_its_name_on_another_are_both_kept(tm
     store = FolderStore(tmp_path / "store")
     put_part(store, commits.results_prefix(1), 0, {"output/x": b"file", "output/y/in": b"0"})
     put_part(store, commits.results_prefix(1), 1, {"output/x/in": b"1", "output/y": b"file"})
-    result_folders.show_results(store, tmp_path, 1, 2, True)
+    result_folders.publish_results(store, tmp_path, 1, 2, True)
     assert list(files.walk(tmp_path / "output")) == ["worker-1/x/in", "worker-1/y", "x", "y/in"]
 
 

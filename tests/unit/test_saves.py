@@ -13,8 +13,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from podlaunch.checkpoints import collector, unstored
+from podlaunch.checkpoints.collector import PartGoneError
 from podlaunch.checkpoints.next_step import SealedSteps
-from podlaunch.checkpoints.parts import PartGoneError
 from podlaunch.progress import ignore
 from podlaunch_payload import records
 from podlaunch_payload.agent import finish, hardlinks, marks, sealing

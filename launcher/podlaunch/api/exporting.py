@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from podlaunch.checkpoints import bucket_sync, to_model
+from podlaunch.checkpoints import to_model
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.providers import export_targets
 from podlaunch.runs import record
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.results import model_host
+from podlaunch.runs.results import collected, model_host
 from podlaunch.runs.results.model_host import ModelHost
-from podlaunch.runs.storage import download as harvest
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch.ssh.transfer import download
 from podlaunch_payload.helper import filesystem
@@ -90,11 +90,9 @@ def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path
         return
     with tempfile.TemporaryDirectory(dir=run.results, prefix=".export-") as folder:
         report(Event("phase", f"Taking the model out of checkpoint {step}"))
-        mirror = run.mirror
-        if run.bucket:
-            mirror = FolderStore(Path(folder, "store"))
-            bucket_sync.bring_checkpoints(run.bucket, mirror, report, to_model.is_of_model, only=step)
-        yield to_model.model_of_step(run.store, mirror, step, Path(folder))
+        storage, scratch = storage_of(run), FolderStore(Path(folder, "store"))
+        mirror = storage.download_checkpoints(scratch, report, to_model.is_of_model, step)
+        yield to_model.model_of_step(storage.store, mirror, step, Path(folder))
 
 
 def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
@@ -104,9 +102,9 @@ def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> 
     except RefusedError:
         attempt = run.progress().attempt
         may_be_collected = not attempt.collected and attempt.succeeded
-        if may_be_collected or (attempt.succeeded and harvest.has_model(run, attempt)):
+        if may_be_collected or (attempt.succeeded and collected.has_model(run, attempt)):
             raise
-    if steps := [commit.id.step for commit in commits.committed(run.store)]:
+    if steps := [commit.id.step for commit in commits.committed(storage_of(run).store)]:
         raise RefusedError(
             f"run {run.name} has no model, only checkpoints (its state is {run.progress().state}). Export the model "
             f"of the newest with `--step {steps[-1]}`; `launch checkpoints {run.name}` lists them all."

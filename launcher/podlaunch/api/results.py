@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from podlaunch.api.monitoring import RunStatus, status
-from podlaunch.checkpoints import bucket_sync
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.runs import controller_process, record, relocation
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.results import answers, extra_files, model_host, takeover
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.ssh.session import AskPassphrase, Session
 from podlaunch_payload.store import commits
-from podlaunch_payload.store.commits import StepId
 
 
 @dataclass(frozen=True)
@@ -38,22 +37,19 @@ def checkpoints(name: str | None = None, *, verify: bool = False, report: Report
     """The committed checkpoints, oldest first. `report` hears first what verifying a bucket's would cost."""
     run = takeover.find(name, ignore)
     controller_process.catch_up(run)
-    committed = list(commits.by_step(commits.committed(run.store)).values())
+    storage = storage_of(run)
+    committed = list(commits.by_step(commits.committed(storage.store)).values())
     best = commits.best_steps(committed)
-    if verify and run.bucket:
-        bucket_sync.warn_of_download(run.bucket, "verifying", sum(commit.size for commit in committed), report)
-
-    def place_of(step: StepId) -> str:
-        shown = run.results / "checkpoints" / f"checkpoint-{step.step}"
-        return run.bucket.where(step.prefix) if run.bucket and not shown.exists() else str(shown)
+    if verify:
+        storage.warn_of_download("verifying", sum(commit.size for commit in committed), report)
 
     return [
         Checkpoint(
             commit.id.step,
             commit.size,
             commit.id.attempt,
-            place_of(commit.id),
-            commits.first_damaged_file(run.store, commit) if verify else None,
+            storage.checkpoint_location(commit.id),
+            commits.first_damaged_file(storage.store, commit) if verify else None,
             commit.origin.stage,
             commit.id.step - commit.origin.start,
             commit.id.step in best,

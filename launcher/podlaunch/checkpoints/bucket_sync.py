@@ -15,10 +15,10 @@ from podlaunch_payload.store.base import FolderStore
 if TYPE_CHECKING:
     from podlaunch_payload.store.bucket import BucketStore
 
-Choice = Callable[[str], bool]  # of a file, by its path in a part
+FileFilter = Callable[[str], bool]  # of a file, by its path in a part
 
 
-def everything(_: str) -> bool:
+def all_files(_: str) -> bool:
     return True
 
 
@@ -28,37 +28,37 @@ def warn_of_download(bucket: "BucketStore", doing: str, size: int, report: Repor
         report(Event("warning", f"{doing} ({size_text(size)}) costs {cost}"))
 
 
-def bring_claims(bucket: "BucketStore", mirror: FolderStore) -> None:
+def download_claims(bucket: "BucketStore", mirror: FolderStore) -> None:
     for claim in commits.claims(bucket):
         mirror.write(commits.claim_key(claim.attempt), records.encode(claim))
 
 
-def bring_checkpoints(
-    bucket: "BucketStore", mirror: FolderStore, report: Report, wanted: Choice = everything, only: int | None = None
+def download_checkpoints(
+    bucket: "BucketStore", mirror: FolderStore, report: Report, selects: FileFilter = all_files, step: int | None = None
 ) -> None:
-    bring_claims(bucket, mirror)
+    download_claims(bucket, mirror)
     for commit in reversed(commits.committed(bucket)):
-        if only in (None, commit.id.step):
-            bring_parts(
-                bucket, mirror, commit.id.prefix, commit.manifests, f"checkpoint {commit.id.step}", report, wanted
+        if step in (None, commit.id.step):
+            download_parts(
+                bucket, mirror, commit.id.prefix, commit.manifests, f"checkpoint {commit.id.step}", report, selects
             )
 
 
-def bring_parts(
+def download_parts(
     bucket: "BucketStore",
     mirror: FolderStore,
     prefix: str,
     manifests: list[Manifest],
     what: str,
     report: Report,
-    wanted: Choice = everything,
+    selects: FileFilter = all_files,
 ) -> None:
     """The mirror's manifest lists what has been brought."""
     parts = []
     for manifest in manifests:
         part, before = commits.part_key(prefix, manifest.worker), commits.read_manifest(mirror, prefix, manifest.worker)
         had = set(before.files) - set(mirror.lacking(part, before.files)) if before else set()
-        chosen = [entry for entry in manifest.files if entry in had or wanted(entry.path)]
+        chosen = [entry for entry in manifest.files if entry in had or selects(entry.path)]
         parts.append((manifest, part, before, chosen, [entry for entry in chosen if entry not in had]))
     warn_of_download(bucket, f"fetching {what}", sum(entry.size for *_, missing in parts for entry in missing), report)
     for manifest, part, before, chosen, missing in parts:
@@ -72,7 +72,7 @@ def bring_parts(
             mirror.write(commits.manifest_key(prefix, manifest.worker), records.encode(brought))
 
 
-def bring_rest(bucket: "BucketStore", mirror: FolderStore, key: str) -> None:
+def download_appended(bucket: "BucketStore", mirror: FolderStore, key: str) -> None:
     """Of a file that only grows."""
     found, path = bucket.describe(key), mirror.path(key)
     if found and found.size > (offset := path.stat().st_size if path.exists() else 0):
@@ -81,7 +81,7 @@ def bring_rest(bucket: "BucketStore", mirror: FolderStore, key: str) -> None:
             file.writelines(bucket.blocks(key, found, offset))
 
 
-def send_store(mirror: FolderStore, bucket: "BucketStore", report: Report) -> None:
+def upload_store(mirror: FolderStore, bucket: "BucketStore", report: Report) -> None:
     """For a run that moves to a cloud. Until this returns, the folder is still its store."""
     entries = [entry for entry in files.describe(mirror.root) if entry.path != "run.json"]
     bucket.on_bytes = Meter(report, "checkpoints", sum(entry.size for entry in entries), None).add

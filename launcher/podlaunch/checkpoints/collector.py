@@ -7,16 +7,39 @@ from pathlib import Path
 from podlaunch import progress
 from podlaunch.checkpoints import result_folders
 from podlaunch.checkpoints.next_step import SealedSteps, choose_step, is_whole
-from podlaunch.checkpoints.parts import PartGoneError, fetch_part
+from podlaunch.errors import HostError
 from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import Remote, on_each
-from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch.ssh.transfer import download
+from podlaunch_payload import records
+from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
+from podlaunch_payload.agent.protocol import Manifest
+from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.store.commits import StepId
 
 # Up to this, also collecting the step before the newest delays the newest too little to matter.
 _QUICK_SECONDS = 5
+
+
+class PartGoneError(HostError):
+    """The host no longer has the part as it was sealed."""
+
+
+def fetch_part(remote: Remote, part: Path, store: FolderStore, prefix: str, what: str, report: Report) -> None:
+    try:
+        (raw,), _ = remote.peek([(manifest_of(part), 0)], limit=-1)
+        if not raw:
+            raise MismatchError("it has no manifest")
+        manifest = records.decode(Manifest, raw, f"{remote.label}: {manifest_of(part)}")
+        target = store.path(commits.part_key(prefix, remote.worker))
+        download(remote, part, manifest.files, target, what, report, durable=True)
+    except (HostError, MismatchError, records.RecordError) as error:
+        if isinstance(error, HostError) and error.cause not in ("mismatch", "ENOENT"):
+            raise
+        raise PartGoneError(f"{remote.label} no longer has {what} as it was sealed: {error}", "mismatch") from None
+    store.write(commits.manifest_key(prefix, remote.worker), raw)
 
 
 class Collector:
@@ -59,9 +82,9 @@ class Collector:
         if is_whole(shelves, step):
             self._commit(hosts, StepId(self._attempt, step))
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         commits.prune(self._store, self._keep)
-        result_folders.show_checkpoints(self._store, self._results)
+        result_folders.publish_checkpoints(self._store, self._results)
 
     def _choose(self, shelves: Sequence[SealedSteps]) -> int | None:
         has_time = self._keep > 1 and all(shelf.has_succeeded for shelf in shelves)
@@ -73,7 +96,7 @@ class Collector:
             part = self._folders[remote.worker].sealed_step(step.step)
             fetch_part(remote, part, self._store, step.prefix, f"checkpoint {step.step}", self._report)
 
-        result_folders.hide_checkpoint(self._results, step.step)  # an earlier attempt's save of this step
+        result_folders.unpublish_checkpoint(self._results, step.step)  # an earlier attempt's save of this step
         began = time.monotonic()
         try:
             on_each(hosts, fetch)
@@ -87,5 +110,5 @@ class Collector:
             raise OSError(f"{self._store.path(step.prefix)} was changed while it was being written")
         self._newest = step.step
         self._is_keeping_up = self._keep > 1 and time.monotonic() - began < _QUICK_SECONDS
-        self.tidy()
+        self.prune()
         self._report(progress.committed(step.step, commit.size))

@@ -2,27 +2,15 @@
 
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.ssh.remote import Remote
-from podlaunch.ssh.transfer import upload
-from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store import commits
-from podlaunch_payload.store.base import FolderStore, Store
+from podlaunch_payload.store.base import Store
 from podlaunch_payload.store.commits import Commit
 
 Trial = Callable[[Commit], str | None]  # what is wrong with it, if anything
-
-
-def by_hashing(store: Store) -> Trial:
-    def trial(commit: Commit) -> str | None:
-        damaged = commits.first_damaged_file(store, commit)
-        return damaged and f"{store.where(damaged)} does not match its hash"
-
-    return trial
 
 
 def choose_commit(store: Store, step: int | None, trial: Trial, report: Report) -> Commit | None:
@@ -77,9 +65,3 @@ def keys_for(commit: Commit, worker: int) -> dict[Entry, str]:
         for entry in manifest.files:
             chosen.setdefault(entry.path, (entry, commits.part_key(commit.id.prefix, manifest.worker)))
     return dict(chosen.values())
-
-
-def from_folder(remote: Remote, store: FolderStore, commit: Commit, target: Path, report: Report) -> None:
-    remote.call(filesystem.make_private_folder, path=str(target))
-    sources = {entry: store.path(part) / entry.path for entry, part in keys_for(commit, remote.worker).items()}
-    upload(remote, sources, target, f"checkpoint {commit.id.step}", report)

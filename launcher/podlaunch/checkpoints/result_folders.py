@@ -13,7 +13,7 @@ from podlaunch_payload.store.base import FolderStore
 UNCHECKED_MODEL = "unchecked-model"
 
 
-def show_checkpoints(store: FolderStore, results: Path) -> None:
+def publish_checkpoints(store: FolderStore, results: Path) -> None:
     wanted = {f"checkpoint-{commit.id.step}": commit for commit in commits.committed(store)}
     for name, commit in wanted.items():
         if not (results / "checkpoints" / name).exists():
@@ -24,11 +24,11 @@ def show_checkpoints(store: FolderStore, results: Path) -> None:
             files.remove(shown)
 
 
-def hide_checkpoint(results: Path, step: int) -> None:
+def unpublish_checkpoint(results: Path, step: int) -> None:
     files.remove(results / "checkpoints" / f"checkpoint-{step}")
 
 
-def show_results(store: FolderStore, results: Path, attempt: int, workers: int, succeeded: bool) -> None:
+def publish_results(store: FolderStore, results: Path, attempt: int, workers: int, succeeded: bool) -> None:
     """Output adds to earlier attempts'. `model/` only ever holds a checked model."""
 
     def union(prefix: str, below: str) -> dict[str, Path | None]:

@@ -9,6 +9,7 @@ from podlaunch.checklist import Check
 from podlaunch.report import metric_lines
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.storage import logs
+from podlaunch.runs.storage.table import storage_of
 from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.store import commits
 
@@ -44,8 +45,9 @@ def of(run: RunRecord, attempt: int) -> Evidence:
     for worker in range(run.header.workers):
         with contextlib.suppress(OSError):
             records += map(_record, logs.stored_metrics(run, attempt, worker).read_bytes().splitlines())
-    saved = filter(None, (commits.read_commit(run.store, step) for step in commits.steps_of(run.store, attempt)))
-    results = commits.read_manifests(run.store, commits.results_prefix(attempt), run.header.workers)
+    store = storage_of(run).store
+    saved = filter(None, (commits.read_commit(store, step) for step in commits.steps_of(store, attempt)))
+    results = commits.read_manifests(store, commits.results_prefix(attempt), run.header.workers)
     return Evidence(
         list(filter(None, records)), {each.id.step: _hashes(each.manifests) for each in saved}, _hashes(results)
     )

@@ -9,7 +9,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from podlaunch import paths
 from podlaunch.errors import InputError, nearest
@@ -19,9 +19,6 @@ from podlaunch_payload import records
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.store.base import FolderStore, Store
-
-if TYPE_CHECKING:
-    from podlaunch_payload.store.bucket import BucketStore
 
 State = Literal["starting", "running", "recovering", "collecting", "succeeded", "failed", "stopped"]
 FINAL_STATES = ("succeeded", "failed", "stopped")
@@ -135,7 +132,7 @@ class RunRecord:
         self.base_model = folder / "model.json"
         self.also_report: Report = ignore
         self._appending = threading.Lock()
-        self._bucket: BucketStore | None = None
+        self.storages: dict[str, Any] = {}  # kept by `storage.table`, by URL, since opening a bucket is slow
 
     def use_header(self, header: Header) -> None:
         """Take the places of the results and the store from `header`. They change when the project folder is moved."""
@@ -146,18 +143,10 @@ class RunRecord:
         self.metrics, self.answers = self.results / "metrics.jsonl", self.results / "answers.jsonl"
 
     @property
-    def bucket(self) -> "BucketStore | None":
-        if not self.header.bucket:
-            return None
-        if self._bucket is None:
-            from podlaunch.providers import buckets
-
-            self._bucket = buckets.open_store(self.header.bucket, self.header.profile)
-        return self._bucket
-
-    @property
     def store(self) -> Store:
-        return self.bucket or self.mirror
+        from podlaunch.providers import buckets
+
+        return buckets.open_store(self.header.bucket, self.header.profile) if self.header.bucket else self.mirror
 
     @property
     def claimant(self) -> str:

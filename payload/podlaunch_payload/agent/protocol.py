@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from podlaunch_payload.agent.stages import Origin
+from podlaunch_payload import records
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store.base import Store
+from podlaunch_payload.store.commits import Manifest as Manifest
+from podlaunch_payload.store.commits import outcome_key
 
 Outcome = Literal["succeeded", "failed", "stopped"]
 Cause = Literal[
@@ -176,11 +179,8 @@ class SavedModel:
     tensors: dict[str, list[int]]
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """One host's part of a checkpoint, or of the results."""
-
-    worker: int
-    workers: int
-    files: list[Entry]
-    origin: Origin | None = None  # None for results, and for a checkpoint from before there were stages
+def read_outcome(store: Store, attempt: int, worker: int) -> Status | None:
+    """Return the final status that a host has put in the store, if it has."""
+    key = outcome_key(attempt, worker)
+    raw = store.read(key)
+    return records.decode(Status, raw, store.where(key)) if raw else None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest, Phase
+from podlaunch_payload.agent.protocol import Manifest, Phase, read_outcome
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits, stages
 from podlaunch_payload.store.bucket import BucketStore
@@ -52,7 +52,7 @@ class HandIn:
         if not is_final and not self._open_of(sealed):
             return "waiting"
         # Read first: once worker 0 is through, what the survey finds is final.
-        is_closed = bool(is_final and self._worker and commits.read_outcome(self._store, self._attempt, 0))
+        is_closed = bool(is_final and self._worker and read_outcome(self._store, self._attempt, 0))
         named, held = self._survey()
         if named is None and self._worker == 0:
             if not (candidates := self._open_of(sealed)):

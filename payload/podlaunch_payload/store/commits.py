@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from podlaunch_payload import records
-from podlaunch_payload.agent.protocol import Manifest, Status
+from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store.base import Store
 from podlaunch_payload.store.stages import Origin, lasting_steps
 
@@ -30,6 +30,16 @@ class Claim:
     lock_sha256: str
     resumed_from: StepId | None
     resumed_stage: int = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One host's part of a checkpoint, or of the results."""
+
+    worker: int
+    workers: int
+    files: list[Entry]
+    origin: Origin | None = None  # None for results, and for a checkpoint from before there were stages
 
 
 @dataclass(frozen=True)
@@ -82,11 +92,6 @@ def metrics_key(attempt: int, worker: int) -> str:
 def outcome_key(attempt: int, worker: int) -> str:
     """In a bucket, the last thing that a host stores."""
     return f"{attempt_prefix(attempt)}/outcomes/worker-{worker}.json"
-
-
-def read_outcome(store: Store, attempt: int, worker: int) -> Status | None:
-    raw = store.read(key := outcome_key(attempt, worker))
-    return records.decode(Status, raw, store.where(key)) if raw else None
 
 
 def superseded_key(attempt: int) -> str:
@@ -163,6 +168,11 @@ def read_whole(store: Store, prefix: str) -> list[Manifest] | None:
             return None
         manifests.append(manifest)
     return manifests
+
+
+def has_results(store: Store, attempt: int) -> bool:
+    """Return whether every host's results of an attempt are in the store, with no file missing or cut short."""
+    return read_whole(store, results_prefix(attempt)) is not None
 
 
 def standing(store: Store) -> list[StepId]:

@@ -17,11 +17,12 @@ from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.stack_busy import busy_on_host
 from podlaunch.runs.storage import logs
+from podlaunch.runs.storage.table import storage_of_attempt
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Status, Upload
+from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Status
 from podlaunch_payload.helper import filesystem
 
 _LOG_BYTES_A_LOOK = 4 * 1024 * 1024
@@ -38,6 +39,7 @@ class Agents:
         self.folders: list[AttemptFolder] = [
             remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number) for remote in hosts
         ]
+        self.storage = storage_of_attempt(run, self.deployment)
         self.mirror_error: OSError | None = None
         self._run = run
         self._attempt = attempt
@@ -140,7 +142,7 @@ class Agents:
         was_started = worker in self._attempt.started
         try:
             status, agent_alive, beat = self._read(remote)
-            upload, uploader_alive = self._read_upload(remote) if status and self.deployment.store else (None, False)
+            upload, uploader_alive = self.storage.read_upload(remote, self.folders[worker]) if status else (None, False)
             # A host that answers but cannot run the agent is as far out of reach as one that does not.
             if worker in self._cannot_end and not (status.ended if status else was_started):
                 raise self._cannot_end[worker]
@@ -162,11 +164,6 @@ class Agents:
             is_frozen=is_frozen,
             froze_in_mid_job=worker in self._attempt.frozen,
         )
-
-    def _read_upload(self, remote: Remote) -> tuple[Upload, bool]:
-        folder = self.folders[remote.worker]
-        (raw,), is_alive = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
-        return records.decode(Upload, raw, f"{remote.label}: {folder.upload}") if raw else Upload(), is_alive
 
     def _read(self, remote: Remote) -> tuple[Status | None, bool, bytes]:
         """Copy the host's new log and metrics. Return its status, whether its agent lives, and its heartbeat.
@@ -191,7 +188,7 @@ class Agents:
                 for copy, data in zip(copies, fresh, strict=True):
                     if data:
                         logs.append(copy, data)
-                logs.show_log(self._run, number, worker)
+                logs.update_log(self._run, number, worker)
             except OSError as error:  # the job is still supervised while this machine's disk is full
                 self.mirror_error = error
                 return status, agent_alive, beat

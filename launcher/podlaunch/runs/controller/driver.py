@@ -10,13 +10,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from podlaunch.checkpoints import bucket_sync
 from podlaunch.deploy import variables
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError, exit_code_of
 from podlaunch.progress import Event
 from podlaunch.provision import diagnosis, notices, spot, stacks
 from podlaunch.provision.state_cache import identities
-from podlaunch.runs import billing, controller_process, ownership, relocation, teardown, webhooks
+from podlaunch.runs import billing, controller_process, relocation, teardown, webhooks
 from podlaunch.runs.controller import lost_hosts, measurements, restarts
 from podlaunch.runs.controller.prepare import Preparation
 from podlaunch.runs.controller.watch import Watch
@@ -24,12 +23,13 @@ from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import LimitError, seconds_left
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import earlier_model, reporting
-from podlaunch.runs.storage import download
+from podlaunch.runs.results import collected, earlier_model, reporting
+from podlaunch.runs.storage import ownership
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.verdict import Blame, Verdict
-from podlaunch.ssh.remote import Remote, on_each, remotes
+from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import ClosedError, Session
-from podlaunch_payload.helper import activity
+from podlaunch_payload.store import commits
 
 
 class Controller:
@@ -37,6 +37,7 @@ class Controller:
 
     def __init__(self, run: RunRecord, session: Session) -> None:
         self._run = run
+        self._storage = storage_of(run)
         self._session = session
         self._stored = Definition.load(run.folder)
         self._progress = run.progress()
@@ -64,7 +65,7 @@ class Controller:
             # Stored before the hosts may go, or a later controller would take their absence for a failure.
             progress.attempt.verdict = verdict
             self._save()
-            if owner := ownership.successor(self._run, progress.attempt):
+            if owner := ownership.successor(self._storage, progress.attempt):
                 self._give_way(owner, verdict)
                 return
             if not (choice := self._choose()).restart:
@@ -90,14 +91,12 @@ class Controller:
 
     def collect_again(self, with_checkpoints: bool = False) -> None:
         """For a run that has ended: fetch whatever the store lacks, and lay the results out anew."""
-        run, progress = self._run, self._progress
+        run, storage, progress = self._run, self._storage, self._progress
         last = progress.attempt
-        wants = [
-            past for past in progress.attempts if not (past.collected and (run.bucket or download.is_stored(run, past)))
-        ]
-        if (wants := [attempt for attempt in wants if attempt.started]) and not run.bucket:
-            on_each(self._reach(), lambda remote: remote.call(activity.ping))
-        for attempt in wants:
+        pending = [attempt for attempt in progress.attempts if attempt.started and storage.needs_collecting(attempt)]
+        if pending:
+            storage.check_collectable(self._reach)
+        for attempt in pending:
             was_collected = attempt.collected
             verdict = self._collect_ended(attempt)
             if attempt is last and not was_collected:
@@ -105,17 +104,16 @@ class Controller:
                 self._conclude(verdict)
             if not attempt.collected:
                 raise LaunchError(verdict.message)
-            if not download.is_stored(run, attempt):
+            if not commits.has_results(storage.store, attempt.number):
                 run.report(
                     Event("warning", f"some of attempt {attempt.number}'s results are neither here nor on a host")
                 )
         for attempt in progress.attempts:
-            download.bring_down(run, attempt, math.inf)
-        if run.bucket:
-            bucket_sync.bring_claims(run.bucket, run.mirror)
-            if with_checkpoints:
-                bucket_sync.bring_checkpoints(run.bucket, run.mirror, run.report)
-        download.lay_out(run, progress)
+            storage.download_attempt(attempt, math.inf)
+        storage.download_claims()
+        if with_checkpoints:
+            storage.download_checkpoints(run.mirror, run.report)
+        collected.lay_out(run, progress)
         earlier_model.set_aside(run, progress)
         reporting.leave_report(run, progress)
 
@@ -181,7 +179,7 @@ class Controller:
         self._save()
         try:
             # Before anything is put in this attempt's folder, which another machine's attempt may have by now.
-            ownership.refuse_if_taken(self._run, progress.attempt)
+            ownership.refuse_if_taken(self._storage, progress.attempt)
             for earlier in progress.attempts[:-1]:
                 if earlier.started and not earlier.collected:  # it may hold a newer checkpoint
                     self._collect_ended(earlier)
@@ -214,7 +212,7 @@ class Controller:
         # Unless an earlier controller has replaced them already.
         is_doomed = was_preempted and identities(stacks.wake(cluster)) == before.instance_ids
         try:
-            ownership.refuse_if_taken(self._run, self._progress.attempt)
+            ownership.refuse_if_taken(self._storage, self._progress.attempt)
             seconds_left(self._stored.job, cluster, self._progress)  # before any host is paid for
             lost_hosts.revive(
                 self._session, cluster, is_doomed, lambda: bool(self._stop_request()), self._charge, self._run.report
@@ -310,7 +308,7 @@ class Controller:
         """The verdict keeps its state if the stack stays up, but says so, and does not exit with 0."""
         cluster, report = self._stored.cluster, self._run.report
         try:
-            if self._progress.attempt.succeeded and download.is_empty_handed(self._run, self._progress.attempt):
+            if self._progress.attempt.succeeded and collected.is_empty_handed(self._run, self._progress.attempt):
                 raise RefusedError(
                     "the job left nothing to collect, and may have written elsewhere. Look with `launch ssh-all`, "
                     f"fetch with `launch pull`, then run `launch down --stack {cluster.stack}`."

@@ -8,7 +8,7 @@ from podlaunch.errors import HostError
 from podlaunch.progress import Event
 from podlaunch.runs import stack_busy
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.storage import bucket
+from podlaunch.runs.storage.base import store_timeout
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent import heartbeat
@@ -52,6 +52,6 @@ def _wait_for_upload(remote: Remote, folder: AttemptFolder) -> None:
     silence = heartbeat.Silence(longest_gap=10 * _PAUSE_SECONDS)
     while True:
         (state,), is_uploading = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
-        if not is_uploading or silence.seconds(state) > bucket.patience():
+        if not is_uploading or silence.seconds(state) > store_timeout():
             return
         time.sleep(_PAUSE_SECONDS)

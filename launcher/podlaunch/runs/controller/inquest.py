@@ -7,17 +7,16 @@ import time
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.provision import addresses, diagnosis, spot, stacks
 from podlaunch.runs.decide import HostObservation
-from podlaunch.runs.record import RunRecord
+from podlaunch.runs.storage.base import RunStorage
 from podlaunch.spec.cluster import Cluster
-from podlaunch_payload.agent.protocol import Status, Upload
-from podlaunch_payload.store import commits
+from podlaunch_payload.agent.protocol import Status, Upload, read_outcome
 
 _ASK_EVERY_SECONDS = 10
 
 
 class Inquest:
-    def __init__(self, run: RunRecord, attempt: int, cluster: Cluster) -> None:
-        self._run, self._attempt, self._cluster = run, attempt, cluster
+    def __init__(self, storage: RunStorage, attempt: int, cluster: Cluster) -> None:
+        self._storage, self._attempt, self._cluster = storage, attempt, cluster
         self._found: tuple[str, dict[int, Status]] = ("", {})
         self._was_in_maintenance = False
         self._asking: threading.Thread | None = None
@@ -57,6 +56,6 @@ class Inquest:
             if not is_in_maintenance:  # it may be over, and have left the workers at other addresses
                 addresses.relearn(known)
         with contextlib.suppress(LaunchError, InputError, OSError):  # asked again while a host is absent
-            read = {worker: commits.read_outcome(self._run.store, self._attempt, worker) for worker in range(workers)}
+            read = {worker: read_outcome(self._storage.store, self._attempt, worker) for worker in range(workers)}
             self._found = loss, self._found[1] | {worker: status for worker, status in read.items() if status}
             self._was_in_maintenance |= is_in_maintenance

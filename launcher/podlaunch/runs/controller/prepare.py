@@ -15,13 +15,15 @@ from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
-from podlaunch.runs import job_files, models, ownership, stack_busy
+from podlaunch.runs import job_files, models, stack_busy
 from podlaunch.runs.controller.restore_point import Starting
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.storage import inputs as supplies
+from podlaunch.runs.storage import ownership
 from podlaunch.runs.storage.host_fetch import HostFetch
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.spec.environment import AGENT, USUAL
 from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote, on_each, together
@@ -32,6 +34,7 @@ from podlaunch_payload.helper import activity, facts, filesystem
 class Preparation:
     def __init__(self, run: RunRecord, stored: Definition, progress: Progress, hosts: list[Remote]) -> None:
         self._run = run
+        self._storage = storage_of(run)
         self._stored = stored
         self._job = stored.job
         self._progress = progress
@@ -58,19 +61,17 @@ class Preparation:
         deployment = Deployment("", self._build_agent(builder, agent), payload.digest)
         errands = HostFetch(self._folders, deployment, self._run.header.profile, self._run.report)
         try:
-            if self._run.header.bucket:
-                store = errands.access(self._hosts, self._run.header.bucket, for_writing=True)
-                deployment = dataclasses.replace(deployment, store=store)
+            deployment = dataclasses.replace(deployment, store=self._storage.grant_access(self._hosts, errands))
             deployment, pinned = self._deploy(builder, deployment, errands)
             starting = Starting(self._run, self._stored, self._attempt, self._hosts, errands, self._tasks(deployment))
             resume = starting.claim_and_restore(pinned)
             self._attempt.resumed_step = resume.step
         except BaseException:
             # Another machine's attempt of the same number has this folder, and needs the keys in it.
-            if not ownership.successor(self._run, self._attempt):
-                errands.recall(self._hosts)
+            if not ownership.successor(self._storage, self._attempt):
+                errands.keys.recall(self._hosts)
             raise
-        errands.recall(self._hosts)
+        errands.keys.recall(self._hosts)
         if max_seconds is not None and self._cluster.price_per_hour:
             max_seconds -= time.monotonic() - began
         self._write_orders(deployment, max_seconds, resume.step_for_script)
@@ -101,9 +102,9 @@ class Preparation:
         return agent.name
 
     def _deploy(self, builder: Builder, deployment: Deployment, errands: HostFetch) -> tuple[Deployment, Pinned]:
-        supply = supplies.Supply(self._run, self._hosts, errands)
+        supply = supplies.InputPlacer(self._run, self._hosts, errands)
         if "environment" in self._job.stage:
-            builder.supply = supply.wheels
+            builder.supply = supply.place_wheels
         pinned_path = self._run.pinned
         pinned = records.load_if_present(Pinned, pinned_path) or builder.settle(self._stored.wanted)
         builds = builder.build(pinned)

@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 
-from podlaunch.checkpoints import bucket_sync, restore, result_folders
+from podlaunch.checkpoints import restore, result_folders
 from podlaunch.deploy.environments import Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines import ranks_on
 from podlaunch.errors import HostError, RefusedError
 from podlaunch.progress import Event, ignore
-from podlaunch.runs import ownership, relocation
+from podlaunch.runs import relocation
 from podlaunch.runs.controller import eviction
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.results import takeover
-from podlaunch.runs.storage import inputs
+from podlaunch.runs.storage import inputs, ownership
 from podlaunch.runs.storage.host_fetch import HostFetch
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
 from podlaunch_payload.helper import filesystem
@@ -35,6 +35,7 @@ class Starting:
         tasks: Tasks,
     ) -> None:
         self._run, self._stored, self._attempt = run, stored, attempt
+        self._storage = storage_of(run)
         self._hosts, self._errands, self._tasks = hosts, errands, tasks
         self._folders = [
             remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number) for remote in hosts
@@ -49,13 +50,13 @@ class Starting:
         chosen: list[Commit] = []
         if commit:
             beside = functools.partial(self._restore, replaces=False)
-            chosen = [*restore.choose_companions(self._run.store, commit, beside, self._run.report), commit]
+            chosen = [*restore.choose_companions(self._storage.store, commit, beside, self._run.report), commit]
         restored = [Restored(each.id.step, each.origin) for each in chosen]
         if imported and not any(each.origin.stage == 1 for each in chosen):
             step = self._stored.imported_step
             self._phase(f"Restoring checkpoint {step}")
             targets = [folder.restored(step) for folder in self._folders]
-            inputs.Supply(self._run, self._hosts, self._errands).place("--resume-from", imported, targets)
+            inputs.InputPlacer(self._run, self._hosts, self._errands).place("--resume-from", imported, targets)
             self._fit_to_ranks(None, step)
             restored.insert(0, Restored(step, Origin()))
         if not restored and self._attempt.number > 1:
@@ -77,12 +78,13 @@ class Starting:
         self._run.report(Event("phase", message))
 
     def _claim(self, pinned: Pinned) -> Commit | None:
-        run, store, number = self._run, self._run.store, self._attempt.number
+        run, store, number = self._run, self._storage.store, self._attempt.number
         relocation.raise_if_moved(run)
-        ownership.refuse_if_taken(run, self._attempt)
-        ownership.announce(run, number)
+        ownership.refuse_if_taken(self._storage, self._attempt)
+        ownership.announce(self._storage, number)
         held = commits.claims(store)
-        if run.bucket and (previous := max((claim.attempt for claim in held if claim.attempt < number), default=0)):
+        previous = max((claim.attempt for claim in held if claim.attempt < number), default=0)
+        if previous and self._storage.is_shared:
             eviction.end_earlier_attempt(run, self._stored.job, self._hosts, self._tasks.deployment, previous)
             store.write(commits.superseded_key(previous), b"")
         # A claim abandons what lies after its step, so once made it settles the step for good.
@@ -111,16 +113,15 @@ class Starting:
                 f"attempt {number} in {store.where()} was claimed from another machine. Continue it there."
             )
         store.write("lock.txt", pinned.lock.encode())
-        if run.bucket:
-            bucket_sync.bring_claims(run.bucket, run.mirror)
-            takeover.store(run, self._stored)
-        result_folders.show_checkpoints(run.mirror, run.results)
+        self._storage.download_claims()
+        self._storage.publish_record(self._stored)
+        result_folders.publish_checkpoints(run.mirror, run.results)
         return commit
 
     def _restore(self, commit: Commit, replaces: bool = True) -> str | None:
         """Returns what is wrong with it. From a bucket the hosts find that out, as they hash what they fetch."""
-        run, step, access = self._run, commit.id.step, self._tasks.deployment.store
-        if not access and (damage := restore.by_hashing(run.store)(commit)):
+        step = commit.id.step
+        if damage := self._storage.find_damage(commit):
             return damage
         self._phase(f"Restoring checkpoint {step}")
 
@@ -132,10 +133,7 @@ class Starting:
             remote.call(filesystem.remove, folder=str(folder.restores), patterns=sorted(others) if replaces else [])
             sizes = {str(folder.restored(step) / entry.path): entry.size for entry in keys}
             inputs.refuse_without_room(remote, sizes, f"checkpoint {step}")
-            if access:
-                self._errands.fetch(remote, access, keys, folder.restored(step), f"checkpoint {step}")
-            else:
-                restore.from_folder(remote, run.mirror, commit, folder.restored(step), run.report)
+            self._storage.restore(remote, commit, folder.restored(step), self._errands, self._tasks.deployment)
 
         outcomes = [outcome for outcome in try_each(self._hosts, send) if outcome]
         for outcome in outcomes:

@@ -14,10 +14,10 @@ from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.controller.inquest import Inquest
 from podlaunch.runs.decide import HostObservation, decide
 from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.results import answers
-from podlaunch.runs.storage import bucket, download, logs
-from podlaunch.runs.storage.bucket import BucketStorage
-from podlaunch.runs.storage.folder import FolderStorage
+from podlaunch.runs.results import answers, collected
+from podlaunch.runs.storage import logs
+from podlaunch.runs.storage.base import store_timeout
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.verdict import Verdict, judge
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, try_each
@@ -46,16 +46,15 @@ class Watch:
         self._reach = reach
         self._save = save
         self._agents = Agents(run, attempt, reach(), job.limits.stall_seconds)
-        self._storing = (BucketStorage if self._agents.deployment.store else FolderStorage)(
-            run, job, attempt, self._agents
-        )
+        self._storage = storage_of(run)
+        self._collector = self._agents.storage.collector(job, attempt, self._agents)
         self._metrics = logs.Metrics(run, attempt.number)
         self._background = ThreadPoolExecutor(1)
         self._collecting: Future[None] | None = None
         self._warned: set[str] = set()
         self._store_failures = 0
         self._partial_saves = unstored.PartialSaves()
-        self._inquest = Inquest(run, attempt.number, self._agents.hosts[0].cluster)
+        self._inquest = Inquest(self._storage, attempt.number, self._agents.hosts[0].cluster)
 
     def until_over(self, stop_request: Callable[[], str | None], on_sights: OnSights) -> Verdict:
         try:
@@ -66,7 +65,7 @@ class Watch:
                 request = stop_request()
                 on_sights(sights, max(self._metrics.last_step, *(s.status.step if s.status else 0 for s in sights)))
                 decision = decide(sights, bool(request or self._attempt.problem), request in ("abandon", "collect"))
-                is_over = decision.finish and self._storing.is_ready(sights, request == "abandon")
+                is_over = decision.finish and self._collector.can_finish(sights, request == "abandon")
                 if is_over and (verdict := self._finish(sights, bool(request))):
                     return verdict
                 self._start(decision.start)
@@ -139,8 +138,7 @@ class Watch:
         if not (attempt := self._attempt).started_at:
             attempt.started_boot, attempt.started_uptime = clocks.boot_id(), clocks.uptime()
             attempt.started_at = time.time()
-        if isinstance(self._storing, BucketStorage):
-            self._storing.lend(remote.worker)
+        self._collector.before_start(remote)
         self._agents.start(remote, self._job.secrets)
 
     def _collect_meanwhile(self, sights: Sequence[HostObservation]) -> None:
@@ -152,12 +150,12 @@ class Watch:
 
         def advance() -> None:
             try:
-                self._storing.advance(sights)
+                self._collector.advance(sights)
             except (LaunchError, InputError, OSError) as error:
                 self._warn(f"a checkpoint could not be collected, and stays on the hosts for now: {error}")
                 time.sleep(RETRY_SECONDS)
 
-        if self._storing.has_work(sights):
+        if self._collector.has_work(sights):
             self._collecting = self._background.submit(advance)
 
     def _finish(self, sights: Sequence[HostObservation], stop_requested: bool) -> Verdict | None:
@@ -171,17 +169,19 @@ class Watch:
         if self._collecting:
             self._collecting.result()
         try:
-            self._storing.finish(sights, verdict.state == "succeeded")
+            self._collector.finish(sights, verdict.state == "succeeded")
             attempt.collected = all(sight.is_over for sight in sights)
             attempt.left_on = [sight.worker for sight in sights if sight.status and sight.status.has_left_files]
             attempt.succeeded |= verdict.state == "succeeded"
-            result_folders.show_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
+            result_folders.publish_results(run.mirror, run.results, attempt.number, len(sights), attempt.succeeded)
             self._metrics.show()
-            attempt.has_committed = any(commit.id.attempt == attempt.number for commit in commits.committed(run.store))
-            unstored_steps = download.report_unstored(run, attempt, sights, self._job.checkpoints.keep)
-            download.report_output(run, attempt, sights)
-            lacks_model = attempt.succeeded and self._job.train and not download.has_model(run, attempt)
-            is_empty_handed = attempt.succeeded and download.is_empty_handed(run, attempt)
+            attempt.has_committed = any(
+                commit.id.attempt == attempt.number for commit in commits.committed(self._storage.store)
+            )
+            unstored_steps = collected.report_unstored(run, attempt, sights, self._job.checkpoints.keep)
+            collected.report_output(run, attempt, sights)
+            lacks_model = attempt.succeeded and self._job.train and not collected.has_model(run, attempt)
+            is_empty_handed = attempt.succeeded and collected.is_empty_handed(run, attempt)
         except ModelError as error:
             attempt.succeeded = False
             return Verdict("failed", 1, f"the saved model is unsound: {error}", code=error.code)
@@ -198,7 +198,7 @@ class Watch:
             attempt.succeeded = False
             return Verdict("failed", 1, "Training ended, but no host holds a model. See the log.")
         if is_empty_handed:
-            self._warn_of_results(download.NOTHING_COLLECTED)
+            self._warn_of_results(collected.NOTHING_COLLECTED)
         if verdict.state == "succeeded" and not any(sight.is_from_store for sight in sights):
             answers.ask_after_training(run, self._job, attempt.number, self._agents.hosts, self._agents.deployment)
         if attempt.collected and not any(sight.loss for sight in sights):
@@ -213,12 +213,12 @@ class Watch:
         self._warn(f"{error}; trying again", key="store")
         self._store_failures += 1
         time.sleep(RETRY_SECONDS)
-        return self._store_failures * RETRY_SECONDS < bucket.patience()
+        return self._store_failures * RETRY_SECONDS < store_timeout()
 
     def _warn_of_results(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            download.warn(self._run, self._attempt, message)
+            collected.warn(self._run, self._attempt, message)
 
     def _warn(self, message: str, key: str | None = None) -> None:
         if (key or message) not in self._warned:

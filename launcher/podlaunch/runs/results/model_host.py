@@ -16,7 +16,7 @@ from podlaunch.provision import stacks
 from podlaunch.runs import controller_process, models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.storage import staged_inputs
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, remotes, try_each
 from podlaunch.ssh.session import Session
@@ -105,8 +105,8 @@ def here(session: Session, run: RunRecord, report: Report, model: Path | None = 
 
 
 def _base_here(run: RunRecord, base: bundles.Bundle, report: Report) -> str:
-    if not is_url(base.root) and run.header.bucket and not os.path.isdir(base.root):
-        base = dataclasses.replace(base, root=staged_inputs.url_of(staged_inputs.root_of(run), base))
+    if not os.path.isdir(base.root):
+        base = dataclasses.replace(base, root=storage_of(run).input_location(base))
     if is_url(base.root):
         return str(bundles.copy_here("the base model", base, base.entries, run.header.profile, report))
     return base.root

@@ -2,49 +2,24 @@
 
 import dataclasses
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from podlaunch import paths
-from podlaunch.checkpoints import bucket_sync
 from podlaunch.errors import InputError, RefusedError, nearest
 from podlaunch.progress import Event, Report
-from podlaunch.runs import controller_process, ownership, record, relocation
+from podlaunch.runs import controller_process, record, relocation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
-from podlaunch.runs.results import earlier_model
-from podlaunch.runs.storage import download
-from podlaunch.spec.cluster import Route
+from podlaunch.runs.results import collected, earlier_model
+from podlaunch.runs.storage import ownership
+from podlaunch.runs.storage.base import StoredRun
+from podlaunch.runs.storage.bucket import DEFINITION_KEY, PINNED_FILES
+from podlaunch.runs.storage.table import storage_of
 from podlaunch_payload import records
+from podlaunch_payload.agent.protocol import read_outcome
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.store import commits
-
-DEFINITION = "record/definition.json"
-_PINS = ("environment.json", "model.json")
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    """The store's own account of its run."""
-
-    name: str
-    run_id: str
-    workers: int
-    job: dict[str, Any]
-
-
-def store(run: RunRecord, stored: Definition) -> None:
-    """The definition last, and without the ways in to the hosts."""
-    assert run.bucket
-    run.bucket.send(Path(stored.code.root), stored.code.entries, f"record/code/{stored.code.digest}")
-    for name in _PINS:
-        path = run.folder / name
-        run.store.write(f"record/{name}", path.read_bytes()) if path.exists() else run.store.delete(f"record/{name}")
-    hosts = [dataclasses.replace(host, route=Route("", 22, "")) for host in stored.cluster.hosts]
-    cluster = dataclasses.replace(stored.cluster, hosts=hosts, state_folder="")
-    run.store.write(DEFINITION, records.encode(dataclasses.replace(stored, cluster=cluster)))
 
 
 def find(name: str | None, report: Report) -> RunRecord:
@@ -64,7 +39,7 @@ def _take_over(given: str, report: Report) -> RunRecord:
     if known := record.run_at(url):
         return known
     bucket = buckets.open_store(url)
-    about, raw = bucket.read("run.json"), bucket.read(DEFINITION)
+    about, raw = bucket.read("run.json"), bucket.read(DEFINITION_KEY)
     if not about or not raw:
         inside = [f"{url}/{name}" for name in bucket.children() if not name.startswith(".")]
         raise InputError(f"{url} holds no run that has started. {nearest(url, inside) or 'Check the URL.'}")
@@ -79,7 +54,7 @@ def _take_over(given: str, report: Report) -> RunRecord:
         report(Event("phase", f"Reading run {name} from {url}"))
         record.make_folder(folder)
         bucket.fetch(f"record/code/{stored.code.digest}", stored.code.entries, folder / "code")
-        for pin in _PINS:
+        for pin in PINNED_FILES:
             if content := bucket.read(f"record/{pin}"):
                 files.write_atomically(folder / pin, content)
         dataclasses.replace(stored, code=dataclasses.replace(stored.code, root=str(folder / "code"))).save(folder)
@@ -98,17 +73,18 @@ def _take_over(given: str, report: Report) -> RunRecord:
 
 def take_in_attempts(run: RunRecord) -> bool:
     """Those of other machines, with their logs. True if the last may still be running."""
-    if run.bucket is None:
+    storage = storage_of(run)
+    if not storage.is_shared:
         return False
-    progress, claims = run.progress(), commits.claims(run.bucket)
+    progress, claims = run.progress(), commits.claims(storage.store)
     own = {past.number for past in progress.attempts if past.started}
     if not claims or claims[-1].claimant == run.claimant or claims[-1].attempt in own:
         return False
-    bucket_sync.bring_claims(run.bucket, run.mirror)
+    storage.download_claims()
     attempts = {past.number: past for past in progress.attempts}
     price = Definition.load(run.folder).cluster.price_per_hour
     for claim in (claim for claim in claims if claim.claimant != run.claimant):
-        outcomes = [commits.read_outcome(run.bucket, claim.attempt, worker) for worker in range(claim.workers)]
+        outcomes = [read_outcome(storage.store, claim.attempt, worker) for worker in range(claim.workers)]
         succeeded = all(each and each.ending and each.ending.outcome == "succeeded" for each in outcomes)
         seconds = max(each.seconds if each else 0 for each in outcomes)
         progress.step = max(each.step if each else 0 for each in outcomes)
@@ -120,12 +96,12 @@ def take_in_attempts(run: RunRecord) -> bool:
             price_per_hour=price,
             step=progress.step,
         )
-        download.bring_down(run, attempts[claim.attempt], most_bytes=0)
+        storage.download_attempt(attempts[claim.attempt], max_bytes=0)
     progress.attempts = [attempts[number] for number in sorted(attempts)]
     progress.state, progress.exit_code = ("succeeded", 0) if succeeded else ("stopped", 1)
-    owner = None if all(outcomes) else ownership.successor(run, progress.attempt)
+    owner = None if all(outcomes) else ownership.successor(storage, progress.attempt)
     progress.taken_over_by, progress.message = (owner.name, ownership.message(run, owner)) if owner else ("", "")
-    download.lay_out(run, progress)
+    collected.lay_out(run, progress)
     earlier_model.set_aside(run, progress)
     run.save(progress)
     return not all(outcomes)

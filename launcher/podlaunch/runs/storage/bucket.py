@@ -1,134 +1,311 @@
-"""Looks after a store that is a bucket. The hosts fill it; the controller keeps them at it, and mirrors some."""
+"""Storage in a bucket. The hosts fill it themselves, and a folder on this machine mirrors some of it."""
 
 import contextlib
+import dataclasses
+import functools
 import math
+import operator
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from podlaunch import daemons, progress
-from podlaunch.checkpoints import bucket_sync, result_folders
+from podlaunch import progress
+from podlaunch.checkpoints import bucket_sync, restore, result_folders
+from podlaunch.checkpoints.bucket_sync import FileFilter, all_files
+from podlaunch.deploy.bundles import Bundle
+from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, StoreError
-from podlaunch.progress import Event, size_text
-from podlaunch.runs import ownership
-from podlaunch.runs.controller.agents import Agents
+from podlaunch.progress import Event, Report, size_text
 from podlaunch.runs.decide import HostObservation
-from podlaunch.runs.record import Attempt, RunRecord
-from podlaunch.runs.storage import download
+from podlaunch.runs.definition import Definition
+from podlaunch.runs.record import Attempt
+from podlaunch.runs.storage import logs, ownership, staged_inputs
+from podlaunch.runs.storage.base import AttemptAgents, AttemptCollector, RunStorage, store_timeout, warn_of_loose_step
+from podlaunch.runs.storage.credentials import KeyLender
 from podlaunch.runs.storage.host_fetch import HostFetch
+from podlaunch.spec import transfer
+from podlaunch.spec.cluster import Route
 from podlaunch.spec.job import Job
-from podlaunch_payload.agent.protocol import Upload
+from podlaunch.ssh.remote import Remote
+from podlaunch_payload import records
+from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.agent.protocol import BucketAccess, Upload, read_outcome
 from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.store import commits
-from podlaunch_payload.store.commits import StepId
+from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Commit, StepId
 
-_LOOK_AFTER_SECONDS = 1
+if TYPE_CHECKING:  # obstore and the clouds' clients are slow to import
+    from podlaunch_payload.store.bucket import BucketStore
+
+DEFINITION_KEY = "record/definition.json"
+PINNED_FILES = ("environment.json", "model.json")
+# A model or an output that is larger stays in the bucket until the user asks for it.
+AUTO_DOWNLOAD_BYTES = 2 * 10**9
+_CHECK_UPLOADERS_SECONDS = 1
 _HURRIED_SECONDS = 10
-_TELL_SECONDS = 5
+_REPORT_SECONDS = 5
+_FORCED_REMOVAL_SECONDS = 30
 
 
-def patience() -> float:
-    return daemons.seconds_setting("LAUNCH_STORE_SECONDS", 120)
+class BucketStorage(RunStorage):
+    is_shared = True
+
+    @staticmethod
+    def handles(url: str) -> bool:
+        return is_url(url)
+
+    @functools.cached_property
+    def store(self) -> "BucketStore":
+        from podlaunch.providers import buckets
+
+        return buckets.open_store(self.run.header.bucket, self.run.header.profile)
+
+    @property
+    def _root(self) -> str:
+        """The URL that holds this run, the runs beside it and the staged inputs that they share."""
+        return self.run.header.bucket.rpartition("/")[0]
+
+    def import_mirror(self, report: Report) -> None:
+        if self.run.mirror.root.exists():
+            bucket_sync.upload_store(self.run.mirror, self.store, report)
+
+    def stage(self, bundles: dict[str, Bundle], report: Report) -> None:
+        staged_inputs.stage(self._root, self.run.header.profile, bundles, report)
+
+    def input_location(self, bundle: Bundle) -> str:
+        return bundle.root if is_url(bundle.root) else staged_inputs.url_of(self._root, bundle)
+
+    def grant_access(self, hosts: list[Remote], fetcher: HostFetch) -> BucketAccess:
+        return fetcher.access(hosts, self.run.header.bucket, for_writing=True)
+
+    def restore(self, remote: Remote, commit: Commit, target: Path, fetcher: HostFetch, deployment: Deployment) -> None:
+        assert deployment.store
+        parts = restore.keys_for(commit, remote.worker)
+        fetcher.fetch(remote, deployment.store, parts, target, f"checkpoint {commit.id.step}")
+
+    def publish_record(self, definition: Definition) -> None:
+        code = definition.code
+        self.store.send(Path(code.root), code.entries, f"record/code/{code.digest}")
+        for name in PINNED_FILES:
+            if (path := self.run.folder / name).exists():
+                self.store.write(f"record/{name}", path.read_bytes())
+            else:
+                self.store.delete(f"record/{name}")
+        # The definition goes last, since it marks the record as complete. It leaves out how to reach the hosts.
+        hosts = [dataclasses.replace(host, route=Route("", 22, "")) for host in definition.cluster.hosts]
+        cluster = dataclasses.replace(definition.cluster, hosts=hosts, state_folder="")
+        self.store.write(DEFINITION_KEY, records.encode(dataclasses.replace(definition, cluster=cluster)))
+
+    def collector(self, job: Job, attempt: Attempt, agents: AttemptAgents) -> AttemptCollector:
+        return BucketCollector(self, job, attempt, agents)
+
+    def read_upload(self, remote: Remote, folder: AttemptFolder) -> tuple[Upload, bool]:
+        (raw,), is_alive = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
+        return records.decode(Upload, raw, f"{remote.label}: {folder.upload}") if raw else Upload(), is_alive
+
+    def download_claims(self) -> None:
+        bucket_sync.download_claims(self.store, self.run.mirror)
+
+    def download_attempt(self, attempt: Attempt, max_bytes: float) -> None:
+        run, number = self.run, attempt.number
+        for worker in range(run.header.workers):
+            for key in (commits.log_key(number, worker), commits.metrics_key(number, worker)):
+                bucket_sync.download_appended(self.store, run.mirror, key)
+            logs.update_log(run, number, worker)
+        loose_steps = commits.loose_steps(self.store, number)
+        self._download_folder(commits.results_prefix(number), "model/", "the model", max_bytes)
+        self._download_folder(commits.results_prefix(number), "output/", "the output", max_bytes)
+        for step in loose_steps:
+            self._download_folder(commits.loose_prefix(number, step), "", "the output", max_bytes)
+
+    def _download_folder(self, prefix: str, folder: str, label: str, max_bytes: float) -> None:
+        run = self.run
+        manifests = commits.read_manifests(self.store, prefix, run.header.workers)
+        size = sum(entry.size for manifest in manifests for entry in manifest.files if entry.path.startswith(folder))
+        if size <= max_bytes:
+            is_in_folder = operator.methodcaller("startswith", folder)
+            bucket_sync.download_parts(self.store, run.mirror, prefix, manifests, label, run.report, is_in_folder)
+        elif max_bytes:  # 0 asks for the logs alone
+            advice = f"`launch collect {run.name}` brings it here"
+            if cost := transfer.download_text(self.store.url, size):
+                advice += f", for {cost}"
+            location = self.store.where(prefix)
+            run.report(Event("phase", f"{label.capitalize()} ({size_text(size)}) is in {location}. {advice}"))
+
+    def download_checkpoints(
+        self, target: FolderStore, report: Report, selects: FileFilter = all_files, step: int | None = None
+    ) -> FolderStore:
+        bucket_sync.download_checkpoints(self.store, target, report, selects, step)
+        return target
+
+    def warn_of_download(self, action: str, size: int, report: Report) -> None:
+        bucket_sync.warn_of_download(self.store, action, size, report)
+
+    def checkpoint_location(self, step: StepId) -> str:
+        mirrored = super().checkpoint_location(step)
+        return mirrored if Path(mirrored).exists() else self.store.where(step.prefix)
+
+    def remove(self, force: bool, note_leftover: Callable[[str], None]) -> None:
+        if force:
+            self._require_an_answer()
+        if not self.owns_store():
+            return
+        if force and self._may_be_live_elsewhere():
+            note_leftover("Another machine's attempt, which may still be running and writing to the bucket.")
+        for step in commits.steps(self.store):
+            commits.delete_step(self.store, step)
+        # run.json goes last, so that a removal that was interrupted still recognises the store.
+        for name in sorted(self.store.children(), key=lambda name: name == "run.json"):
+            self.store.delete(name)
+        self._remove_unused_inputs(Definition.load(self.run.folder))
+
+    def _require_an_answer(self) -> None:
+        """Raise StoreError if the bucket is silent. Its client would retry for minutes."""
+        store = self.store
+
+        def ask() -> None:
+            with contextlib.suppress(OSError):  # a refusal is an answer, and the next request gets it again
+                store.read("run.json")
+
+        request = threading.Thread(target=ask, daemon=True)
+        request.start()
+        request.join(_FORCED_REMOVAL_SECONDS)
+        if request.is_alive():
+            raise StoreError(f"it did not answer within {_FORCED_REMOVAL_SECONDS} s")
+
+    def _may_be_live_elsewhere(self) -> bool:
+        return any(
+            claim.claimant != self.run.claimant and read_outcome(self.store, claim.attempt, 0) is None
+            for claim in commits.claims(self.store)[-1:]
+        )
+
+    def _remove_unused_inputs(self, definition: Definition) -> None:
+        """Delete the staged inputs that no other run names. A run that is just starting then gets them over SSH."""
+        from podlaunch.providers import buckets
+
+        root = buckets.open_store(self._root, self.run.header.profile)
+        unused = {bundle.digest for bundle in definition.cargo.values()}
+        if not unused:
+            return
+        for name in root.children():
+            if raw := root.read(key := f"{name}/{DEFINITION_KEY}"):
+                unused -= {bundle.digest for bundle in records.decode(Definition, raw, root.where(key)).cargo.values()}
+        for digest in unused:
+            root.delete(f"{staged_inputs.STAGED}/{digest}")
 
 
-class BucketStorage:
-    def __init__(self, run: RunRecord, job: Job, attempt: Attempt, agents: Agents) -> None:
-        self._run, self._attempt, self._agents = run, attempt, agents
+class BucketCollector(AttemptCollector):
+    """Keeps the hosts' uploaders running and supplied with keys, and reports what they commit."""
+
+    def __init__(self, storage: BucketStorage, job: Job, attempt: Attempt, agents: AttemptAgents) -> None:
+        self._storage, self._run, self._attempt, self._agents = storage, storage.run, attempt, agents
         self._keep = job.checkpoints.keep
+        # A job that names a folder as its store, on hosts that use a bucket, gets a copy of everything there.
         self._mirrors_checkpoints = bool(job.checkpoints.store) and not is_url(job.checkpoints.store or "")
-        self._errands = HostFetch(agents.folders, agents.deployment, run.header.profile, run.report)
-        self._announced = -1
-        self._looked_after = 0.0
+        self._keys = KeyLender(agents.folders, storage.run.header.profile)
+        self._reported_step = -1
+        self._checked_at = 0.0
         self._waiting_since: float | None = None
-        self._moved = self._told = time.monotonic()
-        self._sent_when_told = 0
-        self._headway: object = None
+        self._progressed_at = self._reported_at = time.monotonic()
+        self._reported_bytes = 0
+        self._last_progress: object = None
 
-    def lend(self, worker: int, again: bool = False) -> None:
-        assert self._agents.deployment.store
-        self._errands.lend(self._agents.hosts[worker], self._agents.deployment.store, again)
+    def before_start(self, remote: Remote) -> None:
+        self._lend_keys(remote, force=False)
 
-    def has_work(self, sights: Sequence[HostObservation]) -> bool:
-        return _newest(sights) > self._announced or time.monotonic() - self._looked_after > _LOOK_AFTER_SECONDS
+    def has_work(self, observations: Sequence[HostObservation]) -> bool:
+        is_due = time.monotonic() - self._checked_at > _CHECK_UPLOADERS_SECONDS
+        return is_due or _newest_commit(observations) > self._reported_step
 
-    def advance(self, sights: Sequence[HostObservation]) -> None:
-        self._looked_after = time.monotonic()
-        for sight in sights:
-            if sight.upload and sight.upload.phase != "done":
-                self.lend(sight.worker, again=not sight.uploader_alive)
-                if not sight.uploader_alive:
-                    self._agents.start_uploader(self._agents.hosts[sight.worker])
-        self._announce(_newest(sights))
+    def advance(self, observations: Sequence[HostObservation]) -> None:
+        self._checked_at = time.monotonic()
+        for host in observations:
+            if host.upload and host.upload.phase != "done":
+                remote = self._agents.hosts[host.worker]
+                self._lend_keys(remote, force=not host.uploader_alive)  # an uploader deletes its keys as it exits
+                if not host.uploader_alive:
+                    self._agents.start_uploader(remote)
+        self._on_commit(_newest_commit(observations))
 
-    def is_ready(self, sights: Sequence[HostObservation], is_hurried: bool) -> bool:
-        """Once the job is over: whether there is nothing more to wait for."""
-        now, behind = time.monotonic(), self._behind(sights)
-        sent = sum(sight.upload.sent_bytes for sight in sights if sight.upload)
+    def can_finish(self, observations: Sequence[HostObservation], is_hurried: bool) -> bool:
+        now, unfinished = time.monotonic(), _unfinished_uploads(observations)
+        sent = sum(host.upload.sent_bytes for host in observations if host.upload)
         if self._waiting_since is None:
-            self._waiting_since, self._told, self._sent_when_told = now, now, sent
-        if (headway := (sent, list(behind))) != self._headway:
-            self._moved, self._headway = now, headway
-        if behind and now - self._told > _TELL_SECONDS:
-            rate = size_text(max(0, sent - self._sent_when_told) / (now - self._told))
-            self._told, self._sent_when_told = now, sent
+            self._waiting_since, self._reported_at, self._reported_bytes = now, now, sent
+        if (sent, list(unfinished)) != self._last_progress:
+            self._progressed_at, self._last_progress = now, (sent, list(unfinished))
+        if unfinished and now - self._reported_at > _REPORT_SECONDS:
+            rate = size_text(max(0, sent - self._reported_bytes) / (now - self._reported_at))
+            self._reported_at, self._reported_bytes = now, sent
             self._run.report(Event("detail", f"the hosts are still uploading: {size_text(sent)} so far, {rate}/s"))
         if is_hurried and now - self._waiting_since > _HURRIED_SECONDS:
             return True
-        # Without a word of a problem, an uploader may be slow as well as frozen.
-        factor = 1 if any(upload.problem for upload in behind.values()) else 10
-        return not behind or now - self._moved > factor * patience()
+        # An uploader that reports no problem may only be slow, so it gets longer.
+        factor = 1 if any(upload.problem for upload in unfinished.values()) else 10
+        return not unfinished or now - self._progressed_at > factor * store_timeout()
 
-    def finish(self, sights: Sequence[HostObservation], succeeded: bool) -> None:
-        run, number = self._run, self._attempt.number
-        for worker, upload in self._behind(sights).items():
-            why = upload.problem or f"See {self._agents.folders[worker].agent_log} there."
-            raise LaunchError(f"{self._agents.hosts[worker].label} has not finished uploading. {why}")
-        if not ownership.successor(run, self._attempt):  # the machine that has the run now has its own `keep`
-            commits.prune(run.store, self._keep)
-        self._announce(
-            max((each.id.step for each in commits.committed(run.store) if each.id.attempt == number), default=-1)
-        )
-        with self._only_a_copy():
-            download.bring_down(run, self._attempt, math.inf if self._mirrors_checkpoints else download.UNASKED_BYTES)
-        for step in commits.loose_steps(run.store, number):
-            download.warn_of_loose_step(run, step, sights)
+    def finish(self, observations: Sequence[HostObservation], succeeded: bool) -> None:
+        for worker, upload in _unfinished_uploads(observations).items():
+            reason = upload.problem or f"See {self._agents.folders[worker].agent_log} there."
+            raise LaunchError(f"{self._agents.hosts[worker].label} has not finished uploading. {reason}")
+        store, number = self._storage.store, self._attempt.number
+        if not ownership.successor(self._storage, self._attempt):  # a machine that took over has its own `keep`
+            commits.prune(store, self._keep)
+        own_steps = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == number]
+        self._on_commit(max(own_steps, default=-1))
+        max_bytes = math.inf if self._mirrors_checkpoints else AUTO_DOWNLOAD_BYTES
+        with self._warning_of_local_errors():
+            self._storage.download_attempt(self._attempt, max_bytes)
+        for step in commits.loose_steps(store, number):
+            warn_of_loose_step(self._run, step, observations)
 
-    def _behind(self, sights: Sequence[HostObservation]) -> dict[int, Upload]:
-        """With a host missing, the others would wait for its part for ever."""
-        is_short = any(sight.upload is None for sight in sights)
-        return {
-            sight.worker: upload
-            for sight in sights
-            if (upload := sight.upload) and upload.phase != "done"
-            if not (is_short and upload.phase == "waiting" and upload.has_results)
-        }
+    def _lend_keys(self, remote: Remote, force: bool) -> None:
+        assert self._agents.deployment.store
+        self._keys.lend(remote, self._agents.deployment.store, force)
 
-    def _announce(self, step: int) -> None:
-        if step <= self._announced:
+    def _on_commit(self, step: int) -> None:
+        """Report a newly committed step, and mirror it if the job asks for that."""
+        if step <= self._reported_step:
             return
-        run, self._announced = self._run, step
-        if commit := commits.read_commit(run.store, StepId(self._attempt.number, step)):
+        run, self._reported_step = self._run, step
+        if commit := commits.read_commit(self._storage.store, StepId(self._attempt.number, step)):
             run.report(progress.committed(step, commit.size))
-        if self._mirrors_checkpoints and run.bucket:
-            result_folders.hide_checkpoint(run.results, step)
-            with self._only_a_copy():
-                with contextlib.suppress(MismatchError):  # pruned meanwhile
-                    bucket_sync.bring_checkpoints(run.bucket, run.mirror, run.report)
+        if self._mirrors_checkpoints:
+            result_folders.unpublish_checkpoint(run.results, step)  # an earlier attempt's save of this step
+            with self._warning_of_local_errors():
+                with contextlib.suppress(MismatchError):  # it was pruned meanwhile
+                    self._storage.download_checkpoints(run.mirror, run.report)
                 commits.prune(run.mirror, self._keep)
-                result_folders.show_checkpoints(run.mirror, run.results)
+                result_folders.publish_checkpoints(run.mirror, run.results)
 
     @contextlib.contextmanager
-    def _only_a_copy(self) -> Iterator[None]:
-        """A full disk here must not end a run that the bucket has."""
+    def _warning_of_local_errors(self) -> Iterator[None]:
+        """Turn this machine's errors, such as a full disk, into a warning. The bucket has the run all the same."""
         try:
             yield
         except StoreError:
             raise
         except OSError as error:
-            advice = f"The bucket has it. Mend that, then run `launch collect {self._run.name}`"
+            advice = f"The bucket has it. Fix that, then run `launch collect {self._run.name}`"
             self._run.report(Event("warning", f"not all could be copied to this machine: {error}. {advice}"))
 
 
-def _newest(sights: Sequence[HostObservation]) -> int:
-    steps = (sight.upload.committed for sight in sights if sight.upload)
+def _unfinished_uploads(observations: Sequence[HostObservation]) -> dict[int, Upload]:
+    """Return the uploads that are worth waiting for, by worker."""
+    uploads = {host.worker: host.upload for host in observations if host.upload}
+    # With a host missing, the others would wait for its part of a checkpoint for ever.
+    is_host_missing = len(uploads) < len(observations)
+    return {
+        worker: upload
+        for worker, upload in uploads.items()
+        if upload.phase != "done" and not (is_host_missing and upload.phase == "waiting" and upload.has_results)
+    }
+
+
+def _newest_commit(observations: Sequence[HostObservation]) -> int:
+    steps = (host.upload.committed for host in observations if host.upload)
     return max((step for step in steps if step is not None), default=-1)

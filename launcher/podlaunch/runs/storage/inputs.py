@@ -9,8 +9,8 @@ from podlaunch.errors import HostError, RefusedError
 from podlaunch.progress import Event, Report, size_text
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.storage import staged_inputs
 from podlaunch.runs.storage.host_fetch import HostFetch
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.sizing.needs import SAVES_ON_A_HOST
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.helper import files, filesystem
@@ -18,32 +18,32 @@ from podlaunch_payload.locations import is_url
 from podlaunch_payload.store.commits import Commit
 
 
-class Supply:
-    def __init__(self, run: RunRecord, hosts: list[Remote], errands: HostFetch) -> None:
-        self._run, self._hosts, self._errands = run, hosts, errands
+class InputPlacer:
+    """Puts inputs on the hosts of one attempt."""
+
+    def __init__(self, run: RunRecord, hosts: list[Remote], fetcher: HostFetch) -> None:
+        self._storage, self._report, self._hosts, self._fetcher = storage_of(run), run.report, hosts, fetcher
 
     def place(self, name: str, bundle: Bundle, targets: list[Path]) -> None:
-        run, is_own = self._run, not is_url(bundle.root)
-        url = staged_inputs.url_of(staged_inputs.root_of(run), bundle) if is_own and run.header.bucket else bundle.root
+        """Put an input in the folder `targets[worker]` on each host."""
+        hosts, fetcher, location = self._hosts, self._fetcher, self._storage.input_location(bundle)
         try:
-            if is_url(url):
-                access, keys = self._errands.access(self._hosts, url), dict.fromkeys(bundle.entries, "")
-                on_each(
-                    self._hosts, lambda remote: self._errands.fetch(remote, access, keys, targets[remote.worker], name)
-                )
+            if is_url(location):
+                access, prefixes = fetcher.access(hosts, location), dict.fromkeys(bundle.entries, "")
+                on_each(hosts, lambda remote: fetcher.fetch(remote, access, prefixes, targets[remote.worker], name))
                 return
         except HostError as error:
             if error.cause != "mismatch":
                 raise
-            if not is_own:
+            # A staged copy that is missing or damaged is replaced by the original, over SSH.
+            if is_url(bundle.root):
                 raise RefusedError(f"{name} is no longer what the run began with. {error}. Put it back.") from None
-        on_each(self._hosts, lambda remote: bundles.place_in(remote, name, bundle, targets[remote.worker], run.report))
+        on_each(hosts, lambda remote: bundles.place_in(remote, name, bundle, targets[remote.worker], self._report))
 
-    def wheels(self, pinned: Pinned) -> list[Path]:
-        run = self._run
-        bundle = wheelhouse.gather(pinned.lock, pinned.python, self._hosts[0].cluster.platform, run.report)
-        if run.header.bucket:
-            staged_inputs.stage(staged_inputs.root_of(run), run.header.profile, {"the environment": bundle}, run.report)
+    def place_wheels(self, pinned: Pinned) -> list[Path]:
+        """Put an environment's wheels on the hosts, and return their folder on each."""
+        bundle = wheelhouse.gather(pinned.lock, pinned.python, self._hosts[0].cluster.platform, self._report)
+        self._storage.stage({"the environment": bundle}, self._report)
         targets = [remote.host.folders.input(bundle.digest) for remote in self._hosts]
         self.place("the environment", bundle, targets)
         return targets
@@ -92,9 +92,10 @@ def check_room_for_saves(run: RunRecord, stored: Definition, hosts: list[Remote]
     places = [(f"{remote.label}, under {remote.host.folders.root},", remote) for remote in hosts]
     free = on_each(hosts, lambda remote: remote.free_bytes(remote.host.folders.root))
     disks = [(place, room, size // len(hosts), SAVES_ON_A_HOST) for (place, _), room in zip(places, free, strict=True)]
-    if not run.header.bucket:
-        more = stored.job.checkpoints.keep + 1 - bool(commit)
-        disks.append((f"this machine, under {run.mirror.root},", files.free_bytes(run.mirror.root), size, more))
+    if folder := storage_of(run).checkpoint_folder:
+        # A new checkpoint arrives before the oldest is pruned. The one being resumed is there already.
+        more = stored.job.checkpoints.keep if commit else stored.job.checkpoints.keep + 1
+        disks.append((f"this machine, under {folder},", files.free_bytes(folder), size, more))
     for place, room, share, count in disks:
         lack = f"{place} has {size_text(room)} free, and a checkpoint takes about {size_text(share)} there"
         if room < share:

@@ -38,7 +38,7 @@ def append(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def show_log(run: RunRecord, last_attempt: int, worker: int) -> None:
+def update_log(run: RunRecord, last_attempt: int, worker: int) -> None:
     """Bring the worker's log up to the attempts' logs laid end to end."""
     append(run.log(worker), b"")
     skip = size_of(run.log(worker))

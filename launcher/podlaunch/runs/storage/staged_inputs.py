@@ -5,7 +5,6 @@ from pathlib import Path
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Meter, Report, size_text
-from podlaunch.runs.record import RunRecord
 from podlaunch.spec.job import Job
 from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.locations import is_url
@@ -18,10 +17,6 @@ def root_for(job: Job, stack_store: str) -> str:
     if is_url(job.checkpoints.store or ""):
         return job.checkpoints.store or ""
     return f"{stack_store.rstrip('/')}/runs" if stack_store.startswith(("s3://", "gs://")) else ""
-
-
-def root_of(run: RunRecord) -> str:
-    return run.header.bucket.rpartition("/")[0]
 
 
 def url_of(root: str, bundle: Bundle) -> str:

@@ -13,9 +13,10 @@ from podlaunch.provision import spot, stacks
 from podlaunch.runs import controller_process, limits, record, relocation, webhooks
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Header, Progress, RunRecord
-from podlaunch.runs.results.takeover import StoredRun
 from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import staged_inputs
+from podlaunch.runs.storage.base import StoredRun
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.submit.checking import Checked, HashedInputs
 from podlaunch.runs.submit.run_name import choose_name, names_in, store_of, taken_by
 from podlaunch.spec.cluster import Cluster
@@ -65,7 +66,7 @@ def submit(
         run = _create(checked, hosts_used(cluster, checked.job, checked.wanted.variables), cargo, progress)
         webhooks.remember(run, webhook)
         controller_process.ensure_controller(run)
-    if run.header.bucket:
+    if storage_of(run).is_shared:
         report(Event("phase", f"Run {run.name} is stored in {run.header.bucket}"))
     return run
 
@@ -120,8 +121,9 @@ def _create(checked: Checked, cluster: Cluster, cargo: HashedInputs, progress: P
             checked.is_rehearsal,
         )
         run = RunRecord(folder, header)
-        if not run.store.create("run.json", records.encode(StoredRun(name, run_id, workers, stored.job_fields))):
-            raise RefusedError(f"{run.store.where()} has just been taken by another run. Choose another --name.")
+        storage = storage_of(run)
+        if not storage.store.create("run.json", records.encode(StoredRun(name, run_id, workers, stored.job_fields))):
+            raise RefusedError(f"{storage.store.where()} has just been taken by another run. Choose another --name.")
         relocation.mark(results, run_id)
         records.save(folder / "run.json", header)
     return run

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch.checkpoints import bucket_sync
-from podlaunch.checkpoints.restore import by_hashing, choose_commit
+from podlaunch.checkpoints.restore import choose_commit
 from podlaunch.deploy import bundles, variables
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
@@ -17,9 +16,10 @@ from podlaunch.runs import controller_process, job_files, limits, models, reloca
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.results import earlier_model, takeover
-from podlaunch.runs.results.takeover import StoredRun
 from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import logs, staged_inputs
+from podlaunch.runs.storage.base import StoredRun
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.submit import changes, fit, locking, traffic
 from podlaunch.runs.submit.changes import Amended
 from podlaunch.runs.submit.new_run import tell_terms
@@ -60,7 +60,7 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: StackUp, r
         with controller_process.exclusive(
             run, f"Watch it with `launch attach {run.name}`, or `launch stop {run.name}` first."
         ):
-            if run.header.bucket or request.step == 0:  # else `_check_store` refuses
+            if storage_of(run).is_shared or request.step == 0:  # else `_check_store` refuses
                 relocation.require(run)
             if takeover.take_in_attempts(run):
                 report(Event("warning", "another machine's attempt has stored no outcome. If it is live, this ends it"))
@@ -86,7 +86,7 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: StackUp, r
             if amended.plan:
                 fit.admit(amended.plan, request.force, report)
                 traffic.warn_of_saves(job, amended.plan, cluster, hosts.workspace, report, run.header.bucket)
-            if commit and run.header.bucket:
+            if commit and storage_of(run).is_shared:
                 restoring = f"restoring checkpoint {commit.id.step}"
                 transfers.warn_of_traffic(
                     hosts.workspace, cluster.zone, run.header.bucket, restoring, commit.size, report
@@ -120,24 +120,22 @@ def resume(session: Session, run: RunRecord, request: Request, hosts: StackUp, r
 
 def _load_bucket(run: RunRecord, stored: Definition, report: Report, stack_store: str, profile: str) -> None:
     """A run whose store is a folder moves to the bucket of a cloud stack, and the folder becomes its mirror."""
-    if not run.header.bucket and (root := staged_inputs.root_for(stored.job, stack_store)):
+    if not storage_of(run).is_shared and (root := staged_inputs.root_for(stored.job, stack_store)):
         moved = RunRecord(run.folder, dataclasses.replace(run.header, bucket=f"{root}/{run.name}", profile=profile))
-        assert moved.bucket
-        moved.store.create("run.json", records.encode(StoredRun(run.name, run.header.run_id, 0, stored.job_fields)))
+        storage = storage_of(moved)
+        storage.store.create("run.json", records.encode(StoredRun(run.name, run.header.run_id, 0, stored.job_fields)))
         _check_store(moved, starts_over=False)
         report(Event("phase", f"Moving the run's store to {moved.header.bucket}"))
-        if run.mirror.root.exists():
-            bucket_sync.send_store(run.mirror, moved.bucket, report)
+        storage.import_mirror(report)
         records.save(run.folder / "run.json", moved.header)
         run.header = moved.header
-    if run.header.bucket:
-        staged_inputs.stage(staged_inputs.root_of(run), run.header.profile, stored.cargo, report)
+    storage_of(run).stage(stored.cargo, report)
 
 
 def _commit_to_resume(run: RunRecord, stored: Definition, step: int | None) -> commits.Commit | None:
-    trial = (lambda _: None) if run.bucket else by_hashing(run.store)  # the hosts hash what is in a bucket
-    newest = next(reversed(commits.committed(run.store)), None)
-    commit = newest if step is None else choose_commit(run.store, step, trial, ignore)
+    storage = storage_of(run)
+    newest = next(reversed(commits.committed(storage.store)), None)
+    commit = newest if step is None else choose_commit(storage.store, step, storage.find_damage, ignore)
     if commit and commit.id.attempt < stored.first_attempt:
         raise RefusedError(
             f"the job was changed with --step 0 after checkpoint {commit.id.step} was saved. Go on with --step 0, or "
@@ -180,7 +178,7 @@ def _store(run: RunRecord, before: Definition, amended: Amended, attempt: int, i
         workers=max(run.header.workers, len(cluster.hosts)),
     )
     records.save(run.folder / "run.json", run.header)
-    run.store.write(
+    storage_of(run).store.write(
         "run.json", records.encode(StoredRun(run.name, run.header.run_id, len(cluster.hosts), after.job_fields))
     )
     after.save(run.folder)
@@ -188,11 +186,12 @@ def _store(run: RunRecord, before: Definition, amended: Amended, attempt: int, i
 
 def _check_store(run: RunRecord, starts_over: bool) -> None:
     """A store that was moved, or is on a disk that is not mounted, must not pass for one without checkpoints."""
-    header, raw = run.header, run.store.read("run.json")
+    header, store = run.header, storage_of(run).store
+    raw = store.read("run.json")
     if raw is None and not starts_over:
         raise RefusedError(
-            f"the store of run {run.name} is not at {run.store.where()}. Put it back, run this in the project "
+            f"the store of run {run.name} is not at {store.where()}. Put it back, run this in the project "
             "folder if that was moved, or start over with --step 0."
         )
-    if raw and records.decode(StoredRun, raw, run.store.where("run.json")).run_id != header.run_id:
-        raise RefusedError(f"{run.store.where()} belongs to another run. Put this run's store there, or remove that.")
+    if raw and records.decode(StoredRun, raw, store.where("run.json")).run_id != header.run_id:
+        raise RefusedError(f"{store.where()} belongs to another run. Put this run's store there, or remove that.")

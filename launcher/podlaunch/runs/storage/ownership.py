@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.runs import stack_busy
 from podlaunch.runs.record import Attempt, RunRecord
+from podlaunch.runs.storage.base import RunStorage
 from podlaunch_payload import records
 from podlaunch_payload.store import commits
 
@@ -26,33 +27,36 @@ class Owner:
     name: str
 
 
-def announce(run: RunRecord, attempt: int) -> None:
-    if run.bucket:
-        run.bucket.write(_KEY, records.encode(Owner(attempt, run.claimant, stack_busy.own_name())))
+def announce(storage: RunStorage, attempt: int) -> None:
+    """Record in the store that this machine is about to begin `attempt`."""
+    if storage.is_shared:
+        storage.store.write(_KEY, records.encode(Owner(attempt, storage.run.claimant, stack_busy.own_name())))
 
 
-def successor(run: RunRecord, attempt: Attempt) -> Owner | None:
-    """Return the other machine that has the run in place of this one's `attempt`. None also if the bucket is silent."""
+def successor(storage: RunStorage, attempt: Attempt) -> Owner | None:
+    """Return the machine that has taken the run over from `attempt`. Return None also if the store does not answer."""
+    if not storage.is_shared:
+        return None
     with contextlib.suppress(LaunchError, InputError, OSError):
-        if run.bucket is None:
-            return None
-        first = attempt.number + attempt.prepared
-        raw = run.bucket.read(_KEY)
-        announced = records.decode(Owner, raw, run.bucket.where(_KEY)) if raw else None
+        run, store = storage.run, storage.store
+        # A prepared attempt has claimed its number, so only a later number can replace it.
+        first = attempt.number + 1 if attempt.prepared else attempt.number
+        raw = store.read(_KEY)
+        announced = records.decode(Owner, raw, store.where(_KEY)) if raw else None
         # An attempt that a user has just asked for gives way to a claim, and not to a mere announcement.
         gives_way = attempt.prepared or attempt.restarts
         if announced and announced.claimant != run.claimant and announced.attempt >= first and gives_way:
             return announced
-        for claim in reversed(commits.claims(run.bucket)):
+        for claim in reversed(commits.claims(store)):
             if claim.claimant != run.claimant and claim.attempt >= first:
                 name = announced.name if announced and announced.claimant == claim.claimant else _UNNAMED
                 return Owner(claim.attempt, claim.claimant, name)
     return None
 
 
-def refuse_if_taken(run: RunRecord, attempt: Attempt) -> None:
-    if owner := successor(run, attempt):
-        raise RefusedError(message(run, owner))
+def refuse_if_taken(storage: RunStorage, attempt: Attempt) -> None:
+    if owner := successor(storage, attempt):
+        raise RefusedError(message(storage.run, owner))
 
 
 def message(run: RunRecord, owner: Owner) -> str:
