@@ -1,4 +1,8 @@
-"""Puts a host's preparation together from the files in scripts/."""
+"""Assembles a host's boot script from the files in scripts/.
+
+A change to those files never replaces a host that is up. EC2's user data is pinned in the stack's state, and a TPU's
+script is metadata, which is updated in place.
+"""
 
 import importlib.resources
 import json
@@ -15,7 +19,7 @@ def script(name: str, suffix: str = "sh") -> str:
 
 
 def assemble(name: str, cloud: Cloud[Any], watchdog: dict[str, object], **settings: object) -> str:
-    """One file, since that is what a cloud takes: the settings, the shared functions, then the script."""
+    """Return the whole boot script as one file: the settings as variables, common.sh, then the script `name`."""
     settings["STATUS_SCRIPT"] = script("status")
     settings["WATCHDOG_SCRIPT"] = script("watchdog", "py")
     settings["WATCHDOG_SETTINGS"] = json.dumps({"cloud": cloud.metadata_name, **watchdog})

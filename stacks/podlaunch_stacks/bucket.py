@@ -1,4 +1,4 @@
-"""The checkpoint bucket, which outlives its stack. Pulumi's own buckets can be kept, but not found again."""
+"""The checkpoint bucket, which outlives its stack. Pulumi can keep a bucket of its own, but not adopt it again."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from podlaunch_stacks.dynamic import Props, Provider, changed
 
 
 class BucketProvider(Provider):
-    """Deleting does nothing. Only `launch down --delete-bucket` removes one."""
+    """Makes the bucket if it is missing, and never deletes it. Only `launch down --delete-bucket` does that."""
 
     def create(self, props: Props) -> CreateResult:
         where = outputs.Provider(**props["where"])
@@ -36,7 +36,7 @@ def labels_of(config: CloudConfig) -> dict[str, str]:
 def declare(
     name: str, config: CloudConfig, owner: str, where: pulumi.Input[Any], opts: pulumi.ResourceOptions
 ) -> tuple[str, list[pulumi.Resource]]:
-    """The bucket's name, and what has to exist before it is used."""
+    """Declare the stack's bucket. Returns its name, and the resources that must exist before it is used."""
     if config.bucket:
         return config.bucket, []
     bucket = cloud_names.bucket(owner, pulumi.get_project(), pulumi.get_stack())

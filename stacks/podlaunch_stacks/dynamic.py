@@ -12,4 +12,5 @@ class Provider(ResourceProvider):
 
 
 def changed(olds: Props, news: Props, *keys: str) -> list[str]:
+    """Return those of `keys` whose values differ between the old and the new properties."""
     return [key for key in keys if olds.get(key) != news.get(key)]

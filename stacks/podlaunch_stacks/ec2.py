@@ -10,7 +10,7 @@ from podlaunch.providers.aws.ec2 import Ec2
 from podlaunch.spec import cloud_names, outputs
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import boot_script, bucket, ec2_access, ec2_boot, ec2_template, remembered
-from podlaunch_stacks.ssh_access import PRIVATE_RANGES, Admission
+from podlaunch_stacks.ssh_access import PRIVATE_RANGES, SshAccess
 
 Options = pulumi.ResourceOptions
 # AWS reports a lack of capacity as a server error, which the provider would retry for most of an hour.
@@ -18,24 +18,24 @@ _API_TRIES = 5
 
 
 class Ec2Hosts(pulumi.ComponentResource):
-    """`cluster` is what a program exports for `launch`."""
+    """A cluster of EC2 instances. Its `cluster` attribute is what a program exports for `launch`."""
 
     def __init__(self, name: str, config: Ec2Config, opts: Options | None = None) -> None:
         config.check()
         survey = zones.survey(config)
-        where = survey.provider
-        newest_image = zones.image(where, config.ami)
+        login = survey.provider
+        newest_image = zones.image(login, config.ami)
         super().__init__("podlaunch:index:Ec2Hosts", name, None, opts)
-        config = config.model_copy(update={"region": where.region})
+        config = config.model_copy(update={"region": login.region})
         self._prefix, self._config = name, config
-        own = Options(parent=self)
+        as_child = Options(parent=self)
 
-        identity = remembered.pin_identity(name, where, where.region, own)
+        identity = remembered.pin_identity(name, login, login.region, as_child)
         provider = aws.Provider(
             name,
-            region=where.region,
+            region=login.region,
             profile=config.profile,
-            allowed_account_ids=[where.account],
+            allowed_account_ids=[login.account],
             max_retries=_API_TRIES,
             opts=Options(parent=self, depends_on=[identity]),
         )
@@ -45,40 +45,42 @@ class Ec2Hosts(pulumi.ComponentResource):
             cloud_names.ID_LABEL: identity.value["name"],
             "Name": name,
         }
-        zone = remembered.pin_zone(name, list(survey.subnets), own)
-        image = remembered.Pin(name, "image", newest_image, own, basis=f"{where.region} {config.ami or ''}").value
-        admission = Admission(name, config, PRIVATE_RANGES, not config.security_groups, own)
+        zone = remembered.pin_zone(name, list(survey.subnets), as_child)
+        image = remembered.Pin(name, "image", newest_image, as_child, basis=f"{login.region} {config.ami or ''}").value
+        access = SshAccess(name, config, PRIVATE_RANGES, not config.security_groups, as_child)
 
-        store, made = bucket.declare(name, config, where.account, where.model_dump(), own)
+        store, bucket_resources = bucket.declare(name, config, login.account, login.model_dump(), as_child)
         vpc, subnet = ec2_access.declare_subnet(name, survey, zone, self._tags, self._amazon)
         groups: list[Any] = config.security_groups or [
-            ec2_access.declare_security_group(name, config, vpc, admission.ranges, self._tags, self._amazon)
+            ec2_access.declare_security_group(name, config, vpc, access.ranges, self._tags, self._amazon)
         ]
         profile = config.instance_profile or ec2_access.declare_profile(name, config, store, self._tags, self._amazon)
-        places = ec2_template.NetworkPlacement(zone, subnet, groups, profile)
-        template = ec2_template.declare(name, config, survey, image, places, self._tags, self._amazon)
-        # Pinned, since new user data takes new hosts. A newer podlaunch or a colleague's key is no reason for that.
+        placement = ec2_template.NetworkPlacement(zone, subnet, groups, profile)
+        template = ec2_template.declare(name, config, survey, image, placement, self._tags, self._amazon)
+        # Pinned, since new user data replaces the hosts, and a newer podlaunch or a colleague's key must not.
         basis = ec2_boot.user_data_basis(config)
-        self._user_data = remembered.Pin(name, "boot", ec2_boot.user_data(config, admission.own_key), own, basis).value
+        self._user_data = remembered.Pin(
+            name, "boot", ec2_boot.user_data(config, access.own_key), as_child, basis
+        ).value
         tags_reach_hosts = ec2_boot.tags_reach_hosts(config)
-        key_tags = admission.keys.apply(lambda keys: ec2_boot.key_tags(keys) if tags_reach_hosts else {})
+        key_tags = access.keys.apply(lambda keys: ec2_boot.key_tags(keys) if tags_reach_hosts else {})
         if not tags_reach_hosts:
             pulumi.log.warn("a tag's name has a space or a slash, so keys cannot be added to running hosts.")
 
-        terms = Ec2().offer(config)
+        offer = Ec2().offer(config)
         self.cluster: dict[str, Any] = {
             "format": outputs.FORMAT,
             "accelerator": "gpu",
-            "device": terms.device,
+            "device": offer.device,
             "zone": zone,
-            "price_per_hour": terms.price_per_hour,
-            "hosts": [self._host(worker, template, key_tags, made) for worker in range(config.hosts)],
+            "price_per_hour": offer.price_per_hour,
+            "hosts": [self._host(worker, template, key_tags, bucket_resources) for worker in range(config.hosts)],
             "scratch": f"{ec2_boot.IMAGE_MOUNT}/scratch/{config.user}",
             "store": f"s3://{store}",
             "provider": identity.value,
             "ready_command": boot_script.READY_COMMAND,
             "idle_minutes": config.idle_minutes,
-            **admission.output,
+            **access.output,
         }
         self.register_outputs({})
 
@@ -87,27 +89,29 @@ class Ec2Hosts(pulumi.ComponentResource):
         worker: int,
         template: aws.ec2.LaunchTemplate,
         key_tags: pulumi.Output[dict[str, str]],
-        needs: list[pulumi.Resource],
+        dependencies: list[pulumi.Resource],
     ) -> dict[str, Any]:
+        """Declare one instance, and return its entry in the `cluster` output."""
         config, name = self._config, f"{self._prefix}-{worker}"
         tags = {**self._tags, "Name": name}
-        # With several interfaces a host gets no address by itself. It is had first, since its quota is only five.
+        # A host with several interfaces gets no public address by itself. The Elastic IP is allocated before the
+        # instance, since the default quota is only five.
         elastic = None
         if config.public_address and config.efa_cards > 1:
             elastic = aws.ec2.Eip(name, domain="vpc", tags=tags, opts=self._amazon)
-        careful = Options(
-            depends_on=[*needs, *filter(None, [elastic])],
+        options = Options(
+            depends_on=[*dependencies, *filter(None, [elastic])],
             delete_before_replace=True,  # quota rarely covers two
             custom_timeouts=pulumi.CustomTimeouts(create="30m", delete="40m"),
         )
         instance = aws.ec2.Instance(
             name,
             launch_template=aws.ec2.InstanceLaunchTemplateArgs(id=template.id, version="1"),
-            # Not in the template, where the provider would find it unasked for, and stop the host to remove it.
+            # Not in the template, where the provider would see it as drift, and stop the host to remove it.
             user_data_base64=self._user_data,
             user_data_replace_on_change=True,
             tags=pulumi.Output.all(tags, key_tags).apply(lambda parts: parts[0] | parts[1]),
-            opts=self._amazon.merge(careful),
+            opts=self._amazon.merge(options),
         )
         address = instance.public_ip if config.public_address else instance.private_ip
         if elastic:

@@ -1,4 +1,4 @@
-"""EC2 hosts' network and their identity."""
+"""The network and the IAM role of EC2 hosts."""
 
 import json
 from collections.abc import Mapping
@@ -23,13 +23,16 @@ _SESSIONS = [
 def declare_subnet(
     name: str, survey: Survey, zone: pulumi.Output[str], tags: Tags, opts: pulumi.ResourceOptions
 ) -> tuple[pulumi.Input[str], pulumi.Output[str]]:
-    """The VPC, and a subnet whose id is known only once it has its way out."""
+    """Declare a VPC and a subnet, unless the user has named some, and return their ids.
+
+    The subnet's id resolves only once it has a route to the internet, so no host starts before that.
+    """
     if survey.vpc:
         return survey.vpc, zone.apply(lambda chosen: survey.subnets.get(chosen) or "")
     vpc = aws.ec2.Vpc(name, cidr_block="10.130.0.0/16", enable_dns_hostnames=True, tags=tags, opts=opts)
     gateway = aws.ec2.InternetGateway(name, vpc_id=vpc.id, tags=tags, opts=opts)
-    way_out = aws.ec2.RouteTableRouteArgs(cidr_block=_ANYWHERE, gateway_id=gateway.id)
-    routes = aws.ec2.RouteTable(name, vpc_id=vpc.id, routes=[way_out], tags=tags, opts=opts)
+    default_route = aws.ec2.RouteTableRouteArgs(cidr_block=_ANYWHERE, gateway_id=gateway.id)
+    routes = aws.ec2.RouteTable(name, vpc_id=vpc.id, routes=[default_route], tags=tags, opts=opts)
     subnet = aws.ec2.Subnet(
         name,
         vpc_id=vpc.id,
@@ -51,6 +54,7 @@ def declare_security_group(
     tags: Tags,
     opts: pulumi.ResourceOptions,
 ) -> pulumi.Output[str]:
+    """Declare a group that admits SSH from `ssh_ranges` and all traffic between the hosts. Returns its id."""
     ingress, egress = aws.ec2.SecurityGroupIngressArgs, aws.ec2.SecurityGroupEgressArgs
     return aws.ec2.SecurityGroup(
         name,
@@ -73,11 +77,15 @@ def declare_security_group(
 def declare_profile(
     name: str, config: Ec2Config, bucket: str, tags: Tags, opts: pulumi.ResourceOptions
 ) -> pulumi.Output[str]:
+    """Declare the role with which the hosts use their buckets, and return its instance profile."""
+
     def policy(*statements: dict[str, object]) -> str:
-        return json.dumps({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in statements]})
+        return json.dumps(
+            {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
+        )
 
     def grant(actions: list[str], buckets: list[str]) -> dict[str, object]:
-        arns = [f"arn:{_partition(config)}:s3:::{each}{inside}" for each in buckets for inside in ("", "/*")]
+        arns = [f"arn:{_partition(config)}:s3:::{bucket}{suffix}" for bucket in buckets for suffix in ("", "/*")]
         return {"Action": actions, "Resource": arns}
 
     trust = policy({"Action": "sts:AssumeRole", "Principal": {"Service": "ec2.amazonaws.com"}})
@@ -92,4 +100,6 @@ def declare_profile(
 
 def _partition(config: Ec2Config) -> str:
     region = config.region or ""
-    return "aws-cn" if region.startswith("cn-") else "aws-us-gov" if region.startswith("us-gov-") else "aws"
+    if region.startswith("cn-"):
+        return "aws-cn"
+    return "aws-us-gov" if region.startswith("us-gov-") else "aws"

@@ -1,4 +1,4 @@
-"""What an EC2 host is told as it boots, and how keys reach it afterwards."""
+"""An EC2 host's user data, and the tags through which SSH keys reach it later."""
 
 import base64
 import gzip
@@ -17,12 +17,12 @@ _LONGEST_TAG = 255
 
 
 def tags_reach_hosts(config: Ec2Config) -> bool:
-    """EC2 shows a host its tags only if all their names are plain."""
+    """Return whether hosts can read their tags, which EC2 allows only if all the tags' names are plain."""
     return all(re.fullmatch(r"(?!\.\.?$|_index$)[A-Za-z0-9+=.,_:@-]+", name) for name in config.tags)
 
 
 def key_tags(public_keys: list[str]) -> dict[str, str]:
-    """Tags change on a running host, unlike its user data. scripts/keys.sh reads these."""
+    """Return the tags that hold the keys, for scripts/keys.sh. Unlike user data, tags can change on a running host."""
     tags = {}
     for key in public_keys:
         digest, text = hashlib.sha256(key.encode()).hexdigest()[:8], key.replace(" ", ":")
@@ -32,12 +32,13 @@ def key_tags(public_keys: list[str]) -> dict[str, str]:
 
 
 def user_data_basis(config: Ec2Config) -> str:
-    """The settings that a host's user data has to follow."""
+    """Return the settings whose change calls for new user data, and so for new hosts."""
     return f"{config.type} {config.efa_cards} {config.user} {tags_reach_hosts(config)}"
 
 
 def user_data(config: Ec2Config, own_key: str) -> str:
-    row = config.instance_type
+    """Return the cloud-init settings, in base64, that install the boot script and run it at every boot."""
+    instance = config.instance_type
     script = boot_script.assemble(
         "ec2",
         AWS,
@@ -45,13 +46,13 @@ def user_data(config: Ec2Config, own_key: str) -> str:
         LOGIN_USER=config.user,
         FIRST_KEYS="\n".join([own_key, *([] if tags_reach_hosts(config) else config.public_keys)]),
         KEYS_SCRIPT=boot_script.script("keys"),
-        GPUS=row.gpus,
-        NVME_DISKS=row.nvme_disks,
+        GPUS=instance.gpus,
+        NVME_DISKS=instance.nvme_disks,
         EFA_CARDS=config.efa_cards,
         IMAGE_MOUNT=IMAGE_MOUNT,
         OWN_MOUNT=_OWN_MOUNT,
     )
-    # Apart from cloud-init, for which the image's own disk service may be waiting.
+    # The script runs outside cloud-init, for which the image's own disk service may be waiting.
     at_boot = f"#!/bin/sh\nexec systemd-run --no-block --unit podlaunch-prepare {_PREPARE}\n"
     contents = {_PREPARE: script, "/var/lib/cloud/scripts/per-boot/podlaunch": at_boot}
     settings = {
@@ -65,5 +66,5 @@ def user_data(config: Ec2Config, own_key: str) -> str:
 
 
 def _packed(text: str) -> str:
-    """User data takes 16 kB."""
+    """Compress and encode a file, since EC2 takes only 16 kB of user data."""
     return base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode()

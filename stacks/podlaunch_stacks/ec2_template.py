@@ -1,4 +1,4 @@
-"""The launch template, which holds what the provider's instances cannot: EFA cards, and Capacity Blocks."""
+"""The launch template, which holds what Pulumi's instance resource cannot: EFA cards and Capacity Blocks."""
 
 import hashlib
 import json
@@ -30,16 +30,17 @@ def declare(
     config: Ec2Config,
     survey: Survey,
     image: pulumi.Output[Any],
-    places: NetworkPlacement,
+    placement: NetworkPlacement,
     tags: Tags,
     opts: pulumi.ResourceOptions,
 ) -> ec2.LaunchTemplate:
-    """Hosts use its first version, and its name follows its settings.
+    """Declare the launch template.
 
-    So a change of settings makes a new template and new hosts, and nothing else about it ever touches a host.
+    Hosts use its first version, and its name is a hash of its settings. So a change of settings makes a new template
+    and new hosts, and no other change to the template ever touches a host.
     """
-    group = _placement_group(name, config, survey, places.zone, tags, opts)
-    root_gb = image.apply(lambda found: max(config.root_gb or 0, int(found["root_gb"]) + _ROOT_HEADROOM_GB))
+    group = _placement_group(name, config, survey, placement.zone, tags, opts)
+    root_gb = image.apply(lambda described: max(config.root_gb or 0, int(described["root_gb"]) + _ROOT_HEADROOM_GB))
     shows_tags = ec2_boot.tags_reach_hosts(config)
     chosen = [
         config.type,
@@ -49,9 +50,18 @@ def declare(
         config.capacity,
         config.reservation,
     ]
-    settings = [*chosen, shows_tags, image["id"], root_gb, group, places.subnet, places.security_groups, places.profile]
+    settings = [
+        *chosen,
+        shows_tags,
+        image["id"],
+        root_gb,
+        group,
+        placement.subnet,
+        placement.security_groups,
+        placement.profile,
+    ]
     digest = pulumi.Output.all(*settings).apply(
-        lambda known: hashlib.sha256(json.dumps(known).encode()).hexdigest()[:8]
+        lambda values: hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
     )
 
     root = ec2.LaunchTemplateBlockDeviceMappingEbsArgs(
@@ -67,10 +77,10 @@ def declare(
         image_id=image["id"],
         instance_type=config.type,
         key_name=config.key_name,
-        network_interfaces=_interfaces(config, places),
+        network_interfaces=_interfaces(config, placement),
         placement=None if group is None else ec2.LaunchTemplatePlacementArgs(group_name=group),
         block_device_mappings=[ec2.LaunchTemplateBlockDeviceMappingArgs(device_name=image["root_device"], ebs=root)],
-        iam_instance_profile=ec2.LaunchTemplateIamInstanceProfileArgs(name=places.profile),
+        iam_instance_profile=ec2.LaunchTemplateIamInstanceProfileArgs(name=placement.profile),
         metadata_options=ec2.LaunchTemplateMetadataOptionsArgs(
             http_endpoint="enabled",
             http_tokens="required",
@@ -85,14 +95,14 @@ def declare(
     return ec2.LaunchTemplate(name, args, opts)
 
 
-def _interfaces(config: Ec2Config, places: NetworkPlacement) -> list[ec2.LaunchTemplateNetworkInterfaceArgs]:
+def _interfaces(config: Ec2Config, placement: NetworkPlacement) -> list[ec2.LaunchTemplateNetworkInterfaceArgs]:
     def interface(card: int, device: int, kind: str, is_public: bool | None = None) -> Any:
         return ec2.LaunchTemplateNetworkInterfaceArgs(
             network_card_index=card,
             device_index=device,
             interface_type=kind,
-            subnet_id=places.subnet,
-            security_groups=places.security_groups,
+            subnet_id=placement.subnet,
+            security_groups=placement.security_groups,
             delete_on_termination="true",
             associate_public_ip_address=None if is_public is None else str(is_public).lower(),
         )
@@ -106,7 +116,10 @@ def _interfaces(config: Ec2Config, places: NetworkPlacement) -> list[ec2.LaunchT
 def _placement_group(
     name: str, config: Ec2Config, survey: Survey, zone: pulumi.Output[str], tags: Tags, opts: pulumi.ResourceOptions
 ) -> pulumi.Input[str] | None:
-    """A reservation has settled where its hosts lie, and a Capacity Block takes no group."""
+    """Return the placement group to use, and declare it if the stack needs its own.
+
+    A reservation has already fixed where its hosts are, and a Capacity Block takes no group.
+    """
     if survey.reserved_group:
         return survey.reserved_group.rpartition("/")[2]
     if config.hosts == 1 or config.reservation:

@@ -1,4 +1,4 @@
-"""SSH hosts on this machine. They are the very ones that `launch` starts for the stack when it needs them."""
+"""SSH hosts on this machine. They are the same servers that `launch` starts for the stack when it needs them."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ def _described(props: Props) -> Cluster:
 
 
 def _started(props: Props) -> Props:
+    """Start the servers, and return the properties with the `cluster` output added."""
     running = local.wake(_described(props))
     hosts = [
         outputs.HostOutput(
@@ -49,7 +50,7 @@ class ServersProvider(Provider):
         return UpdateResult(_started(news))
 
     def read(self, id_: str, props: Props) -> ReadResult:
-        """Idle servers exit, and come back on other ports."""
+        """Start the servers again, since idle ones exit and come back on other ports."""
         return ReadResult(id_, _started(props))
 
     def delete(self, _id: str, props: Props) -> None:
@@ -61,7 +62,7 @@ class _Servers(Resource, module="podlaunch", name="LocalServers"):
 
 
 class LocalHosts(pulumi.ComponentResource):
-    """`cluster` is what a program exports for `launch`."""
+    """A cluster on this machine. Its `cluster` attribute is what a program exports for `launch`."""
 
     def __init__(self, name: str, config: LocalConfig, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("podlaunch:index:LocalHosts", name, None, opts)

@@ -11,7 +11,10 @@ from podlaunch.spec.stack import read_config, stack_files
 
 
 def export_cluster() -> None:
-    """The settings are read from the file, as `launch` reads them, so that the two cannot disagree."""
+    """Declare the hosts that the stack's file asks for, and export them as `cluster`.
+
+    The settings are read from the file, as `launch` reads them, so that the two cannot disagree.
+    """
     stack = pulumi.get_stack()
     try:
         path = stack_files(Path()).get(stack)

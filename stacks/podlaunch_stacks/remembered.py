@@ -28,7 +28,7 @@ class PinProvider(Provider):
 
 
 class Pin(Resource, module="podlaunch", name="Pin"):
-    """Keeps the first value proposed, until `basis` changes or the value is no longer allowed."""
+    """A value in the stack's state. The first proposal is kept until `basis` changes or it is no longer `allowed`."""
 
     value: pulumi.Output[Any]
 
@@ -47,14 +47,17 @@ class Pin(Resource, module="podlaunch", name="Pin"):
 
 
 def pin_identity(name: str, provider: outputs.Provider, basis: str, opts: pulumi.ResourceOptions) -> Pin:
-    """A name that no other stack has, and where to look for it. It is stored before any host is made."""
+    """Pin a name that no other stack has, with the account in which to look for it.
+
+    It is stored before any host is made, so that hosts can be found even if Pulumi never records them.
+    """
     unique = provider.model_copy(update={"name": f"{name}-{secrets.token_hex(4)}"})
     owner = f"AWS account {provider.account}" if provider.account else ""
     return Pin(name, "identity", unique.model_dump(), opts, basis, owner=owner)
 
 
 def pin_zone(name: str, zones: Sequence[str], opts: pulumi.ResourceOptions) -> pulumi.Output[str]:
-    """`launch up` names the zone to try, as it moves from one to the next."""
+    """Pin the stack's zone. As `launch up` moves from zone to zone, it names the one to try in a variable."""
     asked = os.environ.get(outputs.ZONE_VARIABLE, "")
     allowed = [asked] if asked in zones else zones
     return Pin(name, "zone", allowed[0], opts, allowed=allowed).value

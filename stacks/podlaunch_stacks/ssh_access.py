@@ -15,25 +15,35 @@ from podlaunch_stacks.remembered import Members
 PRIVATE_RANGES = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
 
 
-class Admission:
-    """`ranges` is never empty where the stack has a firewall: to Google, no range means the world."""
+class SshAccess:
+    """The keys that the hosts accept, and the address ranges that the firewall admits.
+
+    `ranges` is never empty where the stack has a firewall: to Google, no range means the whole internet.
+    """
 
     def __init__(
-        self, name: str, config: CloudConfig, inside: list[str], has_firewall: bool, opts: pulumi.ResourceOptions
+        self,
+        name: str,
+        config: CloudConfig,
+        private_ranges: list[str],
+        has_firewall: bool,
+        opts: pulumi.ResourceOptions,
     ) -> None:
-        """`inside` is where connections to a host without a public address come from."""
-        fixed = _fixed_ranges(config, inside) if has_firewall else []
+        """Add this machine to the stack's members. Hosts without public addresses are reached from `private_ranges`."""
+        fixed = _fixed_ranges(config, private_ranges) if has_firewall else []
         source = f"{client_identity.public_address()}/32" if has_firewall and not fixed else ""
         self.own_key = client_identity.public_key()
         everyone = Members(name, self.own_key, source, opts).everyone
-        self.keys = everyone.apply(lambda members: sorted({*config.public_keys, *(each["key"] for each in members)}))
-        self.ranges = everyone.apply(lambda members: fixed or sorted({each["source"] for each in members} - {""}))
+        self.keys = everyone.apply(
+            lambda members: sorted({*config.public_keys, *(member["key"] for member in members)})
+        )
+        self.ranges = everyone.apply(lambda members: fixed or sorted({member["source"] for member in members} - {""}))
         if "0.0.0.0/0" in fixed:
             pulumi.log.warn("podlaunch:ssh_ranges opens SSH to the whole internet.")
         is_direct = has_firewall and config.public_address and not (config.jump or config.proxy_command)
         self.output: dict[str, Any] = {
             "public_keys": self.keys,
-            "members": everyone.apply(lambda members: [each["key"] for each in members]),
+            "members": everyone.apply(lambda members: [member["key"] for member in members]),
             "ssh_ranges": self.ranges if is_direct else [],
             "identity_file": config.identity_file,
             "jump": config.jump,
@@ -41,9 +51,10 @@ class Admission:
         }
 
 
-def _fixed_ranges(config: CloudConfig, inside: list[str]) -> list[str]:
+def _fixed_ranges(config: CloudConfig, private_ranges: list[str]) -> list[str]:
+    """Return the ranges that the settings fix, or none if the firewall follows the members' own addresses."""
     if config.ssh_ranges or not config.public_address:
-        return config.ssh_ranges or inside
+        return config.ssh_ranges or private_ranges
     jump = parse_destination(config.jump) if config.jump else None
     if jump is None:
         return []

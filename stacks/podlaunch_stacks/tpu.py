@@ -11,37 +11,39 @@ from podlaunch.providers.google.tpu import Tpu
 from podlaunch.spec import cloud_names, hardware, outputs
 from podlaunch.spec.stackconfig import TpuConfig
 from podlaunch_stacks import boot_script, bucket, remembered, tpu_access, tpu_queue
-from podlaunch_stacks.ssh_access import PRIVATE_RANGES, Admission
+from podlaunch_stacks.ssh_access import PRIVATE_RANGES, SshAccess
 
 SCRATCH = "/mnt/scratch"
 Options = pulumi.ResourceOptions
 
 
 class TpuSlice(pulumi.ComponentResource):
-    """`cluster` is what a program exports for `launch`."""
+    """A TPU slice. Its `cluster` attribute is what a program exports for `launch`."""
 
     def __init__(self, name: str, config: TpuConfig, opts: Options | None = None) -> None:
         config.check()
         project = apis.project_id(config.project)
         super().__init__("podlaunch:index:TpuSlice", name, None, opts)
         self._prefix, self._config, self._project = name, config.model_copy(update={"project": project}), project
-        own = Options(parent=self)
-        self._google = Options(parent=self, provider=gcp.Provider(name, project=project, opts=own))
+        as_child = Options(parent=self)
+        self._google = Options(parent=self, provider=gcp.Provider(name, project=project, opts=as_child))
 
         provider = outputs.Provider(kind="tpu", project=project)
-        self._node_id = remembered.pin_identity(name, provider, project, own).value["name"]
-        self._zone = remembered.pin_zone(name, config.candidate_zones, own)
+        self._node_id = remembered.pin_identity(name, provider, project, as_child).value["name"]
+        self._zone = remembered.pin_zone(name, config.candidate_zones, as_child)
         region = self._zone.apply(hardware.region_of)
         self._labels: dict[str, Any] = {**bucket.labels_of(config), cloud_names.ID_LABEL: self._node_id}
         has_firewall = not tpu_access.is_shared_vpc(self._config)
-        admission = Admission(name, config, [*PRIVATE_RANGES, tpu_access.IAP_RANGE], has_firewall, own)
+        access = SshAccess(name, config, [*PRIVATE_RANGES, tpu_access.IAP_RANGE], has_firewall, as_child)
 
-        store, made = bucket.declare(name, config, project, {**provider.model_dump(), "region": region}, own)
+        store, bucket_resources = bucket.declare(
+            name, config, project, {**provider.model_dump(), "region": region}, as_child
+        )
         network, subnet, rules = tpu_access.declare_network(
-            name, self._config, region, self._node_id, admission.ranges, self._google
+            name, self._config, region, self._node_id, access.ranges, self._google
         )
         email, grants = tpu_access.declare_account(
-            name, config, project, self._node_id, store, self._google.merge(Options(depends_on=made))
+            name, config, project, self._node_id, store, self._google.merge(Options(depends_on=bucket_resources))
         )
         # In the spelling that the TPU API and Pulumi's classes share.
         node: dict[str, Any] = {
@@ -53,7 +55,7 @@ class TpuSlice(pulumi.ComponentResource):
             "data_disks": self._data_disks(),
         }
         declare = self._queue if config.is_queued else self._create
-        addresses = declare(node, self._metadata(admission), [*made, *rules, *grants])
+        addresses = declare(node, self._metadata(access), [*bucket_resources, *rules, *grants])
 
         self.cluster: dict[str, Any] = {
             "format": outputs.FORMAT,
@@ -61,29 +63,29 @@ class TpuSlice(pulumi.ComponentResource):
             "device": Tpu().offer(config).device,
             "zone": self._zone,
             "price_per_hour": self._zone.apply(lambda zone: Tpu().offer(config, zone).price_per_hour),
-            "hosts": pulumi.Output.all(self._node_id, addresses).apply(lambda known: self._hosts(*known)),
+            "hosts": pulumi.Output.all(self._node_id, addresses).apply(lambda values: self._hosts(*values)),
             "scratch": f"{SCRATCH}/{identity.USER}",
             "store": f"gs://{store}",
             "provider": {"kind": "tpu", "project": project, "zone": self._zone, "name": self._node_id},
             "ready_command": boot_script.READY_COMMAND,
             "idle_minutes": config.idle_minutes,
             "os_login": config.os_login,
-            **admission.output,
+            **access.output,
             **({"public_keys": []} if config.os_login else {}),
         }
         self.register_outputs({})
 
-    def _metadata(self, admission: Admission) -> dict[str, Any]:
+    def _metadata(self, access: SshAccess) -> dict[str, Any]:
         config = self._config
-        script = pulumi.Output.all(self._zone, self._node_id).apply(lambda known: self._startup_script(*known))
+        script = pulumi.Output.all(self._zone, self._node_id).apply(lambda values: self._startup_script(*values))
         # The node's own setting wins over the project's.
-        by_keys = {"enable-oslogin": "FALSE", "ssh-keys": admission.keys.apply(identity.key_lines)}
+        by_keys = {"enable-oslogin": "FALSE", "ssh-keys": access.keys.apply(identity.key_lines)}
         return {"startup-script": script, **({"enable-oslogin": "TRUE"} if config.os_login else by_keys)}
 
     def _startup_script(self, zone: str, node_id: str) -> str:
         config = self._config
-        own = f"queuedResources/{node_id}?force=true" if config.is_queued else f"nodes/{node_id}"
-        node = f"{apis.endpoint('tpu')}/v2/projects/{self._project}/locations/{zone}/{own}"
+        resource = f"queuedResources/{node_id}?force=true" if config.is_queued else f"nodes/{node_id}"
+        node = f"{apis.endpoint('tpu')}/v2/projects/{self._project}/locations/{zone}/{resource}"
         return boot_script.assemble(
             "tpu",
             GOOGLE,
@@ -108,7 +110,8 @@ class TpuSlice(pulumi.ComponentResource):
         )
         return [{"source_disk": disk.id, "mode": "READ_WRITE"}]
 
-    def _create(self, node: dict[str, Any], metadata: dict[str, Any], needs: list[pulumi.Resource]) -> Any:
+    def _create(self, node: dict[str, Any], metadata: dict[str, Any], dependencies: list[pulumi.Resource]) -> Any:
+        """Declare the node directly, and return its workers' addresses."""
         capacity = self._config.chosen_capacity
         nested: dict[str, Any] = {
             "network_config": gcp.tpu.V2VmNetworkConfigArgs(**node["network_config"]),
@@ -124,20 +127,22 @@ class TpuSlice(pulumi.ComponentResource):
             description=self._description(),
             **node | nested,
         )
-        careful = Options(
-            depends_on=needs,
+        options = Options(
+            depends_on=dependencies,
             delete_before_replace=True,  # quota rarely covers two
             replace_on_changes=["dataDisks", "description"],
             custom_timeouts=pulumi.CustomTimeouts(create="60m", delete="60m"),
         )
-        endpoints = gcp.tpu.V2Vm(self._prefix, args, self._google.merge(careful)).network_endpoints
+        endpoints = gcp.tpu.V2Vm(self._prefix, args, self._google.merge(options)).network_endpoints
         return endpoints.apply(
-            lambda found: [
-                (each.access_configs[0].external_ip if each.access_configs else "", each.ip_address) for each in found
+            lambda workers: [
+                (worker.access_configs[0].external_ip if worker.access_configs else "", worker.ip_address)
+                for worker in workers
             ]
         )
 
-    def _queue(self, node: dict[str, Any], metadata: dict[str, Any], needs: list[pulumi.Resource]) -> Any:
+    def _queue(self, node: dict[str, Any], metadata: dict[str, Any], dependencies: list[pulumi.Resource]) -> Any:
+        """Declare a queued request and its node, and return the workers' addresses."""
         config = self._config
         props = {
             "parent": self._zone.apply(lambda zone: f"projects/{self._project}/locations/{zone}"),
@@ -149,11 +154,14 @@ class TpuSlice(pulumi.ComponentResource):
             "reservation": config.reservation or "",
             "hours": config.queue_hours or 0,
         }
-        request = tpu_queue.QueuedRequest(self._prefix, props, Options(parent=self, depends_on=needs))
+        request = tpu_queue.QueuedRequest(self._prefix, props, Options(parent=self, depends_on=dependencies))
         return tpu_queue.QueuedNode(self._prefix, request, metadata, Options(parent=self)).addresses
 
     def _description(self) -> str:
-        """A host makes its scratch space as it boots, so a change of that has to show here and replace the node."""
+        """Return the node's description, whose change replaces the node.
+
+        It names the scratch space in memory, since a host makes that only as it boots.
+        """
         return f"podlaunch, with {self._config.scratch_memory_gb or 0} GB of scratch space in memory"
 
     def _hosts(self, node_id: str, addresses: list[Any]) -> list[dict[str, Any]]:

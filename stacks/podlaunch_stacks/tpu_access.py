@@ -1,4 +1,4 @@
-"""A TPU's network and its identity."""
+"""The network and the service account of a TPU."""
 
 import pulumi
 import pulumi_gcp as gcp
@@ -14,7 +14,7 @@ _ALLOW_PRIORITY, _DENY_PRIORITY = 800, 900
 
 
 def is_shared_vpc(config: TpuConfig) -> bool:
-    """Its firewall belongs to another project."""
+    """Return whether the network, and so its firewall, belongs to another project."""
     network = config.network or ""
     return "projects/" in network and f"projects/{config.project}/" not in network
 
@@ -27,8 +27,11 @@ def declare_network(
     ssh_ranges: pulumi.Output[list[str]],
     opts: pulumi.ResourceOptions,
 ) -> tuple[pulumi.Input[str], pulumi.Input[str], list[pulumi.Resource]]:
-    """The network, the subnet, and the firewall rules. These take no labels, so their descriptions name the stack."""
-    about = tag.apply(lambda unique: f"podlaunch-id={unique}")
+    """Declare the network, the subnet and the firewall rules, and return them.
+
+    These resources take no labels, so their descriptions name the stack.
+    """
+    description = tag.apply(lambda unique: f"podlaunch-id={unique}")
     network: pulumi.Input[str]
     subnet: pulumi.Input[str]
     if config.network:
@@ -39,14 +42,14 @@ def declare_network(
         given, owner = config.subnet or network.rpartition("/")[2], network.partition("/global/")[0]
         subnet = given if "/" in given else region.apply(lambda where: f"{owner}/regions/{where}/subnetworks/{given}")
     else:
-        network = gcp.compute.Network(name, auto_create_subnetworks=False, description=about, opts=opts).id
+        network = gcp.compute.Network(name, auto_create_subnetworks=False, description=description, opts=opts).id
         subnet = gcp.compute.Subnetwork(
             name,
             network=network,
             region=region,
             ip_cidr_range="10.130.0.0/18",
             private_ip_google_access=True,
-            description=about,
+            description=description,
             opts=opts.merge(pulumi.ResourceOptions(delete_before_replace=True)),
         ).id
     if is_shared_vpc(config):
@@ -58,7 +61,7 @@ def declare_network(
             network=network,
             priority=priority,
             target_tags=[tag],
-            description=about,
+            description=description,
             **traffic,  # type: ignore[arg-type]
         )
         return gcp.compute.Firewall(f"{name}-{purpose}", args, opts)
@@ -109,8 +112,8 @@ def declare_account(
     member = account.email.apply(lambda email: f"serviceAccount:{email}")
     roles = dict.fromkeys(config.read_buckets, "roles/storage.objectViewer") | {bucket: "roles/storage.objectAdmin"}
     grants: list[pulumi.Resource] = [
-        gcp.storage.BucketIAMMember(f"{name}-{each}", bucket=each, role=role, member=member, opts=opts)
-        for each, role in roles.items()
+        gcp.storage.BucketIAMMember(f"{name}-{granted}", bucket=granted, role=role, member=member, opts=opts)
+        for granted, role in roles.items()
     ]
     if not pulumi.runtime.is_dry_run():
         identity.ensure_role(project)

@@ -1,4 +1,4 @@
-"""TPUs through queued resources, since Pulumi's own takes neither spot nor metadata.
+"""TPUs through queued resources, since Pulumi's resource takes neither spot nor metadata.
 
 The request and the wait are two resources. So a request is in the state before the hours of waiting begin, and
 `destroy` withdraws it even if the wait was interrupted.
@@ -14,7 +14,7 @@ from pulumi.dynamic import CreateResult, DiffResult, ReadResult, Resource, Updat
 from podlaunch.errors import Code, LaunchError
 from podlaunch.providers.failures import CloudError
 from podlaunch.providers.google import tpu
-from podlaunch.providers.google.apis import asking, operate
+from podlaunch.providers.google.apis import operate, translating_errors
 from podlaunch_stacks.dynamic import Props, Provider, changed
 
 _LONGEST_PAUSE_SECONDS = 30
@@ -43,7 +43,7 @@ class RequestProvider(Provider):
     def create(self, props: Props) -> CreateResult:
         path = f"{props['parent']}/queuedResources/{props['name']}"
         if tpu.get_request(path) is None:  # else an interrupted `up` has made it
-            with asking(f"queue {path}"):
+            with translating_errors(f"queue {path}"):
                 request = request_of(props)
                 operate(
                     "POST",
@@ -70,12 +70,12 @@ class QueuedRequest(Resource, module="podlaunch", name="QueuedRequest"):
 
 
 class NodeProvider(Provider):
-    """The request owns the node, and takes it along when it is deleted."""
+    """Waits for a request's node. It never deletes the node, since deleting the request does that."""
 
     def create(self, props: Props) -> CreateResult:
         _await_active(props["request"])
         path = props["request"].replace("/queuedResources/", "/nodes/")
-        return CreateResult(path, _brought_up_to_date(path, props))
+        return CreateResult(path, _sync_node(path, props))
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
         replaces = changed(olds, news, "request")
@@ -83,7 +83,7 @@ class NodeProvider(Provider):
         return DiffResult(changes=is_changed, replaces=replaces, delete_before_replace=True)
 
     def update(self, id_: str, _olds: Props, news: Props) -> UpdateResult:
-        return UpdateResult(_brought_up_to_date(id_, news))
+        return UpdateResult(_sync_node(id_, news))
 
     def read(self, id_: str, props: Props) -> ReadResult:
         return ReadResult("" if tpu.get_node(id_) is None else id_, props)
@@ -99,12 +99,13 @@ class QueuedNode(Resource, module="podlaunch", name="QueuedNode"):
 
 
 def _await_active(path: str) -> None:
+    """Wait until the request has its node. Raises LaunchError if the request ends without one."""
     pause = 0.5
     while True:
         try:
             request = tpu.get_request(path)
         except CloudError as error:
-            if error.cause in ("credentials", "permission", "zone"):  # anything else passes, in hours of waiting
+            if error.cause in ("credentials", "permission", "zone"):  # any other error can clear in hours of waiting
                 raise
         else:
             machine = None if request is None else tpu.request_machine(path, request)
@@ -128,7 +129,8 @@ def _why_ended(path: str, request: tpu_v2.QueuedResource | None) -> str:
     return f"{machine}: {error.message}"
 
 
-def _brought_up_to_date(path: str, props: Props) -> Props:
+def _sync_node(path: str, props: Props) -> Props:
+    """Update the node's metadata, and return the properties with the workers' addresses added."""
     node = tpu.get_node(path)
     if node is None:
         raise LaunchError(

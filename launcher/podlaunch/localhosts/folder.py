@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Listening:
+    """What a server writes to disk once it accepts connections."""
+
     pid: int
     port: int
     host_key: str
@@ -37,7 +39,7 @@ class LocalHostFolder:
 
     @property
     def lock(self) -> Path:
-        """Held by the server for as long as it lives."""
+        """Return the file that the server keeps locked for as long as it runs."""
         return self.root / "server.lock"
 
     @property

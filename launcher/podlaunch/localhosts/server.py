@@ -24,6 +24,7 @@ class Server:
         self._last_used = time.monotonic()
 
     async def serve(self) -> None:
+        """Accept sessions until the server has been idle for long enough, or its folder has been removed."""
         host_key = _key(self._folder.host_key)
         login = _key(self._folder.login_key).export_public_key().decode()
         listener = await asyncssh.listen(
@@ -42,10 +43,10 @@ class Server:
         )
         public_key = host_key.export_public_key().decode().strip()
         records.save(self._folder.listening, Listening(os.getpid(), listener.get_port(), public_key))
-        identity = self._folder.lock.stat().st_ino
+        lock_inode = self._folder.lock.stat().st_ino
         while self._sessions or time.monotonic() - self._last_used < daemons.idle_seconds():
             await asyncio.sleep(0.5)
-            if not self._folder.lock.exists() or self._folder.lock.stat().st_ino != identity:
+            if not self._folder.lock.exists() or self._folder.lock.stat().st_ino != lock_inode:
                 return
 
     async def _session(self, session: asyncssh.SSHServerProcess[bytes]) -> None:
@@ -60,7 +61,7 @@ class Server:
         for folder in (self._folder.home, self._folder.scratch):
             folder.mkdir(exist_ok=True)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("LAUNCH_", "PYTHON"))}
-        # The Python that runs podlaunch is known to suit, so hosts find it first.
+        # The Python that runs podlaunch is a supported version, so hosts find it first.
         path = f"{Path(sys.base_prefix) / 'bin'}:{os.environ.get('PATH', os.defpath)}"
         pipe = asyncio.subprocess.PIPE
         child = await asyncio.create_subprocess_shell(
@@ -74,20 +75,20 @@ class Server:
             limit=_BLOCK,
         )
         assert child.stdin and child.stdout and child.stderr
-        feeding = asyncio.create_task(_feed(session.stdin, child.stdin))
-        await asyncio.gather(_relay(child.stdout, session.stdout), _relay(child.stderr, session.stderr))
+        feeding = asyncio.create_task(_copy_input(session.stdin, child.stdin))
+        await asyncio.gather(_copy_output(child.stdout, session.stdout), _copy_output(child.stderr, session.stderr))
         feeding.cancel()
         return await child.wait()
 
 
-async def _feed(source: asyncssh.SSHReader[bytes], target: asyncio.StreamWriter) -> None:
+async def _copy_input(source: asyncssh.SSHReader[bytes], target: asyncio.StreamWriter) -> None:
     with contextlib.closing(target), contextlib.suppress(OSError, asyncssh.Error):
         while data := await source.read(_BLOCK):
             target.write(data)
             await target.drain()
 
 
-async def _relay(source: asyncio.StreamReader, target: asyncssh.SSHWriter[bytes]) -> None:
+async def _copy_output(source: asyncio.StreamReader, target: asyncssh.SSHWriter[bytes]) -> None:
     while data := await source.read(_BLOCK):
         with contextlib.suppress(OSError, asyncssh.Error):
             target.write(data)
@@ -95,6 +96,7 @@ async def _relay(source: asyncio.StreamReader, target: asyncssh.SSHWriter[bytes]
 
 
 def _key(path: Path) -> asyncssh.SSHKey:
+    """Read the private key at `path`, making it first if there is none."""
     if not path.exists():
         draft = path.with_suffix(".new")
         draft.touch(mode=0o600)

@@ -1,4 +1,4 @@
-"""How a cloud's hosts know this machine: by its key, and by its address."""
+"""This machine's SSH key and public address, by which a stack's hosts and firewall let it in."""
 
 import http.client
 import ipaddress
@@ -18,29 +18,34 @@ def key_path() -> Path:
 
 
 def public_key() -> str:
-    """The pair is made at first use. Its private half never leaves this machine."""
-    from cryptography.hazmat.primitives import serialization as forms
+    """Return this machine's public key. The pair is made at first use, and its private half is never sent anywhere."""
+    from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     path = key_path()
     with locks.holding(path.with_suffix(".lock")):
         if not path.exists():
-            made = Ed25519PrivateKey.generate()
+            private = Ed25519PrivateKey.generate()
             draft = files.temporary_beside(path)
             draft.touch(mode=0o600)
-            draft.write_bytes(made.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()))
+            draft.write_bytes(
+                private.private_bytes(
+                    serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+                )
+            )
             draft.rename(path)
-        public = forms.load_ssh_private_key(path.read_bytes(), None).public_key()
-        line = public.public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
+        public = serialization.load_ssh_private_key(path.read_bytes(), None).public_key()
+        line = public.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
         path.with_suffix(".pub").write_bytes(line + b"\n")
     return line.decode()
 
 
 def public_address() -> str:
-    chosen = os.environ.get("LAUNCH_ADDRESS_URL")
+    """Return the IPv4 address from which this machine reaches the internet."""
+    override = os.environ.get("LAUNCH_ADDRESS_URL")
     # SSH does not go through a web proxy, so neither may this.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for url in [chosen] if chosen else _ADDRESS_SERVICES:
+    for url in [override] if override else _ADDRESS_SERVICES:
         try:
             with opener.open(url, timeout=10) as answer:
                 return str(ipaddress.IPv4Address(answer.read(64).decode().strip()))
@@ -53,4 +58,4 @@ def public_address() -> str:
 
 
 def is_admitted(address: str, ranges: list[str]) -> bool:
-    return any(ipaddress.ip_address(address) in ipaddress.ip_network(each, strict=False) for each in ranges)
+    return any(ipaddress.ip_address(address) in ipaddress.ip_network(cidr, strict=False) for cidr in ranges)

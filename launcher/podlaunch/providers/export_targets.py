@@ -10,17 +10,19 @@ from podlaunch_payload.train.tasks import sending
 
 
 def open_destination(url: str, public: bool, overwrite: bool) -> dict[str, Any]:
+    """Check that a model may be written to `url`, and return what a host needs to write it there."""
     if not re.fullmatch(r"hf://\w[\w.-]*/\w[\w.-]*|(s3|gs)://[a-z0-9][\w.-]+/.*[^/].*", url):
         raise InputError(f"--to {url}: write s3://BUCKET/FOLDER, gs://BUCKET/FOLDER, hf://OWNER/NAME, or a folder.")
     if url.startswith(sending.HUB):
-        return _hub(url.removeprefix(sending.HUB), public, overwrite)
+        return _open_repository(url.removeprefix(sending.HUB), public, overwrite)
     if any(buckets.open_store(url).children()) and not overwrite:
         raise RefusedError(f"{url} is not empty. Choose another place, or add --overwrite.")
     access = buckets.access_to(url)
     return {"region": access.region, "endpoint": access.endpoint, **buckets.loan(access)}
 
 
-def _hub(repository: str, public: bool, overwrite: bool) -> dict[str, Any]:
+def _open_repository(repository: str, public: bool, overwrite: bool) -> dict[str, Any]:
+    """Create the Hub repository if need be, check that it may be written, and return the token."""
     import huggingface_hub
 
     token = huggingface_hub.get_token()
@@ -29,11 +31,11 @@ def _hub(repository: str, public: bool, overwrite: bool) -> dict[str, Any]:
     hub = huggingface_hub.HfApi(token=token)
     try:
         hub.create_repo(repository, private=not public, exist_ok=True)
-        found = hub.model_info(repository)
+        info = hub.model_info(repository)
     except Exception as error:  # the Hub's client has no one error for being out of reach
         raise explained(f"the Hub could not open {repository}", str(error)) from None
-    if not found.private and not public:
+    if not info.private and not public:
         raise RefusedError(f"{repository} exists, and is public. Add --public, or choose another name.")
-    if {each.rfilename for each in found.siblings or ()} - {".gitattributes", "README.md"} and not overwrite:
+    if {file.rfilename for file in info.siblings or ()} - {".gitattributes", "README.md"} and not overwrite:
         raise RefusedError(f"{repository} is not empty. Choose another name, or add --overwrite.")
     return {"token": token}

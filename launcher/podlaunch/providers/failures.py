@@ -1,4 +1,4 @@
-"""Tells a cloud's refusals apart by their text, which is all that comes through Pulumi."""
+"""Classifies a cloud's errors by their text, which is all that comes through Pulumi."""
 
 import re
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ class Failure:
 
 
 class CloudError(LaunchError):
+    """A cloud refused or failed a call. Callers decide by `cause` whether to try again."""
+
     def __init__(self, message: str, cause: Cause) -> None:
         super().__init__(message)
         self.cause = cause
@@ -32,11 +34,11 @@ class CloudUnreachableError(CloudError, UnreachableError):
 
 
 # The first match wins. Quota comes before capacity, since Google gives both the same code.
-_SIGNS: list[tuple[str, Cause, str]] = [
+_PATTERNS: list[tuple[str, Cause, str]] = [
     (
         r"ServiceLinkedRoleCreationNotPermitted",
         "permission",
-        "An account's first spot request makes a role, which you may not. Have an administrator run "
+        "An account's first spot request makes a role, which you may not do. Have an administrator run "
         "`aws iam create-service-linked-role --aws-service-name spot.amazonaws.com` once.",
     ),
     (
@@ -86,7 +88,7 @@ _SIGNS: list[tuple[str, Cause, str]] = [
     (
         r"VcpuLimitExceeded|InstanceLimitExceeded|MaxSpotInstanceCountExceeded",
         "quota",
-        "Ask for more vCPUs in AWS's Service Quotas, under EC2. They count by region, apart for P and G types and "
+        "Ask for more vCPUs in AWS's Service Quotas, under EC2. They count by region, separately for P and G types and "
         "for spot, and new accounts have none.",
     ),
     (
@@ -98,12 +100,12 @@ _SIGNS: list[tuple[str, Cause, str]] = [
     (
         r"(Vpc|InternetGateway)LimitExceeded",
         "quota",
-        "The region has all the VPCs that it may. Take another stack down, or set `podlaunch:vpc`.",
+        "The region has all the VPCs that it may have. Take another stack down, or set `podlaunch:vpc`.",
     ),
     (
         r"Quota '?(NETWORKS|SUBNETWORKS)",
         "quota",
-        "The project has all the networks that it may. Take another stack down, or set `podlaunch:network`.",
+        "The project has all the networks that it may have. Take another stack down, or set `podlaunch:network`.",
     ),
     (r"quota.*per ?minute", "busy", _BUSY_ADVICE),
     (r"quota.*TPUV4|TPUV4.*quota", "quota", V4_ADVICE),
@@ -112,7 +114,7 @@ _SIGNS: list[tuple[str, Cause, str]] = [
         r"|reached \w+ limit",
         "quota",
         "Ask for more under IAM & Admin > Quotas, or set `podlaunch:zones` to where you have some. Quota counts by "
-        "zone, apart for spot; a dead node or queued request still holds its share.",
+        "zone, separately for spot; a dead node or queued request still holds its share.",
     ),
     (
         r"Insufficient\w*Capacity|ReservationCapacityExceeded|UnfulfillableCapacity|no Spot capacity|capacity-not-avail"
@@ -152,14 +154,17 @@ _SIGNS: list[tuple[str, Cause, str]] = [
 
 
 def classify(text: str) -> Failure:
-    for pattern, cause, advice in _SIGNS:
+    """Return the cause of the cloud's error that `text` quotes, and the advice for it."""
+    for pattern, cause, advice in _PATTERNS:
         if re.search(pattern, text, re.IGNORECASE):
             return Failure(cause, advice)
     return Failure("other", "")
 
 
-def explained(doing: str, said: str) -> CloudError:
-    failure = classify(f"{said}\n{doing}" if "Read access to project" in said else said)  # which omits the zone
+def explained(what_failed: str, output: str) -> CloudError:
+    """Return an error that says what failed, quotes the cloud's `output`, and gives the next step."""
+    # Google's message about read access omits the zone, which `what_failed` names.
+    failure = classify(f"{output}\n{what_failed}" if "Read access to project" in output else output)
     headline = {
         "credentials": "the credentials were refused or not found",
         "permission": "permission was denied",
@@ -170,7 +175,7 @@ def explained(doing: str, said: str) -> CloudError:
         "busy": "the cloud is busy, or has a fault",
         "propagation": "the hosts' identity was not found",
     }.get(failure.cause)
-    quoted = "".join(f"\n  {line}" for line in said.replace(failure.advice, "").strip().splitlines())
-    message = f"{doing}{f': {headline}' if headline else ''}.{quoted}\n{failure.advice}".strip()
-    kind = CloudUnreachableError if failure.cause in ("credentials", "network", "busy") else CloudError
-    return kind(message, failure.cause)
+    quoted = "".join(f"\n  {line}" for line in output.replace(failure.advice, "").strip().splitlines())
+    message = f"{what_failed}{f': {headline}' if headline else ''}.{quoted}\n{failure.advice}".strip()
+    error_type = CloudUnreachableError if failure.cause in ("credentials", "network", "busy") else CloudError
+    return error_type(message, failure.cause)

@@ -7,7 +7,7 @@ ID_LABEL = "podlaunch-id"
 
 
 def slug(text: str, longest: int) -> str:
-    """Valid inside any name or label of either cloud."""
+    """Return `text` in a form that is valid inside any name or label of either cloud."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower()).replace("goog", "gg")[:longest].strip("-") or "stack"
 
 
@@ -16,6 +16,9 @@ def labels(project: str, stack: str) -> dict[str, str]:
 
 
 def bucket(owner: str, project: str, stack: str) -> str:
-    """The same at every `up`. Buckets' names are global, so the AWS account or Google project is part of it."""
+    """Return the name of a stack's own bucket, which is the same at every `up`.
+
+    Bucket names are global, so the name depends on `owner`: the AWS account or the Google project.
+    """
     digest = hashlib.sha256(f"{owner}/{project}/{stack}".encode()).hexdigest()[:12]
     return f"podlaunch-{slug(stack, 30)}-{digest}"

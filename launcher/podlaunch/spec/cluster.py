@@ -1,4 +1,4 @@
-"""A stack's hosts, as everything past provisioning sees them."""
+"""A stack's hosts, as all the code above provisioning sees them."""
 
 import re
 from dataclasses import dataclass, field
@@ -31,9 +31,9 @@ class Route:
 
     @property
     def endpoint(self) -> str:
-        """Unique among a stack's servers: two jump hosts may each have a 10.0.0.5 behind them."""
-        via = f" via {self.jump.endpoint}" if self.jump else f" via {self.proxy_command}" if self.proxy_command else ""
-        return f"{self.address}:{self.port}{via}"
+        """Return a name that is unique among a stack's servers: two jump hosts may each have a 10.0.0.5 behind them."""
+        via = self.jump.endpoint if self.jump else self.proxy_command
+        return f"{self.address}:{self.port} via {via}" if via else f"{self.address}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Host:
     machine: str = ""
     scratch: str = ""
     cache: str = ""
-    slots: int = 1
+    slots: int = 1  # its GPUs or TPU chips, or how many ranks it runs on processors
 
     @property
     def folders(self) -> HostFolders:
@@ -55,9 +55,9 @@ class Host:
 
 @dataclass(frozen=True)
 class HostCapacity:
-    """The least that any one host has, in bytes. 0 is not known."""
+    """The least that any one of a stack's hosts has. Sizes are in bytes, and 0 means not known."""
 
-    device: int = 0
+    device: int = 0  # the memory of one accelerator
     memory: int = 0
     scratch: int = 0
     cores: int = 0
@@ -65,8 +65,10 @@ class HostCapacity:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A stack's hosts and what they have. Runs store it, so its fields keep their names."""
+
     stack: str
-    kind: str
+    kind: str  # a key of the table of stack sources, or of the table of kinds of host
     state_folder: str
     hosts: list[Host] = field(default_factory=list)
     accelerator: str = "cpu"  # cpu, gpu or tpu
@@ -78,7 +80,7 @@ class Cluster:
     store: str = ""  # the URL of the stack's bucket
     profile: str = ""  # of AWS, with which this machine reaches buckets
     idle_minutes: float | None = None  # None if the hosts never end themselves; 0 if only a run makes them
-    room: HostCapacity = HostCapacity()  # as adopted hosts were found; the catalogue has it for the others
+    room: HostCapacity = HostCapacity()  # measured on adopted hosts; for rented hosts, see `HostKind.hardware`
 
     def workers(self, selection: str | None = None) -> list[int]:
         return select_workers(selection, len(self.hosts))
@@ -88,7 +90,7 @@ class Cluster:
 
 
 def select_workers(selection: str | None, count: int) -> list[int]:
-    """The workers that a selection such as `0,2-3` names; all of them for None."""
+    """Return the workers that a selection such as `0,2-3` names, or all of them for None."""
     if selection is None or selection == "all":
         return list(range(count))
     chosen: set[int] = set()

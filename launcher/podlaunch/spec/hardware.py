@@ -126,12 +126,12 @@ _GIB_FOR_TORCH = {
 
 
 def gpu_bytes_of(row: InstanceType) -> int:
-    """Returns the memory that torch sees of one of an instance's GPUs."""
+    """Return the memory that torch sees in one of an instance's GPUs."""
     return round(_GIB_FOR_TORCH[row.gpu, row.gpu_mib] * 2**30)
 
 
 def without_drivers_share(total_bytes: int) -> int:
-    """Returns the memory that torch sees of a GPU with this total in nvidia-smi.
+    """Return the memory that torch sees in a GPU for which nvidia-smi shows this total.
 
     The driver keeps 450 to 920 MiB of the GPUs above, and this takes off at least as much for each of them.
     """
@@ -139,12 +139,14 @@ def without_drivers_share(total_bytes: int) -> int:
 
 
 def find_gpu(device_name: str) -> Gpu | None:
-    """Also by the name that nvidia-smi gives, such as `NVIDIA A100-SXM4-40GB`."""
+    """Return the GPU with this name, which may be nvidia-smi's, such as `NVIDIA A100-SXM4-40GB`."""
     return next((GPUS[word] for word in re.split(r"[^A-Z0-9]+", device_name.upper()) if word in GPUS), None)
 
 
 @dataclass(frozen=True)
 class Generation:
+    """A generation of TPU, with the sizes and zones in which Google offers it."""
+
     prefix: str  # as the TPU API spells it
     cores_per_chip: int  # 1 where a type's number counts chips
     devices_per_chip: int
@@ -162,11 +164,12 @@ class Generation:
 
 
 def _doubling(first: int, last: int) -> list[int]:
+    """Return `first`, its double, and so on up to `last`."""
     return [first << shift for shift in range((last // first).bit_length())]
 
 
 def _cubes(most_cores: int) -> list[int]:
-    """Up to a cube of 64 chips by doubling, then whole cubes."""
+    """Return the sizes of v4 and v5p, in cores: doubling up to a cube of 64 chips, and then whole cubes."""
     return [*_doubling(8, 64), *range(128, most_cores + 1, 128)]
 
 
@@ -209,6 +212,8 @@ CHIP_TFLOPS = {"v2": 46, "v3": 123, "v4": 275, "v5litepod": 197, "v5p": 459, "v6
 
 @dataclass(frozen=True)
 class Slice:
+    """A TPU of one generation and size, such as v4-32."""
+
     generation: Generation
     size: int
 
@@ -226,7 +231,7 @@ class Slice:
 
     @property
     def hosts(self) -> int:
-        """The VMs to log in to, of which Google's tables sometimes count two as one host."""
+        """Return the number of VMs to log in to. Google's tables sometimes count two of them as one host."""
         return self.chips // self.chips_per_host
 
     @property
@@ -239,16 +244,17 @@ class Slice:
 
     @property
     def zones(self) -> Sequence[str]:
-        return (self.hosts > 1 and self.generation.pod_zones) or self.generation.zones
+        generation = self.generation
+        return generation.pod_zones if self.hosts > 1 and generation.pod_zones else generation.zones
 
     def price(self, zone: str) -> float:
         generation = self.generation
-        usual = (self.hosts > 1 and generation.pod_chip_price) or generation.chip_price
+        usual = generation.pod_chip_price if self.hosts > 1 and generation.pod_chip_price else generation.chip_price
         return self.chips * generation.regional_chip_prices.get(region_of(zone), usual)
 
 
 def devices_per_chip(device_name: str) -> int:
-    """Returns how many devices XLA sees in one chip of a cluster's device, such as `TPU v3-8`."""
+    """Return how many devices XLA sees in one chip of a cluster's device, such as `TPU v3-8`."""
     if is_tpu7x(device_name):
         return 2
     family = re.match(r"TPU (v\d)", device_name)
@@ -256,7 +262,7 @@ def devices_per_chip(device_name: str) -> int:
 
 
 def is_tpu7x(device_name: str) -> bool:
-    """No stack can make a TPU7x, but its hosts can be adopted."""
+    """Return whether the device is a TPU7x. No stack can make one, but its hosts can be adopted."""
     return bool(re.match(r"TPU (tpu)?7x", device_name, re.IGNORECASE))
 
 
@@ -265,9 +271,9 @@ def region_of(google_zone: str) -> str:
 
 
 def find_slice(name: str) -> Slice:
-    """Raises ValueError with the valid choices."""
+    """Return the slice with this name, such as `v5e-16`. Raises ValueError with the valid choices."""
     family, _, number = name.lower().removeprefix("tpu-").rpartition("-")
-    generation = next((found for key, found in GENERATIONS.items() if family in (key, found.prefix)), None)
+    generation = next((candidate for key, candidate in GENERATIONS.items() if family in (key, candidate.prefix)), None)
     if generation is None or not re.fullmatch(r"[0-9]{1,6}", number):
         raise ValueError(f"{name!r} is not a TPU type. Write one of {', '.join(GENERATIONS)} and a size, as in v4-32")
     if int(number) not in generation.sizes:
@@ -278,10 +284,10 @@ def find_slice(name: str) -> Slice:
 
 
 def find_instance_type(name: str) -> InstanceType:
-    """Raises ValueError with the valid choices."""
-    if found := INSTANCE_TYPES.get(name.lower()):
-        return found
-    family = [known for known in INSTANCE_TYPES if known.partition(".")[0] == name.lower().partition(".")[0]]
+    """Return the EC2 instance type with this name. Raises ValueError with the valid choices."""
+    if instance_type := INSTANCE_TYPES.get(name.lower()):
+        return instance_type
+    family = [other for other in INSTANCE_TYPES if other.partition(".")[0] == name.lower().partition(".")[0]]
     guess = "" if family else nearest(name, INSTANCE_TYPES, cutoff=0.9)
     choices = guess if guess.startswith("Did") else f"Choose from: {', '.join(family or INSTANCE_TYPES)}"
     raise ValueError(f"{name!r} is not among the types with NVIDIA GPUs and NVMe scratch disks. {choices}")

@@ -1,4 +1,4 @@
-"""Hostfiles: `[user@]host[:port] [slots=N] [address=PRIVATE_ADDRESS]`, a host a line."""
+"""Reads hostfiles, which have one host on each line: `[user@]host[:port] [slots=N] [address=PRIVATE_ADDRESS]`."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class HostLine:
-    place: str
+    place: str  # the file and line, for error messages
     name: str
     destination: Destination
     slots: int | None
@@ -32,6 +32,7 @@ class HostLine:
 
 
 def parse_destination(word: str) -> Destination | None:
+    """Parse `[user@]host[:port]`, or return None if `word` is not of that form."""
     match = _DESTINATION.fullmatch(word)
     if not match or (match["port"] and not 0 < int(match["port"]) < 65536):
         return None

@@ -1,4 +1,4 @@
-"""What a stack's settings stand for: its hardware and its price, known before it exists."""
+"""A stack's shape and price as known before it exists, and the phrases that describe them."""
 
 from dataclasses import dataclass, field
 
@@ -24,15 +24,17 @@ def price_text(price: float | None) -> str:
     return "an unknown price" if price is None else f"${price:,.2f} an hour"
 
 
-def price_with_notes(given: float | None, price: float | None, notes: list[str]) -> tuple[float | None, list[str]]:
-    if given is not None:
-        return given, ["the price is from your stack file"]
+def price_with_notes(configured: float | None, price: float | None, notes: list[str]) -> tuple[float | None, list[str]]:
+    """Return the price to show and the notes on it. A price in the stack file wins over the catalogue's."""
+    if configured is not None:
+        return configured, ["the price is from your stack file"]
     if price is None:
         return None, ["the catalogue has no price for this type; set podlaunch:price_per_hour"]
     return round(price, 4), notes
 
 
 def list_price_notes(where: str, capacity: str) -> list[str]:
+    """Return the notes that say what a list price does and does not cover."""
     special = {"spot": [_SPOT], "preemptible": [_SPOT], "reserved": [_RESERVED]}.get(capacity, [])
     return [f"the on-demand list price{where} as of {PRICES_DATED}, without {ALSO_BILLED}", *special]
 

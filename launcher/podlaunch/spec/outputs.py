@@ -1,4 +1,4 @@
-"""The stack output `cluster`: the seam between any Pulumi program and the launcher."""
+"""The stack output `cluster`, through which any Pulumi program describes its hosts to the launcher."""
 
 import os
 from typing import Annotated, Any, Literal
@@ -19,7 +19,7 @@ MEMBERS_TYPE = "pulumi-python:dynamic/podlaunch:Members"
 QUEUED_REQUEST_TYPE = "pulumi-python:dynamic/podlaunch:QueuedRequest"
 QUEUED_NODE_TYPE = "pulumi-python:dynamic/podlaunch:QueuedNode"
 
-# These end up in a ProxyCommand's line.
+# These values end up in a ProxyCommand's shell line, so they may hold nothing that a shell interprets.
 Word = Annotated[str, matching(r"\w[\w.:/@-]*", "has characters that no name or address has")]
 
 
@@ -31,7 +31,7 @@ def _cloud_kind(name: str) -> str:
 
 
 class OutputModel(pydantic.BaseModel):
-    """Unknown keys are passed over, so that the format may gain some."""
+    """The base of the output's parts. Unknown keys are ignored, so that the format may gain some."""
 
     model_config = pydantic.ConfigDict(frozen=True)
 
@@ -77,16 +77,17 @@ class ClusterOutput(OutputModel):
     os_login: bool = False
     public_keys: list[str] = []  # that the hosts accept; none means that it is not known
     members: list[str] = []  # the keys of the machines that have run `up`
-    ssh_ranges: list[str] = []  # from which this machine has to connect; likewise
+    ssh_ranges: list[str] = []  # from which this machine has to connect; none means that it is not known
 
 
 def metadata_url() -> str:
-    """Where a cloud host asks about itself. Empty if that is turned off."""
+    """Return the address of a cloud host's metadata server, or "" if its use is turned off."""
     url = os.environ.get("LAUNCH_METADATA_URL") or "http://169.254.169.254"
     return "" if url == "off" else url.rstrip("/")
 
 
 def parse(value: Any, stack: str) -> ClusterOutput:
+    """Validate a stack's `cluster` output. Raises InputError with the first problem."""
     origin = f"the `{NAME}` output of stack {stack}"
     if isinstance(value, dict) and ("ciphertext" in value or "plaintext" in value):
         raise InputError(f"{origin} is a secret. It needs none: export it through pulumi.Output.unsecret.")
@@ -98,4 +99,4 @@ def parse(value: Any, stack: str) -> ClusterOutput:
         first = failure.errors()[0]
         place = ".".join(map(str, (NAME, *first["loc"])))
         problem = first["msg"].removeprefix("Value error, ")
-        raise InputError(f"{origin} is not valid: {place}: {problem}. Mend the program, and run it again.") from None
+        raise InputError(f"{origin} is not valid: {place}: {problem}. Fix the program, and run it again.") from None

@@ -21,11 +21,12 @@ Problem = tuple[str, str]  # a field, and what is wrong with it
 
 
 def key_of(field: str) -> str:
+    """Return the key in a stack file that sets a field."""
     return _PROVIDER_KEYS.get(field, NAMESPACE + field)
 
 
 def _one_or_many(value: Any) -> Any:
-    """`pulumi config set` writes text."""
+    """Split text at commas into a list, since `pulumi config set` writes only text."""
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
@@ -37,15 +38,15 @@ def _address_range(text: str) -> str:
 
 
 def _public_key(line: str) -> str:
-    """Without its comment. The text is never echoed, in case it is a private key."""
-    kind, blob, *_ = (*line.split(), "", "")
+    """Validate a public key, and return it without its comment. An error never quotes it: it may be a private key."""
+    algorithm, blob, *_ = (*line.split(), "", "")
     try:
-        is_key = bool(kind) and base64.b64decode(blob, validate=True)[4:].startswith(kind.encode())
+        is_key = bool(algorithm) and base64.b64decode(blob, validate=True)[4:].startswith(algorithm.encode())
     except ValueError:
         is_key = False
-    if not is_key or not re.fullmatch(r"[\w@.-]+", kind):
+    if not is_key or not re.fullmatch(r"[\w@.-]+", algorithm):
         raise ValueError("not a public key. Paste the one line of a .pub file, such as ~/.ssh/id_ed25519.pub")
-    return f"{kind} {blob}"
+    return f"{algorithm} {blob}"
 
 
 def _destination(text: str) -> str:
@@ -81,10 +82,11 @@ class StackConfig(Section):
     kind: str
 
     def problems(self) -> Iterator[Problem]:
-        """Settings that are each valid, but do not go together."""
+        """Yield the problems with settings that are each valid, but do not go together."""
         return iter(())
 
     def check(self) -> None:
+        """Raise InputError for the first of `problems`."""
         for field, problem in self.problems():
             raise InputError(f"{field}: {problem}")
 
@@ -102,12 +104,14 @@ class PulumiConfig(StackConfig):
 
 
 class CustomConfig(PulumiConfig):
-    """Of a program that is not podlaunch's, and exports `cluster`."""
+    """The settings of a stack whose program is the user's own, and exports `cluster`."""
 
     kind: Literal["custom"] = "custom"
 
 
 class CloudConfig(PulumiConfig):
+    """The settings that every kind of host in a cloud has."""
+
     recipe: str | None = None
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
     idle_minutes: Annotated[float, Field(ge=0), AfterValidator(_long_enough)] = 30
@@ -167,15 +171,18 @@ class TpuConfig(GoogleConfig):
 
     @property
     def candidate_zones(self) -> list[str]:
-        """A grant holds in one zone, and anywhere else the chips would bill."""
+        """Return the zones to try. A grant holds in one zone only, and anywhere else the chips would bill."""
         return self.zones or list(self.slice.generation.granted_zones[:1] if self.grant else self.slice.zones)
 
     @property
     def chosen_capacity(self) -> str:
-        """Of v5e and v6e, the TPU Research Cloud grants only spot chips."""
-        counts_chips = self.slice.generation.cores_per_chip == 1
-        usual = "reserved" if self.reservation else "spot" if self.grant and counts_chips else "on-demand"
-        return self.capacity or usual
+        """Return `capacity`, or its default for these settings."""
+        if self.capacity:
+            return self.capacity
+        if self.reservation:
+            return "reserved"
+        # Of v5e and v6e, whose sizes count chips, the TPU Research Cloud grants only spot capacity.
+        return "spot" if self.grant and self.slice.generation.cores_per_chip == 1 else "on-demand"
 
     @property
     def is_spot(self) -> bool:
@@ -257,16 +264,18 @@ class Ec2Config(AwsConfig):
 
     @property
     def efa_cards(self) -> int:
-        return self.instance_type.efa_cards if (self.hosts > 1 if self.efa is None else self.efa) else 0
+        """Return how many EFA cards each host gets. By default EFA is used when there are several hosts."""
+        uses_efa = self.hosts > 1 if self.efa is None else self.efa
+        return self.instance_type.efa_cards if uses_efa else 0
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
         if self.efa and not self.instance_type.efa_cards:
             family = self.type.partition(".")[0] + "."
-            having = [
+            with_efa = [
                 name for name, row in hardware.INSTANCE_TYPES.items() if row.efa_cards and name.startswith(family)
             ]
-            yield "efa", f"{self.type} has no EFA. Remove this key, or choose from: {', '.join(having)}."
+            yield "efa", f"{self.type} has no EFA. Remove this key, or choose from: {', '.join(with_efa)}."
         if self.reservation and self.capacity == "spot":
             yield "capacity", "spot cannot go with `reservation`. Keep one of them."
         for zone in self.zones:

@@ -1,4 +1,4 @@
-"""What a host's cloud tells it: the keys of its own identity, and notice that it is about to be taken away."""
+"""Asks the cloud's metadata server for the host's own keys, and for notice that the host is about to be stopped."""
 
 import json
 import math
@@ -26,7 +26,7 @@ class Notice:
     save_seconds: float = math.inf  # the longest that a save may take, so that time is left to upload it
 
 
-_AMAZON_PREEMPTION = Notice("preemption", "the host is being preempted", 90)  # of two minutes
+_AMAZON_PREEMPTION = Notice("preemption", "the host is being preempted", 90)  # of the two minutes that AWS gives
 _GOOGLE_PREEMPTION = Notice("preemption", "the host is being preempted", 20)  # of the 30 s that the shutdown may take
 _SHUTDOWN = Notice("maintenance", "the host is shutting down", _GOOGLE_PREEMPTION.save_seconds)
 _MAINTENANCE = Notice("maintenance", "the host is about to be stopped for maintenance")

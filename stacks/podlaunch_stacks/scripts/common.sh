@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by both clouds' preparation, which runs as root at every boot.
+# Functions for every boot script. A boot script runs as root at every boot.
 set -Eeuo pipefail
 root=${PODLAUNCH_ROOT:-}
 state=$root/run/podlaunch
@@ -16,7 +16,7 @@ begin() {
     start_watchdog
 }
 
-# First, so that it also ends a host whose preparation fails.
+# This runs first, so that it also ends a host whose preparation fails.
 start_watchdog() {
     local home=$root/var/lib/podlaunch
     mkdir -p "$home/notes"
@@ -37,7 +37,7 @@ install_command() {
     mv "$root/usr/local/bin/.$1" "$root/usr/local/bin/$1"
 }
 
-doing() { echo "$1" >"$state/doing"; }
+set_status() { echo "$1" >"$state/doing"; }
 warn() { echo "$1" >>"$state/warnings"; }
 
 fail() {
@@ -57,7 +57,7 @@ wait_until() {
     done
 }
 
-settle_system() {
+configure_system() {
     mkdir -p "$root/etc/apt/apt.conf.d" "$root/var/lib/systemd/linger"
     # First-boot upgrades hold apt's lock, and later ones could change a driver under a running job.
     echo 'DPkg::Lock::Timeout "600";' >"$root/etc/apt/apt.conf.d/90podlaunch"
@@ -66,7 +66,7 @@ settle_system() {
     touch "$root/var/lib/systemd/linger/$LOGIN_USER"
 }
 
-# The scratch disk of an earlier boot, if there is one.
+# Mounts the scratch disk of an earlier boot. Fails if there is none.
 mount_own_disk() {
     mkdir -p "$1"
     mountpoint -q "$1" || { blkid -L "$label" && mount -o noatime -L "$label" "$1"; }

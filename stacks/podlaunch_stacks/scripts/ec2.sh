@@ -29,7 +29,7 @@ stripe_disks() {
     format_and_mount "$device" "$root$OWN_MOUNT"
 }
 
-# install_package DEBIAN_NAME RPM_NAME. A host with several cards has no way out until its address is attached.
+# install_package DEBIAN_NAME RPM_NAME. A host with several cards has no internet access until its address is attached.
 install_package() {
     if command -v apt-get; then
         apt-get -q update && DEBIAN_FRONTEND=noninteractive apt-get -q -y install --no-install-recommends "$1"
@@ -46,9 +46,9 @@ install_command podlaunch-sync-keys "$KEYS_SCRIPT"
 "$root/usr/local/bin/podlaunch-sync-keys" "$LOGIN_USER" "$FIRST_KEYS"
 systemd-run --unit podlaunch-keys --on-active=15 --on-unit-active=15 --timer-property=AccuracySec=1 \
     "$root/usr/local/bin/podlaunch-sync-keys" "$LOGIN_USER" || warn "keys that are added later will not reach this host"
-settle_system
+configure_system
 
-doing "waiting for the NVMe disks"
+set_status "waiting for the NVMe disks"
 wait_until 12 find_disks || fail "only ${#disks[@]} of the instance's $NVME_DISKS NVMe disks show."
 if systemctl is-enabled dlami-nvme.service; then
     # That service can report success after failing, so only the mount counts.
@@ -60,11 +60,11 @@ elif ! find_mount; then
 fi
 
 if [[ ! -e $root/usr/include/libaio.h ]]; then
-    doing "installing libaio"
+    set_status "installing libaio"
     wait_until 24 install_package libaio-dev libaio-devel || warn "libaio could not be installed, so NVMe offload will fail"
 fi
 
-doing "waiting for the GPUs"
+set_status "waiting for the GPUs"
 wait_until 60 has_gpus || fail "nvidia-smi does not show $GPUS GPUs. Use an image with NVIDIA's driver."
 wait_until 12 has_efa_cards ||
     fail "fewer than $EFA_CARDS EFA devices show. Use an image with the EFA driver, or set podlaunch:efa to false."

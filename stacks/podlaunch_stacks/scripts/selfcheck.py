@@ -45,16 +45,16 @@ def send(method: str, url: str, headers: dict[str, str], body: bytes | None = No
         with opener.open(urllib.request.Request(url, body, headers, method=method), timeout=_TIMEOUT_SECONDS) as answer:
             return str(answer.read().decode())
     except urllib.error.HTTPError as error:
-        said = summarize(error.read().decode(errors="replace"))
-        raise CheckError(f"{method} {url} gave {error.code} {said}".strip(), True, error.code) from None
+        summary = summarize(error.read().decode(errors="replace"))
+        raise CheckError(f"{method} {url} gave {error.code} {summary}".strip(), True, error.code) from None
     except (OSError, http.client.HTTPException) as error:
         raise CheckError(f"{method} {url} failed: {error}", may_pass=True) from None
 
 
 def summarize(body: str) -> str:
     """Return only the code or the message of an error, since the rest can quote the request's token."""
-    found = re.search(r"<Code>([^<]*)</Code>", body) or re.search(r'"message":\s*"([^"]*)"', body)
-    return found.group(1)[:200] if found else ""
+    match = re.search(r"<Code>([^<]*)</Code>", body) or re.search(r'"message":\s*"([^"]*)"', body)
+    return match.group(1)[:200] if match else ""
 
 
 def ask_google(metadata: str, path: str) -> str:
@@ -142,7 +142,7 @@ def last_watchdog_failure() -> dict[str, Any]:
 
 
 def check_no_failed_ending() -> str:
-    """See that the watchdog has never tried in vain to end this host."""
+    """See that the watchdog has never failed to end this host."""
     failure = last_watchdog_failure()
     if failure.get("reason"):
         when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(failure["time"]))
@@ -190,6 +190,7 @@ CHECKS: dict[str, Callable[..., str]] = {
 
 
 def answer(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Run one check, and return its result in the form of the launcher's `selfcheck.Answer`."""
     try:
         return {"passed": True, "text": CHECKS[name](**arguments), "may_pass": False}
     except CheckError as error:

@@ -46,7 +46,7 @@ delay_shutdown() {
 }
 
 begin
-settle_system
+configure_system
 delay_shutdown || warn "the shutdown could not be delayed, so a job gets no last save when this host is preempted"
 echo always >"$root/sys/kernel/mm/transparent_hugepage/enabled" ||
     warn "huge pages could not be turned on, so the TPU runtime will start and stop slowly"
@@ -54,7 +54,7 @@ echo always >"$root/sys/kernel/mm/transparent_hugepage/enabled" ||
 mkdir -p "$root/tmp/tpu_logs"
 chmod 1777 "$root/tmp/tpu_logs"
 
-doing "making the scratch space"
+set_status "making the scratch space"
 scratch=$root$MOUNT
 mkdir -p "$scratch"
 if ((MEMORY_GB)); then
@@ -65,6 +65,6 @@ elif ((DISK_GB)) && ! mount_own_disk "$scratch"; then
     format_and_mount "$data_disk" "$scratch"
 fi
 
-doing "waiting for the chips"
+set_status "waiting for the chips"
 wait_until 24 has_chips || warn "fewer than $CHIPS TPU devices show under /dev"
 finish "$scratch"

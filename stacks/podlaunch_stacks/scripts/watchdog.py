@@ -30,28 +30,28 @@ _last_logged: dict[str, str] = {}
 
 
 class Report(NamedTuple):
-    """What hosts tell each other. Times are seconds."""
+    """What hosts tell each other, as a list in this order. Times are in seconds."""
 
     quiet: float  # since it was busy
     is_waiting: bool = False  # for the other hosts' uploads
-    patience: float = math.inf  # that the last run left it with
+    patience: float = math.inf  # the idle limit that the last run set
     overdue: float = 0  # since the last run's deadline
     unmoved: float = math.inf  # since the bucket took something, or the agent hashed something for it
     is_ending: bool = False
 
 
 def reason_to_end(own: Report, peers: list[tuple[Report | None, float]], idle: float, settings: dict[str, Any]) -> str:
-    """Each peer comes with its last report, and how long it has been silent."""
+    """Return why the stack should end, or "". Each peer is its last report, and how long it has been silent."""
     grace = settings["grace"]
-    known = [own, *(report for report, _ in peers if report)]
+    reports = [own, *(report for report, _ in peers if report)]
     present = [(report, silent) for report, silent in peers if silent < grace and not (report and report.is_ending)]
-    heard = [own, *(report for report, silent in present if report and silent < 6 * settings["tick"])]
-    if max(report.overdue for report in known) > grace and min(report.unmoved for report in heard) > grace:
+    recent = [own, *(report for report, silent in present if report and silent < 6 * settings["tick"])]
+    if max(report.overdue for report in reports) > grace and min(report.unmoved for report in recent) > grace:
         return "the run is past its limit"
-    patience = min(idle or math.inf, *(report.patience for report in known))
-    if any(report.is_waiting for report in heard):
+    patience = min(idle or math.inf, *(report.patience for report in reports))
+    if any(report.is_waiting for report in recent):
         patience = max(patience, grace)
-    is_idle = len(heard) > len(present) and min(report.quiet for report in heard) > patience
+    is_idle = len(recent) > len(present) and min(report.quiet for report in recent) > patience
     return IDLE if is_idle else ""
 
 
@@ -62,7 +62,7 @@ class Host:
         self._seen: dict[str, tuple[object, float]] = {}
         self._has_looked = False
         self._used: dict[str, float] = {}
-        self._revived: dict[str, float] = {}
+        self._restarted: dict[str, float] = {}
 
     def restart_idle_time(self) -> None:
         self._busy = time.monotonic()
@@ -88,9 +88,9 @@ class Host:
             unmoved=now - moved,
         )
 
-    def in_order(self, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def in_order(self, unordered: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Return notes oldest first, each with `at`: when it began, on the monotonic clock."""
-        timed = [{**note, "at": self._when(note["path"], note["began"])} for note in found]
+        timed = [{**note, "at": self._when(note["path"], note["began"])} for note in unordered]
         return sorted(timed, key=lambda note: (note["at"], note["began"]))
 
     def _when(self, name: str, stamp: float, detail: object = None) -> float:
@@ -101,20 +101,20 @@ class Host:
         return self._seen[name][1]
 
     def _phase(self, note: dict[str, Any]) -> str:
-        """Starts an uploader that has died, as in a reboot."""
+        """Return the phase of a run's note, and restart its uploader if that has died, as in a reboot."""
         if note["phase"] == "done" or not os.path.exists(note["lock"]):
             return "done"
         with open(note["lock"]) as lock, contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             lock.close()
-            if time.monotonic() - self._revived.get(note["lock"], -math.inf) > 12 * self._settings["tick"]:
-                self._revived[note["lock"]] = time.monotonic()
+            if time.monotonic() - self._restarted.get(note["lock"], -math.inf) > 12 * self._settings["tick"]:
+                self._restarted[note["lock"]] = time.monotonic()
                 subprocess.Popen(note["revive"], env=note["env"], preexec_fn=lambda: become(note["stat"]))  # noqa: PLW1509
         return str(note["phase"])
 
     def _is_in_use(self, now: float) -> bool:
-        """By an open shell, or by a process of somebody's that is computing."""
-        before, seconds, found = self._used, now - self._looked, False
+        """Return whether a user has a shell open, or a process that is computing."""
+        before, seconds, is_in_use = self._used, now - self._looked, False
         self._used, self._looked = {}, now
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -123,11 +123,11 @@ class Host:
                 share = (used - before.get(process.name, used)) / max(seconds, 1)
                 has_terminal = fields[4] != b"0"
                 if (share > 0.05 or has_terminal) and int(process.name) != os.getpid():
-                    found |= is_somebodys_work(process, int(fields[1]), share, has_terminal)
-        return found
+                    is_in_use |= is_user_activity(process, int(fields[1]), share, has_terminal)
+        return is_in_use
 
 
-def is_somebodys_work(process: Path, parent: int, share: float, has_terminal: bool) -> bool:
+def is_user_activity(process: Path, parent: int, share: float, has_terminal: bool) -> bool:
     env = dict(pair.partition(b"=")[::2] for pair in (process / "environ").read_bytes().split(b"\0"))
     if env.get(b"PODLAUNCH_ROOT", b"") != os.fsencode(ROOT):
         return False
@@ -140,6 +140,7 @@ def is_somebodys_work(process: Path, parent: int, share: float, has_terminal: bo
 
 
 def become(owner: os.stat_result) -> None:
+    """Switch this process to the user who owns a file."""
     os.setsid()
     if owner.st_uid != os.getuid():
         os.setgroups([])
@@ -148,12 +149,12 @@ def become(owner: os.stat_result) -> None:
 
 
 def notes(kind: str) -> list[dict[str, Any]]:
-    found = []
+    loaded = []
     for path in NOTES.glob(f"*.{kind}"):
         with contextlib.suppress(OSError, ValueError), path.open() as file:
             stat = os.fstat(file.fileno())
-            found.append({"began": stat.st_mtime, **json.load(file), "stat": stat, "path": str(path)})
-    return found
+            loaded.append({"began": stat.st_mtime, **json.load(file), "stat": stat, "path": str(path)})
+    return loaded
 
 
 class Peers:
@@ -161,11 +162,11 @@ class Peers:
         self._port = port
         self._socket: socket.socket | None = None
         self._address = ""
-        self._heard: dict[str, tuple[Report | None, float]] = {}
+        self._latest: dict[str, tuple[Report | None, float]] = {}
 
     def exchange(self, own: Report, address: str, others: list[str]) -> list[tuple[Report | None, float]]:
         now = time.monotonic()
-        self._heard = {other: self._heard.get(other, (None, now)) for other in others}
+        self._latest = {other: self._latest.get(other, (None, now)) for other in others}
         with logged("listening for the other hosts"):
             if others and address != self._address:
                 fresh = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -179,20 +180,20 @@ class Peers:
         with contextlib.suppress(OSError, ValueError, TypeError):
             while self._socket:
                 datagram, (sender, _) = self._socket.recvfrom(1024)
-                if sender in self._heard:
-                    self._heard[sender] = (Report(*json.loads(datagram)), now)
-        return [(report, now - at) for report, at in self._heard.values()]
+                if sender in self._latest:
+                    self._latest[sender] = (Report(*json.loads(datagram)), now)
+        return [(report, now - at) for report, at in self._latest.values()]
 
 
 @contextlib.contextmanager
-def logged(doing: str) -> Iterator[None]:
+def logged(action: str) -> Iterator[None]:
     """Log a failure, unless it is the same as last time, and go on: the host has to be ended all the same."""
     try:
         yield
     except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
-        if _last_logged.get(doing) != str(error):
-            print(f"{doing} failed: {error}", flush=True)
-        _last_logged[doing] = str(error)
+        if _last_logged.get(action) != str(error):
+            print(f"{action} failed: {error}", flush=True)
+        _last_logged[action] = str(error)
 
 
 def record_failure(error: Exception, reason: str) -> None:
@@ -263,29 +264,29 @@ CLOUDS: dict[str, type[Amazon | Google]] = {"ec2": Amazon, "tpu": Google}
 
 
 def main(settings: dict[str, Any]) -> None:
-    host, peers, tried = Host(settings), Peers(settings["port"]), -math.inf
+    host, peers, last_end_try = Host(settings), Peers(settings["port"]), -math.inf
     cloud = CLOUDS[settings["cloud"]](settings)
     pod: dict[str, Any] = {}
     pod_asked = -math.inf
     while True:
         reason = ""
         try:
-            told = [{}, *host.in_order(notes("stack"))][-1]
+            note = [{}, *host.in_order(notes("stack"))][-1]
             if time.monotonic() - pod_asked > 12 * settings["tick"]:
                 pod, pod_asked = cloud.workers() or pod, time.monotonic()
-            # Google's word comes last, since a note may name the addresses from before maintenance.
-            stack = {"own": "", "hosts": [], **settings, **told, **pod}
-            place = (stack["own"], [each for each in stack["hosts"] if each != stack["own"]])
-            own = host.report()._replace(is_ending=time.monotonic() - tried < 12 * settings["tick"])
-            reason = reason_to_end(own, peers.exchange(own, *place), 60 * stack["idle_minutes"], settings)
+            # The cloud's addresses win, since a note may name the addresses from before maintenance.
+            stack = {"own": "", "hosts": [], **settings, **note, **pod}
+            addresses = (stack["own"], [peer for peer in stack["hosts"] if peer != stack["own"]])
+            own = host.report()._replace(is_ending=time.monotonic() - last_end_try < 12 * settings["tick"])
+            reason = reason_to_end(own, peers.exchange(own, *addresses), 60 * stack["idle_minutes"], settings)
             if reason == IDLE and not own.is_ending and cloud.is_being_repaired():
                 # The first workers to come back look idle for as long as their run waits for the last.
                 print("not ending this host: the TPU is in maintenance", flush=True)
                 host.restart_idle_time()
             elif reason and not own.is_ending:
-                tried = time.monotonic()
+                last_end_try = time.monotonic()
                 print(f"ending this host: {reason}", flush=True)
-                peers.exchange(own._replace(is_ending=True), *place)
+                peers.exchange(own._replace(is_ending=True), *addresses)
                 cloud.end()
         except Exception as error:  # whatever it was, the host still bills
             traceback.print_exc()

@@ -63,16 +63,16 @@ class Aws(Cloud[AwsConfig]):
         return _keys(temporary["AccessKeyId"], temporary["SecretAccessKey"], temporary["SessionToken"])
 
     def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str]) -> None:
-        """Every step is repeated for a bucket that exists, since the first try may have been cut short."""
+        """Make the bucket. Its settings are applied even if it exists, since an earlier try may have been cut short."""
         owned = {"Bucket": bucket, "ExpectedBucketOwner": provider.account}
         with client(provider, "s3", f"make the bucket {bucket}") as s3:
             if not _exists(s3, owned):
-                place = {"CreateBucketConfiguration": {"LocationConstraint": provider.region}}
-                s3.create_bucket(Bucket=bucket, **({} if provider.region == "us-east-1" else place))
+                location = {"CreateBucketConfiguration": {"LocationConstraint": provider.region}}
+                s3.create_bucket(Bucket=bucket, **({} if provider.region == "us-east-1" else location))
             if not _has_lifecycle(s3, owned):
-                # The parts of a cut upload bill, and no listing shows them.
-                tidy = {"Status": "Enabled", "Filter": {}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
-                s3.put_bucket_lifecycle_configuration(**owned, LifecycleConfiguration={"Rules": [tidy]})
+                # The parts of an interrupted upload bill, and no listing shows them.
+                rule = {"Status": "Enabled", "Filter": {}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
+                s3.put_bucket_lifecycle_configuration(**owned, LifecycleConfiguration={"Rules": [rule]})
             blocks = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
             s3.put_public_access_block(**owned, PublicAccessBlockConfiguration=dict.fromkeys(blocks, True))
             s3.put_bucket_tagging(**owned, Tagging={"TagSet": [{"Key": key, "Value": labels[key]} for key in labels]})
@@ -82,7 +82,7 @@ class Aws(Cloud[AwsConfig]):
             try:
                 answer = s3.head_bucket(Bucket=bucket)
             except s3.exceptions.ClientError as error:
-                answer = error.response  # one who may use only a folder of it is refused, and still told the region
+                answer = error.response  # a caller who may use only one folder is refused, but told the region
                 if answer["Error"]["Code"] in ("404", "NoSuchBucket"):
                     return None
                 if "x-amz-bucket-region" not in answer["ResponseMetadata"]["HTTPHeaders"]:
@@ -104,12 +104,10 @@ class Aws(Cloud[AwsConfig]):
             for page in s3.get_paginator("list_object_versions").paginate(Bucket=bucket):
                 entries = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
                 batch = [{"Key": entry["Key"], "VersionId": entry["VersionId"]} for entry in entries]
-                for failure in (
-                    s3.delete_objects(Bucket=bucket, Delete={"Objects": batch}).get("Errors", []) if batch else ()
-                ):
-                    raise CloudError(
-                        f"s3://{bucket}/{failure['Key']} could not be deleted: {failure['Message']}", "other"
-                    )
+                result = s3.delete_objects(Bucket=bucket, Delete={"Objects": batch}) if batch else {}
+                if errors := result.get("Errors"):
+                    key, message = errors[0]["Key"], errors[0]["Message"]
+                    raise CloudError(f"s3://{bucket}/{key} could not be deleted: {message}", "other")
             s3.delete_bucket(Bucket=bucket)
 
 

@@ -1,12 +1,14 @@
 """EC2's GPU instances as a kind of host."""
 
+import datetime
 import re
+import time
 from collections.abc import Sequence
 
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.progress import Event, Report
-from podlaunch.providers.aws import capacity, quota
+from podlaunch.providers.aws import quota
 from podlaunch.providers.aws.api import client, log_in
 from podlaunch.providers.aws.cloud import AWS
 from podlaunch.providers.aws.zones import subnets_behind_nat, survey
@@ -23,6 +25,8 @@ from podlaunch.spec.transfer import Charge
 _STATES: dict[str, State] = {"pending": "starting", "running": "running", "stopping": "stopped", "stopped": "stopped"}
 # EC2 begins to terminate a Capacity Block's instances this long before the block's end.
 _TERMINATION_SECONDS = 1800
+# A new reservation can take this long to show as active, and only an active one can be cancelled.
+_ACTIVATION_SECONDS = 300
 _NAT_PRICE_PER_GB = 0.045
 
 
@@ -85,7 +89,7 @@ class Ec2(HostKind[Ec2Config]):
             return False
         provider = AWS.login(config)
         try:
-            capacity.require(provider, config.type, config.hosts, zone)
+            _reserve_and_cancel(provider, config.type, config.hosts, zone)
         except CloudError as error:
             if error.cause == "capacity":
                 raise
@@ -105,43 +109,45 @@ class Ec2(HostKind[Ec2Config]):
         return [Charge(_NAT_PRICE_PER_GB, reason)] if behind_nat else []
 
     def machines(self, provider: Provider, instance_ids: Sequence[str]) -> list[Machine]:
-        # In another account nothing would be found, and that would pass for gone.
+        # In another account no instance would be found, and the hosts would seem to be gone.
         if provider.account and (current := log_in(provider.region, provider.profile).account) != provider.account:
             raise RefusedError(
                 f"this stack was made in AWS account {provider.account}, not {current}. Switch AWS_PROFILE."
             )
-        searches = {f"tag:{ID_LABEL}": [provider.name] * bool(provider.name), "instance-id": list(instance_ids)}
+        searches = {f"tag:{ID_LABEL}": [provider.name] if provider.name else [], "instance-id": list(instance_ids)}
         states: dict[str, str] = {}
         with client(provider, "ec2", "list the instances") as ec2:
             for name, values in searches.items():
                 if values:
                     pages = ec2.get_paginator("describe_instances").paginate(Filters=[{"Name": name, "Values": values}])
                     states |= dict(pages.search("Reservations[].Instances[].[InstanceId, State.Name]"))
-        return [Machine(name, _STATES.get(said, "dead"), said) for name, said in states.items() if said != "terminated"]
+        return [
+            Machine(name, _STATES.get(state, "dead"), state) for name, state in states.items() if state != "terminated"
+        ]
 
     def remove(self, provider: Provider, machines: Sequence[Machine]) -> None:
-        """One request for each, since EC2 refuses a whole request for one instance that it may not terminate."""
-        ending, failures = [], []
+        """Terminate the instances one by one, since EC2 refuses a whole request if it may not terminate one of them."""
+        terminating, failures = [], []
         for machine in machines:
             try:
                 with client(provider, "ec2", f"terminate {machine.id}") as ec2:
                     ec2.terminate_instances(InstanceIds=[machine.id])
-                ending.append(machine.id)
+                terminating.append(machine.id)
             except CloudError as error:
                 failures.append(error)
-        if ending:
-            with client(provider, "ec2", f"finish terminating {', '.join(ending)}") as ec2:
-                patience = {"Delay": 10, "MaxAttempts": 180}
-                ec2.get_waiter("instance_terminated").wait(InstanceIds=ending, WaiterConfig=patience)
+        if terminating:
+            with client(provider, "ec2", f"finish terminating {', '.join(terminating)}") as ec2:
+                limits = {"Delay": 10, "MaxAttempts": 180}
+                ec2.get_waiter("instance_terminated").wait(InstanceIds=terminating, WaiterConfig=limits)
         if failures:
             raise failures[0]
 
     def host_keys(self, provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
-        """cloud-init prints them on the console."""
+        """Read the keys from each instance's console, where cloud-init prints them."""
         with client(provider, "ec2", "show the consoles") as ec2:
             consoles = [ec2.get_console_output(InstanceId=name, Latest=True).get("Output", "") for name in instance_ids]
         blocks = [re.findall(r"(?s)BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", console) for console in consoles]
-        return [re.findall(r"(?:ssh|ecdsa)-\S+ AAAA\S+", found[-1]) if found else [] for found in blocks]
+        return [re.findall(r"(?:ssh|ecdsa)-\S+ AAAA\S+", printed[-1]) if printed else [] for printed in blocks]
 
     def check_self_delete(self, provider: Provider, instance_ids: Sequence[str]) -> list[Check]:
         """Ask EC2 whether a shutdown terminates each instance."""
@@ -183,7 +189,47 @@ def shutdown_behaviors(provider: Provider, instance_ids: Sequence[str]) -> dict[
 def reservation_end(provider: Provider, reservation_id: str) -> float | None:
     """Return the end of a Capacity Block as a Unix time. None for other reservations, whose instances outlive them."""
     with client(provider, "ec2", f"describe {reservation_id}") as ec2:
-        found = ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])["CapacityReservations"][0]
-    if found.get("ReservationType") != "capacity-block" or "EndDate" not in found:
+        reservation = ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])[
+            "CapacityReservations"
+        ][0]
+    if reservation.get("ReservationType") != "capacity-block" or "EndDate" not in reservation:
         return None
-    return float(found["EndDate"].timestamp())
+    return float(reservation["EndDate"].timestamp())
+
+
+def _reserve_and_cancel(provider: Provider, instance_type: str, count: int, zone: str) -> None:
+    """Reserve the instances, which EC2 grants whole or not at all, and cancel the reservation at once.
+
+    Raises CloudError if EC2 refuses, which costs nothing. A reservation that is granted bills until it is cancelled.
+    """
+    end = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=2 * _ACTIVATION_SECONDS)
+    with client(provider, "ec2", f"find room for {count} x {instance_type} in {zone}") as ec2:
+        reservation = ec2.create_capacity_reservation(
+            InstanceType=instance_type,
+            InstancePlatform="Linux/UNIX",
+            AvailabilityZone=zone,
+            InstanceCount=count,
+            InstanceMatchCriteria="targeted",
+            EndDateType="limited",  # in case this process dies before it has cancelled
+            EndDate=end,
+        )["CapacityReservation"]
+    if reservation["State"] == "failed":
+        raise CloudError(f"{zone} has no room for {count} x {instance_type}.", "capacity")
+    _cancel(provider, reservation["CapacityReservationId"])
+
+
+def _cancel(provider: Provider, reservation: str) -> None:
+    deadline, pause = time.monotonic() + _ACTIVATION_SECONDS, 0.1
+    while True:
+        try:
+            with client(provider, "ec2", f"cancel {reservation}") as ec2:
+                ec2.cancel_capacity_reservation(CapacityReservationId=reservation)
+            return
+        except CloudError as error:
+            if error.cause in ("credentials", "permission") or time.monotonic() > deadline:
+                raise LaunchError(
+                    f"{error}\nThat reservation may bill for about an hour. End it now with `aws ec2 "
+                    f"cancel-capacity-reservation --region {provider.region} --capacity-reservation-id {reservation}`."
+                ) from error
+        pause = min(2 * pause, 10)
+        time.sleep(pause)

@@ -54,25 +54,26 @@ def _read(provider: Provider, config: Ec2Config) -> Quota:
     """Read the quota that the stack's hosts count against. The stack's own are known by `provider.name`."""
     code = _CODES[config.type[0], config.capacity]
     with api.client(provider, "service-quotas", f"show the quota {code}") as quotas:
-        found = quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]
-    return Quota(code, found["QuotaName"], int(found["Value"]), _vcpus_in_use(provider, config))
+        quota = quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]
+    return Quota(code, quota["QuotaName"], int(quota["Value"]), _vcpus_in_use(provider, config))
 
 
 def _vcpus_in_use(provider: Provider, config: Ec2Config) -> int:
+    """Add up the vCPUs of the other instances that count against the same quota as the stack's."""
     lifecycle = "spot" if config.capacity == "spot" else None  # a Capacity Block's instances count against neither
     own_tag = {"Key": ID_LABEL, "Value": provider.name}
     with api.client(provider, "ec2", "list the instances") as ec2:
         live = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]
         pages = ec2.get_paginator("describe_instances").paginate(Filters=live)
         types = [
-            each["InstanceType"]
-            for each in pages.search("Reservations[].Instances[]")
-            if each["InstanceType"].startswith(_FAMILIES[config.type[0]])
-            and each.get("InstanceLifecycle") == lifecycle
-            and own_tag not in each.get("Tags", [])
+            item["InstanceType"]
+            for item in pages.search("Reservations[].Instances[]")
+            if item["InstanceType"].startswith(_FAMILIES[config.type[0]])
+            and item.get("InstanceLifecycle") == lifecycle
+            and own_tag not in item.get("Tags", [])
         ]
         if not types:
             return 0
         described = ec2.describe_instance_types(InstanceTypes=sorted(set(types)))["InstanceTypes"]
-    vcpus = {each["InstanceType"]: int(each["VCpuInfo"]["DefaultVCpus"]) for each in described}
+    vcpus = {item["InstanceType"]: int(item["VCpuInfo"]["DefaultVCpus"]) for item in described}
     return sum(vcpus[name] for name in types)

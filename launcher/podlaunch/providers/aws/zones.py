@@ -14,6 +14,8 @@ _UBUNTUS = ("24.04", "22.04")
 
 @dataclass(frozen=True)
 class Survey:
+    """Where in an account a stack can be made."""
+
     provider: Provider
     subnets: dict[str, str | None]  # by zone, best first; None where the stack is to make its own
     vpc: str | None
@@ -22,6 +24,7 @@ class Survey:
 
 
 def survey(config: Ec2Config) -> Survey:
+    """Find the zones that offer the instance type and suit the stack's settings. Raises InputError if none does."""
     provider = api.log_in(config.region, config.profile)
     with api.client(provider, "ec2", f"say where {config.type} can run") as ec2:
         pages = ec2.get_paginator("describe_instance_type_offerings").paginate(
@@ -34,26 +37,31 @@ def survey(config: Ec2Config) -> Survey:
             raise InputError(f"{provider.region} does not offer {config.type}. Change aws:region, or the type.")
         reservation = _reservation(ec2, config) if config.reservation else {}
         subnets, vpc = _subnets(ec2, config) if config.vpc or config.subnet else ({}, None)
-    demands = {"the type is offered in": offered}
-    demands |= {"`zones` names": config.zones} if config.zones else {}
-    demands |= {"the reservation is in": [reservation["AvailabilityZone"]]} if reservation else {}
-    demands |= {"usable subnets are in": sorted(subnets)} if vpc else {}
-    usable = [zone for zone in zones if all(zone in allowed for allowed in demands.values())]
+    constraints = {"the type is offered in": offered}
+    if config.zones:
+        constraints |= {"`zones` names": config.zones}
+    if reservation:
+        constraints |= {"the reservation is in": [reservation["AvailabilityZone"]]}
+    if vpc:
+        constraints |= {"usable subnets are in": sorted(subnets)}
+    usable = [zone for zone in zones if all(zone in allowed for allowed in constraints.values())]
     if not usable:
-        facts = "; ".join(f"{what} {', '.join(allowed)}" for what, allowed in demands.items())
-        raise InputError(f"no zone can hold {config.type}: {facts}. Change the stack file so that they meet.")
+        facts = "; ".join(f"{what} {', '.join(allowed)}" for what, allowed in constraints.items())
+        raise InputError(f"no zone can hold {config.type}: {facts}. Change the stack file so that they share a zone.")
     is_block = reservation.get("ReservationType") == "capacity-block"
     by_zone = {zone: subnets.get(zone) for zone in usable}
     return Survey(provider, by_zone, vpc, is_block, reservation.get("PlacementGroupArn"))
 
 
 def image(provider: Provider, ami: str | None) -> dict[str, Any]:
-    """The given image, else the newest Deep Learning one, with its root disk."""
+    """Return the id and root disk of the image `ami`, or else of the newest Deep Learning AMI."""
     if ami is None:
         with api.client(provider, "ssm", "name the Deep Learning AMI (podlaunch:ami would name one)") as ssm:
             names = [IMAGE_PARAMETER.format(version) for version in _UBUNTUS]
-            found = {each["Name"]: each["Value"] for each in ssm.get_parameters(Names=names)["Parameters"]}
-        ami = next((found[name] for name in names if name in found), None)
+            by_name = {
+                parameter["Name"]: parameter["Value"] for parameter in ssm.get_parameters(Names=names)["Parameters"]
+            }
+        ami = next((by_name[name] for name in names if name in by_name), None)
         if ami is None:
             raise InputError(f"{provider.region} has no Deep Learning AMI at {names[0]}. Set podlaunch:ami.")
     with api.client(provider, "ec2", f"describe {ami}") as ec2:
@@ -69,13 +77,13 @@ def subnets_behind_nat(provider: Provider, subnets: list[str], bucket_region: st
     """Return those of one VPC's subnets that reach S3 in that region through a NAT gateway."""
     with api.client(provider, "ec2", "show the subnets' routes") as ec2:
         vpc = ec2.describe_subnets(SubnetIds=subnets)["Subnets"][0]["VpcId"]
-        within = [{"Name": "vpc-id", "Values": [vpc]}]
-        tables = ec2.describe_route_tables(Filters=within)["RouteTables"]
-        endpoints = ec2.describe_vpc_endpoints(Filters=within)["VpcEndpoints"]
-    to_s3 = [each for each in endpoints if each["ServiceName"].endswith(f".{bucket_region}.s3")]
-    if any(each.get("VpcEndpointType") == "Interface" and each.get("PrivateDnsEnabled") for each in to_s3):
+        in_vpc = [{"Name": "vpc-id", "Values": [vpc]}]
+        tables = ec2.describe_route_tables(Filters=in_vpc)["RouteTables"]
+        endpoints = ec2.describe_vpc_endpoints(Filters=in_vpc)["VpcEndpoints"]
+    to_s3 = [endpoint for endpoint in endpoints if endpoint["ServiceName"].endswith(f".{bucket_region}.s3")]
+    if any(endpoint.get("VpcEndpointType") == "Interface" and endpoint.get("PrivateDnsEnabled") for endpoint in to_s3):
         return []
-    served = {table for each in to_s3 for table in each.get("RouteTableIds", [])}
+    served = {table for endpoint in to_s3 for table in endpoint.get("RouteTableIds", [])}
     is_behind_nat: dict[str, bool] = {}
     for table in tables:
         uses_nat = table["RouteTableId"] not in served and any("NatGatewayId" in route for route in table["Routes"])
@@ -84,40 +92,48 @@ def subnets_behind_nat(provider: Provider, subnets: list[str], bucket_region: st
 
 
 def _reservation(ec2: Any, config: Ec2Config) -> dict[str, Any]:
+    """Describe the stack's capacity reservation, and check that the stack can use it."""
     answer = ec2.describe_capacity_reservations(CapacityReservationIds=[config.reservation])
-    found: dict[str, Any] = answer["CapacityReservations"][0]
-    if found["InstanceType"] != config.type:
-        raise InputError(f"{config.reservation} reserves {found['InstanceType']}. Set podlaunch:type to that.")
-    if found["State"] != "active":
-        advice = f"It starts at {found.get('StartDate')}." if found["State"] == "scheduled" else "Name an active one."
-        raise InputError(f"the reservation {config.reservation} is {found['State']}. {advice}")
-    if found["TotalInstanceCount"] < config.hosts:
-        raise InputError(f"{config.reservation} is for {found['TotalInstanceCount']}. Lower podlaunch:hosts.")
-    return found
+    reservation: dict[str, Any] = answer["CapacityReservations"][0]
+    if reservation["InstanceType"] != config.type:
+        raise InputError(f"{config.reservation} reserves {reservation['InstanceType']}. Set podlaunch:type to that.")
+    if reservation["State"] != "active":
+        advice = (
+            f"It starts at {reservation.get('StartDate')}."
+            if reservation["State"] == "scheduled"
+            else "Name an active one."
+        )
+        raise InputError(f"the reservation {config.reservation} is {reservation['State']}. {advice}")
+    if reservation["TotalInstanceCount"] < config.hosts:
+        raise InputError(f"{config.reservation} is for {reservation['TotalInstanceCount']}. Lower podlaunch:hosts.")
+    return reservation
 
 
 def _subnets(ec2: Any, config: Ec2Config) -> tuple[dict[str, str], str]:
-    """One in each zone. A public address is of use only in a subnet that routes to an internet gateway."""
+    """Return a usable subnet for each zone, and their VPC.
+
+    A public address is of use only in a subnet that routes to an internet gateway.
+    """
     given = {name: value for name, value in (("subnet-id", config.subnet), ("vpc-id", config.vpc)) if value}
     filters = [{"Name": name, "Values": [value]} for name, value in given.items()]
-    found = sorted(ec2.describe_subnets(Filters=filters)["Subnets"], key=lambda subnet: subnet["SubnetId"])
-    if not found:
+    subnets = sorted(ec2.describe_subnets(Filters=filters)["Subnets"], key=lambda subnet: subnet["SubnetId"])
+    if not subnets:
         raise InputError(f"this account and region have no subnet with {' in '.join(given.values())}. Check both.")
-    vpc = found[0]["VpcId"]
+    vpc = subnets[0]["VpcId"]
     is_public: dict[str, bool] = {}
     if config.public_address or not config.subnet:
         for table in ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]:
             has_gateway = any(route.get("GatewayId", "").startswith("igw-") for route in table["Routes"])
             is_public |= {link.get("SubnetId") or "main": has_gateway for link in table["Associations"]}
-        found = [
+        subnets = [
             subnet
-            for subnet in found
+            for subnet in subnets
             if is_public.get(subnet["SubnetId"], is_public.get("main", False)) == config.public_address
         ]
-    if not found:
-        lack, other = ("public", "false") if config.public_address else ("private", "true")
+    if not subnets:
+        missing, other = ("public", "false") if config.public_address else ("private", "true")
         raise InputError(
-            f"{config.subnet or config.vpc} has no {lack} subnet, going by its routes. Name another, or set "
+            f"{config.subnet or config.vpc} has no {missing} subnet, going by its routes. Name another, or set "
             f"`podlaunch:public_address: {other}`."
         )
-    return {subnet["AvailabilityZone"]: subnet["SubnetId"] for subnet in reversed(found)}, vpc
+    return {subnet["AvailabilityZone"]: subnet["SubnetId"] for subnet in reversed(subnets)}, vpc

@@ -27,7 +27,8 @@ _PROJECT_VARIABLES = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT"
 
 
 @contextlib.contextmanager
-def asking(doing: str) -> Iterator[None]:
+def translating_errors(action: str) -> Iterator[None]:
+    """Raise Google's errors as a CloudError that says "Google Cloud could not `action`", with advice."""
     import requests
     from google.api_core.exceptions import GoogleAPIError
     from google.auth.exceptions import GoogleAuthError
@@ -35,7 +36,7 @@ def asking(doing: str) -> Iterator[None]:
     try:
         yield
     except (GoogleAPIError, GoogleAuthError, requests.RequestException, TimeoutError) as error:
-        raise explained(f"Google Cloud could not {doing}", str(error) or "timed out") from error
+        raise explained(f"Google Cloud could not {action}", str(error) or "timed out") from error
 
 
 def read_options() -> dict[str, Any]:
@@ -47,18 +48,19 @@ def read_options() -> dict[str, Any]:
 
 
 def project_id(configured: str | None) -> str:
-    with asking("say who you are"):
-        own = _login()[1]
-    if found := configured or next(filter(None, map(os.environ.get, _PROJECT_VARIABLES)), own):
-        return found
+    """Return the project in the stack file, or else the one that the environment or the credentials name."""
+    with translating_errors("say who you are"):
+        of_credentials = _login()[1]
+    if project := configured or next(filter(None, map(os.environ.get, _PROJECT_VARIABLES)), of_credentials):
+        return project
     raise InputError("no Google Cloud project is set. Export GOOGLE_PROJECT, or add `gcp:project` to the stack file.")
 
 
 def access_token(afresh: bool = False) -> str:
-    """It lasts an hour at most."""
+    """Return an access token, which lasts an hour at most. With `afresh`, a cached one is renewed first."""
     from google.auth.transport.requests import Request
 
-    with asking("give a token"):
+    with translating_errors("give a token"):
         credentials = _login()[0]
         if not credentials.valid or (afresh and credentials.expiry):
             credentials.refresh(Request())
@@ -66,7 +68,7 @@ def access_token(afresh: bool = False) -> str:
 
 
 def nodes(project: str, zone: str) -> list[tpu_v2.Node]:
-    with asking(f"list the TPUs of {project} in {zone}"):
+    with translating_errors(f"list the TPUs of {project} in {zone}"):
         return list(tpu().list_nodes(parent=f"projects/{project}/locations/{zone}", **read_options()))
 
 
@@ -83,7 +85,7 @@ def tpu() -> tpu_v2.TpuClient:
 
 
 def call(method: str, service: str, path: str, body: Any = None, **query: str) -> Any:
-    """None stands for "not found"."""
+    """Make one REST call, and return its JSON. Returns None if a GET or a DELETE finds nothing."""
     import requests
 
     answer = _session().request(method, f"{endpoint(service)}/{path}", json=body, params=query, timeout=TIMEOUT)
@@ -101,24 +103,23 @@ def operate(method: str, path: str, message: Any = None, **query: str) -> None:
     """
     import requests
 
-    body = (
-        None
-        if message is None
-        else json.loads(type(message).to_json(message, always_print_fields_with_no_presence=False))
-    )
+    body = None
+    if message is not None:
+        body = json.loads(type(message).to_json(message, always_print_fields_with_no_presence=False))
     operation = call(method, "tpu", f"v2/{path}", body, **query)
     deadline, pause = time.monotonic() + _OPERATION_SECONDS, 0.25
     while operation is not None and not operation.get("done"):
         if time.monotonic() > deadline:
             raise TimeoutError
-        time.sleep(pause := min(2 * pause, 10))
+        pause = min(2 * pause, 10)
+        time.sleep(pause)
         operation = call("GET", "tpu", f"v2/{operation['name']}")
     if error := (operation or {}).get("error"):
         raise requests.HTTPError(f"Error code {error.get('code')}, message: {error.get('message')}")
 
 
 def endpoint(service: str) -> str:
-    """The override is gcloud's own, as set for Private Service Connect. Only its host counts."""
+    """Return a service's address. gcloud's override, as set for Private Service Connect, replaces only the host."""
     override = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service.upper()}")
     return "/".join(override.split("/")[:3]) if override else f"https://{service}.googleapis.com"
 
@@ -130,7 +131,7 @@ def _session() -> Any:
     from google.auth.transport.requests import AuthorizedSession
 
     session = AuthorizedSession(_login()[0])  # type: ignore[no-untyped-call]
-    again = urllib3.Retry(
+    retry = urllib3.Retry(
         3,
         connect=0,
         allowed_methods=["GET"],
@@ -139,12 +140,13 @@ def _session() -> Any:
         raise_on_status=False,
     )
     for scheme in ("https://", "http://"):
-        session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=again))
+        session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
     return session
 
 
 @functools.cache
 def _login() -> tuple[Any, str | None]:
+    """Return the credentials, and the project that they name, looking where Pulumi's provider looks."""
     import google.auth
     import google.oauth2.credentials
 
@@ -157,7 +159,7 @@ def _login() -> tuple[Any, str | None]:
             try:
                 fields = json.loads(given if given.startswith("{") else Path(given).expanduser().read_text())
             except (OSError, ValueError):
-                raise InputError(f"{name} is neither a JSON key nor the path of one. Mend it, or unset it.") from None
+                raise InputError(f"{name} is neither a JSON key nor the path of one. Fix it, or unset it.") from None
             credentials, project = auth.load_credentials_from_dict(fields, scopes=_SCOPES)
             return credentials, project
         credentials, project = auth.default(scopes=_SCOPES)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from podlaunch.providers.base import BucketUsage, Cloud, Keys
 from podlaunch.providers.google import apis
-from podlaunch.providers.google.apis import asking, call
+from podlaunch.providers.google.apis import call, translating_errors
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import GoogleConfig
 from podlaunch_payload.agent.protocol import BucketAccess
@@ -37,7 +37,7 @@ class Google(Cloud[GoogleConfig]):
         return {"token": apis.access_token(afresh=True)}
 
     def ensure_bucket(self, provider: Provider, bucket: str, labels: dict[str, str]) -> None:
-        wanted = {
+        settings = {
             "name": bucket,
             "location": provider.region,
             "labels": labels,
@@ -46,19 +46,19 @@ class Google(Cloud[GoogleConfig]):
             "softDeletePolicy": {"retentionDurationSeconds": "0"},
             "lifecycle": {"rule": [{"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 2}}]},
         }
-        with asking(f"make the bucket {bucket}"):
+        with translating_errors(f"make the bucket {bucket}"):
             # Listed within the project, so that a stranger's bucket of that name is never taken for ours.
             own = call("GET", "storage", "storage/v1/b", project=provider.project, prefix=bucket) or {}
-            if bucket not in [each["name"] for each in own.get("items", [])]:
-                call("POST", "storage", "storage/v1/b", wanted, project=provider.project)
+            if bucket not in [item["name"] for item in own.get("items", [])]:
+                call("POST", "storage", "storage/v1/b", settings, project=provider.project)
 
     def bucket_region(self, provider: Provider, bucket: str) -> str | None:
-        with asking(f"find the bucket {bucket}"):
-            found = call("GET", "storage", f"storage/v1/b/{bucket}")
-        return None if found is None else str(found["location"]).lower()
+        with translating_errors(f"find the bucket {bucket}"):
+            described = call("GET", "storage", f"storage/v1/b/{bucket}")
+        return None if described is None else str(described["location"]).lower()
 
     def bucket_usage(self, provider: Provider, bucket: str) -> BucketUsage | None:
-        with asking(f"list the bucket {bucket}"):
+        with translating_errors(f"list the bucket {bucket}"):
             if call("GET", "storage", f"storage/v1/b/{bucket}") is None:
                 return None
             sizes = [int(entry["size"]) for entry in _objects(bucket)]
@@ -69,7 +69,7 @@ class Google(Cloud[GoogleConfig]):
             name = urllib.parse.quote(entry["name"], safe="")
             call("DELETE", "storage", f"storage/v1/b/{bucket}/o/{name}", generation=entry["generation"])
 
-        with asking(f"delete the bucket {bucket}"), ThreadPoolExecutor(8) as threads:
+        with translating_errors(f"delete the bucket {bucket}"), ThreadPoolExecutor(8) as threads:
             list(threads.map(delete_object, _objects(bucket)))
             call("DELETE", "storage", f"storage/v1/b/{bucket}")
 
@@ -78,10 +78,10 @@ GOOGLE = Google()
 
 
 def _objects(bucket: str) -> Iterator[dict[str, str]]:
-    following: dict[str, str] = {}
+    page_query: dict[str, str] = {}
     while True:
-        page = call("GET", "storage", f"storage/v1/b/{bucket}/o", versions="true", **following) or {}
+        page = call("GET", "storage", f"storage/v1/b/{bucket}/o", versions="true", **page_query) or {}
         yield from page.get("items", [])
         if "nextPageToken" not in page:
             return
-        following = {"pageToken": page["nextPageToken"]}
+        page_query = {"pageToken": page["nextPageToken"]}

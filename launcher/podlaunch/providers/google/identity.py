@@ -1,4 +1,4 @@
-"""Who is who on Google Cloud: the user who logs in to a TPU, and the role with which a TPU ends itself."""
+"""Identities in Google Cloud: the user who logs in to a TPU, and the role with which a TPU deletes itself."""
 
 import time
 
@@ -7,7 +7,7 @@ from google.cloud import tpu_v2
 from podlaunch.errors import InputError
 from podlaunch.providers.failures import CloudError
 from podlaunch.providers.google import tpu
-from podlaunch.providers.google.apis import asking, call
+from podlaunch.providers.google.apis import call, translating_errors
 
 USER = "podlaunch"
 _ROLE = "podlaunchSelfDelete"
@@ -17,15 +17,15 @@ _NEW_ACCOUNT_SECONDS = 120
 
 
 def key_lines(public_keys: list[str]) -> str:
-    """The value of the metadata `ssh-keys`, from which the guest agent makes the user."""
+    """Return the value of the metadata key `ssh-keys`, from which the guest agent makes the user."""
     return "\n".join(f"{USER}:{key} {USER}" for key in public_keys)
 
 
 def admit(project: str, path: str, node: tpu_v2.Node, public_key: str) -> str:
-    """Let a key in to a node that exists, in whichever way it takes keys. Returns the user's name."""
+    """Authorize a key on an existing node, through OS Login or the node's metadata, and return the user's name."""
     setting = node.metadata.get("enable-oslogin")
     if setting is None:
-        with asking(f"describe the project {project}"):
+        with translating_errors(f"describe the project {project}"):
             described = call("GET", "compute", f"compute/v1/projects/{project}") or {}
         shared = {
             item["key"]: item.get("value") for item in described.get("commonInstanceMetadata", {}).get("items", [])
@@ -40,8 +40,8 @@ def admit(project: str, path: str, node: tpu_v2.Node, public_key: str) -> str:
 
 
 def os_login_user(project: str, public_key: str) -> str:
-    """Add the key to the caller's OS Login profile, which decides the user's name."""
-    with asking("add your key to OS Login"):
+    """Add the key to the caller's OS Login profile, and return the user name that the profile has."""
+    with translating_errors("add your key to OS Login"):
         email = (call("GET", "openidconnect", "v1/userinfo") or {}).get("email")
         if not email:
             raise InputError("OS Login needs your account's address. Run `gcloud auth application-default login`.")
@@ -61,7 +61,7 @@ def wait_for_account(email: str) -> None:
     deadline, pause = time.monotonic() + _NEW_ACCOUNT_SECONDS, 0.1
     while time.monotonic() < deadline:
         try:
-            with asking(f"find the new service account {email}"):
+            with translating_errors(f"find the new service account {email}"):
                 if call("POST", "iam", path, {"permissions": ["iam.serviceAccounts.actAs"]}).get("permissions"):
                     return
         except CloudError as error:
@@ -77,12 +77,15 @@ def role_name(project: str) -> str:
 
 
 def ensure_role(project: str) -> None:
-    """One for the whole project, and never deleted: a deleted role's id stays taken for weeks."""
+    """Make or restore the role with which TPUs delete themselves.
+
+    The whole project shares the role. It is never deleted, since a deleted role's id stays taken for weeks.
+    """
     name = role_name(project)
-    with asking(f"make the role {name} (iam.roles.create)"):
-        found = call("GET", "iam", f"v1/{name}")
-        if found is None:
+    with translating_errors(f"make the role {name} (iam.roles.create)"):
+        existing = call("GET", "iam", f"v1/{name}")
+        if existing is None:
             role = {"title": "podlaunch: a TPU ends itself", "includedPermissions": _ROLE_PERMISSIONS, "stage": "GA"}
             call("POST", "iam", f"v1/projects/{project}/roles", {"roleId": _ROLE, "role": role})
-        elif found.get("deleted"):
+        elif existing.get("deleted"):
             call("POST", "iam", f"v1/{name}:undelete", {})

@@ -1,7 +1,7 @@
 """A Google project's TPU quota, as far as the Service Usage API shows it.
 
 Google documents neither all of the metrics' names, nor whether v4 and v5p count chips or cores. So wherever there is
-doubt, this takes the reading that leaves the most room, and the TPU API has the last word.
+doubt, this takes the reading that leaves the most room, and the TPU API decides.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from podlaunch.progress import Event, Report
 from podlaunch.providers.base import SKIP_QUOTA_ADVICE
 from podlaunch.providers.failures import V4_ADVICE, CloudError
 from podlaunch.providers.google import apis
-from podlaunch.providers.google.apis import asking, call
+from podlaunch.providers.google.apis import call, translating_errors
 from podlaunch.spec import hardware
 from podlaunch.spec.stackconfig import TpuConfig
 
@@ -27,37 +27,39 @@ _UNLIMITED = -1
 
 
 def zones_with_quota(config: TpuConfig, zones: list[str], own_name: str, report: Report) -> list[str]:
+    """Return those of the zones that have quota for the slice, and raise CloudError if none has."""
     project, needed = apis.project_id(config.project), config.slice.devices  # cores on v2 and v3, otherwise chips
     limits = _limits_or_warn(project, config, report)
-    lacks: dict[str, str] = {}
+    shortages: dict[str, str] = {}
     for zone in zones:
         try:
             others = [node for node in apis.nodes(project, zone) if node.name.rpartition("/")[2] != own_name]
         except CloudError as error:
             if error.cause != "zone" or len(zones) == 1:
                 raise
-            lacks[zone] = "the project may not use this zone"
+            shortages[zone] = "the project may not use this zone"
             continue
         # A queued request can wait for others to end.
         used = 0 if config.is_queued else _used_by(others, config)
         if zone in limits and used + needed > limits[zone]:
-            lacks[zone] = f"the limit is {limits[zone]:.0f}" + (f", of which other TPUs use {used}" if used else "")
-    found = "".join(f"\n  {zone}: {lack}" for zone, lack in lacks.items())
-    if len(lacks) == len(zones):
+            shortages[zone] = f"the limit is {limits[zone]:.0f}" + (f", of which other TPUs use {used}" if used else "")
+    listing = "".join(f"\n  {zone}: {shortage}" for zone, shortage in shortages.items())
+    if len(shortages) == len(zones):
         advice = "Ask for more under IAM & Admin > Quotas, or set `podlaunch:zones` to where you have some."
         raise CloudError(
             f"the quota is too low: {config.chosen_capacity} {config.type} needs at least {needed} in project "
-            f"{project}. Nothing was made.{found}\n{V4_ADVICE if _is_v4(config) else advice} {SKIP_QUOTA_ADVICE}",
+            f"{project}. Nothing was made.{listing}\n{V4_ADVICE if _is_v4(config) else advice} {SKIP_QUOTA_ADVICE}",
             "quota",
         )
-    if lacks:
-        report(Event("warning", f"some zones lack quota for {config.type}, and are not tried:{found}"))
-    if proven := [zone for zone in zones if zone in limits and zone not in lacks]:
-        report(Event("detail", f"the quota has room for {config.type} in {', '.join(proven)}"))
-    return [zone for zone in zones if zone not in lacks]
+    if shortages:
+        report(Event("warning", f"some zones lack quota for {config.type}, and are not tried:{listing}"))
+    if confirmed := [zone for zone in zones if zone in limits and zone not in shortages]:
+        report(Event("detail", f"the quota has room for {config.type} in {', '.join(confirmed)}"))
+    return [zone for zone in zones if zone not in shortages]
 
 
 def _limits_or_warn(project: str, config: TpuConfig, report: Report) -> dict[str, float]:
+    """Return the limit in each zone. If Google shows none, warn that the quota is not checked."""
     if not config.check_quota or config.chosen_capacity == "reserved":
         return {}
     try:
@@ -86,8 +88,10 @@ def _limits(project: str, config: TpuConfig) -> dict[str, float]:
         and ("preemptible" in metric["metric"]) == config.is_spot
         and "reserved" not in metric["metric"]
     ]
-    found = {zone: [limit for each in metrics for limit in _limits_in(zone, each)] for zone in config.candidate_zones}
-    return {zone: max(values) for zone, values in found.items() if values}
+    by_zone = {
+        zone: [limit for metric in metrics for limit in _limits_in(zone, metric)] for zone in config.candidate_zones
+    }
+    return {zone: max(values) for zone, values in by_zone.items() if values}
 
 
 def _used_by(nodes: list[tpu_v2.Node], config: TpuConfig) -> int:
@@ -107,14 +111,14 @@ def _used_by(nodes: list[tpu_v2.Node], config: TpuConfig) -> int:
 def _metrics(project: str) -> list[dict[str, Any]]:
     path = f"v1beta1/projects/{project}/services/{_SERVICE}/consumerQuotaMetrics"
     metrics: list[dict[str, Any]] = []
-    following: dict[str, str] = {}
-    with asking(f"show the TPU quota of {project}"):
+    page_query: dict[str, str] = {}
+    with translating_errors(f"show the TPU quota of {project}"):
         while True:
-            page = call("GET", "serviceusage", path, view="FULL", **following) or {}
+            page = call("GET", "serviceusage", path, view="FULL", **page_query) or {}
             metrics += page.get("metrics", [])
             if not page.get("nextPageToken"):
                 return metrics
-            following = {"pageToken": page["nextPageToken"]}
+            page_query = {"pageToken": page["nextPageToken"]}
 
 
 def _limits_in(zone: str, metric: dict[str, Any]) -> Iterator[float]:

@@ -11,7 +11,7 @@ from podlaunch.progress import Report
 from podlaunch.providers.base import HostKind, Machine, State
 from podlaunch.providers.failures import CloudError
 from podlaunch.providers.google import apis, quota
-from podlaunch.providers.google.apis import asking, operate, read_options, tpu
+from podlaunch.providers.google.apis import operate, read_options, tpu, translating_errors
 from podlaunch.providers.google.cloud import GOOGLE
 from podlaunch.spec.cluster import HostCapacity
 from podlaunch.spec.hardware import GB, UBUNTU_22_04, HostHardware, Image, region_of
@@ -111,8 +111,8 @@ class Tpu(HostKind[TpuConfig]):
             delete(machine.id)
 
     def host_keys(self, provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
-        """The guest agent publishes them as guest attributes, unless a policy forbids those."""
-        with asking("show the host keys"):
+        """Read the keys from the guest attributes, where the guest agent publishes them unless a policy forbids it."""
+        with translating_errors("show the host keys"):
             answer = tpu().get_guest_attributes(
                 {"name": path_of(provider), "query_path": "hostkeys/"}, **read_options()
             )
@@ -128,14 +128,14 @@ class Tpu(HostKind[TpuConfig]):
 
 
 def path_of(provider: Provider, collection: str = "nodes") -> str:
-    """A queued request has the id of its node."""
+    """Return the API's path of the stack's node, or of its queued request, which has the same id."""
     return f"projects/{provider.project}/locations/{provider.zone}/{collection}/{provider.name}"
 
 
 def get_node(path: str) -> tpu_v2.Node | None:
     from google.api_core.exceptions import NotFound
 
-    with asking(f"describe {path}"), contextlib.suppress(NotFound):
+    with translating_errors(f"describe {path}"), contextlib.suppress(NotFound):
         return tpu().get_node(name=path, **read_options())
     return None
 
@@ -143,41 +143,43 @@ def get_node(path: str) -> tpu_v2.Node | None:
 def get_request(path: str) -> tpu_v2.QueuedResource | None:
     from google.api_core.exceptions import NotFound
 
-    with asking(f"describe {path}"), contextlib.suppress(NotFound):
+    with translating_errors(f"describe {path}"), contextlib.suppress(NotFound):
         return tpu().get_queued_resource(name=path, **read_options())
     return None
 
 
 def request_machine(path: str, request: tpu_v2.QueuedResource) -> Machine:
-    said = _name_of(request.state.state)
-    return Machine(path, _REQUEST_STATES.get(said, "dead"), said)
+    cloud_state = _name_of(request.state.state)
+    return Machine(path, _REQUEST_STATES.get(cloud_state, "dead"), cloud_state)
 
 
 def node_machine(path: str, node: tpu_v2.Node) -> Machine:
     """Describe a node. One in maintenance comes back by itself, unless its state is final."""
-    said = _name_of(node.state)
-    state = _NODE_STATES.get(said, "stopped")
-    if state != "dead" and (said == "REPAIRING" or _name_of(node.health) == "UNHEALTHY_MAINTENANCE"):
-        return Machine(path, "running" if state == "running" else "starting", said, is_in_maintenance=True)
-    return Machine(path, state, said)
+    cloud_state = _name_of(node.state)
+    state = _NODE_STATES.get(cloud_state, "stopped")
+    if state != "dead" and (cloud_state == "REPAIRING" or _name_of(node.health) == "UNHEALTHY_MAINTENANCE"):
+        return Machine(path, "running" if state == "running" else "starting", cloud_state, is_in_maintenance=True)
+    return Machine(path, state, cloud_state)
 
 
 def worker_addresses(node: tpu_v2.Node) -> list[tuple[str, str]]:
-    """Each worker's public address, if it has one, and its private one. A worker has an endpoint in each network."""
+    """Return each worker's public address, or "" if it has none, and its private address."""
+    # A worker has an endpoint in each of the node's networks, and the first is the one to use.
     primary = list(node.network_endpoints)[:: max(1, len(node.network_configs))]
     return [(endpoint.access_config.external_ip, endpoint.ip_address) for endpoint in primary]
 
 
 def set_metadata(path: str, changes: dict[str, str]) -> None:
-    """The workers take it up as they run."""
+    """Change keys of a node's metadata. The workers apply the change as they run."""
     from google.cloud import tpu_v2
 
-    with asking(f"change the metadata of {path}"):
+    with translating_errors(f"change the metadata of {path}"):
         metadata = dict(tpu().get_node(name=path, **read_options()).metadata) | changes
         operate("PATCH", path, tpu_v2.Node(metadata=metadata), updateMask="metadata")
 
 
 def delete(path: str) -> None:
+    """Delete a node, or a queued request with its node, and wait until it is gone."""
     is_request = "/queuedResources/" in path
     deadline = time.monotonic() + _PROVISIONING_SECONDS
     # A request cannot be deleted while its node is being made, and that node would then bill.
@@ -186,7 +188,7 @@ def delete(path: str) -> None:
         if request is None or _name_of(request.state.state) != "PROVISIONING":
             break
         time.sleep(2)
-    with asking(f"delete {path}"):
+    with translating_errors(f"delete {path}"):
         operate("DELETE", path, **({"force": "true"} if is_request else {}))
 
 
