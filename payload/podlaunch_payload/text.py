@@ -1,8 +1,8 @@
-"""Opens the text files that users write, as editors on any system save them."""
+"""Opens the text files that users write, whichever editor or system saved them."""
 
-import codecs
 import contextlib
 import gzip
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,12 +10,10 @@ from typing import Any, TextIO
 
 from podlaunch_payload.errors import InputError, nearest
 
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
-_NOT_TEXT = {
+# What `json.detect_encoding` returns for a file that starts with a byte-order mark.
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+# The first bytes of files that are often given a text file's extension by mistake.
+_BINARY_SIGNATURES = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an old or locked Office file",
     b"PAR1\x15": "a Parquet file",
@@ -23,23 +21,28 @@ _NOT_TEXT = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text",
 }
+_SIGNATURE_BYTES = 8
 SMALL_FILE_CHARACTERS = 1_000_000
 
 
 def missing_path(path: Path) -> str:
-    """Says that a path does not exist, and offers a neighbour with nearly its name."""
-    offer = nearest(path.name, (neighbour.name for neighbour in path.parent.glob("*")))
-    return f"{path} does not exist. {offer if offer.startswith('Did') else 'Check the path.'}"
+    """Return the message for a path that does not exist. It suggests a similar name from the same folder."""
+    suggestion = nearest(path.name, (neighbour.name for neighbour in path.parent.glob("*")))
+    return f"{path} does not exist. {suggestion if suggestion.startswith('Did') else 'Check the path.'}"
 
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8.") -> Iterator[TextIO]:
-    """A byte-order mark wins over `encoding`. Every kind of line end is read as a newline."""
+    """Open a text file, which may be gzipped, and turn every failure to read it into an InputError.
+
+    A byte-order mark overrides `encoding`. Every kind of line ending is read as a newline. `advice` ends the message
+    for text that cannot be decoded.
+    """
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     chosen = "utf-8"
     try:
         with opener(path, "rb") as raw:
-            chosen = _encoding_of(raw.read(8), path, encoding)
+            chosen = _encoding_of(raw.read(_SIGNATURE_BYTES), path, encoding)
         with opener(path, "rt", encoding=chosen) as file:
             yield file
     except UnicodeError as error:
@@ -55,6 +58,7 @@ def open_text(path: Path, encoding: str | None = None, advice: str = "Save it as
 
 
 def read_small(path: Path) -> str:
+    """Return the text of a settings file, which may be up to 1 MB long."""
     with open_text(path) as file:
         content = file.read(SMALL_FILE_CHARACTERS + 1)
     if len(content) > SMALL_FILE_CHARACTERS:
@@ -63,27 +67,18 @@ def read_small(path: Path) -> str:
 
 
 def _encoding_of(start: bytes, path: Path, given: str | None) -> str:
-    for marks, name in _BYTE_ORDER_MARKS:
-        if start.startswith(marks):
-            return name
-    for signature, kind in _NOT_TEXT.items():
+    for signature, kind in _BINARY_SIGNATURES.items():
         if start.startswith(signature):
-            raise InputError(f"{path} is not text but {kind}. Give it its true ending, or save it as UTF-8 text.")
-    if given:
-        return given
-    if b"\0" not in start:
-        return "utf-8-sig"
-    for name, letters, zeros in (("utf-16-le", start[::2], start[1::2]), ("utf-16-be", start[1::2], start[::2])):
-        if all(letters) and not any(zeros):
-            return name
-    raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+            raise InputError(f"{path} is not text but {kind}. Correct its extension, or save it as UTF-8 text.")
+    detected = json.detect_encoding(start)
+    return given if given and detected not in _MARKED_ENCODINGS else detected
 
 
 def _first_undecodable_line(file: TextIO) -> int:
     line = 1
     while chunk := file.read(1 << 16):
-        before, found, _ = chunk.partition("\ufffd")
+        before, replacement, _ = chunk.partition("\ufffd")
         line += before.count("\n")
-        if found:
+        if replacement:
             break
     return line
