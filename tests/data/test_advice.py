@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from podlaunch.errors import InputError
-from podlaunch_payload.train.data import columns as shapes
 from podlaunch_payload.train.data import examples, rows
+from podlaunch_payload.train.data.columns import conflicting_parts
 
 Q, A = "Capital of Peru?", "Lima."
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -25,7 +25,7 @@ def asked(text):
 
 
 def warnings_of(path, **keys):
-    return rows.survey(rows.Source(str(path), **keys)).warnings()
+    return rows.check(rows.Source(str(path), **keys)).warnings()
 
 
 def advised(message, key):
@@ -94,7 +94,7 @@ def test_every_advised_setting_is_accepted(save, read, row):
     path = save("d.jsonl", [row])
     said = refusal_of(read, path)
     for columns in advised(said, "columns"):
-        assert not shapes.without_effect(columns) and read(path, columns=columns)
+        assert not conflicting_parts(columns) and read(path, columns=columns)
     for ignore in advised(said, "ignore"):
         assert read(path, ignore=tuple(ignore))
 

@@ -167,9 +167,9 @@ def test_unmarked_files_are_the_training_split_where_none_is_marked_so(save, rea
         read(here / "set")
     save("set/part1.txt", "learnt")
     assert read(here / "set") == ["learnt"]
-    (warning,) = rows.survey(rows.Source(str(here / "set"))).warnings()
+    (warning,) = rows.check(rows.Source(str(here / "set"))).warnings()
     assert warning.startswith(f"{skipped} is skipped")
-    assert rows.survey(rows.Source(str(here / "set"), also_read=str(skipped))).warnings() == []
+    assert rows.check(rows.Source(str(here / "set"), also_read=str(skipped))).warnings() == []
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff") | st.sampled_from('",;\t\n\\'))

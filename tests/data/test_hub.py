@@ -65,7 +65,7 @@ time.sleep = lambda seconds: None
 def attempt(name, keys, wanted=None):
     try:
         if wanted == "warnings":
-            return rows.survey(rows.Source(name, **keys)).warnings()
+            return rows.check(rows.Source(name, **keys)).warnings()
         found = rows.read(rows.Source(name, **keys), only_the_start=bool(wanted))
         return [each.row for each in itertools.islice(found, wanted)]
     except (InputError, ConnectionError) as error:

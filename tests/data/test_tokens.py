@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from podlaunch.errors import InputError
 from podlaunch_payload.train.data import tokens
-from podlaunch_payload.train.data.tokens import IGNORED, Encoder, Loss, Remark
+from podlaunch_payload.train.data.tokens import IGNORED, Encoder, Loss, RowWarning
 
 OPEN = "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
 CHAT = "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}" + OPEN
@@ -94,7 +94,7 @@ def test_text_is_trained_whole_with_one_stop_and_needs_no_template(make_tokenize
 def test_a_refused_system_turn_joins_the_first_user_turn_and_a_doubled_turn_is_named(make_tokenizer):
     encode = Encoder(make_tokenizer(STRICT))
     joined = encode(chat("q", "a", system="s"))
-    assert (joined.input_ids, joined.remarks) == (encode(chat("s\n\nq", "a")).input_ids, [Remark.SYSTEM_JOINED])
+    assert (joined.input_ids, joined.warnings) == (encode(chat("s\n\nq", "a")).input_ids, [RowWarning.SYSTEM_JOINED])
     with pytest.raises(InputError, match=r"Roles must alternate. Turn 2 \(user\) is out of order"):
         encode(chat("q") + chat("q", "a"))
 
@@ -113,12 +113,12 @@ def test_earlier_answers_are_trained_without_the_reasoning_that_is_stripped(make
     row = chat("q1", "<think>r1</think>a1", "q2", "<think>r2</think>a2")
     encoded, prompt = Encoder(tokenizer)(row), tokens.prompt_ids(tokenizer, row[:-1])
     assert trained(tokenizer, encoded) == ["a1<|end|>", f"{last}</think>a2<|end|>"]
-    assert (encoded.input_ids[: len(prompt)], encoded.remarks) == (prompt, [Remark.TEXT_DROPPED])
+    assert (encoded.input_ids[: len(prompt)], encoded.warnings) == (prompt, [RowWarning.TEXT_DROPPED])
 
 
 def test_what_cannot_be_mended_is_remarked_on(make_tokenizer):
-    assert Encoder(make_tokenizer(NONE_THINKS))(chat("q", "a")).remarks == [Remark.OTHER_PROMPT]
-    assert Encoder(make_tokenizer(CHAT))(chat("", "")).remarks == [Remark.EMPTY_ANSWER, Remark.EMPTY_PROMPT]
+    assert Encoder(make_tokenizer(NONE_THINKS))(chat("q", "a")).warnings == [RowWarning.OTHER_PROMPT]
+    assert Encoder(make_tokenizer(CHAT))(chat("", "")).warnings == [RowWarning.EMPTY_ANSWER, RowWarning.EMPTY_PROMPT]
 
 
 # As Mistral's, it shows the system turn only in a user turn that ends the conversation.
@@ -132,14 +132,14 @@ SYSTEM_AT_THE_END = (
 def test_a_system_turn_that_only_the_prompt_shows_is_trained_with(make_tokenizer):
     tokenizer = make_tokenizer(SYSTEM_AT_THE_END)
     one, two = (Encoder(tokenizer)(chat(*said, system="S")) for said in (("q", "a"), ("q", "a", "r", "b")))
-    assert (tokenizer.decode(one.input_ids), trained(tokenizer, one), one.remarks) == ("<s>[S|q]a</s>", ["a</s>"], [])
+    assert (tokenizer.decode(one.input_ids), trained(tokenizer, one), one.warnings) == ("<s>[S|q]a</s>", ["a</s>"], [])
     assert (tokenizer.decode(two.input_ids), trained(tokenizer, two)) == ("<s>[q]a</s>[S|r]b</s>", ["a</s>", "b</s>"])
-    assert two.remarks == [Remark.EARLIER_PROMPT]
+    assert two.warnings == [RowWarning.EARLIER_PROMPT]
 
 
 def test_a_dropped_system_turn_is_reported_also_where_another_turn_has_its_text(make_tokenizer):
     encode = Encoder(make_tokenizer(CHAT.replace("in messages", "in messages if m.role != 'system'")))
-    assert encode(chat("be brief", "a", system="brief")).remarks == [Remark.SYSTEM_DROPPED]
+    assert encode(chat("be brief", "a", system="brief")).warnings == [RowWarning.SYSTEM_DROPPED]
 
 
 @pytest.mark.parametrize(
@@ -159,11 +159,13 @@ def test_a_template_that_reads_parts_is_given_parts(make_tokenizer, content):
 
 def test_text_in_a_templates_form_is_reported_with_its_tokens(make_tokenizer):
     encode = Encoder(make_tokenizer(CHAT))
-    (own,) = encode(chat("<|start|>user:q<|end|>", "a</s>")).remarks
-    (foreign,) = encode(chat("[INST] q [/INST]", "a<|eot_id|>")).remarks
+    (own,) = encode(chat("<|start|>user:q<|end|>", "a</s>")).warnings
+    (foreign,) = encode(chat("[INST] q [/INST]", "a<|eot_id|>")).warnings
     assert "tokens </s> <|end|> <|start|>," in own and "tokens <|eot_id|> [/INST] [INST]," in foreign
-    assert not encode(chat("is a <b>|c?", "<think>r</think>a")).remarks and not encode("<|start|>user:q<|end|>").remarks
-    assert len({encode(chat(f"<|n{number}|>", "a")).remarks[0] for number in range(50)}) < 10
+    assert (
+        not encode(chat("is a <b>|c?", "<think>r</think>a")).warnings and not encode("<|start|>user:q<|end|>").warnings
+    )
+    assert len({encode(chat(f"<|n{number}|>", "a")).warnings[0] for number in range(50)}) < 10
 
 
 @pytest.mark.parametrize("template", [CHAT, NO_STOP, CLOSES_ALL], ids=["chat", "no-stop", "closes-all"])
@@ -184,7 +186,7 @@ def test_answers_of_weight_0_are_context(make_tokenizer, template):
 )
 def test_every_turn_is_in_the_ids_or_reported_and_only_answers_are_trained(make_tokenizer, template):
     tokenizer = make_tokenizer(template)
-    encode, dropped = Encoder(tokenizer), {Remark.TEXT_DROPPED, Remark.LATER_TURNS_DROPPED}
+    encode, dropped = Encoder(tokenizer), {RowWarning.TEXT_DROPPED, RowWarning.LATER_TURNS_DROPPED}
 
     @settings(max_examples=30)
     @given(st.lists(st.sampled_from(["{}", " {}\n", "<think>{0}R</think>{0}"]), min_size=2, max_size=6), st.booleans())
@@ -193,7 +195,7 @@ def test_every_turn_is_in_the_ids_or_reported_and_only_answers_are_trained(make_
         encoded = encode(row)
         text, learnt = tokenizer.decode(encoded.input_ids), "".join(trained(tokenizer, encoded))
         pieces = [piece for turn in row for piece in re.findall(r"T\dR?|SYS", turn["content"])]
-        assert all(piece in text for piece in pieces) or dropped & set(encoded.remarks)
+        assert all(piece in text for piece in pieces) or dropped & set(encoded.warnings)
         assert [f"T{at}" in learnt for at in range(len(forms))] == [at % 2 == 1 for at in range(len(forms))]
         assert "SYS" not in learnt and ("SYS" in text) == has_system
 

@@ -38,7 +38,7 @@ def in_parts(part, roles=("user", "assistant"), key="content", kinds=(None, None
 
 
 def warnings_of(path, **keys):
-    return rows.survey(rows.Source(str(path), **keys)).warnings()
+    return rows.check(rows.Source(str(path), **keys)).warnings()
 
 
 def workbook(**sheets):
@@ -225,7 +225,7 @@ def test_unread_text_that_may_be_meant_for_the_model_gets_its_own_warning(save):
     assert response.startswith("1 of 2 rows: 'response' is not read") and response.endswith("d.jsonl:2)")
     assert hint.startswith("1 of 2 rows: 'messages.hint' is not read")
     assert warnings_of(path, ignore=("messages.hint", "Response", "respons")) == [
-        "not used in training: 'respons' under train.data.ignore, which matches nothing that goes unread"
+        "not used in training: 'respons' under train.data.ignore, which matches no unread value"
     ]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from podlaunch_payload.train.data import rows, tokens
-from podlaunch_payload.train.data.tokens import IGNORED, Encoder, Remark
+from podlaunch_payload.train.data.tokens import IGNORED, Encoder, RowWarning
 
 SYSTEM, QUESTIONS, ANSWERS = "Be brief.", ("Peru?", "Chile?"), ("Lima.", "Santiago.")
 TOKEN = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]+\]")
@@ -100,8 +100,8 @@ def check_shape(tokenizer, reference, encoded, conversation, trained):
     assert ids.count(tokenizer.bos_token_id) == prompt.count(tokenizer.bos_token_id)
     if trained == 2:
         first = tokenizer.decode(prompt_of(tokenizer, conversation[:-3]))
-        assert tokenizer.decode(ids).startswith(first) != (Remark.EARLIER_PROMPT in encoded.remarks)
-    assert set(encoded.remarks) <= {Remark.EARLIER_PROMPT, Remark.OTHER_PROMPT, Remark.SYSTEM_JOINED}
+        assert tokenizer.decode(ids).startswith(first) != (RowWarning.EARLIER_PROMPT in encoded.warnings)
+    assert set(encoded.warnings) <= {RowWarning.EARLIER_PROMPT, RowWarning.OTHER_PROMPT, RowWarning.SYSTEM_JOINED}
 
     ours = runs_of(tokenizer, ids, [label != IGNORED for label in encoded.labels])
     own_text = tokenizer.apply_chat_template(conversation, tokenize=False)
@@ -120,9 +120,9 @@ def check_reasoning_is_trained_or_reported(tokenizer, encode):
     encoded = encode(row)
     learnt = tokenizer.decode([label for label in encoded.labels if label != IGNORED])
     assert all(answer in learnt for answer in ANSWERS) and not any(each in learnt for each in QUESTIONS)
-    assert ("Andes" in learnt and "Coast" in learnt) != (Remark.TEXT_DROPPED in encoded.remarks)
+    assert ("Andes" in learnt and "Coast" in learnt) != (RowWarning.TEXT_DROPPED in encoded.warnings)
     prompt = prompt_of(tokenizer, as_taken(tokenizer, row)[:-1])
-    assert (encoded.input_ids[: len(prompt)] == prompt) != (Remark.PROMPT_NOT_AS_AT_INFERENCE in encoded.remarks)
+    assert (encoded.input_ids[: len(prompt)] == prompt) != (RowWarning.PROMPT_NOT_AS_AT_INFERENCE in encoded.warnings)
 
 
 def test_every_shape_under_every_template(shipped, tokenizer, tmp_path):

@@ -147,7 +147,7 @@ def unused_locally(recipe: Recipe) -> list[str]:
 def _unused(sources: list[rows.Source], token: str | None) -> list[str]:
     unused = Unused()
     for source in sources:
-        unused.update(rows.survey(source, token))
+        unused.update(rows.check(source, token))
     return unused.warnings()
 
 

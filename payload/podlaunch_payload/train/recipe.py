@@ -14,7 +14,8 @@ from podlaunch_payload.errors import InputError
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import arguments, fields, objectives, strategy
 from podlaunch_payload.train.data import datasource, rows, templates
-from podlaunch_payload.train.data.datasource import Data, is_local
+from podlaunch_payload.train.data.datasource import Data
+from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.train.strategy import Strategy
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
@@ -173,7 +174,7 @@ def settle(
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
-    data = datasource.settle(data, objective, document, check_rows, check_keys)
+    data = datasource.validate(data, objective, document, check_rows, check_keys)
     settled = {"model": model, "data": data, "args": args, "strategy": chosen}
     return recipe.model_copy(update=settled)
 
@@ -211,7 +212,7 @@ def _with_text_field(data: Data, objective: Objective, field: str | None, docume
 
 
 def _has_local_rows(data: Data, objective: Objective, document: Document) -> bool:
-    source = datasource.settle(data, objective, document, check_rows=False).training(objective)
+    source = datasource.validate(data, objective, document, check_rows=False).training(objective)
     try:
         return is_local(source.location) and bool(rows.count(dataclasses.replace(source, limit=1)))
     except InputError:

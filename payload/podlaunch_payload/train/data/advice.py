@@ -1,4 +1,4 @@
-"""Finds the `train.data.columns` that would make use of an unread field, by trying each on the row itself."""
+"""Finds a value of `train.data.columns` that would use an unread field, by trying candidates on the row itself."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import columns as shapes
 from podlaunch_payload.train.data import relevance, turns, unread_values
-from podlaunch_payload.train.data.columns import Columns
-from podlaunch_payload.train.data.unread_values import Kind, Leftover
+from podlaunch_payload.train.data.columns import OPTIONAL, Columns, conflicting_parts, part_named, recognise
+from podlaunch_payload.train.data.unread_values import Kind, UnreadValue
 
 _PURPOSES = {
     "context": "To add it to the prompt",
@@ -21,71 +20,73 @@ _PURPOSES = {
 
 @dataclass(frozen=True)
 class Adviser:
-    """Gives the next step for one row. `layout` is empty if the row has no shape."""
+    """Suggests how to fix one row. `layout` is empty if the row's format is unknown."""
 
     fields: Mapping[str, Any]
     columns: Columns
     layout: Columns
-    ignores: Callable[[Leftover], bool]
+    is_ignored: Callable[[UnreadValue], bool]
 
-    def next_step(self, left: Leftover, kind: Kind) -> str:
-        """Returns a mapping that works on this row, or else the kind's own advice."""
-        if left.within:
+    def next_step(self, unread: UnreadValue, kind: Kind) -> str:
+        """Return a sentence with a mapping that works on this row, or else the kind's general advice."""
+        if unread.parent:
             return kind.advice
         if kind is unread_values.PREFERENCE:
-            return self._for_preference() or kind.advice
+            return self._advice_for_preference() or kind.advice
         for part in kind.parts:
-            if part == "system" and len(kind.parts) > 1 and not isinstance(left.value, str):
+            if part == "system" and len(kind.parts) > 1 and not isinstance(unread.value, str):
                 continue  # passages would be read as the parts of one text, and joined with nothing between them
-            changes = self._as_answer(left.name) if part == "completion" else [{part: left.name}]
+            changes = self._mappings_as_answer(unread.name) if part == "completion" else [{part: unread.name}]
             for change in changes:
-                if setting := self._tried({**self.columns, **change}):
+                if setting := self._try_mapping({**self.columns, **change}):
                     return f"{_PURPOSES[part]}, set {setting}"
         return kind.advice
 
-    def _as_answer(self, name: str) -> list[dict[str, str]]:
-        """Returns the ways in which a field could answer what the row now has as its text or its conversation."""
-        named = {shapes.part_named(field): field for field in self.fields}
+    def _mappings_as_answer(self, name: str) -> list[dict[str, str]]:
+        """Return the mappings that make field `name` the answer to the row's text or conversation."""
+        named = {part_named(field): field for field in self.fields}
         layout = self.layout or named
-        if not (asked := layout.get("text") or layout.get("messages")):
+        question_field = layout.get("text") or layout.get("messages")
+        if not question_field:
             return []
-        return [{"context": asked, "completion": name}, {"prompt": asked, "completion": name}]
+        return [{"context": question_field, "completion": name}, {"prompt": question_field, "completion": name}]
 
-    def _for_preference(self) -> str | None:
-        if not (chosen := next(filter(unread_values.names_better_answer, self.fields), None)):
+    def _advice_for_preference(self) -> str | None:
+        chosen = next(filter(unread_values.names_better_answer, self.fields), None)
+        if not chosen:
             return None
         kept = {part: name for part, name in self.columns.items() if part not in ("messages", "completion", "text")}
-        for change in ({"messages": chosen}, {"completion": chosen}, *self._as_answer(chosen)):
-            if setting := self._tried(kept | change):
+        for change in ({"messages": chosen}, {"completion": chosen}, *self._mappings_as_answer(chosen)):
+            if setting := self._try_mapping(kept | change):
                 return f"To learn the better answers alone, set {setting}"
-        if setting := self._tried({"text": chosen}):
+        if setting := self._try_mapping({"text": chosen}):
             return f"To learn the better texts alone, prompts included, set {setting}"
         return None
 
-    def _tried(self, columns: dict[str, str]) -> str | None:
-        """Returns the setting as the user should write it, or None if it is refused or loses a part of the row."""
-        lost = self._lost_with(columns)
+    def _try_mapping(self, columns: dict[str, str]) -> str | None:
+        """Return a mapping as the user should write it, or None if it is an error or loses a part of the row."""
+        lost = self._fields_lost_with(columns)
         if lost:
             # Once the answer is mapped, a system prompt or a context has to be mapped too.
-            columns = {part: name for name in lost if (part := shapes.part_named(name)) in shapes.OPTIONAL} | columns
-            lost = self._lost_with(columns)
-        return f"train.data.columns: {_in_yaml(columns)}" if lost == [] else None
+            columns = {part: name for name in lost if (part := part_named(name)) in OPTIONAL} | columns
+            lost = self._fields_lost_with(columns)
+        return f"train.data.columns: {_as_yaml(columns)}" if lost == [] else None
 
-    def _lost_with(self, columns: Columns) -> list[str] | None:
-        """Returns the parts of the row that this mapping leaves unread, or None if the mapping is an error."""
-        if shapes.without_effect(columns):
+    def _fields_lost_with(self, columns: Columns) -> list[str] | None:
+        """Return the needed fields that a mapping leaves unread, or None if the mapping is an error."""
+        if conflicting_parts(columns):
             return None
         try:
-            layout = shapes.recognise(self.fields, columns, {})
-            row, left = turns.row_of(self.fields, layout, self.ignores)
+            layout = recognise(self.fields, columns, {})
+            row, unread = turns.parse(self.fields, layout, self.is_ignored)
             turns.check_has_answer(row, layout)
         except InputError:
             return None
-        needed = {*columns.values(), *(self.layout.values() or filter(shapes.part_named, self.fields))}
-        return [each.name for each in left if each.path in needed and not relevance.is_repeated_in(row, each)]
+        needed = {*columns.values(), *(self.layout.values() or filter(part_named, self.fields))}
+        return [value.name for value in unread if value.path in needed and not relevance.is_repeated_in(row, value)]
 
 
-def _in_yaml(columns: Columns) -> str:
+def _as_yaml(columns: Columns) -> str:
     pairs = (
         f"{part}: {name if name.isidentifier() else json.dumps(name, ensure_ascii=False)}"
         for part, name in columns.items()

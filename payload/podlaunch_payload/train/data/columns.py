@@ -1,4 +1,4 @@
-"""Works out from a row's field names which of them hold the prompt, the answer and so on."""
+"""Recognises from a row's field names which field holds the prompt, the answer and so on."""
 
 import functools
 import unicodedata
@@ -7,10 +7,12 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
 
-# From a part of a row to the name of the field that holds it.
-Columns = Mapping[Any, str]
+# Maps a part of a row, such as `prompt`, to the field that holds it. `train.data.columns` has this form, and so does
+# a row's layout, which is the complete mapping that is used for that row.
+Columns = Mapping[str, str]
 
 OPTIONAL = ("context", "system", "history")
+# The field names that are recognised for each part.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question", "query", "user", "human", "질문", "質問"),
@@ -28,49 +30,57 @@ ROLES = {
 }
 # The tuning formats of Google's older models. These names are tried last, as other data uses them for other things.
 _OTHER_PAIRS = (("input_text", "output_text"), ("text_input", "output"))
-# These are read only if `columns` maps them, but a prompt is seldom whole without them.
+# Fields with these names are read only if `columns` maps them, but a prompt is rarely complete without them.
 _MAPPED_ONLY = {
     "context": ("contexts", "passage", "passages", "document", "documents", "choices", "options"),
     "system": ("instructions", "system_message"),
     "history": ("chat_history", "conversation_history", "dialog_history", "dialogue_history", "message_history"),
 }
+# A table for str.translate that removes byte-order marks and zero-width spaces.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
 
-class UnknownShapeError(InputError):
-    """None of a row's field names make up a shape."""
+class UnknownFormatError(InputError):
+    """A row's field names match no row format."""
 
 
 @functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
+    """Return a field name in the form in which names are compared: lower case, with underscores for spaces."""
     return "_".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).lower().split())
 
 
 def is_header(names: Sequence[str], columns: Columns) -> bool:
+    """Return whether a row with these field names would have a recognised format."""
     folded = set(map(fold, names))
     if needed := {fold(name) for part, name in columns.items() if part not in OPTIONAL}:
         return needed <= folded
-    has = {part for part, known in _NAMES.items() if folded.intersection(known)}
-    is_pair = "completion" in has and ("prompt" in has or "input" in folded)
-    return bool(has & {"messages", "text"}) or is_pair or any(map(folded.issuperset, _OTHER_PAIRS))
+    present = {part for part, part_names in _NAMES.items() if folded.intersection(part_names)}
+    is_pair = "completion" in present and ("prompt" in present or "input" in folded)
+    return bool(present & {"messages", "text"}) or is_pair or any(map(folded.issuperset, _OTHER_PAIRS))
 
 
-def without_effect(columns: Columns) -> tuple[str, str] | None:
-    """Returns a mapped part that no row could use, and the mapped shape that has no place for it."""
-    for shape, takes in (("messages", {"system"}), ("text", set())):
-        if shape in columns and (others := sorted(columns.keys() - {shape, *takes})):
-            return others[0], shape
+def conflicting_parts(columns: Columns) -> tuple[str, str] | None:
+    """Return a mapped part that no row could use, and the mapped part that rules it out. None if there is none."""
+    for main_part, companions in (("messages", {"system"}), ("text", set())):
+        if main_part in columns and (others := sorted(columns.keys() - {main_part, *companions})):
+            return others[0], main_part
     return None
 
 
 def recognise(fields: Mapping[str, Any], columns: Columns, previous: Columns) -> Columns:
-    """The errors do not name the row, so that the answer can be remembered for all rows that look alike."""
+    """Return a row's layout. `columns` is the job's mapping, and `previous` is the layout of the row before.
+
+    Errors do not name the row. The result depends only on the fields' names and types, so it is cached for similar
+    rows.
+    """
     empty = tuple(name for name, value in fields.items() if value is None)
     lists = tuple(name for name, value in fields.items() if isinstance(value, list))
     try:
         return _recognise(tuple(fields), empty, lists, tuple(columns.items()))
-    except UnknownShapeError:
-        # Part of a row like the one before: reading it that way names the field that it lacks.
+    except UnknownFormatError:
+        # If the row has some of the previous row's fields, read it the same way, so that the error names the missing
+        # field.
         if not fields.keys() & previous.values():
             raise
         return previous
@@ -78,8 +88,8 @@ def recognise(fields: Mapping[str, Any], columns: Columns, previous: Columns) ->
 
 @functools.lru_cache(maxsize=1024)
 def part_named(name: str) -> str | None:
-    """The part of a row that a field with this name usually holds."""
-    return next((part for part, known in (*_NAMES.items(), *_MAPPED_ONLY.items()) if fold(name) in known), None)
+    """Return the part of a row that a field with this name usually holds."""
+    return next((part for part, names in (*_NAMES.items(), *_MAPPED_ONLY.items()) if fold(name) in names), None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,23 +103,30 @@ def _recognise(
             mapped[part] = column if column in names else by_folded[fold(column)]
         elif part not in OPTIONAL:
             raise InputError(f"no field '{column}' for columns.{part}. {nearest(column, names)}")
-    free = {folded: name for folded, name in by_folded.items() if name not in mapped.values()}
-    filled = {folded for folded, name in free.items() if name not in empty}
-    if {"instruction", "output"} <= free.keys():
-        filled.discard("text")  # copies of Alpaca carry both, rendered with a prompt that is not the model's
-    # A mapping decides the shape, even where the rows also have a field that is known by name.
-    layout = _by_own_names(set(mapped) - set(OPTIONAL) or filled, free | mapped)
-    layout = layout or _by_usual_names(dict(free), mapped) or _by_services_names(free, mapped, lists)
+    # The unmapped fields, by their folded names.
+    unmapped = {folded: name for folded, name in by_folded.items() if name not in mapped.values()}
+    filled = {folded for folded, name in unmapped.items() if name not in empty}
+    if {"instruction", "output"} <= unmapped.keys():
+        filled.discard("text")  # in copies of Alpaca, `text` repeats the row in another model's prompt format
+    # The job's mapping decides the format, even if the row also has fields with recognised names.
+    layout = _by_part_names(set(mapped) - set(OPTIONAL) or filled, unmapped | mapped)
+    layout = layout or _by_synonyms(dict(unmapped), mapped) or _by_service_formats(unmapped, mapped, lists)
     if not layout:
-        raise UnknownShapeError(_explain(names, free, mapped))
+        raise UnknownFormatError(_unknown_format_message(names, unmapped, mapped))
     if "text" not in layout and not {"system", "prompt", "completion", "messages"} & mapped.keys():
-        layout = layout | _system_field(layout, {folded: free[folded] for folded in filled})
-    extras = OPTIONAL if "prompt" in layout else ("system",) if "messages" in layout else ()
-    return layout | {part: mapped[part] for part in extras if part in mapped}
+        layout = layout | _system_field(layout, {folded: unmapped[folded] for folded in filled})
+    if "prompt" in layout:
+        return layout | {part: mapped[part] for part in OPTIONAL if part in mapped}
+    if "messages" in layout and "system" in mapped:
+        return layout | {"system": mapped["system"]}
+    return layout
 
 
-def _by_own_names(given: set[str], fields: dict[str, str]) -> dict[str, str]:
-    """Finds the fields that are named for their parts. No context or history is added to these unasked."""
+def _by_part_names(given: set[str], fields: dict[str, str]) -> dict[str, str]:
+    """Return the layout of a row whose fields are named `messages`, `prompt` and `completion`, or `text`.
+
+    A context or a history is added to these formats only if the job maps it.
+    """
     if "messages" in given:
         return {"messages": fields["messages"]}
     if given & {"prompt", "completion"}:
@@ -118,51 +135,54 @@ def _by_own_names(given: set[str], fields: dict[str, str]) -> dict[str, str]:
     return {"text": fields["text"]} if "text" in given else {}
 
 
-def _by_usual_names(free: dict[str, str], mapped: dict[str, str]) -> dict[str, str]:
+def _by_synonyms(unmapped: dict[str, str], mapped: dict[str, str]) -> dict[str, str]:
+    """Return the layout of a row whose fields have other usual names, such as `instruction` and `output`."""
+
     def find(*parts: str) -> dict[str, str]:
-        return {part: name for part in parts if (name := mapped.get(part) or _only(part, free))}
+        return {part: name for part in parts if (name := mapped.get(part) or _field_for(part, unmapped))}
 
     if not {"prompt", "completion"} & mapped.keys() and find("messages"):
         return find("messages", "system")
     pair = find("prompt", "completion")
-    if "prompt" not in pair and "completion" in pair and "input" in free:
-        pair["prompt"] = free.pop("input")
+    if "prompt" not in pair and "completion" in pair and "input" in unmapped:
+        pair["prompt"] = unmapped.pop("input")
     if len(pair) == 2:
         return pair | find(*OPTIONAL)
     return {} if pair else find("text")
 
 
-def _by_services_names(free: dict[str, str], mapped: dict[str, str], lists: tuple[str, ...]) -> dict[str, str]:
-    """Finds the shapes of hosted services: turns in Gemini's `contents` or the Responses API's `input`, or a pair."""
+def _by_service_formats(unmapped: dict[str, str], mapped: dict[str, str], lists: tuple[str, ...]) -> dict[str, str]:
+    """Return the layout of a hosted service's row: Gemini's `contents`, the Responses API's `input`, or a pair."""
     if mapped.keys() - set(OPTIONAL):
         return {}
     for name in ("contents", "input"):
-        if free.get(name) in lists:
-            return {"messages": free[name]}
-    pairs = (pair for pair in _OTHER_PAIRS if free.keys() >= set(pair))
-    return next(({"prompt": free[prompt], "completion": free[answer]} for prompt, answer in pairs), {})
+        if unmapped.get(name) in lists:
+            return {"messages": unmapped[name]}
+    pairs = (pair for pair in _OTHER_PAIRS if unmapped.keys() >= set(pair))
+    return next(({"prompt": unmapped[prompt], "completion": unmapped[answer]} for prompt, answer in pairs), {})
 
 
 def _system_field(layout: dict[str, str], filled: dict[str, str]) -> dict[str, str]:
     # In the Responses API, `instructions` is the system prompt. Elsewhere that name may mean anything.
     is_response = "input" in map(fold, (layout.get("prompt", ""), layout.get("messages", "")))
-    names = (*_NAMES["system"], *(["instructions"] if is_response else []))
+    names = (*_NAMES["system"], "instructions") if is_response else _NAMES["system"]
     return next(({"system": filled[name]} for name in names if name in filled), {})
 
 
-def _only(part: str, free: dict[str, str]) -> str | None:
-    found = [free[name] for name in _NAMES[part] if name in free]
-    if len(found) > 1:
+def _field_for(part: str, unmapped: dict[str, str]) -> str | None:
+    """Return the field that has a recognised name for `part`. Raise InputError if several do."""
+    matches = [unmapped[name] for name in _NAMES[part] if name in unmapped]
+    if len(matches) > 1:
         raise InputError(
-            f"both '{found[0]}' and '{found[1]}' could be the {part}. "
-            f"Choose with train.data.columns, as in {{{part}: {found[0]}}}."
+            f"both '{matches[0]}' and '{matches[1]}' could be the {part}. "
+            f"Choose with train.data.columns, as in {{{part}: {matches[0]}}}."
         )
-    return found[0] if found else None
+    return matches[0] if matches else None
 
 
-def _explain(names: tuple[str, ...], free: dict[str, str], mapped: dict[str, str]) -> str:
+def _unknown_format_message(names: tuple[str, ...], unmapped: dict[str, str], mapped: dict[str, str]) -> str:
     has = f"this one has {', '.join(names) or 'nothing':.300}"
-    missing = [part for part in ("prompt", "completion") if part not in mapped and not _only(part, free)]
+    missing = [part for part in ("prompt", "completion") if part not in mapped and not _field_for(part, unmapped)]
     if len(missing) == 1:
         return (
             f"a row needs its {missing[0]} in a field named {' or '.join(_NAMES[missing[0]][:4])}; {has}. "

@@ -1,4 +1,4 @@
-"""Builds the tokenized training and evaluation sets, as files that the ranks of a host map into memory."""
+"""Builds the tokenized training and evaluation sets, as Arrow files that a host's ranks map into memory."""
 
 import array
 import atexit
@@ -25,20 +25,24 @@ _BATCH_TOKENS = 500_000
 
 
 def build(recipe: Recipe, tokenizer: Any, max_length: int | None, seed: int) -> tuple[Any, Any | None]:
-    """Every rank gets the same sets. The tokenizer is left with the chat template that they were made with."""
+    """Return the training set and the evaluation set, if any. Every rank gets the same sets.
+
+    Afterwards, the tokenizer has the chat template that the sets were made with.
+    """
     data, args, folder = recipe.data, recipe.trainer_args, _folder()
     training = _tokenized(recipe.training_source(), tokenizer, max_length, args, folder)
     if source := recipe.evaluation_source():
         return training, _tokenized(source, tokenizer, max_length, args, folder)
     if not isinstance(data.eval, float):
         return training, None
-    held = examples.held_out(data.eval, len(training))
+    held_count = examples.held_out(data.eval, len(training))
     order = array.array("q", range(len(training)))
     random.Random(seed).shuffle(order)
-    return training.select(order[held:]), training.select(order[:held])
+    return training.select(order[held_count:]), training.select(order[:held_count])
 
 
 def _folder() -> Path:
+    """Return the folder for the Arrow files: the attempt's own, or a temporary one outside a run."""
     if attempt := own_attempt():
         attempt.rows.mkdir(exist_ok=True)
         return attempt.rows
@@ -50,8 +54,9 @@ def _folder() -> Path:
 def _tokenized(
     source: rows.Source, tokenizer: Any, max_length: int | None, args: Mapping[str, Any], folder: Path
 ) -> Any:
-    """The first rank to come does the work, and the others wait for it."""
+    """Return a source's rows as a data set. The first rank to arrive tokenizes them, and the others wait for it."""
     path = folder / f"{_digest(source, tokenizer.name_or_path, max_length, args)}.arrow"
+    # This file marks the data set as complete, and passes on the chat template that tokenizing may have changed.
     done = path.with_suffix(".json")
     with locks.holding(path.with_suffix(".lock")):
         if not done.exists():

@@ -1,4 +1,4 @@
-"""`train.data`: where the rows come from. Light: the launcher checks it before anything is billed."""
+"""The job's `train.data` section. It imports no heavy library, because the launcher loads it with every job."""
 
 import dataclasses
 import re
@@ -12,13 +12,11 @@ from podlaunch_payload import text
 from podlaunch_payload.errors import nearest
 from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.train.data import rows
-from podlaunch_payload.train.data.columns import fold, without_effect
+from podlaunch_payload.train.data.columns import conflicting_parts, fold
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
-
-__all__ = ["Data", "is_local", "is_text", "locate", "settle"]
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding", "ignore")
@@ -57,23 +55,23 @@ class Data(Section):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _a_path_alone(cls, value: Any) -> Any:
+    def _expand_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
 
     @pydantic.field_validator("subset", "revision", "sheet", "encoding", mode="before")
     @classmethod
     def _null_is_unset(cls, value: Any) -> Any:
-        """These are read as typed, so that a sheet may be called 2024."""
+        """Turn YAML's spellings of null into None. These keys are kept as typed, so that a sheet may be called 2024."""
         return None if value in ("", "null", "~") else value
 
     @pydantic.field_validator("ignore", mode="before")
     @classmethod
-    def _one_name_alone(cls, value: Any) -> Any:
+    def _expand_single_name(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @pydantic.field_validator("encoding")
     @classmethod
-    def _a_known_encoding(cls, name: str | None) -> str | None:
+    def _check_encoding(cls, name: str | None) -> str | None:
         try:
             "a".encode(name or "utf-8")
         except (LookupError, UnicodeError):
@@ -97,7 +95,10 @@ class Data(Section):
         )
 
     def evaluation(self, objective: Objective) -> rows.Source | None:
-        """The rows for evaluation, where they are not held out of those for training."""
+        """Return the source of the evaluation rows.
+
+        None if there are none, or they are held out of the training rows.
+        """
         if not isinstance(self.eval, str):
             return None
         if is_local(self.eval) or is_url(self.eval):
@@ -116,15 +117,17 @@ class Data(Section):
 
 
 def is_text(keys: KeyPath) -> bool:
+    """Return whether a key's value is kept as typed, and not converted to a number or a boolean."""
     return keys[:2] == ("train", "data") and len(keys) > 2 and keys[2] in _TEXT_KEYS
 
 
-def settle(
+def validate(
     data: Data, objective: Objective, document: Document, check_rows: bool = True, check_keys: bool = True
 ) -> Data:
-    """Makes local paths absolute. `check_rows` reads every local row, and `check_keys` refuses keys without effect.
+    """Check the section, and return it with absolute local paths.
 
-    A host's ranks do neither: the launcher has, unless the run began under a release that allowed more.
+    `check_rows` reads every local row, and `check_keys` refuses keys that have no effect. Ranks on a host do neither:
+    the launcher has done both, or else the run began under a release that allowed more.
     """
     for part in data.columns:
         if part not in objective.parts:
@@ -135,18 +138,20 @@ def settle(
     located: dict[str, Any] = {"path": locate(data.path, ("train", "data", "path"), document)}
     path = located["path"]
     is_file = bool(files.reader_of(path)) if is_url(path) else is_local(path) and not Path(path).is_dir()
+    # `eval` names a split, unless the data is a single file or `eval` looks like a path.
     if isinstance(data.eval, str) and (is_file or "/" in data.eval or files.reader_of(data.eval)):
         located["eval"] = locate(data.eval, ("train", "data", "eval"), document, must_be_local=True)
-    settled = data.model_copy(update=located)
+    validated = data.model_copy(update=located)
     if check_keys:
-        _check_keys_apply(settled, is_file, document)
-        _check_columns(settled, document)
+        _check_keys_apply(validated, is_file, document)
+        _check_columns(validated, document)
     if check_rows:
-        _check_rows(settled, objective, document)
-    return settled
+        _check_rows(validated, objective, document)
+    return validated
 
 
 def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool = False) -> str:
+    """Return a location as a checked URL, an absolute path or a Hub id."""
     if is_url(location):
         try:
             return checked_url(location)
@@ -157,6 +162,7 @@ def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool
     path = (document.path.parent / Path(location).expanduser()).absolute()
     if path.exists():
         return str(path)
+    # Nothing exists there. Unless the location looks like a path, it is taken for a Hub id.
     is_path = "/" in location and path.parent.is_dir()
     if must_be_local or is_path or files.reader_of(location) or not _HUB_ID.fullmatch(location):
         raise document.error(keys, text.missing_path(path))
@@ -164,32 +170,34 @@ def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool
 
 
 def _check_keys_apply(data: Data, is_file: bool, document: Document) -> None:
+    """Refuse a key that has no effect on this kind of source."""
     is_on_hub = not is_local(data.path) and not is_url(data.path)
-    for key, is_given, applies, what in (
+    for key, is_given, applies, needed in (
         ("revision", data.revision, is_on_hub, "a Hub set"),
         ("subset", data.subset, not is_file, "a Hub set or a folder"),
         ("split", data.split != "train", not is_file, "a Hub set or a folder (`limit` takes a file's first rows)"),
         ("sheet", data.sheet, files.is_workbook(data.path) if is_file else not is_on_hub, "a workbook"),
     ):
         if is_given and not applies:
-            raise document.error(("train", "data", key), f"has an effect only on {what}. Remove it.")
+            raise document.error(("train", "data", key), f"has an effect only on {needed}. Remove it.")
 
 
 def _check_columns(data: Data, document: Document) -> None:
-    """Refuses a mapping that could not be followed in any row."""
+    """Refuse a mapping that no row could follow."""
     for part, name in data.columns.items():
         if fold(name) in map(fold, data.ignore):
             raise document.error(("train", "data", "ignore"), f"'{name}' is also columns.{part}. Keep one of the two.")
-    if clash := without_effect(data.columns):
+    if conflict := conflicting_parts(data.columns):
         raise document.error(
-            ("train", "data", "columns", clash[0]), f"has no effect beside columns.{clash[1]}. Remove one of the two."
+            ("train", "data", "columns", conflict[0]),
+            f"has no effect beside columns.{conflict[1]}. Remove one of the two.",
         )
 
 
 def _check_rows(data: Data, objective: Objective, document: Document) -> None:
     if (evaluation := data.evaluation(objective)) and is_local(evaluation.location):
-        rows.survey(evaluation)
+        rows.check(evaluation)
     if is_local(data.path):
-        total = rows.survey(data.training(objective)).rows
+        total = rows.check(data.training(objective)).rows
         if isinstance(data.eval, float) and rows.held_out(data.eval, total) >= total:
             raise document.error(("train", "data", "eval"), f"leaves none of {total} rows to train on. Lower it.")

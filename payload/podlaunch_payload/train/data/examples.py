@@ -1,4 +1,4 @@
-"""Streams tokenized rows and keeps count. Training and `launch data` both go through here."""
+"""Streams tokenized rows and counts them. Training and `launch data` both use this module, so they agree."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -42,7 +42,10 @@ class Example:
 
 @dataclass
 class Tally:
-    """`tokens` and `trained_tokens` are those of usable rows, after truncation. `lengths` are of all, before it."""
+    """The counts of one source.
+
+    `tokens` and `trained_tokens` cover the usable rows, after truncation. `lengths` covers all rows, before truncation.
+    """
 
     rows: int = 0
     usable_rows: int = 0
@@ -52,18 +55,20 @@ class Tally:
     columns: dict[str, str] = field(default_factory=dict)
     lengths: Counter[int] = field(default_factory=Counter)
     unused: Unused = field(default_factory=Unused)
-    _remarks: Counter[str] = field(default_factory=Counter)
+    # The number of rows that each warning applies to, and the place of the first.
+    _warning_counts: Counter[str] = field(default_factory=Counter)
     _first_places: dict[str, str] = field(default_factory=dict)
 
-    def remark(self, what: str, place: str) -> None:
-        self._remarks[what] += 1
-        self._first_places.setdefault(what, place)
+    def warn(self, text: str, place: str) -> None:
+        """Count a row towards a warning. `text` continues the words "3 of 10 rows"."""
+        self._warning_counts[text] += 1
+        self._first_places.setdefault(text, place)
 
     def warnings(self) -> list[str]:
-        """The warnings that come from tokenizing. `unused` has those that come from reading."""
+        """Return the warnings from tokenizing. Those from reading are in `unused`."""
         return [
-            f"{count} of {self.rows} rows{what} (first at {self._first_places[what]})"
-            for what, count in self._remarks.items()
+            f"{count} of {self.rows} rows{text} (first at {self._first_places[text]})"
+            for text, count in self._warning_counts.items()
         ]
 
 
@@ -76,25 +81,28 @@ def stream(
     only_the_start: bool = False,
     args: Mapping[str, Any] | None = None,
 ) -> Iterator[Example]:
-    """Yields every row, also those with nothing to learn, and raises at the end if all were so."""
+    """Yield every row, usable or not, and count it in `tally`. At the end, raise InputError if none was usable.
+
+    `token` is the Hub's token, and `args` are the job's trainer arguments.
+    """
     encode = source.objective.encoder(tokenizer, args or {}, max_length)
-    shortest_need = None
-    for found in rows.read(source, token, only_the_start, tally.unused):
+    shortest_lost = None  # the length of the shortest row that truncation made unusable
+    for located in rows.read(source, token, only_the_start, tally.unused):
         try:
-            encoded = encode(found.row, found.layout)
+            encoded = encode(located.row, located.layout)
         except InputError as error:
-            raise InputError(f"{found.place}: {error}") from None
+            raise InputError(f"{located.place}: {error}") from None
         sequences = [_truncated(name, sequence, max_length) for name, sequence in encoded.sequences.items()]
-        example = Example(found.place, sequences, encoded.columns)
-        tally.columns = {**found.layout, **tally.columns}
-        _count(tally, example, source.objective.sequences(found.row))
+        example = Example(located.place, sequences, encoded.columns)
+        tally.columns = {**located.layout, **tally.columns}
+        _count(tally, example, source.objective.sequences(located.row))
         if example.is_usable:
-            for remark in dict.fromkeys(text for sequence in encoded.sequences.values() for text in sequence.remarks):
-                tally.remark(f": {remark}", example.place)
-        elif all(_count_trained(sequence.labels) for sequence in sequences):  # so truncation made it unusable
-            shortest_need = min(shortest_need or example.length, example.length)
+            for warning in dict.fromkeys(text for sequence in encoded.sequences.values() for text in sequence.warnings):
+                tally.warn(f": {warning}", example.place)
+        elif all(_count_trained(sequence.labels) for sequence in sequences):
+            shortest_lost = min(shortest_lost or example.length, example.length)
         yield example
-    if not tally.usable_rows and shortest_need is None:
+    if not tally.usable_rows and shortest_lost is None:
         raise InputError(
             f"{source.location}: all {tally.rows} rows are empty, or have only answers of weight 0. "
             "Fill them in, or map other columns."
@@ -102,11 +110,12 @@ def stream(
     if not tally.usable_rows:
         raise InputError(
             f"{source.location}: none of {tally.rows} rows has an answer within its first {max_length} tokens. "
-            f"Raise train.args.max_length: rows are {shortest_need} to {max(tally.lengths)} tokens long."
+            f"Raise train.args.max_length: rows are {shortest_lost} to {max(tally.lengths)} tokens long."
         )
 
 
 def held_out(share: float, usable_rows: int) -> int:
+    """Return how many rows are held out for evaluation. Raise InputError if that leaves none for training."""
     held = rows.held_out(share, usable_rows)
     if held >= usable_rows:
         raise InputError(f"train.data.eval leaves none of {usable_rows} usable rows to train on. Lower it.")
@@ -136,14 +145,14 @@ def _count(tally: Tally, example: Example, contents: list[Row]) -> None:
             reason = f"no answer within {kept} tokens. Raise train.args.max_length"
         else:
             reason = "they are empty"
-        tally.remark(f" are left out: {reason}", example.place)
+        tally.warn(f" are left out: {reason}", example.place)
         return
     tally.usable_rows += 1
     tally.tokens += sum(sequence.kept for sequence in example.sequences)
     tally.trained_tokens += sum(sequence.trained for sequence in example.sequences)
     if is_cut:
         tally.truncated_rows += 1
-        tally.remark(f" are cut at {kept} tokens, and lose their end. Raise train.args.max_length", example.place)
+        tally.warn(f" are cut at {kept} tokens, and lose their end. Raise train.args.max_length", example.place)
 
 
 def _has_only_context(row: Row) -> bool:

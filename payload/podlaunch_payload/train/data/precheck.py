@@ -1,6 +1,6 @@
-"""Finds out, without torch and before hosts are made, whether a job's rows have anything to learn.
+"""Checks that a job has usable rows, without torch and before any host is created.
 
-A Hub that does not answer raises ConnectionError.
+If the Hub does not answer, these functions raise ConnectionError.
 """
 
 import os
@@ -12,28 +12,28 @@ from podlaunch_payload.train.data import examples, rows
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Recipe
 
-# Up to these, every row is counted; it takes seconds.
+# Data within these limits is tokenized completely, which takes seconds.
 _SMALL_BYTES = 5_000_000
 _SMALL_TOKENS = 2_000_000
 
 
 def check(recipe: Recipe, token: str | None) -> list[str]:
-    """Raise InputError if no row has anything to learn, and return warnings.
+    """Return the warnings from tokenizing the rows. Raise InputError if no row is usable.
 
-    Large data and Hub sets are read only up to the first usable row, so the warnings then cover no more.
+    Large data and Hub data sets are read only up to the first usable row, and the warnings cover only those rows.
     """
     data, max_length, warnings = recipe.data, recipe.length_limit, []
     if recipe.trainer_args.get("packing") and recipe.args.get("max_length", 1) is None:
         raise InputError("train.args.max_length: packing makes rows of one length. Give a number of tokens.")
     tokenizer = load_tokenizer(recipe, token)
     if recipe.config:
-        architecture.config_of(recipe, token)
+        architecture.config_of(recipe, token)  # raises InputError if `train.config` does not suit the model
     for source in recipe.sources():
-        tally, enough = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
+        tally, token_budget = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
         stream = examples.stream(
             source, tokenizer, max_length, tally, token, only_the_start=True, args=recipe.trainer_args
         )
-        if any(tally.tokens > enough for _ in stream):
+        if any(tally.tokens > token_budget for _ in stream):  # stops reading as soon as this is true
             warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
             continue
         warnings += tally.warnings()
@@ -43,8 +43,8 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
 
 
 def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
-    """Returns the model's tokenizer, with the template and the tokens that the job sets."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is absent, as it should be
+    """Return the model's tokenizer, with the chat template and the special tokens that the job sets."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that torch is not installed
     import transformers
 
     try:
@@ -58,10 +58,12 @@ def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
         if retrying.is_unreachable(error):
             raise ConnectionError(f"{recipe.model}: the Hub does not answer. Check the network.") from error
         reason = str(error).strip().partition("\n")[0].rstrip(".: ")
-        advice = "Check the name; a private or gated model needs HF_TOKEN."
-        advice = "Save one there with save_pretrained." if rows.is_local(recipe.model) else advice
+        if rows.is_local(recipe.model):
+            advice = "Save one there with save_pretrained."
+        else:
+            advice = "Check the name; a private or gated model needs HF_TOKEN."
         raise InputError(f"train.model: no tokenizer loads from {recipe.model}: {reason:.300}. {advice}") from error
-    # Given a config alone, transformers makes up a tokenizer that knows no text.
+    # If the model has a config but no tokenizer files, transformers returns a tokenizer with only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"train.model: {recipe.model} has no tokenizer. Save one there with save_pretrained.")
     return configure(tokenizer, recipe.args)

@@ -1,4 +1,4 @@
-"""Streams the rows of a file, a folder or a Hub set, each with the place where the user will find it."""
+"""Streams the parsed rows of a file, a folder or a Hub data set, each with the place where the user finds it."""
 
 import collections
 import contextlib
@@ -20,14 +20,16 @@ from podlaunch_payload.train.data.unused import IgnoreList, Unused
 from podlaunch_payload.train.objectives.base import Objective, ParseContext
 
 HUB_ROWS_CHECKED = 1000
-_surveys: dict[str, Unused] = {}
+# The results of `check`, by the source and the versions of its files.
+_checked: dict[str, Unused] = {}
 
 
 @dataclass(frozen=True)
 class Source:
-    """`location` is an absolute path or a Hub id.
+    """One set of rows, and how to read it. Most fields are the keys of `train.data`.
 
-    `also_read` is the other split, or the other path, that the same job reads. It is not reported as skipped.
+    `location` is an absolute path or a Hub id. `also_read` is the other split or path that the same job reads, so that
+    it is not reported as skipped.
     """
 
     location: str
@@ -52,20 +54,20 @@ class LocatedRow(NamedTuple):
 
 
 def is_local(location: str) -> bool:
-    """Once a job is settled, a local path is absolute, and anything else names something on the Hub."""
+    """Return whether a location is a path on this machine. In a validated job, every such path is absolute."""
     return location.startswith("/")
 
 
 def read(
     source: Source, token: str | None = None, only_the_start: bool = False, unused: Unused | None = None
 ) -> Iterator[LocatedRow]:
-    """Yields the rows, and enters in `unused` all that the data holds besides.
+    """Yield the rows, and record in `unused` everything else that the data holds.
 
-    `only_the_start` says that the caller may stop early, so that a Hub set is streamed and not downloaded.
+    `only_the_start` says that the caller may not read to the end, so a Hub data set is streamed and not downloaded.
     """
     unused = Unused() if unused is None else unused
     context = ParseContext(source.columns, IgnoreList(source.ignore), source.strict, unused)
-    # Rows may leave an optional field out, so a misspelt name shows only at the end.
+    # Any row may omit an optional field, so a misspelt name under `columns` is certain only after the last row.
     unseen, fields = dict(source.columns), None
     first_uses: dict[tuple[str, str], str] = {}
     for place, fields in itertools.islice(_records(source, token, only_the_start, unused), source.limit):
@@ -77,7 +79,7 @@ def read(
             raise InputError(f"{place}: {error}") from None
         unused.rows += 1
         context.previous_layout = layout
-        _check_one_use(layout, place, first_uses)
+        _check_consistent_use(layout, place, first_uses)
         if unseen:
             unseen = {part: name for part, name in unseen.items() if part not in layout and name not in fields}
         yield LocatedRow(place, row, layout)
@@ -87,17 +89,17 @@ def read(
         raise InputError(f"{source.location}: no row has a field '{name}' for columns.{part}. {nearest(name, fields)}")
     if not source.is_evaluation:
         for name in context.ignore.unmatched():
-            unused.note(f"'{name}' under train.data.ignore, which matches nothing that goes unread")
+            unused.note(f"'{name}' under train.data.ignore, which matches no unread value")
 
 
 def count(source: Source) -> int:
     return sum(1 for _ in read(source))
 
 
-def survey(source: Source, token: str | None = None) -> Unused:
-    """Checks rows without tokenizing them: all local ones, and the first of a Hub set. Returns what goes unused.
+def check(source: Source, token: str | None = None) -> Unused:
+    """Parse all local rows, or the first rows of a Hub data set, and return what is unused. Nothing is tokenized.
 
-    Loading a job and checking it before a run both ask for this, so unchanged files are read only once.
+    Loading a job and checking it before a run both call this, so the result is cached while the files are unchanged.
     """
     unused = Unused()
     if not is_local(source.location):
@@ -105,14 +107,14 @@ def survey(source: Source, token: str | None = None) -> Unused:
         return unused
     selection = _selection(source)
     key = repr((source, selection, [_version_of(path) for path in selection.chosen]))
-    if key not in _surveys:
+    if key not in _checked:
         collections.deque(read(source, unused=unused), maxlen=0)
-        _surveys[key] = unused
-    return _surveys[key]
+        _checked[key] = unused
+    return _checked[key]
 
 
 def held_out(share: float, total: int) -> int:
-    """How many rows `eval` sets aside: a fraction of them, or that many."""
+    """Return how many of `total` rows `train.data.eval` holds out. `share` is a fraction, or else a number of rows."""
     return max(1, round(share * total)) if share < 1 else int(share)
 
 
@@ -132,13 +134,19 @@ def _selection(source: Source) -> folders.Selection:
     return folders.select(path / (source.subset or ""), source.split) if path.is_dir() else folders.Selection([path])
 
 
-def _check_one_use(layout: Columns, place: str, first_uses: dict[tuple[str, str], str]) -> None:
-    """`input` is the prompt of a row with no other, which must not hide that an Alpaca row lacks its instruction."""
+def _check_consistent_use(layout: Columns, place: str, first_uses: dict[tuple[str, str], str]) -> None:
+    """Raise InputError if one field is the prompt in some rows and the context in others.
+
+    `input` is read as the prompt of a row that has no other. Without this check, that would hide an Alpaca row whose
+    instruction is missing. `first_uses` maps each part and field to the first row that used the field so.
+    """
     for part, name in layout.items():
         first_uses.setdefault((part, name), place)
-        if (lacking := first_uses.get(("prompt", name))) and (whole := first_uses.get(("context", name))):
+        as_prompt, as_context = first_uses.get(("prompt", name)), first_uses.get(("context", name))
+        if as_prompt and as_context:
             raise InputError(
-                f"{lacking}: has '{name}' but no instruction, unlike {whole}. Add the instruction, or remove the row."
+                f"{as_prompt}: has '{name}' but no instruction, unlike {as_context}. "
+                "Add the instruction, or remove the row."
             )
 
 
@@ -147,7 +155,7 @@ def _records(source: Source, token: str | None, only_the_start: bool, unused: Un
     options = Options(is_header, unused.note, unused.warn, source.encoding, source.sheet)
     if not is_local(source.location):
         name = hub.HubSet(source.location, source.split, source.subset, source.revision, token, source.also_read or "")
-        yield from hub.read(name, options, only_the_start or source.limit is not None, is_a_check=only_the_start)
+        yield from hub.read(name, options, only_the_start or source.limit is not None, is_check=only_the_start)
         return
     selection = _selection(source)
     _report_files(source, selection, unused)
@@ -162,14 +170,14 @@ def _records(source: Source, token: str | None, only_the_start: bool, unused: Un
 
 
 def _report_files(source: Source, selection: folders.Selection, unused: Unused) -> None:
-    """Enters the files that neither training nor evaluation reads, and warns of those that both do."""
+    """Record the files that neither training nor evaluation reads, and warn of those that both read."""
     if source.is_evaluation and source.also_read:
         return  # the same folder has been reported for training
     evaluated = _evaluated_files(source)
-    # A host keeps the files for evaluation apart from the folder that they came from, so their paths differ.
-    marks = {_name_and_size(path) for path in evaluated}
+    # On a host, the evaluation files are stored outside the folder that they came from, so paths cannot be compared.
+    evaluated_ids = {_name_and_size(path) for path in evaluated}
     for path, reason in selection.skipped.items():
-        if not marks or _name_and_size(path) not in marks:
+        if not evaluated_ids or _name_and_size(path) not in evaluated_ids:
             unused.skipped_files[str(path)] = reason
     for path in selection.others:
         unused.note(str(path.relative_to(source.location)))

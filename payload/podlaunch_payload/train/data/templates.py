@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection
@@ -17,12 +18,13 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if turn['role'] == 'assistant' else '\\n\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
-# Stands in for a turn's text, to see what the template puts around it.
+# Replaces a turn's text, to find what the template puts around it. No real text has these private-use characters.
 MARK = "\ue000text\ue001"
-# With today's date, the ids would differ between hosts, attempts and inference. This is Llama 3's own default.
+# The date that templates get. With today's, the tokens would differ between hosts, attempts and inference. This date is
+# the default in Llama 3's template.
 _DATE = datetime.datetime(2024, 7, 26)
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
-# The roles whose text a template may want as a list of parts, the likeliest first.
+# The sets of roles whose text a template may expect as a list of parts. The likeliest set comes first.
 _ROLES_WITH_PARTS = ((), ("system", "user", "assistant"), ("user", "assistant"), ("system", "user"), ("user",))
 
 # Takes the keywords `messages` and `add_generation_prompt`.
@@ -30,7 +32,10 @@ Render = Callable[..., str]
 
 
 class Template:
-    """A chat template that is given each turn's text in the form that it reads: a string, or a list of parts."""
+    """A chat template.
+
+    It passes each turn's text in the form that the template expects: a string or a list of parts.
+    """
 
     def __init__(self, render: Render) -> None:
         self._render = render
@@ -44,6 +49,7 @@ class Template:
         return cls(render)
 
     def render(self, turns: list[Turn], as_prompt: bool = False) -> str:
+        """Return the text of a conversation. With `as_prompt`, the text ends by opening the next answer."""
         try:
             return self._render_with_parts(turns, as_prompt, self._roles_with_parts)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -51,51 +57,55 @@ class Template:
             raise InputError(f"the model's chat template refuses it: {problem}. {_advice(turns)}") from None
 
     def accepted(self, turns: list[Turn], as_prompt: bool = False) -> tuple[list[Turn], str]:
-        """Returns the turns as the template takes them, and their text.
+        """Return the turns in a form that the template accepts, and their text.
 
-        If the template refuses a system turn, its text leads the first user turn.
+        If the template refuses a system turn, the system text is put at the start of the first user turn.
         """
         try:
             return turns, self.render(turns, as_prompt)
         except InputError:
-            if [turn["role"] for turn in turns[:2]] != ["system", "user"] or _out_of_turn(turns):
+            if [turn["role"] for turn in turns[:2]] != ["system", "user"] or _first_out_of_order(turns):
                 raise
         first: Turn = {"role": "user", "content": f"{turns[0]['content']}\n\n{turns[1]['content']}".lstrip("\n")}
         return [first, *turns[2:]], self.render([first, *turns[2:]], as_prompt)
 
     def around(self, turns: list[Turn], index: int, as_prompt: bool = False) -> tuple[str, str] | None:
-        """Returns what the template puts before and after one turn's text, or None if it leaves that text out."""
+        """Return what the template puts before and after one turn's text, or None if it leaves that text out."""
         marked: list[Turn] = [*turns[:index], {"role": turns[index]["role"], "content": MARK}, *turns[index + 1 :]]
-        before, found, after = self.render(marked, as_prompt).rpartition(MARK)
-        return (before, after) if found else None
+        before, mark, after = self.render(marked, as_prompt).rpartition(MARK)
+        return (before, after) if mark else None
 
     @functools.cached_property
     def _roles_with_parts(self) -> Collection[str]:
-        """Given a string, a template for images may fail, or may show nothing. So each form is tried."""
-        return max(_ROLES_WITH_PARTS, key=self._turns_shown)
+        """The roles whose text is passed as a list of parts.
 
-    def _turns_shown(self, roles_with_parts: Collection[str]) -> int:
+        Given a string, a template for images may fail or render nothing. So each form is tried, and the form that
+        renders the most roles is used.
+        """
+        return max(_ROLES_WITH_PARTS, key=self._count_rendered_roles)
+
+    def _count_rendered_roles(self, roles_with_parts: Collection[str]) -> int:
         turns: list[Turn] = [{"role": role, "content": MARK + role} for role in ("system", "user", "assistant")]
         shown = set[str]()
-        for tried in (turns, turns[:2], turns[1:]):
+        for sample in (turns, turns[:2], turns[1:]):
             try:
-                text = self._render_with_parts(tried, tried[-1]["role"] == "user", roles_with_parts)
-            except Exception:  # this form is not the one, or the template takes no system turn
+                text = self._render_with_parts(sample, sample[-1]["role"] == "user", roles_with_parts)
+            except Exception:  # the template expects another form, or takes no system turn
                 continue
             # Where a template prints the list itself, the mark is escaped and so is not found.
-            shown |= {turn["role"] for turn in tried if turn["content"] in text}
+            shown |= {turn["role"] for turn in sample if turn["content"] in text}
         return len(shown)
 
     def _render_with_parts(self, turns: list[Turn], as_prompt: bool, roles_with_parts: Collection[str]) -> str:
         messages = [
-            {"role": role, "content": [{"type": "text", "text": said}] if role in roles_with_parts else said}
-            for role, said in ((turn["role"], turn["content"]) for turn in turns)
+            {"role": role, "content": [{"type": "text", "text": content}] if role in roles_with_parts else content}
+            for role, content in ((turn["role"], turn["content"]) for turn in turns)
         ]
         return self._render(messages=messages, add_generation_prompt=as_prompt)
 
 
 def prepare(tokenizer: Any) -> None:
-    """Gives the tokenizer the template that it will be saved with."""
+    """Give the tokenizer the template that it will be saved with: its own or the plain one, with a fixed date."""
     template = tokenizer.chat_template or PLAIN_TEMPLATE
     if isinstance(template, dict):
         tokenizer.chat_template = {name: _with_fixed_date(source) for name, source in template.items()}
@@ -104,19 +114,20 @@ def prepare(tokenizer: Any) -> None:
 
 
 def compiled(template: str, special_tokens: dict[str, str]) -> Render:
-    """Compiles a template with Jinja alone, for where transformers is too slow to import."""
+    """Compile a template with Jinja alone, for callers that cannot wait for transformers to be imported."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
+    # `{% generation %}` is transformers' own tag. `{% with %}` is a block that renders the same text.
     unmarked = re.sub(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})", r"\1\2with\3", template)
-    given = {"strftime_now": _DATE.strftime, "tools": None, "documents": None}
-    return sandbox.from_string(unmarked, special_tokens | given).render
+    variables = {"strftime_now": _DATE.strftime, "tools": None, "documents": None}
+    return sandbox.from_string(unmarked, special_tokens | variables).render
 
 
 def check_syntax(template: str, place: str) -> None:
-    """Raises InputError if the template is empty or is not valid Jinja."""
+    """Raise InputError if the template is empty or is not valid Jinja."""
     import jinja2
 
     if not template.strip():
@@ -125,21 +136,23 @@ def check_syntax(template: str, place: str) -> None:
         compiled(template, {})
     except jinja2.TemplateSyntaxError as error:
         problem = str(error.message).rstrip(".")
-        raise InputError(f"{place}:{error.lineno} is not valid Jinja: {problem}. Mend it.") from None
+        raise InputError(f"{place}:{error.lineno} is not valid Jinja: {problem}. Fix that line.") from None
 
 
 def _with_fixed_date(template: str) -> str:
     return _CLOCK_CALL.sub(lambda call: json.dumps(_DATE.strftime(call[2]), ensure_ascii=False), template)
 
 
-def _out_of_turn(turns: list[Turn]) -> int | None:
-    """The number of the first turn that breaks the order: system if any, then user and assistant by turns."""
-    first = int(turns[0]["role"] == "system")
-    later = enumerate(turns[first:])
-    return next((first + at + 1 for at, turn in later if turn["role"] != ("user", "assistant")[at % 2]), None)
+def _first_out_of_order(turns: list[Turn]) -> int | None:
+    """Return the number, from 1, of the first turn that breaks the order: optional system, user, assistant, user..."""
+    start = 1 if turns[0]["role"] == "system" else 0
+    for number, (turn, role) in enumerate(zip(turns[start:], itertools.cycle(("user", "assistant"))), start + 1):
+        if turn["role"] != role:
+            return number
+    return None
 
 
 def _advice(turns: list[Turn]) -> str:
-    if number := _out_of_turn(turns):
+    if number := _first_out_of_order(turns):
         return f"Turn {number} ({turns[number - 1]['role']}) is out of order: join it to its neighbour, or remove it."
     return "Change the row, or choose another model."

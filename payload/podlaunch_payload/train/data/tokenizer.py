@@ -10,12 +10,13 @@ from podlaunch_payload.train.data import templates
 
 
 def configure(tokenizer: Any, args: Mapping[str, Any]) -> Any:
-    """Changes the tokenizer and returns it. The rows are encoded with it, and it is saved with the model."""
+    """Change the tokenizer in place, and return it. It encodes the rows, and is saved with the model."""
     for name in ("eos_token", "pad_token"):
-        if (token := args.get(name)) is None:
+        token = args.get(name)
+        if token is None:
             continue
         if token not in tokenizer.get_vocab():
-            known = [each.content for each in tokenizer.added_tokens_decoder.values()]
+            known = [added.content for added in tokenizer.added_tokens_decoder.values()]
             raise InputError(
                 f"train.args.{name}: {token!r:.80} is not a token of the model's tokenizer. {nearest(token, known)}"
             )
@@ -28,7 +29,8 @@ def configure(tokenizer: Any, args: Mapping[str, Any]) -> Any:
 
 
 def own_template(args: Mapping[str, Any]) -> str | None:
-    """Returns the text of the job's own chat template, if it has one."""
+    """Return the text of the job's own chat template, if it has one."""
     path = args.get("chat_template_path")
-    # Settling a job makes the path absolute. A stored run with a relative one never tokenized with that template.
+    # Validating a job makes the path absolute. A relative path comes from a run of a release that ignored the setting,
+    # and that run must keep its tokens.
     return text.read_small(Path(path)) if path and Path(path).is_absolute() else None

@@ -1,6 +1,6 @@
-"""Turns a row into token ids and labels. Loss falls on answers and their stop token, unless the job asks for more.
+"""Turns a row into token ids and labels. Only answers and their stop token are trained, unless the job asks for more.
 
-Labels go by position and never by id, so a stop token that doubles as padding is trained like any other.
+Labels are chosen by position and never by id, so a stop token that is also the padding token is still trained.
 """
 
 import enum
@@ -16,15 +16,16 @@ from podlaunch_payload.train.data.templates import Template
 from podlaunch_payload.train.data.transcript import Transcript, Writer
 from podlaunch_payload.train.data.turns import Row, Turn
 
+# The label of a token that has no loss, as in torch and transformers.
 IGNORED = -100
 # Text may have been prepared for another model, whose tokens this tokenizer does not know.
 _USUAL_SPECIAL_TOKENS = r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>|\[/?INST\]|<</?SYS>>|<(?:start|end)_of_turn>"
-_MOST_TOKENS_NAMED = 6
-_MOST_REMARKS_ON_TOKENS = 5
+_MAX_TOKENS_LISTED = 6
+_MAX_TOKEN_WARNINGS = 5
 
 
-class Remark(enum.StrEnum):
-    """What a user should know about a row that is trained on all the same."""
+class RowWarning(enum.StrEnum):
+    """A warning about a row that is still trained on."""
 
     SYSTEM_JOINED = "the chat template takes no system turn, so its text leads the first user turn"
     SYSTEM_DROPPED = "the chat template leaves the system turn out. Put its text into the user turn"
@@ -67,35 +68,43 @@ class Loss:
     def of(cls, args: Mapping[str, Any]) -> "Loss":
         return cls(args.get("assistant_only_loss"), args.get("completion_only_loss"), args.get("eos_token"))
 
-    def covers_prompts(self, is_pair: bool) -> bool:
-        """Follows trl once either is set. With neither, trl trains all of a chat, and podlaunch only its answers."""
+    def trains_prompts(self, is_pair: bool) -> bool:
+        """Return whether the text outside the answers is trained too.
+
+        If the job sets either option, this follows trl. With neither, trl would train on all of a chat, but podlaunch
+        trains only on its answers.
+        """
         if self.assistant_only:
             return False
         return self.completion_only is False or (self.assistant_only is False and not is_pair)
 
     def is_context(self, turn: Turn) -> bool:
+        """Return whether an assistant turn is shown to the model without being trained."""
         return turn.get("weight") == 0 and not (turn.get("in_prompt") and self.completion_only is False)
 
 
 @dataclass
 class Encoded:
+    """A tokenized conversation or text. A label is the token's id, or `IGNORED` if the token is not trained."""
+
     input_ids: list[int]
     labels: list[int]
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def prompt_ids(tokenizer: Any, turns: list[Turn]) -> list[int]:
+    """Return the token ids of the prompt that asks the model for the next answer."""
     return _ids(tokenizer, Template.of(tokenizer).accepted(turns, as_prompt=True)[1])
 
 
 def stop_token(tokenizer: Any) -> int | None:
-    """The token with which a trained answer ends: the chat template's own, else the end of text."""
+    """Return the id of the token that ends a trained answer: the chat template's own, or else the end-of-text token."""
     stop: int | None = tokenizer.convert_tokens_to_ids(_writer_of(tokenizer).closing.stop)
     return stop
 
 
 def stop_where_trained_to(generation_config: Any, tokenizer: Any) -> None:
-    """Adds to the tokens that end generation: the one that ends answers, and the one that ends plain text."""
+    """Make generation stop at the tokens that end answers and plain text in training."""
     listed = generation_config.eos_token_id
     stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]
     trained = [tokenizer.eos_token_id, stop_token(tokenizer) if tokenizer.chat_template else None]
@@ -104,17 +113,20 @@ def stop_where_trained_to(generation_config: Any, tokenizer: Any) -> None:
 
 
 class Encoder:
-    """Encodes rows. Labels past `max_length` may be wrong, since they are cut off.
+    """Tokenizes conversations and plain text. Labels past `max_length` may be wrong, since those tokens are cut off.
 
-    At the first conversation, the tokenizer gets the template that it will be saved with.
+    Encoding the first conversation gives the tokenizer the template that it will be saved with.
     """
 
     def __init__(self, tokenizer: Any, max_length: int | None = None, loss: Loss | None = None) -> None:
         self._tokenizer, self._max_length, self._loss = tokenizer, max_length, loss or Loss()
-        self._remarks_on_tokens: set[str] = set()
+        self._reported_token_lists: set[str] = set()
 
     def __call__(self, row: Row, is_pair: bool = False) -> Encoded:
-        """`is_pair` says that the row was a prompt and a completion, which trl treats differently from a chat."""
+        """Encode a row.
+
+        `is_pair` says that it was a prompt and a completion, which trl treats differently from a chat.
+        """
         return self._plain_text(row) if isinstance(row, str) else self._conversation(row, is_pair)
 
     def _plain_text(self, text: str) -> Encoded:
@@ -128,114 +140,125 @@ class Encoder:
             raise InputError("the tokenizer has no eos_token, so the model could not learn to stop. Give it one.")
         ids = list(self._tokenizer(text, verbose=False)["input_ids"])
         if ids[:2] == [start, start] and _ids(self._tokenizer, text)[:2] != [start, start]:
-            del ids[0]  # the text has its own, and the tokenizer has added one
+            del ids[0]  # the text had a start token, and the tokenizer has added another
         if ids[-2:] == [end, end] and _ids(self._tokenizer, text)[-2:] != [end, end]:
-            del ids[-1]
-        ids += [] if ids[-1:] == [end] else [end]
-        return Encoded(ids, ids, [Remark.NO_COMPLETION] if self._loss.completion_only else [])
+            del ids[-1]  # likewise for the end token
+        if ids[-1:] != [end]:
+            ids.append(end)
+        return Encoded(ids, ids, [RowWarning.NO_COMPLETION] if self._loss.completion_only else [])
 
     def _conversation(self, row: list[Turn], is_pair: bool) -> Encoded:
         turns, rendered = self._writer.template.accepted(row)
         answers = [index for index, turn in enumerate(turns) if index and turn["role"] == "assistant"]
         trained = [index for index in answers if not self._loss.is_context(turns[index])]
         last = (trained or answers)[-1]
-        shown, later = turns[: last + 1], turns[last + 1 :]
-        written = self._writer.write(shown, self._writer.template.render(shown) if later else rendered)
+        # The transcript ends at the last trained answer. Later turns are kept only if the template appends them to it.
+        leading, later = turns[: last + 1], turns[last + 1 :]
+        written = self._writer.write(leading, self._writer.template.render(leading) if later else rendered)
         keeps_later = bool(later) and rendered.startswith(written.text)
         text = rendered if keeps_later else written.text
         ids, position, follows_prompt = self._tokenize(text, written)
 
-        covers_prompts = self._loss.covers_prompts(is_pair)
-        labels = list(ids) if covers_prompts else [IGNORED] * len(ids)
-        # The answers whose labels differ from those of the text around them.
-        apart = [index for index in answers if (index in trained) != covers_prompts and (index <= last or keeps_later)]
+        trains_prompts = self._loss.trains_prompts(is_pair)
+        labels = list(ids) if trains_prompts else [IGNORED] * len(ids)
+        in_text = answers if keeps_later else [index for index in answers if index <= last]
+        # These answers get the opposite labels: trained answers in untrained text, or context answers in trained text.
+        opposite = [index for index in in_text if (index in trained) != trains_prompts]
         all_follow_prompts = True
-        for *offsets, is_as_at_inference in self._spans(turns, apart, last, written):
+        for *offsets, is_as_at_inference in self._answer_spans(turns, opposite, last, written):
             start, end = map(position, offsets)
-            labels[start:end] = [IGNORED] * (end - start) if covers_prompts else ids[start:end]
-            all_follow_prompts &= is_as_at_inference or covers_prompts
+            labels[start:end] = [IGNORED] * (end - start) if trains_prompts else ids[start:end]
+            all_follow_prompts &= is_as_at_inference or trains_prompts
             if self._max_length and end >= self._max_length:
                 break  # each answer costs a pass over all before it, and the rest would be cut off
 
-        drops_system = shown[0]["role"] == "system" and bool(shown[0]["content"].strip()) and self._drops_system
-        drops_text = not all(_is_kept(turn["content"], text) for turn in shown[drops_system:])
-        remarks = {
-            Remark.SYSTEM_JOINED: len(turns) < len(row),
-            Remark.SYSTEM_DROPPED: drops_system,
-            Remark.TEXT_DROPPED: drops_text or (keeps_later and not all(_is_kept(t["content"], text) for t in later)),
-            Remark.LATER_TURNS_DROPPED: bool(later) and not keeps_later,
-            Remark.OPENING_NOT_TRAINED: turns[0]["role"] == "assistant"
-            and not covers_prompts
+        drops_system = leading[0]["role"] == "system" and bool(leading[0]["content"].strip()) and self._drops_system
+        drops_text = not _all_kept(leading[1:] if drops_system else leading, text)
+        conditions = {
+            RowWarning.SYSTEM_JOINED: len(turns) < len(row),
+            RowWarning.SYSTEM_DROPPED: drops_system,
+            RowWarning.TEXT_DROPPED: drops_text or (keeps_later and not _all_kept(later, text)),
+            RowWarning.LATER_TURNS_DROPPED: bool(later) and not keeps_later,
+            RowWarning.OPENING_NOT_TRAINED: turns[0]["role"] == "assistant"
+            and not trains_prompts
             and turns[0].get("weight") != 0,
-            Remark.OTHER_PROMPT: written.has_other_opening,
-            Remark.PROMPT_NOT_AS_AT_INFERENCE: not follows_prompt,
-            Remark.EARLIER_PROMPT: not all_follow_prompts and not drops_text,
-            Remark.EMPTY_ANSWER: not all(turns[index]["content"].strip() for index in trained),
-            Remark.EMPTY_PROMPT: not all(turn["content"].strip() for turn in turns if turn["role"] == "user"),
-            Remark.PROMPT_NOT_TRAINED: self._loss.assistant_only is False
+            RowWarning.OTHER_PROMPT: written.has_other_opening,
+            RowWarning.PROMPT_NOT_AS_AT_INFERENCE: not follows_prompt,
+            RowWarning.EARLIER_PROMPT: not all_follow_prompts and not drops_text,
+            RowWarning.EMPTY_ANSWER: not all(turns[index]["content"].strip() for index in trained),
+            RowWarning.EMPTY_PROMPT: not all(turn["content"].strip() for turn in turns if turn["role"] == "user"),
+            RowWarning.PROMPT_NOT_TRAINED: self._loss.assistant_only is False
             and self._loss.completion_only is None
             and is_pair,
-            Remark.NO_COMPLETION: covers_prompts and bool(self._loss.completion_only),
+            RowWarning.NO_COMPLETION: trains_prompts and bool(self._loss.completion_only),
         }
-        return Encoded(ids, labels, [*(each for each, applies in remarks.items() if applies), *self._on_tokens(row)])
+        warnings: list[str] = [warning for warning, applies in conditions.items() if applies]
+        return Encoded(ids, labels, warnings + self._special_token_warnings(row))
 
     def _tokenize(self, text: str, written: Transcript) -> tuple[list[int], Callable[[int], int], bool]:
-        """Returns the ids, a map from offsets in the text to places in them, and whether the prompt leads them."""
+        """Tokenize a conversation's text.
+
+        Return its ids, a function from an offset in the text to an index in the ids, and whether the ids start with
+        those of the prompt.
+        """
         ids, prompt = _ids(self._tokenizer, text), _ids(self._tokenizer, written.prompt)
-        known = {}
+        prefix_ids = {}  # token ids of the text before an offset, by that offset
         if text.startswith(written.prompt):
-            ids = _starting_with(self._tokenizer, prompt, ids, text[len(written.prompt) :])
-            known[len(written.prompt)] = prompt
+            ids = _ids_starting_with(self._tokenizer, prompt, ids, text[len(written.prompt) :])
+            prefix_ids[len(written.prompt)] = prompt
 
         def position(offset: int) -> int:
             if offset == len(text):
                 return len(ids)
-            before = known.get(offset) or _ids(self._tokenizer, text[:offset])
+            before = prefix_ids.get(offset) or _ids(self._tokenizer, text[:offset])
             # A token that straddles the offset goes with what follows.
-            return len(before) if ids[: len(before)] == before else transcript.shared_length(before, ids)
+            return len(before) if ids[: len(before)] == before else transcript.common_prefix_length(before, ids)
 
         return ids, position, ids[: len(prompt)] == prompt
 
-    def _spans(
+    def _answer_spans(
         self, turns: list[Turn], answers: list[int], last: int, written: Transcript
     ) -> Iterator[tuple[int, int, bool]]:
-        """Yields each answer's offsets in the text, and whether it follows its own prompt of inference."""
+        """Yield each answer's start and end offsets, and whether it follows the same prompt as at inference."""
         for index in answers:
             if index == last:
                 yield written.answer_start, len(written.text), True
             elif index > last:
-                through = self._writer.write(turns[: index + 1], self._writer.template.render(turns[: index + 1]))
-                yield through.answer_start, len(through.text), True
-            elif found := self._writer.earlier_answer(turns[:last], index, written.prompt):
-                yield found
+                partial = self._writer.write(turns[: index + 1], self._writer.template.render(turns[: index + 1]))
+                yield partial.answer_start, len(partial.text), True
+            elif span := self._writer.earlier_answer(turns[:last], index, written.prompt):
+                yield span
 
-    def _on_tokens(self, row: list[Turn]) -> list[str]:
-        """Returns a remark if the row's text looks as if a template had already been applied to it."""
-        found = sorted({token for turn in row for token in self._special_tokens.findall(turn["content"])})
-        if not found:
+    def _special_token_warnings(self, row: list[Turn]) -> list[str]:
+        """Return a warning if the row's text looks as if a chat template had already been applied to it."""
+        special = sorted({token for turn in row for token in self._special_tokens.findall(turn["content"])})
+        if not special:
             return []
-        named = " ".join(found[:_MOST_TOKENS_NAMED]) + " and more" * (len(found) > _MOST_TOKENS_NAMED)
-        if len(self._remarks_on_tokens) < _MOST_REMARKS_ON_TOKENS:
-            self._remarks_on_tokens.add(named)
+        listing = " ".join(special[:_MAX_TOKENS_LISTED]) + (" and more" if len(special) > _MAX_TOKENS_LISTED else "")
+        # Each distinct list of tokens becomes a warning of its own, so their number is limited.
+        if len(self._reported_token_lists) < _MAX_TOKEN_WARNINGS:
+            self._reported_token_lists.add(listing)
+        if listing not in self._reported_token_lists:
+            listing = "of other kinds"
         return [
-            f"the text has the special tokens {named if named in self._remarks_on_tokens else 'of other kinds'}, and "
-            "the chat template adds its own around it. If it is already in a template's form, remove them, or give "
-            "the whole row as `text`"
+            f"the text has the special tokens {listing}, and the chat template adds its own around it. "
+            "If it is already in a template's form, remove them, or give the whole row as `text`"
         ]
 
     @functools.cached_property
     def _writer(self) -> Writer:
         templates.prepare(self._tokenizer)
-        writer, wanted = _writer_of(self._tokenizer), self._loss.eos_token
-        if wanted and wanted not in writer.closing.last:
+        writer, eos_token = _writer_of(self._tokenizer), self._loss.eos_token
+        if eos_token and eos_token not in writer.closing.last:
             raise InputError(
-                f"train.args.eos_token is {wanted}, but the chat template ends answers with {writer.closing.stop}, so "
-                "the model would not learn it. Remove it, or give a template that uses it with chat_template_path."
+                f"train.args.eos_token is {eos_token}, but the chat template ends answers with {writer.closing.stop}, "
+                "so the model would not learn it. Remove it, or give a template that uses it with chat_template_path."
             )
         return writer
 
     @functools.cached_property
     def _drops_system(self) -> bool:
+        """Whether the template silently leaves a system turn out."""
         sample: list[Turn] = [{"role": role, "content": "a"} for role in ("system", "user")]
         try:
             return self._writer.template.around(sample, 0, as_prompt=True) is None
@@ -244,13 +267,16 @@ class Encoder:
 
     @functools.cached_property
     def _special_tokens(self) -> re.Pattern[str]:
-        """Some tokenizers do not call their template's tokens special. Those of reasoning belong in an answer."""
+        """A pattern for the tokens that should not occur in a turn's text.
+
+        It includes the template's tokens, which some tokenizers do not mark as special. It excludes the reasoning tags,
+        which belong in an answer.
+        """
         framing = self._writer.template.render([{"role": role, "content": "a"} for role in ("user", "assistant")])
         special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
         tokens = (special | set(self._writer.tokens_in(framing))) - {transcript.THINK, transcript.END_THINK}
-        return re.compile(
-            f"{transcript.any_of([each for each in tokens if each.strip()]).pattern}|{_USUAL_SPECIAL_TOKENS}"
-        )
+        own_pattern = transcript.any_of([token for token in tokens if token.strip()]).pattern
+        return re.compile(f"{own_pattern}|{_USUAL_SPECIAL_TOKENS}")
 
 
 def _writer_of(tokenizer: Any) -> Writer:
@@ -258,11 +284,14 @@ def _writer_of(tokenizer: Any) -> Writer:
     return Writer(Template.of(tokenizer), added, tokenizer.eos_token)
 
 
-def _starting_with(tokenizer: Any, prompt: list[int], ids: list[int], rest: str) -> list[int]:
-    """At inference, the prompt's last token cannot merge with the answer's first, so it must not here."""
+def _ids_starting_with(tokenizer: Any, prompt: list[int], ids: list[int], rest: str) -> list[int]:
+    """Return ids for the same text as `ids` that start with `prompt`, if there are any. `rest` is the answer's text.
+
+    At inference, the prompt's last token cannot merge with the answer's first, so it must not do so in training.
+    """
     if ids[: len(prompt)] == prompt:
         return ids
-    # Some tokenizers put a space before any text, which a line break in front keeps from happening.
+    # Some tokenizers put a space before any text. Tokenizing after a line break, and dropping its ids, prevents that.
     lead = _ids(tokenizer, "\n")
     for answer in (_ids(tokenizer, rest), _ids(tokenizer, "\n" + rest)[len(lead) :]):
         if tokenizer.decode(prompt + answer) == tokenizer.decode(ids):
@@ -270,9 +299,10 @@ def _starting_with(tokenizer: Any, prompt: list[int], ids: list[int], rest: str)
     return ids
 
 
-def _is_kept(content: str, text: str) -> bool:
-    """Templates may trim text, and lay out the space around reasoning in their own way."""
-    return content in text or "".join(content.split()) in "".join(text.split())
+def _all_kept(turns: list[Turn], text: str) -> bool:
+    """Return whether `text` holds every turn's content. White space is ignored, since templates may change it."""
+    changed = [turn["content"] for turn in turns if turn["content"] not in text]
+    return all("".join(content.split()) in "".join(text.split()) for content in changed)
 
 
 def _ids(tokenizer: Any, text: str) -> list[int]:

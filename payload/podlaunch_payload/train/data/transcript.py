@@ -1,8 +1,8 @@
-"""Writes a conversation as the text to train on, and finds its answers in that text.
+"""Builds the text that a conversation is trained as, and finds its answers in that text.
 
-The text is the prompt that inference would build for the last answer, then that answer and what closes it. Rendering
-the whole conversation is not the same: some templates then move or drop the system turn, open the answer in another
-way, or go on to open the next one.
+The text is the prompt that inference would build for the last answer, then that answer, then its closing. Rendering the
+whole conversation does not always give that text: some templates then move or drop the system turn, open the answer
+differently, or go on to open the next answer.
 """
 
 import os
@@ -18,22 +18,26 @@ from podlaunch_payload.train.data.turns import Turn
 THINK, END_THINK = "<think>", "</think>"
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*$")
 _SAMPLE: list[Turn] = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+# An answer whose text, a private-use character, cannot be mistaken for a part of the template.
 _ANY_ANSWER: Turn = {"role": "assistant", "content": "\ue002"}
 
 
 @dataclass(frozen=True)
 class Closing:
-    """What follows the text of an answer, and is trained with it."""
+    """The text that follows an answer, such as an end-of-turn token. It is trained with the answer."""
 
-    last: str
-    earlier: str  # once a user turn follows
+    last: str  # after the conversation's last answer
+    earlier: str  # after an answer that a user turn follows
     stop: str  # the token at which generation should stop
     rendered: str  # what the template itself puts after the last answer, in place of `last`
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """`text` ends with what closes the last answer, which begins at `answer_start`."""
+    """A conversation's text. It ends with the last answer, which begins at `answer_start`, and that answer's closing.
+
+    `prompt` is the text that inference would build for that answer.
+    """
 
     text: str
     prompt: str
@@ -42,7 +46,7 @@ class Transcript:
 
 
 class Writer:
-    """`added_tokens` says of each token that was added to the vocabulary whether it is special."""
+    """Builds transcripts with one chat template. `added_tokens` maps each added token to whether it is special."""
 
     def __init__(self, template: Template, added_tokens: Mapping[str, bool], end_of_text: str | None) -> None:
         self.template = template
@@ -51,63 +55,77 @@ class Writer:
         self.closing = self._find_closing(end_of_text)
 
     def write(self, turns: list[Turn], rendered: str) -> Transcript:
-        """Writes a conversation that ends with an answer. `rendered` is the template's own text for it."""
+        """Return the transcript of a conversation that ends with an answer.
+
+        `rendered` is the template's text for it.
+        """
         prompt = self.template.render(turns[:-1], as_prompt=True)
         if rendered.startswith(prompt):
-            return Transcript(self._closed(rendered), prompt, len(prompt))
+            return Transcript(self._with_closing(rendered), prompt, len(prompt))
         # The two may differ long before the answer, so compare only what follows the turn before it.
         opening = self._text_after(turns[:-1], len(turns) - 2, as_prompt=True)
         answer = self._text_after(turns, len(turns) - 2)
         if answer.startswith(opening):
-            return Transcript(self._closed(prompt + answer[len(opening) :]), prompt, len(prompt))
+            return Transcript(self._with_closing(prompt + answer[len(opening) :]), prompt, len(prompt))
         is_thinking = opening.rstrip().endswith(THINK)
-        if END_THINK in (said := turns[-1]["content"]):
-            if is_thinking:
-                reasoned = said.lstrip().removeprefix(THINK).lstrip()
-                return Transcript(prompt + reasoned + self.closing.last, prompt, len(prompt))
+        # The template opens an answer one way in a prompt and another way in a finished conversation. Reasoning is
+        # the usual cause.
+        content = turns[-1]["content"]
+        if END_THINK in content:
+            if is_thinking:  # the prompt has already opened the reasoning
+                from_reasoning = content.lstrip().removeprefix(THINK).lstrip()
+                return Transcript(prompt + from_reasoning + self.closing.last, prompt, len(prompt))
             if END_THINK in opening:  # no reasoning can follow this prompt, so the template's own text is kept
-                start = len(rendered) - len(answer) + _shared_tags(opening, answer)
-                return Transcript(self._closed(rendered), prompt, start)
-        plain = self._text_after([*turns[:-1], _ANY_ANSWER], len(turns) - 2)
-        answer = answer[min(_shared_tags(opening, plain), _shared_tags(opening, answer)) :]
-        if is_thinking and END_THINK not in answer:
-            answer = END_THINK + "\n\n" * opening.endswith("\n") + answer
-        return Transcript(self._closed(prompt + answer), prompt, len(prompt), has_other_opening=True)
+                start = len(rendered) - len(answer) + _common_prefix_in_tags(opening, answer)
+                return Transcript(self._with_closing(rendered), prompt, start)
+        # Replace the template's opening with the prompt's. Rendering a neutral answer shows where the opening ends.
+        neutral = self._text_after([*turns[:-1], _ANY_ANSWER], len(turns) - 2)
+        answer = answer[min(_common_prefix_in_tags(opening, neutral), _common_prefix_in_tags(opening, answer)) :]
+        if is_thinking and END_THINK not in answer:  # close the reasoning that the prompt has opened
+            answer = END_THINK + ("\n\n" if opening.endswith("\n") else "") + answer
+        return Transcript(self._with_closing(prompt + answer), prompt, len(prompt), has_other_opening=True)
 
     def earlier_answer(self, turns: list[Turn], index: int, prompt: str) -> tuple[int, int, bool] | None:
-        """Finds an answer in `prompt`, the text of `turns`. Returns None if the template leaves the answer out.
+        """Find the answer `turns[index]` in `prompt`, which is the text of `turns`.
 
-        Otherwise returns where it starts, where its closing ends, and whether it follows its own prompt of inference.
+        Return where the answer starts, where its closing ends, and whether it follows the prompt that inference would
+        build for it. Return None if the template leaves the answer out.
         """
-        if not (around := self.template.around(turns, index, as_prompt=True)):
+        around = self.template.around(turns, index, as_prompt=True)
+        if not around:
             return None
         before, after = around
         own_prompt = self.template.render(turns[:index], as_prompt=True)
         is_as_at_inference = prompt.startswith(own_prompt)
-        start = len(own_prompt) if is_as_at_inference else shared_length(before, prompt)
-        end = len(prompt) - shared_length(after[::-1], prompt[::-1])
-        return start, end + shared_length(self.closing.earlier, prompt[end:]), is_as_at_inference
+        start = len(own_prompt) if is_as_at_inference else common_prefix_length(before, prompt)
+        # The text after the answer is matched from the end, since the template may have rewritten the answer itself.
+        end = len(prompt) - common_prefix_length(after[::-1], prompt[::-1])
+        return start, end + common_prefix_length(self.closing.earlier, prompt[end:]), is_as_at_inference
 
     def tokens_in(self, text: str) -> list[str]:
+        """Return the added tokens in a text, in order."""
         return self._added_pattern.findall(text)
 
     def _text_after(self, turns: list[Turn], index: int, as_prompt: bool = False) -> str:
-        """Returns what follows one turn's text, or the whole text if the template leaves that turn out."""
+        """Return what follows one turn's text, or the whole text if the template leaves that turn out."""
         marked: Turn = {"role": turns[index]["role"], "content": turns[index]["content"] + MARK}
         text = self.template.render([*turns[:index], marked, *turns[index + 1 :]], as_prompt)
         return text.rpartition(MARK)[2]
 
-    def _closed(self, text: str) -> str:
+    def _with_closing(self, text: str) -> str:
+        """Return a text with the template's own closing replaced by the closing that is trained."""
         if not text.endswith(self.closing.rendered):  # the template closes this answer in a way of its own
             return text
         return text.removesuffix(self.closing.rendered) + self.closing.last
 
     def _find_closing(self, end_of_text: str | None) -> Closing:
+        """Work out how the template closes answers, by rendering sample conversations."""
         rendered = last = self._after_last_answer()
         if self._opens_next_answer(rendered):
             last = self._through_first_token(rendered)
         following = self._between_answer_and_user(rendered)
-        earlier = following[: _shared_tags(last, following)]
+        earlier = following[: _common_prefix_in_tags(last, following)]
+        # Most templates close every answer with the same stop token.
         if in_both := self._stops_in(earlier):
             return Closing(last, earlier, in_both[-1], rendered)
         if in_last := self._stops_in(last):  # gpt-oss and OLMo 3 close their last answer with another token
@@ -115,52 +133,56 @@ class Writer:
         next_turn = self._through_first_token(following).rstrip()
         if self._added.get(next_turn.strip()) and not last.strip():  # GLM stops at the token that opens a user turn
             return Closing(next_turn, next_turn, next_turn.strip(), rendered)
+        # The template has no stop token, so the end-of-text token is added.
         if end_of_text is None:
             raise InputError("the tokenizer has no eos_token, so the model could not learn to stop. Give it one.")
         return Closing(last + end_of_text, earlier, end_of_text, rendered)
 
     def _after_last_answer(self, as_prompt: bool = False) -> str:
-        if not (around := self.template.around(_SAMPLE, 1, as_prompt)):
+        around = self.template.around(_SAMPLE, 1, as_prompt)
+        if not around:
             raise InputError(
                 "the model's chat template leaves answers out. Give another with train.args.chat_template_path."
             )
         return around[1]
 
-    def _between_answer_and_user(self, otherwise: str) -> str:
+    def _between_answer_and_user(self, default: str) -> str:
         try:
             around = self.template.around([_SAMPLE[0], _ANY_ANSWER, _SAMPLE[0]], 2, as_prompt=True)
         except InputError:  # a template for one question and one answer
-            return otherwise
-        return around[0].partition(_ANY_ANSWER["content"])[2] if around else otherwise
+            return default
+        return around[0].partition(_ANY_ANSWER["content"])[2] if around else default
 
     def _opens_next_answer(self, closing: str) -> bool:
-        """Whether the template ends every text as it ends a prompt, as the first one of Llama 3.1 did."""
+        """Return whether the template always opens another answer, as the first template of Llama 3.1 did."""
         last_token = self.tokens_in(closing)[-1:]
         if last_token != self.tokens_in(self.template.render(_SAMPLE[:1], as_prompt=True))[-1:]:
             return False
         return bool(last_token) and closing == self._after_last_answer(as_prompt=True)
 
     def _through_first_token(self, text: str) -> str:
-        """Returns the text up to the end of its first added token, with any white space after that."""
-        if not (found := self._added_pattern.search(text)):
+        """Return the text up to the end of its first added token, with any white space after that."""
+        match = self._added_pattern.search(text)
+        if not match:
             return ""
-        return text[: len(text) - len(text[found.end() :].lstrip())]
+        return text[: len(text) - len(text[match.end() :].lstrip())]
 
     def _stops_in(self, text: str) -> list[str]:
-        found = self.tokens_in(text)
-        return [token for token in found if self._added[token]] or found
+        """Return the tokens in a text that could stop generation: the special ones, or else any added ones."""
+        tokens = self.tokens_in(text)
+        return [token for token in tokens if self._added[token]] or tokens
 
 
 def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
-    """Returns a pattern that matches the longest of the tokens, and nothing if there are none."""
+    """Return a pattern that matches the longest of the tokens, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-def shared_length(first: Any, second: Any) -> int:
+def common_prefix_length(first: Any, second: Any) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
 
 
-def _shared_tags(first: str, second: str) -> int:
-    """Returns the length of the common start, in whole tags: `<think>` and `</think>` have nothing in common."""
-    shared = first[: shared_length(first, second)]
+def _common_prefix_in_tags(first: str, second: str) -> int:
+    """Return the length of the common prefix in whole tags, so that `<think>` and `</think>` have nothing in common."""
+    shared = first[: common_prefix_length(first, second)]
     return len(shared if shared in (first, second) else _UNFINISHED_TAG.sub("", shared))

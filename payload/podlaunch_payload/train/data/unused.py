@@ -1,4 +1,4 @@
-"""Keeps account of what a job's data holds and training does not use: fields, keys, files, sheets and splits."""
+"""Records what a job's data holds and training does not use: fields, keys, files, sheets and splits."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,37 +10,39 @@ from podlaunch_payload.train.data import relevance, turns
 from podlaunch_payload.train.data.advice import Adviser
 from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.turns import Row
-from podlaunch_payload.train.data.unread_values import Kind, Leftover
+from podlaunch_payload.train.data.unread_values import Kind, UnreadValue
 
-_MOST_NAMED = 20
+_MAX_LISTED = 20
 
 
 class IgnoreList:
-    """Says whether `train.data.ignore` names a value, by its key alone or by its path."""
+    """The names under `train.data.ignore`. It remembers which of them have matched a value."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.names = names
-        self._names = {fold(name): name for name in names}
+        self._by_folded = {fold(name): name for name in names}
         self._matched: set[str] = set()
 
-    def __call__(self, left: Leftover) -> bool:
-        return bool(self._names) and self._lists(left.name, left.path)
+    def __call__(self, unread: UnreadValue) -> bool:
+        """Return whether a value is ignored, by its name alone or by its path."""
+        return bool(self._by_folded) and self._matches(unread.name, unread.path)
 
     def without(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if not self._lists(name)} if self._names else fields
+        """Return a row's fields without the ignored ones."""
+        return {name: value for name, value in fields.items() if not self._matches(name)} if self._by_folded else fields
 
     def unmatched(self) -> list[str]:
-        return [name for folded, name in self._names.items() if folded not in self._matched]
+        return [name for folded, name in self._by_folded.items() if folded not in self._matched]
 
-    def _lists(self, *names: str) -> bool:
-        found = self._names.keys() & map(fold, names)
-        self._matched |= found
-        return bool(found)
+    def _matches(self, *names: str) -> bool:
+        matches = self._by_folded.keys() & map(fold, names)
+        self._matched |= matches
+        return bool(matches)
 
 
 @dataclass
 class Unused:
-    """What was read and what was not. Reading rows fills it in, and one may serve several sources."""
+    """What was read and what was not. Reading rows fills it in, and several sources may share one."""
 
     rows: int = 0
     files: list[str] = field(default_factory=list)
@@ -48,35 +50,38 @@ class Unused:
     skipped_files: dict[str, str] = field(default_factory=dict)
     # The number of rows that have each unused field, by its path.
     fields: Counter[str] = field(default_factory=Counter)
-    # Other things that do not change what is learnt, such as a README or a title above a table's header.
+    # Other things that do not change what the model learns, such as a README or a title above a table's header.
     extras: dict[str, None] = field(default_factory=dict)
-    # Warnings that are not about one field, and those that are, by its path.
-    _general: dict[str, None] = field(default_factory=dict)
-    _of_fields: dict[str, str] = field(default_factory=dict)
+    # Warnings that are not about one field. This dictionary and `extras` serve as ordered sets.
+    _general_warnings: dict[str, None] = field(default_factory=dict)
+    # The warning for each field that has one, by its path.
+    _field_warnings: dict[str, str] = field(default_factory=dict)
 
     def note(self, what: str) -> None:
         self.extras[what] = None
 
     def warn(self, warning: str) -> None:
-        self._general[warning] = None
+        self._general_warnings[warning] = None
 
-    def take(
-        self, place: str, row: Row, left: Sequence[Leftover], adviser: Adviser, ignore: Sequence[str], strict: bool
+    def add_unread(
+        self, place: str, row: Row, values: Sequence[UnreadValue], adviser: Adviser, ignore: Sequence[str], strict: bool
     ) -> None:
-        """Counts a row's leftovers. If `strict`, raises InputError where the model would learn something else."""
-        if not left:
+        """Record a row's unread values. If `strict`, raise InputError for any that change what the model learns."""
+        if not values:
             return
-        judged = list(relevance.judge(row, left, adviser.columns))
-        if strict and (refused := [(each, kind) for each, kind, is_error in judged if is_error]):
-            raise InputError(_refusal(refused, adviser, ignore, turns.has_answer(row)))
-        for each, kind, _ in judged:
-            if each.path not in self._of_fields:
-                why = f": {kind.what}" if kind.what and not kind.parts else ""
-                self._of_fields[each.path] = (
-                    f"'{each.path}' is not read{why}. {adviser.next_step(each, kind)}. "
+        judged = list(relevance.judge(row, values, adviser.columns))
+        errors = [(unread, kind) for unread, kind, is_error in judged if is_error]
+        if strict and errors:
+            raise InputError(_error_message(errors, adviser, ignore, turns.has_answer(row)))
+        for unread, kind, _ in judged:
+            if unread.path not in self._field_warnings:
+                # Where a mapping can be suggested, the suggestion already says what the field seems to be.
+                reason = f": {kind.problem}" if kind.problem and not kind.parts else ""
+                self._field_warnings[unread.path] = (
+                    f"'{unread.path}' is not read{reason}. {adviser.next_step(unread, kind)}. "
                     f"If it is not wanted, list it under train.data.ignore (first at {place})"
                 )
-        for path in dict.fromkeys(each.path for each in left):
+        for path in dict.fromkeys(unread.path for unread in values):
             self.fields[path] += 1
 
     def update(self, other: "Unused") -> None:
@@ -85,43 +90,44 @@ class Unused:
         self.skipped_files |= other.skipped_files
         self.fields += other.fields
         self.extras |= other.extras
-        self._general |= other._general
-        self._of_fields = other._of_fields | self._of_fields
+        self._general_warnings |= other._general_warnings
+        self._field_warnings = other._field_warnings | self._field_warnings
 
     def warnings(self) -> list[str]:
-        """One line for each thing that may matter, and then one line for all the harmless ones."""
-        found = []
+        """Return one line for each thing that may matter, and then one line for all the harmless things."""
+        lines = []
         for reason in dict.fromkeys(self.skipped_files.values()):
-            paths = [path for path, why in self.skipped_files.items() if why == reason]
-            found.append(f"{_named(paths)} {'is' if len(paths) == 1 else 'are'} skipped: {reason}")
-        found += self._general
-        found += (f"{self.fields[path]} of {self.rows} rows: {text}" for path, text in self._of_fields.items())
-        if harmless := [*(f"'{path}'" for path in self.fields if path not in self._of_fields), *self.extras]:
-            found.append(f"not used in training: {_named(harmless)}")
-        return found
+            paths = [path for path, skip_reason in self.skipped_files.items() if skip_reason == reason]
+            lines.append(f"{_listing(paths)} {'is' if len(paths) == 1 else 'are'} skipped: {reason}")
+        lines += self._general_warnings
+        lines += (f"{self.fields[path]} of {self.rows} rows: {text}" for path, text in self._field_warnings.items())
+        if harmless := [*(f"'{path}'" for path in self.fields if path not in self._field_warnings), *self.extras]:
+            lines.append(f"not used in training: {_listing(harmless)}")
+        return lines
 
 
-def _named(things: Iterable[str]) -> str:
-    listed = list(things)
-    more = len(listed) - _MOST_NAMED
-    return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more (see `launch data --json`)" if more > 0 else "")
+def _listing(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = len(listed) - _MAX_LISTED
+    return ", ".join(listed[:_MAX_LISTED]) + (f" and {more} more (see `launch data --json`)" if more > 0 else "")
 
 
-def _refusal(
-    refused: Sequence[tuple[Leftover, Kind]], adviser: Adviser, ignored: Sequence[str], has_answer: bool
+def _error_message(
+    errors: Sequence[tuple[UnreadValue, Kind]], adviser: Adviser, ignored: Sequence[str], has_answer: bool
 ) -> str:
-    """Returns an error's text. It names all of a row's refused fields, so that one change to the job settles them."""
-    by_kind: dict[Kind, dict[str, Leftover]] = {}
-    for left, kind in refused:
-        by_kind.setdefault(kind, {}).setdefault(left.path, left)
+    """Return the error for a row. It names all the fields in error, so that one change to the job fixes them."""
+    by_kind: dict[Kind, dict[str, UnreadValue]] = {}
+    for unread, kind in errors:
+        by_kind.setdefault(kind, {}).setdefault(unread.path, unread)
     problems = []
-    for kind, named in by_kind.items():
-        first, *others = named.values()
-        # A part takes one field, so no mapping serves several.
+    for kind, by_path in by_kind.items():
+        first, *others = by_path.values()
+        # A part is mapped to one field only, so no mapping can use several fields of this kind.
         step = kind.advice if others and kind.parts else adviser.next_step(first, kind)
-        problems.append(f"{', '.join(left.place for left in named.values()):.300}: {kind.what}. {step}.")
-    names = dict.fromkeys([*ignored, *(left.name for left, _ in refused)])
-    if has_answer and names.keys().isdisjoint(adviser.columns.values()):  # or else ignoring them is an error too
-        it = "it" if len(names) == len(ignored) + 1 else "them"
-        problems.append(f"To train without {it} on purpose, set train.data.ignore: [{', '.join(names):.300}].")
+        problems.append(f"{', '.join(unread.place for unread in by_path.values()):.300}: {kind.problem}. {step}.")
+    names = dict.fromkeys([*ignored, *(unread.name for unread, _ in errors)])
+    # Ignoring the fields would be another error if the row has no answer without them, or if the job maps them.
+    if has_answer and names.keys().isdisjoint(adviser.columns.values()):
+        pronoun = "it" if len(names) == len(ignored) + 1 else "them"
+        problems.append(f"To train without {pronoun} on purpose, set train.data.ignore: [{', '.join(names):.300}].")
     return " ".join(problems)

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import columns as shapes
 from podlaunch_payload.train.data import tokens, turns, unread_values
 from podlaunch_payload.train.data.advice import Adviser
-from podlaunch_payload.train.data.columns import Columns
+from podlaunch_payload.train.data.columns import Columns, UnknownFormatError, is_header, recognise
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.fields import FOR_TOKENIZING
 from podlaunch_payload.train.objectives.base import Cost, EncodedRow, Objective, ParseContext
@@ -22,13 +21,13 @@ class SupervisedTuning(Objective):
     trainer = "podlaunch_payload.train.objectives.sft_trainer:build"
 
     def is_header(self, names: Sequence[str], columns: Columns) -> bool:
-        return shapes.is_header(names, columns)
+        return is_header(names, columns)
 
     def parse_row(self, place: str, fields: dict[str, Any], context: ParseContext) -> tuple[Row, Columns]:
         layout = _recognise(fields, context)
-        row, unread = turns.row_of(fields, layout, context.ignore)
+        row, unread = turns.parse(fields, layout, context.ignore)
         adviser = Adviser(fields, context.columns, layout, context.ignore)
-        context.unused.take(place, row, unread, adviser, context.ignore.names, context.strict)
+        context.unused.add_unread(place, row, unread, adviser, context.ignore.names, context.strict)
         turns.check_has_answer(row, layout)  # last, since an unread field such as `chosen` explains a missing answer
         return row, layout
 
@@ -59,11 +58,11 @@ class SupervisedTuning(Objective):
 def _recognise(fields: dict[str, Any], context: ParseContext) -> Columns:
     """Return a row's layout. If the format is unknown, the error also says what kind of data the row seems to be."""
     try:
-        return shapes.recognise(fields, context.columns, context.previous_layout)
-    except shapes.UnknownShapeError as error:
+        return recognise(fields, context.columns, context.previous_layout)
+    except UnknownFormatError as error:
         for unread in unread_values.of_fields(fields, "text row"):
             if kind := unread_values.kind_of(unread):
                 step = Adviser(fields, context.columns, {}, context.ignore).next_step(unread, kind)
                 otherwise = f" As it is, {error}" if step == kind.advice else ""
-                raise InputError(f"{unread.name}: {kind.what}. {step}.{otherwise}") from None
+                raise InputError(f"{unread.name}: {kind.problem}. {step}.{otherwise}") from None
         raise

@@ -1,4 +1,4 @@
-"""What the readers share."""
+"""The types and helpers that the readers of all formats share."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TextIO
 from podlaunch_payload import text
 from podlaunch_payload.errors import InputError
 
-# Bounds memory when a quote or a bracket is never closed.
-LONGEST_ROW = 20_000_000
+# Limits the memory that is used when a quote or a bracket is never closed.
+MAX_ROW_CHARS = 20_000_000
 _ENCODING_ADVICE = (
     "Save it as UTF-8 (in Excel: CSV UTF-8), or name its encoding with train.data.encoding: "
     "cp949 for Korean Windows, cp932 for Japanese, cp1252 for Western."
@@ -18,23 +18,27 @@ _ENCODING_ADVICE = (
 
 
 class Record(NamedTuple):
+    """A row as it is stored. `place` says where the user finds it, such as `data.csv:12`."""
+
     place: str
     fields: Any
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for a value that cannot be told for sure. It is an error only in a field that is used."""
+    """Replaces a value that is ambiguous or damaged. It is an error only if training uses its field."""
 
     problem: str
 
 
 @dataclass(frozen=True)
 class Options:
-    """`is_header` says whether these are the field names of a row, which is how titles are told from headers.
+    """What a reader needs from its caller.
 
-    A reader tells of all that it passes over: `note` takes the name of something harmless, and `warn` a sentence
-    about something that may have been meant for training.
+    `is_header` returns whether some names are the field names of a row. That is how a header is told from a title.
+
+    A reader reports everything that it skips. It calls `note` with the name of something harmless, and `warn` with a
+    sentence about something that may have been meant for training.
     """
 
     is_header: Callable[[Sequence[str]], bool]
@@ -49,15 +53,17 @@ def open_data(path: Path, options: Options) -> contextlib.AbstractContextManager
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
-        if len(line) > LONGEST_ROW:
+    """Yield a file's lines. Raise InputError for a line that is too long or holds a NUL character."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS:
             raise too_long(f"{path}:{number}")
         if "\0" in line:
             raise InputError(f"{path}:{number}: holds a NUL, so it is damaged or not text. Save it again as UTF-8.")
-        yield line.lstrip("\ufeff").rstrip("\x1a")  # left by joining files with `cat` or `copy`
+        # Joining files leaves byte-order marks (`cat`) or an end-of-file character (Windows' `copy`) inside them.
+        yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
 def too_long(place: str) -> InputError:
     return InputError(
-        f"{place}: this row is over {LONGEST_ROW:,} characters long. Close its quotes and brackets, or split it."
+        f"{place}: this row is over {MAX_ROW_CHARS:,} characters long. Close its quotes and brackets, or split it."
     )

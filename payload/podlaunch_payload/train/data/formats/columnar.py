@@ -1,4 +1,4 @@
-"""Parquet, and the Arrow files that `datasets` saves."""
+"""Reads Parquet files, and the Arrow files that `datasets` saves."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,6 +32,6 @@ def _batches(path: Path) -> Iterator[Any]:
         if path.suffix.lower() == ".arrow":
             yield from pyarrow.ipc.open_stream(file)
         else:
-            # Without these, a whole row group is read at once, and that may be the whole file.
+            # Without these options, a whole row group is read at once, and that may be the whole file.
             reader = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             yield from reader.iter_batches(_BATCH_ROWS, use_threads=False)

@@ -1,4 +1,4 @@
-"""Picks a file's reader by the ending of its name."""
+"""The table of file formats. A file's extension chooses its reader."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Sorts the files of a folder into those that make up a split, and those that are skipped."""
+"""Chooses the files of a folder that make up a split, and records why each other file is skipped."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,13 +14,13 @@ _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validat
 _NOT_DATA = re.compile(
     r"(readme|license|requirements|dataset_infos?|dataset_dict|state)(\.\w+)?|cache-\w+\.arrow|.*\.(py|ipynb|sh|ya?ml)"
 )
-# What tools leave behind. "~$" starts the name of Excel's lock file.
-_LITTER = re.compile(r"\.git\w*|\.cache|\.env|\.DS_Store|\.ipynb_checkpoints|__MACOSX|__pycache__|(\._|~\$).*")
+# Files that tools leave behind, which are skipped without a warning. "~$" starts the name of Excel's lock file.
+_TOOL_FILES = re.compile(r"\.git\w*|\.cache|\.env|\.DS_Store|\.ipynb_checkpoints|__MACOSX|__pycache__|(\._|~\$).*")
 
 
 @dataclass
 class Selection:
-    """`skipped` has the files that may hold rows, each with the reason. `others` are known to hold none."""
+    """A folder's files. `skipped` maps those that may hold rows to the reason. `others` are known to hold none."""
 
     chosen: list[Path] = field(default_factory=list)
     skipped: dict[Path, str] = field(default_factory=dict)
@@ -28,7 +28,11 @@ class Selection:
 
 
 def select(folder: Path, split: str) -> Selection:
-    """A file belongs to the split that its path names. If no path names `train`, the unmarked files make it up."""
+    """Choose a split's files.
+
+    A file belongs to the split that its path names. If no path names `train`, the files that name no split are the
+    training split.
+    """
     if not folder.is_dir():
         raise InputError(text.missing_path(folder))
     if re.search(r"[\[+]", split):
@@ -46,14 +50,15 @@ def select(folder: Path, split: str) -> Selection:
             words_of[path] = _words(str(relative))
     if not words_of:
         raise InputError(f"{folder} holds no data file. Name a file, or a folder of {READABLE} files.")
-    _choose(folder, split, words_of, selection)
+    _sort_by_split(folder, split, words_of, selection)
     return selection
 
 
-def _choose(folder: Path, split: str, words_of: dict[Path, set[str]], selection: Selection) -> None:
-    """Enters each data file in `selection` as chosen or skipped, going by the words of its path."""
-    named = set(_SPLITS.values()).intersection(word for words in words_of.values() for word in words)
-    unmarked = set() if "train" in named else {path for path, words in words_of.items() if not words & named}
+def _sort_by_split(folder: Path, split: str, words_of: dict[Path, set[str]], selection: Selection) -> None:
+    """Add each data file to `selection` as chosen or skipped, according to the words in its path."""
+    splits = set(_SPLITS.values()).intersection(word for words in words_of.values() for word in words)
+    # If some paths say `train`, a file without a split's name belongs to no split.
+    unmarked = set() if "train" in splits else {path for path, words in words_of.items() if not words & splits}
     is_training = _words(split) == {"train"}
     for path, words in words_of.items():
         if (is_training and path in unmarked) or words >= _words(split):
@@ -63,7 +68,7 @@ def _choose(folder: Path, split: str, words_of: dict[Path, set[str]], selection:
                 "a name such as test, eval or dev marks another split. To evaluate on it, name it as "
                 "train.data.eval; to train on it, rename it"
             )
-        elif words & named:
+        elif words & splits:
             selection.skipped[path] = f"the split is '{split}'. To evaluate on another, name it as train.data.eval"
         else:
             selection.skipped[path] = (
@@ -71,10 +76,10 @@ def _choose(folder: Path, split: str, words_of: dict[Path, set[str]], selection:
                 "Rename the others to have them read too"
             )
     if not selection.chosen:
-        offer = nearest(split, named | {"train"} if unmarked else named)
+        advice = nearest(split, splits | {"train"} if unmarked else splits)
         if is_training:  # choosing another split would train on the rows for evaluation
-            offer = f"Its files are all marked as {' or '.join(sorted(named))}. Add one for training, or rename one."
-        raise InputError(f"{folder} has no file for the split '{split}'. {offer}")
+            advice = f"Its files are all marked as {' or '.join(sorted(splits))}. Add one for training, or rename one."
+        raise InputError(f"{folder} has no file for the split '{split}'. {advice}")
 
 
 def may_hold_rows(name: str) -> bool:
@@ -82,13 +87,17 @@ def may_hold_rows(name: str) -> bool:
 
 
 def _files_below(folder: Path) -> list[Path]:
-    """Follows links, as the copy that is sent to the hosts does."""
+    """Return the relative paths of a folder's files.
+
+    Links are followed, as they are when the folder is sent to hosts.
+    """
     try:
-        found = walk(folder, lambda relative: bool(_LITTER.fullmatch(Path(relative).name)))
-        return [Path(relative) for relative in found if not relative.endswith("/")]
+        paths = walk(folder, lambda relative: bool(_TOOL_FILES.fullmatch(Path(relative).name)))
+        return [Path(relative) for relative in paths if not relative.endswith("/")]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}. Make it readable, or move it.") from error
 
 
 def _words(name: str) -> set[str]:
+    """Return the words and numbers in a name, with each synonym of a split replaced by the split's usual name."""
     return {_SPLITS.get(word, word) for word in re.findall(r"[^\W\d_]+|\d+", name.lower())}

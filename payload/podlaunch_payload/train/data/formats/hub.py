@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub."""
+"""Reads data sets from the Hugging Face Hub."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from podlaunch_payload.train import retrying
 from podlaunch_payload.train.data.formats import delimited, folders, slices
 from podlaunch_payload.train.data.formats.base import Options, Record
 
-# `datasets` itself tries again for a while when a connection fails.
+# `datasets` already retries a failed connection for a while, so one more retry is enough.
 _FOR_ALL_ROWS = retrying.Retries(if_busy=retrying.FOR_A_DOWNLOAD.if_busy, if_silent=1)
 
 
@@ -28,12 +28,17 @@ class HubSet:
     other_splits: str = ""
 
 
-def read(source: HubSet, options: Options, only_the_start: bool, is_a_check: bool) -> Iterator[Record]:
-    """Yields the set's rows. Raises ConnectionError when the Hub is out of reach, which a check waits less for."""
+def read(source: HubSet, options: Options, only_the_start: bool, is_check: bool) -> Iterator[Record]:
+    """Yield a data set's rows. Raise ConnectionError if the Hub is unreachable.
+
+    With `only_the_start`, rows are streamed where possible, and not downloaded. With `is_check`, there are fewer
+    retries.
+    """
     import datasets
 
+    retries = retrying.FOR_A_CHECK if is_check else _FOR_ALL_ROWS
     try:
-        yield from _retried(source, options, only_the_start, retrying.FOR_A_CHECK if is_a_check else _FOR_ALL_ROWS)
+        yield from _records_with_retries(source, options, only_the_start, retries)
     except InputError:
         raise
     except datasets.exceptions.DatasetNotFoundError as error:
@@ -52,18 +57,21 @@ def read(source: HubSet, options: Options, only_the_start: bool, is_a_check: boo
         raise InputError(f"{source.name} cannot be read: {reason:.600}. {advice}") from error
 
 
-def _retried(source: HubSet, options: Options, only_the_start: bool, retries: retrying.Retries) -> Iterator[Record]:
-    """Starts again after an error that passes, and skips the rows that it has given."""
-    given = failures = 0
+def _records_with_retries(
+    source: HubSet, options: Options, only_the_start: bool, retries: retrying.Retries
+) -> Iterator[Record]:
+    """Yield the rows. After a temporary error, start again and skip the rows that were already yielded."""
+    yielded = failures = 0
     while True:
-        before = given
+        yielded_before = yielded
         try:
-            for record in itertools.islice(_records(source, options, only_the_start), given, None):
-                given += 1
+            for record in itertools.islice(_records(source, options, only_the_start), yielded, None):
+                yielded += 1
                 yield record
             return
-        except Exception as error:  # all that does not pass is raised again
-            failures = failures if given == before else 0
+        except Exception as error:  # an error that is not temporary is raised again
+            if yielded > yielded_before:  # only consecutive failures count
+                failures = 0
             if not retrying.pause_after(error, failures, retries):
                 raise
             failures += 1
@@ -77,25 +85,25 @@ def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator
     for part in parts:
         if files and part.split not in files:
             raise InputError(f"{source.name} has no split '{part.split}'. {nearest(part.split, map(str, files))}")
-    _report_the_rest(source, builder, options)
+    _report_unread_parts(source, builder, options)
     if not parts:
         yield from _downloaded(source, builder, source.split)
     for part in parts:
-        is_short = only_the_start or part.has_fixed_end
-        if builder.name == "csv" and _has_usual_form(builder.config, files[part.split]):
-            yield from part.cut(functools.partial(_tables, source, files[part.split], options))
-        elif not (is_short and files) or datasets.config.HF_HUB_OFFLINE:
+        needs_few_rows = only_the_start or part.has_fixed_end
+        if builder.name == "csv" and _has_header_rows(builder.config, files[part.split]):
+            yield from part.cut(functools.partial(_read_tables, source, files[part.split], options))
+        elif not (needs_few_rows and files) or datasets.config.HF_HUB_OFFLINE:
             yield from _downloaded(source, builder, str(part))
         elif part.has_fixed_start:
             yield from part.cut(functools.partial(_streamed, source, builder, part.split))
         else:
-            # The split must be counted, but the other splits can stay where they are.
-            alone = _builder(source, data_files={part.split: list(files[part.split])}) if len(files) > 1 else builder
-            yield from _downloaded(source, alone, str(part), is_whole_set=alone is builder)
+            # The split must be downloaded to be counted, but the other splits need not be.
+            partial = _builder(source, data_files={part.split: list(files[part.split])}) if len(files) > 1 else builder
+            yield from _downloaded(source, partial, str(part), is_whole_set=partial is builder)
 
 
-def _report_the_rest(source: HubSet, builder: Any, options: Options) -> None:
-    """Tells of the set's splits, subsets and data files that the job does not read."""
+def _report_unread_parts(source: HubSet, builder: Any, options: Options) -> None:
+    """Report the splits, subsets and data files that the job does not read."""
     import datasets
     import huggingface_hub
 
@@ -114,8 +122,9 @@ def _report_the_rest(source: HubSet, builder: Any, options: Options) -> None:
         in_splits = {url.partition("@")[2].partition("/")[2] for urls in files.values() for url in urls}
         names = [file.rfilename for file in listed or () if file.rfilename not in in_splits]
         if skipped := [name for name in names if folders.may_hold_rows(name)]:
+            verb = "belongs" if len(skipped) == 1 else "belong"
             options.warn(
-                f"{source.name}: {', '.join(skipped):.300} belong{'s' * (len(skipped) == 1)} to none of the set's "
+                f"{source.name}: {', '.join(skipped):.300} {verb} to none of the set's "
                 "splits, and will be skipped. To train on such a file, download it and name it as train.data"
             )
 
@@ -123,7 +132,8 @@ def _report_the_rest(source: HubSet, builder: Any, options: Options) -> None:
 def _builder(source: HubSet, **choices: Any) -> Any:
     import datasets
 
-    # Or it asks a second server for figures that are not needed, and waits long where only the Hub is let through.
+    # Otherwise `datasets` asks a second server for figures that are not needed. Behind a firewall that allows only the
+    # Hub, that request takes a long time to fail.
     datasets.config.USE_PARQUET_EXPORT = False
     return datasets.load_dataset_builder(
         source.name, source.subset, revision=source.revision, token=source.token, **choices
@@ -135,7 +145,7 @@ def _streamed(source: HubSet, builder: Any, split: str) -> Iterator[Record]:
 
 
 def _downloaded(source: HubSet, builder: Any, notation: str, is_whole_set: bool = True) -> Iterator[Record]:
-    # The check is that every split of the set's card is there.
+    # `datasets` verifies that all splits in the data set's card are present, which fails if only one is downloaded.
     builder.download_and_prepare(verification_mode=None if is_whole_set else "no_checks")
     return _numbered(source, notation, builder.as_dataset(notation))
 
@@ -144,22 +154,23 @@ def _numbered(source: HubSet, split: str, rows: Iterable[Any]) -> Iterator[Recor
     return (Record(f"{source.name}: {split}, row {number}", fields) for number, fields in enumerate(rows, 1))
 
 
-def _has_usual_form(config: Any, urls: list[str]) -> bool:
+def _has_header_rows(config: Any, urls: list[str]) -> bool:
+    """Return whether these are plain CSV or TSV files whose columns are named in the files, and not in the card."""
     return not (config.names or config.column_names) and all(url.endswith((".csv", ".tsv")) for url in urls)
 
 
-def _tables(source: HubSet, urls: list[str], options: Options) -> Iterator[Record]:
-    """`datasets` would read `007` as 7, and `NA` as nothing."""
+def _read_tables(source: HubSet, urls: list[str], options: Options) -> Iterator[Record]:
+    """Download and read CSV files. `datasets` is not used to parse them: it reads `007` as 7, and `NA` as null."""
     import datasets
 
     manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(token=source.token))
     for url in urls:
         path = Path(manager.download(url))
-        yield from _table(path, f"{source.name}: {url.rpartition('/')[2]}", options)
+        yield from _read_table(path, f"{source.name}: {url.rpartition('/')[2]}", options)
 
 
-def _table(path: Path, name: str, options: Options) -> Iterator[Record]:
-    """Reads a downloaded table, and calls it `name` and not by its path in the cache."""
+def _read_table(path: Path, name: str, options: Options) -> Iterator[Record]:
+    """Read a downloaded table. Messages call it `name`, and not by its path in the cache."""
     renaming = dataclasses.replace(
         options,
         note=lambda what: options.note(what.replace(str(path), name)),

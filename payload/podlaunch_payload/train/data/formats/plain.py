@@ -1,4 +1,4 @@
-"""Text files: a row a line, as `datasets` reads them."""
+"""Reads `.txt` files. Each line is a row, as in `datasets`, unless the file holds JSON or a table."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from podlaunch_payload.train.data.formats.base import Options, Record, lines, op
 
 def read(path: Path, options: Options) -> Iterator[Record]:
     head = delimited.first_lines(path, options)
-    # Excel saves tables as .txt, and Notepad adds that ending to anything.
+    # Excel saves tables as .txt, and Notepad adds that extension to any file.
     if re.match(r'\s*\[?\s*\{\s*"', "".join(head)):
         yield from jsonfile.read(path, options)
     elif any(_is_header(line, options) for line in head[:5]):
@@ -23,7 +23,7 @@ def read(path: Path, options: Options) -> Iterator[Record]:
 
 
 def _is_header(line: str, options: Options) -> bool:
-    # Prose has commas too, so with those the word "text" does not make a header.
     splits = [delimited.split(line, "\t")]
+    # Prose has commas and semicolons too, so the word "text" between those does not make a header.
     splits += ([cell for cell in delimited.split(line, mark) if cell.strip().lower() != "text"] for mark in ",;")
     return any(len(cells) > 1 and options.is_header(cells) for cells in splits)

@@ -1,4 +1,4 @@
-"""Splits in the notation of `datasets`, such as `train[:10%]+test`, cut from a stream of rows."""
+"""Applies the slice notation of `datasets`, such as `train[:10%]+test`, to a stream of rows."""
 
 import itertools
 import re
@@ -13,7 +13,7 @@ _PART = re.compile(rf"(\w+(?:\.\w+)*)(?:\[{_BOUND}:{_BOUND}\])?")
 
 @dataclass(frozen=True)
 class Slice:
-    """A split and the bounds of its wanted rows, as written. A bound that is left out is empty."""
+    """A split and the bounds of a range of its rows, as written. An omitted bound is empty."""
 
     split: str
     start: str
@@ -24,7 +24,7 @@ class Slice:
 
     @property
     def has_fixed_start(self) -> bool:
-        """Whether its first row is known without counting the split. One percent sign applies to both bounds."""
+        """Whether the first row is known without counting the split. A percent sign on either bound applies to both."""
         return not self.start.strip("0%") or not ("-" in self.start or "%" in str(self))
 
     @property
@@ -32,7 +32,10 @@ class Slice:
         return bool(self.end) and not ("-" in self.end or "%" in str(self))
 
     def cut(self, read: Callable[[], Iterator[Record]]) -> Iterator[Record]:
-        """Yields its rows, reading no further than it must. Each call of `read` starts the split afresh."""
+        """Yield the slice's rows, reading no more than necessary.
+
+        Each call of `read` starts from the split's first row.
+        """
         if not self.has_fixed_start:
             yield from itertools.islice(read(), *self._bounds(sum(1 for _ in read())))
             return
@@ -40,11 +43,13 @@ class Slice:
         if self.has_fixed_end or not self.end:
             yield from itertools.islice(read(), start, int(self.end) if self.end else None)
             return
-        # The end moves on with the split's length, so a second reader counts just far enough ahead of the first.
+        # The end depends on the split's length, and never falls as that length grows. So a second reader counts rows
+        # only until it is certain that the next row lies before the end.
         ends, end = (self._bounds(total)[1] for total, _ in enumerate(read(), 1)), 0
         for index, record in enumerate(read()):
             while index >= end:
-                if (end := next(ends, -1)) < 0:
+                end = next(ends, -1)
+                if end < 0:
                     return
             if index >= start:
                 yield record
@@ -57,7 +62,10 @@ class Slice:
 
 
 def parse(notation: str) -> list[Slice]:
-    """Returns the parts in order, or none for what is left to `datasets`: `all`, a way of rounding, or a mistake."""
+    """Return the slices that are joined with `+`.
+
+    The list is empty for notation that only `datasets` handles: `all`, a rounding mode, or a mistake.
+    """
     matches = [_PART.fullmatch(part.strip()) for part in notation.split("+")]
     parts = [Slice(*match.groups("")) for match in matches if match and match[1] != "all"]
     return parts if len(parts) == len(matches) else []
