@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from podlaunch_payload.agent.protocol import BucketAccess
 from podlaunch_payload.errors import StoreError
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.bucket import BucketStore
 from support import lockstep
 from support.counter import assert_as_if_unbroken, stopped_after_two_commits

@@ -14,9 +14,9 @@ from podlaunch.runs.storage.bucket import BucketStorage
 from podlaunch.runs.submit import traffic
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.job import Job
-from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper import files
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Manifest
 from podlaunch_payload.store.stages import Origin
 
 CHECKPOINT = 1_300_000_000_000

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from podlaunch_payload.agent.protocol import BucketAccess
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.bucket import BucketStore, file_key
 
 NAMES = ["a\n", "a%0A", "a%250A", "a%25", "a%", "a%20", "a ", "a#[1]?", "a%23%5B1%5D%3F", "a+", "é", "%C3%A9"]

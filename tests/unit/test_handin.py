@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from podlaunch_payload import records
 from podlaunch_payload.agent import step_upload
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest, Status
+from podlaunch_payload.agent.protocol import Status
 from podlaunch_payload.agent.sealing import read_number
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import Manifest
 
 
 class Killed(BaseException):

@@ -19,7 +19,7 @@ from podlaunch.spec.cluster import Cluster, Host, HostCapacity, Route
 from podlaunch.spec.hardware import UBUNTU_22_04, HostHardware
 from podlaunch.spec.offer import Offer
 from podlaunch_payload.agent import metadata
-from podlaunch_payload.agent.protocol import BucketAccess, Metadata
+from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_stacks.scripts import selfcheck, watchdog
 
 

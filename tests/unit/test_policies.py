@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from podlaunch.provision import spot
 from podlaunch.runs import limits
 from podlaunch.runs.controller import prevent_sleep, restarts
-from podlaunch.runs.controller.inquest import Inquest
+from podlaunch.runs.controller.lost_hosts import AbsentHosts
 from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, Progress
 from podlaunch.runs.verdict import Verdict, judge
@@ -87,9 +87,9 @@ def test_an_outcome_is_read_also_for_a_host_that_is_missed_after_the_provider_wa
     for worker in (0, 1):
         store.write(commits.outcome_key(1, worker), records.encode(done))
     monkeypatch.setattr(spot, "loss", lambda _: "the node no longer exists")
-    inquest = Inquest(SimpleNamespace(store=store), 1, None)
-    inquest.review([HostObservation(0, unreachable="no"), HostObservation(1, Status(), True)], wait=True)
-    sights = inquest.review([HostObservation(0, unreachable="no"), HostObservation(1, unreachable="no")])
+    absent = AbsentHosts(SimpleNamespace(store=store), 1, None)
+    absent.review([HostObservation(0, unreachable="no"), HostObservation(1, Status(), True)], wait=True)
+    sights = absent.review([HostObservation(0, unreachable="no"), HostObservation(1, unreachable="no")])
     assert [(sight.status, sight.loss) for sight in sights] == [(done, "")] * 2
 
 

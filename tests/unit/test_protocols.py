@@ -27,12 +27,12 @@ from podlaunch_payload import records
 from podlaunch_payload.agent.joblog import BarThinner
 from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.agent.modelcheck import ModelError, check_model
-from podlaunch_payload.agent.protocol import Ending, Manifest, Status
+from podlaunch_payload.agent.protocol import Ending, Status
 from podlaunch_payload.helper import devices, facts, files, receiving
 from podlaunch_payload.helper.frames import CHUNK, Frame, FrameReader, Kind
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
-from podlaunch_payload.store.commits import Claim, StepId
+from podlaunch_payload.store.commits import Claim, Manifest, StepId
 
 
 def pieces(data, cuts):

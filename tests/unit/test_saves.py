@@ -19,10 +19,11 @@ from podlaunch.progress import ignore
 from podlaunch_payload import records
 from podlaunch_payload.agent import finish, hardlinks, marks, sealing
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Ending, HostAssignment, Manifest, Peer, Status
+from podlaunch_payload.agent.protocol import Ending, HostAssignment, Peer, Status
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Manifest
 from podlaunch_payload.store.stages import Origin, Restored, Resume
 
 

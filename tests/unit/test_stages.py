@@ -8,10 +8,9 @@ from podlaunch.checkpoints import restore
 from podlaunch_payload import records
 from podlaunch_payload.agent import step_upload
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
-from podlaunch_payload.store.commits import Claim, StepId
+from podlaunch_payload.store.commits import Claim, Manifest, StepId
 from podlaunch_payload.store.stages import Finished, Origin, Restored, Resume, Stage
 from podlaunch_payload.train.patches.stages import locate
 

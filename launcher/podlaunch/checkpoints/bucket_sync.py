@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from podlaunch.progress import Event, Meter, Report, size_text
 from podlaunch.spec import transfer
 from podlaunch_payload import records
-from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Manifest
 
 if TYPE_CHECKING:
     from podlaunch_payload.store.bucket import BucketStore

@@ -13,11 +13,10 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch.ssh.transfer import download
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
-from podlaunch_payload.store.commits import StepId
+from podlaunch_payload.store.commits import Manifest, StepId
 
 # Up to this, also collecting the step before the newest delays the newest too little to matter.
 _QUICK_SECONDS = 5

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME
 from podlaunch_payload.agent.modelcheck import check_index
-from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Manifest
 
 UNCHECKED_MODEL = "unchecked-model"
 

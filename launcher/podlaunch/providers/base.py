@@ -12,7 +12,7 @@ from podlaunch.spec.offer import Offer
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import CloudConfig
 from podlaunch.spec.transfer import WORTH_MENTIONING, Charge
-from podlaunch_payload.agent.protocol import BucketAccess
+from podlaunch_payload.store.access import BucketAccess
 
 SELF_DELETE = "self-delete"  # the name of the check that hosts can end themselves
 SKIP_QUOTA_ADVICE = "If that figure is wrong, set `podlaunch:check_quota: false`."

@@ -2,7 +2,7 @@
 
 from podlaunch.providers.base import Keys
 from podlaunch.providers.registry import cloud_at
-from podlaunch_payload.agent.protocol import BucketAccess
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.bucket import BucketStore
 
 _REQUESTS_AT_ONCE = 4

@@ -12,7 +12,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload.agent.metadata import STOPPING_MAINTENANCE_EVENT, UPLOAD_SECONDS
-from podlaunch_payload.agent.protocol import Metadata
+from podlaunch_payload.store.access import Metadata
 
 _MAINTENANCE_EVENT = "maintenance-event"
 

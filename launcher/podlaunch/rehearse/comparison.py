@@ -10,8 +10,8 @@ from podlaunch.report import metric_lines
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.storage import logs
 from podlaunch.runs.storage.table import storage_of
-from podlaunch_payload.agent.protocol import Manifest
 from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import Manifest
 
 _WEIGHTS = (".safetensors", "model.bin")
 # Sums in another order move a 16-bit loss by a unit or two of its last place, which is about 0.4%.

@@ -3,19 +3,64 @@
 import contextlib
 import os
 import signal
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from podlaunch import daemons
+from podlaunch import daemons, paths
 from podlaunch.errors import RefusedError
-from podlaunch.runs import relocation, standby
+from podlaunch.runs import relocation
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch_payload.helper import locks
 
+MODULE = "podlaunch.runs.controller"
+_waiting: list[tuple[socket.socket, dict[str, str]]] = []
 _CATCH_UP_SECONDS = 20
 _EXIT_SECONDS = 10
 _SEIZE_SECONDS = 5
+
+
+def _environment() -> dict[str, str]:
+    return {**os.environ, "LAUNCH_HOME": str(paths.home()), "LAUNCH_CACHE": str(paths.cache())}
+
+
+@contextlib.contextmanager
+def standing_by() -> Iterator[None]:
+    """A controller that has been given no run by the end is ended."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        spare = (ours, _environment())
+        process = daemons.spawn(MODULE, Path(str(theirs.fileno())), Path(os.devnull), spare[1], theirs.fileno())
+        theirs.close()
+        _waiting.append(spare)
+        try:
+            yield
+        finally:
+            if spare in _waiting:
+                _waiting.remove(spare)
+                process.kill()
+                process.wait()
+
+
+def start_controller(folder: Path, log: Path, lock: int) -> None:
+    environment = _environment()
+    if _waiting and _waiting[-1][1] == environment:
+        with contextlib.suppress(OSError), _waiting.pop()[0] as line, log.open("ab") as output:
+            socket.send_fds(line, [os.fsencode(folder)], [lock, output.fileno()])
+            return
+    daemons.spawn(MODULE, folder, log, environment, keep_open=lock)
+
+
+def assigned_folder(argument: str) -> Path | None:
+    """In the controller, whose argument is a run's folder or the socket on which it will be given one."""
+    if not argument.isdecimal():
+        return Path(argument)
+    with socket.socket(fileno=int(argument)) as line:
+        folder, descriptors, *_ = socket.recv_fds(line, 1 << 16, 2)
+    for output in (1, 2) if folder else ():
+        os.dup2(descriptors[1], output)
+    return Path(os.fsdecode(folder)) if folder else None
 
 
 def waiting_message(run: RunRecord, secrets: list[str]) -> str:
@@ -42,7 +87,7 @@ def ensure_controller(run: RunRecord) -> bool:
                 return False
             progress.controller_pid = None
             run.save(progress)
-            standby.start_controller(run.folder, run.controller_log, lock)
+            start_controller(run.folder, run.controller_log, lock)
             return True
         finally:
             os.close(lock)
@@ -99,7 +144,7 @@ def seized(run: RunRecord) -> Iterator[None]:
     deadline = time.monotonic() + _SEIZE_SECONDS
     # A command that is watching the run starts another controller, and may be the quicker to take the lock.
     while (lock := locks.acquire(run.lock, wait=False)) is None and time.monotonic() < deadline:
-        processes.signal_all(processes.with_file_open(processes.running(standby.MODULE), run.lock), signal.SIGKILL)
+        processes.signal_all(processes.with_file_open(processes.running(MODULE), run.lock), signal.SIGKILL)
         daemons.wait_until(lambda: not run.has_controller(), 0.2)
     try:
         yield
@@ -113,7 +158,7 @@ def wake_daemons(run: RunRecord) -> None:
     from podlaunch.ssh.address import pool_socket
     from podlaunch_payload.agent import processes  # slow to import
 
-    needed = processes.with_file_open(processes.running(standby.MODULE), run.lock)
+    needed = processes.with_file_open(processes.running(MODULE), run.lock)
     needed += processes.running("podlaunch.ssh.pool", pool_socket())
     for folder in Path(run.header.state_folder).glob("host-*") if run.header.state_folder else ():
         needed += processes.running("podlaunch.localhosts.server", str(folder))

@@ -11,8 +11,9 @@ from pathlib import Path
 from podlaunch_payload import records
 from podlaunch_payload.agent import metadata
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import MISMATCH_EXIT_CODE, BucketAccess, Fetch
+from podlaunch_payload.agent.protocol import MISMATCH_EXIT_CODE, Fetch
 from podlaunch_payload.helper.files import MismatchError
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.bucket import BucketStore
 
 

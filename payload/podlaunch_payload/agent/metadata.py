@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from podlaunch_payload.agent.protocol import Cause, Metadata
+from podlaunch_payload.agent.protocol import Cause
+from podlaunch_payload.store.access import Metadata
 
 STOPPING_MAINTENANCE_EVENT = "TERMINATE_ON_HOST_MAINTENANCE"
 _SPOT_NOTICE = "spot/instance-action"

@@ -5,6 +5,8 @@ from typing import Literal
 
 from podlaunch_payload import records
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store.access import BucketAccess as BucketAccess
+from podlaunch_payload.store.access import Metadata as Metadata
 from podlaunch_payload.store.base import Store
 from podlaunch_payload.store.commits import Manifest as Manifest
 from podlaunch_payload.store.commits import outcome_key
@@ -34,29 +36,6 @@ MISMATCH_EXIT_CODE = 65
 class Peer:
     address: str
     port: int
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """Where a host hears from its cloud."""
-
-    cloud: str
-    url: str
-    terminates_at: float | None = None  # a Unix time, if the cloud has fixed one in advance
-
-
-@dataclass(frozen=True)
-class BucketAccess:
-    """With `identity` a host has keys of its own. Otherwise the controller lends it some."""
-
-    url: str
-    region: str = ""
-    endpoint: str = ""
-    identity: Metadata | None = None
-
-    @property
-    def scheme(self) -> str:
-        return self.url.partition(":")[0]
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from pathlib import Path
 from podlaunch_payload import records
 from podlaunch_payload.agent import hardlinks, marks
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import HostAssignment, Manifest, Status
+from podlaunch_payload.agent.protocol import HostAssignment, Status
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.wire import CHUNK
 from podlaunch_payload.store import stages
+from podlaunch_payload.store.commits import Manifest
 from podlaunch_payload.store.stages import Origin
 
 KEEP_NEWEST = 2

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import Manifest, Phase, read_outcome
+from podlaunch_payload.agent.protocol import Phase, read_outcome
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits, stages
 from podlaunch_payload.store.bucket import BucketStore
-from podlaunch_payload.store.commits import StepId
+from podlaunch_payload.store.commits import Manifest, StepId
 
 _NAMED, _VOID = "named", "void"
 

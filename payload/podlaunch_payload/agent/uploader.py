@@ -14,9 +14,10 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock, step_upload, watchdog_note
 from podlaunch_payload.agent.fetching import open_store
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import HostAssignment, Manifest, Phase, Status, Upload
+from podlaunch_payload.agent.protocol import HostAssignment, Phase, Status, Upload
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.store import commits
+from podlaunch_payload.store.commits import Manifest
 
 _TICK_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2

@@ -7,7 +7,7 @@ import click
 
 from podlaunch import api
 from podlaunch.cli import cloud_prompts, options, output, watching
-from podlaunch.runs import standby
+from podlaunch.runs import controller_process
 
 
 @click.command()
@@ -50,7 +50,7 @@ def command(
             plan = api.dry_run(job, stack, name=name, overrides=overrides, force=force, report=reporter)
         output.as_json(plan) if as_json else _print_plan(plan)
         return 0
-    with output.Reporter(as_json) as reporter, standby.standing_by():
+    with output.Reporter(as_json) as reporter, controller_process.standing_by():
         start = functools.partial(
             api.run,
             job,

@@ -13,7 +13,7 @@ from podlaunch.providers.base import BucketUsage, Cloud, Keys
 from podlaunch.providers.failures import CloudError, explained
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import AwsConfig
-from podlaunch_payload.agent.protocol import BucketAccess
+from podlaunch_payload.store.access import BucketAccess
 
 _LENT_KEYS_HOURS = 12
 # Kept, so that a profile's credentials are looked up once, and then refreshed only when they expire.

@@ -9,7 +9,7 @@ from podlaunch.providers.google import apis
 from podlaunch.providers.google.apis import call, translating_errors
 from podlaunch.spec.outputs import Provider
 from podlaunch.spec.stackconfig import GoogleConfig
-from podlaunch_payload.agent.protocol import BucketAccess
+from podlaunch_payload.store.access import BucketAccess
 
 
 class Google(Cloud[GoogleConfig]):

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.provision import stacks
-from podlaunch.runs import forced_stop, relocation, standby
+from podlaunch.runs import controller_process, forced_stop, relocation
 from podlaunch.runs.controller import prevent_sleep
 from podlaunch.runs.controller.driver import Controller
 from podlaunch.runs.definition import Definition
@@ -69,7 +69,7 @@ def _is_a_crash(error: Exception) -> bool:
 def _start_over(folder: Path, crashes: int) -> NoReturn:
     """Replace this process, and so all its threads, with a new controller. That inherits the run's lock."""
     sys.stderr.flush()
-    os.execv(sys.executable, [sys.executable, "-P", "-m", standby.MODULE, str(folder), str(crashes)])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", controller_process.MODULE, str(folder), str(crashes)])
 
 
 def _give_up(run: RunRecord, error: Exception) -> None:
@@ -85,7 +85,7 @@ def _give_up(run: RunRecord, error: Exception) -> None:
 
 if __name__ == "__main__":
     try:
-        if _folder := standby.assigned_folder(sys.argv[1]):
+        if _folder := controller_process.assigned_folder(sys.argv[1]):
             main(_folder, *map(int, sys.argv[2:]))
     except Exception:
         traceback.print_exc()  # the run stays live, since its job may be, and the next command tries again

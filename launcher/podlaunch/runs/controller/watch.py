@@ -11,7 +11,7 @@ from podlaunch.progress import Event
 from podlaunch.providers.failures import CloudError
 from podlaunch.runs import clocks, relocation
 from podlaunch.runs.controller.agents import Agents
-from podlaunch.runs.controller.inquest import Inquest
+from podlaunch.runs.controller.lost_hosts import AbsentHosts
 from podlaunch.runs.decide import HostObservation, decide
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.runs.results import answers, collected
@@ -21,8 +21,8 @@ from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.verdict import Verdict, judge
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, try_each
-from podlaunch_payload.agent import commits
 from podlaunch_payload.agent.modelcheck import ModelError
+from podlaunch_payload.store import commits
 
 LOOK_EVERY_SECONDS = 0.15
 RETRY_SECONDS = 2.0
@@ -54,7 +54,7 @@ class Watch:
         self._warned: set[str] = set()
         self._store_failures = 0
         self._partial_saves = unstored.PartialSaves()
-        self._inquest = Inquest(self._storage, attempt.number, self._agents.hosts[0].cluster)
+        self._absent_hosts = AbsentHosts(self._storage, attempt.number, self._agents.hosts[0].cluster)
 
     def until_over(self, stop_request: Callable[[], str | None], on_sights: OnSights) -> Verdict:
         try:
@@ -81,7 +81,7 @@ class Watch:
         if not relocation.is_in_place(self._run):
             relocation.raise_if_moved(self._run)
             self._warn(f"{relocation.lost_message(self._run)}. Until then, new results go to the old path")
-        sights = self._inquest.review(self._agents.look(), wait=is_first)
+        sights = self._absent_hosts.review(self._agents.look(), wait=is_first)
         for sight in sights:
             label = self._agents.hosts[sight.worker].label
             if sight.unreachable:

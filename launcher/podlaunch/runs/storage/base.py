@@ -21,7 +21,8 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import BucketAccess, Upload
+from podlaunch_payload.agent.protocol import Upload
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.base import FolderStore, Store
 from podlaunch_payload.store.commits import Commit, StepId
 

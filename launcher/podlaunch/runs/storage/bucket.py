@@ -31,10 +31,11 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import BucketAccess, Upload, read_outcome
+from podlaunch_payload.agent.protocol import Upload, read_outcome
 from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.store import commits
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.store.commits import Commit, StepId
 

@@ -6,8 +6,8 @@ import math
 from podlaunch.runs import clocks
 from podlaunch.ssh.remote import Remote, try_each
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import BucketAccess
 from podlaunch_payload.helper import filesystem
+from podlaunch_payload.store.access import BucketAccess
 
 _RENEW_SECONDS = 600
 

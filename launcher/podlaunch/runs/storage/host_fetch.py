@@ -13,9 +13,10 @@ from podlaunch.runs.storage.credentials import KeyLender
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import MISMATCH_EXIT_CODE, BucketAccess, Fetch
+from podlaunch_payload.agent.protocol import MISMATCH_EXIT_CODE, Fetch
 from podlaunch_payload.helper import filesystem
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.store.access import BucketAccess
 
 
 class HostFetch:

@@ -14,8 +14,8 @@ from podlaunch_payload.agent import hardlinks, request
 from podlaunch_payload.agent.hardlinks import Save
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.sealing import KEEP_NEWEST
-from podlaunch_payload.agent.stages import Finished, Origin
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.stages import Finished, Origin
 from podlaunch_payload.train.patches import model_copies, stages
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from podlaunch_payload.agent import hardlinks, stages
+from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import DONE, AttemptFolder, checkpoints_in
-from podlaunch_payload.agent.stages import Finished, Origin, Restored, Resume, Stage
+from podlaunch_payload.store import stages
+from podlaunch_payload.store.stages import Finished, Origin, Restored, Resume, Stage
 
 _STATE_FILE = "trainer_state.json"
 

@@ -16,7 +16,7 @@ from podlaunch_payload import records, startup
 from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
-from podlaunch_payload.agent.stages import Finished, Stage
+from podlaunch_payload.store.stages import Finished, Stage
 from podlaunch_payload.train import metrics, step_stats
 from podlaunch_payload.train.patches import model_copies, rehearsal, stages, trackers, workarounds
 from podlaunch_payload.train.patches.saving import Saving

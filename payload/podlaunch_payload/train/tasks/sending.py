@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from podlaunch_payload.agent.protocol import BucketAccess
 from podlaunch_payload.helper import files
+from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 from podlaunch_payload.train.tasks import messages
 
