@@ -20,19 +20,19 @@ from podlaunch.runs.verdict import Verdict
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
 
-MOST_CRASHES = 3
-_HEALTHY_SECONDS = 300  # a controller that has lived this long did not crash of what the one before it did
+MAX_CRASHES = 3
+_HEALTHY_SECONDS = 300  # a crash after this long is taken for a new problem, and is counted from 1 again
 
 
 def main(folder: Path, crashes: int = 0) -> None:
     """Drive the run. After a crash, start over as a new process, and fail the run if that keeps happening."""
 
-    def exit_when_forgotten() -> None:
+    def exit_when_removed() -> None:
         while not threading.Event().wait(1):
             if not (folder / "run.json").exists():
                 os._exit(1)
 
-    threading.Thread(target=exit_when_forgotten, daemon=True).start()
+    threading.Thread(target=exit_when_removed, daemon=True).start()
     run, began = RunRecord(folder), time.monotonic()
     try:
         _drive(run)
@@ -43,7 +43,7 @@ def main(folder: Path, crashes: int = 0) -> None:
             raise
         traceback.print_exc()
         crashes = crashes + 1 if time.monotonic() - began < _HEALTHY_SECONDS else 1
-        if crashes < MOST_CRASHES:
+        if crashes < MAX_CRASHES:
             time.sleep(crashes / 2)
             _start_over(folder, crashes)
         _give_up(run, error)
@@ -54,13 +54,13 @@ def _drive(run: RunRecord) -> None:
     relocation.gather_strays(run)
     with contextlib.suppress(OSError):
         os.chdir(run.header.working_folder)  # pip's settings may hold relative paths
-    is_paid_for = stacks.known_of(Definition.load(run.folder).cluster)
-    with Session() as session, prevent_sleep.kept_awake() if is_paid_for else contextlib.nullcontext():
+    is_on_a_cloud = stacks.known_of(Definition.load(run.folder).cluster) is not None
+    with Session() as session, prevent_sleep.kept_awake() if is_on_a_cloud else contextlib.nullcontext():
         Controller(run, session).drive()
 
 
 def _is_a_crash(error: Exception) -> bool:
-    """Return False for what the next command may not meet, such as a bad variable in this one or a cut network."""
+    """Return whether `error` is a fault of ours, and not a cause that may pass, such as a lost network."""
     if isinstance(error, records.RecordError):
         return not isinstance(error, records.NewerRecordError)
     return not isinstance(error, LaunchError | InputError | StoreError)
@@ -73,11 +73,12 @@ def _start_over(folder: Path, crashes: int) -> NoReturn:
 
 
 def _give_up(run: RunRecord, error: Exception) -> None:
+    """End the job and the run, after the controller has crashed too often."""
     progress = run.progress()
     run.save(progress)  # if the record cannot be written, as on a full disk, the job is better left running
     request = run.stop_request(progress)
     message = (
-        f"Its controller crashed {MOST_CRASHES} times in a row: {type(error).__name__}: {str(error)[:500]}\n"
+        f"Its controller crashed {MAX_CRASHES} times in a row: {type(error).__name__}: {str(error)[:500]}\n"
         f"See {run.controller_log}."
     )
     forced_stop.conclude(run, Verdict("stopped" if request else "failed", 1, message), may_save=request != "abandon")
@@ -89,4 +90,4 @@ if __name__ == "__main__":
             main(_folder, *map(int, sys.argv[2:]))
     except Exception:
         traceback.print_exc()  # the run stays live, since its job may be, and the next command tries again
-    os._exit(0)
+    os._exit(0)  # without waiting for threads that may be stuck on a host

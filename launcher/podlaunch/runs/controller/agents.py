@@ -1,4 +1,4 @@
-"""The controller's dealings with one attempt's agents: look, start, end."""
+"""Observes, starts and ends the agents of one attempt."""
 
 import contextlib
 import glob
@@ -25,14 +25,16 @@ from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Status
 from podlaunch_payload.helper import filesystem
 
-_LOG_BYTES_A_LOOK = 4 * 1024 * 1024
+_LOG_BYTES_PER_READ = 4 * 1024 * 1024
 _END_AGAIN_SECONDS = 2
-_LOOK_SECONDS = 1.0
+_OBSERVE_SECONDS = 1.0
 # An agent is frozen once its heartbeat has stood still for `limits.stall_seconds`, kept within these bounds.
-_LEAST_FROZEN_SECONDS, _MOST_FROZEN_SECONDS = 10, 300
+_MIN_FROZEN_SECONDS, _MAX_FROZEN_SECONDS = 10, 300
 
 
 class Agents:
+    """The controller's connection to the agent on each host."""
+
     def __init__(self, run: RunRecord, attempt: Attempt, hosts: list[Remote], stall_seconds: float = 0) -> None:
         self.hosts = hosts
         self.deployment = records.load(Deployment, run.deployment(attempt.number))
@@ -44,43 +46,45 @@ class Agents:
         self._run = run
         self._attempt = attempt
         self._threads = ThreadPoolExecutor(2 * len(hosts))
-        self._looking: dict[int, Future[HostObservation]] = {}
+        self._pending: dict[int, Future[HostObservation]] = {}
         self._ending: dict[int, tuple[float, Future[None]]] = {}
-        self._cannot_end: dict[int, HostError] = {}
-        self._sights: dict[int, HostObservation] = {}
-        self._answered = dict.fromkeys(range(len(hosts)), time.monotonic())
+        self._end_errors: dict[int, HostError] = {}
+        self._latest: dict[int, HostObservation] = {}
+        self._answered_at = dict.fromkeys(range(len(hosts)), time.monotonic())
         self._silences = [heartbeat.Silence(longest_gap=3) for _ in hosts]
-        self._frozen_seconds = min(max(stall_seconds or math.inf, _LEAST_FROZEN_SECONDS), _MOST_FROZEN_SECONDS)
+        self._frozen_seconds = min(max(stall_seconds or math.inf, _MIN_FROZEN_SECONDS), _MAX_FROZEN_SECONDS)
 
-    def look(self) -> list[HostObservation]:
-        """A host that is slow to answer keeps its last sight, so that it holds up no news of the others."""
+    def observe(self) -> list[HostObservation]:
+        """Return an observation of every host. A slow host keeps its previous one, so that it delays no other."""
         for remote in self.hosts:
-            if remote.worker not in self._looking:
-                self._looking[remote.worker] = self._threads.submit(self._look_at, remote)
-        deadline = time.monotonic() + _LOOK_SECONDS
-        for worker, looking in list(self._looking.items()):
+            if remote.worker not in self._pending:
+                self._pending[remote.worker] = self._threads.submit(self._observe_host, remote)
+        deadline = time.monotonic() + _OBSERVE_SECONDS
+        for worker, pending in list(self._pending.items()):
             try:
-                patience = max(0, deadline - time.monotonic()) if worker in self._sights else None
-                self._sights[worker] = looking.result(patience)
-                del self._looking[worker]
+                # A host's first observation is waited for, since there is no earlier one to use.
+                timeout = max(0, deadline - time.monotonic()) if worker in self._latest else None
+                self._latest[worker] = pending.result(timeout)
+                del self._pending[worker]
             except TimeoutError:
                 continue
-        return [self._sights[remote.worker] for remote in self.hosts]
+        return [self._latest[remote.worker] for remote in self.hosts]
 
     def close(self) -> None:
-        """Waits for looks under way, which write to the logs."""
+        """Wait for the observations under way, since they write to the logs."""
         self._threads.shutdown(cancel_futures=True)
 
     def start(self, remote: Remote, secret_names: list[str]) -> None:
+        """Start a host's agent, and pass it the job's secrets on standard input."""
         env = variables.passed_on(remote.cluster) | variables.secret_values(secret_names)
         token = hmac.new(self._run.token.read_bytes(), b"%d" % self._attempt.number, hashlib.sha256).hexdigest()
-        confidences = AgentSecrets(token, env, variables.confidential(env, secret_names))
-        self._tell(remote, "start", records.encode(confidences))
-        # What was seen before the start must not be taken for what became of it.
-        self._sights.pop(remote.worker, None)
+        secrets = AgentSecrets(token, env, variables.confidential(env, secret_names))
+        self._command(remote, "start", records.encode(secrets))
+        # An observation from before the start would look like a host that has lost its agent.
+        self._latest.pop(remote.worker, None)
 
     def end(self, worker: int, may_save: bool) -> None:
-        """In the background, since clearing up after a dead agent takes a while."""
+        """Have a host's agent end the job. This runs in the background, as cleaning up after a dead agent is slow."""
         began, ending = self._ending.get(worker, (0.0, None))
         if ending is None or (ending.done() and time.monotonic() - began > _END_AGAIN_SECONDS):
             self._ending[worker] = (
@@ -89,67 +93,71 @@ class Agents:
             )
 
     def crash(self, remote: Remote) -> bool:
-        """False if the job had no process left there."""
+        """Kill the job on a host, for a rehearsal. Return False if it had no process left there."""
         try:
-            self._tell(remote, "crash")
+            self._command(remote, "crash")
         except HostError:
             return False
         return True
 
     def start_uploader(self, remote: Remote) -> None:
-        self._tell(remote, "upload")
+        self._command(remote, "upload")
 
-    def gather_again(self, sights: list[HostObservation]) -> bool:
-        """Where results could not be sealed, as on a full disk, the cause may have been mended since."""
-        workers = [sight.worker for sight in sights if sight.status and sight.status.ungathered]
+    def retry_sealing(self, observations: list[HostObservation]) -> bool:
+        """Have hosts that could not seal their results try again, and return whether there were any.
+
+        The cause, such as a full disk, may have been fixed since.
+        """
+        workers = [host.worker for host in observations if host.status and host.status.ungathered]
         for worker in workers:
             with contextlib.suppress(LaunchError):
-                self._tell(self.hosts[worker], "end")
-            self._sights.pop(worker)
+                self._command(self.hosts[worker], "end")
+            self._latest.pop(worker)
         return bool(workers)
 
-    def free_hosts(self, sights: Sequence[HostObservation], unstored_steps: set[int]) -> None:
-        """Checkpoints are most of a run's size, and the store has them now, but for `unstored_steps`."""
+    def free_hosts(self, observations: Sequence[HostObservation], unstored_steps: set[int]) -> None:
+        """Delete lent keys and checkpoints from the hosts, except for `unstored_steps`, which the store lacks."""
 
         def free(remote: Remote) -> None:
-            folder, status = self.folders[remote.worker], sights[remote.worker].status
-            spent = unstored.spent_paths(status, unstored_steps) if self._attempt.has_committed and status else []
-            patterns = [folder.restores.name, folder.loans.name, *map(glob.escape, spent)]
+            folder, status = self.folders[remote.worker], observations[remote.worker].status
+            deletable = unstored.spent_paths(status, unstored_steps) if self._attempt.has_committed and status else []
+            patterns = [folder.restores.name, folder.loans.name, *map(glob.escape, deletable)]
             if status:
                 remote.write({str(folder.collected): ""})
             remote.call(filesystem.remove, folder=str(folder.root), patterns=patterns)
 
         with contextlib.suppress(LaunchError):
-            on_each([remote for remote in self.hosts if not sights[remote.worker].is_from_store], free)
+            on_each([remote for remote in self.hosts if not observations[remote.worker].is_from_store], free)
 
     def _end(self, worker: int, action: str) -> None:
         try:
-            self._tell(self.hosts[worker], action)
+            self._command(self.hosts[worker], action)
         except HostError as error:
-            self._cannot_end[worker] = error
+            self._end_errors[worker] = error
 
-    def _tell(self, remote: Remote, action: str, stdin: bytes = b"") -> None:
+    def _command(self, remote: Remote, action: str, stdin: bytes = b"") -> None:
+        """Run one of the agent's commands on a host."""
         command = self.deployment.agent_command(remote.host, action, self.folders[remote.worker])
         env = self.deployment.payload_variables(remote.host)
-        answer = remote.run(command, stdin, env=env, starts_daemon=action in ("start", "upload"))
-        if answer.exit_code == BUSY_EXIT_CODE:
-            raise RefusedError(busy_on_host(remote.label, records.decode(hostlock.Holder, answer.stdout, remote.label)))
-        if answer.exit_code:
-            raise HostError(f"{remote.label}: the agent could not {action}:\n{answer.text[-2000:]}", "failed")
+        result = remote.run(command, stdin, env=env, starts_daemon=action in ("start", "upload"))
+        if result.exit_code == BUSY_EXIT_CODE:
+            raise RefusedError(busy_on_host(remote.label, records.decode(hostlock.Holder, result.stdout, remote.label)))
+        if result.exit_code:
+            raise HostError(f"{remote.label}: the agent could not {action}:\n{result.text[-2000:]}", "failed")
 
-    def _look_at(self, remote: Remote) -> HostObservation:
+    def _observe_host(self, remote: Remote) -> HostObservation:
         worker = remote.worker
         was_started = worker in self._attempt.started
         try:
             status, agent_alive, beat = self._read(remote)
             upload, uploader_alive = self.storage.read_upload(remote, self.folders[worker]) if status else (None, False)
             # A host that answers but cannot run the agent is as far out of reach as one that does not.
-            if worker in self._cannot_end and not (status.ended if status else was_started):
-                raise self._cannot_end[worker]
+            if worker in self._end_errors and not (status.ended if status else was_started):
+                raise self._end_errors[worker]
         except (LaunchError, records.RecordError) as error:
-            silence = time.monotonic() - self._answered[worker]
+            silence = time.monotonic() - self._answered_at[worker]
             return HostObservation(worker, was_started=was_started, unreachable=str(error), unreachable_seconds=silence)
-        self._answered[worker] = time.monotonic()
+        self._answered_at[worker] = time.monotonic()
         # An agent from an earlier release has no heartbeat.
         is_frozen = agent_alive and bool(beat) and self._silences[worker].seconds(beat) > self._frozen_seconds
         if is_frozen and status and not status.ending and worker not in self._attempt.frozen:
@@ -177,20 +185,21 @@ class Agents:
             logs.stored_metrics(self._run, number, worker),
         )
         while True:
+            # The log is read on from the size of its copy, so no byte is lost or doubled after a crash.
             offsets = [
                 *((path, 0) for path in (lock, folder.heartbeat, folder.status)),
                 *zip((folder.log, folder.metrics), map(logs.size_of, copies), strict=True),
             ]
-            (holder, beat, raw, *fresh), is_held = remote.peek(offsets, _LOG_BYTES_A_LOOK, lock)
+            (holder, beat, raw, *new_data), is_held = remote.peek(offsets, _LOG_BYTES_PER_READ, lock)
             agent_alive = is_held and hostlock.holder_of(lock.name, holder).may_be(number)
             status = records.decode(Status, raw, f"{remote.label}: {folder.status}") if raw else None
             try:
-                for copy, data in zip(copies, fresh, strict=True):
+                for copy, data in zip(copies, new_data, strict=True):
                     if data:
                         logs.append(copy, data)
                 logs.update_log(self._run, number, worker)
             except OSError as error:  # the job is still supervised while this machine's disk is full
                 self.mirror_error = error
                 return status, agent_alive, beat
-            if not (status and status.ended) or max(map(len, fresh)) < _LOG_BYTES_A_LOOK:
+            if not (status and status.ended) or max(map(len, new_data)) < _LOG_BYTES_PER_READ:
                 return status, agent_alive, beat

@@ -33,42 +33,44 @@ from podlaunch_payload.store import commits
 
 
 class Controller:
-    """Whoever makes one holds the run's lock."""
+    """Drives one run. Whoever makes a Controller must hold the run's lock."""
 
     def __init__(self, run: RunRecord, session: Session) -> None:
         self._run = run
         self._storage = storage_of(run)
         self._session = session
-        self._stored = Definition.load(run.folder)
+        self._definition = Definition.load(run.folder)
         self._progress = run.progress()
         self._saved = copy.deepcopy(self._progress)
-        self._is_cut_off = False
-        self._telling = ThreadPoolExecutor(1)
-        self._sent: dict[tuple[int, str], Future[None]] = {}
+        self._has_unreachable_host = False
+        self._notifier = ThreadPoolExecutor(1)  # one thread, so that notifications arrive in order
+        self._notifications: dict[tuple[int, str], Future[None]] = {}
 
     def drive(self) -> None:
+        """Run attempts until the run ends, or until it has to wait for a secret."""
         progress = self._progress
         while True:
             if progress.state == "recovering" and progress.attempt.restarts:
-                self._tell("recovering", before.message if (before := progress.attempts[-2].verdict) else "")
-            if self._lacks_secrets():
-                self._tell("waiting", progress.message).result()
+                previous = progress.attempts[-2].verdict
+                self._notify("recovering", previous.message if previous else "")
+            if self._update_missing_secrets():
+                self._notify("waiting", progress.message).result()
                 self._save()
                 return
-            verdict = progress.attempt.verdict or (None if progress.attempt.prepared else self._prepare())
-            verdict = verdict or self._watch(progress.attempt).until_over(self._stop_request, self._note)
+            verdict = progress.attempt.verdict or self._run_attempt()
             # Maintenance that came with no notice first shows as hosts that fall silent.
-            if verdict.blame == "fault" and diagnosis.node_in_maintenance(stacks.known_of(self._stored.cluster)):
+            if verdict.blame == "fault" and diagnosis.node_in_maintenance(stacks.known_of(self._definition.cluster)):
                 verdict = dataclasses.replace(verdict, blame="maintenance")
-            if verdict.state == "failed":  # perhaps only because the store was moved. The next controller tries again.
+            if verdict.state == "failed":  # perhaps only because the store was moved; a new controller then retries
                 relocation.raise_if_moved(self._run)
             # Stored before the hosts may go, or a later controller would take their absence for a failure.
             progress.attempt.verdict = verdict
             self._save()
             if owner := ownership.successor(self._storage, progress.attempt):
-                self._give_way(owner, verdict)
+                self._yield_to_owner(owner, verdict)
                 return
-            if not (choice := self._choose()).restart:
+            choice = self._choose_restart()
+            if not choice.restart:
                 break
             self._run.report(
                 Event("warning", f"attempt {progress.attempt.number} failed; restarting.\n{verdict.message}")
@@ -78,28 +80,28 @@ class Controller:
             progress.state = "recovering"
             self._save()
         verdict = dataclasses.replace(verdict, message="\n".join(filter(None, [verdict.message, choice.why_not])))
-        measurements.settle(self._run, self._stored, progress.attempt.number)
-        known = stacks.known_of(self._stored.cluster)
-        if progress.down_after or (verdict.is_at_limit and known):
+        measurements.record(self._run, self._definition, progress.attempt.number)
+        stack = stacks.known_of(self._definition.cluster)
+        if progress.down_after or (verdict.is_at_limit and stack):
             verdict = self._take_down(verdict)
-        elif known and {"lost", "gone"} & {*progress.hosts}:
-            teardown.reconcile(known, self._run.report, self._run.header.run_id)
+        elif stack and {"lost", "gone"} & {*progress.hosts}:
+            teardown.reconcile(stack, self._run.report, self._run.header.run_id)
         if not progress.down_after:
             verdict = self._with_billing_notice(verdict)
-        self._tell(verdict.state, verdict.message).result()
+        self._notify(verdict.state, verdict.message).result()
         self._conclude(verdict)
 
     def collect_again(self, with_checkpoints: bool = False) -> None:
-        """For a run that has ended: fetch whatever the store lacks, and lay the results out anew."""
+        """Collect whatever the store lacks of a run that has ended, and rebuild its results folder."""
         run, storage, progress = self._run, self._storage, self._progress
         last = progress.attempt
         pending = [attempt for attempt in progress.attempts if attempt.started and storage.needs_collecting(attempt)]
         if pending:
-            storage.check_collectable(self._reach)
+            storage.check_collectable(self._connect)
         for attempt in pending:
             was_collected = attempt.collected
             verdict = self._collect_ended(attempt)
-            if attempt is last and not was_collected:
+            if attempt is last and not was_collected:  # its outcome was unknown, or was the failure to collect
                 attempt.verdict = verdict
                 self._conclude(verdict)
             if not attempt.collected:
@@ -117,28 +119,39 @@ class Controller:
         earlier_model.set_aside(run, progress)
         reporting.leave_report(run, progress)
 
+    def _run_attempt(self) -> Verdict:
+        """Prepare the current attempt, unless an earlier controller has, and watch it to its end."""
+        attempt = self._progress.attempt
+        if not attempt.prepared and (verdict := self._prepare()):
+            return verdict
+        return self._watch(attempt).until_over(self._stop_request, self._record_observations)
+
     def _collect_ended(self, attempt: Attempt) -> Verdict:
-        """Also ends whatever of the attempt still runs on a host that was out of reach."""
+        """Collect an ended attempt, and end whatever of it still runs on a host that was out of reach."""
         verdict = self._watch(attempt).until_over(lambda: "collect", lambda *_: None)
         self._save()
         return verdict
 
-    def _give_way(self, owner: ownership.Owner, verdict: Verdict) -> None:
+    def _yield_to_owner(self, owner: ownership.Owner, verdict: Verdict) -> None:
         """End this machine's part in a run that another has taken over. The hosts are now that machine's to end."""
         message = ownership.message(self._run, owner)
         verdict = Verdict("succeeded", 0, message) if verdict.state == "succeeded" else Verdict("stopped", 1, message)
         self._progress.taken_over_by = owner.name
-        self._tell(verdict.state, message).result()
+        self._notify(verdict.state, message).result()
         self._conclude(verdict)
 
     def _conclude(self, verdict: Verdict) -> None:
+        """Record the run as ended, and write its report."""
         progress = self._progress
         progress.state, progress.exit_code, progress.message = verdict.state, verdict.exit_code, verdict.message
         reporting.leave_report(self._run, progress)
         self._save()
 
-    def _tell(self, event: str, message: str = "") -> Future[None]:
-        """In order, and in the background. What a dead controller had not sent yet, the next one does."""
+    def _notify(self, event: str, message: str = "") -> Future[None]:
+        """Send an event to the run's webhook in the background, once for each attempt.
+
+        An event that a controller had not sent when it died is sent by the next controller.
+        """
         attempt, key = self._progress.attempt, (self._progress.attempt.number, event)
 
         def send(progress: Progress) -> None:
@@ -146,34 +159,42 @@ class Controller:
                 webhooks.tell(self._run, progress, event, message)
                 attempt.told = [*attempt.told, event]
 
-        if key not in self._sent:
-            self._sent[key] = self._telling.submit(send, copy.deepcopy(self._progress))
-        return self._sent[key]
+        if key not in self._notifications:
+            self._notifications[key] = self._notifier.submit(send, copy.deepcopy(self._progress))
+        return self._notifications[key]
 
-    def _lacks_secrets(self) -> bool:
-        """A command in any terminal may have started this controller. The run then waits for a better one."""
+    def _update_missing_secrets(self) -> bool:
+        """Record which secrets are needed to start the attempt and are not set here. Return whether there are any.
+
+        A command in any terminal may have started this controller. The run then waits for a controller that has
+        them.
+        """
         progress = self._progress
-        has_to_start = len(progress.attempt.started) < len(self._stored.cluster.hosts) and not progress.attempt.verdict
-        progress.needs = variables.unset(self._stored.job.secrets) if has_to_start and not self._stop_request() else []
+        has_to_start = (
+            len(progress.attempt.started) < len(self._definition.cluster.hosts) and not progress.attempt.verdict
+        )
+        progress.needs = (
+            variables.unset(self._definition.job.secrets) if has_to_start and not self._stop_request() else []
+        )
         progress.message = controller_process.waiting_message(self._run, progress.needs) if progress.needs else ""
         self._save()
         return bool(progress.needs)
 
-    def _reach(self) -> list[Remote]:
-        return remotes(self._session, stacks.wake(self._stored.cluster))
+    def _connect(self) -> list[Remote]:
+        return remotes(self._session, stacks.wake(self._definition.cluster))
 
     def _watch(self, attempt: Attempt) -> Watch:
-        return Watch(self._run, self._stored.job, attempt, self._reach, self._save)
+        return Watch(self._run, self._definition.job, attempt, self._connect, self._save)
 
     def _stop_request(self) -> str | None:
         return self._run.stop_request(self._progress)
 
     def _prepare(self) -> Verdict | None:
-        """None when the attempt is ready to start."""
+        """Make the hosts ready for the attempt. Return None if it can start, and otherwise its verdict."""
         progress = self._progress
-        progress.controller_pid, progress.attempt.price_per_hour = os.getpid(), self._stored.cluster.price_per_hour
+        progress.controller_pid, progress.attempt.price_per_hour = os.getpid(), self._definition.cluster.price_per_hour
         self._save()
-        if verdict := self._revive():
+        if verdict := self._recover_hosts():
             return verdict
         began, progress.attempt.began_at = time.monotonic(), time.time()
         self._save()
@@ -183,44 +204,50 @@ class Controller:
             for earlier in progress.attempts[:-1]:
                 if earlier.started and not earlier.collected:  # it may hold a newer checkpoint
                     self._collect_ended(earlier)
-            with self._interruptible() as session:
-                hosts = remotes(session, stacks.wake(self._stored.cluster))
-                Preparation(self._run, self._stored, progress, hosts).carry_out()
+            with self._cancellable_session() as session:
+                hosts = remotes(session, stacks.wake(self._definition.cluster))
+                Preparation(self._run, self._definition, progress, hosts).run()
         except ClosedError:
             return Verdict("stopped", 1)
         except (UnreachableError, StoreError) as error:
-            blame: Blame = "preemption" if spot.loss(self._stored.cluster) else "fault"
+            blame: Blame = "preemption" if spot.loss(self._definition.cluster) else "fault"
             return Verdict("failed", exit_code_of(error), str(error), blame)
         except (LaunchError, InputError, OSError) as error:
             return _failure(error)
         finally:
-            progress.attempt.setup_seconds += (time.monotonic() - began) * bool(self._stored.cluster.price_per_hour)
+            if self._definition.cluster.price_per_hour:
+                progress.attempt.setup_seconds += time.monotonic() - began
         progress.attempt.prepared = True
         progress.attempt.instance_ids = [remote.host.instance_id for remote in hosts]
         progress.step = progress.attempt.resumed_step or 0
         self._save()
-        job, count = self._stored.job, len(hosts)
-        self._run.report(Event("start", f"Starting {job.engine} on {count} host{'s' * (count > 1)}"))
+        count = "1 host" if len(hosts) == 1 else f"{len(hosts)} hosts"
+        self._run.report(Event("start", f"Starting {self._definition.job.engine} on {count}"))
         return None
 
-    def _revive(self) -> Verdict | None:
-        """None when the hosts answer, or this attempt is one that the user started."""
+    def _recover_hosts(self) -> Verdict | None:
+        """Get the hosts back before an automatic restart. Return a verdict if that fails."""
         if not self._progress.attempt.restarts:
             return None
-        cluster, before = self._stored.cluster, self._progress.attempts[-2]
-        was_preempted = bool(before.verdict and before.verdict.blame == "preemption")
+        cluster, previous = self._definition.cluster, self._progress.attempts[-2]
+        was_preempted = bool(previous.verdict and previous.verdict.blame == "preemption")
         # Unless an earlier controller has replaced them already.
-        is_doomed = was_preempted and identities(stacks.wake(cluster)) == before.instance_ids
+        will_be_preempted = was_preempted and identities(stacks.wake(cluster)) == previous.instance_ids
         try:
             ownership.refuse_if_taken(self._storage, self._progress.attempt)
-            seconds_left(self._stored.job, cluster, self._progress)  # before any host is paid for
-            lost_hosts.revive(
-                self._session, cluster, is_doomed, lambda: bool(self._stop_request()), self._charge, self._run.report
+            seconds_left(self._definition.job, cluster, self._progress)  # before any host is paid for
+            lost_hosts.recover(
+                self._session,
+                cluster,
+                will_be_preempted,
+                lambda: bool(self._stop_request()),
+                self._charge,
+                self._run.report,
             )
         except ClosedError:
             return Verdict("stopped", 1)
         except (LaunchError, InputError, OSError) as error:
-            failure, cause = _failure(error), before.verdict
+            failure, cause = _failure(error), previous.verdict
             if failure.state == "failed" and cause and cause.blame == "job":
                 # Hosts end themselves after a job that fails unwatched, so their absence is not what went wrong.
                 return Verdict("failed", cause.exit_code, f"{cause.message}\nIt could not be restarted. {error}")
@@ -229,15 +256,16 @@ class Controller:
 
     def _charge(self, seconds: float) -> None:
         """Count time in which the hosts billed while the run waited. Raises LimitError once the limits are used up."""
-        self._progress.attempt.setup_seconds += seconds * bool(self._stored.cluster.price_per_hour)
+        if self._definition.cluster.price_per_hour:
+            self._progress.attempt.setup_seconds += seconds
         self._save()
-        seconds_left(self._stored.job, self._stored.cluster, self._progress)
+        seconds_left(self._definition.job, self._definition.cluster, self._progress)
 
     @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[Session]:
-        """A session that a stop request or the limit cancels, which ends the installs that it has running."""
-        done, cluster = threading.Event(), self._stored.cluster
-        left = seconds_left(self._stored.job, cluster, self._progress)
+    def _cancellable_session(self) -> Iterator[Session]:
+        """Yield a session that a stop request or the run's limit cancels, which ends the installs running in it."""
+        done, cluster = threading.Event(), self._definition.cluster
+        left = seconds_left(self._definition.job, cluster, self._progress)
         deadline = time.monotonic() + left if left and cluster.price_per_hour else math.inf
 
         def cancel_on_request() -> None:
@@ -259,54 +287,58 @@ class Controller:
             finally:
                 done.set()
 
-    def _note(self, sights: Sequence[HostObservation], step: int) -> None:
+    def _record_observations(self, observations: Sequence[HostObservation], step: int) -> None:
+        """Update the run's progress from what was seen on the hosts."""
         progress = self._progress
-        if all(sight.status and sight.status.ending for sight in sights):
+        if all(host.status and host.status.ending for host in observations):
             if progress.state != "collecting":
                 self._run.report(Event("phase", "Collecting the results"))
             progress.state = "collecting"
-        elif any(sight.status and sight.status.started for sight in sights):
+        elif any(host.status and host.status.started for host in observations):
             progress.state = "running"
-        if progress.attempt.restarts and all(each.status and each.status.started for each in sights):
-            self._tell("recovered")
-        was_cut_off, self._is_cut_off = self._is_cut_off, any(sight.unreachable for sight in sights)
-        if self._is_cut_off and not was_cut_off:
-            threading.Thread(target=self._explain_silence, daemon=True).start()
+        if progress.attempt.restarts and all(host.status and host.status.started for host in observations):
+            self._notify("recovered")
+        had_unreachable_host, self._has_unreachable_host = (
+            self._has_unreachable_host,
+            any(host.unreachable for host in observations),
+        )
+        if self._has_unreachable_host and not had_unreachable_host:
+            threading.Thread(target=self._diagnose_unreachable_hosts, daemon=True).start()
         progress.step = progress.attempt.step = max(progress.step, step)
-        progress.memory = [sight.status.memory if sight.status else [] for sight in sights]
-        progress.hosts = list(map(_host_state, sights))
+        progress.memory = [host.status.memory if host.status else [] for host in observations]
+        progress.hosts = list(map(_host_state, observations))
         progress.controller_pid = os.getpid()
         with contextlib.suppress(OSError):  # on a full disk, supervising matters more than the record
             self._save()
 
-    def _choose(self) -> restarts.Choice:
+    def _choose_restart(self) -> restarts.Choice:
         if self._stop_request():
             return restarts.Choice(False)
-        cluster, limits = self._stored.cluster, self._stored.job.limits
-        usual = restarts.CLOUD_RESTARTS if stacks.known_of(cluster) else 0
-        allowed = usual if limits.max_restarts is None else limits.max_restarts
+        cluster, limits = self._definition.cluster, self._definition.job.limits
+        default_restarts = restarts.CLOUD_RESTARTS if stacks.known_of(cluster) else 0
+        allowed = default_restarts if limits.max_restarts is None else limits.max_restarts
         verdict = self._progress.attempt.verdict
         is_at_block_end = verdict is not None and verdict.blame == "reservation"
         is_extended = is_at_block_end and notices.is_block_extended(cluster, limits.save_seconds, self._run.report)
         return restarts.choose(self._progress.attempts, allowed, spot.is_spot(cluster), is_extended)
 
-    def _explain_silence(self) -> None:
-        if known := stacks.known_of(self._stored.cluster):
-            for finding in diagnosis.diagnose(known).findings:
+    def _diagnose_unreachable_hosts(self) -> None:
+        if stack := stacks.known_of(self._definition.cluster):
+            for finding in diagnosis.diagnose(stack).findings:
                 self._run.report(Event("warning", finding))
 
     def _with_billing_notice(self, verdict: Verdict) -> Verdict:
         """Add what is still billing, if the run has failed before its first step on hosts that it made."""
-        progress, known = self._progress, stacks.known_of(self._stored.cluster)
+        progress, stack = self._progress, stacks.known_of(self._definition.cluster)
         has_failed_early = verdict.state == "failed" and not progress.has_made_a_step
-        if not (has_failed_early and progress.has_made_hosts and known and known.has_resources):
+        if not (has_failed_early and progress.has_made_hosts and stack and stack.has_resources):
             return verdict
         progress.left_billing = True
-        return dataclasses.replace(verdict, message=f"{verdict.message}\n{billing.notice(known)}")
+        return dataclasses.replace(verdict, message=f"{verdict.message}\n{billing.notice(stack)}")
 
     def _take_down(self, verdict: Verdict) -> Verdict:
-        """The verdict keeps its state if the stack stays up, but says so, and does not exit with 0."""
-        cluster, report = self._stored.cluster, self._run.report
+        """Destroy the stack. If it stays up, return the verdict with the reason and an exit code other than 0."""
+        cluster, report = self._definition.cluster, self._run.report
         try:
             if self._progress.attempt.succeeded and collected.is_empty_handed(self._run, self._progress.attempt):
                 raise RefusedError(
@@ -320,8 +352,8 @@ class Controller:
             message = "\n".join(filter(None, [verdict.message, problem]))
             return Verdict(verdict.state, verdict.exit_code or exit_code_of(error), message)
         report(Event("phase", teardown.gone_message(cluster, is_gone)))
-        if (known := stacks.known_of(cluster)) and known.store:
-            report(Event("detail", f"the bucket {known.store} is kept"))
+        if (stack := stacks.known_of(cluster)) and stack.store:
+            report(Event("detail", f"the bucket {stack.store} is kept"))
         return verdict
 
     def _save(self) -> None:
@@ -336,11 +368,14 @@ def _failure(error: Exception) -> Verdict:
     return Verdict("failed", exit_code_of(error), str(error))
 
 
-def _host_state(sight: HostObservation) -> str:
-    if sight.is_from_store:
+def _host_state(host: HostObservation) -> str:
+    """Return the word that `launch status` shows for a host."""
+    if host.is_from_store:
         return "gone"
-    if sight.unreachable or sight.is_wiped:
-        return "unreachable" if sight.unreachable else "lost"
-    if sight.status and sight.status.ending:
-        return sight.status.ending.outcome
-    return "running" if sight.status and sight.status.started else "starting"
+    if host.unreachable:
+        return "unreachable"
+    if host.is_wiped:
+        return "lost"
+    if host.status and host.status.ending:
+        return host.status.ending.outcome
+    return "running" if host.status and host.status.started else "starting"

@@ -18,12 +18,12 @@ _PAUSE_SECONDS = 0.3
 
 
 def end_earlier_attempt(run: RunRecord, job: Job, hosts: list[Remote], deployment: Deployment, attempt: int) -> None:
-    """Return once `attempt` has made its last save, has uploaded it and has left these hosts, if it was on them."""
+    """End `attempt` if it is on these hosts, and return once it has saved, uploaded and exited."""
 
     def live_folders(remote: Remote) -> list[AttemptFolder]:
-        usual = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
+        default_folder = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
         return [
-            AttemptFolder(Path(holder.folder)) if holder.folder else usual
+            AttemptFolder(Path(holder.folder)) if holder.folder else default_folder
             for holder in stack_busy.holders_on(remote)
             if holder.run_id == run.header.run_id and holder.attempt <= attempt
         ]
@@ -34,21 +34,21 @@ def end_earlier_attempt(run: RunRecord, job: Job, hosts: list[Remote], deploymen
             for folder in folders:
                 action = "stop" if time.monotonic() < save_until else "end"
                 command = deployment.agent_command(remote.host, action, folder)
-                answer = remote.run(command, env=deployment.payload_variables(remote.host))
-                if answer.exit_code:
-                    raise HostError(f"{remote.label}: attempt {attempt} could not be ended:\n{answer.text}", "failed")
+                result = remote.run(command, env=deployment.payload_variables(remote.host))
+                if result.exit_code:
+                    raise HostError(f"{remote.label}: attempt {attempt} could not be ended:\n{result.text}", "failed")
             time.sleep(_PAUSE_SECONDS)
-        for folder in found[remote.worker]:
+        for folder in folders_at_start[remote.worker]:
             _wait_for_upload(remote, folder)
 
-    found = on_each(hosts, live_folders)
-    if any(found):
+    folders_at_start = on_each(hosts, live_folders)
+    if any(folders_at_start):
         run.report(Event("phase", f"Ending attempt {attempt}, which another machine started on these hosts"))
         on_each(hosts, end_on)
 
 
 def _wait_for_upload(remote: Remote, folder: AttemptFolder) -> None:
-    """Return when the uploader has exited, or has long made no headway."""
+    """Return when the uploader has exited, or has made no progress for a long time."""
     silence = heartbeat.Silence(longest_gap=10 * _PAUSE_SECONDS)
     while True:
         (state,), is_uploading = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)

@@ -1,4 +1,4 @@
-"""Waits out a TPU's maintenance, from its notice to its end."""
+"""Waits for a host's maintenance to begin and to end."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _LONGEST_PAUSE_SECONDS = 20
 
 
 class MaintenanceWait:
-    """`charge` is given the seconds for which the TPU has billed since its last call."""
+    """One wait for maintenance. `charge` is given the seconds for which the hosts have billed since its last call."""
 
     def __init__(self, session: Session, cluster: Cluster, charge: Callable[[float], None], report: Report) -> None:
         self._session, self._cluster, self._charge, self._report = session, cluster, charge, report
@@ -25,23 +25,23 @@ class MaintenanceWait:
 
     def goes_on(self) -> bool:
         """Return whether maintenance is announced or under way. Raises UnreachableError if either takes too long."""
-        known = stacks.known_of(self._cluster)
+        stack = stacks.known_of(self._cluster)
         # The hosts are asked first and always, since being asked keeps their watchdogs from taking them for idle.
-        is_announced = notices.is_maintenance_announced(self._session, known)
-        node = diagnosis.node_in_maintenance(known)
-        self._count(is_billing=node.state == "running" if node else is_announced)
+        is_announced = notices.is_maintenance_announced(self._session, stack)
+        node = diagnosis.node_in_maintenance(stack)
+        self._charge_elapsed(is_billing=node.state == "running" if node else is_announced)
         if node:
-            awaited, seconds = "end", daemons.seconds_setting("LAUNCH_MAINTENANCE_SECONDS", 12 * 3600)
+            event, seconds = "end", daemons.seconds_setting("LAUNCH_MAINTENANCE_SECONDS", 12 * 3600)
         elif is_announced:
-            awaited, seconds = "begin", _LONGEST_NOTICE_SECONDS
+            event, seconds = "begin", _LONGEST_NOTICE_SECONDS
         else:
             return False
-        if awaited not in self._since:
-            self._since[awaited] = time.monotonic()
-            self._report(Event("phase", f"Waiting up to {seconds / 3600:.3g} hours for the maintenance to {awaited}"))
-        if time.monotonic() - self._since[awaited] > seconds:
+        if event not in self._since:
+            self._since[event] = time.monotonic()
+            self._report(Event("phase", f"Waiting up to {seconds / 3600:.3g} hours for the maintenance to {event}"))
+        if time.monotonic() - self._since[event] > seconds:
             raise UnreachableError(
-                f"The maintenance of stack {self._cluster.stack} did not {awaited} within {seconds / 3600:.3g} hours. "
+                f"The maintenance of stack {self._cluster.stack} did not {event} within {seconds / 3600:.3g} hours. "
                 f"Run `launch resume` later, or `launch down --stack {self._cluster.stack}` first to get new hosts."
             )
         return True
@@ -53,9 +53,9 @@ class MaintenanceWait:
         while time.monotonic() < until and not is_stopped():
             time.sleep(0.2)
 
-    def _count(self, is_billing: bool) -> None:
-        """Charge for the time since the last look. A TPU bills while it is READY, as it is during the notice."""
-        now, before = time.monotonic(), self._seen_billing_at
+    def _charge_elapsed(self, is_billing: bool) -> None:
+        """Charge for the time since the last check. A TPU bills while it is READY, as it is during the notice."""
+        now, previous = time.monotonic(), self._seen_billing_at
         self._seen_billing_at = now if is_billing else None
-        if before is not None:
-            self._charge(now - before)
+        if previous is not None:
+            self._charge(now - previous)

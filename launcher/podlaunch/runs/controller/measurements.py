@@ -13,18 +13,21 @@ from podlaunch_payload import records
 FILE = "sizing.json"
 
 
-def settle(run: RunRecord, stored: Definition, attempt: int) -> None:
+def record(run: RunRecord, definition: Definition, attempt: int) -> None:
+    """Save and report what an attempt measured, if it measured anything."""
     measures = (history.measure(logs.stored_metrics(run, attempt, worker)) for worker in range(run.header.workers))
     if (measured := next(filter(None, measures), None)) is None:
         return
-    account = history.EstimateAndActual(run.name, stored.estimate, measured)
+    comparison = history.EstimateAndActual(run.name, definition.estimate, measured)
     with contextlib.suppress(OSError):  # the run's outcome matters more
-        records.save(run.results / FILE, account, durable=False)
-        history.remember(run.header.run_id, account)
-    planned = f" (planned: {gib(stored.estimate.peak_memory)})" if stored.estimate else ""
-    figures = [
-        measured.peak_memory and f"peak memory {gib(measured.peak_memory)} GiB{planned}",
-        measured.step_seconds and f"{measured.step_seconds:.3g} s a step",
-        measured.tokens_per_second and f"{measured.tokens_per_second:,.0f} tokens a second",
-    ]
-    run.report(Event("detail", ", ".join(str(figure) for figure in figures if figure)))
+        records.save(run.results / FILE, comparison, durable=False)
+        history.remember(run.header.run_id, comparison)
+    figures = []
+    if measured.peak_memory:
+        planned = f" (planned: {gib(definition.estimate.peak_memory)})" if definition.estimate else ""
+        figures.append(f"peak memory {gib(measured.peak_memory)} GiB{planned}")
+    if measured.step_seconds:
+        figures.append(f"{measured.step_seconds:.3g} s a step")
+    if measured.tokens_per_second:
+        figures.append(f"{measured.tokens_per_second:,.0f} tokens a second")
+    run.report(Event("detail", ", ".join(figures)))

@@ -16,13 +16,13 @@ from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_at
 from podlaunch.progress import Event
 from podlaunch.provision import notices
 from podlaunch.runs import job_files, models, stack_busy
-from podlaunch.runs.controller.restore_point import Starting
+from podlaunch.runs.controller.restore_point import RestorePoint
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
 from podlaunch.runs.record import Progress, RunRecord
-from podlaunch.runs.storage import inputs as supplies
 from podlaunch.runs.storage import ownership
 from podlaunch.runs.storage.host_fetch import HostFetch
+from podlaunch.runs.storage.inputs import InputPlacer, check_room, wheels_over_ssh
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.spec.environment import AGENT, USUAL
 from podlaunch.ssh.fanout import worker_variables
@@ -32,11 +32,13 @@ from podlaunch_payload.helper import activity, facts, filesystem
 
 
 class Preparation:
-    def __init__(self, run: RunRecord, stored: Definition, progress: Progress, hosts: list[Remote]) -> None:
+    """The steps that come before the agents of one attempt start."""
+
+    def __init__(self, run: RunRecord, definition: Definition, progress: Progress, hosts: list[Remote]) -> None:
         self._run = run
         self._storage = storage_of(run)
-        self._stored = stored
-        self._job = stored.job
+        self._definition = definition
+        self._job = definition.job
         self._progress = progress
         self._attempt = progress.attempt
         self._hosts = hosts
@@ -45,7 +47,8 @@ class Preparation:
             remote.host.folders.attempt(run.header.run_id, remote.worker, self._attempt.number) for remote in hosts
         ]
 
-    def carry_out(self) -> None:
+    def run(self) -> None:
+        """Put the code, environments, inputs and checkpoint on the hosts, and then each host's assignment."""
         began, max_seconds = time.monotonic(), seconds_left(self._job, self._cluster, self._progress)
         builder, payload = Builder(self._hosts, self._run.report), bundles.of_payload()
         agent = read_wanted(AGENT, self._cluster.platform)
@@ -53,30 +56,32 @@ class Preparation:
         together(
             lambda: preflight.insist(self._hosts, needs_cuda, self._run.report),
             lambda: self._send_code(payload),
-            lambda: (builder.find(agent), builder.find(self._stored.wanted)),
+            lambda: (builder.find(agent), builder.find(self._definition.wanted)),
         )
         if self._job.apt:
             self._phase("Checking system packages")
             on_each(self._hosts, lambda remote: apt_setup.ensure_apt(remote, self._job.apt, self._run.report))
         deployment = Deployment("", self._build_agent(builder, agent), payload.digest)
-        errands = HostFetch(self._folders, deployment, self._run.header.profile, self._run.report)
+        fetcher = HostFetch(self._folders, deployment, self._run.header.profile, self._run.report)
         try:
-            deployment = dataclasses.replace(deployment, store=self._storage.grant_access(self._hosts, errands))
-            deployment, pinned = self._deploy(builder, deployment, errands)
-            starting = Starting(self._run, self._stored, self._attempt, self._hosts, errands, self._tasks(deployment))
-            resume = starting.claim_and_restore(pinned)
+            deployment = dataclasses.replace(deployment, store=self._storage.grant_access(self._hosts, fetcher))
+            deployment, pinned = self._deploy(builder, deployment, fetcher)
+            tasks = self._tasks(deployment)
+            restore_point = RestorePoint(self._run, self._definition, self._attempt, self._hosts, fetcher, tasks)
+            resume = restore_point.claim_and_restore(pinned)
             self._attempt.resumed_step = resume.step
         except BaseException:
             # Another machine's attempt of the same number has this folder, and needs the keys in it.
             if not ownership.successor(self._storage, self._attempt):
-                errands.keys.recall(self._hosts)
+                fetcher.keys.recall(self._hosts)
             raise
-        errands.keys.recall(self._hosts)
+        fetcher.keys.recall(self._hosts)
         if max_seconds is not None and self._cluster.price_per_hour:
-            max_seconds -= time.monotonic() - began
-        self._write_orders(deployment, max_seconds, resume.step_for_script)
+            max_seconds -= time.monotonic() - began  # paid hosts bill while they are prepared
+        self._write_assignments(deployment, max_seconds, resume.step_for_script)
 
-    def _arrive(self, remote: Remote) -> None:
+    def _init_host(self, remote: Remote) -> None:
+        """Make podlaunch's folder on a host, and reset the note that its watchdog reads."""
         remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root))
         if self._cluster.idle_minutes is not None:  # what an earlier run told the watchdog no longer holds
             note = {"phase": "done", "afterwards": "after a grace" if self._progress.down_after else "stay"}
@@ -86,8 +91,8 @@ class Preparation:
         self._run.report(Event("phase", message))
 
     def _send_code(self, payload: bundles.Bundle) -> None:
-        hosts, code, report = self._hosts, self._stored.code, self._run.report
-        together(lambda: on_each(hosts, self._arrive), lambda: supplies.check_room(hosts, self._stored.inputs))
+        hosts, code, report = self._hosts, self._definition.code, self._run.report
+        together(lambda: on_each(hosts, self._init_host), lambda: check_room(hosts, self._definition.inputs))
         self._phase("Sending code")
         together(
             lambda: on_each(hosts, lambda remote: bundles.place_payload(remote, payload)),
@@ -95,64 +100,69 @@ class Preparation:
         )
         on_each(hosts, lambda remote: bundles.assemble(remote, code, self._folders[remote.worker].code))
 
-    def _build_agent(self, builder: Builder, wanted: EnvironmentRequest) -> str:
+    def _build_agent(self, builder: Builder, request: EnvironmentRequest) -> str:
+        """Build the agent's environment, and return its name."""
         if "environment" in self._job.stage:
-            builder.supply = supplies.wheels_over_ssh(self._hosts, self._run.report)
-        builder.build(agent := builder.settle(wanted))
+            builder.supply = wheels_over_ssh(self._hosts, self._run.report)
+        agent = builder.settle(request)
+        builder.build(agent)
         return agent.name
 
-    def _deploy(self, builder: Builder, deployment: Deployment, errands: HostFetch) -> tuple[Deployment, Pinned]:
-        supply = supplies.InputPlacer(self._run, self._hosts, errands)
+    def _deploy(self, builder: Builder, deployment: Deployment, fetcher: HostFetch) -> tuple[Deployment, Pinned]:
+        """Build the job's environment, place its inputs and model, and run its setup."""
+        placer = InputPlacer(self._run, self._hosts, fetcher)
         if "environment" in self._job.stage:
-            builder.supply = supply.place_wheels
+            builder.supply = placer.place_wheels
+        # The first attempt pins the environment, so that every later attempt runs the same packages.
         pinned_path = self._run.pinned
-        pinned = records.load_if_present(Pinned, pinned_path) or builder.settle(self._stored.wanted)
+        pinned = records.load_if_present(Pinned, pinned_path) or builder.settle(self._definition.wanted)
         builds = builder.build(pinned)
         records.save(pinned_path, pinned)
 
-        inputs = self._stored.inputs
+        inputs = self._definition.inputs
         locations = {name: bundle.location for name, bundle in inputs.items()}
         deployment = dataclasses.replace(
             deployment,
             environment=pinned.name,
-            variables=self._stored.wanted.variables,
+            variables=self._definition.wanted.variables,
             inputs=locations,
             python_version=pinned.python,
         )
         if inputs:
             self._phase("Sending data")
         for name, bundle in inputs.items():
-            supply.place(name, bundle, [remote.host.folders.input(bundle.digest) for remote in self._hosts])
-        on_each(self._hosts, lambda remote: self._set_up(remote, deployment, builds[remote.worker]))
+            placer.place(name, bundle, [remote.host.folders.input(bundle.digest) for remote in self._hosts])
+        on_each(self._hosts, lambda remote: self._run_setup(remote, deployment, builds[remote.worker]))
         tasks = self._tasks(deployment)
         preflight.insist_on_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
-        ops = job_files.ops_needed(self._job, Path(self._stored.code.root))
+        ops = job_files.ops_needed(self._job, Path(self._definition.code.root))
         # trl's loss is a Triton kernel on a GPU, and Triton compiles a helper at the first step.
         uses_triton = (
-            self._job.train and self._cluster.accelerator == "gpu" and "triton" in self._stored.wanted.package_names
+            self._job.train and self._cluster.accelerator == "gpu" and "triton" in self._definition.wanted.package_names
         )
         if ops or uses_triton:
             self._phase(f"Making DeepSpeed's {', '.join(ops)} ready" if ops else "Checking the compiler")
             on_each(self._hosts, lambda remote: tasks.build_ops(remote, ops, builds[remote.worker]))
-        if (recipe := self._job.train) and MODEL_INPUT not in inputs:
+        recipe = self._job.train
+        if recipe and MODEL_INPUT not in inputs:
             self._phase(f"Fetching {recipe.model}")
             folders = models.fetch_everywhere(self._run, recipe, self._hosts, tasks)
             deployment = dataclasses.replace(deployment, models=folders)
         return deployment, pinned
 
     def _tasks(self, deployment: Deployment) -> Tasks:
-        own = variables.passed_on(self._cluster) | variables.secret_values(self._job.secrets)
-        hidden = [own[name] for name in variables.confidential(own, self._job.secrets)]
-        return Tasks(self._job, deployment, own, hidden, self._run.report)
+        environment = variables.passed_on(self._cluster) | variables.secret_values(self._job.secrets)
+        hidden = [environment[name] for name in variables.confidential(environment, self._job.secrets)]
+        return Tasks(self._job, deployment, environment, hidden, self._run.report)
 
-    def _set_up(self, remote: Remote, deployment: Deployment, build_id: str) -> None:
+    def _run_setup(self, remote: Remote, deployment: Deployment, build_id: str) -> None:
         if not self._job.setup:
             return
         tasks = self._tasks(deployment)
         apt_setup.run_setup(
             remote,
             self._job.setup,
-            self._stored.code,
+            self._definition.code,
             self._folders[remote.worker].code,
             deployment.python(remote.host).parents[1],
             build_id,
@@ -161,17 +171,16 @@ class Preparation:
             self._run.report,
         )
 
-    def _write_orders(self, deployment: Deployment, max_seconds: float | None, resume_step: int | None) -> None:
+    def _write_assignments(self, deployment: Deployment, max_seconds: float | None, resume_step: int | None) -> None:
+        """Plan the attempt, and write each host's share of it on that host."""
         shuffled = random.sample(PORTS, len(PORTS))
 
         def free_ports(remote: Remote) -> list[int]:
             # Each host has candidates of its own, since hosts may share an address.
             candidates = shuffled[remote.worker :: len(self._hosts)]
-            ports: list[int] = remote.call(
-                facts.free_ports, address=remote.host.private_address, candidates=candidates, count=2
-            )
-            return ports
+            return remote.call(facts.free_ports, address=remote.host.private_address, candidates=candidates, count=2)
 
+        # Two on each host: one for heartbeats, and one for the rendezvous, which only worker 0's is used for.
         ports = on_each(self._hosts, free_ports)
         spec = AttemptSpec(
             run_id=self._run.header.run_id,
@@ -180,7 +189,7 @@ class Preparation:
             heartbeat_ports=[pair[0] for pair in ports],
             resume_step=resume_step,
             max_seconds=max_seconds,
-            first_ranks=self._stored.first_ranks,
+            first_ranks=self._definition.first_ranks,
             notices=notices.source_of(self._cluster, self._run.report),
             down_after=self._progress.down_after,
             is_rehearsal=self._run.header.is_rehearsal,
@@ -191,8 +200,8 @@ class Preparation:
             plan = plans[remote.worker]
             account_locks = stack_busy.account_locks(remote)
             account_lock = str(account_locks / Path(plan.order.live_lock).name) if account_locks else ""
-            order = dataclasses.replace(plan.order, owner=stack_busy.own_name(), account_lock=account_lock)
-            remote.write({**plan.files, str(self._folders[remote.worker].order): records.encode(order).decode()})
+            assignment = dataclasses.replace(plan.order, owner=stack_busy.own_name(), account_lock=account_lock)
+            remote.write({**plan.files, str(self._folders[remote.worker].order): records.encode(assignment).decode()})
 
         on_each(self._hosts, write)
         records.save(self._run.deployment(self._attempt.number), deployment)

@@ -13,7 +13,10 @@ _INHIBITORS = {
 
 @contextlib.contextmanager
 def kept_awake() -> Iterator[None]:
-    """`cat` ends when our end of its input closes, so the hold goes with this process however that dies."""
+    """Keep this machine awake, with a helper process that runs `cat`.
+
+    `cat` exits when our end of its input closes, so the machine can sleep again however this process dies.
+    """
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, KeyError):  # a server has neither, and does not sleep
             command, nowhere = [*_INHIBITORS[sys.platform], "cat"], subprocess.DEVNULL

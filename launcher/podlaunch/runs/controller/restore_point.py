@@ -1,4 +1,4 @@
-"""Settles where an attempt starts: chooses the checkpoint, puts it on the hosts, and claims the attempt's number."""
+"""Decides where an attempt starts: chooses the checkpoint, restores it, and claims the attempt's number."""
 
 import dataclasses
 import functools
@@ -24,49 +24,52 @@ from podlaunch_payload.store.commits import Claim, Commit
 from podlaunch_payload.store.stages import Origin, Restored, Resume
 
 
-class Starting:
+class RestorePoint:
+    """The checkpoints from which one attempt starts."""
+
     def __init__(
         self,
         run: RunRecord,
-        stored: Definition,
+        definition: Definition,
         attempt: Attempt,
         hosts: list[Remote],
-        errands: HostFetch,
+        fetcher: HostFetch,
         tasks: Tasks,
     ) -> None:
-        self._run, self._stored, self._attempt = run, stored, attempt
+        self._run, self._definition, self._attempt = run, definition, attempt
         self._storage = storage_of(run)
-        self._hosts, self._errands, self._tasks = hosts, errands, tasks
+        self._hosts, self._fetcher, self._tasks = hosts, fetcher, tasks
         self._folders = [
             remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number) for remote in hosts
         ]
 
     def claim_and_restore(self, pinned: Pinned) -> Resume:
-        """Return the checkpoints that the hosts were given.
+        """Claim the attempt's number, and return the checkpoints that were put on the hosts.
 
         A run that began with --resume-from starts there until its first stage has a checkpoint of its own.
         """
-        commit, imported = self._claim(pinned), self._stored.imported
+        commit, imported = self._claim(pinned), self._definition.imported
         chosen: list[Commit] = []
         if commit:
-            beside = functools.partial(self._restore, replaces=False)
-            chosen = [*restore.choose_companions(self._storage.store, commit, beside, self._run.report), commit]
-        restored = [Restored(each.id.step, each.origin) for each in chosen]
-        if imported and not any(each.origin.stage == 1 for each in chosen):
-            step = self._stored.imported_step
+            restore_beside = functools.partial(self._restore, replaces=False)
+            chosen = [*restore.choose_companions(self._storage.store, commit, restore_beside, self._run.report), commit]
+        restored = [Restored(checkpoint.id.step, checkpoint.origin) for checkpoint in chosen]
+        if imported and not any(checkpoint.origin.stage == 1 for checkpoint in chosen):
+            step = self._definition.imported_step
             self._phase(f"Restoring checkpoint {step}")
             targets = [folder.restored(step) for folder in self._folders]
-            inputs.InputPlacer(self._run, self._hosts, self._errands).place("--resume-from", imported, targets)
+            inputs.InputPlacer(self._run, self._hosts, self._fetcher).place("--resume-from", imported, targets)
             self._fit_to_ranks(None, step)
             restored.insert(0, Restored(step, Origin()))
         if not restored and self._attempt.number > 1:
-            self._phase("Starting from step 0, with no checkpoint")
-        inputs.check_room_for_saves(self._run, self._stored, self._hosts, commit)
-        for each in chosen:
-            self._fit_to_ranks(each, each.id.step)
-        return self._tell_hosts(restored)
+            self._phase("RestorePoint from step 0, with no checkpoint")
+        inputs.check_room_for_saves(self._run, self._definition, self._hosts, commit)
+        for checkpoint in chosen:
+            self._fit_to_ranks(checkpoint, checkpoint.id.step)
+        return self._write_resume(restored)
 
-    def _tell_hosts(self, restored: list[Restored]) -> Resume:
+    def _write_resume(self, restored: list[Restored]) -> Resume:
+        """Record on every host which checkpoints it was given."""
         if restored and self._attempt.wanted_step:  # whoever names a step wants to train on from it
             restored[-1] = Restored(restored[-1].step, dataclasses.replace(restored[-1].origin, stops_early=False))
         if restored:
@@ -78,22 +81,24 @@ class Starting:
         self._run.report(Event("phase", message))
 
     def _claim(self, pinned: Pinned) -> Commit | None:
+        """Restore the checkpoint to resume from, claim the attempt's number, and return that checkpoint, if any."""
         run, store, number = self._run, self._storage.store, self._attempt.number
         relocation.raise_if_moved(run)
         ownership.refuse_if_taken(self._storage, self._attempt)
         ownership.announce(self._storage, number)
-        held = commits.claims(store)
-        previous = max((claim.attempt for claim in held if claim.attempt < number), default=0)
+        claims = commits.claims(store)
+        previous = max((claim.attempt for claim in claims if claim.attempt < number), default=0)
         if previous and self._storage.is_shared:
-            eviction.end_earlier_attempt(run, self._stored.job, self._hosts, self._tasks.deployment, previous)
+            eviction.end_earlier_attempt(run, self._definition.job, self._hosts, self._tasks.deployment, previous)
             store.write(commits.superseded_key(previous), b"")
-        # A claim abandons what lies after its step, so once made it settles the step for good.
-        earlier = next((claim for claim in held if claim.attempt == number), None)
-        step = (earlier.resumed_from.step if earlier.resumed_from else 0) if earlier else self._attempt.wanted_step
+        # A claim abandons what lies after its step, so one that an earlier controller made fixes the step for good.
+        step = self._attempt.wanted_step
+        if earlier := next((claim for claim in claims if claim.attempt == number), None):
+            step = earlier.resumed_from.step if earlier.resumed_from else 0
         while True:
             before = commits.committed(store)
             commit = restore.choose_commit(store, step, self._restore, run.report)
-            if commits.committed(store) == before:  # else hosts of an earlier attempt were still uploading
+            if commits.committed(store) == before:  # if not, hosts of an earlier attempt were still uploading
                 break
         if commit is None and step != 0 and number > 1 and store.read("run.json") is None:
             raise RefusedError(
@@ -114,12 +119,15 @@ class Starting:
             )
         store.write("lock.txt", pinned.lock.encode())
         self._storage.download_claims()
-        self._storage.publish_record(self._stored)
+        self._storage.publish_record(self._definition)
         result_folders.publish_checkpoints(run.mirror, run.results)
         return commit
 
     def _restore(self, commit: Commit, replaces: bool = True) -> str | None:
-        """Returns what is wrong with it. From a bucket the hosts find that out, as they hash what they fetch."""
+        """Put a checkpoint on every host. Return what is wrong with it, if anything.
+
+        With `replaces`, checkpoints that were restored before it are deleted.
+        """
         step = commit.id.step
         if damage := self._storage.find_damage(commit):
             return damage
@@ -127,22 +135,26 @@ class Starting:
 
         def send(remote: Remote) -> None:
             folder, keys = self._folders[remote.worker], restore.keys_for(commit, remote.worker)
-            others = set(remote.call(filesystem.glob, folder=str(folder.restores), pattern="*")) - {
-                folder.restored(step).name
-            }
+            present = remote.call(filesystem.glob, folder=str(folder.restores), pattern="*")
+            others = set(present) - {folder.restored(step).name}
             remote.call(filesystem.remove, folder=str(folder.restores), patterns=sorted(others) if replaces else [])
             sizes = {str(folder.restored(step) / entry.path): entry.size for entry in keys}
             inputs.refuse_without_room(remote, sizes, f"checkpoint {step}")
-            self._storage.restore(remote, commit, folder.restored(step), self._errands, self._tasks.deployment)
+            self._storage.restore(remote, commit, folder.restored(step), self._fetcher, self._tasks.deployment)
 
-        outcomes = [outcome for outcome in try_each(self._hosts, send) if outcome]
-        for outcome in outcomes:
-            if not (isinstance(outcome, HostError) and outcome.cause == "mismatch"):
-                raise outcome
-        return str(outcomes[0]) if outcomes else None
+        # A hash that does not match is the checkpoint's fault. Any other error would recur with an older one.
+        errors = [error for error in try_each(self._hosts, send) if error]
+        for error in errors:
+            if not (isinstance(error, HostError) and error.cause == "mismatch"):
+                raise error
+        return str(errors[0]) if errors else None
 
     def _fit_to_ranks(self, commit: Commit | None, step: int) -> None:
-        layout, ranks = self._stored.layout_of(commit), ranks_on(self._hosts[0].cluster, self._stored.job.engine)
+        """Reshard a restored ZeRO checkpoint for this number of ranks. Refuse one that cannot be made to fit."""
+        layout, ranks = (
+            self._definition.layout_of(commit),
+            ranks_on(self._hosts[0].cluster, self._definition.job.engine),
+        )
         if layout and layout.ranks and layout.ranks != ranks:
             layout.refuse_other_size(f"checkpoint {step}", f"{layout.ranks} ranks", str(ranks))
         if layout and layout.is_zero and layout.ranks != ranks:
