@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from podlaunch.progress import Event, Meter, Report, size_text
-from podlaunch.spec import transfer
+from podlaunch.providers.registry import cloud_at
 from podlaunch_payload import records
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
@@ -24,7 +24,7 @@ def all_files(_: str) -> bool:
 
 def warn_of_download(bucket: "BucketStore", doing: str, size: int, report: Report) -> None:
     """Say what the cloud charges for sending this much to this machine, if it is worth mentioning."""
-    if cost := transfer.download_text(bucket.url, size):
+    if cost := cloud_at(bucket.url).download_cost(size):
         report(Event("warning", f"{doing} ({size_text(size)}) costs {cost}"))
 
 

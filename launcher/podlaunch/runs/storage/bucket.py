@@ -18,6 +18,7 @@ from podlaunch.deploy.bundles import Bundle
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, StoreError
 from podlaunch.progress import Event, Report, size_text
+from podlaunch.providers.registry import cloud_at
 from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt
@@ -25,7 +26,6 @@ from podlaunch.runs.storage import logs, ownership, staged_inputs
 from podlaunch.runs.storage.base import AttemptAgents, AttemptCollector, RunStorage, store_timeout, warn_of_loose_step
 from podlaunch.runs.storage.credentials import KeyLender
 from podlaunch.runs.storage.host_fetch import HostFetch
-from podlaunch.spec import transfer
 from podlaunch.spec.cluster import Route
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote
@@ -132,7 +132,7 @@ class BucketStorage(RunStorage):
             bucket_sync.download_parts(self.store, run.mirror, prefix, manifests, label, run.report, is_in_folder)
         elif max_bytes:  # 0 asks for the logs alone
             advice = f"`launch collect {run.name}` brings it here"
-            if cost := transfer.download_text(self.store.url, size):
+            if cost := cloud_at(self.store.url).download_cost(size):
                 advice += f", for {cost}"
             location = self.store.where(prefix)
             run.report(Event("phase", f"{label.capitalize()} ({size_text(size)}) is in {location}. {advice}"))

@@ -5,6 +5,7 @@ from pathlib import Path
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Meter, Report, size_text
+from podlaunch.providers.registry import is_bucket_url
 from podlaunch.spec.job import Job
 from podlaunch_payload.helper.files import MismatchError
 from podlaunch_payload.locations import is_url
@@ -16,7 +17,7 @@ def root_for(job: Job, stack_store: str) -> str:
     """The URL below which each run has a folder. Empty if the job's store is a folder on this machine."""
     if is_url(job.checkpoints.store or ""):
         return job.checkpoints.store or ""
-    return f"{stack_store.rstrip('/')}/runs" if stack_store.startswith(("s3://", "gs://")) else ""
+    return f"{stack_store.rstrip('/')}/runs" if is_bucket_url(stack_store) else ""
 
 
 def url_of(root: str, bundle: Bundle) -> str:
