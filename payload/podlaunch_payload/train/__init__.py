@@ -1,1 +1,1 @@
-"""Supervised fine-tuning, and the hook that any transformers Trainer gets."""
+"""The built-in trainer, and the patches that any transformers Trainer gets under podlaunch."""

@@ -24,47 +24,53 @@ def main() -> None:
     options = parser.parse_args()
 
     document = Document(options.job, recipe.is_text).load()
-    by_hand = "LAUNCH_RUN" not in os.environ
-    if not by_hand:
+    # Under `launch run`, the launcher has checked the job and has set up the metrics and the patches.
+    is_standalone = "LAUNCH_RUN" not in os.environ
+    if not is_standalone:
         _drop_unused_precision(document)
-    given = document.validate(recipe.Recipe, ("train",))
-    settled = recipe.settle(given, document, check_arguments=False, check_rows=by_hand, check_keys=by_hand)
-    if by_hand:
-        settled = _with_deepspeed_values(settled)
+    loaded = document.validate(recipe.Recipe, ("train",))
+    validated = recipe.settle(
+        loaded, document, check_arguments=False, check_rows=is_standalone, check_keys=is_standalone
+    )
+    if is_standalone:
+        validated = _with_deepspeed_values(validated)
         options.output.mkdir(parents=True, exist_ok=True)
         os.environ["LAUNCH_METRICS"] = str(options.output / "metrics.jsonl")
         startup.install()
     if options.resume_from:
         os.environ["LAUNCH_RESUME_FROM"] = options.resume_from
 
-    # The trainers are slow to import, so that waits until the job is known to be good.
-    name = options.model_name or settled.model
+    # The trainers are slow to import, so that waits until the job has passed its checks.
+    model_name = options.model_name or validated.model
     if options.keras:
         from podlaunch_payload.train.keras import loop
 
-        loop.train(settled, options.output, name)
+        loop.train(validated, options.output, model_name)
     else:
         from podlaunch_payload.train import trl_training
 
-        trl_training.train(settled, options.output, options.deepspeed, name)
+        trl_training.train(validated, options.output, options.deepspeed, model_name)
 
 
 def _drop_unused_precision(document: Document) -> None:
-    """Removes `bfloat16` from a DeepSpeed file.
+    """Remove the `bfloat16` section from the job's DeepSpeed configuration.
 
-    Only a run of an earlier release sends it. It had no effect there, and the checkpoint depends on that.
+    Only a run that an earlier release started has it. It had no effect in that release, and the run's checkpoints
+    depend on that.
     """
-    if isinstance(own := (document.data["train"].get("strategy") or {}).get("deepspeed"), dict):
-        own.pop("bfloat16", None)
+    own_config = (document.data["train"].get("strategy") or {}).get("deepspeed")
+    if isinstance(own_config, dict):
+        own_config.pop("bfloat16", None)
 
 
-def _with_deepspeed_values(given: recipe.Recipe) -> recipe.Recipe:
-    """Moves a DeepSpeed file's numbers into the arguments, as `launch run` does before it sends a job."""
-    if not given.strategy or not (own := given.strategy.own_config()):
-        return given
-    config, args = matching.moved(own, given.args)
+def _with_deepspeed_values(loaded: recipe.Recipe) -> recipe.Recipe:
+    """Move a DeepSpeed file's numbers into the arguments, as `launch run` does before it sends a job."""
+    own_config = loaded.strategy.own_config() if loaded.strategy else None
+    if not own_config:
+        return loaded
+    config, args = matching.moved(own_config, loaded.args)
     args |= matching.batch_arguments(config, args, int(os.environ.get("WORLD_SIZE", "1")))
-    return given.model_copy(update={"strategy": recipe.Strategy(deepspeed=config), "args": args})
+    return loaded.model_copy(update={"strategy": recipe.Strategy(deepspeed=config), "args": args})
 
 
 if __name__ == "__main__":

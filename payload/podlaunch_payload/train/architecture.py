@@ -1,4 +1,7 @@
-"""What the payload needs to know of a model's build, found in the model and not listed by name. Needs no torch."""
+"""Answers questions about a model's structure by inspecting the model, with no list of architectures.
+
+It does not import torch.
+"""
 
 import re
 from typing import Any
@@ -8,28 +11,35 @@ from podlaunch_payload.train.recipe import Recipe
 
 
 def config_of(recipe: Recipe, token: str | None = None) -> Any:
-    """With the changes of `train.config`. It is made anew, so that the fields that follow from them do."""
+    """Return the model's config, with the changes in `train.config`.
+
+    The config is built again from its file, so that fields that are derived from the changed ones are updated too.
+    """
     import transformers
 
-    source = {"revision": recipe.revision, "token": token}
-    trusts = recipe.trusts_code
-    given = transformers.AutoConfig.from_pretrained(recipe.model, trust_remote_code=trusts, **source)
+    hub_options = {"revision": recipe.revision, "token": token}
+    original = transformers.AutoConfig.from_pretrained(
+        recipe.model, trust_remote_code=recipe.trusts_code, **hub_options
+    )
     if not recipe.config:
-        return given
-    fields, written = given.to_dict(), type(given).get_config_dict(recipe.model, **source)[0]
-    changes = {given.attribute_map.get(name, name): value for name, value in recipe.config.items()}
+        return original
+    fields, stored_fields = original.to_dict(), type(original).get_config_dict(recipe.model, **hub_options)[0]
+    changes = {original.attribute_map.get(name, name): value for name, value in recipe.config.items()}
     for name in changes.keys() - fields.keys():
-        raise InputError(f"train.config.{name}: {given.model_type} has no such field. {nearest(name, fields)}")
+        raise InputError(f"train.config.{name}: {original.model_type} has no such field. {nearest(name, fields)}")
     if "num_hidden_layers" in changes:
-        written.pop("layer_types", None)
+        stored_fields.pop("layer_types", None)  # it has an entry for each of the old layers
     try:
-        return type(given).from_dict(written | changes)
+        return type(original).from_dict(stored_fields | changes)
     except Exception as error:  # each architecture has validators and errors of its own
         raise InputError(f"train.config: {' '.join(str(error).split())}") from None
 
 
 def text_prefix(model: Any) -> str:
-    """The name of the language model within a multimodal one, with its dot; empty for any other."""
+    """Return the name of the language model inside a multimodal model, with a final dot.
+
+    For other models, return "".
+    """
     if model.config.get_text_config() is model.config:
         return ""
     decoder = model.get_decoder()
@@ -37,29 +47,29 @@ def text_prefix(model: Any) -> str:
 
 
 def freeze_all_but_text(model: Any) -> None:
-    """Text gives the other parts no gradient."""
+    """Freeze the parts of a multimodal model, such as a vision tower, that get no gradient from text."""
     if prefix := text_prefix(model):
         head = set(model.get_output_embeddings().parameters())
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name.startswith(prefix) or parameter in head)
 
 
-def lora_targets(model: Any, wanted: str | list[str]) -> str | list[str]:
-    """A vision tower has layers of the same names, which are to be left alone."""
+def lora_targets(model: Any, targets: str | list[str]) -> str | list[str]:
+    """Return LoRA's targets, limited to the language model. A vision tower has layers of the same names."""
     prefix = text_prefix(model)
-    if not prefix or (isinstance(wanted, str) and wanted != "all-linear"):
-        return wanted
-    if isinstance(wanted, str):
+    if not prefix or (isinstance(targets, str) and targets != "all-linear"):
+        return targets
+    if isinstance(targets, str):
         inside = ((name, module) for name, module in model.named_modules() if name.startswith(prefix))
-        wanted = sorted({name.rpartition(".")[2] for name, module in inside if hasattr(module, "in_features")})
-    return rf"{re.escape(prefix)}(.*\.)?({'|'.join(map(re.escape, wanted))})"
+        targets = sorted({name.rpartition(".")[2] for name, module in inside if hasattr(module, "in_features")})
+    return rf"{re.escape(prefix)}(.*\.)?({'|'.join(map(re.escape, targets))})"
 
 
-def check_targets(model: Any, wanted: str | list[str]) -> None:
-    """peft passes over a name that matches nothing, as long as another one does."""
+def check_targets(model: Any, targets: str | list[str]) -> None:
+    """Raise InputError for a LoRA target that matches no layer. peft ignores it as long as another target matches."""
     names = [name for name, _ in model.named_modules()]
-    has_experts = any(name.endswith(".experts") for name in names)  # peft translates their older names
-    for target in wanted if isinstance(wanted, list) else ():
+    has_experts = any(name.endswith(".experts") for name in names)  # peft also takes experts' older names
+    for target in targets if isinstance(targets, list) else ():
         is_expert = has_experts and target in ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
         if not is_expert and not any(f".{name}".endswith(f".{target}") for name in names):
             layers = {name.rpartition(".")[2] for name in names if "lora_" not in name and "base_layer" not in name}
@@ -67,7 +77,7 @@ def check_targets(model: Any, wanted: str | list[str]) -> None:
 
 
 def layer_classes(model: Any) -> set[type]:
-    """Those of the list of modules that holds most of the weights, which is the decoder's stack."""
+    """Return the classes of the decoder's layers, which are in the list of modules that holds the most weights."""
     lists = [module for module in model.modules() if type(module).__name__ == "ModuleList"]
     largest = max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()), default=())
     return {type(layer) for layer in largest}

@@ -11,6 +11,7 @@ import json
 import sys
 import typing
 from collections.abc import Mapping
+from types import UnionType
 from typing import Any
 
 from podlaunch_payload.errors import nearest
@@ -19,6 +20,7 @@ from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.yamlfile import Document, KeyPath
 
 RESERVED = fields.RESERVED
+# Names that users often write, and the field that each means.
 _RENAMED = {
     "max_seq_length": "max_length",
     "evaluation_strategy": "eval_strategy",
@@ -51,9 +53,10 @@ _REPLACED = {
 }
 # Spellings that trl still takes, though it does not list them.
 _OLDER_CHOICES = ("bfd-requeue",)
-# Given text, Trainer reads these as JSON or as a file's name. No file is sent, so only a path on the hosts can work.
+# Trainer reads text in these fields as JSON or as a file name. No such file is sent to the hosts, so a name can work
+# only as an absolute path that already exists there.
 _MAPPINGS = ("accelerator_config", "fsdp_config")
-# Fields that do nothing unless one of some others is set.
+# Each of these fields has no effect unless one of the listed fields is set.
 _NEEDS = {
     "packing_strategy": ("packing", "eval_packing"),
     "liger_kernel_config": ("use_liger_kernel",),
@@ -62,16 +65,8 @@ _NEEDS = {
     "hub_strategy": ("push_to_hub",),
     **dict.fromkeys(("project", "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id"), ("report_to",)),
 }
-_TYPES = {
-    bool: "bool",
-    int: "int",
-    float: "float",
-    str: "str",
-    list: "list",
-    dict: "dict",
-    type(None): "null",
-}
-_WORDS = {
+_TYPE_NAMES = {kind: kind.__name__ for kind in (bool, int, float, str, list, dict)} | {type(None): "null"}
+_TYPE_DESCRIPTIONS = {
     "bool": "true or false",
     "int": "a whole number",
     "float": "a number",
@@ -79,11 +74,14 @@ _WORDS = {
     "list": "a list",
     "dict": "a mapping",
 }
-_SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_BOOLEAN_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
 def check(args: dict[str, Any], objective: Objective, document: Document, against_pinned: bool) -> dict[str, Any]:
-    """Returns the arguments with their proper types. An environment of the user's may have other fields."""
+    """Check the arguments, and return them converted to their fields' types.
+
+    `against_pinned` is false for the user's own environment, whose version of trl may have other fields.
+    """
     pinned = objective.pinned_fields()
     checked = {}
     for name, value in args.items():
@@ -93,21 +91,22 @@ def check(args: dict[str, Any], objective: Objective, document: Document, agains
         if not against_pinned:
             checked[name] = value
         elif name not in pinned:
-            raise document.error(keys, f"not a field of {objective.config_class}. {_instead_of(name, pinned)}")
+            raise document.error(keys, f"not a field of {objective.config_class}. {_advice_for_unknown(name, pinned)}")
         else:
             try:
-                checked[name] = _typed(value, **pinned[name])
+                checked[name] = _convert(value, **pinned[name])
             except ValueError as error:
                 raise document.error(keys, str(error)) from None
         if name in _MAPPINGS and isinstance(value, str) and not value.startswith("/"):
-            checked[name] = _mapping(value, keys, document)
-    refuse_for("torch", checked, document)  # what it refuses, every trainer does
-    for name, problem in requisites.conflicts(checked) if against_pinned else ():
-        raise document.error(("train", "args", name), problem)
+            checked[name] = _parse_mapping(value, keys, document)
+    refuse_for("torch", checked, document)  # what this trainer refuses, every trainer refuses
+    if against_pinned:
+        for name, problem in requisites.conflicts(checked):
+            raise document.error(("train", "args", name), problem)
     return checked
 
 
-def _instead_of(name: str, pinned: Mapping[str, Any]) -> str:
+def _advice_for_unknown(name: str, pinned: Mapping[str, Any]) -> str:
     if name in _REPLACED:
         return _REPLACED[name]
     # Many fields share a word, so a loose match would offer one that means something else.
@@ -116,23 +115,23 @@ def _instead_of(name: str, pinned: Mapping[str, Any]) -> str:
 
 
 def refuse_for(trainer: fields.Trainer, args: Mapping[str, Any], document: Document) -> None:
-    """Raises InputError for the first argument that the trainer refuses."""
+    """Raise InputError for the first argument that the trainer refuses."""
     for name, reason in fields.of_kind("refused", args, trainer).items():
-        offer = f" It follows {', '.join(fields.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
-        raise document.error(("train", "args", name), reason + offer)
+        supported = f" It follows {', '.join(fields.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
+        raise document.error(("train", "args", name), reason + supported)
 
 
 def without_effect(args: Mapping[str, Any], trainer: fields.Trainer) -> dict[str, str]:
-    """Returns the arguments that change nothing, each with the reason."""
-    lacking = {
+    """Return the arguments that change nothing, each with the reason."""
+    unmet = {
         name: f"it needs {' or '.join(needed)}"
         for name, needed in _NEEDS.items()
-        if args.get(name) is not None and all(args.get(each) in (None, False, "none") for each in needed)
+        if args.get(name) is not None and all(args.get(other) in (None, False, "none") for other in needed)
     }
-    return lacking | fields.of_kind("no effect", args, trainer)
+    return unmet | fields.of_kind("no effect", args, trainer)
 
 
-def _mapping(value: str, keys: KeyPath, document: Document) -> Any:
+def _parse_mapping(value: str, keys: KeyPath, document: Document) -> Any:
     try:
         return dict(json.loads(value))
     except (ValueError, TypeError):
@@ -140,23 +139,28 @@ def _mapping(value: str, keys: KeyPath, document: Document) -> Any:
         raise document.error(keys, problem) from None
 
 
-def _typed(value: Any, types: list[str], choices: list[str]) -> Any:
+def _convert(value: Any, types: list[str], choices: list[str]) -> Any:
+    """Return a value as one of a field's types.
+
+    Raise ValueError if it has none of them, or is not among the choices.
+    """
     if isinstance(value, str) and "str" not in types:
         value = _from_text(value, types)
     if isinstance(value, float) and value.is_integer() and "float" not in types:
         value = int(value)
-    found = _TYPES[type(value)]
-    if found not in types and not (found == "int" and "float" in types):
-        wanted = " or ".join(_WORDS[kind] for kind in types if kind in _WORDS)
-        raise ValueError(f"expected {wanted}, found {value!r:.80}.")
-    if choices and found == "str" and value not in (*choices, *_OLDER_CHOICES):
+    actual = _TYPE_NAMES[type(value)]
+    if actual not in types and not (actual == "int" and "float" in types):
+        expected = " or ".join(_TYPE_DESCRIPTIONS[kind] for kind in types if kind in _TYPE_DESCRIPTIONS)
+        raise ValueError(f"expected {expected}, found {value!r:.80}.")
+    if choices and actual == "str" and value not in (*choices, *_OLDER_CHOICES):
         raise ValueError(f"{value!r:.80} is not a choice. {nearest(value, choices)}")
     return value
 
 
 def _from_text(value: str, types: list[str]) -> Any:
+    """Return text as a boolean or a number if it spells one, such as `yes` or `1e-4`. Otherwise return it unchanged."""
     if "bool" in types:
-        return _SWITCHES.get(value.lower(), value)
+        return _BOOLEAN_WORDS.get(value.lower(), value)
     try:
         return float(value)
     except ValueError:
@@ -164,19 +168,20 @@ def _from_text(value: str, types: list[str]) -> Any:
 
 
 def describe(config_class: Any) -> dict[str, dict[str, list[str]]]:
+    """Return the types and choices of each field of a trl config class."""
     described = {}
     for field in dataclasses.fields(config_class):
-        if field.init:
-            is_union = " | " in str(field.type) and typing.get_origin(field.type) not in (list, dict)
-            is_union = is_union or typing.get_origin(field.type) is typing.Union
-            members = typing.get_args(field.type) if is_union else (field.type,)
-            enums = [kind for kind in members if isinstance(kind, enum.EnumMeta)]
-            types = {_TYPES.get(typing.get_origin(kind) or kind, "str" if enums else "dict") for kind in members}
-            described[field.name] = {
-                "types": sorted(types | ({"null"} if field.default is None else set())),
-                "choices": [member.value for kind in enums for member in typing.cast(Any, kind)]
-                or list(field.metadata.get("choices", ())),
-            }
+        if not field.init:
+            continue
+        is_union = typing.get_origin(field.type) in (typing.Union, UnionType)
+        members = typing.get_args(field.type) if is_union else (field.type,)
+        enums: list[Any] = [kind for kind in members if isinstance(kind, enum.EnumMeta)]
+        # A job file gives an enum as text, and any other class as a mapping.
+        names = {_TYPE_NAMES.get(typing.get_origin(kind) or kind, "str" if enums else "dict") for kind in members}
+        if field.default is None:
+            names.add("null")
+        choices = [member.value for kind in enums for member in kind] or list(field.metadata.get("choices", ()))
+        described[field.name] = {"types": sorted(names), "choices": choices}
     return described
 
 
@@ -185,5 +190,7 @@ if __name__ == "__main__":
 
     _objective = objectives.OBJECTIVES[sys.argv[1] if sys.argv[1:] else objectives.DEFAULT]
     _fields = describe(getattr(importlib.import_module("trl"), _objective.config_class))
-    _lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(about)}" for name, about in sorted(_fields.items()))
+    _lines = ",\n".join(
+        f"{json.dumps(name)}: {json.dumps(description)}" for name, description in sorted(_fields.items())
+    )
     sys.stdout.write(f"{{\n{_lines}\n}}\n")

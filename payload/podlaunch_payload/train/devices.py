@@ -1,4 +1,4 @@
-"""What this rank computes on, and in which precision."""
+"""Finds out which device this rank computes on, and chooses how a model is loaded onto it."""
 
 import os
 from typing import Any
@@ -19,16 +19,19 @@ def has_bf16() -> bool:
 
 
 def without_hub_kernels() -> dict[str, Any]:
-    """Returns the arguments that keep from_pretrained to the kernels of the locked packages.
+    """Return the arguments that limit from_pretrained to the kernels in the locked packages.
 
-    On a GPU, transformers otherwise downloads the Hub's newest, and does without them where that fails. Hosts and
-    attempts could then compute differently.
+    On a GPU, transformers otherwise downloads the newest kernels from the Hub, and runs without them if that fails.
+    Hosts and attempts could then compute different results.
     """
     return {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
 
 
 def four_bit(dtype: Any, device: Any) -> dict[str, Any]:
-    """Arguments for from_pretrained. With one device named, what does not fit is an error, and never spills."""
+    """Return from_pretrained's arguments for QLoRA.
+
+    They name one device, so that a model that does not fit is an error, and is not partly moved to the CPU.
+    """
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -36,6 +39,7 @@ def four_bit(dtype: Any, device: Any) -> dict[str, Any]:
 
 
 def refuse_spill(model: Any, device: Any) -> None:
+    """Raise InputError if any weight is on another kind of device, which happens when the model does not fit."""
     for name, parameter in model.named_parameters():
         if parameter.device.type != device.type:
             raise InputError(

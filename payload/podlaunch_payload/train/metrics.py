@@ -1,4 +1,4 @@
-"""Writes a job's metrics, and tells the agent its step and its memory."""
+"""Writes a job's metrics, and reports its step and its device's memory to the agent."""
 
 import json
 import math
@@ -12,14 +12,18 @@ from podlaunch_payload.train import step_stats
 
 
 def append(step: int, values: Mapping[str, object]) -> None:
+    """Append a record to the attempt's metrics file, if there is one."""
     if path := os.environ.get("LAUNCH_METRICS"):
-        record = {"step": step, **{name: _plain(value) for name, value in values.items()}}
+        record = {"step": step, **{name: _for_json(value) for name, value in values.items()}}
         with open(path, "a") as file:
             file.write(json.dumps({**record, "time": round(time.time(), 3)}, default=str) + "\n")
 
 
 def note_step(step: int) -> None:
-    """The file's time also tells the agent that a long, silent evaluation is not a stall."""
+    """Write the current step and the device's memory for the agent.
+
+    The file's modification time also tells the agent that a long, silent evaluation is not a stall.
+    """
     if folder := own_attempt():
         folder.step.write_text(str(step))
         if stats := step_stats.device_stats():
@@ -27,16 +31,16 @@ def note_step(step: int) -> None:
 
 
 def name_wandb_run(stage: int = 1) -> None:
-    """Name the stage's run in Weights & Biases, the same in every attempt. The job's own variables stand."""
+    """Give the stage's Weights & Biases run the same name in every attempt, unless the job names the run itself."""
     if "LAUNCH_RUN_ID" not in os.environ:
         return
-    for name, ours in (("WANDB_RUN_ID", os.environ["LAUNCH_RUN_ID"]), ("WANDB_NAME", os.environ["LAUNCH_RUN"])):
-        if os.environ.get(name, ours).partition("-stage-")[0] == ours.partition("-stage-")[0]:
-            os.environ[name] = ours if stage == 1 else f"{ours}-stage-{stage}"
+    for name, default in (("WANDB_RUN_ID", os.environ["LAUNCH_RUN_ID"]), ("WANDB_NAME", os.environ["LAUNCH_RUN"])):
+        if os.environ.get(name, default).partition("-stage-")[0] == default.partition("-stage-")[0]:
+            os.environ[name] = default if stage == 1 else f"{default}-stage-{stage}"
     os.environ.setdefault("WANDB_RESUME", "allow")
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN."""
+def _for_json(value: Any) -> Any:
+    """Convert an array to a list, and NaN or infinity, which JSON cannot hold, to None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

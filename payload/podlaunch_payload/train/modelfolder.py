@@ -8,6 +8,7 @@ _NOT_FOR_A_WHOLE_MODEL = (ADAPTER_CONFIG, "adapter_model.safetensors", "README.m
 
 
 def copy_companions(adapter: Path, merged: Path) -> None:
+    """Copy the files that a merged model needs from its adapter's folder, such as the tokenizer's."""
     for path in adapter.iterdir():
         if path.is_file() and path.name not in _NOT_FOR_A_WHOLE_MODEL:
             shutil.copyfile(path, merged / path.name)

@@ -1,4 +1,4 @@
-"""The `train` section of a job. Light: the launcher checks it before anything is billed."""
+"""The job's `train` section, called a recipe. It imports no heavy library: the launcher loads it with every job."""
 
 import dataclasses
 import json
@@ -23,6 +23,7 @@ from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 __all__ = ["TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "settle"]
 
 TEMPLATE_ARGUMENT = "chat_template_path"
+# Arguments that have no effect without evaluation data.
 _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best_model")
 
 
@@ -131,11 +132,15 @@ class Recipe(Section):
             raise document.error(("engine",), f"{problem} Use {' or '.join(sorted(supported))}.")
 
     def warnings(self, trainer: fields.Trainer = "torch") -> list[str]:
-        """Return a warning for each of `args` that has no effect. What has none under "torch" has none anywhere."""
+        """Return a warning for each of `args` that has no effect with this trainer.
+
+        An argument that has no effect with the default trainer has none with any other, or is refused there.
+        """
         reasons = arguments.without_effect(self.trainer_args, trainer)
         if self.data.eval is None:
             reasons |= {name: "there is no train.data.eval" for name in _NEED_EVALUATION if self.args.get(name)}
-        if (field := self.args.get("dataset_text_field")) and self.data.columns.get("text") != field:
+        field = self.args.get("dataset_text_field")
+        if field and self.data.columns.get("text") != field:
             reasons["dataset_text_field"] = (
                 f"rows are read by their own fields. If '{field}' is plain text to train on, set train.data.columns to "
                 f"{{text: {field}}}"
@@ -144,13 +149,17 @@ class Recipe(Section):
 
 
 def is_text(keys: KeyPath) -> bool:
+    """Return whether a key's value is kept as typed, and not converted to a number or a boolean."""
     return keys[:2] in (("train", "model"), ("train", "revision"), ("train", "ask")) or datasource.is_text(keys)
 
 
 def settle(
     recipe: Recipe, document: Document, check_arguments: bool = True, check_rows: bool = True, check_keys: bool = True
 ) -> Recipe:
-    """Check what a schema cannot, and make local paths absolute."""
+    """Check what the schema cannot, and return the recipe with absolute local paths and typed arguments.
+
+    `check_arguments` checks `args` against the pinned trl. `datasource.validate` describes the other two options.
+    """
     if recipe.config and recipe.method != "scratch":
         raise document.error(("train", "config"), "describes a new model. Add `method: scratch`, or remove this.")
     if recipe.lora and not recipe.is_adapter:
@@ -169,22 +178,21 @@ def settle(
         _check_model_folder(Path(model), document)
     if (is_local(model) or is_url(model)) and recipe.revision:
         raise document.error(("train", "revision"), "goes with a model on the Hub, and this is a folder. Remove it.")
-    chosen = strategy.settle(recipe.strategy, document) if recipe.strategy else None
+    chosen = strategy.validate(recipe.strategy, document) if recipe.strategy else None
     if recipe.method == "qlora" and chosen and strategy.stage_of(chosen.config()) == 3:
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
     data = datasource.validate(data, objective, document, check_rows, check_keys)
-    settled = {"model": model, "data": data, "args": args, "strategy": chosen}
-    return recipe.model_copy(update=settled)
+    return recipe.model_copy(update={"model": model, "data": data, "args": args, "strategy": chosen})
 
 
 def _locate_template(location: str, document: Document) -> str:
-    """Returns the absolute path of a template that compiles."""
+    """Return the absolute path of the job's chat template, after checking that it compiles."""
     keys = ("train", "args", TEMPLATE_ARGUMENT)
     path = Path(os.path.abspath(document.path.parent / os.path.expanduser(location)))
     if is_url(location) or path.is_dir() or path.suffix.lower() not in (".jinja", ".j2"):
-        # Given a tokenizer, trl also copies its tokens and resizes the embeddings.
+        # trl also takes another model here, and then copies its tokens and resizes the embeddings. podlaunch does not.
         problem = (
             f"'{location}' is not a .jinja or .j2 file on this machine. To use another model's template, name a copy "
             "of its chat_template.jinja. No tokens are added to the model."
@@ -198,12 +206,13 @@ def _locate_template(location: str, document: Document) -> str:
 
 
 def _with_text_field(data: Data, objective: Objective, field: str | None, document: Document) -> Data:
-    """Maps `dataset_text_field` as the column of text."""
+    """Return `data` with `dataset_text_field` mapped as the column that holds plain text."""
     if field is None or data.columns.get("text") == field:
         return data
     mapped = data.model_copy(update={"columns": {"text": field}})
     if field in ("text", "messages", "conversations"):
-        # Many jobs give one of these beside chats, where trl does not read it. So it counts only if it holds text.
+        # Many jobs set one of these although their rows are chats, and trl then ignores the setting. So the field is
+        # mapped only if the first row really has text in it.
         return mapped if not data.columns and _has_local_rows(mapped, objective, document) else data
     if data.columns:
         problem = "cannot go with train.data.columns, which names other fields. Keep one of the two."
@@ -223,7 +232,7 @@ def _check_model_folder(folder: Path, document: Document) -> None:
     try:
         json.loads(text.read_small(folder / "config.json"))
     except json.JSONDecodeError as error:
-        problem = f"{folder}/config.json:{error.lineno} is not valid JSON: {error.msg}. Mend it."
+        problem = f"{folder}/config.json:{error.lineno} is not valid JSON: {error.msg}. Fix that line."
         raise document.error(("train", "model"), problem) from None
     except (InputError, ValueError):
         problem = f"{folder} has no readable config.json. Name a folder written by save_pretrained."

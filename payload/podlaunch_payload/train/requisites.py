@@ -1,13 +1,13 @@
-"""What values of `train.args` need beside them: another value, or a package.
+"""Checks that each of `train.args` has the other arguments and the packages that it needs.
 
-These are the rules that the pinned transformers applies once the job has started, when the hosts are billing.
+The pinned transformers applies the same rules, but only once the job has started and the hosts are being billed.
 """
 
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_AT_LEAST = {
+_MINIMUMS = {
     **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1),
     **dict.fromkeys(("learning_rate", "weight_decay", "warmup_steps", "dataloader_num_workers"), 0),
     "torch_empty_cache_steps": 1,
@@ -18,7 +18,7 @@ _SCHEDULE_KEYS = {
     "cosine_warmup_with_min_lr": ("min_lr_rate", "min_lr"),
     "warmup_stable_decay": ("num_decay_steps",),
 }
-# By the start of the optimizer's name.
+# The package that an optimizer needs, by the start of the optimizer's name.
 _OPTIMIZER_PACKAGES = {
     ("galore_",): "galore-torch",
     ("apollo_",): "apollo-torch",
@@ -35,13 +35,14 @@ _TRACKER_PACKAGES = {
 
 
 def conflicts(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield each argument that Trainer would refuse, with the reason and the remedy. The types are already right."""
-    for name, least in _AT_LEAST.items():
-        if args.get(name) is not None and args[name] < least:
-            yield name, f"must be at least {least}."
+    """Yield each argument that Trainer would refuse, with the reason and the fix. Types must be checked first."""
+    for name, minimum in _MINIMUMS.items():
+        if args.get(name) is not None and args[name] < minimum:
+            yield name, f"must be at least {minimum}."
     for name in ("logging_steps", "eval_steps", "save_steps"):
         is_used = args.get(name.replace("_steps", "_strategy"), "steps") == "steps"
-        if is_used and (steps := args.get(name) or 0) > 1 and steps != int(steps):
+        steps = args.get(name) or 0
+        if is_used and steps > 1 and steps != int(steps):
             yield name, "give a whole number of steps, or a fraction of the run below 1."
     if args.get("logging_steps") == 0 and args.get("logging_strategy", "steps") == "steps":
         yield "logging_steps", 'cannot be 0. To log nothing, set `logging_strategy: "no"`.'
@@ -54,13 +55,14 @@ def conflicts(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _optimizer_conflicts(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if args.get("optim", "").startswith(("galore_", "apollo_")) and not args.get("optim_target_modules"):
         yield "optim", f"{args['optim']} needs optim_target_modules, such as [attn, mlp]."
-    if keys := _SCHEDULE_KEYS.get(schedule := args.get("lr_scheduler_type", "")):
-        given = args.get("lr_scheduler_kwargs") or {}
+    schedule = args.get("lr_scheduler_type", "")
+    if keys := _SCHEDULE_KEYS.get(schedule):
+        options = args.get("lr_scheduler_kwargs") or {}
         try:
-            given = dict(json.loads(given) if isinstance(given, str) else given)
+            options = dict(json.loads(options) if isinstance(options, str) else options)
         except (ValueError, TypeError):
-            given = {}
-        if sum(key in given for key in keys) != 1:
+            options = {}
+        if len(options.keys() & keys) != 1:
             yield "lr_scheduler_type", f"{schedule} needs {' or '.join(keys)} under lr_scheduler_kwargs. Give one."
 
 
@@ -68,10 +70,10 @@ def packages(args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield each argument that needs a package which the bundled environments lack, with that package."""
     if args.get("use_liger_kernel"):
         yield "use_liger_kernel", "liger-kernel"
-    for starts, package in _OPTIMIZER_PACKAGES.items():
-        if str(args.get("optim")).startswith(starts):
+    for prefixes, package in _OPTIMIZER_PACKAGES.items():
+        if str(args.get("optim")).startswith(prefixes):
             yield "optim", package
-    named = args.get("report_to")
+    trackers = args.get("report_to")
     for tracker, package in _TRACKER_PACKAGES.items():
-        if tracker in (named if isinstance(named, list) else [named]):
+        if tracker in (trackers if isinstance(trackers, list) else [trackers]):
             yield "report_to", package

@@ -1,6 +1,7 @@
 """Joins the shards of an XLA FSDP checkpoint into an ordinary model, a block at a time and without torch.
 
-Flat or along dimension 0, a tensor's bytes are its shards' in rank order, less the padding at the end.
+A tensor is sharded either flattened or along dimension 0. In both cases its bytes are the bytes of its shards in rank
+order, without the padding at the end.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from podlaunch_payload.helper.files import read_range
 
 FORMAT = "1"
 _NAME = re.compile(r"rank(\d+)-of-(\d+)-model\.safetensors")
-_FILE_BYTES = 5_000_000_000
+_MAX_FILE_BYTES = 5_000_000_000
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class TensorInfo:
 
     @property
     def size(self) -> int:
+        """Its size in bytes. The only dtype without a number of bits in its name is BOOL, which takes one byte."""
         bits = re.search(r"\d+", self.dtype)
         return math.prod(self.shape) * (int(bits[0]) // 8 if bits else 1)
 
@@ -42,33 +44,35 @@ def is_shard(name: str) -> bool:
 
 
 def metadata(shapes: dict[str, list[int]]) -> dict[str, str]:
+    """Return the metadata of a shard file. `shapes` are those of the whole tensors."""
     return {"format": "pt", "podlaunch_format": FORMAT, "whole_shapes": json.dumps(shapes)}
 
 
 def consolidate(checkpoint: Path, target: Path) -> None:
-    """`target` has the config already, which tells a model from an adapter."""
-    ranks = max(int(found[2]) for path in checkpoint.iterdir() if (found := _NAME.fullmatch(path.name)))
+    """Write a checkpoint's whole weights into `target`, which must already hold the model's or adapter's config."""
+    ranks = max(int(match[2]) for path in checkpoint.iterdir() if (match := _NAME.fullmatch(path.name)))
     paths = [checkpoint / file_name(rank, ranks) for rank in range(ranks)]
     headers = [_read_header(path) for path in paths]
     first = headers[0][0]
     if first["__metadata__"].get("podlaunch_format") != FORMAT:
         raise InputError(f"{paths[0]} is in a format that this podlaunch does not read. Upgrade it.")
     shapes = json.loads(first["__metadata__"]["whole_shapes"])
-    described = [TensorInfo(name, first[name]["dtype"], shape) for name, shape in shapes.items()]
+    tensors = [TensorInfo(name, first[name]["dtype"], shape) for name, shape in shapes.items()]
 
     def blocks(tensor: TensorInfo) -> Iterator[bytes]:
-        left = tensor.size
+        remaining = tensor.size
         for path, (header, data_start) in zip(paths, headers, strict=True):
             if tensor.name not in header:
                 raise InputError(f"{path} lacks {tensor.name}. Choose another checkpoint.")
             start, end = (data_start + offset for offset in header[tensor.name]["data_offsets"])
-            yield from read_range(path, start, min(end, start + left))
-            left -= min(left, end - start)
+            yield from read_range(path, start, min(end, start + remaining))
+            remaining -= min(remaining, end - start)
 
-    write_model(target, described, map(blocks, described), is_adapter=(target / "adapter_config.json").exists())
+    write_model(target, tensors, map(blocks, tensors), is_adapter=(target / "adapter_config.json").exists())
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Return a safetensors file's header, and the offset at which its tensors start."""
     try:
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
@@ -80,7 +84,10 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
 def write_model(
     folder: Path, tensors: list[TensorInfo], contents: Iterator[Iterable[bytes | memoryview]], is_adapter: bool
 ) -> None:
-    """`contents` gives each tensor's bytes in turn, and is asked only when they can be written."""
+    """Write tensors as safetensors files, named as transformers and peft expect.
+
+    `contents` yields each tensor's bytes in turn. It is read only as fast as the files are written.
+    """
     groups = [tensors] if is_adapter else _grouped(tensors)
     names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     if len(groups) == 1:
@@ -88,16 +95,17 @@ def write_model(
     for name, group in zip(names, groups, strict=True):
         _write_file(folder / name, group, contents)
     if len(groups) > 1:
-        places = {tensor.name: name for name, group in zip(names, groups, strict=True) for tensor in group}
-        index = {"metadata": {"total_size": sum(tensor.size for tensor in tensors)}, "weight_map": places}
+        weight_map = {tensor.name: name for name, group in zip(names, groups, strict=True) for tensor in group}
+        index = {"metadata": {"total_size": sum(tensor.size for tensor in tensors)}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _grouped(tensors: list[TensorInfo]) -> list[list[TensorInfo]]:
+    """Split the tensors into one group for each file."""
     groups: list[list[TensorInfo]] = [[]]
     size = 0
     for tensor in tensors:
-        if groups[-1] and size + tensor.size > _FILE_BYTES:
+        if groups[-1] and size + tensor.size > _MAX_FILE_BYTES:
             groups.append([])
             size = 0
         groups[-1].append(tensor)
@@ -106,15 +114,15 @@ def _grouped(tensors: list[TensorInfo]) -> list[list[TensorInfo]]:
 
 
 def _write_file(path: Path, tensors: list[TensorInfo], contents: Iterator[Iterable[bytes | memoryview]]) -> None:
-    """By hand, since the safetensors library takes all of a file's tensors at once."""
+    """Write one safetensors file. The safetensors library is not used, since it needs all tensors in memory at once."""
     offsets = itertools.pairwise(itertools.accumulate((tensor.size for tensor in tensors), initial=0))
     header = {
         tensor.name: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
         for tensor, span in zip(tensors, offsets, strict=True)
     }
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-    text += b" " * (-len(text) % 8)
-    path.unlink(missing_ok=True)  # it may be linked into a checkpoint
+    text += b" " * (-len(text) % 8)  # aligns the tensors to 8 bytes
+    path.unlink(missing_ok=True)  # the old file may be hard-linked into a checkpoint, which must not change
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for tensor in tensors:

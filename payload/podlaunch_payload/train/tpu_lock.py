@@ -1,4 +1,4 @@
-"""Claims this host's TPU chips. The standard library alone, since the job's environment may be the user's."""
+"""Frees this host's TPU chips for a job. It uses only the standard library, since the environment may be the user's."""
 
 import contextlib
 import subprocess
@@ -9,7 +9,7 @@ from podlaunch_payload.helper import devices
 
 
 def claim(lock: Path) -> None:
-    """A live holder is named and left alone. A dead one's lock file is removed."""
+    """Remove a TPU lock file that a dead process has left. Raise InputError if a live process holds the TPU."""
     if held := sorted(devices.tpu_holders(lock)):
         named = "; ".join(f"{pid} ({devices.program_of(pid)})" for pid in held)
         raise InputError(
@@ -21,7 +21,7 @@ def claim(lock: Path) -> None:
     try:
         lock.unlink(missing_ok=True)
     except PermissionError:
-        # Another account's holder is hidden from us, so the file goes only if the kernel lists no lock on it.
+        # Another account owns the file. Its processes may be hidden, but the kernel lists no lock on the file.
         with contextlib.suppress(OSError):
             subprocess.run(["sudo", "-n", "rm", "-f", "--", lock], capture_output=True)
     if lock.exists():
