@@ -3,23 +3,30 @@
 import contextlib
 import itertools
 import math
+import queue
+import secrets
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import paramiko
 
 from podlaunch.spec.cluster import Host
 from podlaunch.ssh import bootstrap, config
-from podlaunch.ssh.bulk_channels import Reply, open_lanes
 from podlaunch.ssh.dialer import Dialer
 from podlaunch.ssh.hostkeys import Pin, pins_of
 from podlaunch.ssh.login import LockedKeyError
 from podlaunch.ssh.pool_messages import Caller
+from podlaunch.ssh.session import request_for
+from podlaunch_payload.helper.bulk_channels import accept_lanes
 from podlaunch_payload.helper.frames import Fault, Frame, FrameReader, FrameWriter, Kind, LockedKeyFault
 
 _LANES_AFTER_BYTES = 3 * 2**20
 _WIDE_ENOUGH = 8 * 2**20
+_LANES = 12
+
+Reply = Callable[[Frame], None]
 
 
 class Link:
@@ -165,3 +172,29 @@ class Link:
                 reply = self._replies.pop(frame.call, None) if is_last else self._replies.get(frame.call)
             if reply:
                 reply(frame)
+
+
+def open_lanes(
+    transport: paramiko.Transport, begin: Callable[[bytes, Reply], int], forward: Reply, timeout: float
+) -> list[paramiko.Channel]:
+    """None, unless the helper says that it holds the other end of each."""
+    tokens, lanes = [secrets.token_hex(16) for _ in range(_LANES)], dict[str, paramiko.Channel]()
+    answers: queue.SimpleQueue[Frame] = queue.SimpleQueue()
+    call = begin(request_for(accept_lanes, tokens), answers.put)
+
+    def open_one(token: str) -> None:
+        lanes[token] = transport.open_channel("direct-tcpip", ("127.0.0.1", port), ("", 0), timeout=timeout)
+        lanes[token].settimeout(timeout)
+        lanes[token].sendall(token.encode())
+
+    with contextlib.suppress(paramiko.SSHException, OSError, EOFError, ValueError):
+        port = int(answers.get().body)
+        with ThreadPoolExecutor(_LANES) as threads:
+            list(threads.map(open_one, tokens))
+        if answers.get().value() is True:
+            return [lanes[token] for token in tokens]
+    forward(Frame(Kind.CANCEL, call))
+    for lane in lanes.values():
+        with contextlib.suppress(OSError, EOFError):
+            lane.close()
+    return []

@@ -11,13 +11,11 @@ import sys
 from pathlib import Path
 from typing import Iterator, Literal, TypedDict
 
-from podlaunch_payload.helper import files, locks, receiving
+from podlaunch_payload.helper import change_detection, files, locks, receiving
 from podlaunch_payload.helper.files import Entry, EntryFields
 from podlaunch_payload.helper.frames import Kind, Stream
-from podlaunch_payload.helper.hashes import Hashes
 
 _SET_PIPE_SIZE = 1031  # Linux's
-_hashes = Hashes()
 
 
 class Listing(TypedDict):
@@ -34,6 +32,30 @@ class Peeked(TypedDict):
 class Space(TypedDict):
     free: int
     needed: int
+
+
+class Hashes:
+    """Remembers the hashes of files for as long as they stay unchanged. What travels is always hashed anew."""
+
+    _MOST = 100_000
+
+    def __init__(self) -> None:
+        self._known: dict[change_detection.Stamp, str] = {}
+
+    def __call__(self, path: Path | str, status: os.stat_result) -> str:
+        stamp = change_detection.of(status)
+        known = self._known.get(stamp)
+        if known:
+            return known
+        is_settled, digest = change_detection.is_settled(stamp), files.sha256_of(path)
+        if len(self._known) >= self._MOST:
+            self._known.clear()
+        if is_settled:
+            self._known[stamp] = digest
+        return digest
+
+
+_hashes = Hashes()
 
 
 def on_host(path: str) -> Path:
