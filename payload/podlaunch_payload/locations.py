@@ -1,4 +1,4 @@
-"""Places in buckets, as users write them."""
+"""Recognizes and checks the URLs of buckets that users write."""
 
 import re
 
@@ -10,7 +10,10 @@ def is_url(location: str) -> bool:
 
 
 def checked_url(location: str) -> str:
-    """Without a closing slash. The text is not echoed, since a signed URL holds a secret."""
+    """Return a bucket's URL without a closing slash, or raise ValueError.
+
+    The error does not repeat the URL, since a signed URL holds a secret.
+    """
     if not _URL.fullmatch(url := location.rstrip("/")) or re.search(r"[*?]", url):
         raise ValueError("of URLs, only s3://BUCKET/PATH and gs://BUCKET/PATH are read, without wildcards.")
     return url

@@ -30,9 +30,9 @@ def main(python: str | None = None) -> None:
     }
 
     def run_uv(*arguments: str | Path) -> None:
-        if code := subprocess.run(
-            [uv, "--quiet", *arguments], env=os.environ | variables, stdout=sys.stderr
-        ).returncode:
+        # uv's output goes to standard error, since the shell evaluates this program's standard output.
+        code = subprocess.run([uv, "--quiet", *arguments], env=os.environ | variables, stdout=sys.stderr).returncode
+        if code:
             sys.stderr.write("podlaunch: no environment with pip could be made. Check this host's internet.\n")
             sys.exit(code)
 
@@ -43,7 +43,8 @@ def main(python: str | None = None) -> None:
     run_uv("pip", "install", "--no-config", "--python", folder / "bin/python", "pip", "setuptools", "wheel")
     if not (folder / "bin/uv").exists():
         # In a folder of its own, so that it stays on PATH while the script has another environment active.
-        (tools := folder / "tools").mkdir()
+        tools = folder / "tools"
+        tools.mkdir()
         (tools / "uv").symlink_to(uv)
         (tools / "uvx").write_text(f'#!/bin/sh\nexec {shlex.quote(str(uv))} tool run "$@"\n')
         (tools / "uvx").chmod(0o755)
@@ -54,17 +55,23 @@ def main(python: str | None = None) -> None:
 
 def _copy_packages(locked: Path, folder: Path) -> None:
     packages = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
-    shutil.copytree(locked / packages, folder / packages, symlinks=True, copy_function=_link, dirs_exist_ok=True)
+    shutil.copytree(
+        locked / packages, folder / packages, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True
+    )
     for program in (locked / "bin").iterdir():
-        if program.is_file() and not (copy := folder / "bin" / program.name).exists():
+        copy = folder / "bin" / program.name
+        if program.is_file() and not copy.exists():
             content = program.read_bytes()
             # A script such as torchrun names its Python, and must see what is installed later.
             copy.write_bytes(content.replace(bytes(locked), bytes(folder)) if content.startswith(b"#!") else content)
             copy.chmod(0o755)
 
 
-def _link(source: str, target: str) -> None:
-    """Hard links cost no space, and are safe since pip and uv replace a file instead of writing into it."""
+def _link_or_copy(source: str, target: str) -> None:
+    """Hard-link a file, or copy it to another disk.
+
+    Hard links cost no space, and are safe since pip and uv replace a file instead of writing into it.
+    """
     if not os.path.exists(target):
         with contextlib.suppress(OSError):  # on another disk
             return os.link(source, target)

@@ -105,7 +105,7 @@ def test_a_remembered_hash_does_not_outlive_a_change_that_keeps_size_and_time(la
     def pushed():
         wait_for(
             lambda: all(
-                change_detection.is_settled(change_detection.at(str(path))) for path in (source, copy) if path.exists()
+                change_detection.is_reliable(change_detection.at(str(path))) for path in (source, copy) if path.exists()
             )
         )
         return launch.json("push", "-w", "0", source, copy)[0]["bytes"]

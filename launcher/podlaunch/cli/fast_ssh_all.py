@@ -49,7 +49,7 @@ class Command:
         self._socket.settimeout(_SILENCE_SECONDS)
         self._socket.connect(pool_socket())
         self._reader = wire.Reader(self._socket.recv)
-        self._reader.next(with_beats=True)  # its greeting: a pool that is just exiting gives none
+        self._reader.next(with_heartbeats=True)  # its greeting: a pool that is just exiting gives none
         self._request = b"\0".join(map(os.fsencode, [context_of(stack), workers, *words]))
         self._lines: LiveLines | None = None
         self._owed: dict[int, int] = {}
@@ -62,7 +62,7 @@ class Command:
 
     def run(self) -> bool:
         """False if the pool has declined it."""
-        self._tell(Kind.SHORTCUT, 0, self._request)
+        self._tell(Kind.RUN_ON_STACK, 0, self._request)
         try:
             listed, _, self.cluster = self._reader.next()[2].partition(b"\n")
         except OSError:  # it may have begun the command, which must not run twice
@@ -87,7 +87,7 @@ class Command:
     def _relay(self, deadline: float) -> None:
         while len(self.endings) < len(self.workers) and time.monotonic() < deadline:
             try:
-                kind, call, body = self._reader.next(with_beats=True)
+                kind, call, body = self._reader.next(with_heartbeats=True)
             except OSError:
                 return
             if kind in (Kind.RESULT, Kind.FAULT):

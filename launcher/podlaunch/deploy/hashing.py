@@ -13,7 +13,7 @@ _LARGE = 16 * 2**20
 def hash_of(path: Path | str, status: os.stat_result) -> str:
     """A host hashes what it is sent, so a wrong one could only fail a transfer."""
     stamp = change_detection.of(status)
-    if status.st_size < _LARGE or not change_detection.is_settled(stamp):
+    if status.st_size < _LARGE or not change_detection.is_reliable(stamp):
         return files.sha256_of(path)
     note = paths.cache() / "hashes" / f"{status.st_dev}-{status.st_ino}"
     with contextlib.suppress(OSError, ValueError):

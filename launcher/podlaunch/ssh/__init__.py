@@ -1,4 +1,6 @@
-"""Reaching hosts: command -> `session` -> the `pool` process -> `link` over Fabric -> the host's helper.
+"""SSH access to hosts.
 
-Only the pool imports Fabric and paramiko, so a command on warm connections never pays for them.
+A call goes from a command (`remote`) over its `session` to the `pool` process, and from there over a
+`helper_connection` to the helper on the host. Only the pool imports Fabric and paramiko, so a command that finds its
+hosts connected does not wait for those imports.
 """

@@ -1,4 +1,4 @@
-"""Where the pool listens. The quick `ssh-all` imports this, so it imports next to nothing itself."""
+"""The address of the pool. The fast path of `ssh-all` imports this module, so it imports as little as possible."""
 
 import os
 import stat
@@ -9,7 +9,10 @@ from podlaunch.home import home_folder
 
 
 def pool_socket() -> str:
-    """One per LAUNCH_HOME and version of the code, so that an upgrade never meets an old pool."""
+    """Return the path of the pool's socket.
+
+    There is one for each LAUNCH_HOME and each version of the code, so that new code never talks to an old pool.
+    """
     package, payload = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(podlaunch_payload.__file__)
     folders = [f"{package}/{name}" for name in ("", "ssh", "spec", "provision", "localhosts")]
     sources = [entry for folder in (*folders, payload, f"{payload}/helper") for entry in os.scandir(folder)]
@@ -32,7 +35,7 @@ def _private_folder() -> str:
 
 
 def context_of(stack: str) -> str:
-    """All that decides what a stack's name means, but for files."""
+    """Return a key made of everything, except files, that decides which stack a name refers to."""
     settings = sorted(
         item for item in os.environ.items() if item[0].startswith(("LAUNCH_", "PULUMI_", "XDG_C", "HOME"))
     )

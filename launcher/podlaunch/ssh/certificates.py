@@ -1,4 +1,4 @@
-"""OpenSSH certificates, of users and of hosts: whose key one holds, and why it would be rejected."""
+"""Reads OpenSSH certificates of users and hosts, and explains why one would be rejected."""
 
 import base64
 import datetime
@@ -15,7 +15,7 @@ TYPE_SUFFIX = "-cert-v01@openssh.com"
 
 @dataclass(frozen=True)
 class Certificate:
-    """Keys and the certificate itself are bytes in SSH's wire format."""
+    """A parsed certificate. `blob`, `key` and `authority` are in SSH's wire format."""
 
     blob: bytes
     parsed: serialization.SSHCertificate
@@ -29,11 +29,13 @@ class Certificate:
         return _wire_format(self.parsed.signature_key())
 
     def problem_for_user(self, user: str) -> str | None:
+        """Return why this certificate would not log `user` in, or None if no reason is known."""
         if self.parsed.type is not serialization.SSHCertificateType.USER:
             return "it is a host's certificate"
-        return self._time_problem() or (None if user in self._principals else self._other_principals(user))
+        return self._time_problem() or (None if user in self._principals else self._principal_problem(user))
 
     def problem_for_host(self, host: str) -> str | None:
+        """Return why this certificate does not identify `host`, or None if it does."""
         if self.parsed.type is not serialization.SSHCertificateType.HOST:
             return "it is a user's certificate"
         try:
@@ -41,14 +43,17 @@ class Certificate:
         except (InvalidSignature, UnsupportedAlgorithm, ValueError):
             return "its signature is not valid"
         is_named = any(fnmatch.fnmatchcase(host.lower(), principal) for principal in self._principals)
-        return self._time_problem() or (None if is_named else self._other_principals(host))
+        return self._time_problem() or (None if is_named else self._principal_problem(host))
 
     @property
     def _principals(self) -> list[str]:
         return [principal.decode(errors="replace") for principal in self.parsed.valid_principals]
 
-    def _other_principals(self, name: str) -> str | None:
-        """A certificate that lists no principals is valid for any."""
+    def _principal_problem(self, name: str) -> str | None:
+        """Explain that the certificate is not for `name`.
+
+        Return None if it lists no principals, and so is for anyone.
+        """
         return f"it is for {', '.join(self._principals)}, and not for {name}" if self._principals else None
 
     def _time_problem(self) -> str | None:
@@ -60,7 +65,7 @@ class Certificate:
 
 
 def parse(blob: bytes) -> Certificate | None:
-    """Reads a certificate in the wire format. Returns None for anything else, such as a plain key."""
+    """Read a certificate in the wire format. Return None for anything else, such as a plain key."""
     try:
         parsed = serialization.load_ssh_public_identity(f"{type_of(blob)} ".encode() + base64.b64encode(blob))
     except (ValueError, UnsupportedAlgorithm):
@@ -69,7 +74,7 @@ def parse(blob: bytes) -> Certificate | None:
 
 
 def type_of(blob: bytes) -> str:
-    """The name that a key or a certificate in the wire format starts with, such as `ssh-ed25519`."""
+    """Return the name that a key or a certificate in the wire format starts with, such as `ssh-ed25519`."""
     return paramiko.Message(blob).get_text()
 
 

@@ -23,14 +23,16 @@ from podlaunch.ssh.pool_messages import Caller
 from podlaunch.ssh.transport import make_transport
 
 # sshd starts to drop logins when ten are pending.
-_LOGINS_AT_ONCE = 8
+_MAX_PENDING_LOGINS = 8
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 OnClose = Callable[[Callable[[], object]], None]
 
 
 @dataclass
-class _Jump:
+class _SharedJump:
+    """A connection to a jump host, shared by all the hosts behind it and closed when the last of them closes."""
+
     opening: threading.Lock = field(default_factory=threading.Lock)
     closers: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     transport: paramiko.Transport | None = None
@@ -39,37 +41,44 @@ class _Jump:
 
 
 class Dialer:
+    """Opens SSH connections, and holds what they share: unlocked keys and connections to jump hosts."""
+
     def __init__(self) -> None:
         self.keyring = Keyring()
         self._config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())
         self._lock = threading.Lock()
-        self._jumps: dict[tuple[Route, Path], _Jump] = {}
-        self._turns: dict[str, threading.Semaphore] = collections.defaultdict(
-            lambda: threading.Semaphore(_LOGINS_AT_ONCE)
+        self._jumps: dict[tuple[Route, Path], _SharedJump] = {}
+        self._login_slots: dict[str, threading.Semaphore] = collections.defaultdict(
+            lambda: threading.Semaphore(_MAX_PENDING_LOGINS)
         )
 
     def open(self, route: Route, pin: Pin, pins: Path, caller: Caller, on_close: OnClose) -> paramiko.Transport:
-        """Everything opened on the way is handed to `on_close`, whether or not this succeeds."""
+        """Connect to a host, check its key against `pin`, and log in. `pins` is the folder of the jump hosts' pins.
+
+        Whatever is opened on the way is registered with `on_close`, whether or not this succeeds.
+        """
         timeout = route.connect_timeout or caller.timeout
         with self._lock:
-            turn = self._turns[route.endpoint]
-        with turn:
+            login_slot = self._login_slots[route.endpoint]
+        with login_slot:
             if route.proxy_command:
-                carrier, complaint = _run_proxy(route.proxy_command, caller, on_close)
+                carrier, proxy_errors = _run_proxy(route.proxy_command, caller, on_close)
             else:
-                carrier, complaint = self._reach(route, pins, caller, on_close), lambda: ""
+                carrier, proxy_errors = self._open_carrier(route, pins, caller, on_close), lambda: ""
             try:
                 return self._log_in(route, pin, carrier, caller, timeout, on_close)
             except (paramiko.SSHException, OSError, EOFError) as error:
                 if isinstance(error, paramiko.AuthenticationException):
                     raise
-                if said := complaint():
-                    raise ConnectionError(f"its ProxyCommand said: {said}") from error
+                if errors := proxy_errors():
+                    raise ConnectionError(f"its ProxyCommand said: {errors}") from error
+                # paramiko reports a silent server in several ways, and has no error class for it.
                 if isinstance(error, EOFError) or "banner" in str(error) or "No existing session" in str(error):
                     raise ConnectionError(f"no SSH server answered within {timeout:g} s") from error
                 raise
 
-    def _reach(self, route: Route, pins: Path, caller: Caller, on_close: OnClose) -> Any:
+    def _open_carrier(self, route: Route, pins: Path, caller: Caller, on_close: OnClose) -> Any:
+        """Return a socket to the host's SSH port, or a channel to that port through its jump host."""
         timeout = route.connect_timeout or caller.timeout
         if route.jump is None:
             direct = _connect(route, timeout)
@@ -84,20 +93,21 @@ class Dialer:
             return jump.transport.open_channel("direct-tcpip", target, ("", 0), window_size=1 << 24, timeout=timeout)
         except (paramiko.SSHException, OSError, EOFError) as error:
             if not isinstance(error, paramiko.ChannelException):
-                self._retire(key, jump)  # it may be frozen; those who use it find that out for themselves
+                self._forget_jump(key, jump)  # it may be frozen; its current users will time out by themselves
             raise ConnectionError(f"jump host {route.jump.address} cannot reach it: {error}") from error
 
-    def _share_jump(self, key: tuple[Route, Path], caller: Caller, on_close: OnClose) -> _Jump:
+    def _share_jump(self, key: tuple[Route, Path], caller: Caller, on_close: OnClose) -> _SharedJump:
+        """Return a connection to a jump host, which is opened only if there is no working one already."""
         route, pins = key
         with self._lock:
             jump = self._jumps.get(key)
             if jump is None or jump.failure or (jump.transport and not jump.transport.is_active()):
-                jump = self._jumps[key] = _Jump()
+                jump = self._jumps[key] = _SharedJump()
             jump.users += 1
-        on_close(lambda: self._release(key, jump))
+        on_close(lambda: self._release_jump(key, jump))
 
-        def keep(closer: Callable[[], object]) -> None:
-            jump.closers.callback(closer)
+        def keep(close: Callable[[], object]) -> None:
+            jump.closers.callback(close)
 
         with jump.opening:
             if jump.transport is None and jump.failure is None:
@@ -111,12 +121,12 @@ class Dialer:
             raise jump.failure
         return jump
 
-    def _retire(self, key: tuple[Route, Path], jump: _Jump) -> None:
+    def _forget_jump(self, key: tuple[Route, Path], jump: _SharedJump) -> None:
         with self._lock:
             if self._jumps.get(key) is jump:
                 del self._jumps[key]
 
-    def _release(self, key: tuple[Route, Path], jump: _Jump) -> None:
+    def _release_jump(self, key: tuple[Route, Path], jump: _SharedJump) -> None:
         with self._lock:
             jump.users -= 1
             if jump.users:
@@ -134,7 +144,7 @@ class Dialer:
             security.key_types = pin.key_types(tuple(security.key_types))
             return transport
 
-        with self._lock:  # Fabric's configuration is not made for threads
+        with self._lock:  # Fabric's configuration is not thread-safe
             connection = fabric.Connection(
                 route.address, route.user, route.port, self._config, gateway=False, forward_agent=False
             )
@@ -153,6 +163,7 @@ class Dialer:
 
 
 def _connect(route: Route, timeout: float) -> socket.socket:
+    """Open a TCP connection to the first of the host's addresses that answers, within the route's AddressFamily."""
     source = (route.bind_address, 0) if route.bind_address else None
     family = _FAMILIES.get(route.address_family, socket.AF_UNSPEC)
     *earlier, last = socket.getaddrinfo(route.address, route.port, family, socket.SOCK_STREAM)
@@ -168,7 +179,10 @@ def _connect(route: Route, timeout: float) -> socket.socket:
 
 
 def _run_proxy(command: str, caller: Caller, on_close: OnClose) -> tuple[socket.socket, Callable[[], str]]:
-    """Through a shell, as OpenSSH does. paramiko's own class uses none, and spins when the command exits."""
+    """Start a ProxyCommand, and return a socket to it and a function that reads its standard error.
+
+    The command runs in a shell, as with OpenSSH. paramiko's own class uses no shell, and spins when the command exits.
+    """
     ours, theirs = socket.socketpair()
     errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the connection)
     with theirs:

@@ -1,4 +1,4 @@
-"""One command on many hosts, each of which gets the same standard input."""
+"""Runs one command on many hosts, each of which gets the same standard input."""
 
 import json
 import os
@@ -19,13 +19,13 @@ from podlaunch_payload.helper.frames import CHUNK, Frame, Kind, Stream
 ReadInput = Callable[[int], bytes]
 OnWorkerOutput = Callable[[int, bytes, bool], None]  # the worker, the bytes, and whether they are standard error
 
-# Past its timeout a host ends the command itself. This is how much longer we wait to hear so.
+# Past its timeout a host ends the command itself. This is how much longer we wait for its report.
 _TIMEOUT_SLACK_SECONDS = 6
 
 
 @dataclass(frozen=True)
 class HostResult:
-    """`exit_code` is None when the host could not be reached; `error` then says why."""
+    """How a command ended on one host. `exit_code` is None if the host could not be reached, and `error` says why."""
 
     worker: int
     host: str
@@ -37,7 +37,10 @@ class HostResult:
 
 
 class SharedInput:
-    """Read as fast as the quickest host takes it, and spooled, so that a slow host holds up no other."""
+    """Standard input for several hosts.
+
+    It is read as fast as the fastest host takes it and spooled to a file, so that a slow host delays no other.
+    """
 
     def __init__(self, read: ReadInput) -> None:
         self._read = read
@@ -47,14 +50,15 @@ class SharedInput:
         self._reading = threading.Lock()
 
     def feed(self, stream: Stream) -> None:
+        """Send the whole input to one host's call."""
         offset = 0
         while (block := self._block_at(offset)) and stream.send(block):
             offset += len(block)
-        stream.tell(Kind.END_OF_DATA)
+        stream.send_control(Kind.END_OF_DATA)
 
     def _block_at(self, offset: int) -> bytes:
         while offset >= self._size and not self._ended:
-            # Briefly, since the holder may be waiting for more input while there is some for us.
+            # Wait only briefly: the holder of the lock may be blocked on more input after spooling what we need.
             if self._reading.acquire(timeout=0.02):
                 try:
                     if offset >= self._size and not self._ended:
@@ -73,6 +77,7 @@ class SharedInput:
 
 
 def worker_variables(remote: Remote) -> dict[str, str]:
+    """Return the environment variables that tell a command which worker it runs on."""
     return {
         "LAUNCH_WORKER": str(remote.worker),
         "LAUNCH_NUM_WORKERS": str(len(remote.cluster.hosts)),
@@ -87,14 +92,14 @@ def run_everywhere(
     read_input: ReadInput | None,
     on_output: OnWorkerOutput | None,
 ) -> list[HostResult]:
-    """With `on_output`, output is handed over as it comes and not kept."""
+    """Run a command on all hosts at once. With `on_output`, output is passed on as it arrives and is not kept."""
     shared = SharedInput(read_input) if read_input else None
-    kept = {(remote.worker, is_error): bytearray() for remote in hosts for is_error in (False, True)}
-    deliver = on_output or (lambda worker, data, is_error: kept[worker, is_error].extend(data))
+    output = {(remote.worker, is_error): bytearray() for remote in hosts for is_error in (False, True)}
+    deliver = on_output or (lambda worker, data, is_error: output[worker, is_error].extend(data))
 
     def run(remote: Remote) -> commands.Exit:
         if timeout:
-            remote.call(activity.ping)  # connecting is not the command's time
+            remote.call(activity.ping)  # so that connecting does not count towards the timeout
         options = CallOptions(
             lambda data, is_error: deliver(remote.worker, data, is_error),
             shared.feed if shared else None,
@@ -104,13 +109,16 @@ def run_everywhere(
         return remote.call_with(options, commands.run, command, env, timeout=timeout, with_input=bool(shared))
 
     return [
-        _result(remote, outcome, bytes(kept[remote.worker, False]), bytes(kept[remote.worker, True]))
+        _result(remote, outcome, bytes(output[remote.worker, False]), bytes(output[remote.worker, True]))
         for remote, outcome in zip(hosts, try_each(hosts, run), strict=True)
     ]
 
 
 def results_of(cluster_record: bytes, workers: list[int], endings: dict[int, tuple[int, bytes]]) -> list[HostResult]:
-    """Of a command that the pool ran by its shortcut. `endings` are the kind and body of each worker's last frame."""
+    """Return the results of a command that the pool ran for the fast path of `ssh-all`.
+
+    `endings` has the kind and body of each worker's last frame.
+    """
 
     def outcome(remote: Remote) -> Any:
         kind, body = endings.get(remote.worker, (Kind.FAULT, json.dumps(POOL_GONE).encode()))
@@ -123,7 +131,7 @@ def results_of(cluster_record: bytes, workers: list[int], endings: dict[int, tup
 def _result(
     remote: Remote, outcome: commands.Exit | LaunchError, stdout: bytes = b"", stderr: bytes = b""
 ) -> HostResult:
-    who = (remote.worker, remote.host.name)
+    identity = (remote.worker, remote.host.name)
     if isinstance(outcome, LaunchError):
-        return HostResult(*who, None, stdout, stderr, error=str(outcome))
-    return HostResult(*who, outcome["exit_code"], stdout, stderr, outcome["timed_out"])
+        return HostResult(*identity, None, stdout, stderr, error=str(outcome))
+    return HostResult(*identity, outcome["exit_code"], stdout, stderr, outcome["timed_out"])

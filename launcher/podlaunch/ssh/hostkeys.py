@@ -16,7 +16,7 @@ from podlaunch_payload.helper import files
 
 
 @dataclass
-class _Listed:
+class _KnownHostsEntries:
     """What known_hosts files say about one host name."""
 
     keys: list[paramiko.PKey] = field(default_factory=list)
@@ -26,38 +26,43 @@ class _Listed:
 
 
 class Pin(paramiko.MissingHostKeyPolicy):
-    """Decides whether a server's key is the right one. paramiko is told of no key, so it asks about every one."""
+    """Checks a server's host key. paramiko is given no keys, so it consults this policy about every server.
 
-    def __init__(self, folder: Path, instance_id: str, route: Route, given: str | None = None) -> None:
+    A key that the stack provides comes first, then the key pinned at the first login, then the user's known_hosts.
+    """
+
+    def __init__(self, folder: Path, instance_id: str, route: Route, stack_key: str | None = None) -> None:
         self._path = folder / hashlib.sha256(instance_id.encode()).hexdigest()[:32]
         self._route = route
-        self._given = given
+        self._stack_key = stack_key
 
     def expected(self) -> tuple[list[paramiko.PKey], str]:
-        """The keys to accept, none meaning any, and where they come from."""
-        if self._given:
-            return _keys(f"host {self._given}"), "the stack"
+        """Return the keys to accept, and where they come from. An empty list means that no key is on record."""
+        if self._stack_key:
+            return _parse_keys(f"host {self._stack_key}"), "the stack"
         if self._path.exists():
-            keys = _keys(self._path.read_text())
+            keys = _parse_keys(self._path.read_text())
             if not keys:
                 raise paramiko.SSHException(f"its pinned key in {self._path} is damaged. Remove that file")
             return keys, str(self._path)
         return self._listed.keys, self._listed.source
 
     def key_types(self, supported: tuple[str, ...]) -> list[str]:
-        """Orders the host key algorithms so that the server shows a key that can be checked."""
-        known = {key.get_name() for key in self.expected()[0] or self._listed_without_port.keys}
-        first = [name for name in supported if re.sub(r"^rsa-sha2-.*", "ssh-rsa", name) in known]
-        rest = [name for name in supported if name not in first]
+        """Order the host key algorithms so that the server presents a key that can be checked."""
+        expected_types = {key.get_name() for key in self.expected()[0] or self._listed_without_port.keys}
+        preferred = [name for name in supported if re.sub(r"^rsa-sha2-.*", "ssh-rsa", name) in expected_types]
+        rest = [name for name in supported if name not in preferred]
         if not self._authorities:
-            return first + rest
-        return [name + suffix for group in (first, rest) for suffix in (certificates.TYPE_SUFFIX, "") for name in group]
+            return preferred + rest
+        return [
+            name + suffix for group in (preferred, rest) for suffix in (certificates.TYPE_SUFFIX, "") for name in group
+        ]
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
-        """Raises AuthenticationException unless the key is the host's. paramiko calls this before logging in."""
+        """Raise AuthenticationException unless the key is the host's. paramiko calls this before logging in."""
         certificate = certificates.parse(key.public_blob.key_blob) if key.public_blob else None
-        shown = {key.asbytes(), *([certificate.authority] if certificate else [])}
-        if shown & {*self._listed.revoked, *self._listed_without_port.revoked}:
+        presented = {key.asbytes(), *([certificate.authority] if certificate else [])}
+        if presented & {*self._listed.revoked, *self._listed_without_port.revoked}:
             raise paramiko.AuthenticationException(
                 f"its host key {key.fingerprint} is marked @revoked in your known_hosts. Give the host a new key"
             )
@@ -81,28 +86,29 @@ class Pin(paramiko.MissingHostKeyPolicy):
             )
 
     def remember(self, key: paramiko.PKey) -> None:
-        """Pins an accepted key. It replaces the pinned one only where a certificate authority vouched for it."""
-        if not self._given and not (self._path.exists() and key in self.expected()[0]):
+        """Pin an accepted key. It differs from an earlier pin only if a certificate authority signed it."""
+        if not self._stack_key and not (self._path.exists() and key in self.expected()[0]):
             line = f"{known_hosts_name(self._route)} {key.get_name()} {key.get_base64()}\n"
             files.write_atomically(self._path, line.encode())
 
     @property
     def _authorities(self) -> list[bytes]:
-        return [] if self._given else self._listed.authorities + self._listed_without_port.authorities
+        return [] if self._stack_key else self._listed.authorities + self._listed_without_port.authorities
 
     @functools.cached_property
-    def _listed(self) -> _Listed:
+    def _listed(self) -> _KnownHostsEntries:
         return _look_up(self._route.host_key_alias or known_hosts_name(self._route), self._route.known_hosts)
 
     @functools.cached_property
-    def _listed_without_port(self) -> _Listed:
-        """ssh also accepts a key that is listed for the bare name, but does not insist on it."""
+    def _listed_without_port(self) -> _KnownHostsEntries:
+        """Return the entries for the bare host name. ssh accepts their keys on any port, but does not require them."""
         if self._route.host_key_alias or self._route.port == 22:
             return self._listed
         return _look_up(self._route.address, self._route.known_hosts)
 
 
 def pins_of(state_folder: Path) -> Path:
+    """Return the folder of a stack's pinned keys."""
     return state_folder / "host_keys"
 
 
@@ -110,8 +116,9 @@ def known_hosts_name(route: Route) -> str:
     return route.address if route.port == 22 else f"[{route.address}]:{route.port}"
 
 
-def _look_up(name: str, paths: tuple[str, ...]) -> _Listed:
-    listed = _Listed()
+def _look_up(name: str, paths: tuple[str, ...]) -> _KnownHostsEntries:
+    """Collect what known_hosts files say about a host. paramiko's reader knows neither wildcards nor markers."""
+    listed = _KnownHostsEntries()
     for path in paths:
         try:
             lines = Path(path).read_text(errors="replace").splitlines()
@@ -121,7 +128,7 @@ def _look_up(name: str, paths: tuple[str, ...]) -> _Listed:
             marker = words.pop(0) if words and words[0].startswith("@") else ""
             if not words or words[0].startswith("#") or not _matches(words[0], name.lower()):
                 continue
-            keys = _keys(" ".join(words))
+            keys = _parse_keys(" ".join(words))
             if marker == "@cert-authority":
                 listed.authorities += [key.asbytes() for key in keys]
             elif marker == "@revoked":
@@ -133,7 +140,7 @@ def _look_up(name: str, paths: tuple[str, ...]) -> _Listed:
 
 
 def _matches(patterns: str, name: str) -> bool:
-    """Whether a line's first field names the host: by a hash, or by a list with `*`, `?` and `!`."""
+    """Return whether a line's first field names the host, by a hash or by a list with `*`, `?` and `!`."""
     if patterns.startswith("|1|"):
         with contextlib.suppress(ValueError, AssertionError):  # a damaged hash names nobody
             return patterns == paramiko.HostKeys.hash_host(name, patterns)
@@ -146,7 +153,7 @@ def _matches(patterns: str, name: str) -> bool:
     return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
 
 
-def _keys(line: str) -> list[paramiko.PKey]:
+def _parse_keys(line: str) -> list[paramiko.PKey]:
     try:
         entry = HostKeyEntry.from_line(line.strip())
     except (InvalidHostKey, paramiko.SSHException, ValueError):

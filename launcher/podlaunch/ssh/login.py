@@ -1,4 +1,4 @@
-"""Chooses and offers keys and their certificates: the agent's, and key files with or without a passphrase."""
+"""Logs in with keys and certificates, from the SSH agent or from files with or without a passphrase."""
 
 import base64
 import contextlib
@@ -25,18 +25,21 @@ _KEY_KINDS: tuple[tuple[type, type[paramiko.PKey]], ...] = (
 
 
 class LockedKeyError(paramiko.AuthenticationException):
+    """A key file needs its passphrase."""
+
     def __init__(self, path: str) -> None:
         super().__init__(f"the key {path} needs its passphrase. Run this in a terminal, or `ssh-add {path}` first")
         self.path = path
 
 
 class Keyring:
-    """Unlocked keys stay in the pool's memory, and go when it exits."""
+    """Loads key files. Unlocked keys stay in the pool's memory until it exits."""
 
     def __init__(self) -> None:
         self._unlocked: dict[str, paramiko.PKey] = {}
 
     def unlock(self, path: str, passphrase: str) -> bool:
+        """Decrypt a key and keep it. Return False if the passphrase is wrong."""
         try:
             self._unlocked[path] = _read_key(path, passphrase.encode())
         except (ValueError, TypeError, paramiko.SSHException):
@@ -51,7 +54,7 @@ class Keyring:
 
 
 def _read_key(path: str, passphrase: bytes | None) -> paramiko.PKey:
-    """Reads a private key in OpenSSH, PEM or PKCS#8 format. Raises TypeError if it needs a passphrase."""
+    """Read a private key in OpenSSH, PEM or PKCS#8 format. Raise TypeError if it needs a passphrase."""
     content = Path(path).expanduser().read_bytes()
     is_openssh = b"BEGIN OPENSSH PRIVATE KEY" in content
     load = serialization.load_ssh_private_key if is_openssh else serialization.load_pem_private_key
@@ -99,6 +102,7 @@ class Login:
         self._problems: list[str] = []  # what is known to be wrong, as opposed to a key that was merely refused
 
     def authenticate(self, transport: paramiko.Transport) -> None:
+        """Offer keys until the server accepts one, or raise an error that says what was tried and why it failed."""
         with socket.socket(socket.AF_UNIX) as agent_connection:
             for offer in self._offers(self._agent_keys(agent_connection)):
                 self._tried.append(offer.label)
@@ -117,14 +121,14 @@ class Login:
         raise paramiko.AuthenticationException(f"login as {self._route.user} was refused ({tried}). {advice}")
 
     def _try(self, transport: paramiko.Transport, offer: _Offer) -> None:
-        if further := transport.auth_publickey(self._route.user, offer):
+        if more_methods := transport.auth_publickey(self._route.user, offer):
             self._problems.append(
-                f"The host accepted {offer.label} and then asked for {' or '.join(further)}. podlaunch logs in with "
+                f"The host accepted {offer.label} and then asked for {' or '.join(more_methods)}. podlaunch logs in with "
                 "keys and certificates only, so ask for an account that needs no more"
             )
 
     def _note_other_methods(self, transport: paramiko.Transport) -> None:
-        """Asks the server how it lets users in, in case keys are not the way."""
+        """Ask the server which login methods it allows, in case it does not take keys."""
         if self._problems:
             return
         try:
@@ -158,23 +162,23 @@ class Login:
         return keys
 
     def _offers(self, in_agent: list[paramiko.AgentKey]) -> Iterator[_Offer]:
-        """Each key's certificates and then the key itself, as ssh does. Nothing is offered twice."""
-        known = self._certificates(in_agent)
-        unpaired, offered = dict(known), set()
+        """Yield each key's certificates and then the key itself, as ssh does. Nothing is offered twice."""
+        by_name = self._certificates(in_agent)
+        unpaired, offered = dict(by_name), set()
         for label, public, signer, is_named in self._keys(in_agent):
-            own = {name: certificate for name, certificate in known.items() if certificate.key == public}
-            is_wanted = is_named or not self._route.identities_only
-            if not is_wanted and not own.keys() & set(self._route.certificate_files):
+            matching = {name: certificate for name, certificate in by_name.items() if certificate.key == public}
+            may_offer = is_named or not self._route.identities_only
+            if not may_offer and not matching.keys() & set(self._route.certificate_files):
                 continue
-            for name, certificate in own.items():
+            for name, certificate in matching.items():
                 unpaired.pop(name, None)
                 if certificate.blob not in offered:
                     offered.add(certificate.blob)
-                    # The server has the last word: it may map principals to users, or have another clock.
+                    # It is offered anyway: the server may map principals to users, or have another clock.
                     if problem := certificate.problem_for_user(self._route.user):
                         self._problems.append(f"The certificate {name} may be the cause: {problem}. Get a new one")
                     yield _Offer(f"the certificate {name}", certificate.blob, signer)
-            if is_wanted and signer.asbytes() not in offered:
+            if may_offer and signer.asbytes() not in offered:
                 offered.add(signer.asbytes())
                 yield _Offer(label, signer.asbytes(), signer)
         self._problems += [
@@ -184,22 +188,25 @@ class Login:
         ]
 
     def _certificates(self, in_agent: list[paramiko.AgentKey]) -> dict[str, Certificate]:
-        """By the name that messages use. They are read at every login, since they are often renewed."""
-        found: dict[str, Certificate] = {}
+        """Return the certificates by their names in messages.
+
+        They are read at every login, since they are often renewed.
+        """
+        by_name: dict[str, Certificate] = {}
         beside_keys = [f"{_private_path(path)}-cert.pub" for path in self._route.identity_files]
         for path in (*self._route.certificate_files, *beside_keys):
             if certificate := certificates.parse(_read_public(path)):
-                found[path] = certificate
+                by_name[path] = certificate
             elif path in self._route.certificate_files:
                 fault = "is not an OpenSSH certificate" if Path(path).exists() else "does not exist"
                 self._problems.append(f"The CertificateFile {path} {fault}. Get a new one")
         for number, key in enumerate(in_agent, 1):
             if certificate := certificates.parse(key.blob):
-                found[f"number {number} in the agent"] = certificate
-        return found
+                by_name[f"number {number} in the agent"] = certificate
+        return by_name
 
     def _keys(self, in_agent: list[paramiko.AgentKey]) -> Iterator[tuple[str, bytes, paramiko.PKey, bool]]:
-        """Yields each key's label, its public half, its signer, and whether an IdentityFile names it."""
+        """Yield each key's label, its public half, its signer, and whether an IdentityFile names it."""
         agent_keys = [(_public_half(key.blob), key) for key in in_agent]
         for path in self._route.identity_files:
             held = [(public, key) for public, key in agent_keys if _is_pair(path, public)]
@@ -215,7 +222,7 @@ class Login:
             return self._keyring.load(path)
         except LockedKeyError as locked:
             self._locked.append(locked)
-        except Exception as error:  # paramiko has no one error for a key that it cannot read
+        except Exception as error:  # paramiko has no single error class for a key that it cannot read
             if _read_public(f"{path}.pub")[4:].startswith(b"sk-"):
                 self._problems.append(f"{path} is on a security key, which needs an agent. Run `ssh-add {path}`")
             else:
@@ -224,12 +231,12 @@ class Login:
 
 
 def _private_path(identity_file: str) -> str:
-    """IdentityFile may also name a key's public half or its certificate."""
+    """Return the path of the private key. IdentityFile may also name a key's public half or its certificate."""
     return identity_file.removesuffix("-cert.pub").removesuffix(".pub")
 
 
 def _read_public(path: str) -> bytes:
-    """The key or certificate in a .pub file, in the wire format. Empty if there is none."""
+    """Return the key or certificate in a .pub file, in the wire format, or nothing if it cannot be read."""
     try:
         return base64.b64decode(Path(path).read_text().split()[1])
     except (OSError, ValueError, IndexError):
@@ -242,7 +249,10 @@ def _public_half(blob: bytes) -> bytes:
 
 
 def _is_pair(path: str, public: bytes) -> bool:
-    """By the .pub file, or by the public half that even an encrypted OpenSSH key holds in the clear."""
+    """Return whether the key file at `path` belongs to a public key.
+
+    This compares the .pub file, or else the public half that even an encrypted OpenSSH key holds in the clear.
+    """
     if in_file := _read_public(path if path.endswith(".pub") else f"{path}.pub"):
         return public == _public_half(in_file)
     with contextlib.suppress(OSError, ValueError):

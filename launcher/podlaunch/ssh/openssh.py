@@ -1,4 +1,4 @@
-"""A stack's hosts as an ssh_config, with the keys that podlaunch has pinned for them."""
+"""Describes a stack's hosts as an ssh_config, with the keys that podlaunch has pinned for them."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from podlaunch_payload.helper import files
 
 
 def write_config(cluster: Cluster) -> str:
-    """Worker K is `STACK-K`. The keys go into a file of the stack's own, which the text names."""
+    """Write the stack's known_hosts file, and return an ssh_config that uses it and calls worker K `STACK-K`."""
     pins, known_hosts = pins_of(Path(cluster.state_folder)), Path(cluster.state_folder, "known_hosts")
     blocks, keys, jumps = list[str](), list[str](), dict[Route, str]()
 
@@ -20,9 +20,12 @@ def write_config(cluster: Cluster) -> str:
         settings = [("HostName", _literal(route.address)), ("Port", str(route.port)), ("User", _quoted(route.user))]
         settings += [("IdentityFile", _literal(path)) for path in route.identity_files if Path(path).exists()]
         settings += [("CertificateFile", _literal(path)) for path in route.certificate_files]
-        settings += [("AddressFamily", route.address_family)] * (route.address_family != "any")
-        settings += [("BindAddress", route.bind_address)] if route.bind_address else []
-        settings += [("IdentitiesOnly", "yes")] * route.identities_only
+        if route.address_family != "any":
+            settings.append(("AddressFamily", route.address_family))
+        if route.bind_address:
+            settings.append(("BindAddress", route.bind_address))
+        if route.identities_only:
+            settings.append(("IdentitiesOnly", "yes"))
         if route.identity_agent is not None:
             settings.append(("IdentityAgent", _literal(route.identity_agent or "none")))
         if route.jump:
@@ -45,5 +48,5 @@ def _quoted(text: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """For a setting in which ssh expands % tokens."""
+    """Quote the value of a setting in which ssh expands % tokens."""
     return _quoted(text.replace("%", "%%"))

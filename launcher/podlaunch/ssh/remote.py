@@ -1,4 +1,4 @@
-"""Calls to one host's helper, and the same work on many hosts at once."""
+"""Calls a host's helper, and does the same work on many hosts at once."""
 
 import io
 import json
@@ -20,8 +20,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 OnOutput = Callable[[bytes, bool], object]  # the bytes, and whether they are standard error
 
-# A host whose disk hangs still sends heartbeats.
+# A host whose disk hangs still sends heartbeats, so reading its files needs a time limit of its own.
 _PEEK_SECONDS = 300
+_CANCEL_SECONDS = 6
 _ADVICE = {
     "ENOSPC": " Free some space there.",
     "EDQUOT": " Free some space there.",
@@ -30,7 +31,7 @@ _ADVICE = {
 
 
 class LoginRefusedError(UnreachableError):
-    """Trying again will not help until the user changes something."""
+    """The host refused the login. Trying again will not help until the user changes something."""
 
 
 class _LockedKeyError(LoginRefusedError):
@@ -41,6 +42,8 @@ class _LockedKeyError(LoginRefusedError):
 
 @dataclass(frozen=True)
 class Completed:
+    """The exit code and output of a command."""
+
     exit_code: int
     timed_out: bool
     stdout: bytes
@@ -66,13 +69,15 @@ class Pending(NamedTuple, Generic[T]):
 
 
 class Remote:
+    """One host of a cluster, reached through a session."""
+
     def __init__(self, session: Session, cluster: Cluster, worker: int) -> None:
         self.session = session
         self.cluster = cluster
         self.worker = worker
         self.host = cluster.hosts[worker]
         self.label = cluster.label(worker)
-        # Only what connecting needs, since the pool keeps one link for each distinct value of this.
+        # Only what connecting needs, since the pool keeps one connection for each distinct value of this.
         login = Host("", self.host.instance_id, self.host.route, self.host.host_key)
         self.target = json.dumps([login, cluster.state_folder], default=vars)
 
@@ -95,10 +100,11 @@ class Remote:
         except queue.Empty:
             raise UnreachableError(f"{self.label} is unreachable: no answer within {within:g} s.") from None
         finally:
-            if not stream.over.is_set():
-                stream.tell(Kind.CANCEL)
+            if not stream.ended.is_set():
+                stream.send_control(Kind.CANCEL)
 
     def result_of(self, frame: Frame) -> Any:
+        """Return the value in a call's last frame, or raise the error that its fault stands for."""
         if frame.kind == Kind.RESULT:
             return frame.value()
         fault: Fault = frame.value()
@@ -122,6 +128,7 @@ class Remote:
 
     def call_with(self, options: CallOptions, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run one of the helper's functions as `call` does, with input, output or a time limit."""
+        # If a key needs its passphrase, the user is asked and the call is repeated, once for each key.
         unlocked: set[str] = set()
         while True:
             call = self.begin(operation, *args, **kwargs)
@@ -138,10 +145,11 @@ class Remote:
         return self.call(filesystem.space, root=str(folder), sizes={})["free"]
 
     def write(self, contents: dict[str, str]) -> None:
+        """Write text files on the host, each atomically. `contents` is keyed by path."""
         self.call(filesystem.write, contents=contents)
 
     def peek(self, offsets: list[tuple[Path, int]], limit: int, lock: Path | None = None) -> tuple[list[bytes], bool]:
-        """Up to `limit` bytes of each file past its offset, and whether `lock` was held just before."""
+        """Return up to `limit` bytes of each file past its offset, and whether `lock` was held just before."""
         received = io.BytesIO()
         result = self.call_with(
             CallOptions(lambda data, _: received.write(data), within=_PEEK_SECONDS),
@@ -160,12 +168,12 @@ class Remote:
         on_output: OnOutput | None = None,
         **options: Unpack[commands.Options],
     ) -> Completed:
-        """For commands with little output, which is kept."""
+        """Run a command and return all of its output, which therefore should be small."""
         output = {False: bytearray(), True: bytearray()}
 
         def feed(stream: Stream) -> None:
             stream.send(stdin)
-            stream.tell(Kind.END_OF_DATA)
+            stream.send_control(Kind.END_OF_DATA)
 
         def keep(data: bytes, is_error: bool) -> None:
             output[is_error].extend(data)
@@ -183,11 +191,12 @@ class Remote:
 
 
 def remotes(session: Session, cluster: Cluster, workers: Iterable[int] | None = None) -> list[Remote]:
+    """Return the given workers of a cluster, or all of them."""
     return [Remote(session, cluster, worker) for worker in (cluster.workers() if workers is None else workers)]
 
 
 def try_each(hosts: list[Remote], work: Callable[[Remote], T]) -> list[T | LaunchError]:
-    """Do the work on all hosts at once. One host's failure is its result, and hides nobody else's."""
+    """Do the work on all hosts at once, and return each host's result or its LaunchError."""
     outcomes: dict[int, Any] = {}
 
     def attempt(index: int) -> None:
@@ -205,7 +214,7 @@ def try_each(hosts: list[Remote], work: Callable[[Remote], T]) -> list[T | Launc
     except KeyboardInterrupt:
         # Return only when the hosts have ended their commands, or had the time to.
         hosts[0].session.cancel_all()
-        deadline = time.monotonic() + 6
+        deadline = time.monotonic() + _CANCEL_SECONDS
         while len(outcomes) < len(hosts) and time.monotonic() < deadline:
             time.sleep(0.02)
         raise
@@ -216,7 +225,10 @@ def try_each(hosts: list[Remote], work: Callable[[Remote], T]) -> list[T | Launc
 
 
 def on_each(hosts: list[Remote], work: Callable[[Remote], T]) -> list[T]:
-    """As `try_each`, but any failure is raised, together with the others of its kind."""
+    """Do the work on all hosts at once, and raise the first failure.
+
+    If that failure is an unreachable host, its message lists all the unreachable hosts.
+    """
     outcomes = try_each(hosts, work)
     failures = [outcome for outcome in outcomes if isinstance(outcome, LaunchError)]
     if not failures:
@@ -227,7 +239,7 @@ def on_each(hosts: list[Remote], work: Callable[[Remote], T]) -> list[T]:
 
 
 def together(*works: Callable[[], object]) -> None:
-    """So that their round trips overlap. Of those that fail, the first in order is raised."""
+    """Run functions concurrently, so that their round trips overlap. Raise the failure of the earliest in the list."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import
 
     with ThreadPoolExecutor(len(works)) as threads:

@@ -38,6 +38,8 @@ def request_for(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs
 
 
 class _Connection:
+    """One socket to the pool, which carries many calls at once."""
+
     def __init__(self, connected: socket.socket) -> None:
         self.is_open = True
         self._socket = connected
@@ -58,7 +60,7 @@ class _Connection:
 
     def cancel_all(self) -> None:
         for stream in list(self._streams.values()):
-            stream.tell(Kind.CANCEL)
+            stream.send_control(Kind.CANCEL)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -86,7 +88,7 @@ class _Connection:
 
 
 class Session:
-    """Safe to share between threads. Closing it ends whatever it is running on the hosts."""
+    """A command's access to hosts. It is safe to share between threads, and closing it ends its calls on the hosts."""
 
     def __init__(self, ask_passphrase: AskPassphrase | None = None) -> None:
         self.is_closed = False
@@ -104,7 +106,7 @@ class Session:
         self.close()
 
     def begin(self, target: str, request: bytes) -> Stream:
-        """An empty `target` is the pool itself."""
+        """Start a call to the host `target`, or to the pool itself if `target` is empty."""
         with self._connecting:
             if not self.is_closed and (self._connection is None or not self._connection.is_open):
                 self._connection = self._connect()
@@ -163,23 +165,24 @@ class Session:
             self._connection.close()
 
     def _connect(self) -> _Connection:
+        """Connect to the pool, and start one if none answers."""
         address, log = pool_socket(), paths.home() / "pool.log"
         deadline = time.monotonic() + _POOL_START_SECONDS
-        starting = None
+        process = None
         while time.monotonic() < deadline:
-            attempt = socket.socket(socket.AF_UNIX)
-            attempt.settimeout(max(self._timeout, 15))  # the pool sends heartbeats
-            if attempt.connect_ex(address) == 0:
-                connection = _Connection(attempt)
+            pool = socket.socket(socket.AF_UNIX)
+            pool.settimeout(max(self._timeout, 15))  # the pool sends heartbeats
+            if pool.connect_ex(address) == 0:
+                connection = _Connection(pool)
                 hello = pool_messages.encode(pool_messages.Caller(dict(os.environ), self._timeout))
                 if connection.begin("", hello).receive().kind == Kind.RESULT:
                     return connection
-            attempt.close()
-            if starting and starting.returncode not in (None, 0):
+            pool.close()
+            if process and process.returncode not in (None, 0):
                 break
-            if starting is None or starting.returncode == 0:  # 0: it gave way to a pool that was just exiting
+            if process is None or process.returncode == 0:  # 0: it found the lock held by a pool that was exiting
                 daemons.idle_seconds()  # a bad setting is reported here, not in the pool's log
                 environment = {**daemons.bare_environment(), "LAUNCH_HOME": str(paths.home())}
-                starting = daemons.spawn("podlaunch.ssh.pool", Path(address), log, environment)
+                process = daemons.spawn("podlaunch.ssh.pool", Path(address), log, environment)
             time.sleep(0.01)
         raise UnreachableError(f"podlaunch's connection pool does not answer at {address}. See {log}.")

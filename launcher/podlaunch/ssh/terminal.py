@@ -15,8 +15,8 @@ from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
 
 
 def interact(remote: Remote, command: str | list[str] | None) -> int:
-    """None is the account's login shell. Returns the exit code."""
-    remote.call(activity.ping)  # a passphrase is asked for while the terminal is still itself
+    """Run a command, or the account's login shell if `command` is None, and return its exit code."""
+    remote.call(activity.ping)  # so that any passphrase is asked for before the terminal is put in raw mode
     has_terminal = os.isatty(0) and os.isatty(1)
     env = worker_variables(remote) | ({"TERM": os.environ.get("TERM", "xterm")} if has_terminal else {})
     call = remote.begin(commands.run, command=command, env=env, terminal=_size() if has_terminal else None)
@@ -34,13 +34,14 @@ def _feed(stream: Stream) -> None:
     with contextlib.suppress(OSError):
         while (data := os.read(0, CHUNK)) and stream.send(data):
             pass
-    stream.tell(Kind.END_OF_DATA)
+    stream.send_control(Kind.END_OF_DATA)
 
 
 @contextlib.contextmanager
 def _raw_terminal(stream: Stream) -> Iterator[None]:
+    """Put the terminal in raw mode, and send changes of its size to the host."""
     settings = termios.tcgetattr(0)
-    handler = signal.signal(signal.SIGWINCH, lambda *_: stream.tell(Kind.RESIZE, _size()))
+    handler = signal.signal(signal.SIGWINCH, lambda *_: stream.send_control(Kind.RESIZE, _size()))
     try:
         tty.setraw(0, termios.TCSADRAIN)
         yield

@@ -1,4 +1,7 @@
-"""Moves trees of files to and from a host: only what differs, resumed after a cut, and verified by hash."""
+"""Moves trees of files to and from a host.
+
+Only what differs is sent, a broken transfer resumes, and hashes are checked.
+"""
 
 import functools
 import threading
@@ -14,62 +17,65 @@ from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.helper.frames import CHUNK, Kind
 
 _TRIES = 4
-_BATCHES_KEPT = 64
+_CACHED_BATCHES = 64
 
 
 class Sources:
-    """Where entries' bytes are. Given to several hosts' uploads, it reads small files once for them all."""
+    """The local files of a set of entries. Shared by several hosts' uploads, it reads small files once for them all."""
 
-    def __init__(self, places: Mapping[Entry, Path | str]) -> None:
-        self.entries = list(places)
-        self._places = {entry.path: place for entry, place in places.items()}
+    def __init__(self, paths: Mapping[Entry, Path | str]) -> None:
+        self.entries = list(paths)
+        self._paths = {entry.path: path for entry, path in paths.items()}
         self._reading = threading.Lock()
-        self._batch = functools.lru_cache(_BATCHES_KEPT)(self._read)
+        self._batch = functools.lru_cache(_CACHED_BATCHES)(self._read)
 
     def blocks(self, entries: list[Entry], offsets: dict[str, int]) -> Iterator[bytes]:
+        """Yield the entries' bytes past their offsets, with small files packed into shared blocks."""
         batch: list[tuple[str, int]] = []
         size = 0
         for entry in entries:
             if size and size + entry.size > CHUNK:
-                yield self._together(batch)
+                yield self._read_shared(batch)
                 batch, size = [], 0
             if entry.size > CHUNK:
-                yield from files.read_range(self._places[entry.path], offsets[entry.path], entry.size)
+                yield from files.read_range(self._paths[entry.path], offsets[entry.path], entry.size)
             else:
                 batch.append((entry.path, entry.size))
                 size += entry.size
         if size:
-            yield self._together(batch)
+            yield self._read_shared(batch)
 
-    def _together(self, batch: list[tuple[str, int]]) -> bytes:
+    def _read_shared(self, batch: list[tuple[str, int]]) -> bytes:
         with self._reading:
             return self._batch(tuple(batch))
 
     def _read(self, batch: tuple[tuple[str, int], ...]) -> bytes:
-        return b"".join(block for path, size in batch for block in files.read_range(self._places[path], 0, size))
+        return b"".join(block for path, size in batch for block in files.read_range(self._paths[path], 0, size))
 
 
 def upload(
     remote: Remote, sources: Sources | Mapping[Entry, Path], root: Path | str, what: str = "", report: Report = ignore
 ) -> int:
-    """Make `root` on the host hold these entries. Returns the bytes that it lacked."""
-    given = sources if isinstance(sources, Sources) else Sources(sources)
+    """Make `root` on the host hold these entries, and return how many bytes it was missing."""
+    shared = sources if isinstance(sources, Sources) else Sources(sources)
 
-    def lacking() -> dict[str, int]:
-        return remote.call(filesystem.resume_offsets, str(root), [entry.fields() for entry in given.entries])
+    def resume_offsets() -> dict[str, int]:
+        return remote.call(filesystem.resume_offsets, str(root), [entry.fields() for entry in shared.entries])
 
     def move(entries: list[Entry], offsets: dict[str, int], meter: Meter) -> None:
         call = remote.begin(filesystem.receive, str(root), [entry.fields() for entry in entries], offsets)
         try:
-            for block in given.blocks(entries, offsets):
+            for block in shared.blocks(entries, offsets):
                 if not call.stream.send(block):
                     break
                 meter.add(len(block))
         finally:
-            call.stream.tell(Kind.END_OF_DATA)
+            call.stream.send_control(Kind.END_OF_DATA)
         remote.finish(call)
 
-    return _until_whole(given.entries, lacking, move, lambda total: Meter(report, what, total, remote.worker))
+    return _transfer_with_retries(
+        shared.entries, resume_offsets, move, lambda total: Meter(report, what, total, remote.worker)
+    )
 
 
 def download(
@@ -82,11 +88,14 @@ def download(
     source_paths: Mapping[str, str] | None = None,
     durable: bool = False,
 ) -> int:
-    """Make `target` hold these entries from `root` on the host. `source_paths` has their names there, if other."""
+    """Make `target` hold these entries from `root` on the host, and return how many bytes it was missing.
 
-    def move(wanted: list[Entry], offsets: dict[str, int], meter: Meter) -> None:
-        named = source_paths or {}
-        ranges = [(named.get(entry.path, entry.path), offsets[entry.path], entry.size) for entry in wanted]
+    `source_paths` maps an entry's path to its path on the host, where the two differ.
+    """
+
+    def move(missing: list[Entry], offsets: dict[str, int], meter: Meter) -> None:
+        renamed = source_paths or {}
+        ranges = [(renamed.get(entry.path, entry.path), offsets[entry.path], entry.size) for entry in missing]
         stream = remote.begin(filesystem.send, str(root), ranges).stream
 
         def blocks() -> Iterator[bytes]:
@@ -96,11 +105,11 @@ def download(
             remote.result_of(frame)
 
         try:
-            receiving.receive_all(target, wanted, offsets, blocks(), durable)
+            receiving.receive_all(target, missing, offsets, blocks(), durable)
         finally:
-            stream.tell(Kind.CANCEL)
+            stream.send_control(Kind.CANCEL)
 
-    return _until_whole(
+    return _transfer_with_retries(
         entries,
         lambda: receiving.lacking(target, entries),
         move,
@@ -108,33 +117,34 @@ def download(
     )
 
 
-def _until_whole(
+def _transfer_with_retries(
     entries: list[Entry],
-    lacking: Callable[[], dict[str, int]],
+    resume_offsets: Callable[[], dict[str, int]],
     move: Callable[[list[Entry], dict[str, int], Meter], None],
     meter_for: Callable[[int], Meter],
 ) -> int:
-    """Goes on after a broken link for as long as each try gets further."""
-    remaining: list[int] = []
+    """Move what is missing, and retry after a broken connection for as long as the tries make progress."""
+    remaining: list[int] = []  # the bytes still to move, at the start of each try
     offsets: dict[str, int] = {}
-    fruitless = 0
+    failures = 0
     while True:
         try:
-            offsets = lacking()
-            wanted = [entry for entry in entries if entry.path in offsets]
-            total = sum(entry.size - offsets[entry.path] for entry in wanted)
-            fruitless = 0 if not remaining or total < remaining[-1] else fruitless
+            offsets = resume_offsets()
+            missing = [entry for entry in entries if entry.path in offsets]
+            total = sum(entry.size - offsets[entry.path] for entry in missing)
+            if not remaining or total < remaining[-1]:
+                failures = 0
             remaining.append(total)
-            if wanted:
-                move(wanted, offsets, meter_for(total))
+            if missing:
+                move(missing, offsets, meter_for(total))
             return remaining[0]
         except UnreachableError as error:
-            fruitless += 1
-            if not remaining or fruitless >= _TRIES or isinstance(error, LoginRefusedError):
+            failures += 1
+            if not remaining or failures >= _TRIES or isinstance(error, LoginRefusedError):
                 raise
-            time.sleep(fruitless - 1)
+            time.sleep(failures - 1)
         except (HostError, files.MismatchError) as error:
-            fruitless += 1
-            # A partial file that was built on may have been stale, and is gone now.
-            if getattr(error, "cause", "mismatch") != "mismatch" or not any(offsets.values()) or fruitless >= _TRIES:
+            failures += 1
+            # A mismatch after resuming may come from a stale partial file. That file is gone now, so try again.
+            if getattr(error, "cause", "mismatch") != "mismatch" or not any(offsets.values()) or failures >= _TRIES:
                 raise

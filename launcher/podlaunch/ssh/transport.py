@@ -1,4 +1,4 @@
-"""paramiko's transport, set up for speed."""
+"""Sets paramiko's transport up for speed."""
 
 import contextlib
 import queue
@@ -8,15 +8,18 @@ from typing import Any
 import paramiko
 from paramiko.buffered_pipe import BufferedPipe, PipeTimeout
 
-# One pass over the data where the others take two.
-_QUICKEST = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
-# Every exchange of keys stops the link for a few round trips. This is the top of OpenSSH's own range.
+# These encrypt and authenticate in one pass over the data, where the others take two.
+_FASTEST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
+# Every key exchange stalls the connection for a few round trips. This is the top of OpenSSH's own range.
 _REKEY_BYTES = 4 * 2**30
 _WAKE_SECONDS = 2
 
 
 class _ReadAhead:
-    """paramiko asks the kernel twice for every packet, and gives up Python's lock each time."""
+    """A socket that reads in large blocks.
+
+    Without it, paramiko makes two system calls for every packet, and releases the GIL each time.
+    """
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
@@ -33,7 +36,10 @@ class _ReadAhead:
         return self._block[self._at - size : self._at]
 
     def settimeout(self, _: float) -> None:
-        """Ten times a second is too often for hundreds of idle links. `close` wakes the reader at once."""
+        """Use a longer timeout than paramiko asks for.
+
+        Waking ten times a second is too often for hundreds of idle connections, and `close` wakes the reader at once.
+        """
         self._socket.settimeout(_WAKE_SECONDS)
 
     def close(self) -> None:
@@ -43,7 +49,7 @@ class _ReadAhead:
 
 
 class Packets(BufferedPipe):  # type: ignore[type-arg]
-    """A channel's input for one reader. paramiko's own moves all that it holds after every read."""
+    """A channel's input buffer for one reader. paramiko's own buffer moves all that it holds after every read."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,15 +63,17 @@ class Packets(BufferedPipe):  # type: ignore[type-arg]
         self._packets.put(b"")
 
     def read(self, nbytes: int, timeout: float | None = None) -> bytes:
-        """Whole packets, so it may give more than `nbytes`."""
+        """Return whole packets, which may add up to more than `nbytes`."""
         try:
             parts = [self._packets.get(timeout=timeout)]
         except queue.Empty:
             raise PipeTimeout from None
-        while parts[-1] and (nbytes := nbytes - len(parts[-1])) > 0 and not self._packets.empty():
+        size = len(parts[0])
+        while parts[-1] and size < nbytes and not self._packets.empty():
             parts.append(self._packets.get())
+            size += len(parts[-1])
         if not parts[-1]:
-            self.close()  # for the next read
+            self.close()  # so that the next read sees the end too
         return b"".join(parts)
 
 
@@ -73,6 +81,6 @@ def make_transport(carrier: Any, **options: Any) -> paramiko.Transport:
     wrapped: Any = _ReadAhead(carrier) if isinstance(carrier, socket.socket) else carrier
     transport = paramiko.Transport(wrapped, **options)
     security = transport.get_security_options()
-    security.ciphers = sorted(security.ciphers, key=lambda name: name not in _QUICKEST)
+    security.ciphers = sorted(security.ciphers, key=lambda name: name not in _FASTEST_CIPHERS)
     transport.packetizer.REKEY_BYTES = _REKEY_BYTES
     return transport

@@ -1,4 +1,4 @@
-"""Lets a cloud host's watchdog know that `launch` is at work here. Other hosts have no folder for it."""
+"""Tells a cloud host's watchdog that `launch` is using the host. Other hosts have no folder for these notes."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from typing import Sized
 
 
 def notes() -> str:
+    """Return the folder of the notes that the watchdog reads."""
     return os.environ.get("PODLAUNCH_ROOT", "") + "/var/lib/podlaunch/notes"
 
 
 def ping(_: object) -> None:
-    pass
+    """Do nothing, which shows that the host answers."""
 
 
 def write_note(_: object, name: str, text: str) -> None:
+    """Leave a note for the watchdog, if this host has one. `name` is the kind of note."""
     from pathlib import Path  # not at the top, since every helper loads this module as it starts
 
     from podlaunch_payload.helper import files
@@ -26,11 +28,13 @@ def write_note(_: object, name: str, text: str) -> None:
 
 
 def touch() -> None:
+    """Mark the host as in use now."""
     with contextlib.suppress(OSError), open(f"{notes()}/{os.getuid()}.active", "a") as note:
         os.utime(note.fileno())
 
 
 def keep_touching(calls: Sized) -> None:
+    """Mark the host as in use for as long as any call is running."""
     while True:
         time.sleep(0.5)
         if len(calls):

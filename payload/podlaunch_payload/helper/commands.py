@@ -18,7 +18,7 @@ from typing import TypedDict
 
 from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
 
-MARKER = "LAUNCH_COMMAND_ID"
+MARKER = "LAUNCH_COMMAND_ID"  # a variable that identifies all the descendants of one command
 GRACE_SECONDS = 2.0
 TIMED_OUT = 124
 
@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
 
 
 class Exit(TypedDict):
+    # The fast path of `ssh-all` compares the JSON of a success as bytes, so `run` must keep the keys in this order.
     exit_code: int
     timed_out: bool
 
@@ -49,7 +50,12 @@ def run(
     starts_daemon: bool = False,
     with_input: bool = True,
 ) -> Exit:
-    """A string is a shell line, a list is passed exactly, and None is the account's login shell."""
+    """Run a command, send its output, and return how it ended.
+
+    A string is a shell line, a list is run as it is, and None is the account's login shell. `path_first` is put at the
+    front of PATH. `terminal` asks for a terminal with these rows and columns. With `starts_daemon`, processes that
+    leave the command's process group are not killed with it.
+    """
     argv = _argv(command)
     marker = os.urandom(16).hex()
     variables = {**os.environ, **(env or {}), **({} if starts_daemon else {MARKER: marker})}
@@ -72,17 +78,20 @@ def run(
         while not finished.wait(0.05):
             if time.monotonic() > deadline:
                 timed_out.set()
-            if timed_out.is_set() or stream.over.is_set():
-                _end(process, marker)
+            if timed_out.is_set() or stream.ended.is_set():
+                _kill(process, marker)
                 return
 
-    guardian = threading.Thread(target=guard)
-    guardian.start()
+    guard_thread = threading.Thread(target=guard)
+    guard_thread.start()
     _relay(stream, process, outputs)
     code = process.wait()
     finished.set()
-    guardian.join()
-    code = TIMED_OUT if timed_out.is_set() else code if code >= 0 else 128 - code
+    guard_thread.join()
+    if timed_out.is_set():
+        code = TIMED_OUT
+    elif code < 0:  # killed by a signal, which a shell reports as 128 plus its number
+        code = 128 - code
     return {"exit_code": code, "timed_out": timed_out.is_set()}
 
 
@@ -97,28 +106,31 @@ def _argv(command: str | list[str] | None) -> list[str]:
 
 @functools.lru_cache(maxsize=1)
 def _shell() -> list[str]:
-    places = (os.path.join(folder, "bash") for folder in os.get_exec_path())
-    return next(([bash, "--norc"] for bash in places if os.path.isfile(bash) and os.access(bash, os.X_OK)), ["/bin/sh"])
+    candidates = (os.path.join(folder, "bash") for folder in os.get_exec_path())
+    return next(
+        ([bash, "--norc"] for bash in candidates if os.path.isfile(bash) and os.access(bash, os.X_OK)), ["/bin/sh"]
+    )
 
 
 def _spawn(
     argv: list[str], variables: dict[str, str], cwd: str | None, terminal: list[int] | None
 ) -> tuple[subprocess.Popen[bytes], int, dict[int, int]]:
+    """Start a process, and return it, the descriptor of its input, and the frame kind of each output descriptor."""
     if terminal:
         master, slave = os.openpty()
         _resize(master, terminal)
-        theirs, stdin, outputs = [slave] * 3, os.dup(master), {master: Kind.DATA}
+        child_ends, stdin, outputs = [slave] * 3, os.dup(master), {master: Kind.DATA}
     else:
-        (their_in, stdin), (out, their_out), (err, their_err) = os.pipe(), os.pipe(), os.pipe()
-        theirs, outputs = [their_in, their_out, their_err], {out: Kind.DATA, err: Kind.ERROR_DATA}
+        (child_in, stdin), (out, child_out), (err, child_err) = os.pipe(), os.pipe(), os.pipe()
+        child_ends, outputs = [child_in, child_out, child_err], {out: Kind.DATA, err: Kind.ERROR_DATA}
     try:
         process = subprocess.Popen(
             argv,
             env=variables,
             cwd=cwd,
-            stdin=theirs[0],
-            stdout=theirs[1],
-            stderr=theirs[2],
+            stdin=child_ends[0],
+            stdout=child_ends[1],
+            stderr=child_ends[2],
             start_new_session=True,
             preexec_fn=_take_terminal if terminal else None,  # noqa: PLW1509 (one ioctl, which takes no lock)
         )
@@ -127,7 +139,7 @@ def _spawn(
             os.close(descriptor)
         raise
     finally:
-        for descriptor in set(theirs):
+        for descriptor in set(child_ends):
             os.close(descriptor)
     return process, stdin, outputs
 
@@ -190,7 +202,7 @@ def _relay(stream: Stream, process: subprocess.Popen[bytes], outputs: dict[int, 
 def _read(descriptor: int) -> bytes:
     try:
         return os.read(descriptor, CHUNK)
-    except OSError:  # how a terminal says that its last user has gone
+    except OSError:  # a terminal raises this when its other end has been closed
         return b""
 
 
@@ -201,22 +213,23 @@ def _discard(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def _end(process: subprocess.Popen[bytes], marker: str) -> None:
+def _kill(process: subprocess.Popen[bytes], marker: str) -> None:
+    """End a command and its descendants, with SIGKILL for those that outlast the grace period."""
     for signals in ((signal.SIGTERM, signal.SIGHUP, signal.SIGCONT), (signal.SIGKILL,)):
         for number in signals:
-            for pid in (-process.pid, *_marked(marker)):
+            for pid in (-process.pid, *_marked_processes(marker)):
                 with contextlib.suppress(OSError):
                     os.kill(pid, number)
         deadline = time.monotonic() + GRACE_SECONDS
-        while (process.poll() is None or _marked(marker)) and time.monotonic() < deadline:
+        while (process.poll() is None or _marked_processes(marker)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 
-def _marked(marker: str) -> list[int]:
-    """Descendants that left the process group. Found on Linux only."""
-    needle, found = f"{MARKER}={marker}".encode(), []
+def _marked_processes(marker: str) -> list[int]:
+    """Return the processes that carry the marker, even outside the process group. This finds them on Linux only."""
+    needle, pids = f"{MARKER}={marker}".encode(), []
     for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:
             if needle in variables.read():
-                found.append(int(pid))
-    return found
+                pids.append(int(pid))
+    return pids

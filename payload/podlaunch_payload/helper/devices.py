@@ -1,4 +1,4 @@
-"""A host's accelerators, and who holds them."""
+"""Lists a host's accelerators, and the processes that use them."""
 
 from __future__ import annotations
 
@@ -30,14 +30,15 @@ class Gpu(TypedDict):
 
 
 def read(path: Path) -> str:
+    """Return a file's stripped text, or an empty string if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _ask_nvidia(query: str, columns: int) -> list[list[str]]:
-    """It raises OSError with what nvidia-smi said."""
+def _query_nvidia_smi(query: str, columns: int) -> list[list[str]]:
+    """Return the rows that nvidia-smi prints for a query, or raise OSError with its message."""
     command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
@@ -54,7 +55,8 @@ def _bytes(mebibytes: str) -> int:
 
 
 def ask_gpus() -> list[Gpu]:
-    rows = _ask_nvidia("--query-gpu=name,memory.total,memory.used,driver_version", 4)
+    """List the GPUs, or raise OSError if nvidia-smi fails."""
+    rows = _query_nvidia_smi("--query-gpu=name,memory.total,memory.used,driver_version", 4)
     return [
         {"name": name, "bytes": _bytes(total), "used": _bytes(used), "driver": driver}
         for name, total, used, driver in rows
@@ -62,6 +64,7 @@ def ask_gpus() -> list[Gpu]:
 
 
 def gpus() -> list[Gpu]:
+    """List the GPUs, or none if nvidia-smi is missing or fails."""
     try:
         return ask_gpus()
     except OSError:
@@ -69,14 +72,15 @@ def gpus() -> list[Gpu]:
 
 
 def gpu_holders() -> set[int]:
+    """Return the ids of the processes that compute on a GPU."""
     try:
-        return {int(pid) for (pid,) in _ask_nvidia("--query-compute-apps=pid", 1) if pid.isdecimal()}
+        return {int(pid) for (pid,) in _query_nvidia_smi("--query-compute-apps=pid", 1) if pid.isdecimal()}
     except OSError:
         return set()
 
 
 def efa_cards(rdma_devices: Path = Path("/sys/class/infiniband")) -> int:
-    """Counts the EFA cards. Their driver calls them efa_0 and so on, and udev may rename them."""
+    """Count the EFA cards. Their driver calls them efa_0 and so on, and udev may rename them."""
     return sum(
         card.name.startswith("efa") or read(card / "device/vendor") == _AMAZON_PCI_VENDOR
         for card in rdma_devices.glob("*")
@@ -84,7 +88,7 @@ def efa_cards(rdma_devices: Path = Path("/sys/class/infiniband")) -> int:
 
 
 def tpu_chips(pci_devices: Path = Path("/sys/bus/pci/devices")) -> list[str]:
-    """Lists a name for each TPU chip on the PCI bus."""
+    """List a name for each TPU chip on the PCI bus."""
     chips = {}
     for device in pci_devices.glob("*"):
         kind = _TPU_PCI_DEVICES.get(read(device / "device")) if read(device / "vendor") == _GOOGLE_PCI_VENDOR else None
@@ -99,33 +103,34 @@ def tpu_lock_file() -> Path:
 
 
 def tpu_holders(lock: Path) -> set[int]:
+    """Return the ids of the processes that have a TPU chip open, or libtpu's lock file open or locked."""
     return _openers(lock) | lockers(lock)
 
 
 def _openers(lock: Path) -> set[int]:
-    found = set()
+    pids = set()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             for descriptor in (folder / "fd").iterdir():
                 with contextlib.suppress(FileNotFoundError):
                     if (target := os.readlink(descriptor)) == str(lock) or _CHIP.fullmatch(target):
-                        found.add(int(folder.name))
-    return found
+                        pids.add(int(folder.name))
+    return pids
 
 
 def lockers(lock: Path) -> set[int]:
-    """Also those of other accounts, whose open files cannot be listed."""
+    """Return the ids of the processes that lock a file, even those of accounts whose open files cannot be listed."""
     try:
         file = lock.stat()
         lines = Path("/proc/locks").read_text().splitlines()
     except OSError:
         return set()
-    place = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino}"
-    return {int(words[-4]) for words in map(str.split, lines) if words[-3] == place and int(words[-4]) > 0}
+    file_id = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino}"
+    return {int(words[-4]) for words in map(str.split, lines) if words[-3] == file_id and int(words[-4]) > 0}
 
 
 def program_of(pid: int) -> str:
-    """Its first words only, since later ones may hold somebody's token."""
+    """Return the first words of a process's command line. Later words are left out, since they may hold a token."""
     try:
         words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
     except OSError:

@@ -1,4 +1,4 @@
-"""What a host is and has."""
+"""Describes a host: its platform, addresses, devices, memory and disks."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ def platform_name() -> str:
 
 
 def free_ports(_: Stream, address: str, candidates: list[int], count: int) -> list[int]:
-    """The first candidates that nothing uses on this host's `address`."""
+    """Return the first `count` candidates that are free for both TCP and UDP on this host's `address`."""
     family = socket.getaddrinfo(address, None)[0][0]
-    found: list[int] = []
+    ports: list[int] = []
     problem = OSError("no free port")
     for port in candidates:
         try:
@@ -72,14 +72,14 @@ def free_ports(_: Stream, address: str, candidates: list[int], count: int) -> li
         except OSError as error:
             problem = error
             continue
-        found.append(port)
-        if len(found) == count:
-            return found
+        ports.append(port)
+        if len(ports) == count:
+            return ports
     raise OSError(f"cannot listen on {address}: {problem}")
 
 
 def memory() -> int:
-    """A container's limit counts."""
+    """Return the host's memory in bytes, or its container's limit if that is lower."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = (read(Path("/sys/fs/cgroup", name)) for name in ("memory.max", "memory/memory.limit_in_bytes"))
     return min([total, *(int(limit) for limit in limits if limit.isdecimal())])
@@ -90,7 +90,7 @@ def cores() -> int:
 
 
 def writable_disks(mounts: str, home: Path) -> dict[str, int]:
-    """Free bytes at home, and on each other local disk that this account can write to."""
+    """Return the free bytes in the home folder, and on each other local disk that this account can write to."""
     disks = {str(home): shutil.disk_usage(home).free}
     for line in mounts.splitlines():
         _, escaped, kind = line.split()[:3]
@@ -103,7 +103,7 @@ def writable_disks(mounts: str, home: Path) -> dict[str, int]:
 
 
 def _network_id() -> str:
-    """Equal on two hosts exactly when they share a loopback interface."""
+    """Return a string that is equal on two hosts exactly when they share a loopback interface."""
     try:
         return read(Path("/proc/sys/kernel/random/boot_id")) + os.readlink("/proc/self/ns/net")
     except OSError:

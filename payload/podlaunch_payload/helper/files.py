@@ -1,4 +1,4 @@
-"""Trees of files as both ends of a transfer see them, and writing files whole."""
+"""Lists, hashes, reads and writes files, for both ends of a transfer. No half-written file gets its final name."""
 
 from __future__ import annotations
 
@@ -51,26 +51,27 @@ class MismatchError(OSError):
     """A file's bytes are not the ones that its entry describes."""
 
 
-def afresh(path: Path | str, _: os.stat_result) -> str:
+def hash_uncached(path: Path | str, _: os.stat_result) -> str:
     return sha256_of(path)
 
 
 def below(root: Path, relative: str) -> Path:
+    """Return `root / relative`, or raise OSError if that would lead out of `root`."""
     return Path(joined(root, relative))
 
 
 def joined(root: Path, relative: str) -> str:
-    """As `below`, for loops over many files, where making a Path costs more than the work."""
+    """Do as `below`, but return a string. In a loop over many files, making each Path costs more than the work."""
     if relative.startswith("/") or (".." in relative and ".." in relative.split("/")):
         raise OSError(f"{relative!r} leads out of {root}")
     return f"{root}/{relative}"
 
 
 def walk(root: Path, skip: Callable[[str], bool] = lambda _: False) -> Iterator[str]:
-    """Relative paths of the files and empty folders below `root`, sorted.
+    """Yield the relative paths of the files and empty folders below `root`, sorted.
 
-    Links are followed, since their targets need not exist at the other end. `skip` sees a folder's path
-    with a closing slash.
+    Links are followed, since their targets need not exist at the other end. `skip` sees a folder's path with a closing
+    slash.
     """
 
     def visit(prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
@@ -103,22 +104,25 @@ def sha256_of(path: Path | str) -> str:
     return digest.hexdigest()
 
 
-def describe_file(path: Path | str, relative: str, hash_of: HashOf = afresh) -> Entry:
+def describe_file(path: Path | str, relative: str, hash_of: HashOf = hash_uncached) -> Entry:
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         return Entry(relative, 0, "", 0o755)
     return Entry(relative, status.st_size, hash_of(path, status), status.st_mode & 0o777)
 
 
-def describe(root: Path, hash_of: HashOf = afresh) -> list[Entry]:
+def describe(root: Path, hash_of: HashOf = hash_uncached) -> list[Entry]:
+    """Return an entry for each file and empty folder below `root`."""
     return [describe_file(f"{root}/{relative}", relative, hash_of) for relative in walk(root)]
 
 
 def holds(path: Path, entry: Entry) -> bool:
-    return status_if_held(path, entry, afresh) is not None
+    """Return whether `path` has the size and the hash of `entry`."""
+    return status_if_held(path, entry, hash_uncached) is not None
 
 
 def status_if_held(path: Path | str, entry: Entry, hash_of: HashOf) -> os.stat_result | None:
+    """Return the status of `path` if it has the size and the hash of `entry`, and otherwise None."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -146,7 +150,7 @@ def read_range(path: Path | str, start: int, end: int) -> Iterator[bytes]:
 
 
 def packed(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes in blocks of up to a chunk, so that small files share a frame."""
+    """Yield the same bytes in blocks of up to a chunk, so that small files share a frame."""
     parts: list[bytes] = []
     size = 0
     for block in blocks:
@@ -160,7 +164,7 @@ def packed(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def write_new(path: str, blocks: Iterable[bytes], mode: int) -> None:
-    """With its folder, if need be, and whatever the umask."""
+    """Create a file, and its folder if that is missing. The file gets `mode` whatever the umask is."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         descriptor = os.open(path, flags, 0o600)
@@ -178,16 +182,20 @@ def write_new(path: str, blocks: Iterable[bytes], mode: int) -> None:
 
 
 def temporary_beside(path: Path) -> Path:
-    """A name that nobody else has, and that `walk` passes over if it is a file."""
+    """Return a unique temporary name in the folder of `path`. `walk` skips files with such names."""
     return path.with_name(f".{os.urandom(16).hex()}{PARTIAL_SUFFIX}")
 
 
 def write_atomically(path: Path, content: bytes, exclusive: bool = False, durable: bool = True) -> None:
-    """With `exclusive`, raises FileExistsError instead of replacing. `durable` can wait long on a busy disk."""
+    """Write a file under a temporary name, and then rename it.
+
+    With `exclusive`, raise FileExistsError instead of replacing a file. `durable` waits until the file would survive a
+    power cut, which can take long on a busy disk.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_beside(path)
     try:
-        with naming(path), temporary.open("wb") as file:
+        with errors_naming(path), temporary.open("wb") as file:
             file.write(content)
             file.flush()
             if durable:
@@ -203,16 +211,18 @@ def write_atomically(path: Path, content: bytes, exclusive: bool = False, durabl
 
 
 def free_bytes(path: Path) -> int:
+    """Return the free space on the disk of `path`, which need not exist yet."""
     return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
 
 
 def check_room(path: Path, size: int, what: str) -> None:
+    """Raise the error of a full disk unless `size` bytes are free at `path`. `what` names the data in it."""
     if (free := free_bytes(path)) < size:
         raise OSError(errno.ENOSPC, f"{free / 1e9:.2f} GB are free, and {what} takes {size / 1e9:.2f}", str(path))
 
 
 def write_if_room(path: Path, content: bytes) -> None:
-    """For news whose loss must not stop the work: the disk may be full, or the folder removed."""
+    """Write a file whose loss must not stop the work. Do nothing if the disk is full or the folder is gone."""
     with contextlib.suppress(OSError):
         if path.parent.is_dir() and (not path.exists() or path.read_bytes() != content):
             write_atomically(path, content, durable=False)
@@ -232,20 +242,20 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or a tree. A tree loses its name first, so that nobody finds half of it."""
+    """Remove a file or a tree. A tree is renamed first, so that nobody finds half of it."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
-    doomed = temporary_beside(path)
+    renamed = temporary_beside(path)
     try:
-        path.rename(doomed)
+        path.rename(renamed)
     except OSError:  # a full disk can refuse even a new name
-        doomed = path
-    shutil.rmtree(doomed, ignore_errors=True)
+        renamed = path
+    shutil.rmtree(renamed, ignore_errors=True)
 
 
 def sync_file(descriptor: int) -> None:
-    """Returns once the file would survive a power cut. On a Mac, fsync leaves it in the drive's own cache."""
+    """Wait until the file would survive a power cut. On a Mac, fsync alone leaves it in the drive's cache."""
     if hasattr(fcntl, "F_FULLFSYNC"):
         with contextlib.suppress(OSError):  # some file systems have only fsync
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -273,8 +283,8 @@ def _publish_once(temporary: Path, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """A failed write, as on a full disk, does not say which file it was."""
+def errors_naming(path: Path) -> Iterator[None]:
+    """Add `path` to an OSError that names no file, such as that of a write to a full disk."""
     try:
         yield
     except OSError as error:

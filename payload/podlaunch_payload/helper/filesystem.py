@@ -15,7 +15,7 @@ from podlaunch_payload.helper import change_detection, files, locks, receiving
 from podlaunch_payload.helper.files import Entry, EntryFields
 from podlaunch_payload.helper.frames import Kind, Stream
 
-_SET_PIPE_SIZE = 1031  # Linux's
+_SET_PIPE_SIZE = 1031  # Linux's F_SETPIPE_SZ, which Python 3.8 does not name
 
 
 class Listing(TypedDict):
@@ -34,58 +34,65 @@ class Space(TypedDict):
     needed: int
 
 
-class Hashes:
-    """Remembers the hashes of files for as long as they stay unchanged. What travels is always hashed anew."""
+class _HashCache:
+    """Remembers the hashes of files for as long as they stay unchanged. Transferred bytes are always hashed again."""
 
-    _MOST = 100_000
+    _MAX_ENTRIES = 100_000
 
     def __init__(self) -> None:
-        self._known: dict[change_detection.Stamp, str] = {}
+        self._by_stamp: dict[change_detection.Stamp, str] = {}
 
     def __call__(self, path: Path | str, status: os.stat_result) -> str:
         stamp = change_detection.of(status)
-        known = self._known.get(stamp)
-        if known:
-            return known
-        is_settled, digest = change_detection.is_settled(stamp), files.sha256_of(path)
-        if len(self._known) >= self._MOST:
-            self._known.clear()
-        if is_settled:
-            self._known[stamp] = digest
+        cached = self._by_stamp.get(stamp)
+        if cached:
+            return cached
+        is_reliable, digest = change_detection.is_reliable(stamp), files.sha256_of(path)
+        if len(self._by_stamp) >= self._MAX_ENTRIES:
+            self._by_stamp.clear()
+        if is_reliable:
+            self._by_stamp[stamp] = digest
         return digest
 
 
-_hashes = Hashes()
+_hashes = _HashCache()
 
 
 def on_host(path: str) -> Path:
-    """Relative paths start at the home folder, which is the helper's working folder."""
+    """Return an absolute path. A relative path starts at the home folder, which is the helper's working folder."""
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def kind_of(_: Stream, path: str) -> Literal["folder", "file"] | None:
-    found = on_host(path)
-    return "folder" if found.is_dir() else "file" if found.exists() else None
+    """Return whether a path is a folder or a file, or None if it does not exist."""
+    resolved = on_host(path)
+    if resolved.is_dir():
+        return "folder"
+    return "file" if resolved.exists() else None
 
 
 def describe(_: Stream, path: str) -> Listing:
-    found = on_host(path)
-    if found.is_dir():
-        root, entries = found, files.describe(found, _hashes)
+    """List a folder's files, or a single file, with their sizes and hashes."""
+    resolved = on_host(path)
+    if resolved.is_dir():
+        root, entries = resolved, files.describe(resolved, _hashes)
     else:
-        root, entries = found.parent, [files.describe_file(found, found.name, _hashes)]
+        root, entries = resolved.parent, [files.describe_file(resolved, resolved.name, _hashes)]
     return {
         "root": str(root),
-        "is_folder": root == found,
+        "is_folder": root == resolved,
         "entries": [entry.fields() for entry in entries],
     }
 
 
 def resume_offsets(_: Stream, root: str, entries: list[EntryFields]) -> dict[str, int]:
+    """Return, for each entry that `root` does not hold, the offset at which its upload can resume."""
     return receiving.lacking(on_host(root), (Entry(**fields) for fields in entries), _hashes)
 
 
 def receive(stream: Stream, root: str, entries: list[EntryFields], offsets: dict[str, int]) -> None:
+    """Write the call's input to these entries below `root`, each from its offset on."""
+
     def blocks() -> Iterator[bytes]:
         while True:
             frame = stream.receive()
@@ -98,18 +105,21 @@ def receive(stream: Stream, root: str, entries: list[EntryFields], offsets: dict
 
 
 def send(stream: Stream, root: str, ranges: list[tuple[str, int, int]]) -> None:
+    """Send ranges of files below `root`, one after another. A range is a path, a start and an end."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a wide pipe wakes sshd less often
             fcntl.fcntl(1, _SET_PIPE_SIZE, 1 << 20)
-    top = on_host(root)
-    blocks = (block for path, start, end in ranges for block in files.read_range(files.joined(top, path), start, end))
+    folder = on_host(root)
+    blocks = (
+        block for path, start, end in ranges for block in files.read_range(files.joined(folder, path), start, end)
+    )
     for block in files.packed(blocks):
         if not stream.send(block):
             return
 
 
 def peek(stream: Stream, lock: str | None, offsets: list[tuple[str, int]], limit: int) -> Peeked:
-    """Whether `lock` is held, then what each file holds past its offset, in that order and one round trip."""
+    """Check whether `lock` is held, and then send up to `limit` bytes of each file past its offset."""
     held = lock is not None and locks.is_held(on_host(lock))
     lengths = []
     for path, offset in offsets:
@@ -126,16 +136,18 @@ def peek(stream: Stream, lock: str | None, offsets: list[tuple[str, int]], limit
 
 
 def space(_: Stream, root: str, sizes: dict[str, int]) -> Space:
-    """The bytes that are free, and those that the files below `root` have yet to take."""
+    """Return the bytes that are free at `root`, and the total size of the paths in `sizes` that do not exist yet."""
     needed = sum(size for path, size in sizes.items() if not on_host(path).exists())
     return {"free": files.free_bytes(on_host(root)), "needed": needed}
 
 
 def held_locks(_: Stream, folder: str) -> list[str]:
+    """Return the names of the files in a folder that are locked."""
     return sorted(path.name for path in on_host(folder).glob("*") if locks.is_held(path))
 
 
 def glob(_: Stream, folder: str, pattern: str) -> list[str]:
+    """Return the paths that match a pattern, relative to `folder`."""
     return sorted(str(path.relative_to(on_host(folder))) for path in on_host(folder).glob(pattern))
 
 
@@ -155,7 +167,7 @@ def make_private_folder(_: Stream, path: str) -> None:
 
 
 def assemble(_: Stream, blobs: str, target: str, entries: list[EntryFields]) -> None:
-    """Build a tree from files named by their hashes. They are copied, since a job may edit its own."""
+    """Build a tree from files that are named by their hashes. They are copied, since a job may edit its own files."""
     source, final = on_host(blobs), on_host(target)
     if final.exists():
         return

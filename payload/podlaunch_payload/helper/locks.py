@@ -10,7 +10,7 @@ from typing import Iterator
 
 
 def acquire(path: Path, wait: bool = True) -> int | None:
-    """Take the lock and return its descriptor; None if it is taken and `wait` is off."""
+    """Take the lock and return its descriptor. Without `wait`, return None if the lock is held already."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -37,7 +37,7 @@ def is_held(path: Path) -> bool:
     except FileNotFoundError:
         return False
     try:
-        # Shared, so that two askers do not take each other for the holder.
+        # Shared, so that two callers do not mistake each other for the holder.
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -1,4 +1,4 @@
-"""The helper's loop: each call runs in a thread, and ends when the launcher goes away."""
+"""The helper's main loop. Each call runs in a thread, and is cancelled when the launcher goes away."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ABANDONED_SECONDS = 180
 
 
 def serve() -> None:
-    _settle()
+    _reset_process_state()
     writer = FrameWriter(functools.partial(commands.write_all, 1))
     reader = FrameReader(_receive)
     streams: dict[int, Stream] = {}
@@ -33,7 +33,7 @@ def serve() -> None:
                 streams[frame.call] = Stream(frame.call, writer)
                 threading.Thread(target=_answer, args=(streams, frame)).start()
                 continue
-            if frame.kind == Kind.IN_LANE:
+            if frame.kind == Kind.BULK_DATA:
                 frame = _module("bulk_channels").fetch(frame)
             stream = streams.get(frame.call)
             if stream:
@@ -45,8 +45,8 @@ def serve() -> None:
             stream.deliver(Frame(Kind.CANCEL, stream.call))
 
 
-def _settle() -> None:
-    """Undo what the account's start-up files may have done."""
+def _reset_process_state() -> None:
+    """Undo what the account's start-up files may have done to the folder, PATH, umask and signals."""
     with contextlib.suppress(OSError):
         os.chdir(os.path.expanduser("~"))
     path = [folder for folder in os.environ.get("PATH", "").split(":") if folder]
@@ -69,20 +69,21 @@ def _receive(size: int) -> bytes:
 
 
 def _answer(streams: dict[int, Stream], frame: Frame) -> None:
+    """Run the function that a CALL frame names, and send its result or a fault."""
     stream = streams[frame.call]
     activity.touch()
     try:
         module, function, args, kwargs = frame.value()
         # Imported on first use, so that the first command does not wait for every module.
-        stream.tell(Kind.RESULT, getattr(importlib.import_module(module), function)(stream, *args, **kwargs))
+        stream.send_control(Kind.RESULT, getattr(importlib.import_module(module), function)(stream, *args, **kwargs))
     except OSError as error:
         mismatch = isinstance(error, _module("files").MismatchError)
         cause = "mismatch" if mismatch else errno.errorcode.get(error.errno or 0, "failed")
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        stream.tell(Kind.FAULT, Fault(cause=cause, message=message))
+        stream.send_control(Kind.FAULT, Fault(cause=cause, message=message))
     except Exception:
         import traceback
 
-        stream.tell(Kind.FAULT, Fault(cause="failed", message=traceback.format_exc()))
+        stream.send_control(Kind.FAULT, Fault(cause="failed", message=traceback.format_exc()))
     finally:
         del streams[frame.call]

@@ -1,4 +1,4 @@
-"""The receiving end of a transfer: what is lacking, and writing it. No partial file ever has a final name."""
+"""The receiving end of a transfer: finds what is missing, and writes it. No partial file ever has a final name."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from podlaunch_payload.helper.files import PARTIAL_SUFFIX, Entry, HashOf, Mismat
 from podlaunch_payload.helper.wire import CHUNK
 
 
-def lacking(root: Path, entries: Iterable[Entry], hash_of: HashOf = files.afresh) -> dict[str, int]:
-    """For each entry that `root` does not hold, the offset at which its transfer can go on."""
+def lacking(root: Path, entries: Iterable[Entry], hash_of: HashOf = files.hash_uncached) -> dict[str, int]:
+    """Return, for each entry that `root` does not hold, the offset at which its transfer can resume.
+
+    A file that differs only in its mode gets the entry's mode here.
+    """
     offsets = {}
     for entry in entries:
         path = files.joined(root, entry.path)
@@ -33,9 +36,9 @@ def lacking(root: Path, entries: Iterable[Entry], hash_of: HashOf = files.afresh
 def receive_all(
     root: Path, entries: list[Entry], offsets: dict[str, int], blocks: Iterator[bytes], durable: bool = False
 ) -> None:
-    """`blocks` are what each entry has past its offset, end to end."""
+    """Write entries below `root`. `blocks` holds the bytes of each entry past its offset, one entry after another."""
 
-    def cut_between_files() -> Iterator[bytes]:
+    def split_at_file_ends() -> Iterator[bytes]:
         block, at = b"", 0
         for left in (entry.size - offsets[entry.path] for entry in entries):
             end = at + left
@@ -50,7 +53,7 @@ def receive_all(
                 yield block[at:end]
             at = end
 
-    pieces = cut_between_files()
+    pieces = split_at_file_ends()
     for entry in entries:
         if entry.size > CHUNK or entry.is_folder or durable:
             receive(root, entry, offsets[entry.path], pieces, durable)
@@ -59,12 +62,12 @@ def receive_all(
 
 
 def _receive_small(path: str, entry: Entry, pieces: Iterator[bytes]) -> None:
-    """Verified before it is written, and never resumed."""
+    """Write a file of at most one chunk. It is verified before it is written, and is never resumed."""
     content = b""
     while len(content) < entry.size:
-        content += _next_of(pieces, path)
+        content += _next_block(pieces, path)
     if hashlib.sha256(content).hexdigest() != entry.sha256:
-        raise _changed(entry)
+        raise _mismatch(entry)
     draft = f"{os.path.dirname(path)}/.{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
     try:
         files.write_new(draft, [content], entry.mode)
@@ -76,14 +79,14 @@ def _receive_small(path: str, entry: Entry, pieces: Iterator[bytes]) -> None:
         raise
 
 
-def _next_of(blocks: Iterator[bytes], path: Path | str) -> bytes:
+def _next_block(blocks: Iterator[bytes], path: Path | str) -> bytes:
     block = next(blocks, b"")
     if not block:
         raise ConnectionError(f"the transfer of {path} ended early")
     return block
 
 
-def _changed(entry: Entry) -> MismatchError:
+def _mismatch(entry: Entry) -> MismatchError:
     return MismatchError(f"{entry.path} does not match its hash; it changed after it was listed")
 
 
@@ -95,17 +98,17 @@ def receive(root: Path, entry: Entry, offset: int, blocks: Iterator[bytes], dura
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
-    with files.naming(path), _claim_partial(_partial_path(path, entry), offset) as (partial, file):
+    with files.errors_naming(path), _claim_partial(_partial_path(path, entry), offset) as (partial, file):
         while file.tell() < offset:
             digest.update(file.read(min(CHUNK, offset - file.tell())))
         while file.tell() < entry.size:
-            block = _next_of(blocks, path)
+            block = _next_block(blocks, path)
             digest.update(block)
             file.write(block)
         file.truncate()
         if digest.hexdigest() != entry.sha256:
             partial.unlink()
-            raise _changed(entry)
+            raise _mismatch(entry)
         os.fchmod(file.fileno(), entry.mode & 0o777)
         if durable:
             files.sync_file(file.fileno())
@@ -116,10 +119,10 @@ def receive(root: Path, entry: Entry, offset: int, blocks: Iterator[bytes], dura
 
 @contextlib.contextmanager
 def _claim_partial(shared: Path, offset: int) -> Iterator[tuple[Path, BinaryIO]]:
-    """The partial file with its first `offset` bytes, open at its start, and ours alone.
+    """Open a partial file that holds the first `offset` bytes and that no other process writes to.
 
-    Another writer can have it: a host that shares this disk, or the helper of a link that was cut. Then
-    the bytes so far are copied to a file of our own.
+    Another writer may hold the shared partial file: a host with the same disk, or the helper of a connection that
+    broke. Then the bytes so far are copied to a private file.
     """
     with open(os.open(shared, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
         try:

@@ -1,4 +1,7 @@
-"""The only code on the SSH command line: greet, read the helper's sources from stdin and start it."""
+"""The only code that is sent on the SSH command line.
+
+It reads the helper's sources from stdin, and starts the helper.
+"""
 
 import importlib.machinery
 import json

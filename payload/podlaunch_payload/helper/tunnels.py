@@ -1,4 +1,4 @@
-"""Joins a call to a port on this host's loopback. It needs no forwarding from sshd."""
+"""Connects a call to a port on this host's loopback, so that forwarding works even where sshd forbids it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a frame looks as bytes. The quick `ssh-all` imports this, so it imports next to nothing itself."""
+"""Encodes frames as bytes. The fast path of `ssh-all` imports this module, so it imports as little as possible."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
 CHUNK = 256 * 1024
-WINDOW = 4 * 1024 * 1024  # what a call may send before it has been given credit
+WINDOW = 4 * 1024 * 1024  # the bytes that a call may send before it has been given credit
 _MAGIC = b"\xf0PL\x01"
 _HEADER = struct.Struct("!4sBII8s")
 _marks = itertools.count(int.from_bytes(os.urandom(7), "big"))
@@ -25,29 +25,33 @@ class Kind:
     RESULT = 5
     FAULT = 6
     CANCEL = 7
-    CREDIT = 8
-    RESIZE = 9
-    BEAT = 10
-    IN_LANE = 11  # stands for data that came another way
-    SHORTCUT = 12  # one command for all of a stack that the pool remembers
+    CREDIT = 8  # how many more bytes the other end may send
+    RESIZE = 9  # of a terminal
+    HEARTBEAT = 10
+    BULK_DATA = 11  # refers to data that was sent on a bulk channel
+    RUN_ON_STACK = 12  # run one command on a cluster that the pool has cached
 
 
 def encode(kind: int, call: int, body: bytes) -> bytes:
-    """SSH alters no byte, but a stranger may add some. The mark that closes a frame is then not where it should be."""
+    """Return a frame as bytes.
+
+    The same mark is in the header and after the body. If another process on the host writes into the middle of the
+    frame, the second mark is out of place, and the reader notices.
+    """
     mark = next(_marks).to_bytes(8, "little")
     return b"".join((_HEADER.pack(_MAGIC, kind, call, len(body), mark), body, mark))
 
 
 class Reader:
-    """Passes over whatever a start-up file's background job prints between frames."""
+    """Reads frames, and skips whatever a start-up file's background job prints between them."""
 
     def __init__(self, receive: Callable[[int], bytes]) -> None:
         self._receive = receive
         self._block = b""
         self._at = 0
 
-    def next(self, with_beats: bool = False) -> tuple[int, int, bytes]:
-        """The kind, call and body of the next frame. Raises OSError when the connection ends."""
+    def next(self, with_heartbeats: bool = False) -> tuple[int, int, bytes]:
+        """Return the kind, call number and body of the next frame. Raise OSError when the connection ends."""
         while True:
             head = self.take(_HEADER.size)
             while not head.startswith(_MAGIC):
@@ -58,10 +62,11 @@ class Reader:
             body = self.take(length)
             if self.take(len(mark)) != mark:
                 raise ConnectionError("something else on the host wrote into the connection")
-            if with_beats or kind != Kind.BEAT:
+            if with_heartbeats or kind != Kind.HEARTBEAT:
                 return kind, call, body
 
     def take(self, size: int) -> bytes:
+        """Return exactly `size` bytes."""
         parts = []
         while size:
             if self._at == len(self._block):
