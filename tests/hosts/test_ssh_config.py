@@ -9,10 +9,12 @@ from pathlib import Path
 import paramiko
 import pytest
 
+from podlaunch.errors import InputError
 from podlaunch.spec.hostfile import Destination
 from podlaunch.ssh import config
-from podlaunch.ssh.dialer import Caller, Dialer
+from podlaunch.ssh.dialer import Dialer
 from podlaunch.ssh.hostkeys import Pin
+from podlaunch.ssh.pool_messages import Caller
 from support.sshd import make_key, plain_ssh
 from support.waiting import require, wait_for
 
@@ -198,3 +200,19 @@ def test_match_and_tokens_are_resolved_as_ssh_resolves_them(tmp_path):
     route = config.resolve(Destination("node"), file)
     assert route.certificate_files == ("/certs/alias-127.0.0.2-me.pub",)
     assert config.unused_settings(route) == ["ControlPath", "KexAlgorithms"]
+
+
+def test_paramiko_reads_the_config_where_there_is_no_openssh_client(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    file = tmp_path / "config"
+    file.write_text(
+        "Host gate\n HostName 127.0.0.1\n"
+        "Host node\n HostName 127.0.0.2\n Port 2222\n User me\n ProxyJump gate\n IdentityFile /keys/%r\n"
+        " HostKeyAlias alias\n CertificateFile /certs/%k.pub\n"
+    )
+    route = config.resolve(Destination("node"), file)
+    assert (route.address, route.port, route.user, route.jump.address) == ("127.0.0.2", 2222, "me", "127.0.0.1")
+    assert route.identity_files == ("/keys/me",) and route.certificate_files == ("/certs/alias.pub",)
+    file.write_text("Include other\n")
+    with pytest.raises(InputError, match="Include needs the OpenSSH client"):
+        config.resolve(Destination("node"), file)

@@ -85,7 +85,7 @@ def survey(
 ) -> Cluster:
     """Log in to every host and find out what it has."""
     cluster = Cluster(stack, KIND, str(state_folder(stack)), hosts)
-    session.ask_pool("disconnect", state_folder=cluster.state_folder)  # keys are checked afresh
+    session.disconnect(cluster.state_folder)  # keys are checked afresh
     if accept_new_keys:
         files.remove(state_folder(stack) / "host_keys")
         hosts = [dataclasses.replace(host, route=_without_known_hosts(host.route)) for host in hosts]

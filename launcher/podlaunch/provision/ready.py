@@ -15,6 +15,7 @@ from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.remote import Remote, on_each, remotes, try_each
 from podlaunch.ssh.session import Session
+from podlaunch_payload.agent.watchdog_note import StackNote
 from podlaunch_payload.helper import activity, filesystem
 
 _STILL_PREPARING = (75, 126, 127)  # the last two: the command is not installed yet
@@ -148,5 +149,5 @@ def _tell_watchdog(remote: Remote) -> None:
     """Instances do not know each other at boot, and their user data does not follow the stack's file."""
     cluster = remote.cluster
     hosts = [host.private_address for host in cluster.hosts]
-    note = {"own": remote.host.private_address, "hosts": hosts, "idle_minutes": cluster.idle_minutes or 0}
+    note: StackNote = {"own": remote.host.private_address, "hosts": hosts, "idle_minutes": cluster.idle_minutes or 0}
     remote.call(activity.write_note, name="stack", text=json.dumps(note))

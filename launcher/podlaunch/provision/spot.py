@@ -76,7 +76,7 @@ def replace(session: Session, cluster: Cluster, report: Report) -> None:
             raise RefusedError(f"{known.workspace.stack_file} now names other hosts, so they are not made unasked.")
 
     agree(None)  # and again once the stack is locked
-    session.ask_pool("disconnect", state_folder=cluster.state_folder)
+    session.disconnect(cluster.state_folder)
     deadline = time.monotonic() + (_SECONDS_BESIDE_SURVIVORS if has_survivors(known) else _SECONDS_ALONE)
     room = Room()
     _keep_trying(

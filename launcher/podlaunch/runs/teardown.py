@@ -37,7 +37,7 @@ def refuse_if_in_use(session: Session, cluster: Cluster, report: Report, own_run
 
 def take_down(session: Session, cluster: Cluster, report: Report, unlock: bool = False) -> bool:
     """True if the hosts are known to be gone."""
-    session.ask_pool("disconnect", state_folder=cluster.state_folder)
+    session.disconnect(cluster.state_folder)
     return stacks.source_of(cluster.kind).down(cluster, report, unlock)
 
 

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from podlaunch import daemons, paths
 from podlaunch.errors import UnreachableError
@@ -118,9 +118,6 @@ class Session:
     def disconnect(self, state_folder: str) -> None:
         """Close the pool's connections to a stack's hosts, so that the next call connects again."""
         self._ask_pool(pool_messages.Disconnect(state_folder))
-
-    def ask_pool(self, _: Literal["disconnect"], state_folder: str) -> None:
-        self.disconnect(state_folder)
 
     def cache_cluster(self, cached: pool_messages.CachedCluster) -> None:
         self._ask_pool(cached)

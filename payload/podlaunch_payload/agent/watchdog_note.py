@@ -1,13 +1,50 @@
-"""What an attempt tells the watchdog of a cloud host, which cannot read its records."""
+"""The notes that tell the watchdog of a cloud host about the stack and its runs.
+
+The watchdog is the stacks' scripts/watchdog.py, which cannot import this module. Hosts keep the watchdog that they
+booted with, so the keys and values of the notes must not change.
+"""
 
 import json
 import os
 import sys
 from pathlib import Path
+from typing import Literal, TypedDict
 
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import HostAssignment, Phase, Status
 from podlaunch_payload.helper import activity, files
+
+# What the watchdog does with the host once the attempt is over: "end" it within minutes, end it "after a grace"
+# period in which the controller may restart the job, or let it "stay" until the stack's own idle limit.
+Afterwards = Literal["end", "after a grace", "stay"]
+
+
+class StackNote(TypedDict):
+    """The launcher's note about the stack."""
+
+    own: str  # this host's private address
+    hosts: list[str]
+    idle_minutes: float  # 0 for no limit
+
+
+class RunNote(TypedDict):
+    """The part of a run's note that is always there. The launcher writes only this, before an attempt starts."""
+
+    phase: Phase | Literal["training"]
+    afterwards: Afterwards
+
+
+class AttemptNote(RunNote):
+    """The note that an attempt keeps up to date. Times are seconds since the epoch."""
+
+    format: int
+    began: float
+    deadline: float | None
+    moved: float  # when the upload last made progress
+    progress: list[float]  # changes with `moved`, even after the clock has been set back
+    lock: str  # the file that a live uploader keeps locked
+    revive: list[str]  # the command that restarts the uploader
+    env: dict[str, str]  # for that command
 
 
 def uploader_command(folder: AttemptFolder) -> list[str]:
@@ -15,32 +52,36 @@ def uploader_command(folder: AttemptFolder) -> list[str]:
 
 
 class Note:
+    """Writes an attempt's note."""
+
     def __init__(self, folder: AttemptFolder, order: HostAssignment) -> None:
         self.moved = 0.0  # when the bucket last took something
         self._folder, self._order = folder, order
         self._began = folder.order.stat().st_mtime
 
     def write(self, status: Status, phase: Phase, has_made_something: bool = True) -> None:
+        """Update the note, if the host has a watchdog. `phase` is the upload's."""
         order, ending = self._order, status.ending
         if not order.has_watchdog:
             return
         is_at_limit = bool(ending and ending.cause == "deadline")
+        afterwards: Afterwards
         if status.has_left_files and not is_at_limit:
             afterwards = "stay"
         elif ending and (ending.outcome == "failed" or ending.cause == "peer"):
             afterwards = "after a grace" if order.down_after else "stay"  # the controller may restart it
         else:
-            # A job that left nothing may have written elsewhere.
+            # A job without results may have written them elsewhere on the host's disk.
             afterwards = "end" if is_at_limit or (order.down_after and has_made_something) else "stay"
         has_deadline = order.max_seconds is not None and (phase != "done" or is_at_limit)
-        note = {
+        note: AttemptNote = {
             "format": 1,
             "began": self._began,
             "phase": phase if status.ended or phase == "done" else "training",
             "afterwards": afterwards,
             "deadline": self._began + (order.max_seconds or 0) + order.save_seconds if has_deadline else None,
             "moved": max(self.moved, self._last_hashed()),
-            "progress": [self.moved, self._last_hashed()],  # changes also after the clock has been set back
+            "progress": [self.moved, self._last_hashed()],
             "lock": str(self._folder.upload_lock),
             "revive": uploader_command(self._folder),
             "env": {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "PODLAUNCH_ROOT") if name in os.environ},
