@@ -87,7 +87,7 @@ def test_files_that_share_frames_come_apart_again(sizes, is_upload):
         for index, size in enumerate(sizes):
             (source / str(index)).write_bytes(random.Random(index).randbytes(size))
         entries, target = files.describe(source), Path(folder, "target")
-        offsets = receiving.lacking(target, entries)
+        offsets = receiving.resume_offsets(target, entries)
         if is_upload:
             blocks = list(Sources({entry: source / entry.path for entry in entries}).blocks(entries, offsets))
         else:

@@ -121,9 +121,9 @@ class Login:
         raise paramiko.AuthenticationException(f"login as {self._route.user} was refused ({tried}). {advice}")
 
     def _try(self, transport: paramiko.Transport, offer: _Offer) -> None:
-        if more_methods := transport.auth_publickey(self._route.user, offer):
+        if methods := transport.auth_publickey(self._route.user, offer):
             self._problems.append(
-                f"The host accepted {offer.label} and then asked for {' or '.join(more_methods)}. podlaunch logs in with "
+                f"The host accepted {offer.label} and then asked for {' or '.join(methods)}. podlaunch logs in with "
                 "keys and certificates only, so ask for an account that needs no more"
             )
 

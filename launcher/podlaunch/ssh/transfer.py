@@ -111,7 +111,7 @@ def download(
 
     return _transfer_with_retries(
         entries,
-        lambda: receiving.lacking(target, entries),
+        lambda: receiving.resume_offsets(target, entries),
         move,
         lambda total: Meter(report, what, total, remote.worker),
     )

@@ -87,7 +87,7 @@ def describe(_: Stream, path: str) -> Listing:
 
 def resume_offsets(_: Stream, root: str, entries: list[EntryFields]) -> dict[str, int]:
     """Return, for each entry that `root` does not hold, the offset at which its upload can resume."""
-    return receiving.lacking(on_host(root), (Entry(**fields) for fields in entries), _hashes)
+    return receiving.resume_offsets(on_host(root), (Entry(**fields) for fields in entries), _hashes)
 
 
 def receive(stream: Stream, root: str, entries: list[EntryFields], offsets: dict[str, int]) -> None:

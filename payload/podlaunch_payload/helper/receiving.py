@@ -14,7 +14,7 @@ from podlaunch_payload.helper.files import PARTIAL_SUFFIX, Entry, HashOf, Mismat
 from podlaunch_payload.helper.wire import CHUNK
 
 
-def lacking(root: Path, entries: Iterable[Entry], hash_of: HashOf = files.hash_uncached) -> dict[str, int]:
+def resume_offsets(root: Path, entries: Iterable[Entry], hash_of: HashOf = files.hash_uncached) -> dict[str, int]:
     """Return, for each entry that `root` does not hold, the offset at which its transfer can resume.
 
     A file that differs only in its mode gets the entry's mode here.

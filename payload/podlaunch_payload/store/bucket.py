@@ -161,7 +161,7 @@ class BucketStore:
 
     def fetch(self, prefix: str, entries: list[Entry], root: Path) -> None:
         """Goes on where an earlier try ended. Raises MismatchError for an object that is missing or damaged."""
-        offsets = receiving.lacking(root, [entry for entry in entries if not entry.sha256.startswith(ETAG)])
+        offsets = receiving.resume_offsets(root, [entry for entry in entries if not entry.sha256.startswith(ETAG)])
 
         def fetch_one(entry: Entry) -> None:
             if entry.path in offsets:
