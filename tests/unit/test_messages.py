@@ -9,7 +9,8 @@ from typing import get_args, get_type_hints
 import pytest
 
 from podlaunch.provision.selfcheck import Answer
-from podlaunch_payload.agent import hostenv, watchdog_note
+from podlaunch_payload.agent import __main__ as agent
+from podlaunch_payload.agent import hostenv, protocol, watchdog_note
 from podlaunch_payload.train.tasks import messages
 from podlaunch_stacks.scripts import selfcheck, watchdog
 
@@ -49,6 +50,10 @@ def test_the_ops_task_keeps_its_last_line():
     missing = messages.MissingPackages("lacks OpenMP and libaio", ["libomp-dev", "libaio-dev"])
     line = "lacks OpenMP and libaio: libomp-dev libaio-dev"
     assert missing.line() == line and messages.MissingPackages.parse(f"  {line}\n") == missing
+
+
+def test_the_agent_has_each_action_that_the_launcher_may_send():
+    assert set(agent.ACTIONS) == set(get_args(protocol.Action)) == {"start", "stop", "end", "kill", "crash", "upload"}
 
 
 def test_the_watchdog_names_every_key_of_the_notes():

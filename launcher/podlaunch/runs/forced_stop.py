@@ -23,6 +23,7 @@ from podlaunch.spec.environment import AGENT
 from podlaunch.ssh.remote import Completed, Remote, remotes
 from podlaunch.ssh.session import Session
 from podlaunch_payload import records
+from podlaunch_payload.agent.protocol import Action
 from podlaunch_payload.helper import filesystem
 
 # A controller that has reported nothing for this long is not going to end the run.
@@ -168,14 +169,15 @@ def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -
     bundles.place_payload(remote, payload := bundles.of_payload())
     deployment = Deployment("", _agent_environment(remote, run, attempt), payload.digest)
 
-    def tell(action: str, seconds: float) -> Completed:
+    def tell(action: Action, seconds: float) -> Completed:
         command = deployment.agent_command(remote.host, action, folder)
         return remote.run(command, env=deployment.payload_variables(remote.host), timeout=seconds)
 
     def is_live() -> bool:
         return any(each.run_id == run.header.run_id and each.may_be(attempt) for each in stack_busy.holders_on(remote))
 
-    for action, seconds in (("stop", save_seconds), ("end", _WRAP_UP_SECONDS)):
+    limits: dict[Action, float] = {"stop": save_seconds, "end": _WRAP_UP_SECONDS}
+    for action, seconds in limits.items():
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             if tell(action, left).exit_code == 0 and not is_live():

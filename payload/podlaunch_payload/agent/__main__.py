@@ -146,11 +146,13 @@ def _guard(folder: AttemptFolder, order: HostAssignment, confidences: AgentSecre
         finish.after_agent_died(folder, order)
 
 
+# One for each `protocol.Action`.
+ACTIONS: dict[str, Callable[[AttemptFolder, HostAssignment], int]] = {
+    action.__name__: action for action in (start, stop, end, kill, crash, upload)
+}
+
 if __name__ == "__main__":
     _folder = AttemptFolder(Path(sys.argv[2]))
-    _actions: dict[str, Callable[[AttemptFolder, HostAssignment], int]] = {
-        action.__name__: action for action in (start, stop, end, kill, crash, upload)
-    }
-    _code = _actions[sys.argv[1]](_folder, records.load(HostAssignment, _folder.order))
+    _code = ACTIONS[sys.argv[1]](_folder, records.load(HostAssignment, _folder.order))
     sys.stdout.flush()
     os._exit(_code)  # the controller is waiting, and nothing is left to clear up

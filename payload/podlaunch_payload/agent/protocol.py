@@ -117,6 +117,8 @@ class Status:
 
 # Sending, waiting for the job or for other hosts, and through.
 Phase = Literal["sending", "waiting", "done"]
+# The first argument of `python -m podlaunch_payload.agent`. A new launcher sends these to earlier releases' agents too.
+Action = Literal["start", "stop", "end", "kill", "crash", "upload"]
 
 
 @dataclass(frozen=True)
