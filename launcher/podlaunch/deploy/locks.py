@@ -1,5 +1,6 @@
 """Lock files: requirements pinned to versions, each with its hashes."""
 
+import functools
 import re
 import urllib.parse
 from dataclasses import dataclass
@@ -79,7 +80,12 @@ def parse_line(line: str) -> Pin:
 
 
 def parse(lock: str) -> list[Pin]:
-    return [parse_line(line) for _, line in logical_lines(lock) if not line.startswith("-")]
+    return list(_parse(lock))
+
+
+@functools.lru_cache(maxsize=16)  # a lock has thousands of lines, and a plan reads it several times for each stack
+def _parse(lock: str) -> tuple[Pin, ...]:
+    return tuple(parse_line(line) for _, line in logical_lines(lock) if not line.startswith("-"))
 
 
 def options(lock: str) -> list[str]:

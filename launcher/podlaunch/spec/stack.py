@@ -1,5 +1,6 @@
 """Reads stack files, `Pulumi.<name>.yaml`, and the project file beside them."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from podlaunch import paths
 from podlaunch.errors import InputError, nearest
 from podlaunch.spec.stackconfig import KINDS, NAMESPACE, AnyConfig, CustomConfig, key_of
+from podlaunch_payload import text
 from podlaunch_payload.yamlfile import Document, KeyPath
 
 PROJECT_FILE = "Pulumi.yaml"
@@ -34,7 +36,13 @@ def read_project(folder: Path) -> Project:
     path = folder / PROJECT_FILE
     if not path.exists():
         raise InputError(f"{path} does not exist, and it names the project. Run `launch init` to write it.")
-    document = Document(path, is_text=lambda keys: keys == ("name",)).load()
+    return _parse_project(path, text.read_small(path))
+
+
+# One command looks a stack up many times, and parsing YAML is slow. The key has the content, so edits are seen.
+@functools.lru_cache(maxsize=16)
+def _parse_project(path: Path, content: str) -> Project:
+    document = Document(path, is_text=lambda keys: keys == ("name",)).load(content)
     backend = document.data.get("backend")
     try:
         name = paths.checked_name(str(document.data.get("name") or ""), "project")
@@ -44,7 +52,12 @@ def read_project(folder: Path) -> Project:
 
 
 def read_config(path: Path) -> AnyConfig:
-    document = Document(path, _is_text).load()
+    return _parse_config(path, text.read_small(path))
+
+
+@functools.lru_cache(maxsize=64)  # for the same reason as `_parse_project`
+def _parse_config(path: Path, content: str) -> AnyConfig:
+    document = Document(path, _is_text).load(content)
     for key in document.data.keys() - _PULUMI_KEYS:
         raise document.error((key,), f"unknown key. {nearest(key, _PULUMI_KEYS)}")
     given = document.data.get("config") or {}
