@@ -8,7 +8,7 @@ Outcome = Literal["passed", "warning", "failed", "skipped"]
 
 @dataclass(frozen=True)
 class Check:
-    """`worker` is None for this machine, and for the stack or the job as a whole."""
+    """The result of one check. `worker` is None if it is about this machine, or the stack or job as a whole."""
 
     name: str
     status: Outcome
@@ -19,7 +19,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Checklist:
-    """`ok` is true if no check has failed."""
+    """The results of several checks. `ok` is true if none has failed."""
 
     ok: bool
     checks: list[Check]

@@ -1,4 +1,4 @@
-"""The least speed at which an all-reduce between GPUs shows that their links work as they should."""
+"""The floor for an all-reduce between GPUs: the lowest speed at which their links count as healthy."""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from podlaunch.errors import InputError
 from podlaunch.spec import hardware
 
 FLOOR_VARIABLE = "PODLAUNCH_ALL_REDUCE_FLOOR"
-# Floors are bus bandwidths, as nccl-tests defines them, in GB a second. Each is far below what sound hosts reach, and
-# is meant to catch a fall to a slower kind of link. Two to four p4d hosts are reported at 30 to 57 over their 4 cards.
+# Floors are bus bandwidths, as nccl-tests defines them, in GB a second. Each is far below what healthy hosts reach, and
+# is meant to catch a fallback to a slower link. Two to four p4d hosts are reported at 30 to 57 over their 4 cards.
 _FLOOR_OF_AN_EFA_CARD = 2.0
 _FLOOR_OF_TCP = 0.1
 _SHARE_OF_A_HOSTS_LINKS = 1 / 8
@@ -16,12 +16,12 @@ _FLOOR_OF_AN_UNKNOWN_GPU = 0.5
 
 
 def is_off(job_variables: Mapping[str, str]) -> bool:
-    """Whether the job does without the all-reduce before its first attempt."""
+    """Return whether the job turns off the all-reduce check before its first attempt."""
     return job_variables.get(FLOOR_VARIABLE, "").lower() == "off"
 
 
 def own_floor(job_variables: Mapping[str, str]) -> float | None:
-    """Returns the floor that the job sets, if it does. Raises InputError for a value that is no floor."""
+    """Return the floor that the job sets, or None. Raise InputError if the value is not a speed."""
     if FLOOR_VARIABLE not in job_variables:
         return None
     if is_off(job_variables):
@@ -39,14 +39,15 @@ def own_floor(job_variables: Mapping[str, str]) -> float | None:
 
 
 def usual_floor(device_name: str, hosts: int, efa_cards: int) -> float:
-    """Returns the floor for this hardware. `efa_cards` are those of one host that NCCL is told to use."""
+    """Return the default floor for this hardware. `efa_cards` is the number that NCCL may use on one host."""
     gpu = hardware.find_gpu(device_name)
     within_a_host = gpu.link_gbps * _SHARE_OF_A_HOSTS_LINKS if gpu else _FLOOR_OF_AN_UNKNOWN_GPU
     if hosts == 1:
         return within_a_host
-    return min(within_a_host, efa_cards * _FLOOR_OF_AN_EFA_CARD or _FLOOR_OF_TCP)
+    return min(within_a_host, efa_cards * _FLOOR_OF_AN_EFA_CARD if efa_cards else _FLOOR_OF_TCP)
 
 
 def bus_bandwidth(size: int, ranks: int, seconds: float) -> float:
-    """Returns the GB a second that each link carried in an all-reduce of `size` bytes."""
+    """Return the GB a second that each link carried in an all-reduce of `size` bytes."""
+    # In a ring, each rank sends all but its own share of the data twice: once to sum it, and once to distribute it.
     return size * 2 * (ranks - 1) / ranks / seconds / 1e9

@@ -1,4 +1,4 @@
-"""From a job and a cluster to each host's commands, variables and files. Pure: a dry run prints this."""
+"""Works out each host's commands, variables and files for an attempt. It has no side effects: a dry run prints it."""
 
 import json
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ TEMPLATE_INPUT = "train.args.chat_template_path"
 
 @dataclass(frozen=True)
 class Deployment:
-    """Names of what is on the hosts. Each host keeps them under folders of its own."""
+    """The names of what is installed on the hosts. Its methods turn the names into paths on one host."""
 
     environment: str
     agent_environment: str
@@ -31,7 +31,7 @@ class Deployment:
     variables: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
     python_version: str = "<version>"
-    models: dict[str, str] = field(default_factory=dict)  # where each host, by its name, has the Hub's model
+    models: dict[str, str] = field(default_factory=dict)  # the folder of the Hub model, by host name
     store: BucketAccess | None = None
 
     def agent_python(self, host: Host) -> Path:
@@ -41,12 +41,13 @@ class Deployment:
         return host.folders.environments / self.environment / "bin/python"
 
     def input(self, host: Host, name: str, otherwise: str = "") -> str:
+        """Return the path of a job's input on this host, or `otherwise` if the input was not put there."""
         if name == MODEL_INPUT and host.name in self.models:
             return self.models[host.name]
         return str(host.folders.input(self.inputs[name])) if name in self.inputs else otherwise
 
     def job_variables(self, job: Job, cluster: Cluster, host: Host) -> dict[str, str]:
-        """The environment's, where caches go, and the job's own."""
+        """Return the cache locations, the environment's variables and the job's `env`. Later ones take precedence."""
         caches = {"TORCH_EXTENSIONS_DIR": str(host.folders.ops(self.environment))}
         if not cluster.is_this_machine and "HF_HOME" not in job.env:
             kinds = ("hub", "datasets", "xet")
@@ -57,19 +58,22 @@ class Deployment:
         return [str(self.agent_python(host)), "-P", "-m", "podlaunch_payload.agent", action, str(folder.root)]
 
     def payload_variables(self, host: Host) -> dict[str, str]:
-        # Empty counts as unset, and undoes an account's start-up files.
+        """Return the variables that let a Python process import the payload."""
+        # Python ignores an empty PYTHONHOME, so this cancels one that the account's start-up files have set.
         return {"PYTHONPATH": str(host.folders.payload(self.payload)), "PYTHONHOME": ""}
 
 
 @dataclass(frozen=True)
 class AttemptSpec:
+    """What varies between attempts of one job."""
+
     run_id: str
     number: int
     rendezvous_port: int
     heartbeat_ports: list[int]
     resume_step: int | None = None
     max_seconds: float | None = None
-    first_ranks: int = 0  # that the job's batch sizes were set for, if not these
+    first_ranks: int = 0  # the ranks that the job's batch sizes were set for, if this attempt has another number
     notices: Metadata | None = None
     down_after: bool = False
     is_rehearsal: bool = False
@@ -77,12 +81,15 @@ class AttemptSpec:
 
 @dataclass(frozen=True)
 class HostPlan:
+    """What one host's agent is to run, and the files to write first, as content by path."""
+
     order: HostAssignment
     files: dict[str, str]
 
 
 def plan_attempt(job: Job, cluster: Cluster, deployment: Deployment, attempt: AttemptSpec) -> list[HostPlan]:
-    allreduce.own_floor(job.env)  # so that a bad value is refused before any host is made
+    """Return the plan of every host, in the order of the workers."""
+    allreduce.own_floor(job.env)  # refuse a bad value here, since this also runs before any host is paid for
     return [_plan_host(job, cluster, worker, deployment, attempt) for worker in cluster.workers()]
 
 
@@ -103,9 +110,10 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         program += launch.payload_flags
     else:
         places = {name: deployment.input(host, name) for name in job.inputs} | {"output_dir": str(folder.output)}
-        args = [PLACEHOLDER.sub(lambda found: places.get(found[1], found[0]), argument) for argument in job.args]
+        args = [PLACEHOLDER.sub(lambda match: places.get(match[1], match[0]), argument) for argument in job.args]
         program = [*([f"./{job.script}"] if job.script else ["-m", job.module or ""]), *args]
 
+    # An engine with interpreter flags has a start module, which must run first even for a shell script.
     is_bare_shell = job.is_shell and not launch.interpreter_flags
     order = HostAssignment(
         run_id=attempt.run_id,
@@ -123,7 +131,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
             "PYTHONUTF8": "1",
             **launch.env,
             **deployment.job_variables(job, cluster, host),
-            **_own_variables(job, cluster, worker, deployment, attempt),
+            **_launch_variables(job, cluster, worker, deployment, attempt),
         },
         path_first=str(Path(python).parent),
         outputs=job.outputs,
@@ -136,15 +144,16 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         keep=job.checkpoints.keep,
         has_watchdog=cluster.idle_minutes is not None,
         down_after=attempt.down_after,
-        keep_first=job.checkpoints.keep // 2 * attempt.is_rehearsal,
+        keep_first=job.checkpoints.keep // 2 if attempt.is_rehearsal else 0,
         accelerator=cluster.accelerator,
     )
     return HostPlan(order, files)
 
 
-def _own_variables(
+def _launch_variables(
     job: Job, cluster: Cluster, worker: int, deployment: Deployment, attempt: AttemptSpec
 ) -> dict[str, str]:
+    """Return the variables that podlaunch sets for every job, and that the job cannot override."""
     host = cluster.hosts[worker]
     folder = host.folders.attempt(attempt.run_id, worker, attempt.number)
     payload = host.folders.payload(deployment.payload)
@@ -173,7 +182,8 @@ def _own_variables(
 
 
 def _recipe_on_host(recipe: Recipe, deployment: Deployment, host: Host) -> str:
-    fields = recipe.model_dump(exclude={"revision"})  # the host has that one already
+    """Return the recipe as JSON, with the paths that its model and data have on this host."""
+    fields = recipe.model_dump(exclude={"revision"})  # the host has downloaded that revision already
     fields["model"] = deployment.input(host, MODEL_INPUT, recipe.model)
     fields["data"]["path"] = deployment.input(host, DATA_INPUT, recipe.data.path)
     fields["data"]["eval"] = deployment.input(host, EVAL_INPUT) or recipe.data.eval

@@ -1,4 +1,4 @@
-"""From a config to a model's anatomy. Multimodal models are a decoder, a vision tower and a projector."""
+"""Lists a model's weights from its config. A multimodal model is a decoder, a vision tower and a projector."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -12,11 +12,14 @@ _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def anatomy_of(fields: dict[str, Any], changes: dict[str, Any] | None = None) -> Anatomy:
-    """`changes` are those of `train.config`."""
+    """Return the shape of the model with this config.json, after the `changes` of `train.config`.
+
+    Raises UncountableError for a model that is not supported.
+    """
     config = Config(fields, changes or {})
-    named = config.get("architectures")
-    if isinstance(named, list) and named and not str(named[0]).endswith(_LANGUAGE_MODELS):
-        raise UncountableError(f"podlaunch cannot count a {named[0]!s:.60}, which is no language model")
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes and not str(classes[0]).endswith(_LANGUAGE_MODELS):
+        raise UncountableError(f"podlaunch cannot count a {classes[0]!s:.60}, which is not a language model")
     if config.model_type not in _MULTIMODAL:
         return decoder(config)
     text_type, vision_type, projector = _MULTIMODAL[config.model_type]
@@ -30,19 +33,20 @@ def anatomy_of(fields: dict[str, Any], changes: dict[str, Any] | None = None) ->
         for weight in language.weights
     ]
     weights += within("model.vision_tower", _TOWERS[vision.model_type](vision), is_text=False)
-    joining = projector(config, vision("hidden_size"), language.hidden)
-    weights += within("model.multi_modal_projector", joining, is_text=False)
+    projector_weights = projector(config, vision("hidden_size"), language.hidden)
+    weights += within("model.multi_modal_projector", projector_weights, is_text=False)
     return dataclasses.replace(language, model_type=config.model_type, weights=weights)
 
 
 def _patches(config: Config, has_bias: bool) -> Weight:
     hidden, side = config("hidden_size"), config("patch_size")
-    return Weight("patch_embedding", (hidden, config("num_channels"), side, side), bias=hidden * has_bias)
+    return Weight("patch_embedding", (hidden, config("num_channels"), side, side), bias=hidden if has_bias else 0)
 
 
-def _encoder(config: Config, more_positions: int) -> Iterator[Weight]:
+def _encoder(config: Config, extra_positions: int) -> Iterator[Weight]:
+    """Yield the weights that SigLIP and CLIP share. CLIP has one extra position, for its class token."""
     hidden, inner = config("hidden_size"), config("intermediate_size")
-    positions = (config("image_size") // config("patch_size")) ** 2 + more_positions
+    positions = (config("image_size") // config("patch_size")) ** 2 + extra_positions
     yield Weight("position_embedding", (positions, hidden), "embedding")
     layer = [linear(f"self_attn.{name}_proj", hidden, hidden, True) for name in ("q", "k", "v", "out")]
     layer += [linear("mlp.fc1", hidden, inner, True), linear("mlp.fc2", inner, hidden, True)]
@@ -85,8 +89,8 @@ def _gemma_projector(_: Config, vision: int, text: int) -> Iterator[Weight]:
 
 
 def _llava_projector(config: Config, vision: int, text: int) -> Iterator[Weight]:
-    taken, has_bias = config.get("vision_feature_layer"), config.get("multimodal_projector_bias")
-    yield linear("linear_1", vision * (len(taken) if isinstance(taken, list) else 1), text, has_bias)
+    layers, has_bias = config.get("vision_feature_layer"), config.get("multimodal_projector_bias")
+    yield linear("linear_1", vision * (len(layers) if isinstance(layers, list) else 1), text, has_bias)
     yield linear("linear_2", text, text, has_bias)
 
 
@@ -97,6 +101,7 @@ def _mistral_projector(config: Config, vision: int, text: int) -> Iterator[Weigh
 
 
 _TOWERS = {"siglip_vision_model": _siglip, "clip_vision_model": _clip, "pixtral": _pixtral}
+# By model_type: the default types of the decoder and the tower, and the projector.
 _MULTIMODAL: dict[str, tuple[str, str, Callable[[Config, int, int], Iterator[Weight]]]] = {
     "gemma3": ("gemma3_text", "siglip_vision_model", _gemma_projector),
     "llava": ("llama", "clip_vision_model", _llava_projector),

@@ -19,28 +19,30 @@ from podlaunch_payload.train.data.tokenizer import own_template
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.recipe import Recipe, is_local
 
+# These limits keep a plan quick on a large data set.
 _READ_CHARACTERS, _READ_ROWS = 16_000_000, 20_000
 _TOKENIZED_CHARACTERS = 400_000
 _LONGEST_ROWS = 8
+# Changes to remote data cannot be seen from here, so its cached counts expire.
 _REMOTE_SECONDS = 24 * 3600
-_EXACTLY = "`launch data` counts them all, for later plans too"
+_HOW_TO_COUNT = "`launch data` counts them all, for later plans too"
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Of the rows for training and those held out, after truncation. `lengths` pairs a length with its frequency."""
+    """The size of the training rows and the held-out rows together, after truncation. It is stored in the cache."""
 
     rows: int | None = None
     tokens: int | None = None
-    lengths: list[list[int]] | None = None  # shortest first
-    knows_longest: bool = True
+    lengths: list[list[int]] | None = None  # pairs of a length and how many rows have it, shortest first
+    knows_longest: bool = True  # False if only the first rows were read
     note: str = ""
 
 
 def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
-    """It raises what reading the rows does."""
+    """Return the data's size from the cache, or estimate it from a sample. Errors in reading the rows are raised."""
     with contextlib.suppress(OSError, records.RecordError):
-        path = _remembered(recipe)
+        path = _cache_path(recipe)
         if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_SECONDS:
             return records.load(Corpus, path)
     place = bucket_cache.of_data("train.data", recipe.data.path, profile, ignore, bucket_cache.CHECKED_BYTES)
@@ -52,35 +54,37 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
     kept_by_row = [[min(length, limit or length) for length in row] for row in lengths]
     kept = [max(row) for row in kept_by_row]  # a row's sequences are padded to one length
     total = len(sample) if is_whole else _count_rows(source)
-    note = f"tokens are estimated from a sample; {_EXACTLY}" if is_sampled or not is_whole else ""
+    note = f"tokens are estimated from a sample; {_HOW_TO_COUNT}" if is_sampled or not is_whole else ""
     if not count.has_tokenizer:
         note = f"without the model's tokenizer.json, a token is taken as {BYTES_PER_TOKEN} bytes"
-        longest = 2 * max(map(max, lengths))  # code and other alphabets have more
+        longest = 2 * max(map(max, lengths))  # code and non-Latin text have more tokens for each byte
         kept.append(min(longest, limit or longest))
-    found = Corpus(
+    size = Corpus(
         rows=total,
-        tokens=total and round(total * sum(map(sum, kept_by_row)) / len(sample)),
+        tokens=round(total * sum(map(sum, kept_by_row)) / len(sample)) if total else None,
         lengths=[list(pair) for pair in sorted(collections.Counter(kept).items())],
         knows_longest=is_whole,
-        note=note if total else f"the Hub does not say how many rows {source.location} has; {_EXACTLY}",
+        note=note if total else f"the Hub does not say how many rows {source.location} has; {_HOW_TO_COUNT}",
     )
     if count.has_tokenizer:
-        remember(recipe, found)
-    return found
+        remember(recipe, size)
+    return size
 
 
-def remember(recipe: Recipe, corpus: Corpus) -> None:
+def remember(recipe: Recipe, size: Corpus) -> None:
+    """Cache the data's size for later plans."""
     with contextlib.suppress(OSError):
-        records.save(_remembered(recipe), corpus, durable=False)
+        records.save(_cache_path(recipe), size, durable=False)
 
 
-def _remembered(recipe: Recipe) -> Path:
+def _cache_path(recipe: Recipe) -> Path:
+    """Return a path whose name changes with the data, the tokenizer and the settings that affect tokens."""
     source = recipe.training_source()
     read = rows.local_files(source) if is_local(source.location) else []
     read += sorted(Path(recipe.model).glob("*.j*")) if is_local(recipe.model) else []
-    marks = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in read]
+    stats = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in read]
     settings = (recipe.length_limit, own_template(recipe.args), recipe.token_args)
-    key = (source, marks, recipe.model, recipe.revision, settings)
+    key = (source, stats, recipe.model, recipe.revision, settings)
     return paths.cache() / "counts" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
 
 
@@ -140,10 +144,10 @@ def _rows_in(path: Path, source: rows.Source) -> int:
 def _rows_on_hub(source: rows.Source) -> int | None:
     import huggingface_hub
 
-    with contextlib.suppress(Exception):  # a set's card may hold anything
+    with contextlib.suppress(Exception):  # a data set's card may hold anything
         card = huggingface_hub.dataset_info(source.location, revision=source.revision, timeout=10).card_data
-        about = card["dataset_info"] if card else []
-        subsets = [about] if isinstance(about, dict) else about
-        subset = next(each for each in subsets if source.subset in (None, each.get("config_name")))
+        info = card["dataset_info"] if card else []
+        subsets = [info] if isinstance(info, dict) else info
+        subset = next(entry for entry in subsets if source.subset in (None, entry.get("config_name")))
         return int(next(split["num_examples"] for split in subset["splits"] if split["name"] == source.split))
     return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from podlaunch.sizing.configs import Config
 from podlaunch.sizing.model_shape import Anatomy, UncountableError, Weight
 
+# Yields the weights of one part of a layer.
 Block = Callable[[Config], Iterator[Weight]]
 
 
@@ -14,15 +15,16 @@ def linear(name: str, inputs: int, outputs: int, has_bias: object = False) -> We
 
 
 def norm(name: str, width: int, has_bias: bool = False) -> Weight:
-    return Weight(name, (width,), bias=width * has_bias)
+    return Weight(name, (width,), bias=width if has_bias else 0)
 
 
 def within(prefix: str, weights: Iterator[Weight] | list[Weight], is_text: bool = True) -> list[Weight]:
-    return [Weight(f"{prefix}.{each.module}", each.shape, each.kind, each.bias, is_text) for each in weights]
+    """Return the weights as they are named inside the module `prefix`."""
+    return [Weight(f"{prefix}.{weight.module}", weight.shape, weight.kind, weight.bias, is_text) for weight in weights]
 
 
 def _widths(config: Config) -> tuple[int, int, int]:
-    """Of a head, of all queries, and of all keys."""
+    """Return the widths of one attention head, of all query heads, and of all key heads."""
     heads = config("num_attention_heads")
     if config.get("kv_lora_rank"):
         head = config("qk_nope_head_dim") + config("qk_rope_head_dim")
@@ -32,7 +34,11 @@ def _widths(config: Config) -> tuple[int, int, int]:
 
 
 def _attention(biases: str = "", norms: str = "", output: str = "o_proj") -> Block:
-    """`biases` is "all", "inputs", the config's key for either, or empty. `norms` span a "head" or a "row"."""
+    """Return an attention block with separate projections for queries, keys and values.
+
+    `biases` says which projections have a bias: "all", "inputs", or the config's key that turns them on. `norms` says
+    what the norms of queries and keys span, if there are any: one "head", or the whole "row".
+    """
 
     def block(config: Config) -> Iterator[Weight]:
         hidden, (head, queries, keys) = config("hidden_size"), _widths(config)
@@ -40,8 +46,9 @@ def _attention(biases: str = "", norms: str = "", output: str = "o_proj") -> Blo
         for name, width in (("q", queries), ("k", keys), ("v", keys)):
             yield linear(f"self_attn.{name}_proj", hidden, width, has_bias)
         yield linear(f"self_attn.{output}", queries, hidden, has_bias and biases not in ("inputs", "qkv_bias"))
-        for name, width in (("q", queries), ("k", keys)) if norms else ():
-            yield norm(f"self_attn.{name}_norm", head if norms == "head" else width)
+        if norms:
+            for name, width in (("q", queries), ("k", keys)):
+                yield norm(f"self_attn.{name}_norm", head if norms == "head" else width)
 
     return block
 
@@ -52,6 +59,8 @@ def _attention_with_sinks(config: Config) -> Iterator[Weight]:
 
 
 def _fused_attention(inputs: str, output: str, biases: str = "") -> Block:
+    """Return an attention block with one projection, named `inputs`, for queries, keys and values together."""
+
     def block(config: Config) -> Iterator[Weight]:
         hidden, (_, queries, keys) = config("hidden_size"), _widths(config)
         has_bias = biases == "all" or (biases and config.get(biases))
@@ -62,9 +71,10 @@ def _fused_attention(inputs: str, output: str, biases: str = "") -> Block:
 
 
 def _latent_attention(config: Config) -> Iterator[Weight]:
+    """Yield DeepSeek's attention, whose keys and values, and optionally queries, pass through a low rank."""
     hidden, heads, has_bias = config("hidden_size"), config("num_attention_heads"), config.get("attention_bias")
     queries, latent, values = _widths(config)[1], config("kv_lora_rank"), heads * config("v_head_dim")
-    if rank := config("q_lora_rank", 0, least=0):
+    if rank := config("q_lora_rank", 0, minimum=0):
         yield linear("self_attn.q_a_proj", hidden, rank, has_bias)
         yield norm("self_attn.q_a_layernorm", rank)
     yield linear("self_attn.q_b_proj" if rank else "self_attn.q_proj", rank or hidden, queries)
@@ -75,6 +85,7 @@ def _latent_attention(config: Config) -> Iterator[Weight]:
 
 
 def gated(prefix: str, hidden: int, inner: int, has_bias: object = False) -> Iterator[Weight]:
+    """Yield a gated feed-forward block, as Llama has."""
     yield linear(f"{prefix}.gate_proj", hidden, inner, has_bias)
     yield linear(f"{prefix}.up_proj", hidden, inner, has_bias)
     yield linear(f"{prefix}.down_proj", inner, hidden, has_bias)
@@ -90,7 +101,7 @@ def _fused_gated(config: Config) -> Iterator[Weight]:
     yield linear("mlp.down_proj", config("intermediate_size"), config("hidden_size"))
 
 
-def _plain(up: str, down: str) -> Block:
+def _ungated(up: str, down: str) -> Block:
     def block(config: Config) -> Iterator[Weight]:
         hidden = config("hidden_size")
         inner = config("n_inner", 4 * hidden) if config.model_type == "gpt2" else config("intermediate_size")
@@ -103,21 +114,23 @@ def _plain(up: str, down: str) -> Block:
 def _experts(width_key: str, has_bias: bool = False) -> Block:
     def block(config: Config) -> Iterator[Weight]:
         hidden, count, inner = config("hidden_size"), config("num_experts"), config(width_key)
-        yield Weight("mlp.gate", (count, hidden), "router", count * has_bias)
-        yield Weight("mlp.experts.gate_up_proj", (count, 2 * inner, hidden), "experts", count * 2 * inner * has_bias)
-        yield Weight("mlp.experts.down_proj", (count, hidden, inner), "experts", count * hidden * has_bias)
+        biased = count if has_bias else 0
+        yield Weight("mlp.gate", (count, hidden), "router", biased)
+        yield Weight("mlp.experts.gate_up_proj", (count, 2 * inner, hidden), "experts", biased * 2 * inner)
+        yield Weight("mlp.experts.down_proj", (count, hidden, inner), "experts", biased * hidden)
         if config.model_type == "qwen2_moe":
             yield from gated("mlp.shared_expert", hidden, config("shared_expert_intermediate_size"))
             yield linear("mlp.shared_expert_gate", hidden, 1)
         if config.model_type == "deepseek_v3":
-            yield from gated("mlp.shared_experts", hidden, inner * config("n_shared_experts", least=0))
+            yield from gated("mlp.shared_experts", hidden, inner * config("n_shared_experts", minimum=0))
 
     return block
 
 
 def _is_dense(config: Config, layer: int) -> bool:
+    """Return whether this layer of a mixture-of-experts model has an ordinary feed-forward block."""
     if config.model_type == "deepseek_v3":
-        return layer < config("first_k_dense_replace", least=0)
+        return layer < config("first_k_dense_replace", minimum=0)
     if config.model_type in ("qwen2_moe", "qwen3_moe"):
         listed = config.get("mlp_only_layers")
         return (isinstance(listed, list) and layer in listed) or (layer + 1) % config("decoder_sparse_step") != 0
@@ -126,11 +139,13 @@ def _is_dense(config: Config, layer: int) -> bool:
 
 @dataclass(frozen=True)
 class Family:
+    """The parts that the layers of one `model_type` are made of."""
+
     attention: Block
     feed_forward: Block = _gated
     norms: int = 2  # in each layer
     has_norm_biases: bool = False
-    inner_copies: int = 4
+    inner_copies: int = 4  # see ModelShape; a gated block keeps the gate, its activation, `up` and their product
     layers_name: str = "model.layers"
     embedding_name: str = "model.embed_tokens"
 
@@ -152,22 +167,31 @@ FAMILIES = {
     "qwen3_moe": Family(_QK_NORMED, _experts("moe_intermediate_size")),
     "gpt_oss": Family(_attention_with_sinks, _experts("intermediate_size", has_bias=True), inner_copies=7),
     "deepseek_v3": Family(_latent_attention, _experts("moe_intermediate_size")),
-    # Their GELU is written out in steps, each of which keeps its input.
-    "phi": Family(_attention("all", output="dense"), _plain("fc1", "fc2"), 1, True, 5),
+    # In phi and gpt2, GELU is computed in several operations, each of which keeps its input.
+    "phi": Family(
+        _attention("all", output="dense"), _ungated("fc1", "fc2"), norms=1, has_norm_biases=True, inner_copies=5
+    ),
     "gpt2": Family(
         _fused_attention("attn.c_attn", "attn.c_proj", "all"),
-        _plain("c_fc", "c_proj"),
-        *(2, True, 5, "transformer.h", "transformer.wte"),
+        _ungated("c_fc", "c_proj"),
+        has_norm_biases=True,
+        inner_copies=5,
+        layers_name="transformer.h",
+        embedding_name="transformer.wte",
     ),
     "gpt_neox": Family(
         _fused_attention("attention.query_key_value", "attention.dense", "attention_bias"),
-        *(_plain("dense_h_to_4h", "dense_4h_to_h"), 2, True, 2, "gpt_neox.layers", "gpt_neox.embed_in"),
+        _ungated("dense_h_to_4h", "dense_4h_to_h"),
+        has_norm_biases=True,
+        inner_copies=2,
+        layers_name="gpt_neox.layers",
+        embedding_name="gpt_neox.embed_in",
     ),
 }
 
 
 def decoder(config: Config, is_tied: bool | None = None) -> Anatomy:
-    """`is_tied` overrules the config, where the decoder is part of a larger model."""
+    """Return a language model's shape. `is_tied` overrides the config, for the decoder of a multimodal model."""
     if (family := FAMILIES.get(config.model_type)) is None:
         raise UncountableError(f"podlaunch cannot count a language model of the type {config.model_type}")
     for key in ("add_cross_attention", "qk_layernorm"):
@@ -186,15 +210,18 @@ def decoder(config: Config, is_tied: bool | None = None) -> Anatomy:
     if not (config.get("tie_word_embeddings") if is_tied is None else is_tied):
         weights.append(Weight("lm_head", (vocabulary, hidden), "head"))
     if config.model_type == "phi":
-        weights.append(Weight("lm_head", (vocabulary,)))
-    routed = config("num_experts_per_tok") if any(each.kind == "experts" for each in usual) else 0
-    downs = [each for each in usual if each.kind != "router" and each.shape[-2] == hidden]
-    downs = [each for each in downs if not each.module.endswith(("gate_proj", "up_proj"))]
+        weights.append(Weight("lm_head", (vocabulary,)))  # the head's bias
+    routed = config("num_experts_per_tok") if any(weight.kind == "experts" for weight in usual) else 0
+    # The down projections, which map back to the hidden size, give the feed-forward blocks' inner widths.
+    downs = [weight for weight in usual if weight.kind != "router" and weight.shape[-2] == hidden]
+    downs = [weight for weight in downs if not weight.module.endswith(("gate_proj", "up_proj"))]
+    _, queries, keys = _widths(config)
+    has_qk_norms = any("q_norm" in weight.module for weight in attention)
     return Anatomy(
-        *(config.model_type, weights, layers, hidden, vocabulary, config("num_attention_heads"), *_widths(config)[1:]),
-        inner_width=sum(each.shape[-1] * (routed if each.kind == "experts" else 1) for each in downs),
+        *(config.model_type, weights, layers, hidden, vocabulary, config("num_attention_heads"), queries, keys),
+        inner_width=sum(weight.shape[-1] * (routed if weight.kind == "experts" else 1) for weight in downs),
         inner_copies=family.inner_copies,
-        norm_width=family.norms * hidden + sum(_widths(config)[1:]) * any("q_norm" in w.module for w in attention),
+        norm_width=family.norms * hidden + (queries + keys if has_qk_norms else 0),
         experts_per_token=routed,
         drops_attention=bool(config.get("attn_pdrop") or config.get("attention_dropout")),
     )

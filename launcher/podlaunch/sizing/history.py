@@ -1,4 +1,4 @@
-"""What runs were estimated to take and what they took, from which later plans take their speed."""
+"""Stores each run's estimated and measured speed, which later plans use to correct their own estimates."""
 
 import contextlib
 import json
@@ -11,24 +11,24 @@ from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing.workload import Workload
 from podlaunch_payload import records
 
-# A run tells little about steps that are more than this much larger or smaller.
-_COMPARABLE = 4
+# A run says little about steps that are longer or shorter than its own by more than this factor.
+_MAX_SCALE = 4
 _LARGEST = 1e18
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`setting` is equal for runs of one model, method and sharding on the same hardware."""
+    """What a plan expected of a run. `setting` comes from `setting_of`."""
 
     setting: str
     peak_memory: int
-    step_seconds: list[float]  # at best and at worst, by the arithmetic alone
+    step_seconds: list[float]  # best and worst case, before any correction from earlier runs
     checkpoint_bytes: int  # 0 if none is saved
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of the first rank."""
+    """What rank 0 of a run measured."""
 
     peak_memory: int | None
     step_seconds: float | None
@@ -37,12 +37,15 @@ class Measurement:
 
 @dataclass(frozen=True)
 class EstimateAndActual:
+    """The content of a run's `sizing.json`."""
+
     run: str
     estimated: Estimate | None
     measured: Measurement
 
 
 def setting_of(work: Workload, sharding: Sharding) -> str:
+    """Return a key that is equal for runs of one model, method and sharding on the same hardware. It is stored."""
     machines, model = work.machines, work.model
     hardware = (machines.device, machines.hosts, machines.devices_per_host, machines.room.cores)
     job = (model.model_type, model.parameters, work.recipe.method, work.engine.name, work.width)
@@ -51,12 +54,12 @@ def setting_of(work: Workload, sharding: Sharding) -> str:
 
 
 def measure(metrics: Path) -> Measurement | None:
-    """From the metrics of one attempt."""
+    """Return the measurements in one attempt's metrics file, or None if it has none."""
     peak = seconds = None
-    counts: list[tuple[int, float]] = []
+    counts: list[tuple[int, float]] = []  # the step and the tokens so far, of the first and the last logged loss
     with contextlib.suppress(OSError), metrics.open("rb") as file:
         for line in file:
-            # A script may write anything.
+            # A user's script may write anything to this file.
             with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
                 record = json.loads(line)
                 peak = int(_amount(record.get("peak_memory")) or 0) or peak
@@ -69,22 +72,23 @@ def measure(metrics: Path) -> Measurement | None:
 
 
 def _amount(value: Any) -> float | None:
-    """Returns the value if it is a number that a measurement could be."""
+    """Return the value if it is a plausible measurement, or else None."""
     return float(value) if isinstance(value, int | float) and 0 < value < _LARGEST else None
 
 
-def remember(run_id: str, account: EstimateAndActual) -> None:
-    if account.estimated and account.measured.step_seconds:
-        records.save(paths.home() / "speeds" / f"{run_id}.json", account, durable=False)
+def remember(run_id: str, past: EstimateAndActual) -> None:
+    """Keep a run's speed for later plans, if it was both estimated and measured."""
+    if past.estimated and past.measured.step_seconds:
+        records.save(paths.home() / "speeds" / f"{run_id}.json", past, durable=False)
 
 
 def measured_step(setting: str, estimated: tuple[float, float]) -> tuple[float, str] | None:
-    """The seconds of a step going by the latest run in this setting, and that run's name."""
+    """Return a step's seconds, scaled from the latest comparable run in this setting, and that run's name."""
     for path in sorted((paths.home() / "speeds").glob("*.json"), key=lambda path: -path.stat().st_mtime):
         with contextlib.suppress(OSError, records.RecordError, ZeroDivisionError):
-            account = records.load(EstimateAndActual, path)
-            if account.estimated and account.estimated.setting == setting and account.measured.step_seconds:
-                scale = sum(estimated) / sum(account.estimated.step_seconds)
-                if 1 / _COMPARABLE <= scale <= _COMPARABLE:
-                    return account.measured.step_seconds * scale, account.run
+            past = records.load(EstimateAndActual, path)
+            if past.estimated and past.estimated.setting == setting and past.measured.step_seconds:
+                scale = sum(estimated) / sum(past.estimated.step_seconds)
+                if 1 / _MAX_SCALE <= scale <= _MAX_SCALE:
+                    return past.measured.step_seconds * scale, past.run
     return None

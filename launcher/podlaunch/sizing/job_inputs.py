@@ -1,4 +1,4 @@
-"""The model and the data that a plan is about."""
+"""Reads what a plan needs to know about a job's model and data."""
 
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from podlaunch.sizing.model_shape import Anatomy, UncountableError
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch_payload.train.recipe import Recipe
 
+# Trainer refuses to train weights that are stored in these formats. It trains only adapters on them.
 _ONLY_FOR_ADAPTERS = ("bitsandbytes", "gptq", "awq")
 
 
@@ -28,6 +29,7 @@ class Subject:
 
     @cached_property
     def model(self) -> Anatomy | UncountableError:
+        """The model's shape, or why it has none. The error is returned and not raised, so that it is cached."""
         fields = self.files.config()
         try:
             if fields.get("auto_map") and self._recipe.trusts_code:
@@ -58,13 +60,14 @@ class Subject:
 
     @cached_property
     def corpus(self) -> data_size.Corpus:
+        """The data's size. Remote data that cannot be read gives only a note, since the hosts may be able to."""
         try:
             return data_size.survey(self._recipe, self.files, self._profile)
         except bucket_cache.TooLargeError as error:
-            said = f"{error} is too large to be read for a plan"
+            reason = f"{error} is too large to be read for a plan"
         except (InputError, StoreError, LaunchError, ConnectionError):
             if self._recipe.data.path.startswith("/"):
                 raise
-            said = f"{self._recipe.data.path} cannot be read from here (`launch data` says why)"
-        note = f"{said}, so every row is taken to be max_length long"
+            reason = f"{self._recipe.data.path} cannot be read from here (`launch data` says why)"
+        note = f"{reason}, so every row is taken to be max_length long"
         return data_size.Corpus(note=note)

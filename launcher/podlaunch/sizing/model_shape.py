@@ -11,16 +11,18 @@ Kind = Literal["linear", "experts", "router", "embedding", "head", "other"]
 
 
 class UncountableError(Exception):
-    """Its message says why, without a full stop."""
+    """The model's weights cannot be counted. The message says why, without a full stop, for use in a plan."""
 
 
 @dataclass(frozen=True)
 class Weight:
+    """One weight tensor, with its bias."""
+
     module: str
     shape: tuple[int, ...]
     kind: Kind = "other"
-    bias: int = 0
-    is_text: bool = True
+    bias: int = 0  # the number of values in it
+    is_text: bool = True  # False in a vision tower or a projector
 
     @cached_property
     def size(self) -> int:
@@ -29,6 +31,8 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class Anatomy:
+    """A model's weights and widths. It is compared and hashed by identity, which makes it a cheap cache key."""
+
     model_type: str
     weights: list[Weight]
     layers: int
@@ -41,7 +45,7 @@ class Anatomy:
     inner_copies: int  # tensors of that width that a layer keeps for its backward pass
     norm_width: int  # of a layer's norms together
     experts_per_token: int = 0
-    drops_attention: bool = False
+    drops_attention: bool = False  # whether attention has dropout
 
     @cached_property
     def parameters(self) -> int:
@@ -53,14 +57,14 @@ class Anatomy:
 
     @cached_property
     def active_parameters(self) -> int:
-        """Those that a token of text meets."""
+        """The number of parameters that one token of text passes through, which leaves out the other experts."""
         experts = [weight for weight in self.weights if weight.kind == "experts"]
         idle = sum(weight.size // weight.shape[0] * (weight.shape[0] - self.experts_per_token) for weight in experts)
         return self.text_parameters - idle
 
     @cached_property
     def multiplied_parameters(self) -> int:
-        """An embedding is only looked up, and the head is multiplied also where it is tied to one."""
+        """The number of parameters that a token is multiplied by: no embedding, but the head even if it is tied."""
         tables = sum(weight.size for weight in self.weights if weight.is_text and weight.kind in ("embedding", "head"))
         return self.active_parameters - tables + self.head_size
 
@@ -74,7 +78,7 @@ class Anatomy:
 
     @cached_property
     def largest_module(self) -> int:
-        """As DeepSpeed counts its largest layer: the weights that one module holds itself."""
+        """The most parameters that one module holds directly, which DeepSpeed calls the largest layer."""
         sizes: dict[str, int] = {}
         for weight in self.weights:
             owner = weight.module.rpartition(".")[0] if weight.kind == "experts" else weight.module
@@ -83,6 +87,7 @@ class Anatomy:
 
     @cached_property
     def outside_layers(self) -> int:
+        """The number of text parameters outside the numbered layers: embeddings, the last norm and the head."""
         return sum(weight.size for weight in self.weights if weight.is_text and not re.search(r"\.\d", weight.module))
 
     @property

@@ -16,42 +16,45 @@ from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 _LONGEST_HEADER = 100_000_000
-_TUNING = r"-(instruct|it|pt)$"
+_TUNING_SUFFIX = r"-(instruct|it|pt)$"
 
 
 class ModelFiles:
+    """Fetches a model's config and tokenizer files. `note` is set if bundled dimensions replace the config."""
+
     def __init__(self, recipe: Recipe, profile: str) -> None:
         self._model, self._revision = bucket_cache.of_model(recipe.model, profile, ignore), recipe.revision
-        self._is_refused = False
+        self._is_unavailable = False
         self.note = ""
 
     def config(self) -> dict[str, Any]:
-        """The bundled recipes' models are gated, so their dimensions are at hand for those who have no token yet."""
+        """Return the fields of config.json. For a gated model of a bundled recipe, this works without a Hub token."""
         try:
             return self._config()
         except (InputError, UnreachableError):
-            self._is_refused = True
-            known = _bundled_config(self._model)
-            if known is None or self._revision:
+            self._is_unavailable = True
+            bundled = _bundled_config(self._model)
+            if bundled is None or self._revision:
                 raise
             self.note = f"the Hub does not hand over {self._model}, so its published dimensions are used"
-            return known
+            return bundled
 
     def find(self, name: str) -> Path | None:
+        """Return the local path of one of the model's files, or None if it is missing or cannot be fetched."""
         try:
-            return None if self._is_refused else self._fetch(name)
-        except Exception:  # the Hub's client has no one error for being out of reach
+            return None if self._is_unavailable else self._fetch(name)
+        except Exception:  # the Hub's client raises many kinds of error when it cannot connect
             return None
 
     def stored_parameters(self) -> int | None:
-        """By the headers of its safetensors files, for an architecture that cannot be counted from its config."""
+        """Count the parameters from the safetensors headers, for a model that cannot be counted from its config."""
         try:
             if is_local(self._model):
-                return sum(map(_values_in, Path(self._model).glob("model*.safetensors"))) or None
+                return sum(map(_count_values, Path(self._model).glob("model*.safetensors"))) or None
             import huggingface_hub
 
             stored = huggingface_hub.model_info(self._model, revision=self._revision, timeout=10).safetensors
-        except Exception:  # as above; and a header may be anything
+        except Exception:  # as in `find`, and a damaged header can raise anything too
             return None
         return stored.total if stored else None
 
@@ -59,7 +62,7 @@ class ModelFiles:
         try:
             path = self._fetch("config.json")
         except Exception as error:
-            raise self._explained(error) from error
+            raise self._explain(error) from error
         try:
             fields = json.loads(text.read_small(path)) if path else None
         except (ValueError, RecursionError):
@@ -70,9 +73,11 @@ class ModelFiles:
 
     def _fetch(self, name: str) -> Path | None:
         if is_local(self._model):
-            return path if (path := Path(self._model, name)).is_file() else None
+            path = Path(self._model, name)
+            return path if path.is_file() else None
         import huggingface_hub
 
+        # Pinning the config's commit lets the cache answer for the other files without a request.
         commit = self._hub_config.parent.name
         cached = huggingface_hub.try_to_load_from_cache(self._model, name, revision=commit)
         if cached is not None:
@@ -81,7 +86,7 @@ class ModelFiles:
 
     @functools.cached_property
     def _hub_config(self) -> Path:
-        """The config at the branch's latest commit. Without the Hub, the client gives the one that it last saw."""
+        """The config at the branch's latest commit. Offline, the Hub's client returns the one that it last saw."""
         return self._download("config.json", self._revision)
 
     def _download(self, name: str, revision: str | None) -> Path:
@@ -91,7 +96,8 @@ class ModelFiles:
         with disable_progress_bars():
             return Path(huggingface_hub.hf_hub_download(self._model, name, revision=revision))
 
-    def _explained(self, error: Exception) -> Exception:
+    def _explain(self, error: Exception) -> Exception:
+        """Return the error to raise for a failed download: why the Hub refuses the model, or that it is down."""
         import huggingface_hub
 
         from podlaunch_payload.train.tasks import fetch
@@ -101,26 +107,27 @@ class ModelFiles:
                 fetch.resolve(self._model, self._revision, huggingface_hub.get_token())
         except InputError as refusal:
             return refusal
-        except Exception:  # the first error is the one to tell
+        except Exception:  # report the download's error, and not this one
             pass
-        said = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
         return UnreachableError(
-            f"the Hub does not give the config of {self._model}: {said}. Check the network, or set train.model to a "
+            f"the Hub does not give the config of {self._model}: {reason}. Check the network, or set train.model to a "
             "folder that holds its config.json."
         )
 
 
 def _bundled_config(model: str) -> dict[str, Any] | None:
-    """Returns the dimensions that come with podlaunch for a name on the Hub, which ignores case."""
+    """Return the config that podlaunch includes for this Hub id, if any. Like the Hub, this ignores case."""
     name = model.lower().replace("meta-llama/meta-llama-3.1-", "meta-llama/llama-3.1-")  # their names at release
-    known = json.loads(Path(__file__).with_name("gated.json").read_text())
+    gated = json.loads(Path(__file__).with_name("gated.json").read_text())
     # A base model and its tuned version have the same dimensions.
-    by_base = {re.sub(_TUNING, "", each.lower()): fields for each, fields in known.items()}
-    return by_base.get(re.sub(_TUNING, "", name))
+    by_base = {re.sub(_TUNING_SUFFIX, "", hub_id.lower()): fields for hub_id, fields in gated.items()}
+    return by_base.get(re.sub(_TUNING_SUFFIX, "", name))
 
 
-def _values_in(file: Path) -> int:
+def _count_values(file: Path) -> int:
     with file.open("rb") as opened:
+        # A safetensors file starts with the length of its JSON header.
         (length,) = struct.unpack("<Q", opened.read(8))
         header = json.loads(opened.read(min(length, _LONGEST_HEADER)))
-    return sum(prod(about["shape"]) for name, about in header.items() if name != "__metadata__")
+    return sum(prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")

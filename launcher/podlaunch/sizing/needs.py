@@ -1,4 +1,4 @@
-"""What a sharding needs of a device, of a host's memory and of its scratch disk, beside what each has."""
+"""Estimates the device memory, host memory and scratch disk that a sharding needs, and compares them with the stack."""
 
 from dataclasses import dataclass
 
@@ -7,22 +7,25 @@ from podlaunch.sizing import activations, state_bytes
 from podlaunch.sizing.host_specs import GB, GIB
 from podlaunch.sizing.workload import Workload
 
+# The most checkpoints that a host's disk holds at once.
 SAVES_ON_A_HOST = 4
-# Python and its libraries; CUDA's context, its workspaces and NCCL; XLA's program.
+# Overhead on a device: Python and its libraries; CUDA's context, its workspaces and NCCL; XLA's compiled program.
 _RUNTIME = {"cpu": 0.85 * GIB, "gpu": 1.0 * GIB, "tpu": 0.75 * GIB}
 # The share of an accelerator that a plan leaves free, since its allocator cannot use every gap between tensors.
 _MARGIN = 0.05
-# On processors, estimates have been up to 11% too low, so a fit above this share is called tight.
+# On CPUs, estimates have been up to 11% too low, so a job that fills more than this share is a tight fit.
 _TIGHT = 0.9
-_REUSE_DISTANCE = 1e9  # DeepSpeed's default
-_RANK_ON_HOST = 2.5 * GIB
+_REUSE_DISTANCE = 1e9  # DeepSpeed's default for stage3_max_reuse_distance, in parameters
+_RANK_ON_HOST = 2.5 * GIB  # the host memory of each accelerator's process
+# The disk space of a Python environment.
 _ENVIRONMENT = {"cpu": 2 * GB, "gpu": 8 * GB, "tpu": 8 * GB}
 
 
 @dataclass(frozen=True)
 class Need:
-    """In bytes. `needed` is the peak, which is less than the sum of `parts` where they are not all held at once.
+    """The bytes that a job needs of one resource, and the bytes that the stack has, if that is known.
 
+    `needed` is the peak. It is less than the sum of `parts` if they are not all held at once.
     `margin` is the part of `available` that has to stay free.
     """
 
@@ -33,11 +36,12 @@ class Need:
 
     @property
     def short(self) -> int:
+        """The bytes that are missing. It is 0 if the job fits, or if `available` is not known."""
         return max(0, self.needed + self.margin - self.available) if self.available else 0
 
     @property
     def is_tight(self) -> bool:
-        """Whether it fits with less room than the estimate may be wrong by."""
+        """Whether the job fits, but with less to spare than the estimate may be wrong by."""
         return bool(self.available and not self.short and self.needed > _TIGHT * self.available)
 
     def __str__(self) -> str:
@@ -47,30 +51,42 @@ class Need:
 
 @dataclass(frozen=True)
 class Needs:
+    """What a job needs of each device's memory, each host's memory and each host's scratch disk."""
+
     device: Need
     host: Need
     scratch: Need
 
     @property
     def shortfalls(self) -> list[str]:
+        """A sentence for each resource that is too small."""
         named = (("a device's memory", self.device), ("a host's memory", self.host), ("a scratch disk", self.scratch))
         return [f"{name} is short by {gib(need.short)} GiB: it would need {need}" for name, need in named if need.short]
 
     @property
-    def strain(self) -> float:
-        """How many times over the three are used, where they are short."""
+    def relative_shortage(self) -> float:
+        """The sum of the three shortages, each as a multiple of what is available."""
         return sum(need.short / (need.available or 1) for need in (self.device, self.host, self.scratch))
 
 
 def gib(size: float | None) -> str:
+    """Format bytes as a number of GiB, with fewer decimals for larger amounts."""
     amount = (size or 0) / GIB
-    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.1f}" if amount >= 1 else f"{amount:.2f}"
+    if amount >= 100:
+        return f"{amount:,.0f}"
+    return f"{amount:.1f}" if amount >= 1 else f"{amount:.2f}"
 
 
 def of(work: Workload, sharding: Sharding) -> Needs:
-    held = state_bytes.of(work, sharding)
-    device = _device(work, sharding, held)
-    return Needs(device, _host(work, sharding, held, device), _scratch(work, sharding, held))
+    """Estimate what a workload needs under a sharding."""
+    states = state_bytes.of(work, sharding)
+    device = _device(work, sharding, states)
+    return Needs(device, _host(work, sharding, states, device), _scratch(work, sharding, states))
+
+
+def base_model_bytes(work: Workload) -> int:
+    """Return the size of the base model's files, taking its weights to be stored in 16 bits."""
+    return 0 if work.recipe.method == "scratch" else 2 * work.model.parameters
 
 
 def _need(parts: dict[str, float], available: int, peak: float | None = None, margin: float = 0) -> Need:
@@ -78,64 +94,74 @@ def _need(parts: dict[str, float], available: int, peak: float | None = None, ma
     return Need(round(needed), available or None, {name: round(size) for name, size in parts.items()}, round(margin))
 
 
-def _device(work: Workload, sharding: Sharding, held: state_bytes.States) -> Need:
+def _device(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
     kept, layer = activations.kept(work, sharding), activations.in_one_layer(work, sharding)
     logits, runtime = activations.logits(work), _RUNTIME[work.machines.kind]
-    is_on_cpu = work.machines.kind == "cpu"
-    # Unless they are accumulated or ZeRO-3 keeps a buffer for them, gradients come as the activations go.
-    come_later = work.accumulation == 1 and not sharding.shards_weights
-    # Under ZeRO in 16 bits that is not measured, and DeepSpeed's own figure stands.
-    later = (held.gradients * (work.width == 4) if sharding.zero_stage else 4 * work.trained) * come_later
-    gathered = _still_gathered(work, sharding)
-    # A tied embedding gets its gradient twice, and the two are added.
-    last = 2 * work.width * work.model.head_size * (work.model.is_tied and not work.recipe.is_adapter)
-    passing = max(kept + gathered + max(logits, layer) - later, last)
-    optimizer = held.optimizer
-    if is_on_cpu and sharding.offload_optimizer == "cpu":
-        optimizer += 16 * work.trained / work.machines.devices
-    parts = {"weights": held.weights, "gradients": held.gradients, "optimizer": optimizer}
-    peak = sum(parts.values()) + passing + runtime
+    gathered, is_on_cpu = _still_gathered(work, sharding), work.machines.kind == "cpu"
+    # At the end of the backward pass a tied embedding has two gradients, one from each use, which are then added.
+    has_tied_gradients = work.model.is_tied and not work.recipe.is_adapter
+    tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
+    # The logits are freed before the first layer's gradients are computed, so only the larger of the two counts.
+    transient = max(kept + gathered + max(logits, layer) - _late_gradients(work, sharding, states), tied)
+    optimizer = states.optimizer
+    if is_on_cpu and sharding.offload_optimizer == "cpu":  # the state stays in the same memory
+        optimizer += state_bytes.OFFLOADED_BYTES * work.trained / work.machines.devices
+    parts = {"weights": states.weights, "gradients": states.gradients, "optimizer": optimizer}
+    peak = sum(parts.values()) + transient + runtime
     parts["weights"] += gathered
     parts |= {"activations": kept + layer, "logits": logits, "runtime": runtime}
     available = work.machines.room.device
     return _need(parts, available, min(peak, sum(parts.values())), 0 if is_on_cpu else _MARGIN * available)
 
 
+def _late_gradients(work: Workload, sharding: Sharding, states: state_bytes.States) -> float:
+    """Return the bytes of gradients that are allocated only while the activations are freed, after their peak."""
+    if work.accumulation > 1 or sharding.shards_weights:  # then the gradients' buffers exist all the time
+        return 0
+    if not sharding.zero_stage:
+        return 4 * work.trained
+    # This has not been measured under ZeRO in 16 bits, so DeepSpeed's own figure is kept there.
+    return states.gradients if work.width == 4 else 0
+
+
 def _still_gathered(work: Workload, sharding: Sharding) -> float:
-    """ZeRO-3 keeps the last layers whole for the backward pass, which its own estimator leaves out."""
+    """Return the bytes of the last layers, which ZeRO-3 keeps whole for the backward pass.
+
+    DeepSpeed's own estimator leaves these out.
+    """
     if sharding.zero_stage < 3:
         return 0
-    own = work.recipe.strategy.config()["zero_optimization"] if work.recipe.strategy else {}
-    distance = own.get("stage3_max_reuse_distance")
-    # The distance is counted forwards and back again.
+    zero = work.recipe.strategy.config()["zero_optimization"] if work.recipe.strategy else {}
+    distance = zero.get("stage3_max_reuse_distance")
+    # The distance to a layer's next use is counted to the end of the model and back, so it is halved.
     kept = (distance if isinstance(distance, int | float) else _REUSE_DISTANCE) / 2
     return work.width * min(work.model.parameters - work.model.largest_module, kept)
 
 
-def _host(work: Workload, sharding: Sharding, held: state_bytes.States, device: Need) -> Need:
+def _host(work: Workload, sharding: Sharding, states: state_bytes.States, device: Need) -> Need:
     machines = work.machines
     ranks = machines.devices if machines.is_one_machine else machines.devices_per_host
     if machines.kind == "cpu":
         return _need({"ranks": ranks * device.needed}, machines.room.memory)
     # At a save, ZeRO-3 gathers the whole model on the first host.
-    saving = state_bytes.loaded_bytes(work, sharding) * (sharding.zero_stage == 3)
-    parts = {"model states": held.host, "saving": saving, "runtime": ranks * _RANK_ON_HOST}
-    # DeepSpeed's figure has a margin, which the rest may use.
-    bare = state_bytes.unbuffered(held.host) if sharding.zero_stage and not work.recipe.is_adapter else held.host
-    return _need(parts, machines.room.memory, max(held.host, bare + saving + parts["runtime"]))
+    saving = state_bytes.loaded_bytes(work, sharding) if sharding.zero_stage == 3 else 0
+    parts = {"model states": states.host, "saving": saving, "runtime": ranks * _RANK_ON_HOST}
+    # DeepSpeed's figure includes a margin, which the other two parts may use.
+    has_margin = sharding.zero_stage and not work.recipe.is_adapter
+    bare = states.host / state_bytes.HOST_MARGIN if has_margin else states.host
+    return _need(parts, machines.room.memory, max(states.host, bare + saving + parts["runtime"]))
 
 
-def _scratch(work: Workload, sharding: Sharding, held: state_bytes.States) -> Need:
+def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
     machines = work.machines
-    sharing = machines.hosts if machines.is_one_machine else 1
+    hosts_per_disk = machines.hosts if machines.is_one_machine else 1
     saves = SAVES_ON_A_HOST if work.saves is None else min(work.saves, SAVES_ON_A_HOST)
-    # Without sharding, one host writes all of a checkpoint.
-    writers = machines.hosts / sharing if sharding.shards_checkpoints else 1
+    disks_per_checkpoint = machines.hosts / hosts_per_disk if sharding.shards_checkpoints else 1
     parts = {
-        "environment": _ENVIRONMENT[machines.kind] * machines.is_rented,
-        "base model": 2 * work.model.parameters * (work.recipe.method != "scratch"),
-        "swap": held.swap * sharing,
-        "checkpoints": saves * state_bytes.checkpoint_bytes(work, sharding) / writers,
+        "environment": _ENVIRONMENT[machines.kind] if machines.is_rented else 0,
+        "base model": base_model_bytes(work),
+        "swap": states.swap * hosts_per_disk,
+        "checkpoints": saves * state_bytes.checkpoint_bytes(work, sharding) / disks_per_checkpoint,
         "result": state_bytes.model_bytes(work, sharding),
     }
     return _need(parts, machines.room.scratch)

@@ -15,7 +15,7 @@ SLOW_PROCESSORS = "processors are slow for a model of this size"
 
 @dataclass(frozen=True)
 class PlannedStrategy:
-    """`zero_stage` is 0 without DeepSpeed. `chosen` lists what the job left open."""
+    """How the job would be sharded. `zero_stage` is 0 without DeepSpeed, and `chosen` lists what podlaunch chose."""
 
     zero_stage: int = 0
     offload_optimizer: str = "none"
@@ -28,14 +28,17 @@ class PlannedStrategy:
 
 @dataclass(frozen=True)
 class Plan:
-    """`fits` is None where it cannot be told, and `reasons` then says why. Pairs are ranges, and sizes bytes."""
+    """Whether a job fits a stack, how it would run there, and what it would cost.
+
+    `fits` is None if that is not known, and `reasons` then says why. Pairs are ranges, and sizes are in bytes.
+    """
 
     stack: str
     hardware: str
     price_per_hour: float | None
     fits: bool | None = None
     reasons: list[str] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)  # against this stack, though the job would run
+    caveats: list[str] = field(default_factory=list)  # drawbacks of this stack, although the job would run on it
     changes: list[Change] = field(default_factory=list)
     engine: str | None = None
     model: str | None = None
@@ -44,7 +47,7 @@ class Plan:
     active_parameters: int | None = None
     trained_parameters: int | None = None
     strategy: PlannedStrategy = field(default_factory=PlannedStrategy)
-    passed_over: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # faster strategies that do not fit
     memory: Needs | None = None
     checkpoint_bytes: int | None = None
     saves: int | None = None
@@ -60,50 +63,53 @@ class Plan:
     measured_in: str | None = None
     notes: list[str] = field(default_factory=list)
     tight: bool = False  # it fits, with less of a device to spare than the estimate may be wrong by
-    warnings: list[str] = field(default_factory=list)  # of settings that will have no effect, or may fail
+    warnings: list[str] = field(default_factory=list)  # about settings that will have no effect, or may fail
 
 
 def describe(sharding: Sharding) -> str:
+    """Return a sharding in words, such as "ZeRO-3, optimizer on CPU"."""
     parts = [sharding.name]
     for what, place in (("optimizer", sharding.offload_optimizer), ("weights", sharding.offload_param)):
-        parts += [f"{what} on {'NVMe' if place == 'nvme' else 'CPU'}"] * (place != "none")
-    return ", ".join(parts + ["gradient checkpointing"] * sharding.checkpointing)
+        if place != "none":
+            parts.append(f"{what} on {'NVMe' if place == 'nvme' else 'CPU'}")
+    if sharding.checkpointing:
+        parts.append("gradient checkpointing")
+    return ", ".join(parts)
 
 
 def tightness(plan: Plan) -> str:
-    """Returns the warning for a plan that is `tight`."""
+    """Return the warning for a plan that is `tight`."""
     assert plan.memory
     device = plan.memory.device
-    advice = "".join(f". It would have more room if you {each.description}: {each.flags}" for each in plan.changes)
+    advice = "".join(
+        f". It would have more room if you {change.description}: {change.flags}" for change in plan.changes
+    )
     needed = f"{gib(device.needed)} of a device's {gib(device.available)} GiB"
     return f"it needs about {needed}, and may run out of memory{advice}"
 
 
 def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chosen: SizedSharding) -> Plan:
+    """Return the plan filled in for the `chosen` one of `options`, which are sorted by speed."""
     sharding, price = chosen.sharding, plan.price_per_hour
     reasons = [*_obstacles(work), *chosen.needs.shortfalls]
-    is_known = bool(chosen.needs.device.available)
+    fits: bool | None = not reasons
+    if fits and not chosen.needs.device.available:
+        fits = None
     left_open = list(choose_sharding.settings_for(work.recipe, sharding))
     layout = (sharding.zero_stage, sharding.offload_optimizer, sharding.offload_param, sharding.checkpointing)
     faster = [] if reasons else options[: options.index(chosen)]
-    took = duration.of(work, sharding)
-    hours = None if reasons else took.hours
+    time = duration.of(work, sharding)
+    hours = None if reasons else time.hours
     return dataclasses.replace(
         plan,
-        fits=False if reasons else is_known or None,
-        reasons=reasons or ([] if is_known else [f"the memory of stack {plan.stack}'s devices is not known"]),
+        fits=fits,
+        reasons=[f"the memory of stack {plan.stack}'s devices is not known"] if fits is None else reasons,
         tight=not reasons and chosen.needs.device.is_tight,
         caveats=_caveats(work),
         warnings=work.engine.warnings(work.recipe, work.machines.kind),
         trained_parameters=work.trained,
         strategy=PlannedStrategy(*layout, sharding.fsdp, left_open, describe(sharding)),
-        passed_over=[
-            f"{describe(each.sharding)}: {'; '.join(each.needs.shortfalls)}"
-            for each in faster
-            if each.needs.shortfalls
-            and each.sharding.checkpointing == sharding.checkpointing
-            and (each.sharding.offload_param == "none" or sharding.offload_param != "none")
-        ],
+        passed_over=_passed_over(faster, sharding),
         memory=chosen.needs,
         checkpoint_bytes=state_bytes.checkpoint_bytes(work, sharding),
         saves=work.saves,
@@ -112,32 +118,48 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
         steps=work.steps,
         global_batch=work.batch * work.accumulation * work.machines.devices,
         longest_batch=work.length,
-        step_seconds=None if reasons else took.step_seconds,
+        step_seconds=None if reasons else time.step_seconds,
         hours=hours,
         cost=(hours[0] * price, hours[1] * price) if hours and price is not None else None,
-        assumption=took.assumption if hours else "",
-        measured_in=took.measured_in,
+        assumption=time.assumption if hours else "",
+        measured_in=time.measured_in,
     )
 
 
+def _passed_over(faster: list[SizedSharding], chosen: Sharding) -> list[str]:
+    """Describe the faster options that do not fit, leaving out those that would only lengthen the list."""
+    return [
+        f"{describe(option.sharding)}: {'; '.join(option.needs.shortfalls)}"
+        for option in faster
+        if option.needs.shortfalls
+        and option.sharding.checkpointing == chosen.checkpointing
+        and (option.sharding.offload_param == "none" or chosen.offload_param != "none")
+    ]
+
+
 def change_for(work: Workload, plan: Plan) -> Change | None:
-    """Returns what would make the job fit, or give a tight one more room. None if only mending the job would help."""
+    """Return a change that makes the job fit, or gives a tight fit more room. None if none is needed or would help."""
     if work.adapted.problem:
         return None
-    return suggestions.smallest(work) if plan.fits is False else suggestions.roomier(work) if plan.tight else None
+    if plan.fits is False:
+        return suggestions.smallest(work)
+    return suggestions.roomier(work) if plan.tight else None
 
 
 def _obstacles(work: Workload) -> list[str]:
-    found = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] * work.lacks_bf16
-    return found + [work.adapted.problem.rstrip(". ")] * bool(work.adapted.problem)
+    """Return the reasons, other than memory, why the job cannot run on the stack."""
+    obstacles = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] if work.lacks_bf16 else []
+    if work.adapted.problem:
+        obstacles.append(work.adapted.problem.rstrip(". "))
+    return obstacles
 
 
 def _caveats(work: Workload) -> list[str]:
-    machines, found = work.machines, []
+    machines, caveats = work.machines, []
     if not machines.has_bf16 and not work.lacks_bf16:
-        found.append(f"the {machines.device} has no bf16, and in fp16 some models overflow")
+        caveats.append(f"the {machines.device} has no bf16, and in fp16 some models overflow")
     if machines.kind == "cpu" and work.model.parameters > 10**9:
-        found.append(SLOW_PROCESSORS)
+        caveats.append(SLOW_PROCESSORS)
     if work.unquantized_experts:
-        found.append(f"QLoRA saves little here: {work.unquantized_experts}")
-    return found
+        caveats.append(f"QLoRA saves little here: {work.unquantized_experts}")
+    return caveats

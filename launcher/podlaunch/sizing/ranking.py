@@ -11,20 +11,22 @@ _USUAL_ROWS = 10_000
 
 
 def by_cost_and_time(plan: Plan) -> tuple[float, ...]:
+    """Return a sort key that counts the hours of waiting as a cost too."""
     return _key(plan, HOUR_OF_WAITING)
 
 
 def by_cost(plan: Plan) -> tuple[float, ...]:
+    """Return a sort key that uses the run's hours only to break ties."""
     return _key(plan, 0)
 
 
 def _key(plan: Plan, hour_of_waiting: float) -> tuple[float, ...]:
-    """Plans that fit come first. Of those, the slow, the tight and the unpriced follow the rest."""
+    """Return a key that puts plans that fit first. Among those, slow, tight and unpriced plans come last."""
     price = plan.price_per_hour
     if not plan.fits:
         return 1, plan.fits is False, math.inf if price is None else price
-    doubts = (SLOW_PROCESSORS in plan.caveats, plan.tight, price is None)
-    return 0, *doubts, _hours(plan) * ((price or 0) + hour_of_waiting), _hours(plan)
+    drawbacks = (SLOW_PROCESSORS in plan.caveats, plan.tight, price is None)
+    return 0, *drawbacks, _hours(plan) * ((price or 0) + hour_of_waiting), _hours(plan)
 
 
 def _hours(plan: Plan) -> float:

@@ -1,4 +1,4 @@
-"""The smallest change to a job that makes it fit."""
+"""Searches for the smallest change to a job that makes it fit."""
 
 import dataclasses
 import itertools
@@ -15,25 +15,27 @@ from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import checking, matching
 from podlaunch_payload.train.recipe import Recipe
 
-_SHORTEST = 256
+_SHORTEST_LENGTH = 256  # in tokens
 _METHODS = {"lora": "tune with LoRA", "qlora": "tune with QLoRA"}
 
 
 @dataclass(frozen=True)
 class Change:
-    """`overrides` are as for --set. With `stack`, the job runs on that one."""
+    """A suggested change: `overrides` are values for --set, and `stack` is another stack to run on."""
 
     description: str
     overrides: list[str]
     stack: str | None = None
-    loses_quality: bool = False  # it cuts rows, or trains in a lighter way
+    loses_quality: bool = False  # it truncates rows, or changes the optimizer or the method
 
     @property
     def flags(self) -> str:
+        """The command-line flags that apply the change."""
         words = [word for override in self.overrides for word in ("--set", override)]
         return shlex.join(["--stack", self.stack, *words] if self.stack else words)
 
     def then(self, other: "Change") -> "Change":
+        """Return this change and `other` as one."""
         description = f"{self.description}, and {other.description}"
         loses_quality = self.loses_quality or other.loses_quality
         return Change(description, self.overrides + other.overrides, other.stack or self.stack, loses_quality)
@@ -41,6 +43,8 @@ class Change:
 
 @dataclass(frozen=True)
 class _Step:
+    """One part of a change. A step without a description changes nothing."""
+
     description: str = ""
     fields: tuple[tuple[str, Any], ...] = ()  # of `train`, or of `train.args` if they start with `args.`
     engine: str = ""
@@ -48,32 +52,37 @@ class _Step:
 
 
 def smallest(work: Workload) -> Change | None:
-    """Returns the smallest change that makes the job fit, or None if there is none."""
+    """Return the smallest change that makes the job fit, or None if there is none."""
     return _first(work, lambda needs: not needs.shortfalls)
 
 
 def roomier(work: Workload) -> Change | None:
-    """Returns the smallest change after which a tight fit is no longer tight."""
+    """Return the smallest change after which a tight fit is no longer tight."""
     return _first(work, lambda needs: not needs.shortfalls and not needs.device.is_tight)
 
 
 def _first(work: Workload, is_enough: Callable[[Needs], bool]) -> Change | None:
-    """Tries first what loses nothing, then shorter rows, and last another optimizer or method."""
-    kinds = (_precision, _methods, _lengths, _unquantized, _saving, _batches, _freedoms)
+    """Return the first combination of steps after which `is_enough` holds.
+
+    `product` varies its last argument fastest. So steps that lose nothing are tried first, then shorter rows, and last
+    another optimizer or method.
+    """
+    kinds = (_precision, _methods, _lengths, _unquantized, _saving, _batches, _strategies)
     for steps in itertools.product(*(kind(work) for kind in kinds)):
         taken = [step for step in steps if step.description]
-        # What a step asks for overrules the values that `_freedoms` keeps from a DeepSpeed file.
+        # What a step asks for overrides the values that `_strategies` keeps from a DeepSpeed file.
         fields = dict(pair for step in reversed(taken) for pair in step.fields)
         engine = next((step.engine for step in taken if step.engine), "")
         changed = _apply(work, fields, engine)
         if taken and _is_valid(changed) and is_enough(choose_sharding.choose(choose_sharding.ranked(changed)).needs):
-            overrides = [f"engine={engine}"] * bool(engine) + overrides_of(fields)
+            overrides = ([f"engine={engine}"] if engine else []) + overrides_of(fields)
             loses_quality = any(step.loses_quality for step in taken)
             return Change(", and ".join(step.description for step in taken), overrides, None, loses_quality)
     return None
 
 
 def overrides_of(fields: dict[str, Any]) -> list[str]:
+    """Return the values for --set that give these fields of `train`."""
     return [f"train.{key}={'null' if value is None else str(value).lower()}" for key, value in fields.items()]
 
 
@@ -85,7 +94,7 @@ def _apply(work: Workload, fields: dict[str, Any], engine: str) -> Workload:
 
 
 def _is_valid(changed: Workload) -> bool:
-    """Whether the changed job would be accepted beside the strategy that it names."""
+    """Return whether the changed job still agrees with the strategy or the DeepSpeed file that it names."""
     recipe = changed.recipe
     if not recipe.strategy:
         return True
@@ -95,15 +104,16 @@ def _is_valid(changed: Workload) -> bool:
 
 
 def _precision(work: Workload) -> Iterator[_Step]:
-    """The one step that a job may have no choice about."""
+    """Yield the step to fp16 if the device has no bf16. Unlike the other steps, it cannot be left out then."""
     yield _Step("compute in fp16", (("args.bf16", False), ("args.fp16", True))) if work.lacks_bf16 else _Step()
 
 
-def _freedoms(work: Workload) -> Iterator[_Step]:
+def _strategies(work: Workload) -> Iterator[_Step]:
+    """Yield the steps that turn checkpointing on, or leave the strategy to podlaunch."""
     recipe, choosing = work.recipe, "let podlaunch choose the strategy"
     off = [name for name in (choose_sharding.CHECKPOINTING, "gradient_checkpointing") if recipe.args.get(name) is False]
     on = tuple((f"args.{name}", True) for name in off)
-    checkpointing = ", and checkpoint the activations" * bool(on)
+    checkpointing = ", and checkpoint the activations" if on else ""
     yield _Step()
     if on:
         yield _Step("checkpoint the activations", on)
@@ -116,17 +126,21 @@ def _freedoms(work: Workload) -> Iterator[_Step]:
 
 
 def without_strategy(recipe: Recipe, fixed_by_file: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Returns words for what goes with a job's strategy, and the fields that remove it but keep its file's numbers."""
+    """Return a phrase for what is lost without the job's strategy, and the fields that remove the strategy.
+
+    The fields keep the batch sizes and other values that came from the job's DeepSpeed file.
+    """
     own = recipe.strategy.own_config() if recipe.strategy else None
     if own is None:
         return "", {"strategy": None}
     batch = [matching.BATCH, matching.ACCUMULATION] if matching.global_batch(own) else []
     kept = {f"args.{name}": recipe.args[name] for name in (*fixed_by_file, *batch) if name in recipe.args}
     lost = " and ".join(section for section in ("optimizer", "scheduler") if section in own)
-    return " in place of the DeepSpeed file" + f" and its {lost}" * bool(lost), {"strategy": None} | kept
+    return " in place of the DeepSpeed file" + (f" and its {lost}" if lost else ""), {"strategy": None} | kept
 
 
 def _batches(work: Workload) -> Iterator[_Step]:
+    """Yield smaller batches with more accumulation: up to eight of the smallest sizes, the largest first."""
     yield _Step()
     whole = work.batch * work.accumulation
     for batch in [size for size in range(min(work.batch - 1, 1024), 0, -1) if whole % size == 0][-8:]:
@@ -141,18 +155,20 @@ def _saving(work: Workload) -> Iterator[_Step]:
 
 
 def _unquantized(work: Workload) -> Iterator[_Step]:
-    """Every device holds all of a 4-bit model, so plain LoRA under ZeRO-3 can need less than QLoRA."""
+    """Yield the step from QLoRA to LoRA, which can need less: every device holds all of a 4-bit model."""
     yield _Step()
     if work.recipe.method == "qlora":
-        reason = f"; {work.unquantized_experts}" * bool(work.unquantized_experts)
+        reason = f"; {work.unquantized_experts}" if work.unquantized_experts else ""
         yield _Step(f"tune with plain LoRA (ZeRO-3 cannot shard 4-bit weights{reason})", (("method", "lora"),))
 
 
 def _lengths(work: Workload) -> Iterator[_Step]:
+    """Yield the two largest powers of two below the present length."""
     yield _Step()
-    below = 1 << (work.length - 1).bit_length() - 1 if work.length > 1 else 0
-    for length in (each for each in (below, below // 2) if each >= _SHORTEST):
-        yield _Step(f"cut rows at {length:,} tokens", (("args.max_length", length),), loses_quality=True)
+    below = 2 ** ((work.length - 1).bit_length() - 1) if work.length > 1 else 0
+    for length in (below, below // 2):
+        if length >= _SHORTEST_LENGTH:
+            yield _Step(f"cut rows at {length:,} tokens", (("args.max_length", length),), loses_quality=True)
 
 
 def _methods(work: Workload) -> Iterator[_Step]:

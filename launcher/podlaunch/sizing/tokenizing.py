@@ -12,20 +12,21 @@ from podlaunch_payload.train.data.tokenizer import own_template
 from podlaunch_payload.train.data.turns import Row
 
 BYTES_PER_TOKEN = 4
+# An allowance for the role and the markers of a chat turn, when no template can be applied.
 _TOKENS_AROUND_A_TURN = 6
 
 
 class TokenCounter:
     """Counts the tokens of rows. `args` are the job's `train.args`.
 
-    Without a tokenizer.json it goes by bytes, and `has_tokenizer` is false.
+    Without a tokenizer.json it estimates from the number of bytes, and `has_tokenizer` is false.
     """
 
     def __init__(self, files: ModelFiles, args: Mapping[str, Any] | None = None) -> None:
         self._tokenizer: Any = None
         self._writer: transcript.Writer | None = None
         if path := files.find("tokenizer.json"):
-            with contextlib.suppress(Exception):  # tokenizers raises bare ones
+            with contextlib.suppress(Exception):  # the tokenizers library raises plain Exception
                 self._load(str(path), files, args or {})
         self.has_tokenizer = self._tokenizer is not None
 
@@ -35,8 +36,8 @@ class TokenCounter:
         self._tokenizer = tokenizers.Tokenizer.from_file(path)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        found = files.find("tokenizer_config.json")
-        settings = json.loads(found.read_text(encoding="utf-8")) if found else {}
+        config_path = files.find("tokenizer_config.json")
+        settings = json.loads(config_path.read_text(encoding="utf-8")) if config_path else {}
         special = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in [*settings.items(), *args.items()]
@@ -50,16 +51,16 @@ class TokenCounter:
     def __call__(self, rows: list[Row]) -> list[int]:
         texts, extras = zip(*map(self._text_of, rows), strict=True)
         if self._tokenizer:
-            counts = [len(each) for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+            counts = [len(encoding) for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         else:
             counts = [math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN) for text in texts]
         return [count + extra for count, extra in zip(counts, extras, strict=True)]
 
     def _text_of(self, row: Row) -> tuple[str, int]:
-        """Its text, and the tokens that training adds to that."""
+        """Return a row's text, and the number of tokens that training adds to that text."""
         if isinstance(row, str):
             return row, 1 + (self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0)
-        with contextlib.suppress(Exception):  # a template is a program; `launch data` tells why it failed
+        with contextlib.suppress(Exception):  # a template can raise anything; `launch data` reports its error
             if self._writer:
                 turns, rendered = self._writer.template.accepted(row)
                 return self._writer.write(turns, rendered).text if turns[-1]["role"] == "assistant" else rendered, 0
@@ -67,10 +68,10 @@ class TokenCounter:
 
 
 def _models_template(files: ModelFiles, settings: dict[str, Any]) -> str | None:
-    """Returns the model's chat template. As in transformers, a file comes first, and then the one named default."""
-    if found := files.find("chat_template.jinja"):
-        return found.read_text(encoding="utf-8")
+    """Return the model's chat template. As in transformers, a file comes first, and then the one named default."""
+    if path := files.find("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
     source = settings.get("chat_template")
     if isinstance(source, list):
-        source = next((each["template"] for each in source if each["name"] == "default"), None)
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return str(source) if source else None

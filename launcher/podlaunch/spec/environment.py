@@ -14,8 +14,8 @@ WANTS = "wants.toml"
 LOCK = "lock.txt"
 PREFERRED_LOCK = "lock-preferred.txt"
 AGENT = "agent"
-USUAL = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}  # by a stack's accelerator
-# Each has a build for every kind of stack that it runs on, and its name alone means the one that suits.
+USUAL = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}  # the default environment for each accelerator
+# A family has a build for each accelerator, such as jax-cpu. Its name alone means the build that suits the stack.
 FAMILIES = ("jax", "keras", "easydel", "gemma")
 _INHERITED = ("python", "platforms", "preferred")
 
@@ -25,31 +25,38 @@ class Preferred(Section):
 
     wants: list[str]
     platforms: list[str] = ["linux", "darwin"]  # systems, or platforms such as linux-x86_64
-    python: list[str] = []  # those that its lock has hashes for; none means all of the environment's
+    python: list[str] = []  # the versions that its lock has hashes for; if empty, all of the environment's
     torch_backend: str | None = None
 
 
 class EnvironmentSpec(Section):
-    extends: str | None = None  # a bundled environment, which gives all but the variables
+    """The content of `wants.toml`. Its key `wants` lists the packages to install."""
+
+    extends: str | None = None  # a bundled environment to inherit from; its variables are not inherited
     python: list[str] = pydantic.Field(["3.11", "3.12", "3.13"], min_length=1)
-    platforms: list[str] = []  # where it can exist; none means anywhere
+    platforms: list[str] = []  # where it can be installed; if empty, anywhere
     wants: list[str] = []
-    leave_out: list[str] = []  # what the wants would bring and nothing uses
-    imports: list[str] = []
+    leave_out: list[str] = []  # dependencies of `wants` that nothing uses
+    imports: list[str] = []  # modules that are imported to test an installation
     variables: dict[str, str] = {}
     preferred: Preferred | None = None
 
 
 def bundled_environments() -> dict[str, Path]:
+    """Return the folder of each bundled environment, by name."""
     return {wants.parent.name: wants.parent for wants in sorted(paths.bundled("environments").glob(f"*/{WANTS}"))}
 
 
 def build_of(family: str, accelerator: str) -> str:
+    """Return the name of a family's build for an accelerator, whether or not that build exists."""
     return f"{family}-{USUAL[accelerator]}"
 
 
 def cpu_twin(name: str) -> str:
-    """Twins differ only in the device, so a run may move between them. Any other environment is its own."""
+    """Return the CPU build of an environment, or `name` itself if it has no other builds.
+
+    Environments with the same twin differ only in the device, so a run may move between them.
+    """
     family, _, device = name.partition("-")
     if family in FAMILIES and device in ("", *USUAL.values()):
         return build_of(family, "cpu")
@@ -57,15 +64,17 @@ def cpu_twin(name: str) -> str:
 
 
 def is_among(platform: str, platforms: list[str]) -> bool:
-    """Whether a platform, such as linux-x86_64, is listed by its whole name or by its system's."""
+    """Return whether a platform, such as linux-x86_64, is listed by its whole name or by its system's."""
     return platform in platforms or platform.partition("-")[0] in platforms
 
 
 def is_named(name: str) -> bool:
+    """Return whether this is the name of a bundled environment or a family, and so not a path."""
     return name in FAMILIES or name in bundled_environments()
 
 
 def read_wants(folder: Path) -> EnvironmentSpec:
+    """Read a folder's `wants.toml`, merged with that of the environment that it extends."""
     path = folder / WANTS
     try:
         document = Document(path, data=tomllib.loads(text.read_small(path)))
@@ -83,6 +92,6 @@ def read_wants(folder: Path) -> EnvironmentSpec:
 
 
 def expand(variables: dict[str, str], folder: Path, python: str) -> dict[str, str]:
-    """An environment's variables, for its folder on one host."""
+    """Return an environment's variables, with `{packages}` replaced by the site-packages folder under `folder`."""
     packages = str(folder / f"lib/python{python}/site-packages")
     return {name: value.replace("{packages}", packages) for name, value in variables.items()}

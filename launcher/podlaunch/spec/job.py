@@ -11,18 +11,19 @@ from podlaunch.errors import InputError
 from podlaunch_payload.train.recipe import Recipe
 from podlaunch_payload.yamlfile import Section, matching, setting
 
+# The keys of `engines.ENGINES`, which this layer may not import. A test checks that the two agree.
 EngineName = Literal["deepspeed", "torchrun", "plain", "xla-spawn", "xla-spmd", "jax"]
 Positive = Annotated[float, Field(gt=0)]
 
 
-def _run_name(name: str) -> str:
+def _check_run_name(name: str) -> str:
     try:
         return paths.checked_name(name, "run")
     except InputError as error:
         raise ValueError(str(error)) from None
 
 
-def _requirement(line: str) -> str:
+def _check_requirement(line: str) -> str:
     is_bare_url = line.startswith(("git+https://", "git+http://", "git+ssh://", "https://", "http://"))
     try:
         url = Requirement(f"unnamed @ {line}" if is_bare_url else line).url
@@ -36,7 +37,7 @@ def _requirement(line: str) -> str:
     return line
 
 
-def _inside_job_folder(pattern: str) -> str:
+def _check_output_pattern(pattern: str) -> str:
     path = Path(pattern.removeprefix("!"))
     if path.is_absolute() or ".." in path.parts or not path.parts:
         raise ValueError("name a file, folder or pattern below the job's folder")
@@ -55,7 +56,7 @@ InputName = Annotated[
     str,
     matching(r"(?!output_dir$)[A-Za-z_]\w*", "name an input with letters, digits and underscores, not output_dir"),
 ]
-RunName = Annotated[str, AfterValidator(_run_name)]
+RunName = Annotated[str, AfterValidator(_check_run_name)]
 Package = Annotated[str, matching(r"[a-z0-9][a-z0-9+.:-]+", "not the name of a Debian package")]
 Module = Annotated[str, matching(r"(?!.*\.py$)\w+(\.\w+)*", "not a module's name, such as pkg.train")]
 Seconds = Annotated[float, Field(ge=0)]
@@ -104,7 +105,7 @@ class Job(Section):
         "`requirements.txt` or a `uv.lock`. The default depends on the stack and the engine.",
         None,
     )
-    requirements: list[Annotated[str, AfterValidator(_requirement)]] = setting(
+    requirements: list[Annotated[str, AfterValidator(_check_requirement)]] = setting(
         "Python packages to install in addition to the environment.", []
     )
     apt: list[Package] = setting("Debian packages to install, once on each host.", [])
@@ -139,7 +140,7 @@ class Job(Section):
     inputs: dict[InputName, str] = setting(
         "Files, folders or bucket URLs to copy to every host's disk, each under a name that `args` can refer to.", {}
     )
-    outputs: list[Annotated[str, AfterValidator(_inside_job_folder)]] = setting(
+    outputs: list[Annotated[str, AfterValidator(_check_output_pattern)]] = setting(
         "Files, folders or patterns inside the job's folder that are collected whatever their size. An entry that "
         "starts with `!` is never collected.",
         [],

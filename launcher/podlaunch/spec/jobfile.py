@@ -1,4 +1,4 @@
-"""Finds and reads a job, and checks all that can be checked without a host."""
+"""Finds and reads a job, and checks everything that can be checked without a host."""
 
 import os
 import re
@@ -18,28 +18,20 @@ from podlaunch_payload.yamlfile import Document, KeyPath
 
 JOB_FILE = "launch.yaml"
 DEFAULT_RECIPE = "persona"
+# `{name}` in a script's arguments, but not the shell's `${name}`.
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")
+# The keys whose values may be paths, as --set names them.
 _PATH_KEYS = re.compile(
     r"environment|inputs\.[^.]+|checkpoints\.store"
     r"|train\.(model|data|data\.path|data\.eval|strategy\.deepspeed|args\.chat_template_path)"
 )
-_TEXT_KEYS = (
-    "name",
-    "env",
-    "args",
-    "setup",
-    "script",
-    "module",
-    "environment",
-    "inputs",
-    "outputs",
-    "secrets",
-)
+# The keys whose values are kept as typed, so that `007` does not become 7.
+_TEXT_KEYS = ("name", "env", "args", "setup", "script", "module", "environment", "inputs", "outputs", "secrets")
 
 
 @dataclass(frozen=True)
 class JobFile:
-    """`job` has absolute paths, but for `script` and `outputs`, which are relative to `folder`."""
+    """A checked job and its file. Paths are absolute, except `script` and `outputs`, which are relative to `folder`."""
 
     job: Job
     document: Document
@@ -51,10 +43,12 @@ class JobFile:
 
 
 def recipes() -> dict[str, Path]:
+    """Return the job file of each bundled recipe, by name."""
     return {path.parent.name: path for path in (paths.payload() / "recipes").glob(f"*/{JOB_FILE}")}
 
 
 def find_job(given: str | Path | None, default_recipe: str = DEFAULT_RECIPE) -> Path:
+    """Return the job file for a file, a folder or a recipe's name. The default is launch.yaml, or else the recipe."""
     if given is None:
         return Path(JOB_FILE) if Path(JOB_FILE).exists() else find_job(default_recipe)
     path = Path(given).expanduser()
@@ -66,62 +60,69 @@ def find_job(given: str | Path | None, default_recipe: str = DEFAULT_RECIPE) -> 
         return recipes()[str(given)]
     if path.suffix or len(path.parts) > 1:
         raise InputError(text.missing_path(path))
-    choices = [*recipes(), *(found.name for found in Path().glob("*.y*ml"))]
+    choices = [*recipes(), *(file.name for file in Path().glob("*.y*ml"))]
     raise InputError(f"'{given}' is neither a job file nor a bundled recipe. {nearest(str(given), choices)}")
 
 
 def load_job(path: Path, overrides: Sequence[str] = (), check_rows: bool = True) -> JobFile:
-    return _settle(Document(path, _is_text).load(), overrides, check_rows)
+    """Read a job file, apply the --set `overrides`, and check the result."""
+    return _check_and_resolve(Document(path, _is_text).load(), overrides, check_rows)
 
 
 def amend_job(path: Path, fields: dict[str, Any], overrides: Sequence[str]) -> JobFile:
-    """A job as a run has stored it, with changes. `path` only says where it lay."""
-    return _settle(Document(path, _is_text, fields), overrides)
+    """Like `load_job`, for the `fields` that a run has stored. `path` is where the job file was, and is not read."""
+    return _check_and_resolve(Document(path, _is_text, fields), overrides)
 
 
 def override_job(path: Path, fields: dict[str, Any], overrides: Sequence[str]) -> Job:
-    """As `amend_job`, without looking at any file."""
-    return _overridden(Document(path, _is_text, fields), overrides)
+    """Like `amend_job`, but check only the schema, and so read no file."""
+    return _apply_overrides(Document(path, _is_text, fields), overrides)
 
 
-def _overridden(document: Document, overrides: Sequence[str]) -> Job:
+def _apply_overrides(document: Document, overrides: Sequence[str]) -> Job:
     for assignment in overrides:
         document.override(assignment, Job)
     return document.validate(Job)
 
 
-def _settle(document: Document, overrides: Sequence[str], check_rows: bool = True) -> JobFile:
-    overrides = [each for assignment in overrides for each in _with_paths_anchored(assignment, document.path)]
-    job = _overridden(document, overrides)
+def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows: bool = True) -> JobFile:
+    """Apply the overrides, check the job, and make its paths absolute."""
+    overrides = [new for assignment in overrides for new in _with_absolute_paths(assignment, document.path)]
+    job = _apply_overrides(document, overrides)
     _check_one_program(job, document)
     _check_placeholders(job, document)
     if script := setup_script(job.setup or ""):
-        _existing(script, ("setup",), document)
-    settled: dict[str, Any] = {
+        _existing_path(script, ("setup",), document)
+    resolved: dict[str, Any] = {
         "environment": _locate_environment(job.environment, document),
-        "inputs": {name: _place(value, ("inputs", name), document, _existing) for name, value in job.inputs.items()},
+        "inputs": {
+            name: _resolve_location(value, ("inputs", name), document, _existing_path)
+            for name, value in job.inputs.items()
+        },
     }
     if job.script:
-        settled["script"] = _locate_script(job.script, document)
+        resolved["script"] = _locate_script(job.script, document)
     if job.checkpoints.store:
-        store = _place(job.checkpoints.store, ("checkpoints", "store"), document, _local)
-        settled["checkpoints"] = job.checkpoints.model_copy(update={"store": store})
+        store = _resolve_location(job.checkpoints.store, ("checkpoints", "store"), document, _local_path)
+        resolved["checkpoints"] = job.checkpoints.model_copy(update={"store": store})
     if job.train:
-        pinned = not recipe.is_local(settled["environment"] or "")
-        settled["train"] = recipe.settle(job.train, document, check_arguments=pinned, check_rows=check_rows)
+        # In a user's own environment, trl may take other arguments than the pinned version does.
+        pinned = not recipe.is_local(resolved["environment"] or "")
+        resolved["train"] = recipe.settle(job.train, document, check_arguments=pinned, check_rows=check_rows)
     for name in job.env.keys() & job.secrets:
         raise document.error(("env", name), "is also under `secrets`, whose values are never written. Remove it here.")
-    return JobFile(job.model_copy(update=settled), document, overrides)
+    return JobFile(job.model_copy(update=resolved), document, overrides)
 
 
-def _with_paths_anchored(assignment: str, job_file: Path) -> Iterator[str]:
-    """A path inside a mapping gets an assignment of its own."""
-    yield _anchored(assignment, job_file.parent)
+def _with_absolute_paths(assignment: str, job_file: Path) -> Iterator[str]:
+    """Yield an override with its path made absolute, and a further override for each path inside a mapping."""
+    yield _with_absolute_path(assignment, job_file.parent)
     if assignment.partition("=")[2].lstrip().startswith("{"):
-        (alone := Document(job_file, _is_text, {})).override(assignment, Job)
+        alone = Document(job_file, _is_text, {})
+        alone.override(assignment, Job)
         for inner in _assignments(alone.data):
-            if (anchored := _anchored(inner, job_file.parent)) != inner:
-                yield anchored
+            if (absolute := _with_absolute_path(inner, job_file.parent)) != inner:
+                yield absolute
 
 
 def _assignments(section: dict[str, Any]) -> Iterator[str]:
@@ -132,21 +133,22 @@ def _assignments(section: dict[str, Any]) -> Iterator[str]:
             yield f"{key}={value}"
 
 
-def _anchored(assignment: str, job_folder: Path) -> str:
-    """A path typed on the command line starts at the current folder. One that is only beside the job is found too."""
+def _with_absolute_path(assignment: str, job_folder: Path) -> str:
+    """Return an override with its path made absolute: from the current folder, or else from the job's folder."""
     key, _, value = assignment.partition("=")
     if not _PATH_KEYS.fullmatch(key.strip()) or not value or "://" in value:
         return assignment
     if key.strip() == "environment" and environment.is_named(value):
         return assignment
     places = [os.path.abspath(folder / os.path.expanduser(value)) for folder in (Path(), job_folder)]
-    found = next(filter(os.path.exists, places), None)
+    existing = next(filter(os.path.exists, places), None)
+    # A value that exists nowhere may be a name on the Hub, and is then left as it is.
     is_surely_path = key.strip().startswith(("inputs.", "checkpoints.")) or files.reader_of(value)
-    return f"{key}={found or places[0]}" if found or is_surely_path else assignment
+    return f"{key}={existing or places[0]}" if existing or is_surely_path else assignment
 
 
 def setup_script(setup: str) -> str | None:
-    """The job's own file that a `setup` line starts with, if it does."""
+    """Return the path of the job's own script if the `setup` command starts with one, or else None."""
     first = re.match(r"\s*(\./[\w./+-]+|\w[\w./+-]*\.sh)(?![^\s;&|])", setup)
     return os.path.normpath(first[1]) if first else None
 
@@ -168,15 +170,17 @@ def _check_one_program(job: Job, document: Document) -> None:
 
 
 def _check_placeholders(job: Job, document: Document) -> None:
-    """Other text in braces passes unchanged, such as a prompt's template; a near miss is a slip."""
-    known = {"output_dir", *job.inputs}
+    """Refuse a misspelt input name in braces. Other text in braces, such as a prompt's template, is allowed."""
+    names = {"output_dir", *job.inputs}
     for index, argument in enumerate(job.args):
-        for name in set(PLACEHOLDER.findall(argument)) - known:
-            if (offer := nearest(name, known, cutoff=0.8)).startswith("Did"):
-                raise document.error(("args", index), f"{{{name}}} is not an input. {offer}")
+        for name in set(PLACEHOLDER.findall(argument)) - names:
+            if (suggestion := nearest(name, names, cutoff=0.8)).startswith("Did"):
+                raise document.error(("args", index), f"{{{name}}} is not an input. {suggestion}")
 
 
-def _place(location: str, keys: KeyPath, document: Document, on_disk: Callable[[str, KeyPath, Document], Path]) -> str:
+def _resolve_location(
+    location: str, keys: KeyPath, document: Document, on_disk: Callable[[str, KeyPath, Document], Path]
+) -> str:
     if not locations.is_url(location):
         return str(on_disk(location, keys, document))
     try:
@@ -185,21 +189,21 @@ def _place(location: str, keys: KeyPath, document: Document, on_disk: Callable[[
         raise document.error(keys, str(error)) from None
 
 
-def _local(location: str, keys: KeyPath, document: Document) -> Path:
+def _local_path(location: str, keys: KeyPath, document: Document) -> Path:
     if "://" in location:
         raise document.error(keys, "URLs are not supported here. Give a path on this machine.")
     return Path(os.path.abspath(document.path.parent.resolve() / os.path.expanduser(location)))
 
 
-def _existing(location: str, keys: KeyPath, document: Document) -> Path:
-    path = _local(location, keys, document)
+def _existing_path(location: str, keys: KeyPath, document: Document) -> Path:
+    path = _local_path(location, keys, document)
     if not location or not path.exists():
         raise document.error(keys, text.missing_path(path) if location else "is empty. Give a path.")
     return path
 
 
 def _locate_script(script: str, document: Document) -> str:
-    path, folder = _existing(script, ("script",), document), document.path.parent.resolve()
+    path, folder = _existing_path(script, ("script",), document), document.path.parent.resolve()
     if not path.is_relative_to(folder):
         raise document.error(("script",), f"only {folder} is sent to the hosts. Move the job file above the script.")
     if path.is_dir():
@@ -212,9 +216,9 @@ def _locate_environment(name: str | None, document: Document) -> str | None:
     if name is None or name in bundled:
         return name
     keys = ("environment",)
-    if "." not in name and "/" not in name and not _local(name, keys, document).exists():
+    if "." not in name and "/" not in name and not _local_path(name, keys, document).exists():
         raise document.error(keys, f"'{name}' is not a bundled environment or a file. {nearest(name, bundled)}")
-    path = _existing(name, keys, document)
+    path = _existing_path(name, keys, document)
     if path.is_dir():
         environment.read_wants(path)
     return str(path)

@@ -1,4 +1,4 @@
-"""The JSON Schema of job files, from which editors complete them and the manual's tables are made."""
+"""The JSON Schema of job files. Editors use it for completion, and the manual's tables are generated from it."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from podlaunch_payload.train import arguments
 from podlaunch_payload.train.objectives import OBJECTIVES
 
 FILE = "launch.schema.json"
-_SCALAR = {"type": ["string", "number", "boolean"]}  # read as it was typed
+# For keys whose values are kept as typed. An editor parses `007` as a number, which must not count as an error.
+_SCALAR = {"type": ["string", "number", "boolean"]}
 _JSON_TYPES = {
     "bool": "boolean",
     "int": "integer",
@@ -20,6 +21,7 @@ _JSON_TYPES = {
 
 
 def job_schema() -> dict[str, Any]:
+    """Return pydantic's schema of `Job`, extended with the shorthands and the trainer's arguments."""
     schema = Job.model_json_schema()
     job, parts = schema["properties"], schema["$defs"]
     train, data = parts["Recipe"]["properties"], parts["Data"]["properties"]
@@ -43,11 +45,11 @@ def job_schema() -> dict[str, Any]:
 
 
 def _trainer_arguments() -> dict[str, Any]:
-    """Other names pass, since an environment of the user's may have other fields."""
-    fields = {name: about for objective in OBJECTIVES.values() for name, about in objective.pinned_fields().items()}
+    """Return the schema of each field of `train.args`. Other names are allowed, since other trl versions differ."""
+    fields = {name: spec for objective in OBJECTIVES.values() for name, spec in objective.pinned_fields().items()}
     return {
-        name: {"type": [_JSON_TYPES.get(kind, kind) for kind in about["types"]]}
-        | ({"examples": about["choices"]} if about["choices"] else {})
-        for name, about in fields.items()
+        name: {"type": [_JSON_TYPES.get(kind, kind) for kind in spec["types"]]}
+        | ({"examples": spec["choices"]} if spec["choices"] else {})
+        for name, spec in fields.items()
         if name not in arguments.RESERVED
     }
