@@ -15,7 +15,6 @@ from podlaunch_payload.train.recipe import Recipe
 from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, PORT_VARIABLE, SPAWN, SPMD, unsupported
 from podlaunch_payload.yamlfile import Document
 
-NAMES = (SPAWN, SPMD)
 PACKAGE = "torch-xla"
 TRAINER = Trainer(
     "xla",

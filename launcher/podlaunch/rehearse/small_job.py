@@ -5,13 +5,12 @@ import math
 import shutil
 from pathlib import Path
 
-from podlaunch import paths
+from podlaunch import engines, paths
 from podlaunch.checklist import Check
 from podlaunch.deploy import bucket_cache, bundles, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.engines import xla
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
@@ -37,7 +36,7 @@ _ON_PROCESSORS = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 def for_processors(job: Job, minutes: float) -> Job:
     """`job` has its engine and environment. Nothing of it will touch its store."""
-    device = {"PJRT_DEVICE": "CPU"} if job.engine in xla.NAMES else {"DS_ACCELERATOR": "cpu"}
+    device = dict(engines.find(job.engine).cpu_variables)
     changes: dict[str, object] = {
         "environment": cpu_twin(job.environment or ""),
         "apt": [],
@@ -144,12 +143,7 @@ def miniature_of(
 def untried(job: Job, target: Cluster, stage: Cluster) -> list[Check]:
     ranks, own_ranks = (sum(host.slots for host in each.hosts) for each in (target, stage))
     found = ["memory and speed at full size: `launch plan` estimates them"]
-    if job.engine in xla.NAMES:
-        found.append("XLA runs as one process here, so nothing crosses between chips or hosts")
-    elif ranks > own_ranks:
-        found.append(f"all {ranks} ranks: {own_ranks} stand for them")
-    if target.accelerator == "tpu" and job.engine not in xla.NAMES:
-        found.append("the TPU's runtime and compiler, and 16-bit arithmetic")
+    found += engines.find(job.engine).not_rehearsed(target.accelerator, ranks, own_ranks)
     if target.accelerator == "gpu":
         found.append("CUDA, NCCL, 16-bit arithmetic, and optimizers and kernels that need a GPU")
     if job.apt:
