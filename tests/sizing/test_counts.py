@@ -48,7 +48,7 @@ def test_the_defaults_are_those_of_transformers():
         (LLAMA_8B | {"hidden_size": "4096"}, "'4096' for hidden_size"),
         (LLAMA_8B | {"num_attention_heads": 0}, "0 for num_attention_heads"),
         (LLAMA_8B | {"num_hidden_layers": 10**9}, "for num_hidden_layers"),
-        (LLAMA_8B | {"architectures": ["LlamaForSequenceClassification"]}, "no language model"),
+        (LLAMA_8B | {"architectures": ["LlamaForSequenceClassification"]}, "not a language model"),
         (GEMMA | {"vision_config": {"model_type": "vit"}}, "'vit'"),
         (GPT2_2B | {"add_cross_attention": True}, "add_cross_attention"),
     ],

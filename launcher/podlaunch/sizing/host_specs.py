@@ -1,4 +1,4 @@
-"""What a stack's hosts have, as far as sizing goes."""
+"""The memory, disks and speeds of a stack's hosts, as sizing needs them."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -11,23 +11,24 @@ from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
 from podlaunch_payload.helper import devices, facts, files
 
 GIB, GB = 2**30, 10**9
-# Of the boot disk's 100 GiB, beside the image.
+# What the image leaves free of a TPU VM's 100 GiB boot disk.
 _TPU_FREE_DISK = 85 * GIB
+# Assumed speeds, for hardware that is not in the catalogue.
 _CORE_FLOPS = 100e9
 _UNKNOWN_GPU = hardware.Gpu(100, 8)
 
 
 @dataclass(frozen=True)
 class Machines:
-    """`room` is of one host. Rates are in operations or bytes a second."""
+    """The hardware that a job runs on. `room` is the capacity of one host. Rates are operations or bytes a second."""
 
     kind: str  # cpu, gpu or tpu
     device: str
     hosts: int
     devices_per_host: int
     room: HostCapacity
-    flops: float
-    link: float  # between two devices, by the slowest way that a step's traffic takes
+    flops: float  # the peak of one device
+    link: float  # between two devices, over the slowest link that a step's traffic takes
     disk_rate: float = 0.5 * GB
     has_bf16: bool = True
     is_one_machine: bool = False  # its hosts share this machine's memory and disk
@@ -41,7 +42,7 @@ class Machines:
 def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks: int) -> Machines:
     """Return what a job can use. `accelerator` is what it computes on, and `config` is a cloud stack's."""
     hosts = len(cluster.hosts)
-    each, name = max(1, ranks // hosts), cluster.device_name
+    per_host, name = max(1, ranks // hosts), cluster.device_name
     if isinstance(config, CloudConfig):
         host = kind_of(config).hardware(config)
     else:
@@ -53,36 +54,39 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks
         # These figures are nvidia-smi's, which counts the memory that the driver keeps.
         host = hardware.HostHardware(dataclasses.replace(room, device=hardware.without_drivers_share(room.device)))
     network = host.network_rate
-    known = Machines("cpu", "CPU", hosts, each, host.room, 0, network, host.disk_rate, True, cluster.is_this_machine)
-    known = dataclasses.replace(known, is_rented=config is not None)
+    specs = Machines(
+        "cpu", "CPU", hosts, per_host, host.room, 0, network, host.disk_rate, True, cluster.is_this_machine
+    )
+    specs = dataclasses.replace(specs, is_rented=config is not None)
     if accelerator == "gpu":
         gpu = hardware.find_gpu(name) or _UNKNOWN_GPU
         link = min(gpu.link_gbps * GB, network) if hosts > 1 else gpu.link_gbps * GB
         return dataclasses.replace(
-            known, kind=accelerator, device=name or "GPU", flops=gpu.tflops * 1e12, link=link, has_bf16=gpu.has_bf16
+            specs, kind=accelerator, device=name or "GPU", flops=gpu.tflops * 1e12, link=link, has_bf16=gpu.has_bf16
         )
     if cluster.accelerator == "tpu":
-        known = _with_tpu(known, name, host.scratch_in_memory)
-    return known if accelerator == "tpu" else _on_processors(known)
+        specs = _with_tpu(specs, name, host.scratch_in_memory)
+    return specs if accelerator == "tpu" else _on_processors(specs)
 
 
-def _with_tpu(known: Machines, name: str, scratch_in_memory: int) -> Machines:
-    known = dataclasses.replace(known, kind="tpu", device=name or "TPU", flops=100e12, link=50 * GB)
+def _with_tpu(specs: Machines, name: str, scratch_in_memory: int) -> Machines:
+    """Return the specs with the named TPU's figures. For a TPU that is not in the catalogue, the speeds are guesses."""
+    specs = dataclasses.replace(specs, kind="tpu", device=name or "TPU", flops=100e12, link=50 * GB)
     try:
         pod = hardware.find_slice(name.removeprefix("TPU "))
     except ValueError:
-        return known
-    generation, scratch = pod.generation, known.room.scratch or _TPU_FREE_DISK
+        return specs
+    generation, scratch = pod.generation, specs.room.scratch or _TPU_FREE_DISK
     room = HostCapacity(
         generation.hbm_gib * GIB // generation.devices_per_chip, pod.ram_gb * GB - scratch_in_memory, scratch, 48
     )
     flops = hardware.CHIP_TFLOPS[generation.prefix] * 1e12 / generation.devices_per_chip
-    return dataclasses.replace(known, room=room, flops=flops)
+    return dataclasses.replace(specs, room=room, flops=flops)
 
 
-def _on_processors(known: Machines) -> Machines:
-    """A rank's device is its share of the host."""
-    sharing = known.devices if known.is_one_machine else known.devices_per_host
-    room = dataclasses.replace(known.room, device=known.room.memory // sharing)
+def _on_processors(specs: Machines) -> Machines:
+    """Return the specs for a job on CPUs, where a rank's "device" is its share of the host."""
+    sharing = specs.devices if specs.is_one_machine else specs.devices_per_host
+    room = dataclasses.replace(specs.room, device=specs.room.memory // sharing)
     flops = _CORE_FLOPS * max(1, room.cores) / sharing
-    return dataclasses.replace(known, kind="cpu", device="CPU", room=room, flops=flops, link=min(known.link, GB))
+    return dataclasses.replace(specs, kind="cpu", device="CPU", room=room, flops=flops, link=min(specs.link, GB))

@@ -1,6 +1,7 @@
-"""Bytes of weights, gradients and optimizer state, wherever a sharding puts them.
+"""Estimates the bytes of weights, gradients and optimizer state, on a device and on a host.
 
-Under ZeRO in 16 bits these are the figures of DeepSpeed's own estimator, which a test holds them to.
+A bare 4 in these formulas is the size of a 32-bit value, and `work.width` is that of a value in the layers' own
+precision. For ZeRO in 16 bits the results equal those of DeepSpeed's own estimator, which a test checks.
 """
 
 from dataclasses import dataclass, replace
@@ -9,16 +10,19 @@ from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing.workload import Workload
 from podlaunch_payload.train.strategy import GROUP_SIZE, PARAMETER_BUFFERS
 
-# Four bits, and the scales that double quantization leaves.
+# A 4-bit weight, with a byte of scale for every 64 weights, and a 32-bit scale for every 256 of those scales.
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 # DeepSpeed's allowance for buffers in host memory.
-_HOST_MARGIN = 1.5
+HOST_MARGIN = 1.5
+# An offloaded optimizer keeps four 32-bit values for each trained one: the weight, its gradient and Adam's two moments.
+OFFLOADED_BYTES = 16
+# The buffers, each of one parameter group, through which optimizer state goes to NVMe and back.
 _SWAP_BUFFERS = 8
 
 
 @dataclass(frozen=True)
 class States:
-    """The first three are on a device, and the others on a host."""
+    """Bytes of weights, gradients and optimizer state on one device, and of memory and swap files on one host."""
 
     weights: float
     gradients: float
@@ -28,113 +32,133 @@ class States:
 
 
 def moments(work: Workload, sharding: Sharding) -> float:
-    """The optimizer's bytes for each trained value."""
+    """Return the optimizer's bytes for each trained value."""
+    # Offloading replaces the job's optimizer with DeepSpeed's Adam.
     name = str(work.args.get("optim", "adamw")) if sharding.offload_optimizer == "none" else "adamw"
-    if name == "adafactor":
-        return 4 if sharding.flattens_weights else 0  # it factors only what has two dimensions
-    count = 0 if name == "sgd" else 1 if any(word in name for word in ("lion", "rmsprop", "adagrad")) else 2
-    return count * (1 if "8bit" in name or "bnb" in name else 0.5 if "4bit" in name else 4)
+    if name == "sgd":
+        return 0
+    if name == "adafactor":  # its one moment is negligible for a matrix, but full size for a flattened weight
+        return 4 if sharding.flattens_weights else 0
+    count = 1 if any(word in name for word in ("lion", "rmsprop", "adagrad")) else 2
+    if "8bit" in name or "bnb" in name:
+        return count
+    return count * (0.5 if "4bit" in name else 4)
 
 
 def weight_width(work: Workload, sharding: Sharding) -> int:
-    """Without DeepSpeed's master copy, weights that are trained keep 32 bits."""
+    """Return the bytes of one loaded weight. Trained weights need 32 bits, unless DeepSpeed keeps a master copy."""
     is_narrow = sharding.zero_stage or (work.recipe.is_adapter and not sharding.frozen_in_fp32)
     return work.width if is_narrow else 4
 
 
 def loaded_bytes(work: Workload, sharding: Sharding) -> float:
-    """Of the whole model, with its adapters."""
+    """Return the bytes of the whole model in memory, with its adapters."""
     model, width = work.model, weight_width(work, sharding)
-    narrowed = model.quantizable_parameters if work.recipe.method == "qlora" else 0
+    quantized = model.quantizable_parameters if work.recipe.method == "qlora" else 0
     adapters = work.adapted.parameters * (width if sharding.zero_stage else 4)
-    return narrowed * _NF4_BYTES + (model.parameters - narrowed) * width + adapters
+    return quantized * _NF4_BYTES + (model.parameters - quantized) * width + adapters
 
 
 def of(work: Workload, sharding: Sharding) -> States:
     """Return the bytes of the trained model's states, with the weights of the objective's frozen copies added."""
     states = _of_trained_model(work, sharding)
     frozen = (work.cost.model_copies - 1) * loaded_bytes(work, sharding)
-    if sharding.zero_stage == 3 or sharding.shards_weights:
+    if sharding.shards_weights:
         frozen /= work.machines.devices
     return replace(states, weights=states.weights + frozen)
 
 
 def _of_trained_model(work: Workload, sharding: Sharding) -> States:
     if sharding.zero_stage:
-        return (_zero_three if sharding.zero_stage == 3 else _zero_one_or_two)(work, sharding)
-    if sharding.shards_weights:
-        return _fully_sharded(work, sharding)
+        return _zero_three(work, sharding) if sharding.shards_weights else _zero_one_or_two(work, sharding)
+    return _fully_sharded(work, sharding) if sharding.shards_weights else _replicated(work, sharding)
+
+
+def _replicated(work: Workload, sharding: Sharding) -> States:
+    """Return the states when every device holds all of them, as under DistributedDataParallel."""
     loaded, trained = loaded_bytes(work, sharding), work.trained
-    cast = trained * work.width * (work.width < 4)  # autocast's copies
-    buckets = 4 * trained * (work.machines.devices > 1)
-    return States(loaded + cast, 4 * trained + buckets, moments(work, sharding) * trained, _loading(work, sharding))
+    autocast_copies = trained * work.width if work.width < 4 else 0
+    # DistributedDataParallel copies the gradients into buckets, which it all-reduces.
+    buckets = 4 * trained if work.machines.devices > 1 else 0
+    optimizer = moments(work, sharding) * trained
+    return States(loaded + autocast_copies, 4 * trained + buckets, optimizer, _loading(work, sharding))
 
 
 def _loading(work: Workload, sharding: Sharding) -> float:
-    """Each rank builds the model in host memory first, but for a quantized one, which goes a weight at a time."""
-    each = 4 * work.model.largest_module if work.recipe.method == "qlora" else loaded_bytes(work, sharding)
-    return each * work.machines.devices_per_host
+    """Return the host memory for loading: each rank builds the whole model there, or under QLoRA a module at a time."""
+    per_rank = 4 * work.model.largest_module if work.recipe.method == "qlora" else loaded_bytes(work, sharding)
+    return per_rank * work.machines.devices_per_host
 
 
 def _fully_sharded(work: Workload, sharding: Sharding) -> States:
+    """Return the states under FSDP and the like, where every device holds an equal slice of all three."""
     model, devices, loaded = work.model, work.machines.devices, loaded_bytes(work, sharding)
     layer = (model.text_parameters - model.outside_layers) / model.layers
-    gathered = (model.outside_layers + 2 * layer) * (devices > 1)
+    # A device also holds whole the weights outside the layers, the current layer, and the one being prefetched.
+    gathered = model.outside_layers + 2 * layer if devices > 1 else 0
     whole_gradients = 0 if work.recipe.is_adapter else work.width * gathered
     return States(
-        loaded / devices + work.width * gathered,
-        4 * work.trained / devices + whole_gradients,
-        moments(work, sharding) * work.trained / devices,
-        loaded * (1 if sharding.loads_once_per_host else work.machines.devices_per_host),
+        weights=loaded / devices + work.width * gathered,
+        gradients=4 * work.trained / devices + whole_gradients,
+        optimizer=moments(work, sharding) * work.trained / devices,
+        host=loaded * (1 if sharding.loads_once_per_host else work.machines.devices_per_host),
     )
 
 
 def _zero_one_or_two(work: Workload, sharding: Sharding) -> States:
+    """Return the states when every device holds all weights and a slice of the optimizer. Stage 2 slices gradients."""
     machines, trained, loaded = work.machines, work.trained, loaded_bytes(work, sharding)
     share = trained / machines.devices
-    unsharded = work.width * trained if sharding.zero_stage == 1 else 0
-    copies = _HOST_MARGIN * 4 * trained * machines.devices_per_host
+    whole_gradients = work.width * trained if sharding.zero_stage == 1 else 0
+    # As in DeepSpeed's estimator, every rank starts with a 32-bit copy of the trained weights in host memory.
     if sharding.offload_optimizer != "none":
-        host = _HOST_MARGIN * trained * max(4 * machines.devices, 16)
-        return States(loaded, unsharded, 0, max(host, _loading(work, sharding)))
-    # In 32 bits, the optimizer takes the gradients as they are.
-    gradients = (unsharded or work.width * share) + 4 * share * (work.width < 4)
-    return States(loaded, gradients, (4 + moments(work, sharding)) * share, max(copies, _loading(work, sharding)))
+        host = HOST_MARGIN * trained * max(4 * machines.devices, OFFLOADED_BYTES)
+        return States(loaded, whole_gradients, 0, max(host, _loading(work, sharding)))
+    host = HOST_MARGIN * 4 * trained * machines.devices_per_host
+    gradients = whole_gradients or work.width * share
+    if work.width < 4:  # the optimizer needs its slice of the gradients in 32 bits
+        gradients += 4 * share
+    optimizer = (4 + moments(work, sharding)) * share  # the master weights and the moments
+    return States(loaded, gradients, optimizer, max(host, _loading(work, sharding)))
 
 
 def _zero_three(work: Workload, sharding: Sharding) -> States:
+    """Return the states when every device holds a slice of all three, except for what is offloaded."""
     machines, trained, loaded = work.machines, work.trained, loaded_bytes(work, sharding)
+    # The largest module is gathered whole, and so is its gradient.
     share, largest = trained / machines.devices, work.width * work.model.largest_module
-    is_here = sharding.offload_optimizer == "none"
-    offloaded = {"cpu": 0.0, "nvme": 0.0, "none": 0.0}
-    offloaded[sharding.offload_optimizer] += 16 * trained / machines.hosts
+    has_optimizer, has_weights = sharding.offload_optimizer == "none", sharding.offload_param == "none"
+    offloaded = {"cpu": 0.0, "nvme": 0.0, "none": 0.0}  # the bytes on one host, by where they go
+    offloaded[sharding.offload_optimizer] += OFFLOADED_BYTES * trained / machines.hosts
     offloaded[sharding.offload_param] += loaded / machines.hosts
-    buffers = _SWAP_BUFFERS * 4 * min(GROUP_SIZE, share) * (sharding.offload_optimizer == "nvme")
-    buffers += PARAMETER_BUFFERS * largest / machines.devices * (sharding.offload_param == "nvme")
+    buffers = 0.0  # one rank's host memory for swapping
+    if sharding.offload_optimizer == "nvme":
+        buffers += _SWAP_BUFFERS * 4 * min(GROUP_SIZE, share)
+    if sharding.offload_param == "nvme":
+        buffers += PARAMETER_BUFFERS * largest / machines.devices
+    # With nothing offloaded, DeepSpeed's estimator counts only what each rank needs to build the largest module.
     building = 2 * largest * machines.devices_per_host
     return States(
-        weights=largest + loaded / machines.devices * (sharding.offload_param == "none"),
-        gradients=largest + 4 * share * is_here,
-        optimizer=(4 + moments(work, sharding)) * share * is_here,
-        host=_HOST_MARGIN * (offloaded["cpu"] or building) + buffers * machines.devices_per_host,
+        weights=largest + (loaded / machines.devices if has_weights else 0),
+        gradients=largest + (4 * share if has_optimizer else 0),
+        optimizer=(4 + moments(work, sharding)) * share if has_optimizer else 0,
+        host=HOST_MARGIN * (offloaded["cpu"] or building) + buffers * machines.devices_per_host,
         swap=offloaded["nvme"],
     )
 
 
-def unbuffered(host_bytes: float) -> float:
-    return host_bytes / _HOST_MARGIN
-
-
 def checkpoint_bytes(work: Workload, sharding: Sharding) -> int:
-    """Of all hosts together."""
-    trained, state, loaded = work.trained, moments(work, sharding), loaded_bytes(work, sharding)
+    """Return the size of one checkpoint, over all hosts."""
+    trained_state = (4 + moments(work, sharding)) * work.trained  # 32-bit weights and the optimizer's moments
     if not sharding.zero_stage:
-        return round((4 + state) * trained)
-    # Beside the master weights, DeepSpeed stores the module: for an adapter, without what is frozen.
-    module = work.width * trained if work.recipe.is_adapter else loaded
-    swapped_gradients = 4 * trained * (sharding.offload_optimizer == "nvme")
-    return round((4 + state) * trained + swapped_gradients + module * (1 if sharding.zero_stage == 3 else 2))
+        return round(trained_state)
+    # DeepSpeed also stores the module in its own precision, without an adapter's frozen base. Below stage 3, Trainer
+    # stores it a second time.
+    module = work.width * work.trained if work.recipe.is_adapter else loaded_bytes(work, sharding)
+    swapped_gradients = 4 * work.trained if sharding.offload_optimizer == "nvme" else 0
+    return round(trained_state + swapped_gradients + module * (1 if sharding.zero_stage == 3 else 2))
 
 
 def model_bytes(work: Workload, sharding: Sharding) -> int:
+    """Return the size of the finished model, or of the adapter alone."""
     return round(4 * work.trained if work.recipe.is_adapter else loaded_bytes(work, sharding))

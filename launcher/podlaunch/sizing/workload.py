@@ -18,12 +18,14 @@ from podlaunch_payload.train.recipe import Lora, Recipe
 # The defaults of trl's configs.
 _DEFAULTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_length": 1024}
 _DEFAULTS |= {"num_train_epochs": 3, "max_steps": -1, "save_steps": 500}
-_GPU_PADS_TO = 128
-_LENGTH_IF_UNKNOWN = 8192
+_GPU_PADS_TO = 128  # on a GPU, the trainer pads a batch to a multiple of this many tokens
+_LENGTH_IF_UNKNOWN = 8192  # for data that cannot be read, in a job without `max_length`
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A job on a stack. Its properties derive the batch sizes, lengths and step counts that the trainer will use."""
+
     recipe: Recipe
     engine: Engine
     model: Anatomy
@@ -40,6 +42,7 @@ class Workload:
         return _DEFAULTS | self.recipe.trainer_args
 
     def number(self, name: str) -> float:
+        """Return a numeric trainer argument. Raise InputError if it is not a number, or not in its range."""
         value = self.args[name]
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise InputError(f"train.args.{name}: expected a number, found {value!r:.60}.")
@@ -49,6 +52,7 @@ class Workload:
 
     @property
     def batch(self) -> int:
+        """The number of rows in one device's batch."""
         return math.ceil(self.number("per_device_train_batch_size"))
 
     @cached_property
@@ -66,10 +70,11 @@ class Workload:
 
     @property
     def width(self) -> int:
-        """The bytes of a value in a layer's arithmetic."""
+        """The bytes of one value in the precision that the layers compute in."""
         if not self.trainer.has_fp16:
             return 2 if self.args.get("bf16", self.machines.kind != "cpu") else 4
         is_narrow = self.args.get("bf16") or self.args.get("fp16")
+        # On a GPU the trainer uses bf16, or fp16 where there is no bf16, unless the job turns that off.
         by_default = self.machines.kind == "gpu" and ("bf16" if self.machines.has_bf16 else "fp16") not in self.args
         return 2 if is_narrow or by_default else 4
 
@@ -79,7 +84,7 @@ class Workload:
 
     @property
     def unquantized_experts(self) -> str:
-        """Says how much of the model QLoRA leaves in 16 bits because it is experts, or is empty."""
+        """A phrase that says how much of the model is experts, which QLoRA leaves in 16 bits. It may be empty."""
         if self.recipe.method != "qlora" or not self.model.expert_parameters:
             return ""
         share = self.model.expert_parameters / self.model.parameters
@@ -95,17 +100,19 @@ class Workload:
 
     @property
     def trained(self) -> int:
+        """The number of parameters that are trained."""
         if self.recipe.is_adapter:
             return self.adapted.parameters
         return self.model.text_parameters if self.trainer.trains_text_only else self.model.parameters
 
     @property
     def is_padded_fully(self) -> bool:
+        """Whether every batch is `max_length` tokens long."""
         return self.trainer.pads_to_max_length or bool(self.args.get("packing"))
 
     @cached_property
     def length(self) -> int:
-        """Of the longest batch."""
+        """The length of the longest batch, in tokens."""
         limit = None if self.args["max_length"] is None else int(self.number("max_length"))
         lengths = self.corpus.lengths
         if limit and (self.is_padded_fully or not lengths or not self.corpus.knows_longest):
@@ -115,11 +122,12 @@ class Workload:
 
     @cached_property
     def usual_length(self) -> float:
-        """The mean length of a batch, which is that of its longest row."""
+        """The mean length of a batch, in tokens. A batch is as long as its longest row."""
         if self.is_padded_fully or not self.corpus.lengths:
             return self.length
         total, seen, mean = sum(count for _, count in self.corpus.lengths), 0, 0.0
         for length, count in self.corpus.lengths:
+            # The chance that no row of a batch is longer than this, less the chance that all are shorter.
             chance = ((seen + count) / total) ** self.batch - (seen / total) ** self.batch
             mean, seen = mean + chance * min(self._padded(length), self.length), seen + count
         return mean
@@ -130,6 +138,7 @@ class Workload:
 
     @cached_property
     def epoch_tokens(self) -> int | None:
+        """The tokens of the training rows, without the held-out ones."""
         total, tokens = self.corpus.rows, self.corpus.tokens
         return round(tokens * self._training_rows / total) if total and tokens else None
 
@@ -150,22 +159,23 @@ class Workload:
     def steps(self) -> int | None:
         if self.number("max_steps") > 0:
             return int(self.number("max_steps"))
-        return self.epoch_steps and math.ceil(self.number("num_train_epochs") * self.epoch_steps)
+        return math.ceil(self.number("num_train_epochs") * self.epoch_steps) if self.epoch_steps else None
 
     @property
     def tokens(self) -> int | None:
-        """Of the whole run, without padding."""
+        """The tokens of the whole run, without padding."""
         if not (self.epoch_tokens and self.epoch_steps and self.steps):
             return None
         return round(self.epoch_tokens * self.steps / self.epoch_steps)
 
     @property
     def saves(self) -> int | None:
-        """None where the steps are not known."""
+        """The number of checkpoints that the run saves, or None if its steps are not known."""
         when, steps = self.args.get("save_strategy", "steps"), self.steps
         if when == "no":
             return 0
         if not steps:
             return None
         every = (self.epoch_steps or steps) if when == "epoch" else self.number("save_steps")
+        # A `save_steps` below 1 is a share of all steps.
         return math.ceil(steps / (every if every >= 1 else max(1, every * steps)))
