@@ -159,8 +159,8 @@ def test_the_host_between_two_slow_links_is_named(seconds, named):
 
 
 def test_a_host_that_computes_slowly_is_named_also_among_two():
-    assert cluster_checks.slow_ones({0: 0.1, 1: 0.4}) == {1: pytest.approx(4)}
-    assert cluster_checks.slow_ones({0: 0.1, 1: 0.11, 2: 0.2}) == cluster_checks.slow_ones({0: 1}) == {}
+    assert cluster_checks.slow_workers({0: 0.1, 1: 0.4}) == {1: pytest.approx(4)}
+    assert cluster_checks.slow_workers({0: 0.1, 1: 0.11, 2: 0.2}) == cluster_checks.slow_workers({0: 1}) == {}
 
 
 @pytest.mark.parametrize(("ahead", "status"), [(1, "passed"), (-120, "warning"), (3600, "failed")])

@@ -20,7 +20,7 @@ __all__ = ["Check", "Checklist", "doctor"]
 def doctor(
     stack: str | None = None, *, report: Report = ignore, ask_passphrase: AskPassphrase | None = None
 ) -> Checklist:
-    """Check this machine and, with `stack`, its hosts. No cloud host is made, and nothing is installed."""
+    """Check this machine and, with `stack`, its hosts. No cloud host is created, and nothing is installed."""
     cluster = stacks.describe(stack, cached=True) if stack else None
     workspace = stacks.cloud_workspace(stack) if stack else None
     checks = machine.examine(cluster, workspace.config() if workspace else None)
@@ -30,33 +30,34 @@ def doctor(
         with Session(ask_passphrase) as session:
             hosts = remotes(session, stacks.connect(session, cluster, report, for_a_run=False))
             checks += examine_hosts(hosts, report)
-            if (known := stacks.known_of(cluster)) and guards.has_watchdog(known):
+            if (cached := stacks.known_of(cluster)) and guards.has_watchdog(cached):
                 if any(check.name == "SSH" and check.status == "failed" for check in checks):
-                    checks += guards.failed_endings(session, known)
+                    checks += guards.failed_endings(session, cached)
                 else:
-                    checks += guards.examine(session, known, report, 0)
+                    checks += guards.examine(session, cached, report, 0)
     return Checklist.of(checks)
 
 
 def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool = True) -> list[Check]:
-    """Check each host, and all together. `with_environments` adds the checks that need one to be installed."""
-    report(Event("phase", f"Checking {len(hosts)} host{'s' * (len(hosts) > 1)}"))
+    """Check each host, and then all of them together. `with_environments` adds checks of installed environments."""
+    report(Event("phase", f"Checking {len(hosts)} host{'s' if len(hosts) > 1 else ''}"))
     try:
         sources = read_sources()
-    except InputError:  # it is among this machine's checks
+    except InputError:  # the checks of this machine report it
         sources = PackageSources()
     live: set[str] = set()
 
     def examine(remote: Remote) -> list[Check]:
-        live.update(runs := set(map(run_name_of, stack_busy.live_on(remote))))
+        runs = set(map(run_name_of, stack_busy.live_on(remote)))
+        live.update(runs)
         own = [Check("SSH", "passed", "logged in"), *host.accelerators(remote, runs), host.disk(remote)]
-        found = [*own, host.clock(remote), *host.servers(remote, sources)]
-        return [dataclasses.replace(check, worker=remote.worker) for check in found]
+        own += [host.clock(remote), *host.servers(remote, sources)]
+        return [dataclasses.replace(check, worker=remote.worker) for check in own]
 
     checks, reached = [], []
     for remote, outcome in zip(hosts, try_each(hosts, examine), strict=True):
         if isinstance(outcome, LaunchError):
-            checks.append(Check("SSH", "failed", str(outcome), _way_in(remote.cluster), remote.worker))
+            checks.append(Check("SSH", "failed", str(outcome), _ssh_remedy(remote.cluster), remote.worker))
         else:
             checks += outcome
             reached.append(remote)
@@ -77,7 +78,7 @@ def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool =
     return checks + collective.examine(reached, installed)
 
 
-def _way_in(cluster: Cluster) -> str:
-    known = stacks.known_of(cluster)
-    findings = diagnosis.exclusion(known).findings if known else []
+def _ssh_remedy(cluster: Cluster) -> str:
+    cached = stacks.known_of(cluster)
+    findings = diagnosis.exclusion(cached).findings if cached else []
     return " ".join(findings) or f"See that the host is on, and that `launch ssh --stack {cluster.stack}` gets in."

@@ -1,4 +1,4 @@
-"""A job's trial at small scale, on this machine, before any host is paid for."""
+"""Rehearses a job at small scale on this machine, before any host is paid for."""
 
 import dataclasses
 import shutil
@@ -36,15 +36,16 @@ def rehearse(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> Checklist:
-    """`stack` is the one that the job is meant for, and is not touched.
+    """Train, save, kill, resume and export a miniature of the job on CPUs, and return the checks.
 
-    `on` is an adopted stack to use in place of local hosts. An attempt that takes longer than `minutes` is stopped.
+    `stack` is the one that the job is meant for, and is not touched. `on` is an adopted stack to use in place of local
+    hosts. An attempt that takes longer than `minutes` is stopped.
     """
     job_file, target, checks = check_job(job, stack, overrides)
     small = dataclasses.replace(job_file, job=small_job.for_processors(job_file.job, minutes))
     with Session(ask_passphrase) as session, trial_hosts.working_folder(session) as folder:
         here = trial_hosts.hosts_for(job_file.job, target, on, folder)
-        checks += _play(session, small, target, here, folder, minutes * 60, report)
+        checks += _run_checks(session, small, target, here, folder, minutes * 60, report)
         keep_logs(folder, checks, report)
     checks += unreached(checks, attempts.NAMES)
     order = ["job", "fit", "secrets", "data", "model", "environment", *attempts.NAMES]
@@ -53,13 +54,13 @@ def rehearse(
 
 
 def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> tuple[JobFile, Cluster, list[Check]]:
-    """Returns the job with the engine, environment and strategy that it has on the stack, the stack, and the checks."""
+    """Check and size a job. Return the job with its defaults filled in, the stack's cluster, and the checks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
     target = stacks.describe(stack, cached=True)
     sized = fit.for_a_run(*defaults.choose_environment(job_file, target), target)
     checks = [
         Check("job", "passed", f"engine {sized.job.engine}, environment {sized.job.environment}"),
-        _fit(sized.plan),
+        _check_fit(sized.plan),
     ]
     if sized.plan.warnings:
         checks.append(Check("fit", "warning", "\n".join(sized.plan.warnings)))
@@ -68,17 +69,17 @@ def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> t
     return dataclasses.replace(job_file, job=sized.job), target, checks
 
 
-def _fit(plan: Plan) -> Check:
+def _check_fit(plan: Plan) -> Check:
     if plan.fits:
         return Check("fit", "passed", f"on stack {plan.stack}: {plan.strategy.description}")
     if plan.fits is None:
         return Check("fit", "skipped", "; ".join(plan.reasons) or "a script's memory is known only once it runs")
-    remedy = "".join(f"It would if you {each.description}: {each.flags}" for each in plan.changes)
+    remedy = "".join(f"It would if you {change.description}: {change.flags}" for change in plan.changes)
     return Check("fit", "failed", "; ".join(plan.reasons), remedy or f"See `launch plan --stack {plan.stack}`.")
 
 
 def check_data(job: Job, profile: str, folder: Path, report: Report) -> tuple[Check, bundles.Bundle]:
-    """Tries a recipe's rows with its tokenizer. Also returns the model's config and tokenizer, put under `folder`."""
+    """Check the job's rows with its tokenizer. Also return the model's config and tokenizer, copied to `folder`."""
     assert job.train
     report(Event("phase", "Checking the data with the model's tokenizer"))
     source = small_job.small_files(job.train, models.token_of(job), profile, folder / "source")
@@ -90,48 +91,50 @@ def check_data(job: Job, profile: str, folder: Path, report: Report) -> tuple[Ch
 def shrink_recipe(
     job_file: JobFile, source: bundles.Bundle, hosts: list[Remote], profile: str, report: Report
 ) -> tuple[Check, JobFile]:
-    """Makes the model's miniature on the first host. Also returns the job with it, and with few rows."""
+    """Make the model's miniature on the first host. Return the check, and the job with that model and few rows."""
     job, cluster = job_file.job, hosts[0].cluster
     assert job.train
-    suited, wanted = defaults.choose_environment(job_file, cluster)
-    model = small_job.miniature_of(suited, wanted, source, hosts, report)
+    filled_in, environment = defaults.choose_environment(job_file, cluster)
+    model = small_job.miniature_of(filled_in, environment, source, hosts, report)
     corpus = job_inputs.Subject(job.train, profile).corpus
     recipe = small_job.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))
     detail = f"the architecture of {job.train.model} in a few small layers, with random weights"
     return Check("model", "passed", detail), dataclasses.replace(job_file, job=job.model_copy(update={"train": recipe}))
 
 
-def _play(
+def _run_checks(
     session: Session, job_file: JobFile, target: Cluster, here: Cluster, folder: Path, seconds: float, report: Report
 ) -> Iterator[Check]:
-    doing = "data"
+    """Shrink the job, run its attempts on the hosts `here`, and yield the checks."""
+    current_check = "data"
     try:
         if job_file.job.train:
             check, source = check_data(job_file.job, target.profile, folder, report)
             yield check
-            doing = "model"
+            current_check = "model"
             hosts = remotes(session, stacks.wake(here))
             check, job_file = shrink_recipe(job_file, source, hosts, target.profile, report)
             yield check
     except UnreachableError:
         raise
     except (InputError, LaunchError) as error:
-        yield Check(doing, "failed", str(error), "Mend that, and rehearse again.")
+        yield Check(current_check, "failed", str(error), "Fix that, and rehearse again.")
         return
     checked = checking.check_on(job_file, here, folder.name, folder, True)
-    found = list(attempts.Acts(session, checked, seconds, report).play())
-    if not any(check.name == "environment" for check in found):
+    checks = list(attempts.Attempts(session, checked, seconds, report).checks())
+    if not any(check.name == "environment" for check in checks):
         yield Check("environment", "passed", f"{checked.job.environment} installs and imports")
-    yield from found
+    yield from checks
 
 
 def unreached(checks: list[Check], names: Sequence[str]) -> list[Check]:
+    """Return a skipped check for each of `names` that `checks` does not have."""
     done = {check.name for check in checks}
     return [Check(name, "skipped", "it was not reached") for name in names if name not in done]
 
 
 def keep_logs(folder: Path, checks: list[Check], report: Report) -> None:
-    """Keeps the logs if the rehearsal has failed, in place of those of the last one that did."""
+    """Keep the logs if the rehearsal has failed. They replace those of the last failed rehearsal."""
     logs, kept = folder / folder.name / "logs", paths.home() / "rehearsal-logs"
     if not Checklist.of(checks).ok and logs.is_dir():
         files.remove(kept)

@@ -1,4 +1,4 @@
-"""A job's trial at small scale on its stack's own hosts, to learn in minutes whether everything there works."""
+"""Rehearses a job at small scale on its stack's real hosts, to learn in minutes whether everything there works."""
 
 import dataclasses
 import traceback
@@ -29,18 +29,18 @@ from podlaunch.spec.offer import price_text
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
 
-# An allowance for making the hosts, installing, three short attempts and taking the hosts down. It is no measurement.
+# The time to allow for creating the hosts, installing, three short attempts and shutting down. It is not measured.
 _LEAST_MINUTES, _MOST_MINUTES = 15, 30
 _ATTEMPTS = 3
 # After one of these has failed, the miniature would only fail too, and more slowly.
-_VITAL = ("SSH", "devices", "driver", "device holders", "scratch disk", "rendezvous", collective.NAME)
+_BLOCKING_CHECKS = ("SSH", "devices", "driver", "device holders", "scratch disk", "rendezvous", collective.NAME)
 _FAILURES = (LaunchError, InputError, StoreError)
-_ASK_FOR_HELP = "Mend that, and rehearse again. If the cause is not yours, attach the report to a bug report."
+_ASK_FOR_HELP = "Fix that, and rehearse again. If the cause is not yours, attach the report to a bug report."
 
 
 @dataclass(frozen=True)
 class Rehearsal(Checklist):
-    """`report_file` has the secrets masked. `is_up` says whether the stack has been left up."""
+    """A rehearsal's checks, the path of its report, and whether the stack has been left up."""
 
     report_file: str
     is_up: bool
@@ -76,13 +76,13 @@ def rehearse_on_hosts(
     small = dataclasses.replace(job_file, job=small_job.for_own_hosts(job_file.job, minutes))
     with Session(ask_passphrase) as session:
         rehearsal = _OnHosts(session, stack, small, checks, minutes, down, bug_report)
-        rehearsal.carry_out(confirm, retry_until_up)
+        rehearsal.run(confirm, retry_until_up)
     is_up = stacks.is_up(stacks.describe(stack, cached=True))
     return Rehearsal(Checklist.of(checks).ok, checks, str(path), is_up)
 
 
 class _OnHosts:
-    """Adds to `checks` as it goes. An error becomes a failed check with the name of what was being done."""
+    """Runs the rehearsal, and appends to `checks` as it goes. An error fails the check that was in progress."""
 
     def __init__(
         self,
@@ -97,31 +97,31 @@ class _OnHosts:
         self._session, self._stack, self._job_file, self._checks = session, stack, job_file, checks
         self._minutes, self._down, self._report = minutes, down, report
         self._cluster = stacks.describe(stack, cached=True)
-        self._doing = "job"
+        self._current_check = "job"
         self._was_declined = self._has_agreed = self._has_made_hosts = self._has_reached_stack = False
 
-    def carry_out(self, confirm: Confirm | None, retry_until_up: bool) -> None:
+    def run(self, confirm: Confirm | None, retry_until_up: bool) -> None:
         try:
             with trial_hosts.working_folder(self._session) as folder:
                 self._rehearse(folder, confirm, retry_until_up)
-                self._doing = "clean-up"
+                self._current_check = "clean-up"
         except _FAILURES as error:
             if self._is_refusal(error):
                 raise
-            self._checks.append(Check(self._doing, "failed", str(error), _ASK_FOR_HELP))
-        except BaseException as error:  # Ctrl-C, or a fault of podlaunch's own, of which the report has the trace
+            self._checks.append(Check(self._current_check, "failed", str(error), _ASK_FOR_HELP))
+        except BaseException as error:  # Ctrl-C, or a bug in podlaunch, whose traceback goes into the report
             detail = "it was interrupted" if isinstance(error, KeyboardInterrupt) else traceback.format_exc()
-            self._checks.append(Check(self._doing, "failed", detail, _ASK_FOR_HELP))
+            self._checks.append(Check(self._current_check, "failed", detail, _ASK_FOR_HELP))
             if not self._was_declined:
-                # A bring-up that fails clears up after itself. One that is interrupted does not.
+                # A bring-up that fails removes its hosts, but an interrupted one does not.
                 self._has_made_hosts |= self._has_agreed
                 self._finish()
             raise
         self._finish()
 
     def _is_refusal(self, error: Exception) -> bool:
-        """Whether the rehearsal has not begun, because of what the user has given or answered."""
-        is_early = self._doing in ("job", "occupancy") and isinstance(error, InputError)
+        """Return whether the user's input or answer kept the rehearsal from starting, so that no report is due."""
+        is_early = self._current_check in ("job", "occupancy") and isinstance(error, InputError)
         return self._was_declined or isinstance(error, PulumiMissingError) or (is_early and not self._has_made_hosts)
 
     def _rehearse(self, folder: Path, confirm: Confirm | None, retry_until_up: bool) -> None:
@@ -135,7 +135,7 @@ class _OnHosts:
         except _FAILURES as error:
             if self._is_refusal(error):
                 raise
-            self._checks.append(Check(self._doing, "failed", str(error), _ASK_FOR_HELP))
+            self._checks.append(Check(self._current_check, "failed", str(error), _ASK_FOR_HELP))
         finally:
             if folder.name in record.run_names():
                 self._report.add_run(record.find_run(folder.name))
@@ -144,45 +144,53 @@ class _OnHosts:
     def _check_data(self, folder: Path) -> bundles.Bundle | None:
         if not self._job_file.job.train:
             return None
-        self._doing = "data"
+        self._current_check = "data"
         check, source = rehearsing.check_data(self._job_file.job, self._cluster.profile, folder, self._report)
         self._checks.append(check)
         return source
 
     def _reach_hosts(self, checked: checking.Checked, confirm: Confirm | None, retry_until_up: bool) -> list[Remote]:
-        """States the price, and brings the stack up if it is down."""
-        self._doing = "job"
-        but_the_model = {name: place for name, place in job_files.places_of(checked.job).items() if name != MODEL_INPUT}
-        cargo = checking.HashedInputs(job_files.bundle_places(but_the_model, self._cluster.profile))
+        """State the price, bring the stack up if it is down, and connect to its hosts."""
+        self._current_check = "job"
+        # The miniature replaces the model, so the model is not uploaded.
+        places = {name: place for name, place in job_files.places_of(checked.job).items() if name != MODEL_INPUT}
+        inputs = checking.HashedInputs(job_files.bundle_places(places, self._cluster.profile))
         for check in (check for check in self._checks if check.status in ("failed", "warning")):
             self._report(Event("warning", f"{check.name}: {check.detail}"))
 
         def agree(proposal: Proposal) -> None:
             assert confirm
-            self._was_declined = True
+            self._was_declined = True  # it stays set if `confirm` raises
             confirm(dataclasses.replace(proposal, purpose=self._purpose(proposal.price_per_hour, is_new=True)))
             self._was_declined, self._has_agreed = False, True
 
-        self._doing = "hosts"
+        self._current_check = "hosts"
         workspace = stacks.cloud_workspace(self._stack)
-        summoning = StackUp(
-            self._session, workspace, confirm and agree, retry_until_up, bool(self._down), self._report, lambda _: None
+        stack_up = StackUp(
+            self._session,
+            workspace,
+            agree if confirm else None,
+            retry_until_up,
+            bool(self._down),
+            self._report,
+            lambda _: None,
         )
-        self._has_made_hosts = summoning.bring_up(
-            checked.job, lambda url, profile: new_run.load_bucket(checked, cargo, url, profile, self._report)
+        self._has_made_hosts = stack_up.bring_up(
+            checked.job, lambda url, profile: new_run.load_bucket(checked, inputs, url, profile, self._report)
         )
         self._has_reached_stack, self._cluster = True, stacks.describe(self._stack)
         if not self._has_made_hosts and self._cluster.price_per_hour:
             price = self._cluster.price_per_hour
             self._report(Event("phase", f"Stack {self._stack} bills {price_text(price)}, for {self._purpose(price)}"))
         self._cluster = stacks.connect(self._session, self._cluster, self._report, for_a_run=True)
-        self._doing = "occupancy"
+        self._current_check = "occupancy"
         stack_busy.refuse_if_busy(self._session, self._cluster, own_run_id=None)
         count, made = len(self._cluster.hosts), "made" if self._has_made_hosts else "there already"
         self._checks.append(Check("hosts", "passed", f"{count} on stack {self._stack}, {made}"))
         return remotes(self._session, self._cluster)
 
     def _purpose(self, price: float | None, is_new: bool = False) -> str:
+        """Return the words that tell the user what the hosts will be billed for, and for how long."""
         allowance = f"Allow {_LEAST_MINUTES} to {_MOST_MINUTES} minutes"
         limit = f"Each of its {_ATTEMPTS} attempts is stopped after {self._minutes:g} minutes"
         if price:
@@ -195,55 +203,59 @@ class _OnHosts:
         return is_new if self._down is None else self._down
 
     def _check_hosts(self, hosts: list[Remote]) -> bool:
-        self._doing = "SSH"
+        self._current_check = "SSH"
         self._report.add_hosts(hosts)
         job = self._job_file.job
-        self._checks += [_as_needed(check, job) for check in examine_hosts(hosts, self._report, False)]
+        self._checks += [_downgrade_if_harmless(check, job) for check in examine_hosts(hosts, self._report, False)]
         all_answer = not any(check.name == "SSH" and check.status == "failed" for check in self._checks)
-        if all_answer and (known := stacks.known_of(self._cluster)):
-            self._doing = guards.SELF_DELETE
-            self._checks += guards.examine(self._session, known, self._report)
+        if all_answer and (cached := stacks.known_of(self._cluster)):
+            self._current_check = guards.SELF_DELETE
+            self._checks += guards.examine(self._session, cached, self._report)
         return self._can_go_on()
 
     def _check_devices(self, folder: Path, hosts: list[Remote]) -> bool:
-        self._doing = "environment"
+        self._current_check = "environment"
         checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
         pinned = devices.install(checked.job, checked.wanted, hosts, self._report)
         self._report.add_environment(pinned)
         detail = f"{checked.job.environment} installs and imports, on Python {pinned.python}"
         self._checks.append(Check("environment", "passed", detail))
-        self._doing = collective.NAME
+        self._current_check = collective.NAME
         self._checks += devices.all_reduce(checked.job, pinned, hosts, self._report)
         return self._can_go_on()
 
     def _can_go_on(self) -> bool:
-        return not any(check.status == "failed" and check.name in _VITAL for check in self._checks)
+        return not any(check.status == "failed" and check.name in _BLOCKING_CHECKS for check in self._checks)
 
     def _run_miniature(self, folder: Path, source: bundles.Bundle | None, hosts: list[Remote]) -> None:
         job = self._job_file.job
-        # The all-reduce has just been made, and a run would make it again.
+        # The all-reduce has just been checked, and a run would repeat that check.
         job = job.model_copy(update={"env": job.env | {allreduce.FLOOR_VARIABLE: "off"}})
         job_file = dataclasses.replace(self._job_file, job=job)
         if source:
-            self._doing = "model"
+            self._current_check = "model"
             check, job_file = rehearsing.shrink_recipe(job_file, source, hosts, self._cluster.profile, self._report)
             self._checks.append(check)
-        self._doing = attempts.NAMES[0]
+        self._current_check = attempts.NAMES[0]
         checked = checking.check_on(job_file, self._cluster, folder.name, folder, True)
         on_accelerators = self._cluster.accelerator != "cpu"
-        for check in attempts.Acts(self._session, checked, self._minutes * 60, self._report, on_accelerators).play():
+        for check in attempts.Attempts(
+            self._session, checked, self._minutes * 60, self._report, on_accelerators
+        ).checks():
             self._checks.append(check)
-            self._doing = next((each.name for each in rehearsing.unreached(self._checks, attempts.NAMES)), check.name)
+            self._current_check = next(
+                (later.name for later in rehearsing.unreached(self._checks, attempts.NAMES)), check.name
+            )
 
     def _finish(self) -> None:
-        """Takes the stack down if it should go, and writes the report, also after a second Ctrl-C."""
+        """Take the stack down if it should go down, and write the report even after a second Ctrl-C."""
         self._checks += rehearsing.unreached(self._checks, attempts.NAMES)
         try:
             if (self._has_reached_stack or self._has_made_hosts) and self._goes_down(self._has_made_hosts):
                 self._checks.append(self._take_down())
         finally:
-            if (known := stacks.known_of(self._cluster)) and known.has_resources:
-                self._report(Event("warning", billing.notice(known)))
+            if (cached := stacks.known_of(self._cluster)) and cached.has_resources:
+                self._report(Event("warning", billing.notice(cached)))
             self._checks += small_job.untried_on_hosts(self._job_file.job, self._cluster)
             self._write_report()
 
@@ -257,7 +269,7 @@ class _OnHosts:
 
     def _take_down(self) -> Check:
         try:
-            with Session() as session:  # Ctrl-C closes the other
+            with Session() as session:  # Ctrl-C closes the rehearsal's own session
                 teardown.refuse_if_in_use(session, self._cluster, self._report)
                 is_gone = teardown.take_down(session, self._cluster, self._report)
         except _FAILURES as error:
@@ -265,9 +277,9 @@ class _OnHosts:
         return Check("down", "passed", teardown.gone_message(self._cluster, is_gone))
 
 
-def _as_needed(check: Check, job: Job) -> Check:
-    """Turns a server that is out of reach into a warning, unless the job's run would get its model there."""
+def _downgrade_if_harmless(check: Check, job: Job) -> Check:
+    """Turn the failure to reach a server into a warning, unless the job would download its model from that server."""
     needs_hub = job.train and MODEL_INPUT not in job_files.places_of(job) and "model" not in job.stage
-    # Whether packages can be had shows when they are installed.
+    # The later check of the environment shows whether the packages can be installed.
     can_do_without = check.name == "package index" or (check.name == "Hub" and not needs_hub)
     return dataclasses.replace(check, status="warning") if check.status == "failed" and can_do_without else check

@@ -1,1 +1,1 @@
-"""Checks of this machine and of a stack's hosts, each failure with its remedy."""
+"""Checks of this machine and of a stack's hosts, with a remedy for each failure."""

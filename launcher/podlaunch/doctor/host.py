@@ -1,4 +1,4 @@
-"""The checks of one host by itself."""
+"""Checks of a single host: its accelerators, clock, disk and internet access."""
 
 import os
 import time
@@ -13,37 +13,37 @@ from podlaunch.ssh.remote import Remote
 from podlaunch_payload.helper import files, health
 
 LEAST_DRIVER = 580  # for the CUDA of the `cuda` environment
-_ROOMY_BYTES = 20 * 10**9
-# Buckets refuse a request that is signed 15 minutes off.
+_ENOUGH_FREE_BYTES = 20 * 10**9
+# In seconds. Buckets refuse a request that is signed by a clock that is 15 minutes off.
 _TOLERABLE_SKEW, _FATAL_SKEW = 30, 900
 _IDLE_GPU_BYTES = 2**30
 
 
 def accelerators(remote: Remote, own_runs: set[str] | None = None) -> Iterator[Check]:
-    """Its devices, their driver and who holds them. `own_runs` are the runs that are live on it."""
+    """Check a host's devices, their driver, and which processes hold them. `own_runs` are live on the host."""
     accelerator, worker, slots = remote.cluster.accelerator, remote.worker, remote.host.slots
     if accelerator == "cpu":
         yield Check("devices", "passed", "processors only", worker=worker)
         return
-    found = remote.call(health.accelerators, accelerator=accelerator)
-    names, anew = found["names"], "Reboot the host; if that does not help, replace it."
-    if found["problem"]:
+    state = remote.call(health.accelerators, accelerator=accelerator)
+    names, reboot = state["names"], "Reboot the host; if that does not help, replace it."
+    if state["problem"]:
         remedy = f"Install NVIDIA's driver {LEAST_DRIVER} or later, and reboot the host."
-        yield Check("driver", "failed", f"nvidia-smi fails: {found['problem']}", remedy, worker)
+        yield Check("driver", "failed", f"nvidia-smi fails: {state['problem']}", remedy, worker)
         return
     if len(names) < slots:
-        yield Check("devices", "failed", f"it shows {len(names)} of its {slots} {accelerator.upper()}s", anew, worker)
+        yield Check("devices", "failed", f"it shows {len(names)} of its {slots} {accelerator.upper()}s", reboot, worker)
         return
     yield Check("devices", "passed", f"{len(names)} x {', '.join(sorted(set(names)))}", worker=worker)
-    yield _driver(accelerator, found["driver"], worker)
-    holders = "; ".join(f"process {pid} ({program})" for pid, program in found["holders"])
+    yield _driver(accelerator, state["driver"], worker)
+    holders = "; ".join(f"process {pid} ({program})" for pid, program in state["holders"])
     if own_runs:
         yield Check("device holders", "passed", f"run {', '.join(sorted(own_runs))}", worker=worker)
     elif holders:
-        remedy = f"Wait for it, or end it with `kill {found['holders'][0][0]}` on that host."
+        remedy = f"Wait for it, or end it with `kill {state['holders'][0][0]}` on that host."
         yield Check("device holders", "failed", f"held by {holders}", remedy, worker)
-    elif found["used"] > _IDLE_GPU_BYTES:
-        detail = f"{size_text(found['used'])} of a GPU is used by a process that this account cannot see"
+    elif state["used"] > _IDLE_GPU_BYTES:
+        detail = f"{size_text(state['used'])} of a GPU is used by a process that this account cannot see"
         yield Check("device holders", "warning", detail, "Look for it with `sudo nvidia-smi`.", worker)
     else:
         yield Check("device holders", "passed", "nobody", worker=worker)
@@ -60,8 +60,10 @@ def _driver(accelerator: str, version: str, worker: int) -> Check:
 
 
 def clock(remote: Remote) -> Check:
+    """Check a host's clock against this machine's."""
     before = time.time()
     theirs = remote.call(health.clock)
+    # The host read its clock at some time during the call, so only a reading outside that interval counts.
     skew = max(theirs - time.time(), 0) or min(theirs - before, 0)
     if abs(skew) < _TOLERABLE_SKEW:
         return Check("clock", "passed", f"within {_TOLERABLE_SKEW} s of this machine's", worker=remote.worker)
@@ -71,20 +73,22 @@ def clock(remote: Remote) -> Check:
 
 
 def disk(remote: Remote) -> Check:
+    """Check that a host's scratch disk is writable and has free space."""
     root, worker = remote.host.folders.root, remote.worker
     try:
         free = remote.call(health.writable_bytes, root=str(root))
     except HostError as error:
-        remedy = "Mount the scratch disk, free some space on it, or mend its owner."
+        remedy = "Mount the scratch disk, free some space on it, or fix its owner."
         return Check("scratch disk", "failed", f"{root} cannot be written ({error.cause})", remedy, worker)
     detail = f"{size_text(free)} free under {root}"
-    if free >= _ROOMY_BYTES:
+    if free >= _ENOUGH_FREE_BYTES:
         return Check("scratch disk", "passed", detail, worker=worker)
     status: Outcome = "failed" if free < files.LEAST_FREE_BYTES else "warning"
     return Check("scratch disk", status, detail, "Free some space there; `launch rm` deletes old runs.", worker)
 
 
 def servers(remote: Remote, sources: PackageSources) -> Iterator[Check]:
+    """Check that a host can reach the package index and the Hugging Face Hub."""
     from huggingface_hub.constants import ENDPOINT
     from pip._internal.models.index import PyPI
 
@@ -95,16 +99,17 @@ def servers(remote: Remote, sources: PackageSources) -> Iterator[Check]:
             yield Check(name, "skipped", "packages come from folders", worker=remote.worker)
             continue
         parts = urllib.parse.urlsplit(url)
-        server = parts.netloc.rpartition("@")[2]
+        server = parts.netloc.rpartition("@")[2]  # without the user and password
         proxies = {scheme: os.environ.get(f"{scheme}_proxy") for scheme in ("http", "https") if is_here}
-        proxies |= dict.fromkeys(("http", "https"), sources.proxy) if sources.proxy and stage == "environment" else {}
+        if sources.proxy and stage == "environment":  # pip's proxy applies only to packages
+            proxies = dict.fromkeys(("http", "https"), sources.proxy)
         problem = remote.call(
             health.try_url,
             url=parts._replace(netloc=server).geturl(),
             proxies={scheme: proxy for scheme, proxy in proxies.items() if proxy},
             certificates=sources.cert,
         )
-        remedy = f"Give the host a way out, or add `stage: [{stage}]` to the job."
+        remedy = f"Give the host internet access, or add `stage: [{stage}]` to the job."
         if problem:
             yield Check(name, "failed", f"{server} is out of reach: {problem}", remedy, remote.worker)
         else:

@@ -1,4 +1,4 @@
-"""What this machine needs in order to launch. What the stack in question does not need is only a warning."""
+"""Checks of the machine that `launch` runs on. Something that the chosen stack does not need is only a warning."""
 
 import functools
 import os
@@ -23,27 +23,27 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
 from podlaunch_payload.helper import files
 
-_ROOMY_BYTES = 10 * 10**9
+_ENOUGH_FREE_BYTES = 10 * 10**9
 
 
 def examine(cluster: Cluster | None, config: AnyConfig | None) -> list[Check]:
-    """`config` is that of a cloud stack."""
-    lack: Outcome = "failed" if config else "warning"
+    """Run the checks for a stack, or for any stack if `cluster` is None. `config` is None except for a cloud stack."""
+    if_missing: Outcome = "failed" if config else "warning"
     checks: list[Callable[[], Check]] = [functools.partial(_key, cluster), _hub_token, _disk, _pip_settings]
     checks.append(functools.partial(examine_system, hostsystem.of_this_machine()))
     if config or not cluster:
-        checks.insert(0, functools.partial(_pulumi, lack))
+        checks.insert(0, functools.partial(_pulumi, if_missing))
     if isinstance(config, CloudConfig):
-        checks.insert(1, functools.partial(_credentials, cloud_of(config), config, lack))
+        checks.insert(1, functools.partial(_credentials, cloud_of(config), config, if_missing))
     elif not cluster:
         for cloud in CLOUDS.values():
-            checks.insert(1, functools.partial(_credentials, cloud, None, lack))
+            checks.insert(1, functools.partial(_credentials, cloud, None, if_missing))
     with ThreadPoolExecutor(len(checks)) as threads:
         return list(threads.map(lambda check: check(), checks))
 
 
 def examine_system(system: hostsystem.HostSystem) -> Check:
-    """Whether this machine can train by itself. One that cannot can still launch on other hosts."""
+    """Check that this machine can train by itself. If it cannot, it can still launch jobs on other hosts."""
     try:
         uv.target_of(system.platform)
         system.check_can_run(read_wanted("cpu", system.platform).variants[-1].lock, "this machine")
@@ -53,40 +53,41 @@ def examine_system(system: hostsystem.HostSystem) -> Check:
     return Check("system", "passed", f"{system.platform} with {system.release_name}")
 
 
-def _pulumi(lack: Outcome) -> Check:
+def _pulumi(if_missing: Outcome) -> Check:
     remedy = f"`launch up` offers to install it; or see {pulumi_cli.INSTALL_PAGE}"
     try:
         quiet = os.environ | {"PULUMI_SKIP_UPDATE_CHECK": "true"}
         done = subprocess.run([pulumi_cli.find(), "version"], env=quiet, capture_output=True, text=True, timeout=30)
     except pulumi_cli.PulumiMissingError:
-        return Check("Pulumi", lack, "it is not installed, and cloud stacks need it", remedy)
+        return Check("Pulumi", if_missing, "it is not installed, and cloud stacks need it", remedy)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Check("Pulumi", lack, f"it does not start: {error}", remedy)
+        return Check("Pulumi", if_missing, f"it does not start: {error}", remedy)
     if done.returncode:
-        return Check("Pulumi", lack, f"`pulumi version` fails: {done.stderr.strip()}", remedy)
+        return Check("Pulumi", if_missing, f"`pulumi version` fails: {done.stderr.strip()}", remedy)
     return Check("Pulumi", "passed", done.stdout.strip())
 
 
-def _credentials(cloud: Cloud[Any], config: CloudConfig | None, lack: Outcome) -> Check:
+def _credentials(cloud: Cloud[Any], config: CloudConfig | None, if_missing: Outcome) -> Check:
     name = f"{cloud.name} credentials"
     try:
         return Check(name, "passed", cloud.describe_login(config))
     except (LaunchError, InputError) as error:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        advice = cloud.login_advice if lack == "failed" else f"{cloud.login_advice} Only its stacks need this."
-        return Check(name, lack, cause.rstrip("."), advice)
+        advice = cloud.login_advice if if_missing == "failed" else f"{cloud.login_advice} Only its stacks need this."
+        return Check(name, if_missing, cause.rstrip("."), advice)
 
 
 def _key(cluster: Cluster | None) -> Check:
     path = client_identity.key_path()
     if cluster and stacks.source_of(cluster.kind).uses_ssh_config:
         route = cluster.hosts[0].route
-        found = [name for name in route.identity_files if os.path.exists(name)]
-        found += ["an SSH agent"] * bool(route.identity_agent or os.environ.get("SSH_AUTH_SOCK"))
-        if not found:
+        keys = [name for name in route.identity_files if os.path.exists(name)]
+        if route.identity_agent or os.environ.get("SSH_AUTH_SOCK"):
+            keys.append("an SSH agent")
+        if not keys:
             remedy = "Set IdentityFile in your ssh_config and adopt the hosts again, or start an agent."
             return Check("SSH key", "failed", "there is no key file and no agent", remedy)
-        return Check("SSH key", "passed", ", ".join(found))
+        return Check("SSH key", "passed", ", ".join(keys))
     if not path.exists():
         return Check("SSH key", "passed", f"{path} is made when a cloud stack first comes up")
     try:
@@ -104,11 +105,11 @@ def _hub_token() -> Check:
 
     name, export = "Hub token", "Export HF_TOKEN, and list it under the job's `secrets`."
     if not (token := os.environ.get("HF_TOKEN")):
-        found = "your login is not sent to hosts" if huggingface_hub.get_token() else "there is none"
-        return Check(name, "warning", f"{found}, and gated models need one", export)
+        problem = "your login is not sent to hosts" if huggingface_hub.get_token() else "there is none"
+        return Check(name, "warning", f"{problem}, and gated models need one", export)
     try:
         return Check(name, "passed", f"of {huggingface_hub.whoami(token)['name']}")
-    except Exception as error:  # the Hub's client has no one error for being out of reach
+    except Exception as error:  # the Hub's client raises many kinds of error when it cannot connect
         if getattr(getattr(error, "response", None), "status_code", 0) == 401:
             return Check(name, "failed", "the Hub refuses HF_TOKEN", "Make a new token in your settings at the Hub.")
         return Check(name, "warning", "the Hub could not be asked about HF_TOKEN", "Check the network and HF_ENDPOINT.")
@@ -118,7 +119,7 @@ def _disk() -> Check:
     places = {"results": Path.cwd(), "LAUNCH_CACHE": paths.cache(), "LAUNCH_HOME": paths.home()}
     free, what = min((files.free_bytes(folder), what) for what, folder in places.items())
     detail = f"{size_text(free)} free under {places[what]}"
-    if free >= _ROOMY_BYTES:
+    if free >= _ENOUGH_FREE_BYTES:
         return Check("disk", "passed", detail)
     return Check("disk", "failed" if free < files.LEAST_FREE_BYTES else "warning", detail, "Free some space there.")
 
@@ -127,7 +128,7 @@ def _pip_settings() -> Check:
     try:
         sources = read_sources()
     except InputError as error:
-        return Check("pip settings", "failed", str(error), "Hosts install by these settings, so mend them.")
+        return Check("pip settings", "failed", str(error), "Hosts install by these settings, so fix them.")
     return Check(
         "pip settings", "passed", "hosts use your own index" if sources.index else "hosts use the public index"
     )

@@ -14,14 +14,17 @@ from podlaunch_payload.helper import filesystem
 
 
 def insist(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
-    """It raises what would end the job anyway, and warns of the rest. A TPU's chips are checked as they are claimed."""
+    """Raise an error for a problem that would end the job anyway, and warn of any other.
+
+    TPU chips are not checked here, but when the job claims them.
+    """
     cluster = hosts[0].cluster
 
     def examine(remote: Remote) -> list[Check]:
         return [host.clock(remote), *(host.accelerators(remote) if needs_cuda else ())]
 
-    own = [check for found in on_each(hosts, examine) for check in found]
-    for check in (check for check in own + cluster_checks.rendezvous(hosts) if check.remedy):
+    per_host = [check for checks in on_each(hosts, examine) for check in checks]
+    for check in (check for check in per_host + cluster_checks.rendezvous(hosts) if check.remedy):
         where = "" if check.worker is None else f"{cluster.label(check.worker)}: "
         message = f"{where}{check.name}: {check.detail.rstrip('.')}. {check.remedy}"
         if check.name == "rendezvous":
@@ -32,18 +35,19 @@ def insist(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
 
 
 def insist_on_all_reduce(hosts: list[Remote], tasks: Tasks, packages: set[str]) -> None:
-    """Raises LaunchError unless the job's torch can all-reduce between its GPUs, at the floor's speed or better.
+    """Raise LaunchError unless the job's torch can all-reduce between its GPUs, at the floor's speed or better.
 
-    `packages` are those of the job's environment. Hosts that have passed together are not tried again.
+    `packages` are those of the job's environment. Hosts that have passed together are not checked again.
     """
     cluster, job = hosts[0].cluster, tasks.job
     if "torch" not in packages or "torch" not in engines.find(job.engine).libraries or allreduce.is_off(job.env):
         return
     trial = collective.trial_of(hosts, "torch", tasks.deployment.variables | job.env)
-    if trial.kind != "gpu" or sum(trial.slots) < 2:
+    if trial.accelerator != "gpu" or sum(trial.slots) < 2:
         return
-    bearing = ("NCCL_", "FI_", "OFI_", "CUDA_", "LD_", allreduce.FLOOR_VARIABLE)
-    settings = sorted((name, value) for name, value in job.env.items() if name.startswith(bearing))
+    # A change to any of these variables can change the result, and so calls for a new check.
+    prefixes = ("NCCL_", "FI_", "OFI_", "CUDA_", "LD_", allreduce.FLOOR_VARIABLE)
+    settings = sorted((name, value) for name, value in job.env.items() if name.startswith(prefixes))
     identity = ([remote.host.instance_id for remote in hosts], trial.slots, tasks.deployment.environment, settings)
     digest = f"all-reduce-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}"
     marks = {remote: str(remote.host.folders.setup_mark(digest)) for remote in hosts}

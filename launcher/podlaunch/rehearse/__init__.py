@@ -1,1 +1,1 @@
-"""A job in miniature: trained, saved, killed, resumed, compared, exported and loaded again."""
+"""Rehearses a job with a miniature of its model: trains, saves, kills, resumes, compares, exports and reloads it."""

@@ -1,4 +1,4 @@
-"""A rehearsal's three attempts: unbroken; resumed from an early save and killed; resumed again to the end."""
+"""Runs a rehearsal's three attempts: one unbroken, one resumed from an early save and killed, and one resumed again."""
 
 import dataclasses
 import json
@@ -27,12 +27,16 @@ from podlaunch_payload.agent import commits
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.tasks import messages
 
+# The checks that the attempts give, in order.
 NAMES = ("train", "evaluate", "save", "kill", "resume", "compare", "export", "reload")
+# Trainer's functions that show in a traceback whether it failed while saving or while evaluating.
 _SAVING = ("_save_checkpoint", "on_save", "save_model", "save_checkpoint", "save_pretrained")
 _EVALUATING = ("evaluation_loop", "in evaluate", "on_evaluate", "compute_metrics")
 
 
-class Acts:
+class Attempts:
+    """Submits a shrunken job as a real run, and checks its attempts. Each attempt is stopped after `seconds`."""
+
     def __init__(
         self, session: Session, checked: checking.Checked, seconds: float, report: Report, on_accelerators: bool = False
     ) -> None:
@@ -41,8 +45,8 @@ class Acts:
         self._is_out_of_time = False
         self.run: RunRecord
 
-    def play(self) -> Iterator[Check]:
-        """It ends early where what follows would have nothing to go on."""
+    def checks(self) -> Iterator[Check]:
+        """Run the attempts and yield their checks. Those that depend on a failed attempt are left out."""
         self._report(Event("phase", "Training without a break"))
         self.run = new_run.submit(self._session, self._checked, checking.weigh(self._checked, None), False, ignore)
         ended = self._wait()
@@ -50,18 +54,16 @@ class Acts:
         if ended.state != "succeeded" and not self._is_out_of_time:
             yield self._failure(ended, unbroken)
             return
-        yield from self._first_checks(unbroken)
+        yield from self._check_unbroken(unbroken)
         if unbroken.checkpoints:
             yield from self._break_and_resume(unbroken)
         if self.run.progress().state == "succeeded":
             yield from self._export_and_reload()
 
     def _wait(self, until: Callable[[], bool] = lambda: False) -> Progress:
-        """An attempt that outlasts its time is stopped. Installing does not count."""
-        events, deadline = (
-            follow.Tail(self.run.events, self.run.events.stat().st_size if self.run.events.exists() else 0),
-            math.inf,
-        )
+        """Wait for the attempt to end or for `until`. Stop it if it runs out of time, not counting installation."""
+        events = follow.Tail(self.run.events, self.run.events.stat().st_size if self.run.events.exists() else 0)
+        deadline = math.inf
         for _ in follow.until_final(self.run):
             progress = self.run.progress()
             for event in filter(None, map(follow.event_of, events.lines())):
@@ -76,29 +78,28 @@ class Acts:
                     self.run.request_stop(progress.attempt.number, force=False)
         return self.run.progress()
 
-    def _failure(self, ended: Progress, seen: Evidence) -> Check:
+    def _failure(self, ended: Progress, evidence: Evidence) -> Check:
+        """Return the failed check for an attempt that failed, named after what the attempt was doing."""
         message, _, remedy = ended.message.partition(f"\n{ADVICE_PREFIX}")
-        logs = "".join(
-            self.run.log(w).read_text(errors="replace")[-20_000:]
-            for w in range(self.run.header.workers)
-            if self.run.log(w).exists()
-        )
+        paths = [self.run.log(worker) for worker in range(self.run.header.workers)]
+        logs = "".join(path.read_text(errors="replace")[-20_000:] for path in paths if path.exists())
         trace = message + logs.rpartition("Traceback (most recent call last)")[2]
         name = "environment" if not ended.attempt.prepared else "train"
         for stage, signs in (("evaluate", _EVALUATING), ("save", _SAVING)):
-            name = stage if ended.attempt.prepared and any(sign in trace for sign in signs) else name
+            if ended.attempt.prepared and any(sign in trace for sign in signs):
+                name = stage
         if ended.attempt.verdict and ended.attempt.verdict.code in MODEL_CODES:
             name = "save"
-        steps = len(seen.series("loss"))
+        steps = len(evidence.series("loss"))
         return Check(
             name,
             "failed",
             f"after {steps} steps, {message}" if steps else message,
-            remedy or "Mend that, and rehearse again.",
+            remedy or "Fix that, and rehearse again.",
         )
 
-    def _first_checks(self, seen: Evidence) -> Iterator[Check]:
-        losses, evaluated = list(seen.series("loss").values()), list(seen.series("eval_loss").values())
+    def _check_unbroken(self, evidence: Evidence) -> Iterator[Check]:
+        losses, evaluated = list(evidence.series("loss").values()), list(evidence.series("eval_loss").values())
         if self._is_out_of_time:
             remedy = f"Have it do less where {rehearsal.VARIABLE} is set, or raise --minutes."
             yield Check("train", "warning", f"it was stopped after {self._seconds / 60:g} minutes", remedy)
@@ -114,7 +115,7 @@ class Acts:
             detail = f"loss {evaluated[-1]:.3f}" if evaluated else "the job evaluates nothing"
             yield Check("evaluate", "passed" if evaluated else "skipped", detail)
         if saved := commits.committed(self.run.store):
-            steps = ", ".join(str(commit.id.step) for commit in saved[:6]) + ", ..." * (len(saved) > 6)
+            steps = ", ".join(str(commit.id.step) for commit in saved[:6]) + (", ..." if len(saved) > 6 else "")
             yield Check(
                 "save", "passed", f"every host's part is committed at steps {steps}; {size_text(saved[-1].size)} each"
             )
@@ -133,6 +134,7 @@ class Acts:
         self._resume(first)
 
         def has_saved() -> bool:
+            # A Trainer job pauses at HELD_STEP, so that it cannot finish before it is killed.
             is_held = not is_trainer or self.run.progress().step >= rehearsal.HELD_STEP
             return is_held and any(commit.id.attempt == 2 for commit in commits.committed(self.run.store))
 
@@ -167,37 +169,37 @@ class Acts:
             agents.close()
 
     def _export_and_reload(self) -> Iterator[Check]:
-        """From the collected files, which are what a user gets."""
-        collected, holder = self.run.results / "model", model_host.on_stack(self._session, self.run, ignore)
-        if holder is None or not collected.is_dir():
+        """Export the model and load it again. This starts from the collected files, since a user gets those."""
+        collected, host = self.run.results / "model", model_host.on_stack(self._session, self.run, ignore)
+        if host is None or not collected.is_dir():
             yield from (Check(name, "skipped", "the job saves no model") for name in ("export", "reload"))
             return
         self._report(Event("phase", "Exporting the model, and loading it in a fresh process"))
-        bundle, folder = bundles.of_input(collected), holder.model.parents[1] / "exported"
+        bundle, folder = bundles.of_input(collected), host.model.parents[1] / "exported"
         try:
-            bundles.place_in(holder.remote, "the model", bundle, folder, ignore)
-            holder = dataclasses.replace(holder, model=folder)
-            if holder.is_adapter and _is_language_model(collected):
+            bundles.place_in(host.remote, "the model", bundle, folder, ignore)
+            host = dataclasses.replace(host, model=folder)
+            if host.is_adapter and _is_language_model(collected):
                 request: messages.ExportRequest = {
                     "model": str(folder),
-                    "base": holder.base,
+                    "base": host.base,
                     "revision": None,
                     "merged": f"{folder}-merged",
                     "destination": None,
-                    "trust_remote_code": holder.trusts_remote_code,
+                    "trust_remote_code": host.trusts_remote_code,
                 }
-                holder.tasks.call(holder.remote, messages.EXPORT, request, "could not merge the adapter")
-                holder = dataclasses.replace(holder, model=Path(f"{folder}-merged"))
+                host.tasks.call(host.remote, messages.EXPORT, request, "could not merge the adapter")
+                host = dataclasses.replace(host, model=Path(f"{folder}-merged"))
         except LaunchError as error:
-            yield Check("export", "failed", str(error), "Mend that, and rehearse again.")
+            yield Check("export", "failed", str(error), "Fix that, and rehearse again.")
             return
-        merged = ", and merged into its base" * (holder.model != folder)
+        merged = ", and merged into its base" if host.model != folder else ""
         yield Check("export", "passed", f"{len(bundle.entries)} files are collected and checked{merged}")
         if not _is_language_model(collected) or not (collected / "tokenizer_config.json").exists():
             yield Check("reload", "skipped", "it is not a language model that is saved with its tokenizer")
             return
         try:
-            answers.ask(holder, self._checked.job, ["Hello"], 2)
+            answers.ask(host, self._checked.job, ["Hello"], 2)
         except LaunchError as error:
             yield Check("reload", "failed", str(error), "Save the model with Trainer.save_model.")
         else:

@@ -34,16 +34,19 @@ _LOG_LINES = 300
 _OWN_PACKAGES = ("podlaunch", "pulumi", "pulumi-aws", "pulumi-gcp", "boto3", "fabric", "paramiko", "obstore", "uv")
 _HOST_FACTS = ("platform", "gpus", "gpu_bytes", "tpu_chips", "memory", "cores", "disks")
 _STACK_FACTS = ("stack", "kind", "accelerator", "device_name", "zone", "price_per_hour", "idle_minutes")
-_SYSTEM_QUESTION = "uname -srm; grep PRETTY_NAME /etc/os-release; getconf GNU_LIBC_VERSION; python3 -V; ulimit -l"
-# A shorter value of a variable that only looks like a secret, such as 1 or true, is a switch.
+_SYSTEM_COMMAND = "uname -srm; grep PRETTY_NAME /etc/os-release; getconf GNU_LIBC_VERSION; python3 -V; ulimit -l"
+# If only a variable's name suggests a secret, a value shorter than this, such as 1 or true, is taken for a switch.
 _SHORTEST_GUESSED_SECRET = 8
 
 
 class BugReport:
-    """Gathers what happens, and writes it without secrets. It is a `Report` that passes each event on."""
+    """Collects a rehearsal's events, logs and facts, and writes them without secrets.
+
+    It is also a `Report`, which records each event and passes it on.
+    """
 
     def __init__(self, path: Path, job: Job, report: Report) -> None:
-        """Raises InputError now if the file cannot be written later."""
+        """Raise InputError now, before any host is paid for, if the file could not be written later."""
         self.path = path
         self._job, self._report = job, report
         self._began = time.time()
@@ -60,17 +63,17 @@ class BugReport:
     def add_hosts(self, hosts: list[Remote]) -> None:
         def describe(remote: Remote) -> dict[str, Any]:
             facts = dict(remote.call(collect_facts))
-            system = remote.run(["sh", "-c", _SYSTEM_QUESTION], timeout=60).text.splitlines()
+            system = remote.run(["sh", "-c", _SYSTEM_COMMAND], timeout=60).text.splitlines()
             return {name: facts[name] for name in _HOST_FACTS} | {"system": system}
 
-        found = try_each(hosts, describe)
-        self._hosts = [{"error": str(each)} if isinstance(each, LaunchError) else each for each in found]
+        outcomes = try_each(hosts, describe)
+        self._hosts = [{"error": str(facts)} if isinstance(facts, LaunchError) else facts for facts in outcomes]
 
     def add_environment(self, pinned: Pinned) -> None:
         self._packages = [f"python {pinned.python}", *(f"{pin.name} {pin.version}" for pin in locks.parse(pinned.lock))]
 
     def add_run(self, run: RunRecord) -> None:
-        """Takes the run's events and the end of each log, before the run is removed."""
+        """Copy the run's events and the end of each log. Call this before the run is removed."""
         logs = {f"worker {worker}": run.log(worker) for worker in range(run.header.workers)}
         for name, path in (logs | {"controller": run.controller_log}).items():
             if path.exists():
@@ -102,7 +105,7 @@ class BugReport:
 
 
 def _require_writable(path: Path) -> None:
-    """Raises InputError if the report cannot go to `path`, or would replace anything but an earlier report."""
+    """Raise InputError if the report cannot go to `path`, or would replace anything but an earlier report."""
     advice = "Name another file with --report."
     if path.exists() and not _is_a_report(path):
         raise InputError(f"the report would replace {path}, which is not an earlier report. {advice}")
@@ -121,28 +124,29 @@ def _is_a_report(path: Path) -> bool:
 
 
 def without_secrets(content: Any, job: Job, cluster: Cluster) -> Any:
-    """Returns JSON data with secrets masked, and with the hosts' public addresses and the user's home left out."""
+    """Return JSON data with secrets masked, and with the hosts' public addresses and the user's home left out."""
     masker = Masker(_secrets_of(job))
     places = {host.route.address: f"<worker {worker}>" for worker, host in enumerate(cluster.hosts)}
     places |= {str(Path.home()): "~"}
     named = "|".join(re.escape(place) for place in places if len(place) > 1)
-    as_a_whole = re.compile(rf"(?<![\w.-])(?:{named})(?![\w-]|\.\w)")
+    # Match whole addresses and paths only, so that 10.0.0.1 does not match within 10.0.0.12.
+    pattern = re.compile(rf"(?<![\w.-])(?:{named})(?![\w-]|\.\w)")
 
     def hide(value: Any) -> Any:
         if isinstance(value, dict):
-            return {hide(key): hide(each) for key, each in value.items()}
+            return {hide(key): hide(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [hide(each) for each in value]
+            return [hide(item) for item in value]
         if not isinstance(value, str):
             return value
-        return as_a_whole.sub(lambda found: places.get(found[0], ""), masker.mask(value))
+        return pattern.sub(lambda match: places.get(match[0], ""), masker.mask(value))
 
-    # By value first, since masking by name cuts long text, perhaps in the middle of a secret.
+    # Mask by value first. Masking by name truncates long text, which could cut a secret in two.
     return secret_names.masked(hide(content))
 
 
 def _secrets_of(job: Job) -> Iterator[str]:
-    """Yields every value that is known or likely to be a secret, wherever a program may have printed it."""
+    """Yield every value that is known or likely to be a secret, wherever a program may have printed it."""
     yield from (os.environ.get(name, "") for name in job.secrets)
     flags = [*itertools.pairwise(job.args), *(arg.partition("=")[::2] for arg in job.args)]
     settings = [pair for pair in (job.train.args if job.train else {}).items() if isinstance(pair[1], str)]
@@ -150,10 +154,10 @@ def _secrets_of(job: Job) -> Iterator[str]:
         has_password = "://" in value and "@" in value
         if (secret_names.is_secret(name) and len(value) >= _SHORTEST_GUESSED_SECRET) or has_password:
             yield value
-    with contextlib.suppress(InputError):  # then no setting of pip's was used
+    with contextlib.suppress(InputError):  # if pip's settings cannot be read, none of them was used
         yield from read_sources().confidential
 
 
 def _versions() -> dict[str, str]:
-    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    installed = {dist.name.lower().replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
     return {name: installed[name] for name in _OWN_PACKAGES if name in installed}

@@ -1,4 +1,4 @@
-"""Installs a job's environment on its own hosts, and tries their devices with it."""
+"""Installs a job's environment on the stack's real hosts, and checks their devices with it."""
 
 from podlaunch import engines
 from podlaunch.checklist import Check
@@ -16,8 +16,8 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.helper import filesystem
 
 
-def install(job: Job, wanted: EnvironmentRequest, hosts: list[Remote], report: Report) -> Pinned:
-    """Installs what a run would, so that a run after the rehearsal finds it there."""
+def install(job: Job, environment: EnvironmentRequest, hosts: list[Remote], report: Report) -> Pinned:
+    """Install what a run would install, so that a run after the rehearsal can reuse it."""
     on_each(hosts, lambda remote: remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root)))
     if job.apt:
         report(Event("phase", "Checking system packages"))
@@ -25,12 +25,13 @@ def install(job: Job, wanted: EnvironmentRequest, hosts: list[Remote], report: R
     builder = Builder(hosts, report)
     if "environment" in job.stage:
         builder.supply = inputs.wheels_over_ssh(hosts, report)
-    builder.build(pinned := builder.settle(wanted))
+    pinned = builder.settle(environment)
+    builder.build(pinned)
     return pinned
 
 
 def all_reduce(job: Job, pinned: Pinned, hosts: list[Remote], report: Report) -> list[Check]:
-    """Runs an all-reduce between the devices, with the library and the variables that the job trains with."""
+    """Run an all-reduce between the devices, with the library and the variables that the job trains with."""
     packages = {pin.name.replace("-", "_") for pin in locks.parse(pinned.lock)}
     library = next((name for name in engines.find(job.engine).libraries if name in packages), None)
     if library is None:

@@ -1,4 +1,4 @@
-"""Makes a job fit for a few minutes, on processors or on its own hosts, and says what that leaves untried."""
+"""Shrinks a job so that it takes a few minutes, on CPUs or on its real hosts, and lists what that leaves untested."""
 
 import hashlib
 import math
@@ -30,24 +30,24 @@ from podlaunch_payload.train.tasks import fetch, miniature
 
 _ROWS, _HELD_OUT_ROWS = 96, 2
 _LEAST_LENGTH = 128
-_KEPT_CHECKPOINTS = 50
+_KEPT_CHECKPOINTS = 50  # the rehearsal resumes from an early one
 _ON_PROCESSORS = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 def for_processors(job: Job, minutes: float) -> Job:
-    """`job` has its engine and environment. Nothing of it will touch its store."""
+    """Return the job as it is rehearsed on CPUs, without its store. `job` must have its engine and environment."""
     device = dict(engines.find(job.engine).cpu_variables)
     changes: dict[str, object] = {
         "environment": cpu_twin(job.environment or ""),
         "apt": [],
         "stage": [],
-        "ops": [name for name in job.ops if name != "fused_adam"],
+        "ops": [name for name in job.ops if name != "fused_adam"],  # it needs CUDA
     }
     return _shortened(job, minutes, _ON_PROCESSORS | device, store=None).model_copy(update=changes)
 
 
 def for_own_hosts(job: Job, minutes: float) -> Job:
-    """Returns the job as its own stack rehearses it. If it names a bucket, that is the one to try."""
+    """Return the job as it is rehearsed on its real hosts. If it names a bucket, the rehearsal uses that bucket."""
     store = job.checkpoints.store if is_url(job.checkpoints.store or "") else None
     return _shortened(job, minutes, {rehearsal.ON_HOSTS_VARIABLE: "1"}, store)
 
@@ -65,17 +65,19 @@ def _shortened(job: Job, minutes: float, env: dict[str, str], store: str | None)
 
 
 def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Recipe:
-    """Returns the recipe with the small model, and enough rows for a few steps on `ranks` ranks.
+    """Return the recipe with the small model, and enough rows for a few steps on `ranks` ranks.
 
-    Rows are cut where a quarter of them end, or not at all if they are short.
+    `max_length` becomes the length that a quarter of the rows fit in, or 128 tokens if that is more.
     """
     rows = max(_ROWS, rehearsal.STEPS * rehearsal.MOST_BATCH**2 * ranks)
     held_out = _HELD_OUT_ROWS if ranks <= _HELD_OUT_ROWS else rehearsal.MOST_BATCH * ranks
     length = recipe.args.get("max_length", 1024)
-    lengths = [each for each, count in corpus.lengths or () for _ in range(min(count, 1000))]
+    lengths = [tokens for tokens, count in corpus.lengths or () for _ in range(min(count, 1000))]
     usual = lengths[len(lengths) // 4] if lengths else length
     is_text_in_blocks = recipe.trainer_args.get("packing_strategy") == "wrapped"
-    enough = _LEAST_LENGTH if is_text_in_blocks else usual and max(_LEAST_LENGTH, usual)
+    enough = _LEAST_LENGTH if is_text_in_blocks else None
+    if usual and not is_text_in_blocks:
+        enough = max(_LEAST_LENGTH, usual)
     data = recipe.data
     held = float(held_out) if isinstance(data.eval, float) and (corpus.rows or rows) > 4 * held_out else data.eval
     changes: dict[str, object] = {
@@ -92,15 +94,15 @@ def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Re
 
 
 def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> bundles.Bundle:
-    """The model's config and tokenizer."""
+    """Copy the model's config and tokenizer files to the folder `into`, and return them as a bundle."""
     place = bucket_cache.of_model(recipe.model, profile, ignore)
     try:
         source = Path(place) if is_local(place) else fetch.download_companions(place, recipe.revision, token)
     except InputError:
         raise
-    except Exception as error:  # the Hub's client has no one error for being out of reach
-        said = str(error).strip().partition("\n")[0]
-        raise UnreachableError(f"the Hub does not give {place}: {said}") from error
+    except Exception as error:  # the Hub's client raises many kinds of error when it cannot connect
+        reason = str(error).strip().partition("\n")[0]
+        raise UnreachableError(f"the Hub does not give {place}: {reason}") from error
     for name in fetch.needed(list(files.walk(source, lambda relative: Path(relative).name == ".git"))):
         if name.endswith(fetch.COMPANIONS):
             (into / name).parent.mkdir(parents=True, exist_ok=True)
@@ -109,21 +111,25 @@ def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> 
 
 
 def miniature_of(
-    job: Job, wanted: EnvironmentRequest, source: bundles.Bundle, hosts: list[Remote], report: Report
+    job: Job, environment: EnvironmentRequest, source: bundles.Bundle, hosts: list[Remote], report: Report
 ) -> Path:
-    """It is made in the job's environment, which is installed on the way, and kept for the next rehearsal."""
+    """Return the folder of a miniature of the job's model, which is cached for later rehearsals.
+
+    The first host makes it in the job's environment, which this installs.
+    """
     assert job.train
     builder, remote = Builder(hosts, report), hosts[0]
-    builder.build(pinned := builder.settle(wanted))
+    pinned = builder.settle(environment)
+    builder.build(pinned)
     request = {"changes": job.train.config, "trust_remote_code": job.train.trusts_code}
     key = ascii((request, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))
-    kept = paths.cache() / "miniatures" / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if kept.exists():
-        return kept
+    cached = paths.cache() / "miniatures" / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if cached.exists():
+        return cached
     report(Event("phase", "Making the same architecture in miniature"))
-    payload, root = bundles.of_payload(), remote.host.folders.root / f"miniature-{kept.name}"
+    payload, root = bundles.of_payload(), remote.host.folders.root / f"miniature-{cached.name}"
     bundles.place_payload(remote, payload)
-    deployment = Deployment(pinned.name, "", payload.digest, wanted.variables, python_version=pinned.python)
+    deployment = Deployment(pinned.name, "", payload.digest, environment.variables, python_version=pinned.python)
     tasks = Tasks(job, deployment, variables.passed_on(remote.cluster), [], ignore)
     try:
         bundles.place_in(remote, "the tokenizer", source, root / "source", report)
@@ -132,35 +138,41 @@ def miniature_of(
         entries = [
             files.Entry(**fields) for fields in remote.call(filesystem.describe, path=places["target"])["entries"]
         ]
-        (draft := files.temporary_beside(kept)).mkdir(parents=True)
+        draft = files.temporary_beside(cached)
+        draft.mkdir(parents=True)
         download(remote, places["target"], entries, draft, "the model", report)
-        files.remove(draft) if kept.exists() else draft.rename(kept)
+        if cached.exists():  # another rehearsal has made it in the meantime
+            files.remove(draft)
+        else:
+            draft.rename(cached)
     finally:
         remote.call(filesystem.remove, folder=str(root.parent), patterns=[root.name])
-    return kept
+    return cached
 
 
-def untried(job: Job, target: Cluster, stage: Cluster) -> list[Check]:
-    ranks, own_ranks = (sum(host.slots for host in each.hosts) for each in (target, stage))
-    found = ["memory and speed at full size: `launch plan` estimates them"]
-    found += engines.find(job.engine).not_rehearsed(target.accelerator, ranks, own_ranks)
+def untried(job: Job, target: Cluster, stand_in: Cluster) -> list[Check]:
+    """Return a skipped check for each thing that a rehearsal on `stand_in` cannot show of a run on `target`."""
+    ranks, own_ranks = (sum(host.slots for host in cluster.hosts) for cluster in (target, stand_in))
+    gaps = ["memory and speed at full size: `launch plan` estimates them"]
+    gaps += engines.find(job.engine).not_rehearsed(target.accelerator, ranks, own_ranks)
     if target.accelerator == "gpu":
-        found.append("CUDA, NCCL, 16-bit arithmetic, and optimizers and kernels that need a GPU")
+        gaps.append("CUDA, NCCL, 16-bit arithmetic, and optimizers and kernels that need a GPU")
     if job.apt:
-        found.append(f"installing {', '.join(job.apt)} with apt")
+        gaps.append(f"installing {', '.join(job.apt)} with apt")
     if stacks.source_of(target.kind).uses_pulumi or (job.checkpoints.store and not target.is_this_machine):
-        found.append("the bucket, and the cloud's quota and capacity: `launch doctor` checks your credentials")
+        gaps.append("the bucket, and the cloud's quota and capacity: `launch doctor` checks your credentials")
     if not job.train:
-        found.append("what a script does besides loading with transformers and training with Trainer runs at full size")
-    return [Check("not rehearsed", "skipped", what) for what in found]
+        gaps.append("what a script does besides loading with transformers and training with Trainer runs at full size")
+    return [Check("not rehearsed", "skipped", what) for what in gaps]
 
 
 def untried_on_hosts(job: Job, cluster: Cluster) -> list[Check]:
-    found = ["memory and speed at full size: `launch plan` estimates them"]
+    """Return a skipped check for each thing that even a rehearsal on the real hosts cannot show."""
+    gaps = ["memory and speed at full size: `launch plan` estimates them"]
     if job.train:
-        found.append("downloading the model's weights, and saving a checkpoint of full size")
+        gaps.append("downloading the model's weights, and saving a checkpoint of full size")
     else:
-        found.append("what a script does besides loading with transformers and training with Trainer runs at full size")
+        gaps.append("what a script does besides loading with transformers and training with Trainer runs at full size")
     if cluster.idle_minutes is not None:
-        found.append("a preemption or maintenance, and the hosts' ending themselves: only their right to it is checked")
-    return [Check("not rehearsed", "skipped", what) for what in found]
+        gaps.append("a preemption or maintenance, and the hosts' ending themselves: only their right to it is checked")
+    return [Check("not rehearsed", "skipped", what) for what in gaps]

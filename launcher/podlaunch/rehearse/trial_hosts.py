@@ -22,7 +22,8 @@ from podlaunch_payload.train import strategy
 NAME = "rehearsal"
 
 
-def needs_linux(job: Job) -> str | None:
+def _linux_dependency(job: Job) -> str | None:
+    """Return the part of a job that runs only on Linux, if there is one."""
     if dependency := engines.find(job.engine).linux_dependency:
         return dependency
     config = job.train.strategy.config() if job.train and job.train.strategy else {}
@@ -30,36 +31,39 @@ def needs_linux(job: Job) -> str | None:
 
 
 def hosts_for(job: Job, target: Cluster, borrowed: str | None, folder: Path) -> Cluster:
-    """Two ranks where the target has several: on two hosts if it has several of those."""
+    """Return the hosts that stand in for `target`: local ones, or those of the adopted stack named `borrowed`.
+
+    There are two ranks if the target has several, and they are on two hosts if the target has several hosts.
+    """
     hosts = min(2, len(target.hosts))
     ranks = 2 if sum(host.slots for host in target.hosts) > 1 else 1
     if borrowed is None:
         cluster = local.describe(NAME, folder, hosts, ranks // hosts)
     elif borrowed in adopted.names():
-        found = adopted.describe(borrowed)
-        used = [dataclasses.replace(host, slots=ranks // min(hosts, len(found.hosts))) for host in found.hosts[:hosts]]
-        cluster = dataclasses.replace(found, hosts=used, device_name="")
+        stack = adopted.describe(borrowed)
+        used = [dataclasses.replace(host, slots=ranks // min(hosts, len(stack.hosts))) for host in stack.hosts[:hosts]]
+        cluster = dataclasses.replace(stack, hosts=used, device_name="")
     else:
         raise InputError(f"--on {borrowed}: that is not an adopted stack. `launch adopt` makes one of your own hosts.")
-    if (need := needs_linux(job)) and not cluster.platform.startswith("linux"):
+    if (dependency := _linux_dependency(job)) and not cluster.platform.startswith("linux"):
         raise RefusedError(
-            f"{need} runs only on Linux, and this is {cluster.platform}. Adopt a Linux host with `launch adopt`, and "
-            "name it with --on."
+            f"{dependency} runs only on Linux, and this is {cluster.platform}. Adopt a Linux host with "
+            "`launch adopt`, and name it with --on."
         )
     return cluster
 
 
 @contextlib.contextmanager
 def working_folder(session: Session) -> Iterator[Path]:
-    """Yields a new folder, whose name is that of the rehearsal's run too.
+    """Yield a new folder, whose name is also the name of the rehearsal's run.
 
-    Afterwards nothing of either is left. What a killed rehearsal left is cleared by the next.
+    Both are removed afterwards. The leftovers of a rehearsal that was killed are removed by the next one.
     """
     home = paths.home() / "rehearsals"
     for lock in home.glob("*.lock"):
         if (held := locks.acquire(lock, wait=False)) is not None:
             with contextlib.suppress(LaunchError, InputError, StoreError):
-                _strike(session, lock.with_suffix(""))
+                _clean_up(session, lock.with_suffix(""))
             os.close(held)
     folder = home / f"{NAME}-{secrets.token_hex(3)}"
     with locks.holding(folder.with_suffix(".lock")):
@@ -67,11 +71,12 @@ def working_folder(session: Session) -> Iterator[Path]:
             folder.mkdir(mode=0o700)
             yield folder
         finally:
-            with Session() as own:  # Ctrl-C closes the other
-                _strike(own, folder)
+            with Session() as own:  # Ctrl-C closes the caller's session
+                _clean_up(own, folder)
 
 
-def _strike(session: Session, folder: Path) -> None:
+def _clean_up(session: Session, folder: Path) -> None:
+    """Stop and remove a rehearsal's run, its local hosts and its folder."""
     if folder.name in record.run_names():
         run = record.find_run(folder.name)
         if not (progress := run.progress()).is_final:
