@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python tools/logged.py $(VENV)/install.log $(BIN)/python -m pip install
 SOURCES := launcher payload stacks tools benchmarks examples tests
 
 # Relative, since make cannot have a space in a target's name.
@@ -12,7 +13,7 @@ export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 .PHONY: check-locks drill bench lint docs lock
 
 demo: install
-	$(BIN)/launch run --stack local
+	@$(BIN)/launch run --stack local
 
 install: $(VENV)/launcher.installed
 
@@ -86,13 +87,14 @@ lock: install
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "podlaunch needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	@$(PYTHON) tools/check_system.py
-	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+	@$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
 
 # pip rather than uv, so that your pip settings apply.
 $(VENV)/%.installed: requirements/%.txt pyproject.toml | $(BIN)/python
-	@echo "Installing podlaunch into $(VENV)"
-	$(BIN)/python -m pip install --require-hashes --no-compile -r $<
+	@echo "Installing podlaunch into $(VENV). pip's output goes to $(VENV)/install.log."
+	@rm -f $(VENV)/install.log
+	@$(PIP_INSTALL) --require-hashes --no-compile -r $<
 	@# Pulumi's providers are most of the code, and little of it is ever imported.
 	-@$(BIN)/python -m compileall -qq -j 0 -x '/pulumi_(aws|gcp)/' $(VENV)/lib
-	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@$(PIP_INSTALL) --no-deps --no-build-isolation --editable .
 	@touch $@
