@@ -17,6 +17,7 @@ class Event:
     worker: int | None = None
     time: float = field(default_factory=time.time)
     step: int | None = None  # of a checkpoint
+    is_transient: bool = False  # it only shows how far some work has come, and the next such event replaces it
 
 
 Report = Callable[[Event], None]
@@ -64,4 +65,4 @@ class Meter:
             self._reported = now
             amount = f"{size_text(self._done)} of {size_text(self._total)}"
             rate = size_text(self._done / (now - self._started))
-            self._report(Event("detail", f"{self._what}: {amount}, {rate}/s", self._worker))
+            self._report(Event("detail", f"{self._what}: {amount}, {rate}/s", self._worker, is_transient=True))

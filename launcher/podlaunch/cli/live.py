@@ -40,15 +40,16 @@ class LiveView:
         self._live.stop()
 
     def __call__(self, event: api.Event) -> None:
+        is_in_picture = event.kind == "detail" and (event.is_transient or event.worker is not None)
         with self._lock:
             if event.kind == "log":
                 self._log.append(self._reporter.text_of(event))
             elif event.kind in ("phase", "start"):
                 self._details.clear()
-            elif event.kind == "detail":
+            elif is_in_picture:
                 self._details.pop(event.worker, None)
                 self._details[event.worker] = event
-        if event.kind not in ("log", "checkpoint") and (event.kind != "detail" or event.worker is None):
+        if event.kind not in ("log", "checkpoint") and not is_in_picture:
             style = "yellow" if event.kind == "warning" else ""
             self._console.print(Text(output.plain(self._reporter.text_of(event)), style), soft_wrap=True)
 
@@ -56,8 +57,11 @@ class LiveView:
         with contextlib.suppress(OSError, api.InputError):  # the run is being removed, which `wait` will say
             self._run = next(self._overviews)
         with self._lock:
-            log, details = list(self._log), list(self._details.items())
-        fresh = [(worker, event) for worker, event in details if time.time() - event.time < _DETAIL_SECONDS]
-        doing = [output.prefix(worker) + event.message for worker, event in fresh if worker is not None]
+            log, details = list(self._log), list(self._details.values())
+        doing = [
+            event.message if event.worker is None else output.prefix(event.worker) + event.message
+            for event in details
+            if time.time() - event.time < _DETAIL_SECONDS
+        ]
         size = self._console.size
         return Group(*dashboard.draw(self._run, doing[-_DETAILS_SHOWN:], log, size.width, size.height - 1))

@@ -18,7 +18,8 @@ from podlaunch.cli.host_output import plain as plain
 from podlaunch.cli.host_output import prefix as prefix
 from podlaunch.progress import Event
 
-_QUIET_SECONDS = 10
+# The wait between two signs of life doubles, up to a limit that stays well below CI services' timeouts for silence.
+_FIRST_QUIET_SECONDS, _LONGEST_QUIET_SECONDS = 15, 120
 
 
 @dataclasses.dataclass
@@ -92,52 +93,73 @@ def fields(rows: Sequence[tuple[str, str]], width: int = 10) -> None:
 
 
 class Reporter:
-    """Prints events, and a sign of life when there has been none for a while."""
+    """Prints events, and a sign of life when it has printed nothing for a while.
+
+    A transient event is not printed. The newest one, from whichever host, becomes part of the next sign of life.
+    """
 
     def __init__(self, stdout_is_taken: bool = False, since: float | None = None) -> None:
         self._results = sys.stderr if stdout_is_taken else sys.stdout
         self._since = since or time.time()
-        self._printed_at = time.monotonic()
-        self._doing = ""
+        self._phase = ""
+        self._progress = ""
         self._done = threading.Event()
+        self._lock = threading.Lock()
+        self._stay_quiet_for(_FIRST_QUIET_SECONDS)
 
     def __enter__(self) -> "Reporter":
-        threading.Thread(target=self._show_life, daemon=True).start()
+        threading.Thread(target=self._tick, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
 
     def pause(self) -> None:
-        """No sign of life until the next phase, since a question is about to be asked."""
-        self._doing = ""
+        """Print no sign of life until the next phase, because a prompt or the live view is taking the terminal."""
+        self._phase = self._progress = ""
 
     def __call__(self, event: Event) -> None:
-        self._printed_at = time.monotonic()
+        if event.is_transient:
+            self._progress = event.message
+            self._show_life_if_due()
+            return
+        self._progress = ""
+        self._stay_quiet_for(_FIRST_QUIET_SECONDS)
         line(self.text_of(event), self._results if event.kind in ("log", "answer") else sys.stderr)
-        if event.kind in ("phase", "start"):
-            self._doing = "running" if event.kind == "start" else event.message[0].lower() + event.message[1:]
+        if event.kind == "phase":
+            self._phase = event.message[0].lower() + event.message[1:]
+        elif event.kind == "start":
+            self._phase = "running"
 
     def text_of(self, event: Event) -> str:
-        text = ("" if event.worker is None else prefix(event.worker)) + event.message
-        if event.kind in ("log", "answer", "warning"):
-            return "warning: " * (event.kind == "warning") + text
-        return f"{self._clock(event.time)} {'  ' * (event.kind == 'detail')}{text}"
+        """Return an event as it is printed, with its worker and, if it is podlaunch's own progress, the time."""
+        text = event.message if event.worker is None else prefix(event.worker) + event.message
+        if event.kind in ("log", "answer"):
+            return text
+        if event.kind == "warning":
+            return f"warning: {text}"
+        indent = "  " if event.kind == "detail" else ""
+        return f"{self._clock(event.time)} {indent}{text}"
 
     def _clock(self, at: float) -> str:
         minutes, seconds = divmod(max(0, int(at - self._since)), 60)
         return f"{minutes:>2}:{seconds:02}"
 
-    def _show_life(self) -> None:
-        patience = float(_QUIET_SECONDS)
+    def _stay_quiet_for(self, seconds: float) -> None:
+        self._quiet_seconds, self._due = seconds, time.monotonic() + seconds
+
+    def _tick(self) -> None:
         with contextlib.suppress(OSError):
             while not self._done.wait(1):
-                quiet = time.monotonic() - self._printed_at
-                if quiet < _QUIET_SECONDS:
-                    patience = _QUIET_SECONDS
-                elif self._doing and quiet > patience:
-                    note(f"{self._clock(time.time())}   still {self._doing}")
-                    patience = quiet + max(_QUIET_SECONDS, quiet / 2)
+                self._show_life_if_due()
+
+    def _show_life_if_due(self) -> None:
+        with self._lock:
+            parts = [f"still {self._phase}" if self._phase else "", self._progress]
+            if any(parts) and time.monotonic() >= self._due:
+                note(f"{self._clock(time.time())}   {'; '.join(filter(None, parts))}")
+                self._progress = ""
+                self._stay_quiet_for(min(2 * self._quiet_seconds, _LONGEST_QUIET_SECONDS))
 
 
 def idle_text(minutes: float | None) -> str:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 from podlaunch import api
 from podlaunch.cli import cloud_prompts, output
 
 DETACHED = 130
+_METRICS = "metrics.jsonl"
 
 
 def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_json: bool, yes: bool = False) -> int:
@@ -16,10 +21,13 @@ def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_js
     name = started.name
     hint = f"`launch attach {name}` watches it, and `launch stop {name}` ends it."
     if detach:
-        output.as_json(started) if as_json else output.line(f"Run {name} is started. {hint}")
+        if as_json:
+            output.as_json(started)
+        else:
+            output.line(f"Run {name} is started. {hint}")
         return 0
     try:
-        ended = wait(name, reporter, output.can_redraw() and not as_json)
+        ended = wait(started, reporter, output.can_redraw() and not as_json)
     except KeyboardInterrupt:
         output.note(f"\nDetached: run {name} goes on. {hint}")
         return DETACHED
@@ -29,38 +37,73 @@ def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_js
         output.error(f"run {name} failed: {ended.message}")
     elif ended.message:
         output.note(ended.message)
-    (output.note if as_json or ended.exit_code else output.line)(closing_line(ended))
+    show = output.note if as_json or ended.exit_code else output.line
+    show(closing_text(ended))
     if started.exit_code is None:  # else it had ended before, and the stack may have other uses by now
         cloud_prompts.offer_to_take_down(ended, reporter, is_unattended=yes)
     return ended.exit_code or 0
 
 
-def wait(name: str, reporter: output.Reporter, is_live: bool) -> api.RunStatus:
+def wait(run: api.RunStatus, reporter: output.Reporter, is_live: bool) -> api.RunStatus:
+    """Show a run's progress and output until it ends, in the live view or as plain lines."""
+    # These are slow to import, and `launch stop` uses this module without them.
+    from podlaunch.cli.job_output import JobOutput
+    from podlaunch.runs import record
+    from podlaunch.runs.definition import Definition
+
+    @functools.cache
+    def uses_builtin_trainer() -> bool:
+        return bool(Definition.load(record.find_run(run.name).folder).job_fields.get("train"))
+
+    metrics = Path(run.results) / _METRICS
     if not is_live:
-        return api.wait(name, report=reporter)
-    from podlaunch.cli.live import LiveView  # slow to import
+        return api.wait(run.name, report=JobOutput(reporter, metrics, uses_builtin_trainer))
+    from podlaunch.cli.live import LiveView
 
-    with LiveView(name, reporter) as view:
-        return api.wait(name, report=view)
+    with LiveView(run.name, reporter) as view:
+        return api.wait(run.name, report=JobOutput(view, metrics, uses_builtin_trainer))
 
 
-def closing_line(ended: api.RunStatus, reads_store: bool = True) -> str:
+def closing_text(ended: api.RunStatus, reads_store: bool = True) -> str:
+    """Return what is printed last: how the run ended, where its files are, and the next command."""
     name, results = ended.name, Path(ended.results)
-    shown = os.path.relpath(results) if results.is_relative_to(Path.cwd()) else results
+    folder = os.path.relpath(results) if results.is_relative_to(Path.cwd()) else str(results)
     if ended.state == "succeeded":
-        ask = (
-            f' Ask its model with `launch generate {name} "QUESTION"`.'
-            if (results / "model/tokenizer_config.json").exists()
-            else ""
-        )
-        return f"Run {name} succeeded. Its results are in {shown}.{ask}"
+        return _success_text(name, results, folder)
     if ended.taken_over_by:
-        return f"This machine's attempt of run {name} has ended. Its logs are in {shown}/logs."
-    try:
-        steps = [checkpoint.step for checkpoint in api.checkpoints(name)] if reads_store else []
-        again = f"continues from step {steps[-1]}" if steps else "starts it again, with the same code and settings"
-        again = again if reads_store else "continues from its newest checkpoint, if it has one"
-    except (api.LaunchError, api.InputError, OSError):
-        again = "continues it, once its store can be read"
+        return f"This machine's attempt of run {name} has ended. Its logs are in {folder}/logs."
     stopped = f"Run {name} is stopped. " if ended.state == "stopped" else ""
-    return f"{stopped}Its logs are in {shown}/logs. `launch resume {name}` {again}."
+    effect = _effect_of_resume(name) if reads_store else "continues from its newest checkpoint, if it has one"
+    return f"{stopped}Its logs are in {folder}/logs. `launch resume {name}` {effect}."
+
+
+def _success_text(name: str, results: Path, folder: str) -> str:
+    from podlaunch.report.curves import Curves  # slow to import
+
+    curves = Curves(results / _METRICS).refresh()
+    # A virtual environment that is not activated, as with `make demo`, leaves `launch` off the PATH.
+    program = "launch"
+    if not shutil.which(program) and Path(sys.argv[0]).name == program:
+        program = shlex.quote(sys.argv[0])
+    lines = [f"Run {name} succeeded. Its results are in {folder}."]
+    if curves.loss is not None:
+        losses = [f"{curves.loss:#.4g} at the last logged step"]
+        losses += [f"{loss:#.4g} at the first" for _, loss in curves.series["loss"][:-1][:1]]
+        losses += [f"{loss:#.4g} in the last evaluation" for _, loss in curves.series["eval_loss"][-1:]]
+        lines.append(f"  Loss   {', '.join(losses)}")
+    if (results / "model").is_dir():
+        lines.append(f"  Model  {folder}/model")
+    lines.append(f"  Logs   {folder}/logs has the full output")
+    if (results / "model/tokenizer_config.json").exists():
+        lines.append(f'  Next   {program} generate {name} "QUESTION"')
+    return "\n".join(lines)
+
+
+def _effect_of_resume(name: str) -> str:
+    try:
+        checkpoints = api.checkpoints(name)
+    except (api.LaunchError, api.InputError, OSError):
+        return "continues it, once its store can be read"
+    if checkpoints:
+        return f"continues from step {checkpoints[-1].step}"
+    return "starts it again, with the same code and settings"

@@ -106,5 +106,5 @@ def _apt_get(remote: Remote, arguments: list[str], report: Report) -> None:
                 f"apt-get {arguments[0]} failed on {remote.label}:\n{answer.text[-2000:]}\n"
                 "Check the packages' names, and that the account has sudo without a password."
             )
-        report(Event("detail", "waiting for another program to release apt's lock", remote.worker))
+        report(Event("detail", "waiting for another program to release apt's lock", remote.worker, is_transient=True))
         time.sleep(2)

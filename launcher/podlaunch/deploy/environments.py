@@ -20,7 +20,7 @@ from podlaunch_payload.helper import builds, devices
 from podlaunch_payload.train.xla import libpython
 
 PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
-_UV_CHATTER = ("+ ", "Using Python ", "Downloaded ", "Prepared ", "Resolved ")
+_UV_PROGRESS = r"(\+|Using Python|Download(ing|ed)|Buil(ding|t)|Updat(ing|ed)|Prepared|Resolved|Installed|Checked) "
 _FINDING_PYTHON = 0  # the first of the steps
 _STEP_FAILURES = (
     (
@@ -208,7 +208,7 @@ class Builder:
         if build := remote.call(builds.ready_environments, folder=str(folder.parent), names=[pinned.name]):
             return build[pinned.name]
         hidden = [*self._sources_for(pinned).confidential, *variables_in(pinned.lock).values()]
-        relay = Relay(remote.worker, report, hidden, _UV_CHATTER)
+        relay = Relay(remote.worker, report, hidden, _UV_PROGRESS)
         steps = self._steps(remote, pinned, flags, folder)
         pins = locks.parse(pinned.lock)
         pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)

@@ -27,7 +27,7 @@ def reported(remote: Remote, folder: Path, what: str, report: Report) -> Iterato
                 if (gained := least - remote.free_bytes(folder)) > _NOTICEABLE_BYTES and not done.is_set():
                     least, rate, since = least - gained, gained / (time.monotonic() - since), time.monotonic()
                     said = f"{what}: {size_text(first - least)} written, {size_text(rate)}/s"
-                    report(Event("detail", said, remote.worker))
+                    report(Event("detail", said, remote.worker, is_transient=True))
 
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -1,6 +1,7 @@
 """Passes a host's installer output on as progress, and keeps its end for an error message."""
 
 import collections
+import re
 from collections.abc import Iterable
 
 from podlaunch.progress import Event, Report
@@ -9,9 +10,13 @@ from podlaunch_payload.agent.masking import Masker
 
 
 class Relay:
-    def __init__(self, worker: int, report: Report, secrets: Iterable[str], chatter: tuple[str, ...] = ()) -> None:
-        """Lines that start with any of `chatter` are dropped."""
-        self._chatter = chatter
+    """Reports each line of a command's output as an event, with secrets masked.
+
+    Lines that start with a match of `routine` are reported as transient.
+    """
+
+    def __init__(self, worker: int, report: Report, secrets: Iterable[str], routine: str | None = None) -> None:
+        self._routine = routine
         self._worker = worker
         self._report = report
         self._masker = Masker(secrets)
@@ -27,6 +32,9 @@ class Relay:
 
     def _pass_on(self, data: bytes) -> None:
         for line in data.decode(errors="replace").splitlines():
-            if line.strip() and not line.strip().startswith(self._chatter):
-                self._lines.append(line)
-                self._report(Event("detail", line.strip(), self._worker))
+            if text := line.strip():
+                is_routine = bool(self._routine and re.match(self._routine, text))
+                # After the first other line, a line that looks routine may be part of an error.
+                if self._lines or not is_routine:
+                    self._lines.append(line)
+                self._report(Event("detail", text, self._worker, is_transient=is_routine))

@@ -67,7 +67,7 @@ class Tasks:
             if not event.message.startswith(("{", "[", '"')):
                 self.report(event)
 
-        relay = Relay(remote.worker, report_unless_json, self.hidden)
+        relay = Relay(remote.worker, report_unless_json, self.hidden, routine=r"[\d.]+ GB so far, ")
         stdin = b"" if request is None else json.dumps(request).encode()
         options: commands.Options = {**self._options(remote, env), "timeout": timeout}
         done = remote.run(self._command(remote, module, arguments), stdin, on_output=relay, **options)
@@ -107,7 +107,7 @@ class Tasks:
     def _report_build_step(self, event: Event) -> None:
         """Report a line of the build. Of ninja's lines, which are whole compiler commands, report only the count."""
         if step := re.match(r"\[(\d+)/(\d+)\]", event.message):
-            self.report(Event("detail", f"compiled {step[1]} of {step[2]}", event.worker))
+            self.report(Event("detail", f"compiled {step[1]} of {step[2]}", event.worker, is_transient=True))
         elif event.message.startswith(messages.BUILDING_PREFIX):
             self.report(event)
 

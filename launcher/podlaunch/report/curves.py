@@ -4,6 +4,7 @@ import collections
 import math
 import os
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,11 @@ _RECENT = 20
 
 
 class Curves:
-    def __init__(self, path: Path) -> None:
+    """The loss, the learning rate and the throughput of each stage. `on_record` gets each step and its record."""
+
+    def __init__(self, path: Path, on_record: Callable[[int, dict[str, Any]], None] = lambda *_: None) -> None:
         self._path = path
+        self._on_record = on_record
         self._start_over(0)
 
     def _start_over(self, identity: int) -> None:
@@ -45,7 +49,10 @@ class Curves:
                 for line in file:
                     if line.endswith(b"\n"):
                         self._offset += len(line)
-                        self._take(metric_lines.parse(line))
+                        record = metric_lines.parse(line)
+                        if (step := metric_lines.step_of(record)) is not None:
+                            self._add(step, record)
+                            self._on_record(step, record)
         except OSError:
             pass
         return self
@@ -55,9 +62,7 @@ class Curves:
         recent = [value for _, value in self.series[name][-_RECENT:]]
         return statistics.median(recent) if recent else None
 
-    def _take(self, fields: dict[str, Any]) -> None:
-        if (step := metric_lines.step_of(fields)) is None:
-            return
+    def _add(self, step: int, fields: dict[str, Any]) -> None:
         record, stage = _numbers_in(fields), metric_lines.stage_of(fields)
         if "loss" in record and stage != self.stage:
             self.stage, self.max_steps, self._last = stage, None, {}

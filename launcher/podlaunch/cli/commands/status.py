@@ -62,7 +62,7 @@ def _watch(run: api.RunStatus) -> None:
     from podlaunch.cli import dashboard, watching
 
     if output.can_redraw():
-        watching.wait(run.name, output.Reporter(since=run.created), is_live=True)
+        watching.wait(run, output.Reporter(since=run.created), is_live=True)
         return
     shown = None
     for view in api.overviews(run.name):

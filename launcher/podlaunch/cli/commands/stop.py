@@ -26,7 +26,7 @@ def command(name: str | None, force: bool, yes: bool, as_json: bool) -> int:
         output.as_json(ended)
     elif ended.state == "stopped":
         # Naming the step to resume from reads the store, and a bucket that is down would hold that up for minutes.
-        output.line(watching.closing_line(ended, reads_store=not force))
+        output.line(watching.closing_text(ended, reads_store=not force))
     else:
         output.line(f"Run {ended.name} had already {ended.state}.")
     if events and is_unconfirmed:

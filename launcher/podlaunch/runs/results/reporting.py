@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import time
 from pathlib import Path
 
 from podlaunch.deploy.environments import Pinned
@@ -20,6 +21,7 @@ from podlaunch_payload import records, yamlfile
 from podlaunch_payload.helper import files
 
 FILE = "report.html"
+EVENT_LOG = "logs/launch.log"
 
 
 def write(stories: list[Story], path: Path) -> None:
@@ -29,11 +31,22 @@ def write(stories: list[Story], path: Path) -> None:
 
 
 def leave_report(run: RunRecord, progress: Progress) -> None:
+    """Write the report and the log of podlaunch's own messages into the results of a run that has ended."""
     try:
         if not run.header.is_rehearsal and run.results.is_dir():
             write([story_of(run, progress)], run.results / FILE)
+            _write_event_log(run)
     except Exception as error:  # the run's outcome matters more
         run.report(Event("warning", f"{FILE} could not be written: {error}"))
+
+
+def _write_event_log(run: RunRecord) -> None:
+    """Write the run's events as text, including the installer's output, which `launch run` does not print."""
+    lines = []
+    for event in filter(None, map(follow.event_of, follow.Tail(run.events).lines())):
+        worker = "" if event.worker is None else f"[{event.worker}] "
+        lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event.time))} {worker}{event.message}\n")
+    files.write_atomically(run.results / EVENT_LOG, "".join(lines).encode(errors="replace"), durable=False)
 
 
 def story_of(run: RunRecord, progress: Progress) -> Story:
