@@ -67,6 +67,7 @@ SAVED = {
     "joined.csv": "".join("\ufeff" + delimited([HEADER, cells]) for cells in CELLS),
     "utf16.csv": CSV.encode("utf-16"),
     "unmarked.csv": CSV.encode("utf-16-le"),
+    "unmarked-big-endian.csv": CSV.encode("utf-16-be"),
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.tsv": delimited([HEADER, *CELLS], "\t"),
     "excel-unicode.txt": delimited([HEADER, *CELLS], "\t").encode("utf-16"),
@@ -127,6 +128,11 @@ def test_bad_files(save, read, name, content, expected):
 @pytest.mark.parametrize(("encoding", "word"), [("cp949", "안녕"), ("cp932", "表示")])
 def test_a_named_encoding(save, read, encoding, word):
     assert read(save("d.csv", f"text\n{word}\n".encode(encoding)), encoding=encoding) == [word]
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_overrides_the_named_encoding(save, read, marked):
+    assert read(save("d.csv", "text\n안녕\n".encode(marked)), encoding="cp1252") == ["안녕"]
 
 
 def test_tables_as_typed_by_hand(save, read):

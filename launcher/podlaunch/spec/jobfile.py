@@ -108,7 +108,7 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     if job.train:
         # In a user's own environment, trl may take other arguments than the pinned version does.
         pinned = not recipe.is_local(resolved["environment"] or "")
-        resolved["train"] = recipe.settle(job.train, document, check_arguments=pinned, check_rows=check_rows)
+        resolved["train"] = recipe.validate(job.train, document, check_arguments=pinned, check_rows=check_rows)
     for name in job.env.keys() & job.secrets:
         raise document.error(("env", name), "is also under `secrets`, whose values are never written. Remove it here.")
     return JobFile(job.model_copy(update=resolved), document, overrides)

@@ -4,7 +4,7 @@ from typing import Any
 
 from podlaunch.spec import environment
 from podlaunch.spec.job import Job
-from podlaunch_payload.train import arguments
+from podlaunch_payload.train.fields import RESERVED
 from podlaunch_payload.train.objectives import OBJECTIVES
 
 FILE = "launch.schema.json"
@@ -51,5 +51,5 @@ def _trainer_arguments() -> dict[str, Any]:
         name: {"type": [_JSON_TYPES.get(kind, kind) for kind in spec["types"]]}
         | ({"examples": spec["choices"]} if spec["choices"] else {})
         for name, spec in fields.items()
-        if name not in arguments.RESERVED
+        if name not in RESERVED
     }

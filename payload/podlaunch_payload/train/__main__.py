@@ -29,7 +29,7 @@ def main() -> None:
     if not is_standalone:
         _drop_unused_precision(document)
     loaded = document.validate(recipe.Recipe, ("train",))
-    validated = recipe.settle(
+    validated = recipe.validate(
         loaded, document, check_arguments=False, check_rows=is_standalone, check_keys=is_standalone
     )
     if is_standalone:

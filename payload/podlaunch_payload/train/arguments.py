@@ -19,7 +19,6 @@ from podlaunch_payload.train import fields, objectives, requisites
 from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.yamlfile import Document, KeyPath
 
-RESERVED = fields.RESERVED
 # Names that users often write, and the field that each means.
 _RENAMED = {
     "max_seq_length": "max_length",
@@ -86,8 +85,8 @@ def check(args: dict[str, Any], objective: Objective, document: Document, agains
     checked = {}
     for name, value in args.items():
         keys = ("train", "args", name)
-        if name in RESERVED:
-            raise document.error(keys, RESERVED[name])
+        if name in fields.RESERVED:
+            raise document.error(keys, fields.RESERVED[name])
         if not against_pinned:
             checked[name] = value
         elif name not in pinned:
@@ -110,7 +109,9 @@ def _advice_for_unknown(name: str, pinned: Mapping[str, Any]) -> str:
     if name in _REPLACED:
         return _REPLACED[name]
     # Many fields share a word, so a loose match would offer one that means something else.
-    close = difflib.get_close_matches(_RENAMED.get(name, name).lower(), pinned.keys() - RESERVED, n=1, cutoff=0.75)
+    close = difflib.get_close_matches(
+        _RENAMED.get(name, name).lower(), pinned.keys() - fields.RESERVED, n=1, cutoff=0.75
+    )
     return f"Did you mean '{close[0]}'?" if close else "Remove it, or look its name up in trl's manual."
 
 

@@ -20,7 +20,7 @@ from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.train.strategy import Strategy
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
-__all__ = ["TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "settle"]
+__all__ = ["TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "validate"]
 
 TEMPLATE_ARGUMENT = "chat_template_path"
 # Arguments that have no effect without evaluation data.
@@ -153,7 +153,7 @@ def is_text(keys: KeyPath) -> bool:
     return keys[:2] in (("train", "model"), ("train", "revision"), ("train", "ask")) or datasource.is_text(keys)
 
 
-def settle(
+def validate(
     recipe: Recipe, document: Document, check_arguments: bool = True, check_rows: bool = True, check_keys: bool = True
 ) -> Recipe:
     """Check what the schema cannot, and return the recipe with absolute local paths and typed arguments.

@@ -52,7 +52,7 @@ def call(action: Callable[[], Result], retries: Retries) -> Result:
 
 
 def pause_after(error: Exception, earlier_failures: int, retries: Retries) -> bool:
-    """If the error deserves another retry, wait and return True. Otherwise return False at once."""
+    """Wait and return True if the error deserves another retry. Otherwise return False at once."""
     if not is_unreachable(error) or any("OfflineModeIsEnabled" in _class_names(cause) for cause in _causes(error)):
         return False
     status = next(filter(_is_temporary, map(_status_of, _causes(error))), None)

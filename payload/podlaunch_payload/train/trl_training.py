@@ -1,6 +1,6 @@
-"""Trains a recipe with torch, whatever its objective: the config, the model, LoRA, quantizing and saving.
+"""Trains a recipe with torch, and does all that objectives share: the config, the model, LoRA, quantizing and saving.
 
-The objective supplies the Trainer. Metrics, sealing and resume come from the hook, as for any Trainer script.
+The objective supplies the Trainer. Metrics, checkpoint uploads and resuming come from `patches`, as for any script.
 """
 
 import importlib
@@ -24,6 +24,7 @@ from podlaunch_payload.train.data import dataset, tokens
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Lora, Recipe, Strategy
 
+# Spare values in an NVMe swap buffer, beyond the size of the largest shard.
 _SWAP_PADDING = 1 << 16
 
 
@@ -39,11 +40,14 @@ class TrainerInputs:
 
 
 def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -> None:
-    """`model_name` is what an adapter will call its base: a name that is good away from this host."""
-    # Before the model: under ZeRO-3 this is what keeps each rank from loading all of it.
-    config = _config(recipe, output, with_deepspeed)
+    """Train the model, and save it in `output/model`.
+
+    `model_name` is the name that an adapter records for its base model, so it must be valid away from this host.
+    """
+    # The config must exist before the model is loaded. Under ZeRO-3, it keeps each rank from loading the whole model.
+    config = _build_config(recipe, output, with_deepspeed)
     _reduce_noise(config)
-    if config.process_index == 0:  # `launch run` has said these, but a resume or a run by hand has not
+    if config.process_index == 0:  # `launch run` prints these too, but a resume or a run by hand does not
         for warning in recipe.warnings(_trainer_name(with_deepspeed)):
             print(f"warning: {warning}")
     transformers.set_seed(config.seed)
@@ -63,20 +67,19 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         adapter.base_model_name_or_path = model_name
     if not trainer.is_world_process_zero():
         trainer.remove_callback(transformers.PrinterCallback)  # its figures are the same on every rank
-    elif not is_xla():  # the XLA engines say it for any Trainer
+    elif not is_xla():  # the XLA engines print this for any Trainer
         batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size
         print(f"Training on {len(training)} rows; ranks: {config.world_size}; global batch: {batch}")
-    model = trainer.model  # before a wrapper for sharding takes its place
+    model = trainer.model  # training may replace `trainer.model` with a wrapper for sharding
     _save_for_inference(trainer, base, recipe.is_adapter)
     trainer.train()
     if trainer.eval_dataset is not None and not _evaluated_at_last_step(trainer.state):
         trainer.evaluate()
     trainer.save_model(str(output / "model"))
     if config.should_save:
+        saved_config = None if recipe.is_adapter else model.config
         with base.for_saving(model.config):
-            for line in base.differences(
-                None if recipe.is_adapter else model.config, model.generation_config, tokenizer
-            ):
+            for line in base.differences(saved_config, model.generation_config, tokenizer):
                 print(line)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
@@ -84,13 +87,13 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
 
 
 def _save_for_inference(trainer: Any, base: savedconfig.Base, is_adapter: bool) -> None:
-    """Has every save, a checkpoint's too, hold the settings that the model should generate with."""
+    """Make every save, checkpoints included, hold the settings that the model should generate with."""
     model, save_model = trainer.model, trainer.save_model
 
     def save(output_dir: str | None = None, _internal_call: bool = False) -> None:
         with base.for_saving(model.config):
             save_model(output_dir, _internal_call=_internal_call)
-        if is_adapter and trainer.args.should_save:  # peft leaves it out, and it has the trained stop token
+        if is_adapter and trainer.args.should_save:  # peft omits this file, which has the trained stop token
             model.generation_config.save_pretrained(output_dir or trainer.args.output_dir)
 
     trainer.save_model = save
@@ -109,9 +112,9 @@ def _trainer_name(with_deepspeed: bool) -> fields.Trainer:
 def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any) -> Any:
     """Build one of trl's trainers, which loads the model and adds the adapter. `options` are passed on to it."""
     recipe, config = inputs.recipe, inputs.config
-    model, config.model_init_kwargs = recipe.model, _loading(recipe, config)
+    model, config.model_init_kwargs = recipe.model, _loading_options(recipe, config)
     if recipe.method == "scratch":
-        model, config.model_init_kwargs = _model(recipe, config.model_init_kwargs), None
+        model, config.model_init_kwargs = _load_model(recipe, config.model_init_kwargs), None
     trainer = trainer_class(
         model=model,
         args=config,
@@ -132,7 +135,7 @@ def load_xla_model(recipe: Recipe, config: Any) -> Any:
 
     with workarounds.BUILDING:  # every rank must draw the same weights
         transformers.set_seed(config.seed)
-        model = _model(recipe, trainer.loading(recipe) | (config.model_init_kwargs or {}))
+        model = _load_model(recipe, trainer.loading(recipe) | (config.model_init_kwargs or {}))
         architecture.freeze_all_but_text(model)
         if recipe.is_adapter:
             lora = recipe.lora or Lora()
@@ -141,28 +144,33 @@ def load_xla_model(recipe: Recipe, config: Any) -> Any:
     return model
 
 
-def _model(recipe: Recipe, loading: dict[str, Any]) -> Any:
-    loading = {"trust_remote_code": recipe.trusts_code} | loading
+def _load_model(recipe: Recipe, options: dict[str, Any]) -> Any:
+    options = {"trust_remote_code": recipe.trusts_code} | options
     if recipe.method != "scratch":
         return transformers.AutoModelForCausalLM.from_pretrained(
-            recipe.model, **{"revision": recipe.revision} | loading
+            recipe.model, **{"revision": recipe.revision} | options
         )
-    building = {name: value for name, value in loading.items() if name not in ("device_map", "revision")}
-    return transformers.AutoModelForCausalLM.from_config(architecture.config_of(recipe), **building)
+    build_options = {name: value for name, value in options.items() if name not in ("device_map", "revision")}
+    return transformers.AutoModelForCausalLM.from_config(architecture.config_of(recipe), **build_options)
 
 
-def _check_length(config: Any, layout: Any) -> None:
-    """Rows on XLA are padded to their full length, and a lookup past a table's end is no error there."""
-    positions = getattr(layout, "n_positions", None)
+def _check_length(config: Any, model_config: Any) -> None:
+    """Refuse a `max_length` beyond the model's position embeddings on XLA.
+
+    Rows there are padded to `max_length`, and a lookup past the end of an embedding raises no error.
+    """
+    positions = getattr(model_config, "n_positions", None)
     if is_xla() and positions and config.max_length > positions:
         raise InputError(f"train.args.max_length: the model has {positions} positions. Lower it to that.")
 
 
-def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
+def _build_config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
+    """Return the objective's trl config: defaults for this device, then the job's arguments, then podlaunch's own."""
     config_class = getattr(trl, recipe.objective_entry.config_class)
     has_gpu, has_bf16 = devices.has_gpu(), devices.has_bf16()
     if has_gpu and recipe.args.get("bf16") and not has_bf16:
         raise InputError(f"train.args.bf16: the {torch.cuda.get_device_name()} has no bf16. Remove it, to use fp16.")
+    # trl does not get the arguments that podlaunch has applied itself, nor those that would have no effect.
     withheld = {*fields.FOR_TOKENIZING, *fields.of_kind("no effect", recipe.args, _trainer_name(with_deepspeed))}
     settings = {
         "use_cpu": not has_gpu,
@@ -175,11 +183,13 @@ def _config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
         "report_to": "none",
         **{name: value for name, value in recipe.trainer_args.items() if name not in withheld},
         "output_dir": str(output),
+        # In a run, the agent keeps the checkpoints, so Trainer needs only its newest.
         "save_total_limit": 1 if "LAUNCH_RUN" in os.environ else None,
     }
     if not has_gpu and not {"gradient_checkpointing", "activation_checkpointing"} & recipe.args.keys():
-        renamed = hasattr(config_class, "activation_checkpointing")
-        settings["activation_checkpointing" if renamed else "gradient_checkpointing"] = False
+        # trl turns this on by default. On a CPU it is off unless the job or its plan asks for it.
+        has_new_name = hasattr(config_class, "activation_checkpointing")
+        settings["activation_checkpointing" if has_new_name else "gradient_checkpointing"] = False
     if is_xla():
         settings |= importlib.import_module("podlaunch_payload.train.xla.trainer").settings(recipe)
     if with_deepspeed:
@@ -200,32 +210,34 @@ def _reduce_noise(config: Any) -> None:
 
 def _deepspeed_config(recipe: Recipe, output: Path) -> dict[str, Any]:
     config = (recipe.strategy or Strategy()).config()
-    swap = attempt.swap if (attempt := own_attempt()) else output / "swap"
+    attempt = own_attempt()
+    swap = attempt.swap if attempt else output / "swap"
     swaps_weights = strategy.offload_of(config, "offload_param") == "nvme"
     strategy.place_on_disk(config, swap.absolute(), _largest_shard(recipe) if swaps_weights else 0)
     return config
 
 
 def _largest_shard(recipe: Recipe) -> int:
-    """A rank's part of the largest weight, which has to fit one swap buffer."""
-    trusts = recipe.trusts_code
-    layout = architecture.config_of(recipe)
+    """Return the size of one rank's part of the largest weight, which has to fit in one swap buffer."""
+    model_config = architecture.config_of(recipe)
     with torch.device("meta"):
-        empty = transformers.AutoModelForCausalLM.from_config(layout, trust_remote_code=trusts)
-    largest: int = max(weight.numel() for weight in empty.parameters())
+        empty_model = transformers.AutoModelForCausalLM.from_config(model_config, trust_remote_code=recipe.trusts_code)
+    largest: int = max(weight.numel() for weight in empty_model.parameters())
     return largest // int(os.environ.get("WORLD_SIZE", "1")) + _SWAP_PADDING
 
 
-def _loading(recipe: Recipe, config: Any) -> dict[str, Any]:
-    """Arguments for from_pretrained. Left to itself, trl loads 32 bits, and spills what does not fit to the CPU."""
-    narrow = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else torch.float32
+def _loading_options(recipe: Recipe, config: Any) -> dict[str, Any]:
+    """Return from_pretrained's arguments. Without them, trl loads 32 bits, and puts what does not fit on the CPU."""
+    compute_dtype = torch.float32
+    if config.bf16 or config.fp16:
+        compute_dtype = torch.bfloat16 if config.bf16 else torch.float16
     # Without DeepSpeed's master copy, weights that are trained have to keep their 32 bits.
-    ours = {"dtype": narrow if config.deepspeed or recipe.is_adapter else torch.float32, "device_map": None}
+    options = {"dtype": compute_dtype if config.deepspeed or recipe.is_adapter else torch.float32, "device_map": None}
     if recipe.method == "qlora":
-        ours = devices.four_bit(narrow, config.device)
+        options = devices.four_bit(compute_dtype, config.device)
     if recipe.method != "scratch":
-        ours |= devices.without_hub_kernels()
-    return ours | ({"revision": recipe.revision} if recipe.revision else {}) | (config.model_init_kwargs or {})
+        options |= devices.without_hub_kernels()
+    return options | ({"revision": recipe.revision} if recipe.revision else {}) | (config.model_init_kwargs or {})
 
 
 def _lora_config(lora: Lora) -> Any:

@@ -72,7 +72,7 @@ def read(path: Path, options: Options) -> Iterator[Record]:
 
 
 def _enter_wrapper(scanner: "_Scanner", options: Options) -> re.Match[str] | None:
-    """If the file is an object that wraps an array of rows, advance to that array and return the match.
+    """Advance to the array of rows and return the match, if the file is an object that wraps such an array.
 
     An object whose keys are recognised field names is a row, and not a wrapper.
     """
