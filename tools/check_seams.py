@@ -35,7 +35,10 @@ _CLOUD_HOMES = (
 SEAMS = (
     Seam(
         "engine",
-        homes=("launcher/podlaunch/engines/",),
+        homes=tuple(
+            f"launcher/podlaunch/engines/{name}.py"
+            for name in ("__init__", "deepspeed", "torchrun", "plain", "xla", "jax")
+        ),
         variable=r"(\w+_)?engine",
         variants=("deepspeed", "torchrun", "plain", "xla-spawn", "xla-spmd", "jax"),
     ),
