@@ -13,7 +13,7 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.helper import filesystem
 
 
-def insist(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
+def check_hosts(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
     """Raise an error for a problem that would end the job anyway, and warn of any other.
 
     TPU chips are not checked here, but when the job claims them.
@@ -34,7 +34,7 @@ def insist(hosts: list[Remote], needs_cuda: bool, report: Report) -> None:
         report(Event("warning", message))
 
 
-def insist_on_all_reduce(hosts: list[Remote], tasks: Tasks, packages: set[str]) -> None:
+def check_all_reduce(hosts: list[Remote], tasks: Tasks, packages: set[str]) -> None:
     """Raise LaunchError unless the job's torch can all-reduce between its GPUs, at the floor's speed or better.
 
     `packages` are those of the job's environment. Hosts that have passed together are not checked again.

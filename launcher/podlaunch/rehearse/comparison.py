@@ -1,4 +1,4 @@
-"""What an attempt of a rehearsal did, and whether a resumed one did the same."""
+"""Collects what each attempt of a rehearsal produced, and compares the resumed attempts with the unbroken one."""
 
 import contextlib
 import math
@@ -14,33 +14,37 @@ from podlaunch_payload.store import commits
 from podlaunch_payload.store.commits import Manifest
 
 _WEIGHTS = (".safetensors", "model.bin")
-# Sums in another order move a 16-bit loss by a unit or two of its last place, which is about 0.4%.
+# Adding in another order changes a 16-bit loss by one or two units in its last place. One unit is about 0.4%.
 _LOSS_TOLERANCE = 0.01
 _ADVICE = (
     "Some state is not saved or not restored. Keep the optimizer, the random numbers and the place in the data in "
     "the checkpoint, and seed whatever else is random."
 )
+# The SHA-256 of each file, by worker and path.
+Hashes = dict[tuple[int, str], str]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Files are hashes by worker and path."""
+    """What one attempt produced: its metrics, its checkpoints by step, and its result files."""
 
     records: list[dict[str, Any]]
-    checkpoints: dict[int, dict[tuple[int, str], str]]
-    results: dict[tuple[int, str], str]
+    checkpoints: dict[int, Hashes]
+    results: Hashes
 
     def series(self, key: str) -> dict[int, Any]:
+        """Return the values of one metric, by step."""
         return {record["step"]: record[key] for record in self.records if key in record}
 
     @property
-    def weights(self) -> dict[tuple[int, str], str]:
+    def weights(self) -> Hashes:
         return {
             key: sha for key, sha in self.results.items() if key[1].startswith("model/") and key[1].endswith(_WEIGHTS)
         }
 
 
 def of(run: RunRecord, attempt: int) -> Evidence:
+    """Read what an attempt produced from the run's store."""
     records: list[dict[str, Any]] = []
     for worker in range(run.header.workers):
         with contextlib.suppress(OSError):
@@ -49,7 +53,7 @@ def of(run: RunRecord, attempt: int) -> Evidence:
     saved = filter(None, (commits.read_commit(store, step) for step in commits.steps_of(store, attempt)))
     results = commits.read_manifests(store, commits.results_prefix(attempt), run.header.workers)
     return Evidence(
-        list(filter(None, records)), {each.id.step: _hashes(each.manifests) for each in saved}, _hashes(results)
+        list(filter(None, records)), {commit.id.step: _hashes(commit.manifests) for commit in saved}, _hashes(results)
     )
 
 
@@ -59,57 +63,61 @@ def _record(line: bytes) -> dict[str, Any]:
     return {} if (step := metric_lines.step_of(record)) is None else record | {"step": step}
 
 
-def _hashes(manifests: list[Manifest]) -> dict[tuple[int, str], str]:
-    return {(each.worker, entry.path): entry.sha256 for each in manifests for entry in each.files}
+def _hashes(manifests: list[Manifest]) -> Hashes:
+    return {(part.worker, entry.path): entry.sha256 for part in manifests for entry in part.files}
 
 
 def started_over(resumed: Evidence, step: int) -> bool:
+    """Return whether an attempt that was resumed from `step` repeated that step or an earlier one."""
     return any(done <= step for done in (*resumed.checkpoints, *resumed.series("loss")))
 
 
 def compare(unbroken: Evidence, resumed: list[Evidence]) -> Check:
-    """By the losses and the weights. A script that has neither is held to its last checkpoint, or else its output."""
-    name, last, compared = "compare", resumed[-1], []
-    before, after = (
-        unbroken.series("loss"),
-        {step: loss for each in resumed for step, loss in each.series("loss").items()},
-    )
-    for step in sorted(before.keys() & after.keys()):
+    """Check that the resumed attempts gave exactly the losses and the weights of the unbroken one.
+
+    For a script that has neither, the last checkpoint is compared, or else its output files.
+    """
+    name, last = "compare", resumed[-1]
+    before = unbroken.series("loss")
+    after = {step: loss for attempt in resumed for step, loss in attempt.series("loss").items()}
+    steps = sorted(before.keys() & after.keys())
+    for step in steps:
         if before[step] != after[step]:
-            detail = f"at step {step} the resumed run's loss is {after[step]}, and the unbroken run's {before[step]}"
-            return Check(name, "failed", detail, _ADVICE)
-        compared = ["losses"]
-    pairs = [("weights", unbroken.weights, last.weights)] if unbroken.weights else []
-    saves = {
-        step: found for each in resumed for step, found in each.checkpoints.items() if step in unbroken.checkpoints
-    }
-    if saves and not pairs and not compared:
-        pairs.append(("last checkpoint", unbroken.checkpoints[max(saves)], saves[max(saves)]))
-    output = ("output", {key: sha for key, sha in unbroken.results.items() if key in last.results}, last.results)
-    for what, expected, found in pairs or [output] * (not compared and bool(output[1])):
-        if differing := _differing(expected, found):
-            return Check(
-                name, "failed", f"after a resume, {differing} in the {what} is not the unbroken run's", _ADVICE
-            )
-        compared.append(what)
+            return _different_loss(step, after[step], before[step])
+    compared = ["losses"] if steps else []
+    saves = {step: files for attempt in resumed for step, files in attempt.checkpoints.items()}
+    last_save = max(saves.keys() & unbroken.checkpoints.keys(), default=None)
+    output = {key: sha for key, sha in unbroken.results.items() if key in last.results}
+    differing = None
+    if unbroken.weights:
+        compared.append("weights")
+        differing = _first_difference(unbroken.weights, last.weights)
+    elif not steps and last_save is not None:
+        compared.append("last checkpoint")
+        differing = _first_difference(unbroken.checkpoints[last_save], saves[last_save])
+    elif not steps and output:
+        compared.append("output")
+        differing = _first_difference(output, last.results)
+    if differing:
+        detail = f"after a resume, {differing} in the {compared[-1]} is not the unbroken run's"
+        return Check(name, "failed", detail, _ADVICE)
     if not compared:
         return Check(name, "skipped", "the job leaves no loss, model, later checkpoint or output to compare")
-    if not unbroken.weights and (differing := _differing(output[1], output[2])):
+    if not unbroken.weights and (differing := _first_difference(output, last.results)):
         detail = f"the {' and '.join(compared)} are equal, but {differing} is not"
         return Check(name, "warning", detail, f"That is as it should be for a log. Otherwise: {_ADVICE.lower()}")
     return Check(name, "passed", f"{' and '.join(compared)}: bit-identical to the unbroken run's")
 
 
 def compare_on_accelerators(unbroken: Evidence, resumed: list[Evidence]) -> Check:
-    """As `compare`, but a small difference is only a warning, since many kernels add in no fixed order."""
+    """Like `compare`, but a small difference is only a warning, since many kernels add in no fixed order."""
     exact = compare(unbroken, resumed)
     if exact.status != "failed":
         return exact
     before = unbroken.series("loss")
-    for step, loss in (pair for each in resumed for pair in each.series("loss").items() if pair[0] in before):
+    for step, loss in (pair for attempt in resumed for pair in attempt.series("loss").items() if pair[0] in before):
         if None in (loss, before[step]) or not math.isclose(loss, before[step], rel_tol=_LOSS_TOLERANCE):
-            detail = f"at step {step} the resumed run's loss is {loss}, and the unbroken run's {before[step]}"
-            return Check(exact.name, "failed", detail, _ADVICE)
+            return _different_loss(step, loss, before[step])
     remedy = (
         "That is usual on accelerators, whose kernels add in no fixed order. To see whether any state is lost, "
         "rehearse without --on-hosts: on processors the two runs must be bit-identical."
@@ -118,5 +126,11 @@ def compare_on_accelerators(unbroken: Evidence, resumed: list[Evidence]) -> Chec
     return Check(exact.name, "warning", close + exact.detail, remedy)
 
 
-def _differing(expected: dict[tuple[int, str], str], found: dict[tuple[int, str], str]) -> str | None:
-    return next((key[1] for key, sha in sorted(expected.items()) if found.get(key) != sha), None)
+def _different_loss(step: int, resumed: float | None, unbroken: float | None) -> Check:
+    detail = f"at step {step} the resumed run's loss is {resumed}, and the unbroken run's {unbroken}"
+    return Check("compare", "failed", detail, _ADVICE)
+
+
+def _first_difference(expected: Hashes, actual: Hashes) -> str | None:
+    """Return the path of the first expected file that is missing or has other content."""
+    return next((key[1] for key, sha in sorted(expected.items()) if actual.get(key) != sha), None)

@@ -54,7 +54,7 @@ class Preparation:
         agent = read_wanted(AGENT, self._cluster.platform)
         needs_cuda = self._job.environment == USUAL["gpu"] and self._cluster.accelerator == "gpu"
         together(
-            lambda: preflight.insist(self._hosts, needs_cuda, self._run.report),
+            lambda: preflight.check_hosts(self._hosts, needs_cuda, self._run.report),
             lambda: self._send_code(payload),
             lambda: (builder.find(agent), builder.find(self._definition.wanted)),
         )
@@ -134,7 +134,7 @@ class Preparation:
             placer.place(name, bundle, [remote.host.folders.input(bundle.digest) for remote in self._hosts])
         on_each(self._hosts, lambda remote: self._run_setup(remote, deployment, builds[remote.worker]))
         tasks = self._tasks(deployment)
-        preflight.insist_on_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
+        preflight.check_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
         ops = job_files.ops_needed(self._job, Path(self._definition.code.root))
         # trl's loss is a Triton kernel on a GPU, and Triton compiles a helper at the first step.
         uses_triton = (
