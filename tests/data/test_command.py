@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from podlaunch import api
-from podlaunch.api import data
 from podlaunch.errors import InputError
+from podlaunch.runs.submit import data_checks
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train.data import dataset, precheck, templates
 from podlaunch_payload.train.objectives import OBJECTIVES
@@ -88,12 +88,12 @@ def test_evaluation_from_a_file_or_a_folders_split(job, save):
 
 def test_the_check_counts_small_data_and_stops_early_in_large(job, monkeypatch):
     recipe = job([ROWS[0], TOO_LONG, ROWS[1] | {"id": 7}])
-    left_out, unread = data.check_usable(recipe, None)
+    left_out, unread = data_checks.check_usable(recipe, None)
     assert "1 of 3 rows are left out" in left_out and "d.jsonl:2" in left_out and unread == "not used in training: 'id'"
     monkeypatch.setattr(precheck, "_SMALL_BYTES", 10)
-    assert data.check_usable(recipe, None) == [unread]
+    assert data_checks.check_usable(recipe, None) == [unread]
     with pytest.raises(InputError, match="none of 2 rows has an answer within its first 40 tokens"):
-        data.check_usable(job([TOO_LONG] * 2), None)
+        data_checks.check_usable(job([TOO_LONG] * 2), None)
 
 
 @pytest.mark.parametrize(

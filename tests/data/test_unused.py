@@ -11,9 +11,9 @@ import pyarrow.parquet
 import pytest
 
 from podlaunch import api
-from podlaunch.api import data
 from podlaunch.errors import InputError
 from podlaunch.runs.definition import Definition
+from podlaunch.runs.submit import data_checks
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train.data import precheck, rows
 
@@ -300,13 +300,13 @@ def test_the_last_row_of_large_data_is_checked_without_tokenizing_and_only_once(
     monkeypatch.setattr(precheck, "_SMALL_BYTES", 10)
     save("d.jsonl", [CHAT] * 50 + [CHAT | {"id": 1}])
     recipe = load_job(job("d.jsonl")).job.train
-    assert data.check_usable(recipe, None) == ["not used in training: 'id'"]
+    assert data_checks.check_usable(recipe, None) == ["not used in training: 'id'"]
     with monkeypatch.context() as patch:
         patch.setattr(rows, "read", None)
-        assert data.unused_locally(recipe) == ["not used in training: 'id'"]
+        assert data_checks.unused_locally(recipe) == ["not used in training: 'id'"]
     save("d.jsonl", [CHAT] * 50 + [answered(thinking=THOUGHT)])
     with pytest.raises(InputError, match=r"d\.jsonl:51: messages\[1\]\.thinking"):
-        data.check_usable(recipe, None)
+        data_checks.check_usable(recipe, None)
 
 
 def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkeypatch):
@@ -320,7 +320,7 @@ def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkey
         raise KeyboardInterrupt
 
     events = []
-    monkeypatch.setattr("podlaunch.runs.submit.checking.weigh", stop)
+    monkeypatch.setattr("podlaunch.runs.submit.checking.prepare_inputs", stop)
     with pytest.raises(KeyboardInterrupt):
         api.run(path, overrides=["train.data.ignore=[thinking]"], force=True, report=events.append)
     skipped, note = [event.message for event in events if event.kind == "warning"][-2:]
@@ -331,7 +331,7 @@ def test_a_run_from_before_fields_were_refused_goes_on_without_them(job, save):
     save("d.jsonl", [answered(thinking=THOUGHT)])
     fields = load_job(job("d.jsonl"), check_rows=False).job.model_dump(mode="json")
     with pytest.raises(InputError, match=REASONING):
-        data.check_usable(Definition(fields, None, None, None, {}).job.train, None)
+        data_checks.check_usable(Definition(fields, None, None, None, {}).job.train, None)
     del fields["train"]["data"]["strict"], fields["train"]["data"]["ignore"]
-    (warning,) = data.check_usable(Definition(fields, None, None, None, {}).job.train, None)
+    (warning,) = data_checks.check_usable(Definition(fields, None, None, None, {}).job.train, None)
     assert f"'messages.thinking' is not read: {REASONING}" in warning

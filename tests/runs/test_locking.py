@@ -34,7 +34,7 @@ def weigh(folder, stack, requirement):
     """Returns the locks that are there afterwards, by their names."""
     (folder / "job.py").touch()
     (folder / "launch.yaml").write_text(f"{{script: job.py, engine: plain, requirements: ['{requirement}']}}")
-    checking.weigh(checking.check(None, stack, None, []), None)
+    checking.prepare_inputs(checking.check(None, stack, None, []), None)
     made = folder.parent.glob("cache/locks/*/*.txt")
     return {path.stem: [pin.requirement for pin in locks.parse(path.read_text())] for path in made}
 

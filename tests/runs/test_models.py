@@ -138,7 +138,7 @@ def test_a_model_without_usable_weights_is_refused_unless_it_is_trained_from_scr
 
 def test_a_folder_without_weights_is_refused_before_hosts_are_made(here):
     def weigh(*overrides):
-        return checking.weigh(checking.check(None, "p4d", None, overrides), None)
+        return checking.prepare_inputs(checking.check(None, "p4d", None, overrides), None)
 
     write_job(here, LLAMA_8B, rows=1, words=1, method="lora")
     (here / "model/model.gguf").touch()

@@ -58,3 +58,10 @@ def test_what_the_user_then_names_is_not_chosen_again(amend):
 
 def test_a_move_to_other_hardware_changes_the_environment_also_beside_a_new_limit(amend):
     assert amend("limits.max_cost=5", stack="local", has_checkpoint=False).definition.job.environment == "cpu"
+
+
+def test_a_refit_equals_amending_for_those_hosts(amend):
+    overrides = ["train.args.max_length=64"]
+    amended = amend(*overrides, has_checkpoint=False)
+    refitted = changes.refit(amended, stacks.describe("p4d"), overrides, False)
+    assert refitted.definition == amend(*overrides, stack="p4d", has_checkpoint=False).definition != amended.definition

@@ -296,4 +296,4 @@ def test_another_runs_checkpoint_on_other_ranks_does_not_go_with_a_fixed_global_
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (here / "model" / name).write_text("{}")
     with pytest.raises(api.InputError, match="saved on 4 ranks, and this stack has 8"):
-        checking.weigh(checking.check(None, "p4d", None, []), shards.parent)
+        checking.prepare_inputs(checking.check(None, "p4d", None, []), shards.parent)

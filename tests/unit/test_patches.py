@@ -152,7 +152,7 @@ def test_a_version_that_only_locking_reveals_is_found_before_hosts_are_made(here
     (here / "job.py").touch()
     (here / "launch.yaml").write_text("{script: job.py, engine: plain, requirements: [helper]}")
     events = []
-    checking.weigh(checking.check(None, "p4d", None, []), None, events.append)
+    checking.prepare_inputs(checking.check(None, "p4d", None, []), None, events.append)
     assert "transformers 4.46.3 (known to fail" in events[-1].message
 
 

@@ -1,6 +1,5 @@
 """A job's rows as the model will see them, through the code that training uses. No torch, and no host."""
 
-import contextlib
 import itertools
 import time
 from collections import Counter
@@ -10,14 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from podlaunch.deploy import bucket_cache
-from podlaunch.errors import InputError, UnreachableError
+from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
+from podlaunch.runs.submit import data_checks
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
-from podlaunch_payload.train.data import examples, precheck, rows, tokens
+from podlaunch_payload.train.data import examples, precheck, tokens
 from podlaunch_payload.train.data.examples import Example, Tally, TokenSequence
 from podlaunch_payload.train.data.unused import Unused
-from podlaunch_payload.train.recipe import Recipe
 
 _PROGRESS_SECONDS = 5
 
@@ -92,7 +91,7 @@ def inspect_data(
     data, max_length = recipe.data, recipe.length_limit
     args, unused = recipe.trainer_args, Unused()
     tally, eval_tally, shown = Tally(unused=unused), Tally(unused=unused), list[ShownRow]()
-    with _reaching_the_hub():
+    with data_checks.reaching_the_hub():
         tokenizer = precheck.load_tokenizer(recipe, None)
         stream = examples.stream(recipe.training_source(), tokenizer, max_length, tally, args=args)
         for example in _reported(stream, report):
@@ -123,42 +122,6 @@ def inspect_data(
         skipped_files=list(unused.skipped_files),
         unused_fields=dict(unused.fields),
     )
-
-
-def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[str]:
-    """Raise InputError if a row is refused or none has anything to learn, and return warnings.
-
-    Every local row is read, and the first rows of a Hub set. Large data is tokenized only in part.
-    """
-    try:
-        recipe = bucket_cache.of_recipe(recipe, profile, ignore, bucket_cache.CHECKED_BYTES)
-    except bucket_cache.TooLargeError as error:
-        return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
-    with _reaching_the_hub():
-        unused = _unused(recipe.sources(), token)
-        return precheck.check(recipe, token) + unused
-
-
-def unused_locally(recipe: Recipe) -> list[str]:
-    """Return warnings of what the job's local data holds and training will not use. This needs no tokenizer."""
-    return _unused([source for source in recipe.sources() if rows.is_local(source.location)], None)
-
-
-def _unused(sources: list[rows.Source], token: str | None) -> list[str]:
-    unused = Unused()
-    for source in sources:
-        unused.update(rows.check(source, token))
-    return unused.warnings()
-
-
-@contextlib.contextmanager
-def _reaching_the_hub() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except ConnectionError as error:
-        raise UnreachableError(str(error)) from error
 
 
 def _reported(stream: Iterator[Example], report: Report) -> Iterator[Example]:

@@ -1,28 +1,22 @@
-"""Starting runs. They go on detached; `wait` and `follow` watch them."""
+"""Starts runs. A run continues in the background; `wait` and `follow` watch it."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch.api import data
 from podlaunch.api.monitoring import RunStatus, status
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import stacks
-from podlaunch.runs import models, webhooks
-from podlaunch.runs.definition import Definition
-from podlaunch.runs.job_files import places_of
+from podlaunch.runs import webhooks
 from podlaunch.runs.results import takeover
-from podlaunch.runs.submit import checking, fit, new_run, resumption, traffic
-from podlaunch.runs.submit.stack_up import Ask, Confirm, StackUp
-from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.job import Job
+from podlaunch.runs.submit import checking, data_checks, fit, new_run, resumption
+from podlaunch.runs.submit.stack_up import Ask, Confirm, StartOptions
 from podlaunch.ssh.session import AskPassphrase, Session
-from podlaunch_payload.train.recipe import is_local
 
 
 @dataclass(frozen=True)
 class PlannedHost:
+    """What one host would run. `launcher` is the engine's command, which starts `program` for each rank."""
+
     worker: int
     host: str
     launcher: list[str]
@@ -33,7 +27,7 @@ class PlannedHost:
 
 @dataclass(frozen=True)
 class DryRun:
-    """Hashes and the run's id are shown as `<hash>` and `<id>`, and ports are examples."""
+    """What a run would do. Hashes and the run's id are shown as `<hash>` and `<id>`, and ports are examples."""
 
     name: str
     stack: str
@@ -53,24 +47,26 @@ def dry_run(
     force: bool = False,
     report: Report = ignore,
 ) -> DryRun:
-    """Check a job and return what each host would be told, without touching any."""
+    """Check a job, and return what each host would run, without touching any host.
+
+    The parameters are those of `run`.
+    """
     checked = checking.check(job, stack, name, overrides)
     fit.admit(checked.sized.plan, force, ignore)
     for warning in checked.sized.plan.warnings:
         report(Event("warning", warning))
-    _warn_of_unused_data(checked.job, report)
+    data_checks.warn_of_unused(checked.job, report)
     checking.check_patch_versions(checked, report)
     hosts = [
         PlannedHost(plan.order.worker, host.name, plan.order.launcher, plan.order.program, plan.order.env, plan.files)
         for host, plan in zip(checked.cluster.hosts, checked.plans, strict=True)
     ]
-    settled = checked.job
     return DryRun(
         checked.name,
         stack,
-        settled.engine or "",
-        settled.environment or "",
-        settled.secrets,
+        checked.job.engine or "",
+        checked.job.environment or "",
+        checked.job.secrets,
         checked.code,
         hosts,
     )
@@ -93,40 +89,28 @@ def run(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> RunStatus:
-    """`job` is a file or a bundled recipe's name, and `overrides` are `key=value` as for --set.
+    """Check a job, start it on a stack, and return the run's status without waiting for it to end.
 
-    A cloud stack that is down is brought up only with `confirm`, which sees the price and can raise to cancel.
-    A job that does not fit by its plan runs only with `force`.
-    Hosts that cannot prove that they can end themselves and write to the bucket take it only with `allow_unguarded`.
-    `ask` puts a yes-or-no question to a user who is watching: whether to go on all the same, or to take hosts down.
+    Args:
+        job: A job file or a bundled recipe's name. None is this folder's job, or the default recipe if there is none.
+        stack: The stack's name.
+        name: The run's name. The default is the job's name, numbered if that is taken.
+        overrides: Changes to the job, each `key=value` as for --set.
+        resume_from: The folder of a checkpoint to start from.
+        force: Run the job even if its plan says that it does not fit.
+        down: Take the stack down when the run ends.
+        webhook: A URL that is told when the run restarts or ends.
+        confirm: Called with the price before a cloud stack is brought up, and can raise to cancel. Without it, a stack
+            that is down is not brought up.
+        retry_until_up: Keep trying while the cloud has no capacity.
+        allow_unguarded: Use hosts that cannot prove that they can end themselves and write to the bucket.
+        ask: Puts a yes-or-no question to a user who is watching: whether to continue anyway, or to take hosts down.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
-    webhooks.check(webhook)
-    checked = checking.check(job, stack, name, overrides)
-    if down:
-        stacks.check_can_destroy(checked.cluster)
-    models.check_access(checked.job, report)
-    fit.admit(checked.sized.plan, force, report)
-    traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, stacks.cloud_workspace(stack), report)
-    unused = _warn_of_unused_data(checked.job, report)
-    cargo = checking.weigh(checked, resume_from, report)
-
-    def load_bucket(url: str, profile: str) -> None:
-        new_run.load_bucket(checked, cargo, url, profile, report)
-
-    check = _data_check(checked.cluster, report, already_said=unused)
-    if checked.job.train and checked.job.train.changes_tokens:
-        # Only the tokenizer can tell whether these settings work, so hosts that are already up wait for it too.
-        check(checked.job)
-    with (
-        Session(ask_passphrase) as session,
-        StackUp(
-            session, stacks.cloud_workspace(stack), confirm, retry_until_up, down, report, check, allow_unguarded, ask
-        ) as hosts,
-    ):
-        if hosts.bring_up(checked.job, load_bucket, fit.cost_text(checked.sized.plan)):
-            checked = checking.check(job, stack, name, overrides)  # against the hosts as they have turned out
-        hosts.require_guards(checked.job)
-        return status(new_run.submit(session, checked, cargo, down, report, webhook, hosts.has_brought_up).name)
+    request = new_run.RunRequest(job, stack, name, overrides, resume_from)
+    options = StartOptions(force, down, webhook, confirm, retry_until_up, allow_unguarded, ask)
+    return status(new_run.submit(request, options, report, ask_passphrase).name)
 
 
 def resume(
@@ -146,62 +130,20 @@ def resume(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> RunStatus:
-    """Start another attempt, from the newest committed checkpoint that verifies, or from `step`.
+    """Start another attempt of a run that has ended, and return the run's status without waiting.
 
-    `stack` moves the run, `overrides` change its job, and `sync` reads its job file and its code again.
-    `name` may be the URL of a run's store, from any machine.
+    Args:
+        name: The run's name, or None for the latest run. With the URL of its store, it can be another machine's run.
+        step: The checkpoint to resume from, or 0 to start over. The default is the newest that verifies.
+        stack: Move the run to this stack.
+        overrides: Changes to the job, each `key=value` as for --set.
+        sync: Read the job file and the code again.
+
+    The other parameters are those of `run`.
     """
     webhooks.check(webhook)
-    found = takeover.find(name, report)
-    webhooks.remember(found, webhook)
-    if (stored := Definition.load(found.folder)).predates_token_checks and not (sync and step == 0):
-        report(Event("warning", _earlier_release_warning(stored.unused_arguments)))
-    request = resumption.Request(step, stack, overrides, sync, down, force)
-    cluster, workspace = resumption.hosts_for(found, stack)
-    if down:
-        stacks.check_can_destroy(cluster)
-    check = _data_check(cluster, report)
-    with (
-        Session(ask_passphrase) as session,
-        StackUp(session, workspace, confirm, retry_until_up, down, report, check, allow_unguarded, ask) as hosts,
-    ):
-        resumption.resume(session, found, request, hosts, report)
-    return status(found.name)
-
-
-def _warn_of_unused_data(job: Job, report: Report) -> list[str]:
-    """Report what the job's local data holds and training will not use. Returns those warnings."""
-    warnings = data.unused_locally(job.train) if job.train else []
-    for warning in warnings:
-        report(Event("warning", warning))
-    return warnings
-
-
-def _earlier_release_warning(unused_arguments: Sequence[str]) -> str:
-    unused = (
-        f" It goes on without {', '.join(unused_arguments)} of train.args, as it began." if unused_arguments else ""
-    )
-    return (
-        "an earlier podlaunch began this run. Rows with a system prompt or with weights, and rows under some chat "
-        f"templates, now give other tokens, so the result may not equal an unbroken run's.{unused} "
-        "To start over with the job as written, add --sync --step 0"
-    )
-
-
-def _data_check(cluster: Cluster, report: Report, already_said: Sequence[str] = ()) -> Callable[[Job], None]:
-    """Return a function that checks a job's data the first time that it is called."""
-    is_done = False
-
-    def check(job: Job) -> None:
-        nonlocal is_done
-        if is_done:
-            return
-        is_done = True
-        # A run that was taken over has its local files on another machine.
-        if job.train and all(map(os.path.exists, filter(is_local, places_of(job).values()))):
-            report(Event("phase", "Checking the data with the model's tokenizer"))
-            for warning in data.check_usable(job.train, models.token_of(job), cluster.profile):
-                if warning not in already_said:
-                    report(Event("warning", warning))
-
-    return check
+    record = takeover.find(name, report)
+    options = StartOptions(force, down, webhook, confirm, retry_until_up, allow_unguarded, ask)
+    with Session(ask_passphrase) as session:
+        resumption.resume(session, record, resumption.ResumeRequest(step, stack, overrides, sync), options, report)
+    return status(record.name)

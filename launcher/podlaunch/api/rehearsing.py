@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from podlaunch import paths
-from podlaunch.api import data
 from podlaunch.checklist import Check, Checklist
 from podlaunch.deploy import bundles, variables
 from podlaunch.engines import ranks_on
@@ -15,7 +14,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
 from podlaunch.rehearse import attempts, small_job, trial_hosts
 from podlaunch.runs import models
-from podlaunch.runs.submit import checking, defaults, fit
+from podlaunch.runs.submit import checking, data_checks, defaults, fit
 from podlaunch.sizing import job_inputs
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.cluster import Cluster
@@ -83,7 +82,7 @@ def check_data(job: Job, profile: str, folder: Path, report: Report) -> tuple[Ch
     assert job.train
     report(Event("phase", "Checking the data with the model's tokenizer"))
     source = small_job.small_files(job.train, models.token_of(job), profile, folder / "source")
-    warnings = data.check_usable(job.train, models.token_of(job), profile)
+    warnings = data_checks.check_usable(job.train, models.token_of(job), profile)
     detail = "\n".join(warnings) or "the real rows and tokenizer"
     return Check("data", "warning" if warnings else "passed", detail), source
 

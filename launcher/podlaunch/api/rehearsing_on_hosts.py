@@ -16,13 +16,12 @@ from podlaunch.engines.plan import MODEL_INPUT
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import guards, stacks
-from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.pulumi_cli import PulumiMissingError
 from podlaunch.rehearse import attempts, devices, small_job, trial_hosts
 from podlaunch.rehearse.bugreport import BugReport
 from podlaunch.runs import billing, job_files, record, stack_busy, teardown
 from podlaunch.runs.submit import checking, locking, new_run
-from podlaunch.runs.submit.stack_up import Confirm, StackUp
+from podlaunch.runs.submit.stack_up import Confirm, StackUp, StartOptions
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.offer import price_text
@@ -157,27 +156,19 @@ class _OnHosts:
         inputs = checking.HashedInputs(job_files.bundle_places(places, self._cluster.profile))
         for check in (check for check in self._checks if check.status in ("failed", "warning")):
             self._report(Event("warning", f"{check.name}: {check.detail}"))
-
-        def agree(proposal: Proposal) -> None:
-            assert confirm
-            self._was_declined = True  # it stays set if `confirm` raises
-            confirm(dataclasses.replace(proposal, purpose=self._purpose(proposal.price_per_hour, is_new=True)))
-            self._was_declined, self._has_agreed = False, True
-
         self._current_check = "hosts"
-        workspace = stacks.cloud_workspace(self._stack)
-        stack_up = StackUp(
-            self._session,
-            workspace,
-            agree if confirm else None,
-            retry_until_up,
-            bool(self._down),
-            self._report,
-            lambda _: None,
-        )
-        self._has_made_hosts = stack_up.bring_up(
-            checked.job, lambda url, profile: new_run.load_bucket(checked, inputs, url, profile, self._report)
-        )
+        options = StartOptions(down_after=bool(self._down), confirm=confirm, retry_until_up=retry_until_up)
+        stack = StackUp(self._session, stacks.cloud_workspace(self._stack), options, self._report)
+        if stack.must_bring_up():
+            assert confirm
+            with stack.preview() as update:
+                if proposal := update.proposal:
+                    self._was_declined = True  # it stays set if `confirm` raises
+                    confirm(dataclasses.replace(proposal, purpose=self._purpose(proposal.price_per_hour, is_new=True)))
+                    self._was_declined, self._has_agreed = False, True
+                    new_run.upload_inputs(checked, inputs, *stack.make_bucket(proposal), self._report)
+                stack.bring_up(update)
+        self._has_made_hosts = stack.has_brought_up
         self._has_reached_stack, self._cluster = True, stacks.describe(self._stack)
         if not self._has_made_hosts and self._cluster.price_per_hour:
             price = self._cluster.price_per_hour

@@ -14,12 +14,13 @@ from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.rehearse import comparison
 from podlaunch.rehearse.comparison import Evidence
+from podlaunch.runs import controller_process
 from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.results import answers, follow, model_host
 from podlaunch.runs.submit import checking, new_run, resumption
-from podlaunch.runs.submit.stack_up import StackUp
+from podlaunch.runs.submit.stack_up import StartOptions
 from podlaunch.runs.verdict import ADVICE_PREFIX, MODEL_CODES
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
@@ -48,7 +49,11 @@ class Attempts:
     def checks(self) -> Iterator[Check]:
         """Run the attempts and yield their checks. Those that depend on a failed attempt are left out."""
         self._report(Event("phase", "Training without a break"))
-        self.run = new_run.submit(self._session, self._checked, checking.weigh(self._checked, None), False, ignore)
+        checked, inputs = self._checked, checking.prepare_inputs(self._checked, None)
+        new_run.upload_inputs(checked, inputs, checked.cluster.store, checked.cluster.profile, ignore)
+        with new_run.reserve_stack(self._session, checked.cluster, ignore) as cluster:
+            self.run = new_run.record_run(checked, cluster, inputs, Progress())
+            controller_process.ensure_controller(self.run)
         ended = self._wait()
         unbroken = comparison.of(self.run, 1)
         if ended.state != "succeeded" and not self._is_out_of_time:
@@ -124,8 +129,8 @@ class Attempts:
             yield Check("save", "warning", "no checkpoint was committed, so a failure would cost the whole run", remedy)
 
     def _resume(self, step: int | None) -> None:
-        hosts = StackUp(self._session, None, None, False, False, ignore, lambda _: None)
-        resumption.resume(self._session, self.run, resumption.Request(step, None, (), False, False), hosts, ignore)
+        request = resumption.ResumeRequest(step, is_rehearsal=True)
+        resumption.resume(self._session, self.run, request, StartOptions(), ignore)
 
     def _break_and_resume(self, unbroken: Evidence) -> Iterator[Check]:
         first, is_trainer = min(unbroken.checkpoints), bool(unbroken.series("max_steps"))

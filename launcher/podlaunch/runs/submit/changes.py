@@ -19,6 +19,7 @@ from podlaunch.spec import jobfile
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
 from podlaunch.spec.job import Job
+from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.strategy import Strategy
 
@@ -39,25 +40,45 @@ _FREE_ARGUMENTS = (
 
 @dataclass(frozen=True)
 class Amended:
+    """A run's definition with the changes of a `resume`, fitted to the hosts of its next attempt."""
+
+    before: Definition
+    layout: Layout | None  # of the checkpoint to resume from. Without one, anything may change.
+    unfitted: Definition  # with the changes to the job, but not yet sized for the hosts
+    synced: JobFile | None  # with --sync: the job whose code needs a new snapshot
     definition: Definition
-    code: tuple[Path, list[str]] | None  # to take a new snapshot of
-    plan: Plan | None = None  # if the job or its hardware has changed
+    plan: Plan | None  # if the job or its hardware has changed
 
 
 def amend(stored: Definition, cluster: Cluster, overrides: Sequence[str], sync: bool, layout: Layout | None) -> Amended:
-    """`layout` is that of the checkpoint to resume from. Without one, anything may change."""
-    changed, code = dataclasses.replace(stored, cluster=cluster, first_ranks=stored.ranks_at_first), None
-    is_unlike = (cluster.accelerator, cluster.platform) != (stored.cluster.accelerator, stored.cluster.platform)
-    if not (sync or is_unlike) and stored.job_file and (limited := _with_limits(changed, overrides)):
-        changed = limited
-    elif overrides or sync or is_unlike:
-        changed, code = _with_job(changed, overrides, sync, layout)
-    cluster = hosts_used(cluster, changed.job, changed.wanted.variables)
+    """Apply the overrides to a run's job, and fit it to `cluster`. Refuse what its checkpoint cannot follow."""
+    changed, synced = dataclasses.replace(stored, cluster=cluster, first_ranks=stored.ranks_at_first), None
+    is_other_kind = (cluster.accelerator, cluster.platform) != (stored.cluster.accelerator, stored.cluster.platform)
+    if not (sync or is_other_kind) and stored.job_file and _changes_only_limits(overrides):
+        changed = _with_limits(changed, overrides)
+    elif overrides or sync or is_other_kind:
+        changed, synced = _with_job(changed, overrides, sync, layout)
+    return Amended(stored, layout, changed, synced, *_fit(stored, changed, cluster, layout))
+
+
+def refit(amended: Amended, cluster: Cluster, overrides: Sequence[str], sync: bool) -> Amended:
+    """Fit an amended run to hosts that have just been made, which may differ from what the stack's file describes."""
+    if _kind_of_host(cluster) != _kind_of_host(amended.unfitted.cluster):  # the environment depends on that
+        return amend(amended.before, cluster, overrides, sync, amended.layout)
+    definition, plan = _fit(amended.before, amended.unfitted, cluster, amended.layout)
+    return dataclasses.replace(amended, definition=definition, plan=plan)
+
+
+def _fit(
+    stored: Definition, changed: Definition, stack: Cluster, layout: Layout | None
+) -> tuple[Definition, Plan | None]:
+    """Size the changed job for a stack if either is new, and check that the checkpoint can be loaded there."""
+    cluster = hosts_used(stack, changed.job, changed.wanted.variables)
     changed, plan = dataclasses.replace(changed, cluster=cluster), None
     if (changed.job.train, _hardware(cluster)) != (stored.job.train, _hardware(stored.cluster)):
-        changed, plan = _sized_anew(changed, has_checkpoint=layout is not None)
+        changed, plan = _sized_again(changed, has_checkpoint=layout is not None)
     if layout is None:
-        return Amended(dataclasses.replace(changed, first_ranks=0), code, plan)
+        return dataclasses.replace(changed, first_ranks=0), plan
     ranks = ranks_on(cluster, changed.job.engine)
     is_same_size = layout.ranks == ranks if layout.ranks else _sizes(cluster) == _sizes(stored.cluster)
     if not is_same_size:
@@ -66,10 +87,10 @@ def amend(stored: Definition, cluster: Cluster, overrides: Sequence[str], sync: 
             "the checkpoint", before, f"{ranks} on {_size_text(cluster)}" if layout.ranks else _size_text(cluster)
         )
     job_files.check_batch_divides(changed.job, changed.ranks_at_first, ranks)
-    return Amended(changed, code, plan)
+    return changed, plan
 
 
-def _sized_anew(stored: Definition, has_checkpoint: bool) -> tuple[Definition, Plan]:
+def _sized_again(stored: Definition, has_checkpoint: bool) -> tuple[Definition, Plan]:
     """A checkpoint depends on the strategy, and on nothing else that a plan chooses."""
     kept = {name: value for name, value in stored.chosen.items() if has_checkpoint and name == "strategy"}
     job = plan_choices.settled(plan_choices.unsettled(stored.job, stored.chosen), stored.wanted, kept)
@@ -84,13 +105,17 @@ def _sized_anew(stored: Definition, has_checkpoint: bool) -> tuple[Definition, P
     ), sized.plan
 
 
+def _kind_of_host(cluster: Cluster) -> tuple[str, str, str]:
+    return cluster.accelerator, cluster.platform, cluster.device_name
+
+
 def _hardware(cluster: Cluster) -> tuple[object, ...]:
     return cluster.stack, cluster.device_name, _sizes(cluster)
 
 
 def _with_job(
     stored: Definition, overrides: Sequence[str], sync: bool, layout: Layout | None
-) -> tuple[Definition, tuple[Path, list[str]] | None]:
+) -> tuple[Definition, JobFile | None]:
     if not stored.job_file:
         raise RefusedError("this run's record does not name its job file, so the job cannot be changed.")
     path = Path(stored.job_file)
@@ -134,13 +159,18 @@ def _with_job(
         chosen=plan_choices.still_open(written, stored.chosen),
         commit=commit_of(job_file.folder) if sync else stored.commit,
     )
-    return changed, (job_file.folder, job_files.select_code(job_file)) if sync else None
+    if not sync:
+        return changed, None
+    job_files.select_code(job_file)  # refuses a script that would not be sent
+    return changed, job_file
 
 
-def _with_limits(stored: Definition, overrides: Sequence[str]) -> Definition | None:
-    """For changes that need none of the job's files, which another machine lacks. None for any others."""
-    if not overrides or not all(each.startswith(("limits.", "checkpoints.keep=")) for each in overrides):
-        return None
+def _changes_only_limits(overrides: Sequence[str]) -> bool:
+    return bool(overrides) and all(override.startswith(("limits.", "checkpoints.keep=")) for override in overrides)
+
+
+def _with_limits(stored: Definition, overrides: Sequence[str]) -> Definition:
+    """Apply overrides of the limits without reading the job's files, which another machine does not have."""
     job = jobfile.override_job(
         Path(stored.job_file), stored.job.model_dump(mode="json", exclude_defaults=True), overrides
     )

@@ -1,4 +1,4 @@
-"""All that can be checked of a job before a host is touched."""
+"""The checks of a new run that need no host."""
 
 import dataclasses
 import os
@@ -32,22 +32,26 @@ class Checked:
     """A job that has passed every check that needs no host."""
 
     job_file: JobFile
-    job: Job
-    cluster: Cluster
+    cluster: Cluster  # the hosts that the job uses
     wanted: EnvironmentRequest
-    code: list[str]
+    code: list[str]  # the files to send, relative to the job's folder
     name: str
-    plans: list[HostPlan]  # with stand-ins for what only the hosts can settle
+    plans: list[HostPlan]  # with placeholders for what is known only on the hosts
     idle_hosts: int
     given_name: str | None
     sized: Sized
     results_in: Path
     is_rehearsal: bool
 
+    @property
+    def job(self) -> Job:
+        """The job as it will run: with its engine, its environment, and what sizing chose."""
+        return self.sized.job
+
 
 @dataclass(frozen=True)
 class HashedInputs:
-    """What is hashed before any host is paid for."""
+    """A job's inputs with their hashes. `imported` is the checkpoint of --resume-from."""
 
     inputs: dict[str, bundles.Bundle]
     imported: bundles.Bundle | None = None
@@ -56,37 +60,66 @@ class HashedInputs:
 
 
 def check(job_name: str | Path | None, stack: str, name: str | None, overrides: Sequence[str]) -> Checked:
+    """Load a job and check it against a stack. A stack that is down is taken to be what its file describes."""
     job_file = load_job(find_job(job_name, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
     return check_on(job_file, stacks.describe(stack), name, Path("runs").absolute())
 
 
 def check_on(
-    job_file: JobFile, whole: Cluster, name: str | None, results_in: Path, is_rehearsal: bool = False
+    job_file: JobFile, stack: Cluster, name: str | None, results_in: Path, is_rehearsal: bool = False
 ) -> Checked:
-    job, wanted = defaults.choose_environment(job_file, whole)
-    cluster = hosts_used(whole, job, wanted.variables)
+    """Check a loaded job against a stack's hosts, choose the run's name, and size the job."""
+    job, environment = defaults.choose_environment(job_file, stack)
+    cluster = hosts_used(stack, job, environment.variables)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
-    read_sources()
+    read_sources()  # refuses settings of pip or uv that cannot be used
     code = job_files.select_code(job_file)
     for folder in filter(None, (str(results_in), folder_store(job))):
         _check_writable(Path(folder).absolute())
-    chosen = choose_name(name, job, job_file, results_in)
-    sized = fit.as_written(job, whole) if is_rehearsal else fit.for_a_run(job, wanted, whole)
-    if warnings := deepspeed_files.script_warnings(job, wanted, job_file.folder):
+    run_name = choose_name(name, job, job_file, results_in)
+    sized = fit.as_written(job, stack) if is_rehearsal else fit.for_a_run(job, environment, stack)
+    if warnings := deepspeed_files.script_warnings(job, environment, job_file.folder):
         sized = dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, warnings=warnings))
-    job = sized.job
-    inputs = {key: f"<hash>/{Path(place).name}" for key, place in job_files.places_of(job).items()}
-    deployment = Deployment(f"{wanted.label}-<hash>", "agent-<hash>", "<hash>", wanted.variables, inputs)
-    attempt = AttemptSpec(f"{chosen}-<id>", 1, 29500, [29501 + worker for worker in cluster.workers()])
-    plans = plan_attempt(job, cluster, deployment, attempt)
-    idle_hosts = len(whole.hosts) - len(cluster.hosts)
     return Checked(
-        job_file, job, cluster, wanted, code, chosen, plans, idle_hosts, name, sized, results_in, is_rehearsal
+        job_file=job_file,
+        cluster=cluster,
+        wanted=environment,
+        code=code,
+        name=run_name,
+        plans=_example_plans(sized.job, environment, cluster, run_name),
+        idle_hosts=len(stack.hosts) - len(cluster.hosts),
+        given_name=name,
+        sized=sized,
+        results_in=results_in,
+        is_rehearsal=is_rehearsal,
     )
 
 
-def weigh(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:
-    """Does the slow work that needs no host: locks the job's requirements, and hashes its inputs."""
+def refit(checked: Checked, stack: Cluster) -> Checked:
+    """Choose the environment and size the job again, for hosts that have just been made.
+
+    Their number and their devices may differ from what the stack's file led `check` to expect.
+    """
+    job, environment = defaults.choose_environment(checked.job_file, stack)
+    cluster = hosts_used(stack, job, environment.variables)
+    sized = fit.for_a_run(job, environment, stack)
+    plans = _example_plans(sized.job, environment, cluster, checked.name)
+    idle_hosts = len(stack.hosts) - len(cluster.hosts)
+    return dataclasses.replace(
+        checked, cluster=cluster, wanted=environment, plans=plans, idle_hosts=idle_hosts, sized=sized
+    )
+
+
+def _example_plans(job: Job, environment: EnvironmentRequest, cluster: Cluster, run_name: str) -> list[HostPlan]:
+    """Plan a first attempt, with placeholders for the hashes, the run's id and the ports."""
+    inputs = {key: f"<hash>/{Path(place).name}" for key, place in job_files.places_of(job).items()}
+    deployment = Deployment(f"{environment.label}-<hash>", "agent-<hash>", "<hash>", environment.variables, inputs)
+    attempt = AttemptSpec(f"{run_name}-<id>", 1, 29500, [29501 + worker for worker in cluster.workers()])
+    return plan_attempt(job, cluster, deployment, attempt)
+
+
+def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:
+    """Do the slow checks: lock the job's requirements, hash its inputs, and check the `resume_from` checkpoint."""
     locking.lock_ahead(checked.wanted, checked.cluster, report)
     check_patch_versions(checked, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)

@@ -1,7 +1,6 @@
-"""Starts another attempt of a run that has ended, perhaps changed, perhaps on other hosts."""
+"""Starts another attempt of a run that has ended, perhaps with changes or on other hosts. `resume` has the steps."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import pulumi_source, stacks, state_cache, transfers
 from podlaunch.provision.workspace import Workspace
-from podlaunch.runs import controller_process, job_files, limits, models, relocation
+from podlaunch.runs import controller_process, job_files, limits, models, relocation, webhooks
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.results import earlier_model, takeover
@@ -20,10 +19,9 @@ from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import logs, staged_inputs
 from podlaunch.runs.storage.base import StoredRun
 from podlaunch.runs.storage.table import storage_of
-from podlaunch.runs.submit import changes, fit, locking, traffic
+from podlaunch.runs.submit import changes, data_checks, fit, locking, traffic
 from podlaunch.runs.submit.changes import Amended
-from podlaunch.runs.submit.new_run import tell_terms
-from podlaunch.runs.submit.stack_up import StackUp
+from podlaunch.runs.submit.stack_up import StackUp, StartOptions, warn_of_lost_hosts
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.session import Session
@@ -33,93 +31,135 @@ from podlaunch_payload.store import commits
 
 
 @dataclass(frozen=True)
-class Request:
+class ResumeRequest:
+    """Where to resume from, and what to change. `api.resume` explains the fields."""
+
     step: int | None
-    stack: str | None
-    overrides: Sequence[str]
-    sync: bool
-    down_after: bool
-    force: bool = False
+    stack: str | None = None
+    overrides: Sequence[str] = ()
+    sync: bool = False
+    is_rehearsal: bool = False  # which has brought its stack up and checked the guards itself
 
 
-def hosts_for(run: RunRecord, stack: str | None) -> tuple[Cluster, Workspace | None]:
-    """A cloud stack is taken as it is now, since its old hosts are gone."""
-    cluster = Definition.load(run.folder).cluster
-    if stack := stack or ("" if cluster.state_folder else cluster.stack):  # a run of another machine has no folder
-        return stacks.describe(stack), stacks.cloud_workspace(stack)
-    if (known := stacks.known_of(cluster)) is None:
-        return cluster, None
-    known = state_cache.current(known.workspace)
-    return known.cluster or pulumi_source.planned(known.workspace, known), known.workspace
-
-
-def resume(session: Session, run: RunRecord, request: Request, hosts: StackUp, report: Report) -> None:
-    """Hosts are brought up once every check that needs none has passed."""
-    cluster = hosts_for(run, request.stack)[0]
-    with locks.holding(Path(cluster.state_folder) / "submit.lock"):
-        with controller_process.exclusive(
-            run, f"Watch it with `launch attach {run.name}`, or `launch stop {run.name}` first."
-        ):
-            if storage_of(run).is_shared or request.step == 0:  # else `_check_store` refuses
-                relocation.require(run)
-            if takeover.take_in_attempts(run):
-                report(Event("warning", "another machine's attempt has stored no outcome. If it is live, this ends it"))
-            stored, progress = Definition.load(run.folder), run.progress()
-            if progress.state == "succeeded" and request.step is None:
-                raise RefusedError(f"run {run.name} has succeeded. To redo it from a checkpoint, add --step N.")
-            _check_store(run, starts_over=request.step == 0)
-            _refuse_to_leave_results(run, stored, cluster)
-            if request.step == 0:
-                stored = dataclasses.replace(stored, imported=None, imported_step=0)
-            commit = _commit_to_resume(run, stored, request.step)
-            layout = stored.layout_of(commit)
-            if request.sync and (keys := sorted({assignment.partition("=")[0] for assignment in stored.overrides})):
-                report(Event("warning", f"an earlier --set still overrules the job file for {', '.join(keys)}"))
-
-            amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
+def resume(session: Session, run: RunRecord, request: ResumeRequest, options: StartOptions, report: Report) -> None:
+    """Start another attempt of a run, by the same steps as `new_run.submit`."""
+    # Check. Whatever can be refused without hosts is refused before anything bills.
+    webhooks.remember(run, options.webhook)
+    stored = Definition.load(run.folder)
+    if stored.predates_token_checks and not (request.sync and request.step == 0):
+        report(Event("warning", _earlier_release_warning(stored.unused_arguments)))
+    cluster, workspace = _find_stack(run, request)
+    if options.down_after:
+        stacks.check_can_destroy(cluster)
+    if_live = f"Watch it with `launch attach {run.name}`, or `launch stop {run.name}` first."
+    with (
+        StackUp(session, workspace, options, report) as stack,
+        locks.holding(Path(cluster.state_folder, "submit.lock")),
+    ):
+        with controller_process.exclusive(run, if_live):
+            amended = _check(run, request, cluster, workspace, options.force, report)
             job = amended.definition.job
-            job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
-            if _base_of(job) != _base_of(stored.job):
-                models.check_access(job, report)
-            if amended.definition.wanted != stored.wanted:
-                locking.lock_ahead(amended.definition.wanted, cluster, report)
-            if amended.plan:
-                fit.admit(amended.plan, request.force, report)
-                traffic.warn_of_saves(job, amended.plan, cluster, hosts.workspace, report, run.header.bucket)
-            if commit and storage_of(run).is_shared:
-                restoring = f"restoring checkpoint {commit.id.step}"
-                transfers.warn_of_traffic(
-                    hosts.workspace, cluster.zone, run.header.bucket, restoring, commit.size, report
-                )
-            limits.seconds_left(job, cluster, progress)
-            load_bucket = functools.partial(_load_bucket, run, amended.definition, report)
-            if hosts.bring_up(job, load_bucket):
-                cluster = hosts_for(run, request.stack)[0]
-                amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
-            hosts.require_guards(job)
-            tell_terms(job, cluster, report)
-            load_bucket(cluster.store, cluster.profile)
+
+            if stack.must_bring_up():
+                data_checks.check_with_tokenizer(job, cluster.profile, report)
+                # Confirm, upload the inputs while no host bills yet, bring the hosts up, and refit.
+                with stack.preview() as update:
+                    if update.proposal:
+                        stack.confirm(update.proposal, job)
+                        _upload_inputs(run, amended.definition, *stack.make_bucket(update.proposal), report)
+                    stack.bring_up(update)
+                cluster, _ = _find_stack(run, request)
+                amended = changes.refit(amended, cluster, request.overrides, request.sync)
+
+            stack.require_guards(job)
+            warn_of_lost_hosts(job, cluster, report)
+            # For a stack that was up already, or whose bucket is known only now. Nothing is sent twice.
+            _upload_inputs(run, amended.definition, cluster.store, cluster.profile, report)
             report(Event("phase", f"Connecting to stack {cluster.stack}"))
             refuse_if_busy(session, stacks.connect(session, cluster, report, for_a_run=True), run.header.run_id)
 
-            number = progress.attempt.number + 1
-            _store(run, stored, amended, number, is_fresh=layout is None)
-            attempts = [*run.progress().attempts, Attempt(number, logs.size_of(run.events), wanted_step=request.step)]
-            run.save(
-                Progress(
-                    attempts=attempts,
-                    step=progress.step,
-                    down_after=request.down_after,
-                    has_made_hosts=hosts.has_brought_up,
-                )
-            )
+            # Record, and start.
+            _record_attempt(run, amended, request.step, options.down_after, stack.has_brought_up)
             if earlier := earlier_model.set_aside(run, run.progress()):
                 report(Event("phase", f"The model that the run has made so far is kept in {earlier}"))
-        controller_process.ensure_controller(run)
+        controller_process.ensure_controller(run)  # only now, since the controller needs the run's lock
 
 
-def _load_bucket(run: RunRecord, stored: Definition, report: Report, stack_store: str, profile: str) -> None:
-    """A run whose store is a folder moves to the bucket of a cloud stack, and the folder becomes its mirror."""
+def _find_stack(run: RunRecord, request: ResumeRequest) -> tuple[Cluster, Workspace | None]:
+    """Return the hosts for the next attempt, and their stack's workspace if it is in a cloud."""
+    cluster = Definition.load(run.folder).cluster
+    if request.stack or not cluster.state_folder:  # a run from another machine has no state folder here
+        name = request.stack or cluster.stack
+        return stacks.describe(name), stacks.cloud_workspace(name)
+    if (cached := stacks.known_of(cluster)) is None:
+        return cluster, None
+    # The hosts in the run's record may be gone, so a cloud stack is taken as it is now.
+    cached = state_cache.current(cached.workspace)
+    cluster = cached.cluster or pulumi_source.planned(cached.workspace, cached)
+    return cluster, None if request.is_rehearsal else cached.workspace
+
+
+def _check(
+    run: RunRecord, request: ResumeRequest, cluster: Cluster, workspace: Workspace | None, force: bool, report: Report
+) -> Amended:
+    """Do every check that needs no host, and return the run's definition with the requested changes."""
+    if storage_of(run).is_shared or request.step == 0:  # otherwise `_check_store` refuses a missing store
+        relocation.require(run)
+    if takeover.take_in_attempts(run):
+        report(Event("warning", "another machine's attempt has stored no outcome. If it is live, this ends it"))
+    stored, progress = Definition.load(run.folder), run.progress()
+    if progress.state == "succeeded" and request.step is None:
+        raise RefusedError(f"run {run.name} has succeeded. To redo it from a checkpoint, add --step N.")
+    _check_store(run, starts_over=request.step == 0)
+    _refuse_to_leave_results(run, stored, cluster)
+    if request.step == 0:
+        stored = dataclasses.replace(stored, imported=None, imported_step=0)
+    commit = _commit_to_resume(run, stored, request.step)
+    layout = stored.layout_of(commit)
+    if request.sync and (keys := sorted({assignment.partition("=")[0] for assignment in stored.overrides})):
+        report(Event("warning", f"an earlier --set still overrules the job file for {', '.join(keys)}"))
+
+    amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
+    job = amended.definition.job
+    job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
+    if _base_model(job) != _base_model(stored.job):
+        models.check_access(job, report)
+    if amended.definition.wanted != stored.wanted:
+        locking.lock_ahead(amended.definition.wanted, cluster, report)
+    if amended.plan:
+        fit.admit(amended.plan, force, report)
+        traffic.warn_of_saves(job, amended.plan, cluster, workspace, report, run.header.bucket)
+    if commit and storage_of(run).is_shared:
+        restoring = f"restoring checkpoint {commit.id.step}"
+        transfers.warn_of_traffic(workspace, cluster.zone, run.header.bucket, restoring, commit.size, report)
+    limits.seconds_left(job, cluster, progress)
+    return amended
+
+
+def _record_attempt(run: RunRecord, amended: Amended, step: int | None, down_after: bool, has_made_hosts: bool) -> None:
+    progress = run.progress()
+    number = progress.attempt.number + 1
+    _save_definition(run, amended, number)
+    attempts = [*progress.attempts, Attempt(number, logs.size_of(run.events), wanted_step=step)]
+    run.save(Progress(attempts=attempts, step=progress.step, down_after=down_after, has_made_hosts=has_made_hosts))
+
+
+def _earlier_release_warning(unused_arguments: Sequence[str]) -> str:
+    unused = (
+        f" It goes on without {', '.join(unused_arguments)} of train.args, as it began." if unused_arguments else ""
+    )
+    return (
+        "an earlier podlaunch began this run. Rows with a system prompt or with weights, and rows under some chat "
+        f"templates, now give other tokens, so the result may not equal an unbroken run's.{unused} "
+        "To start over with the job as written, add --sync --step 0"
+    )
+
+
+def _upload_inputs(run: RunRecord, stored: Definition, stack_store: str, profile: str, report: Report) -> None:
+    """Send the run's inputs to its bucket, if it has or needs one.
+
+    If the run's store is a folder and the stack has a bucket, the store moves there, and the folder becomes its mirror.
+    """
     if not storage_of(run).is_shared and (root := staged_inputs.root_for(stored.job, stack_store)):
         moved = RunRecord(run.folder, dataclasses.replace(run.header, bucket=f"{root}/{run.name}", profile=profile))
         storage = storage_of(moved)
@@ -133,6 +173,7 @@ def _load_bucket(run: RunRecord, stored: Definition, report: Report, stack_store
 
 
 def _commit_to_resume(run: RunRecord, stored: Definition, step: int | None) -> commits.Commit | None:
+    """Return the checkpoint of `step`, or the newest. Refuse one that was saved before the job started over."""
     storage = storage_of(run)
     newest = next(reversed(commits.committed(storage.store)), None)
     commit = newest if step is None else choose_commit(storage.store, step, storage.find_damage, ignore)
@@ -144,11 +185,12 @@ def _commit_to_resume(run: RunRecord, stored: Definition, step: int | None) -> c
     return commit
 
 
-def _base_of(job: Job) -> tuple[str, str | None] | None:
+def _base_model(job: Job) -> tuple[str, str | None] | None:
     return (job.train.model, job.train.revision) if job.train else None
 
 
 def _refuse_to_leave_results(run: RunRecord, stored: Definition, cluster: Cluster) -> None:
+    """Refuse to move a run away from hosts that may hold a checkpoint which has not been collected."""
     before = stored.cluster
     is_moving = (before.state_folder, len(before.hosts)) != (cluster.state_folder, len(cluster.hosts))
     if is_moving and any(past.started and not past.collected for past in run.progress().attempts):
@@ -158,18 +200,23 @@ def _refuse_to_leave_results(run: RunRecord, stored: Definition, cluster: Cluste
         )
 
 
-def _store(run: RunRecord, before: Definition, amended: Amended, attempt: int, is_fresh: bool) -> None:
-    """The definition comes last. What is forgotten before it is only found again."""
-    after, cluster = amended.definition, amended.definition.cluster
-    held = [(each.job_fields, each.inputs, each.ranks_at_first) for each in (before, after)]
-    if is_fresh and held[0] != held[1]:
+def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
+    """Save the changed definition, and forget the environment and the base model if they have changed.
+
+    The definition is saved last. After a crash before that, what was forgotten is simply resolved again.
+    """
+    before, after, cluster = amended.before, amended.definition, amended.definition.cluster
+    old, new = ((version.job_fields, version.inputs, version.ranks_at_first) for version in (before, after))
+    if amended.layout is None and old != new:  # it starts over as another job, which cannot use earlier checkpoints
         after = dataclasses.replace(after, first_attempt=attempt)
-    if amended.code:
-        files.remove(snapshot := run.folder / f"code-{attempt}")
-        after = dataclasses.replace(after, code=bundles.snapshot(*amended.code, snapshot))
+    if job_file := amended.synced:
+        snapshot = run.folder / f"code-{attempt}"
+        files.remove(snapshot)
+        code = bundles.snapshot(job_file.folder, job_files.select_code(job_file), snapshot)
+        after = dataclasses.replace(after, code=code)
     if after.wanted != before.wanted:
-        (run.pinned).unlink(missing_ok=True)
-    if _base_of(after.job) != _base_of(before.job):
+        run.pinned.unlink(missing_ok=True)
+    if _base_model(after.job) != _base_model(before.job):
         models.forget(run)
     run.header = dataclasses.replace(
         run.header,
@@ -185,7 +232,10 @@ def _store(run: RunRecord, before: Definition, amended: Amended, attempt: int, i
 
 
 def _check_store(run: RunRecord, starts_over: bool) -> None:
-    """A store that was moved, or is on a disk that is not mounted, must not pass for one without checkpoints."""
+    """Refuse a store that is missing or belongs to another run.
+
+    A store that was moved, or is on a disk that is not mounted, must not pass for one without checkpoints.
+    """
     header, store = run.header, storage_of(run).store
     raw = store.read("run.json")
     if raw is None and not starts_over:

@@ -1,43 +1,58 @@
-"""Brings a cloud stack up for a run, and does not leave it billing unnoticed if the run then cannot start."""
+"""The steps of `run` and `resume` that bring a cloud stack up, and the teardown if the run then cannot start."""
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self
 
 from podlaunch.errors import InputError, LaunchError, RefusedError
-from podlaunch.progress import Event, Report
-from podlaunch.provision import bringup, bucket, guards, ready, state_cache, takedown
-from podlaunch.provision.bringup import Proposal
+from podlaunch.progress import Event, Report, ignore
+from podlaunch.provision import bringup, bucket, guards, ready, spot, state_cache, takedown
+from podlaunch.provision.bringup import Proposal, StackUpdate
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import billing, limits, record, teardown
 from podlaunch.runs.storage import staged_inputs
+from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import remotes, try_each
 from podlaunch.ssh.session import Session
 from podlaunch_payload.helper import activity
 
-Confirm = Callable[[Proposal], None]
-LoadBucket = Callable[[str, str], None]  # given the stack's bucket and the AWS profile
+Confirm = Callable[[Proposal], None]  # sees the price of new hosts, and raises to cancel
 Ask = Callable[[str], bool]  # puts a yes-or-no question to a user who is present
 
 
 class UnguardedError(RefusedError):
-    """The hosts could not prove what a run that nobody watches relies on."""
+    """The hosts could not prove that they can end themselves and write to the bucket."""
+
+
+@dataclass(frozen=True)
+class StartOptions:
+    """The options that `run` and `resume` share. `api.run` explains each."""
+
+    force: bool = False
+    down_after: bool = False
+    webhook: str | None = None
+    confirm: Confirm | None = None
+    retry_until_up: bool = False
+    allow_unguarded: bool = False
+    ask: Ask | None = None  # None if nobody is watching
 
 
 @dataclass
 class StackUp:
+    """Brings a stack up for a run.
+
+    If the `with` block fails after that, and no run has started, the stack is taken down again or the user is told
+    that it bills.
+    """
+
     session: Session
     workspace: Workspace | None  # None for a stack that is in no cloud
-    confirm: Confirm | None
-    retry_until_up: bool
-    down_after: bool
-    report: Report
-    before_paying: Callable[[Job], None]
-    allow_unguarded: bool = False
-    ask: Ask | None = None  # None if nobody is watching
+    options: StartOptions
+    report: Report = ignore
     has_brought_up: bool = False
 
     def __enter__(self) -> Self:
@@ -61,74 +76,96 @@ class StackUp:
             else:
                 self.report(Event("warning", notice))
 
-    def _should_take_down(self, error: Exception, notice: str) -> bool:
-        if self.down_after:
-            return True
-        if isinstance(error, UnguardedError):
-            # Nothing else would end these hosts, so they stay only if the user says so.
-            return not (self.ask and self.ask(f"The run is refused: {error}\n{notice}\nKeep the stack up?"))
-        return bool(self.ask and self.ask(f"The run could not start: {error}\n{notice}\nTake the stack down now?"))
+    def must_bring_up(self) -> bool:
+        """Return whether the stack is a cloud stack that is down, and there is a `confirm` to agree to its price."""
+        if self.workspace is None:
+            return False
+        stack = state_cache.current(self.workspace)
+        # The cache may list hosts that have since ended themselves, or been preempted.
+        if stack.cluster and not _any_host_answers(self.session, stack) and teardown.reconcile(stack, self.report):
+            stack = state_cache.current(self.workspace)
+        if stack.cluster and self.options.down_after:
+            takedown.check_possible(stack)
+        return stack.cluster is None and self.options.confirm is not None
+
+    def preview(self) -> AbstractContextManager[StackUpdate]:
+        """Lock the stack, and yield the update that would bring it up."""
+        assert self.workspace
+        return bringup.preview(self.session, self.workspace, bringup.Choices(self.options.retry_until_up), self.report)
+
+    def confirm(self, proposal: Proposal, job: Job, cost: str = "") -> None:
+        """Show the proposal to the caller's `confirm`, with what the hosts are for."""
+        assert self.options.confirm
+        goes_down = self.options.down_after
+        afterwards = "taken down when the run ends" if goes_down else "left up afterwards; --down would end it"
+        purpose = ". ".join(filter(None, [_describe(job), cost, f"The stack is {afterwards}"]))
+        self.options.confirm(dataclasses.replace(proposal, purpose=purpose))
+
+    def make_bucket(self, proposal: Proposal) -> tuple[str, str]:
+        """Make the stack's bucket ahead of its hosts. Return its URL, if that can be stack, and the AWS profile."""
+        assert self.workspace
+        return bucket.make(self.workspace, proposal.zones)
+
+    def bring_up(self, update: StackUpdate) -> None:
+        """Make the hosts. They bill from here on."""
+        update.apply()  # which clears up after its own failure
+        self.has_brought_up = True
 
     def require_guards(self, job: Job) -> None:
         """Have the hosts prove that they can do without this machine. If they cannot, refuse an unattended run."""
-        known = state_cache.current(self.workspace) if self.workspace else None
-        if known is None or not guards.has_watchdog(known):
+        stack = state_cache.current(self.workspace) if self.workspace else None
+        if stack is None or not guards.has_watchdog(stack):
             return
-        cluster = ready.for_a_run(self.session, known, self.report)
-        has_promise = self.down_after or limits.allowed_seconds(job, cluster) is not None
-        if not cluster.idle_minutes and not has_promise:  # the user has taken it on to end the hosts
+        options = self.options
+        cluster = ready.for_a_run(self.session, stack, self.report)
+        must_end_hosts = options.down_after or limits.allowed_seconds(job, cluster) is not None
+        if not cluster.idle_minutes and not must_end_hosts:  # the user has chosen to end the hosts by hand
             return
-        known = state_cache.current(known.workspace)
-        checks = guards.examine(self.session, known, self.report, 0 if self.allow_unguarded else None)
+        stack = state_cache.current(stack.workspace)
+        checks = guards.examine(self.session, stack, self.report, 0 if options.allow_unguarded else None)
         guards.warn(checks, self.report)
         failed = guards.failures(checks)
-        if (
-            staged_inputs.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs"
-        ):  # it has a bucket of its own
+        has_own_bucket = staged_inputs.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs"
+        if has_own_bucket:
             failed = [check for check in failed if check.name != guards.BUCKET]
         if not failed:
             return
         problem = f"stack {cluster.stack} is UNGUARDED.\n{guards.describe(failed)}"
-        if self.allow_unguarded:
+        if options.allow_unguarded:
             self.report(Event("warning", problem))
             return
         # --down and limits are for when the user has left, so being present now is not enough for them.
-        if not has_promise and self.ask and self.ask(f"warning: {problem}\nRun it anyway, and watch it yourself?"):
+        question = f"warning: {problem}\nRun it anyway, and watch it yourself?"
+        if not must_end_hosts and options.ask and options.ask(question):
             return
         advice = "Fix that and run this again, or add --allow-unguarded and keep this machine on until the run ends."
         lines = [problem, advice]
-        if not self.has_brought_up:
-            lines.append(billing.notice(state_cache.current(known.workspace)))
+        if not self.has_brought_up:  # otherwise `__exit__` gives the notice
+            lines.append(billing.notice(state_cache.current(stack.workspace)))
         raise UnguardedError("\n".join(lines))
 
-    def bring_up(self, job: Job, load_bucket: LoadBucket, cost: str = "") -> bool:
-        """Bring the stack up if it is down. Returns false if there was no need, or no `confirm` to ask."""
-        workspace, confirm = self.workspace, self.confirm
-        if workspace is None:
-            return False
-        known = state_cache.current(workspace)
-        if known.cluster and not _answers(self.session, known) and teardown.reconcile(known, self.report):
-            known = state_cache.current(workspace)
-        if known.cluster and self.down_after:
-            takedown.check_possible(known)
-        if known.cluster or confirm is None:
-            return False
-        self.before_paying(job)
-        afterwards = "taken down when the run ends" if self.down_after else "left up afterwards; --down would end it"
-        purpose = ". ".join(filter(None, [_describe(job), cost, f"The stack is {afterwards}"]))
-
-        def agree(proposal: Proposal) -> None:
-            confirm(dataclasses.replace(proposal, purpose=purpose))
-            load_bucket(*bucket.make(workspace, proposal.zones))
-
-        bringup.bring_up(self.session, workspace, bringup.Choices(self.retry_until_up), agree, self.report)
-        self.has_brought_up = True
-        return True
+    def _should_take_down(self, error: Exception, notice: str) -> bool:
+        ask = self.options.ask
+        if self.options.down_after:
+            return True
+        if isinstance(error, UnguardedError):
+            # Nothing else would end these hosts, so they stay only if the user says so.
+            return not (ask and ask(f"The run is refused: {error}\n{notice}\nKeep the stack up?"))
+        return bool(ask and ask(f"The run could not start: {error}\n{notice}\nTake the stack down now?"))
 
 
-def _answers(session: Session, known: CachedStack) -> bool:
+def warn_of_lost_hosts(job: Job, cluster: Cluster, report: Report) -> None:
+    """Warn of the ways in which the run can lose its hosts: its own limits, and preemption."""
+    if (seconds := limits.allowed_seconds(job, cluster)) and cluster.idle_minutes is not None:
+        terms = "Half an hour later they end even if the bucket has not taken the results"
+        report(Event("warning", f"if the run takes {seconds / 3600:.3g} hours, it and its hosts are ended. {terms}"))
+    if spot.is_spot(cluster):
+        report(Event("warning", "preempted hosts are replaced only while this machine is on, so do not let it sleep"))
+
+
+def _any_host_answers(session: Session, stack: CachedStack) -> bool:
     """Return whether any host answers, which is quicker to find out than asking the provider."""
-    hosts = remotes(session, known.cluster) if known.cluster and known.is_ready else []
+    hosts = remotes(session, stack.cluster) if stack.cluster and stack.is_ready else []
     return not all(try_each(hosts, lambda remote: remote.call(activity.ping)))
 
 
