@@ -1,4 +1,4 @@
-"""Answers with keras-hub, where there is no torch."""
+"""Loads a saved model or adapter afresh with keras-hub, to generate text where there is no torch."""
 
 import json
 from collections.abc import Callable
@@ -16,9 +16,10 @@ from podlaunch_payload.train.tasks import fetch, messages
 def load_generator(request: messages.GenerateRequest) -> Callable[[list[int]], list[int]]:
     """Load the model, and return a function from a prompt's token ids to the ids that follow them."""
     base = folder = Path(request["model"])
-    if is_adapter := (folder / ADAPTER_CONFIG).exists():
-        named = request["base"] or json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
-        base = fetch.folder_of(named, request["revision"])
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    if is_adapter:
+        base_name = request["base"] or json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+        base = fetch.folder_of(base_name, request["revision"])
     with weights.Weights(base, folder if is_adapter else None) as stored:
         backbone = gemma.load(weights.config_of(base).get_text_config(), stored, "float32")
     model = keras_hub.models.Gemma3CausalLM(preprocessor=None, backbone=backbone)
@@ -27,9 +28,9 @@ def load_generator(request: messages.GenerateRequest) -> Callable[[list[int]], l
 
     def generate(prompt: list[int]) -> list[int]:
         ids = np.array([prompt + [0] * request["max_new_tokens"]], np.int32)
-        # `generate` itself fails on the images that text does not have.
+        # The model's own `generate` fails on a prompt that has no images.
         inputs = {"token_ids": ids, "padding_mask": np.indices(ids.shape)[1] < len(prompt)}
-        made = model.make_generate_function()(inputs, stop_token_ids=stops)
-        return list(made["token_ids"][0][made["padding_mask"][0]][len(prompt) :].tolist())
+        generated = model.make_generate_function()(inputs, stop_token_ids=stops)
+        return list(generated["token_ids"][0][generated["padding_mask"][0]][len(prompt) :].tolist())
 
     return generate

@@ -24,7 +24,7 @@ ON_HOSTS_VARIABLE = "PODLAUNCH_REHEARSAL_ON_HOSTS"
 STEPS, SAVE_STEPS = 6, 2
 # This attempt waits at the end of this step, one past a save, to be killed.
 HELD_ATTEMPT, HELD_STEP = 2, 5
-MOST_BATCH = 2
+MOST_BATCH = 2  # the limit on both the batch of one device and the accumulation steps
 _EVALUATED_ROWS = 8
 _SPEED_UPS = ("use_liger_kernel", "torch_compile", "activation_offloading", "dataloader_pin_memory")
 _PRECISIONS = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval")
