@@ -70,7 +70,7 @@ def collect(
     A bucket's checkpoints come only with `checkpoints`. A live run collects by itself.
     """
     run = takeover.find(name, report)
-    if not controller_process.catch_up(run, settle=True).is_final:
+    if not controller_process.catch_up(run, wait_for_collecting=True).is_final:
         report(Event("phase", f"Run {run.name} is live, and collects its checkpoints and logs as they appear"))
         return status(run.name)
     with controller_process.exclusive(run, "It collects by itself."), Session(ask_passphrase) as session:

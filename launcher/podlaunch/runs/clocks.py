@@ -26,7 +26,7 @@ def boot_id() -> str:
 
 
 def seconds_since(boot: str, uptime_then: float, wall_time_then: float) -> float:
-    """Return the time since a recorded moment. Only after a restart of this machine does the wall clock say."""
+    """Return the time since a recorded moment, by the wall clock only if this machine has restarted since."""
     if boot and boot == boot_id():
         return uptime() - uptime_then
     return max(0.0, time.time() - wall_time_then)

@@ -1,4 +1,4 @@
-"""Keeps each live run in the hands of exactly one controller."""
+"""Starts controllers, and keeps each live run with exactly one: the process that holds the run's lock."""
 
 import contextlib
 import os
@@ -15,7 +15,8 @@ from podlaunch.runs.record import Progress, RunRecord
 from podlaunch_payload.helper import locks
 
 MODULE = "podlaunch.runs.controller"
-_waiting: list[tuple[socket.socket, dict[str, str]]] = []
+# Controllers that wait to be given a run: the socket to each, and the environment that it was started with.
+_standbys: list[tuple[socket.socket, dict[str, str]]] = []
 _CATCH_UP_SECONDS = 20
 _EXIT_SECONDS = 10
 _SEIZE_SECONDS = 5
@@ -27,40 +28,47 @@ def _environment() -> dict[str, str]:
 
 @contextlib.contextmanager
 def standing_by() -> Iterator[None]:
-    """A controller that has been given no run by the end is ended."""
+    """Start a controller early, so that its imports overlap with the checks of the job. End it if it gets no run."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        spare = (ours, _environment())
-        process = daemons.spawn(MODULE, Path(str(theirs.fileno())), Path(os.devnull), spare[1], theirs.fileno())
+        standby = (ours, _environment())
+        process = daemons.spawn(MODULE, Path(str(theirs.fileno())), Path(os.devnull), standby[1], theirs.fileno())
         theirs.close()
-        _waiting.append(spare)
+        _standbys.append(standby)
         try:
             yield
         finally:
-            if spare in _waiting:
-                _waiting.remove(spare)
+            if standby in _standbys:
+                _standbys.remove(standby)
                 process.kill()
                 process.wait()
 
 
 def start_controller(folder: Path, log: Path, lock: int) -> None:
+    """Give the run and its lock to a controller that is standing by, or else to a new one."""
     environment = _environment()
-    if _waiting and _waiting[-1][1] == environment:
-        with contextlib.suppress(OSError), _waiting.pop()[0] as line, log.open("ab") as output:
-            socket.send_fds(line, [os.fsencode(folder)], [lock, output.fileno()])
+    if _standbys and _standbys[-1][1] == environment:
+        with contextlib.suppress(OSError), _standbys.pop()[0] as connection, log.open("ab") as output:
+            socket.send_fds(connection, [os.fsencode(folder)], [lock, output.fileno()])
             return
     daemons.spawn(MODULE, folder, log, environment, keep_open=lock)
 
 
 def assigned_folder(argument: str) -> Path | None:
-    """In the controller, whose argument is a run's folder or the socket on which it will be given one."""
+    """Return the folder of the run that this controller is to drive, or None if it is given none.
+
+    `argument` is that folder, or the number of the socket on which it will arrive.
+    """
     if not argument.isdecimal():
         return Path(argument)
-    with socket.socket(fileno=int(argument)) as line:
-        folder, descriptors, *_ = socket.recv_fds(line, 1 << 16, 2)
-    for output in (1, 2) if folder else ():
+    with socket.socket(fileno=int(argument)) as connection:
+        folder, descriptors, *_ = socket.recv_fds(connection, 1 << 16, 2)
+    if not folder:
+        return None
+    # The first descriptor is the run's lock, which stays open. The second is the controller's log.
+    for output in (1, 2):
         os.dup2(descriptors[1], output)
-    return Path(os.fsdecode(folder)) if folder else None
+    return Path(os.fsdecode(folder))
 
 
 def waiting_message(run: RunRecord, secrets: list[str]) -> str:
@@ -71,12 +79,13 @@ def waiting_message(run: RunRecord, secrets: list[str]) -> str:
 
 
 def lacks_secrets_for(run: RunRecord) -> bool:
+    """Return whether the run waits for a secret that this process does not have either."""
     progress = run.progress()
     return not all(map(os.environ.get, progress.needs)) and not run.stop_request(progress)
 
 
 def ensure_controller(run: RunRecord) -> bool:
-    """Start a controller if the run is live and has none, and this process can give it what it needs."""
+    """Start a controller for a live run that has none, unless a secret is missing. Return whether one started."""
     while not run.has_controller() and not run.progress().is_final and not lacks_secrets_for(run):
         # Somebody who only asks whether the lock is held holds it for an instant.
         if (lock := locks.acquire(run.lock, wait=False)) is None:
@@ -104,25 +113,25 @@ def follow_move(run: RunRecord) -> None:
             os.close(lock)
 
 
-def catch_up(run: RunRecord, settle: bool = False) -> Progress:
-    """The run's progress, after a controller that had to be started anew has looked at the hosts.
+def catch_up(run: RunRecord, wait_for_collecting: bool = False) -> Progress:
+    """Return the run's progress. If its controller had to be restarted, wait until that has observed the hosts.
 
-    With `settle`, a run that is found collecting gets a while to finish.
+    With `wait_for_collecting`, a run that is collecting its results gets a while to finish.
     """
     follow_move(run)
     if ensure_controller(run):
         daemons.wait_until(
             lambda: run.progress().controller_pid is not None or not run.has_controller(), _CATCH_UP_SECONDS
         )
-    if settle:
+    if wait_for_collecting:
         daemons.wait_until(lambda: run.progress().state != "collecting", _CATCH_UP_SECONDS)
     return run.progress()
 
 
 @contextlib.contextmanager
 def exclusive(run: RunRecord, advice: str) -> Iterator[None]:
-    """Stand in for the controller of a run that has ended."""
-    catch_up(run, settle=True)
+    """Hold the lock of a run that has ended. Raises RefusedError, with `advice`, if the run is live."""
+    catch_up(run, wait_for_collecting=True)
     deadline = time.monotonic() + _EXIT_SECONDS
     while run.progress().is_final and time.monotonic() < deadline:
         if (lock := locks.acquire(run.lock, wait=False)) is not None:
@@ -138,7 +147,7 @@ def exclusive(run: RunRecord, advice: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seized(run: RunRecord) -> Iterator[None]:
-    """Stand in for the run's controller, whatever state it is in. A controller that is still there is killed."""
+    """Take the run's lock in any state, killing a controller that holds it. After a few seconds, go on without it."""
     from podlaunch_payload.agent import processes  # slow to import
 
     deadline = time.monotonic() + _SEIZE_SECONDS
@@ -158,20 +167,20 @@ def wake_daemons(run: RunRecord) -> None:
     from podlaunch.ssh.address import pool_socket
     from podlaunch_payload.agent import processes  # slow to import
 
-    needed = processes.with_file_open(processes.running(MODULE), run.lock)
-    needed += processes.running("podlaunch.ssh.pool", pool_socket())
+    daemon_processes = processes.with_file_open(processes.running(MODULE), run.lock)
+    daemon_processes += processes.running("podlaunch.ssh.pool", pool_socket())
     for folder in Path(run.header.state_folder).glob("host-*") if run.header.state_folder else ():
-        needed += processes.running("podlaunch.localhosts.server", str(folder))
-    processes.signal_all(needed, signal.SIGCONT)
+        daemon_processes += processes.running("podlaunch.localhosts.server", str(folder))
+    processes.signal_all(daemon_processes, signal.SIGCONT)
 
 
 def model_of(run: RunRecord) -> Path:
-    """The collected model's folder."""
-    progress = catch_up(run, settle=True)
+    """Return the collected model's folder. Raises RefusedError if there is none."""
+    progress = catch_up(run, wait_for_collecting=True)
     if not (run.results / "model").is_dir():
-        advice = {"succeeded": f"If it made one, `launch collect {run.name}` brings it here."}.get(
-            progress.state, "It has one once it has succeeded."
-        )
+        advice = "It has one once it has succeeded."
+        if progress.state == "succeeded":
+            advice = f"If it made one, `launch collect {run.name}` brings it here."
         if earlier := sorted(path.name for path in run.results.glob("model-attempt-*")):
             advice += f" An earlier attempt's is in {', '.join(earlier)} there."
         raise RefusedError(f"run {run.name} has no model in {run.results} (its state is {progress.state}). {advice}")
@@ -179,7 +188,7 @@ def model_of(run: RunRecord) -> Path:
 
 
 def write_off(run: RunRecord) -> None:
-    """The run's hosts were destroyed, so there is nothing more to collect from them."""
+    """Record that nothing more can be collected, because the run's hosts were destroyed."""
     with exclusive(run, "Stop it."):
         progress = run.progress()
         for attempt in progress.attempts:

@@ -1,4 +1,4 @@
-"""What the controller does next, given what it sees on the hosts. Pure."""
+"""Decides what the controller does next, given what it sees on the hosts. It does no input or output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ class HostObservation:
     status: Status | None = None
     agent_alive: bool = False
     was_started: bool = False
-    unreachable: str = ""
+    unreachable: str = ""  # the error, if the host did not answer
     unreachable_seconds: float = 0
-    loss: str = ""  # the provider's word that the host is gone
+    loss: str = ""  # why the provider says that the host is gone
     upload: Upload | None = None
     uploader_alive: bool = False
     is_from_store: bool = False  # the host is out of reach, but has stored its outcome
@@ -33,6 +33,7 @@ class HostObservation:
 
     @property
     def is_wiped(self) -> bool:
+        """Whether an agent was started there and has left no trace, as on a host that was replaced."""
         return bool(self.was_started or self.loss) and not (self.unreachable or self.status)
 
     @property
@@ -41,6 +42,7 @@ class HostObservation:
 
     @property
     def has_given_up(self) -> bool:
+        """Whether the job there has failed or been stopped, so that the attempt can no longer succeed."""
         ending = self.status.ending if self.status else None
         return self.has_failed or bool(ending and ending.outcome != "succeeded")
 
@@ -57,31 +59,37 @@ class HostObservation:
 
     @property
     def is_over(self) -> bool:
+        """Whether nothing more will happen on this host in this attempt."""
         return not self.agent_alive and (self.is_wiped or bool(self.status and self.status.ended))
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The workers whose agents to start and to end, and whether the attempt is over."""
+
     start: list[int]
     end: list[int]
     finish: bool
     may_save: bool = False  # before those in `end` stop
 
 
-def decide(sights: Sequence[HostObservation], stop: bool, abandon: bool = False) -> Decision:
-    """A host that is merely unreachable is not dead: nothing is ended on that account alone."""
-    if not stop and not any(sight.has_given_up for sight in sights):
-        unstarted = [sight.worker for sight in sights if sight.is_unstarted]
-        frozen = [sight.worker for sight in sights if sight.is_frozen]  # after their job has succeeded
-        return Decision(start=unstarted, end=frozen, finish=all(sight.is_over for sight in sights))
+def decide(observations: Sequence[HostObservation], stop: bool, abandon: bool = False) -> Decision:
+    """Return the next actions. With `abandon`, the job may not save and no host is waited for.
 
-    # Reachable hosts pass the word on to the others. With none reachable, the job may well be running.
-    may_give_up = abandon or not all(sight.unreachable for sight in sights)
+    A host that is merely unreachable may be working, so nothing is ended on that account alone.
+    """
+    if not stop and not any(host.has_given_up for host in observations):
+        unstarted = [host.worker for host in observations if host.is_unstarted]
+        frozen = [host.worker for host in observations if host.is_frozen]  # after their job has succeeded
+        return Decision(start=unstarted, end=frozen, finish=all(host.is_over for host in observations))
 
-    def is_settled(sight: HostObservation) -> bool:
-        waited = abandon or sight.unreachable_seconds > PATIENCE_SECONDS
-        return sight.is_over or (bool(sight.unreachable) and may_give_up and waited)
+    # Agents that are told to end tell their peers. With none reachable, the job may well be running.
+    may_give_up = abandon or not all(host.unreachable for host in observations)
 
-    end = [sight.worker for sight in sights if not (sight.unreachable or sight.is_over or sight.is_wiped)]
-    is_well = not abandon and not any(sight.has_given_up or sight.is_frozen for sight in sights)
-    return Decision(start=[], end=end, finish=all(map(is_settled, sights)), may_save=is_well)
+    def is_done(host: HostObservation) -> bool:
+        waited = abandon or host.unreachable_seconds > PATIENCE_SECONDS
+        return host.is_over or (bool(host.unreachable) and may_give_up and waited)
+
+    end = [host.worker for host in observations if not (host.unreachable or host.is_over or host.is_wiped)]
+    is_healthy = not abandon and not any(host.has_given_up or host.is_frozen for host in observations)
+    return Decision(start=[], end=end, finish=all(map(is_done, observations)), may_save=is_healthy)

@@ -1,5 +1,6 @@
 """What this machine keeps of a run, under LAUNCH_HOME/runs/NAME."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -26,7 +27,10 @@ FINAL_STATES = ("succeeded", "failed", "stopped")
 
 @dataclass(frozen=True)
 class Header:
-    """Written last: a folder without it is not a run. `workers` is the most that any attempt has had."""
+    """A run's `run.json`. It is written last, so a folder without it is not a run.
+
+    `workers` is the most that any attempt has had.
+    """
 
     name: str
     run_id: str
@@ -37,20 +41,22 @@ class Header:
     working_folder: str
     results: str
     store: str  # a folder, which mirrors the bucket if there is one
-    bucket: str = ""
-    profile: str = ""  # of AWS
+    bucket: str = ""  # a URL, or empty if the folder is the store; `storage.table` chooses by it
+    profile: str = ""  # the AWS profile
     is_rehearsal: bool = False
 
 
 @dataclass
 class Attempt:
+    """One start of the job on the hosts."""
+
     number: int
     events_offset: int = 0  # where `attach` starts to replay
     wanted_step: int | None = None  # None for the newest commit, 0 for the start
-    restarts: int = 0
+    restarts: int = 0  # automatic ones, since the user last started or resumed the run
     resumed_step: int | None = None
     prepared: bool = False
-    started: list[int] = field(default_factory=list)
+    started: list[int] = field(default_factory=list)  # workers whose agent has been started
     seconds: float = 0
     problem: str = ""  # why the controller itself gave the attempt up
     problem_exit_code: int = 1
@@ -61,11 +67,11 @@ class Attempt:
     has_committed: bool = False
     started_at: float = 0
     saw_failure: bool = False  # on a host that may since have gone out of reach
-    setup_seconds: float = 0  # where hosts have a price
-    began_at: float = 0  # to set up
+    setup_seconds: float = 0  # counted only where hosts have a price
+    began_at: float = 0  # when setting up began
     price_per_hour: float = 0
     step: int = 0  # the last that it reached
-    told: list[str] = field(default_factory=list)  # the webhook's events
+    told: list[str] = field(default_factory=list)  # the events that the webhook has been sent
     started_boot: str = ""  # with `started_uptime`: `started_at` on a clock that cannot be set
     started_uptime: float = 0
     frozen: list[int] = field(default_factory=list)  # workers whose agent stopped working while the job ran
@@ -79,7 +85,7 @@ class Attempt:
 
 @dataclass
 class Progress:
-    """Written only under the controller's lock."""
+    """A run's `progress.json`. It is written only under the controller's lock."""
 
     state: State = "starting"
     attempts: list[Attempt] = field(default_factory=lambda: [Attempt(1)])
@@ -87,7 +93,7 @@ class Progress:
     message: str = ""
     exit_code: int | None = None
     hosts: list[str] = field(default_factory=list)
-    memory: list[list[int]] = field(default_factory=list)  # of each host, as its agent has it
+    memory: list[list[int]] = field(default_factory=list)  # each host's `Status.memory`
     needs: list[str] = field(default_factory=list)  # secrets that the next controller must have
     down_after: bool = False
     controller_pid: int | None = None  # set once that controller has looked at the hosts
@@ -115,11 +121,13 @@ class Progress:
 
     @property
     def cost(self) -> float:
-        """At list price, from setting up until the job's end."""
+        """The cost at list price, from setting up until the job's end."""
         return sum(past.paid_seconds * past.price_per_hour for past in self.attempts) / 3600
 
 
 class RunRecord:
+    """The files of one run's record."""
+
     def __init__(self, folder: Path, header: Header | None = None) -> None:
         self.folder = folder
         self.use_header(header or records.load(Header, folder / "run.json"))
@@ -150,11 +158,12 @@ class RunRecord:
 
     @property
     def claimant(self) -> str:
-        """Tells this machine's attempts from another's."""
+        """The name in this machine's claims, which tells its attempts from another machine's."""
         return hashlib.sha256(self.token.read_bytes()).hexdigest()[:16]
 
     def progress(self) -> Progress:
-        progress = records.load(Progress, path := self.folder / "progress.json")
+        path = self.folder / "progress.json"
+        progress = records.load(Progress, path)
         if not progress.attempts:
             raise records.RecordError(f"{path} is damaged (it lists no attempt). Restore it from a copy, or remove it.")
         return progress
@@ -166,6 +175,7 @@ class RunRecord:
         return locks.is_held(self.lock)
 
     def report(self, event: Event) -> None:
+        """Append an event to events.jsonl, where commands that follow the run read it."""
         self.also_report(event)
         line = json.dumps({"format": records.FORMAT, **dataclasses.asdict(event)}) + "\n"
         try:
@@ -178,7 +188,7 @@ class RunRecord:
         (self.folder / f"{'abandon' if force else 'stop'}-{attempt}").touch()
 
     def stop_request(self, progress: Progress) -> Literal["stop", "abandon"] | None:
-        """A request made during an attempt also holds for the automatic restarts that follow it."""
+        """Return what the user has asked for, if anything. A request also holds for automatic restarts after it."""
         first = progress.attempt.number - progress.attempt.restarts
         for kind in ("abandon", "stop"):
             if any((self.folder / f"{kind}-{n}").exists() for n in range(first, progress.attempt.number + 1)):
@@ -202,6 +212,7 @@ def creation_time() -> float:
 
 
 def make_folder(folder: Path) -> None:
+    """Make an empty record folder with a new token."""
     files.remove(folder)  # what an interrupted submission left
     folder.mkdir(mode=0o700)
     files.write_atomically(folder / "token", secrets.token_bytes(32))
@@ -212,15 +223,14 @@ def run_names() -> list[str]:
 
 
 def all_runs() -> list[RunRecord]:
-    """Oldest first. A damaged record is reported when its run is named, and hides no other run."""
-    found = []
+    """Return the runs whose records can be read, oldest first. A damaged record is reported when it is named."""
+    runs = []
     for name in run_names():
-        try:
-            found.append(RunRecord(runs_folder() / name))
-            found[-1].progress()
-        except (records.RecordError, FileNotFoundError):
-            found = [run for run in found if run.name != name]
-    return sorted(found, key=lambda run: run.header.created)
+        with contextlib.suppress(records.RecordError, FileNotFoundError):
+            run = RunRecord(runs_folder() / name)
+            run.progress()
+            runs.append(run)
+    return sorted(runs, key=lambda run: run.header.created)
 
 
 def damaged_run_names() -> list[str]:
@@ -232,7 +242,7 @@ def run_at(url: str) -> RunRecord | None:
 
 
 def find_run(name: str | None) -> RunRecord:
-    """None is the latest run: this folder's if it has one, else this machine's."""
+    """Return the run with that name or URL. For None, return this folder's latest run, or else this machine's."""
     if name is None:
         runs = [run for run in all_runs() if not run.header.is_rehearsal]
         if not runs:
@@ -260,14 +270,17 @@ def live_runs(state_folder: str) -> list[RunRecord]:
 
 
 def uncollected_runs(state_folder: str, instance_ids: list[str] | None = None) -> list[str]:
-    """The runs of which something may exist only on the stack's hosts. Given those, earlier hosts do not count."""
+    """Return the names of the runs that may have something only on the stack's hosts.
+
+    With `instance_ids`, attempts on hosts that have since been replaced do not count.
+    """
 
     def is_replaced(past: Attempt) -> bool:
         return bool(instance_ids and past.instance_ids and not {*instance_ids} & {*past.instance_ids})
 
     def is_held(progress: Progress) -> bool:
         last = progress.attempt
-        # Files that were too large to collect unasked do not keep paid hosts up beyond the run's limits.
+        # Files that were too large to collect automatically do not keep paid hosts up beyond the run's limits.
         must_end = bool(last.verdict and last.verdict.is_at_limit and last.price_per_hour)
         return any(
             (past.started and not past.collected) or (past.left_on and not must_end)

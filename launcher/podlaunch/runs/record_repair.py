@@ -52,27 +52,29 @@ def find_run(name: str | None) -> RunRecord:
 def _with_new_header(folder: Path, damage: Exception) -> RunRecord:
     """Make the header again from the run's definition, and from the mark in its results folder."""
     with contextlib.suppress(InputError, OSError, ValueError):
-        stored, name = Definition.load(folder), folder.name
-        cluster, root = stored.cluster, staged_inputs.root_for(stored.job, stored.cluster.store)
-        for project in (Path(stored.job_file).parent, Path.cwd()):
-            if found := relocation.read_mark(results := project / "runs" / name):
-                places = (str(project), str(results), str(store_of(results, stored.job)), root and f"{root}/{name}")
+        definition, name = Definition.load(folder), folder.name
+        cluster, root = definition.cluster, staged_inputs.root_for(definition.job, definition.cluster.store)
+        bucket = f"{root}/{name}" if root else ""
+        for project in (Path(definition.job_file).parent, Path.cwd()):
+            if mark := relocation.read_mark(results := project / "runs" / name):
+                places = (str(project), str(results), str(store_of(results, definition.job)), bucket)
                 stack = (cluster.stack, cluster.state_folder, len(cluster.hosts))
                 created = os.stat(folder / "token").st_mtime
-                _replace(folder / "run.json", Header(name, found.run_id, created, *stack, *places, cluster.profile))
+                _replace(folder / "run.json", Header(name, mark.run_id, created, *stack, *places, cluster.profile))
                 return RunRecord(folder)
     raise UnsalvageableError(folder, damage)
 
 
 def _progress_from_deployments(run: RunRecord) -> Progress:
-    """Take the run for live, in the last attempt that was prepared. Its hosts then say what has become of that."""
+    """Return a progress in which the run is live, in its last prepared attempt. The hosts then show its real state."""
     numbers = sorted(int(path.stem.rpartition("-")[2]) for path in run.folder.glob("deployment-*.json"))
-    everyone = list(range(run.header.workers))
-    attempts = [Attempt(each, prepared=True, started=everyone, collected=each != numbers[-1]) for each in numbers]
+    workers = list(range(run.header.workers))
+    attempts = [Attempt(number, prepared=True, started=workers, collected=number != numbers[-1]) for number in numbers]
     return Progress("running", attempts) if attempts else Progress()
 
 
 def _replace(path: Path, rebuilt: Header | Progress) -> None:
+    """Write a rebuilt file, and keep the damaged one beside it."""
     with contextlib.suppress(FileNotFoundError):
         shutil.copy(path, path.with_suffix(".damaged"))
     records.save(path, rebuilt)

@@ -35,6 +35,8 @@ class MovedError(LaunchError):
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
+    """The file in a results folder that names its run."""
+
     run_id: str
     inode: int  # of the results folder. It tells a folder that was renamed from a copy.
 
@@ -45,7 +47,7 @@ def mark(results: Path, run_id: str) -> None:
 
 
 def read_mark(results: Path) -> Mark | None:
-    """Return None also for the empty mark of an earlier release."""
+    """Return a results folder's mark, or None if it is missing, damaged, or empty as an earlier release left it."""
     try:
         return records.load(Mark, results / RESULTS_MARK)
     except (OSError, records.RecordError):
@@ -54,8 +56,8 @@ def read_mark(results: Path) -> Mark | None:
 
 def is_in_place(run: RunRecord) -> bool:
     """Return whether the run's own results folder is where its record says."""
-    if found := read_mark(run.results):
-        return found.run_id == run.header.run_id
+    if existing := read_mark(run.results):
+        return existing.run_id == run.header.run_id
     return os.path.exists(run.results / RESULTS_MARK) or _holds_store(run, run.results)
 
 
@@ -97,6 +99,7 @@ def follow(run: RunRecord) -> None:
 
 
 def has_strays(run: RunRecord) -> bool:
+    """Return whether a controller may have written files at a former path of the results."""
     return any(run.folder.glob(_FORMER_HEADERS))
 
 
@@ -112,6 +115,7 @@ def gather_strays(run: RunRecord) -> None:
 
 
 def _find(run: RunRecord) -> Path | None:
+    """Return where the run's results are now, or None if they cannot be found."""
     if run.header.is_rehearsal:
         return None
     with contextlib.suppress(OSError, records.RecordError):
@@ -121,16 +125,18 @@ def _find(run: RunRecord) -> Path | None:
     with contextlib.suppress(OSError):
         # The user stands in the folder, and a controller's working folder moves with it.
         for folder in (Path.cwd(), *Path.cwd().parents):
-            found = read_mark(results := folder / "runs" / run.name)
-            if found.run_id == run.header.run_id if found else _holds_store(run, results):
+            results = folder / "runs" / run.name
+            existing = read_mark(results)
+            is_ours = existing.run_id == run.header.run_id if existing else _holds_store(run, results)
+            if is_ours:
                 return results
-    for results in _after_a_renaming(run.results):
-        if (found := read_mark(results)) and found == Mark(run.header.run_id, results.stat().st_ino):
+    for results in _renamed_locations(run.results):
+        if (existing := read_mark(results)) and existing == Mark(run.header.run_id, results.stat().st_ino):
             return results
     return None
 
 
-def _after_a_renaming(results: Path) -> Iterator[Path]:
+def _renamed_locations(results: Path) -> Iterator[Path]:
     """Yield where the results would be if the project folder, or one above it, had been given another name."""
     for renamed in results.parent.parents:
         with contextlib.suppress(OSError):
@@ -162,7 +168,8 @@ def _record_move(run: RunRecord, header: Header, results: Path) -> Header:
         return _moved(value, before, results) if isinstance(value, str) else value
 
     with contextlib.suppress(ValueError, KeyError):  # a damaged definition is reported by whoever needs it
-        definition = json.loads((path := run.folder / "definition.json").read_bytes())
+        path = run.folder / "definition.json"
+        definition = json.loads(path.read_bytes())
         for fields, names in ((definition, _LOCAL_PATHS), (definition["job_fields"], _LOCAL_PATHS_OF_JOB)):
             fields.update({name: rewritten(fields[name]) for name in names if name in fields})
         files.write_atomically(path, json.dumps(definition).encode())
@@ -186,12 +193,12 @@ def _moved(path: str, before: Path, after: Path) -> str:
     return path
 
 
-def _merge(stray: Path, home: Path) -> None:
+def _merge(stray: Path, destination: Path) -> None:
     """Move a tree's files into another. They are the newer ones, but a log that was begun again may be the shorter."""
-    if stray == home or not stray.is_dir():
+    if stray == destination or not stray.is_dir():
         return
     for relative in list(files.walk(stray)):
-        source, target = stray / relative, home / relative
+        source, target = stray / relative, destination / relative
         is_log = target.suffix in (".log", ".jsonl") and target.exists()
         if source.is_dir():
             target.mkdir(parents=True, exist_ok=True)
@@ -201,6 +208,6 @@ def _merge(stray: Path, home: Path) -> None:
             shutil.move(source, target)
     files.remove(stray)
     for folder in stray.parents:  # that were made again only to hold it
-        if home.is_relative_to(folder) or any(folder.iterdir()):
+        if destination.is_relative_to(folder) or any(folder.iterdir()):
             break
         folder.rmdir()

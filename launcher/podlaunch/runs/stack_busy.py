@@ -64,7 +64,9 @@ def live_on(remote: Remote) -> set[str]:
 def other_live_run(cluster: Cluster, own_run_id: str | None) -> record.RunRecord | None:
     """Return a live run on this stack other than `own_run_id`, going by this machine's records."""
     others = (run for run in record.live_runs(cluster.state_folder) if run.header.run_id != own_run_id)
-    return next((run for run in others if not controller_process.catch_up(run, settle=True).is_final), None)
+    return next(
+        (run for run in others if not controller_process.catch_up(run, wait_for_collecting=True).is_final), None
+    )
 
 
 def refuse_if_busy(session: Session, cluster: Cluster, own_run_id: str | None) -> None:

@@ -1,1 +1,1 @@
-"""What a run has left, and reading it."""
+"""Reads, follows and removes what a run has produced."""

@@ -21,20 +21,22 @@ from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 from podlaunch_payload.train.tasks import messages
 
 MAX_NEW_TOKENS = 128
-_ASKING_SECONDS = 3600
+_GENERATE_SECONDS = 3600
 
 
 def ask_after_training(run: RunRecord, job: Job, attempt: int, hosts: list[Remote], deployment: Deployment) -> None:
-    """The job's own questions, on the host that holds the model. The run has succeeded whatever happens here."""
+    """Ask the job's `train.ask` questions on the host that holds the model. A failure here is only a warning."""
     if not job.train or not job.train.ask:
         return
     run.report(Event("phase", "Loading the model in a fresh process"))
     try:
-        holder = model_host.among(hosts, run, job, attempt, deployment, ignore)
-        if holder is None:
+        host = model_host.among(hosts, run, job, attempt, deployment, ignore)
+        if host is None:
             raise LaunchError("no host that answers holds the model.")
-        answers = ask(holder, job, job.train.ask, MAX_NEW_TOKENS)
-        pairs = [{"question": asked, "answer": answer} for asked, answer in zip(job.train.ask, answers, strict=True)]
+        answers = ask(host, job, job.train.ask, MAX_NEW_TOKENS)
+        pairs = [
+            {"question": question, "answer": answer} for question, answer in zip(job.train.ask, answers, strict=True)
+        ]
         files.write_atomically(run.answers, "".join(json.dumps(pair) + "\n" for pair in pairs).encode())
     except (LaunchError, InputError, OSError, ValueError) as error:
         run.report(Event("warning", f"train.ask: {error}"))
@@ -44,30 +46,35 @@ def ask_after_training(run: RunRecord, job: Job, attempt: int, hosts: list[Remot
 
 
 def memory_needed(run: RunRecord) -> int:
-    """On a CPU, weights of 16 bits are loaded as 32."""
-    stored = sum(path.stat().st_size for path in (run.results / "model").glob("*") if path.is_file())
+    """Return the bytes of memory needed to load the run's model, and an adapter's base, on a CPU."""
+    weight_bytes = sum(path.stat().st_size for path in (run.results / "model").glob("*") if path.is_file())
     if (run.results / "model" / ADAPTER_CONFIG).exists():
-        own, from_hub = Definition.load(run.folder).inputs.get(MODEL_INPUT), models.fetched(run)
-        stored += sum(entry.size for entry in own.entries) if own else from_hub.bytes if from_hub else 0
-    return 2 * stored
+        local_base, hub_base = Definition.load(run.folder).inputs.get(MODEL_INPUT), models.fetched(run)
+        if local_base:
+            weight_bytes += sum(entry.size for entry in local_base.entries)
+        elif hub_base:
+            weight_bytes += hub_base.bytes
+    return 2 * weight_bytes  # on a CPU, 16-bit weights are loaded as 32-bit
 
 
 def memory_here() -> int:
+    """Return the bytes of memory that are available on this machine."""
     return psutil.virtual_memory().available
 
 
-def ask(holder: ModelHost, job: Job, questions: list[str], max_new_tokens: int) -> list[str]:
+def ask(host: ModelHost, job: Job, questions: list[str], max_new_tokens: int) -> list[str]:
+    """Return the model's answers, with secrets masked."""
     request: messages.GenerateRequest = {
-        "model": str(holder.model),
-        "base": holder.base,
-        "revision": holder.revision,
+        "model": str(host.model),
+        "base": host.base,
+        "revision": host.revision,
         "four_bit": bool(job.train and job.train.method == "qlora"),
-        "trust_remote_code": holder.trusts_remote_code,
+        "trust_remote_code": host.trusts_remote_code,
         "questions": questions,
         "max_new_tokens": max_new_tokens,
     }
-    quiet = dataclasses.replace(holder.tasks, report=ignore)
+    quiet = dataclasses.replace(host.tasks, report=ignore)
     replies = quiet.call(
-        holder.remote, messages.GENERATE, request, "could not load the model and ask it", _ASKING_SECONDS
+        host.remote, messages.GENERATE, request, "could not load the model and ask it", _GENERATE_SECONDS
     )
     return [Masker(quiet.hidden).mask(answer) for answer in replies]

@@ -1,4 +1,4 @@
-"""What an ended attempt has left in the store, and how it comes to lie in `runs/NAME/`."""
+"""Checks what an ended attempt has left in the store, and lays that out in `runs/NAME/`."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,7 @@ NOTHING_COLLECTED = (
 
 
 def has_model(run: RunRecord, attempt: Attempt) -> bool:
+    """Return whether the attempt's results in the store include a model."""
     manifests = commits.read_manifests(
         storage_of(run).store, commits.results_prefix(attempt.number), run.header.workers
     )
@@ -25,6 +26,7 @@ def has_model(run: RunRecord, attempt: Attempt) -> bool:
 
 
 def is_empty_handed(run: RunRecord, attempt: Attempt) -> bool:
+    """Return whether the attempt left no files, in the store or on the hosts, and the run has no checkpoint."""
     store = storage_of(run).store
     manifests = commits.read_whole(store, commits.results_prefix(attempt.number)) or []
     has_files = any(not entry.is_folder for manifest in manifests for entry in manifest.files)
@@ -33,32 +35,35 @@ def is_empty_handed(run: RunRecord, attempt: Attempt) -> bool:
     return not (commits.committed(store) or commits.loose_steps(store, attempt.number))
 
 
-def report_unstored(run: RunRecord, attempt: Attempt, sights: Sequence[HostObservation], keep: int) -> set[int]:
+def report_unstored(run: RunRecord, attempt: Attempt, observations: Sequence[HostObservation], keep: int) -> set[int]:
     """Warn of the attempt's saves that are neither in the store nor pruned by `keep`, and return their steps."""
     store = storage_of(run).store
     if any(claim.attempt > attempt.number for claim in commits.claims(store)):
         return set()  # that attempt has abandoned or pruned this one's steps since
     committed = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == attempt.number]
     stored = {*committed, *commits.loose_steps(store, attempt.number)}
-    steps = unstored.unstored_steps({sight.worker: sight.status for sight in sights if sight.status}, stored, keep)
+    steps = unstored.unstored_steps({host.worker: host.status for host in observations if host.status}, stored, keep)
     for message in unstored.warnings_of(steps):
         warn(run, attempt, message)
     return set(steps)
 
 
-def report_output(run: RunRecord, attempt: Attempt, sights: Sequence[HostObservation]) -> None:
+def report_output(run: RunRecord, attempt: Attempt, observations: Sequence[HostObservation]) -> None:
     """Warn of `outputs` that no host had, and of files that have replaced an earlier attempt's in `output/`."""
-    unmatched = [set(sight.status.unmatched_outputs) for sight in sights if sight.status]
-    for pattern in sorted(set.intersection(*unmatched)) if attempt.succeeded and unmatched else ():
-        warn(run, attempt, f"outputs: '{pattern}' matches nothing in the job's folder on any host")
-    newest = _output_hashes(run, attempt.number) if attempt.number > 1 else {}
-    for number in range(attempt.number - 1, 0, -1) if newest else ():
+    unmatched = [set(host.status.unmatched_outputs) for host in observations if host.status]
+    if attempt.succeeded and unmatched:
+        for pattern in sorted(set.intersection(*unmatched)):
+            warn(run, attempt, f"outputs: '{pattern}' matches nothing in the job's folder on any host")
+    if attempt.number == 1 or not (newest := _output_hashes(run, attempt.number)):
+        return
+    for number in range(attempt.number - 1, 0, -1):
         earlier = _output_hashes(run, number)
+        # Each file is compared only with the latest earlier attempt that wrote it.
         shared = {key: newest.pop(key) for key in earlier.keys() & newest.keys()}
         if replaced := sorted({path for (worker, path), sha256 in shared.items() if earlier[worker, path] != sha256}):
-            named = ", ".join(replaced[:3]) + (f" and {len(replaced) - 3:,} more" if len(replaced) > 3 else "")
+            names = ", ".join(replaced[:3]) + (f" and {len(replaced) - 3:,} more" if len(replaced) > 3 else "")
             place = storage_of(run).store.where(commits.results_prefix(number))
-            warn(run, attempt, f"attempt {attempt.number} wrote {named} anew. Attempt {number}'s version is in {place}")
+            warn(run, attempt, f"attempt {attempt.number} wrote {names} anew. Attempt {number}'s version is in {place}")
 
 
 def _output_hashes(run: RunRecord, attempt: int) -> dict[tuple[int, str], str]:
@@ -75,13 +80,13 @@ def warn(run: RunRecord, attempt: Attempt, message: str) -> None:
 
 
 def lay_out(run: RunRecord, progress: Progress) -> None:
-    """Make `runs/NAME/` again from the store alone."""
+    """Rebuild `runs/NAME/` from the mirror alone."""
     workers, last = run.header.workers, progress.attempt.number
     result_folders.publish_checkpoints(run.mirror, run.results)
     for attempt in progress.attempts:
         result_folders.publish_results(run.mirror, run.results, attempt.number, workers, attempt.succeeded)
     for worker in range(workers):
         if any(logs.stored_log(run, number, worker).exists() for number in range(1, last + 1)):
-            run.log(worker).unlink(missing_ok=True)
+            run.log(worker).unlink(missing_ok=True)  # only a log that can be made again is deleted
         logs.update_log(run, last, worker)
     logs.Metrics(run, last).show()

@@ -1,4 +1,4 @@
-"""Keeps `model/` true to the run's state: it holds the model of the last attempt, and only if that succeeded."""
+"""Keeps `model/` in step with the run: it holds the last attempt's model, and only if that attempt succeeded."""
 
 from pathlib import Path
 
@@ -10,11 +10,11 @@ from podlaunch_payload.store import commits
 def set_aside(run: RunRecord, progress: Progress) -> Path | None:
     """Rename an earlier attempt's `model/` to `model-attempt-N/`, and its answers likewise. Return the new path."""
     succeeded = [past for past in progress.attempts if past.succeeded]
-    makers = [past for past in succeeded if _has_model_here(run, past)] or succeeded
+    with_model = [past for past in succeeded if _has_model_here(run, past)] or succeeded
     model = run.results / "model"
-    if not makers or makers[-1] is progress.attempt or not model.is_dir():
+    if not with_model or with_model[-1] is progress.attempt or not model.is_dir():
         return None
-    number = makers[-1].number
+    number = with_model[-1].number
     files.remove(target := run.results / f"model-attempt-{number}")
     model.rename(target)
     if run.answers.exists():

@@ -1,4 +1,4 @@
-"""Fetches the files that a job wrote into its own folder beyond what is collected unasked."""
+"""Fetches the files that a job wrote into its own folder and that were too large to collect automatically."""
 
 import dataclasses
 
@@ -27,7 +27,9 @@ def fetch(run: RunRecord, session: Session) -> None:
 def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> None:
     target = run.results / "output"
     lost = set(attempt.left_on)
-    folders = [each.host.folders.attempt(run.header.run_id, each.worker, attempt.number).left_behind for each in hosts]
+    folders = [
+        remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number).left_behind for remote in hosts
+    ]
     for remote, folder in zip(hosts, folders, strict=True):
         if not remote.call(filesystem.kind_of, path=str(folder)):
             continue

@@ -9,74 +9,78 @@ from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, size_text
 from podlaunch.runs import controller_process, relocation
 from podlaunch.runs.record import RunRecord
-from podlaunch.runs.storage import logs as mirror
+from podlaunch.runs.storage import logs
 from podlaunch_payload import records
 
-_BLOCK = 1024 * 1024
+_BLOCK_BYTES = 1024 * 1024
 _REPLAYED_BYTES = 1024 * 1024
 _UNFINISHED_LINE_SECONDS = 3
-_MOST_REVIVALS = 5
+_MAX_RESTARTS = 5
 
 
 class Tail:
+    """Reads a growing file line by line."""
+
     def __init__(self, path: Path, offset: int = 0) -> None:
         self._path = path
         self._offset = offset
         self._unfinished = b""
-        self._begun_at = time.monotonic()
+        self._line_began_at = time.monotonic()
 
     def move_to(self, path: Path) -> None:
         """Read on from the same place in a file that has been moved."""
         self._path = path
 
     def lines(self) -> Iterator[str]:
-        """The lines that have been finished since the last call."""
-        end = mirror.size_of(self._path)
+        """Yield the lines that have been finished since the last call."""
+        end = logs.size_of(self._path)
         while self._offset < end:
             try:
                 with self._path.open("rb") as file:
                     file.seek(self._offset)
-                    block = file.read(_BLOCK)
+                    block = file.read(_BLOCK_BYTES)
             except FileNotFoundError:
                 return
             if not block:
                 return
             self._offset += len(block)
             if b"\n" in block or not self._unfinished:
-                self._begun_at = time.monotonic()
+                self._line_began_at = time.monotonic()
             *finished, self._unfinished = (self._unfinished + block).split(b"\n")
             yield from (line.decode(errors="replace") for line in finished)
-            if len(self._unfinished) > _BLOCK:
+            if len(self._unfinished) > _BLOCK_BYTES:  # output without newlines must not fill the memory
                 yield from self.rest()
 
     def rest(self, after_seconds: float = 0) -> Iterator[str]:
-        if self._unfinished and time.monotonic() - self._begun_at >= after_seconds:
+        """Yield the unfinished last line, if it began at least `after_seconds` ago."""
+        if self._unfinished and time.monotonic() - self._line_began_at >= after_seconds:
             yield self._unfinished.decode(errors="replace")
             self._unfinished = b""
 
 
 def read_logs(run: RunRecord, workers: list[int], follow: bool) -> Iterator[Event]:
+    """Return the workers' log lines as events. With `follow`, go on until the run ends."""
     controller_process.catch_up(run)
     return _stream(run, None, {worker: Tail(run.log(worker)) for worker in workers}, follow)
 
 
 def follow_attempt(run: RunRecord, timeout: float | None = None) -> Iterator[Event]:
-    """The latest attempt from its beginning, or a long log from near its end, until the run ends."""
+    """Yield the latest attempt's events and logs until the run ends. A long log starts near its end."""
     controller_process.follow_move(run)
     attempt = run.progress().attempt
-    logs = {}
+    tails = {}
     for worker in range(run.header.workers):
-        start = sum(mirror.size_of(mirror.stored_log(run, number, worker)) for number in range(1, attempt.number))
-        offset = max(start, mirror.size_of(run.log(worker)) - _REPLAYED_BYTES)
+        start = sum(logs.size_of(logs.stored_log(run, number, worker)) for number in range(1, attempt.number))
+        offset = max(start, logs.size_of(run.log(worker)) - _REPLAYED_BYTES)
         if offset > start:
             yield Event("detail", f"{size_text(offset - start)} of earlier output is in `launch logs`", worker)
-        logs[worker] = Tail(run.log(worker), offset)
-    yield from _stream(run, Tail(run.events, attempt.events_offset), logs, True, timeout)
+        tails[worker] = Tail(run.log(worker), offset)
+    yield from _stream(run, Tail(run.events, attempt.events_offset), tails, True, timeout)
 
 
 def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
-    """Ticks while the run is live, with a controller, and once more after it has ended."""
-    revivals: list[float] = []
+    """Yield repeatedly while the run is live, and once more after its end. Restart its controller if need be."""
+    restarts: list[float] = []
     started = time.monotonic()
     while not run.progress().is_final:
         if timeout is not None and time.monotonic() - started > timeout:
@@ -84,12 +88,12 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
         if not run.has_controller() and controller_process.lacks_secrets_for(run):
             raise InputError(run.progress().message)
         if controller_process.ensure_controller(run):
-            revivals = [*revivals[1 - _MOST_REVIVALS :], time.monotonic()]
-            said = run.controller_log.read_text(errors="replace").strip().rpartition("\n")[2]
-            if said and len(revivals) == _MOST_REVIVALS and revivals[-1] - revivals[0] < 60:
+            restarts = [*restarts[1 - _MAX_RESTARTS :], time.monotonic()]
+            last_line = run.controller_log.read_text(errors="replace").strip().rpartition("\n")[2]
+            if last_line and len(restarts) == _MAX_RESTARTS and restarts[-1] - restarts[0] < 60:
                 raise LaunchError(
-                    f"the controller of run {run.name} keeps failing: {said}\nThe job itself may still be running. "
-                    f"See {run.controller_log}, mend the cause, and run `launch attach {run.name}`. "
+                    f"the controller of run {run.name} keeps failing: {last_line}\nThe job itself may still be running. "
+                    f"See {run.controller_log}, fix the cause, and run `launch attach {run.name}`. "
                     f"Or end the run with `launch stop {run.name} --force`."
                 )
         relocation.follow(run)
@@ -100,24 +104,25 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
 
 
 def _stream(
-    run: RunRecord, events: Tail | None, logs: dict[int, Tail], follow: bool, timeout: float | None = None
+    run: RunRecord, events: Tail | None, tails: dict[int, Tail], follow: bool, timeout: float | None = None
 ) -> Iterator[Event]:
     for _ in until_final(run, timeout) if follow else [None]:
-        fresh = [event for line in (events.lines() if events else ()) if (event := event_of(line))]
-        # What the controller said before the job started comes before the job's output, and the rest after.
-        first_after = next((index + 1 for index, event in enumerate(fresh) if event.kind == "start"), 0)
-        yield from fresh[:first_after]
-        for worker, log in logs.items():
+        new_events = list(filter(None, map(event_of, events.lines()))) if events else []
+        # What the controller reported before the job started comes before the job's output, and the rest after.
+        start_index = next((index + 1 for index, event in enumerate(new_events) if event.kind == "start"), 0)
+        yield from new_events[:start_index]
+        for worker, log in tails.items():
             log.move_to(run.log(worker))
             yield from (Event("log", line, worker) for line in log.lines())
             yield from (Event("log", line, worker) for line in log.rest(_UNFINISHED_LINE_SECONDS if follow else 0))
-        yield from fresh[first_after:]
-    for worker, log in logs.items():
+        yield from new_events[start_index:]
+    for worker, log in tails.items():
         yield from (Event("log", line, worker) for line in log.rest())
 
 
 def event_of(line: str) -> Event | None:
+    """Return the event on a line of events.jsonl, or None if the line is damaged."""
     try:
         return records.build(Event, json.loads(line))
-    except (ValueError, TypeError, AttributeError):  # torn by a controller's death
+    except (ValueError, TypeError, AttributeError):  # a controller died while it wrote the line
         return None

@@ -1,4 +1,4 @@
-"""Finds a host that has a run's model and can work on it: the one that trained it, or a local one."""
+"""Finds a host that has a run's model and can work on it: the host that trained it, or a local host."""
 
 import dataclasses
 import os
@@ -28,6 +28,8 @@ from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 
 @dataclass(frozen=True)
 class ModelHost:
+    """A host, and the model's folder on it."""
+
     remote: Remote
     model: Path
     is_adapter: bool
@@ -42,29 +44,31 @@ class ModelHost:
 
 
 def uncollected(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
-    """None if the model is on this machine. Otherwise a host must hold it."""
+    """Return the host that holds the model, or None if it is on this machine. Raises if it is in neither place."""
     try:
         controller_process.model_of(run)
     except RefusedError:
-        if holder := on_stack(session, run, report):
-            return holder
+        if host := on_stack(session, run, report):
+            return host
         raise
     return None
 
 
 def on_stack(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
-    """None unless the stack is up, and one of its hosts holds the whole model."""
-    stored, attempt = Definition.load(run.folder), run.progress().attempt
+    """Return a host of the run's stack that holds the whole model, or None. A stack that is down stays down."""
+    definition, attempt = Definition.load(run.folder), run.progress().attempt
     deployment = records.load_if_present(Deployment, run.deployment(attempt.number))
-    if not attempt.succeeded or deployment is None or not stacks.is_up(stored.cluster):
+    if not attempt.succeeded or deployment is None or not stacks.is_up(definition.cluster):
         return None
-    hosts = remotes(session, stacks.wake(stored.cluster))
-    return among(hosts, run, stored.job, attempt.number, deployment, report)
+    hosts = remotes(session, stacks.wake(definition.cluster))
+    return among(hosts, run, definition.job, attempt.number, deployment, report)
 
 
 def among(
     hosts: list[Remote], run: RunRecord, job: Job, attempt: int, deployment: Deployment, report: Report
 ) -> ModelHost | None:
+    """Return the first of `hosts` that holds the attempt's whole model, or None."""
+
     def folder_on(remote: Remote) -> Path:
         return remote.host.folders.attempt(run.header.run_id, remote.worker, attempt).results / "model"
 
@@ -82,29 +86,30 @@ def among(
 
 
 def here(session: Session, run: RunRecord, report: Report, model: Path | None = None) -> ModelHost:
-    """A host of this machine, which reads the collected model where it lies."""
+    """Return a local host, with the `cpu` environment built, that reads the collected model in place."""
     remote = Remote(session, stacks.wake(stacks.describe("local")), 0)
-    builder, wanted = Builder([remote], report), read_wanted("cpu", remote.cluster.platform)
-    pinned = builder.settle(wanted)
+    builder, request = Builder([remote], report), read_wanted("cpu", remote.cluster.platform)
+    pinned = builder.settle(request)
     builder.build(pinned)
     payload = bundles.of_payload()
     bundles.place_payload(remote, payload)
-    deployment = Deployment(pinned.name, "", payload.digest, wanted.variables, python_version=pinned.python)
-    stored, model = Definition.load(run.folder), model or run.results / "model"
-    tasks = _tasks(remote, stored.job.model_copy(update={"env": {}}), deployment, report)
+    deployment = Deployment(pinned.name, "", payload.digest, request.variables, python_version=pinned.python)
+    definition, model = Definition.load(run.folder), model or run.results / "model"
+    tasks = _tasks(remote, definition.job.model_copy(update={"env": {}}), deployment, report)
     # A model from before the job was changed has another base than the one fetched since.
-    is_current = stored.first_attempt == 1 or any(
-        past.succeeded and past.number >= stored.first_attempt for past in run.progress().attempts
+    is_current = definition.first_attempt == 1 or any(
+        past.succeeded and past.number >= definition.first_attempt for past in run.progress().attempts
     )
     base = models.fetched(run) if is_current else None
     name, revision = (base.model, base.revision) if base else (None, None)
     is_adapter = (model / ADAPTER_CONFIG).exists()
-    if is_adapter and is_current and (own := stored.inputs.get(MODEL_INPUT)):
-        name = _base_here(run, own, report)
+    if is_adapter and is_current and (local_base := definition.inputs.get(MODEL_INPUT)):
+        name = _base_here(run, local_base, report)
     return ModelHost(remote, model, is_adapter, name, revision, tasks)
 
 
 def _base_here(run: RunRecord, base: bundles.Bundle, report: Report) -> str:
+    """Return a folder with the base model, downloading it from the bucket if it is not on this machine."""
     if not os.path.isdir(base.root):
         base = dataclasses.replace(base, root=storage_of(run).input_location(base))
     if is_url(base.root):

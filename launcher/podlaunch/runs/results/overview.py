@@ -7,12 +7,12 @@ from podlaunch.report.curves import STEP_RATE, TOKEN_RATE, Curves, Points, thinn
 from podlaunch.runs.record import Progress, RunRecord, State
 from podlaunch.runs.results import follow
 
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
 @dataclass(frozen=True)
 class HostView:
-    """The bytes are those of its fullest device, or of the job where it runs on processors."""
+    """One host's state. The bytes are those of its fullest device, or of the job if it runs on CPUs."""
 
     worker: int
     state: str
@@ -22,7 +22,10 @@ class HostView:
 
 @dataclass(frozen=True)
 class Overview:
-    """What is not known is None. `losses` are steps with their loss, averaged down to a few hundred."""
+    """A run at one moment.
+
+    What is not known is None. `losses` are steps with their loss, averaged down to a few hundred points.
+    """
 
     name: str
     stack: str
@@ -42,11 +45,13 @@ class Overview:
 
 
 class Observer:
+    """Makes overviews of a run, reading only what has been added to its files since the last one."""
+
     def __init__(self, run: RunRecord) -> None:
         self._run, self._events = run, follow.Tail(run.events)
         self._curves = Curves(run.metrics)
         self._phase = ""
-        self._checkpoint: tuple[int, float] | None = None
+        self._checkpoint: tuple[int, float] | None = None  # the newest one's step and time
 
     def look(self) -> Overview:
         progress, curves = self._run.progress(), self._curves.refresh()
@@ -56,8 +61,10 @@ class Observer:
             elif event.step is not None:
                 self._checkpoint = (event.step, event.time)
         attempt, losses, rate = progress.attempt, curves.series["loss"], curves.usual(STEP_RATE)
-        is_new = self._checkpoint and (not attempt.started_at or self._checkpoint[1] >= attempt.started_at)
-        left = curves.max_steps and rate and max(0, curves.max_steps - progress.step) / rate
+        checkpoint = attempt.resumed_step
+        if self._checkpoint and self._checkpoint[1] >= attempt.started_at:  # else it is an earlier attempt's
+            checkpoint = self._checkpoint[0]
+        left = max(0, curves.max_steps - progress.step) / rate if curves.max_steps and rate else None
         return Overview(
             name=self._run.name,
             stack=self._run.header.stack,
@@ -68,10 +75,10 @@ class Observer:
             max_steps=curves.max_steps,
             seconds_left=left if progress.state == "running" else None,
             loss=curves.loss,
-            losses=thinned(losses, _MOST_POINTS),
+            losses=thinned(losses, _MAX_POINTS),
             tokens_per_second=curves.usual(TOKEN_RATE),
             cost=_cost(progress),
-            checkpoint=self._checkpoint[0] if self._checkpoint and is_new else attempt.resumed_step,
+            checkpoint=checkpoint,
             hosts=self._hosts(progress),
             stage=curves.stage,
         )
@@ -87,7 +94,7 @@ class Observer:
 
 
 def _cost(progress: Progress) -> float | None:
-    """An attempt's time is recorded only now and then, and its setting up once that is over."""
+    """Return the cost so far, including the time of a live attempt that has not been recorded yet."""
     attempt = progress.attempt
     if progress.is_final or attempt.verdict or not attempt.began_at:
         return progress.cost or None

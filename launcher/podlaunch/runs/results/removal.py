@@ -22,19 +22,21 @@ def remove(session: Session, run: RunRecord, force: bool = False) -> list[str]:
     The record goes last, so that a removal that is cut short can be run again. With `force` it goes even if the bucket
     cannot be emptied.
     """
-    left = _remove_from_hosts(session, run, force)  # first, since they may still be uploading
+    leftovers = _remove_from_hosts(session, run, force)  # first, since they may still be uploading
     try:
-        storage_of(run).remove(force, left.append)
+        storage_of(run).remove(force, leftovers.append)
     except (LaunchError, InputError, OSError) as error:
         if not force:
             raise
-        left.append(f"{run.header.bucket}, or the inputs staged beside it: {error}")
-    left += _remove_from_this_machine(run)
+        leftovers.append(f"{run.header.bucket}, or the inputs staged beside it: {error}")
+    leftovers += _remove_from_this_machine(run)
     files.remove(run.folder)
-    return left
+    return leftovers
 
 
 def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[str]:
+    """Delete the run's files from its hosts, if they are up, and return what may be left."""
+
     def remove_from(remote: Remote) -> None:
         runs, within = str(remote.host.folders.runs), _HOST_SECONDS if force else None
         remote.call_with(CallOptions(within=within), filesystem.remove, folder=runs, patterns=[run.header.run_id])
@@ -50,27 +52,29 @@ def _remove_from_hosts(session: Session, run: RunRecord, force: bool) -> list[st
         progress = run.progress()
         is_unconfirmed = ("unreachable" in progress.hosts or not progress.is_final) and not progress.attempt.collected
         problems = [problem for problem in forced_stop.end_job(run, progress) if problem] if is_unconfirmed else []
-        outcomes = try_each(remotes(session, stacks.wake(cluster)), remove_from)
+        errors = try_each(remotes(session, stacks.wake(cluster)), remove_from)
     except (LaunchError, InputError, OSError) as error:
         return [f"Its files on the hosts of stack {run.header.stack}, and any job of it that still runs there: {error}"]
-    left = [f"Its job, which may still be running: {problem}" for problem in dict.fromkeys(problems)]
-    return left + [f"Its files on a host: {outcome}" for outcome in outcomes if outcome]
+    leftovers = [f"Its job, which may still be running: {problem}" for problem in dict.fromkeys(problems)]
+    return leftovers + [f"Its files on a host: {error}" for error in errors if error]
 
 
 def _remove_from_this_machine(run: RunRecord) -> list[str]:
-    is_in_place, left = relocation.is_in_place(run), []
-    doomed = [run.results] if is_in_place else []
+    """Delete the run's results and its folder store, and return what may be left."""
+    is_in_place, leftovers = relocation.is_in_place(run), []
+    folders = [run.results] if is_in_place else []
     if not run.mirror.root.is_relative_to(run.results):
         with contextlib.suppress(records.RecordError):
-            doomed += [run.mirror.root] if storage_of(run).owns_mirror() else []
-        if run.mirror.root not in doomed:
-            left.append(f"Its store, which was not found at {run.mirror.root}.")
+            if storage_of(run).owns_mirror():
+                folders.append(run.mirror.root)
+        if run.mirror.root not in folders:
+            leftovers.append(f"Its store, which was not found at {run.mirror.root}.")
     if not is_in_place:
-        left.append(f"Its results, if they were moved: they were not found at {run.results}.")
-    for folder in doomed:
+        leftovers.append(f"Its results, if they were moved: they were not found at {run.results}.")
+    for folder in folders:
         # `files.remove` gives a folder a hidden name first, and passes over what it may not delete.
         hidden = set(folder.parent.glob(f".*{files.PARTIAL_SUFFIX}"))
         files.remove(folder)
         remains = {folder, *folder.parent.glob(f".*{files.PARTIAL_SUFFIX}")} - hidden
-        left += [f"{path}, which could not be emptied. Check its owner." for path in remains if path.exists()]
-    return left
+        leftovers += [f"{path}, which could not be emptied. Check its owner." for path in remains if path.exists()]
+    return leftovers

@@ -1,4 +1,4 @@
-"""Keeps a run's record in its bucket, so that another machine can take the run over from the URL alone."""
+"""Takes over a run that another machine started, from the record that its controller keeps in the bucket."""
 
 import dataclasses
 import os
@@ -23,28 +23,31 @@ from podlaunch_payload.store import commits
 
 
 def find(name: str | None, report: Report) -> RunRecord:
-    """The record of a run at a URL is made here, unless it is here."""
+    """Return the run with that name or URL. For a URL that is new here, make a record from the bucket's."""
     run = _take_over(name, report) if name and is_url(name) else record.find_run(name)
     controller_process.follow_move(run)
     return run
 
 
-def _take_over(given: str, report: Report) -> RunRecord:
+def _take_over(location: str, report: Report) -> RunRecord:
     from podlaunch.providers import buckets
 
     try:
-        url = checked_url(given)
+        url = checked_url(location)
     except ValueError as error:
         raise InputError(str(error)) from None
-    if known := record.run_at(url):
-        return known
+    if run := record.run_at(url):
+        return run
     bucket = buckets.open_store(url)
-    about, raw = bucket.read("run.json"), bucket.read(DEFINITION_KEY)
-    if not about or not raw:
-        inside = [f"{url}/{name}" for name in bucket.children() if not name.startswith(".")]
-        raise InputError(f"{url} holds no run that has started. {nearest(url, inside) or 'Check the URL.'}")
-    described, stored = records.decode(StoredRun, about, bucket.where("run.json")), records.decode(Definition, raw, url)
-    name = paths.checked_name(described.name, "run")
+    raw_run, raw_definition = bucket.read("run.json"), bucket.read(DEFINITION_KEY)
+    if not raw_run or not raw_definition:
+        children = [f"{url}/{name}" for name in bucket.children() if not name.startswith(".")]
+        raise InputError(f"{url} holds no run that has started. {nearest(url, children) or 'Check the URL.'}")
+    stored_run, definition = (
+        records.decode(StoredRun, raw_run, bucket.where("run.json")),
+        records.decode(Definition, raw_definition, url),
+    )
+    name = paths.checked_name(stored_run.name, "run")
     folder, results = record.runs_folder() / name, Path("runs", name).absolute()
     with locks.holding(record.runs_folder() / ".lock"):
         if (folder / "run.json").exists():
@@ -53,18 +56,21 @@ def _take_over(given: str, report: Report) -> RunRecord:
             raise RefusedError(f"{results} exists. Move it away, or run this in another folder.")
         report(Event("phase", f"Reading run {name} from {url}"))
         record.make_folder(folder)
-        bucket.fetch(f"record/code/{stored.code.digest}", stored.code.entries, folder / "code")
+        bucket.fetch(f"record/code/{definition.code.digest}", definition.code.entries, folder / "code")
         for pin in PINNED_FILES:
             if content := bucket.read(f"record/{pin}"):
                 files.write_atomically(folder / pin, content)
-        dataclasses.replace(stored, code=dataclasses.replace(stored.code, root=str(folder / "code"))).save(folder)
+        dataclasses.replace(definition, code=dataclasses.replace(definition.code, root=str(folder / "code"))).save(
+            folder
+        )
         records.save(folder / "progress.json", Progress("stopped", [Attempt(1, collected=True)], exit_code=1))
-        relocation.mark(results, described.run_id)
-        workers = max([described.workers, *(claim.workers for claim in commits.claims(bucket))])
+        relocation.mark(results, stored_run.run_id)
+        # run.json comes last, since a folder without it is not a run.
+        workers = max([stored_run.workers, *(claim.workers for claim in commits.claims(bucket))])
         places = (os.getcwd(), str(results), str(results / "store"), url)
         records.save(
             folder / "run.json",
-            Header(name, described.run_id, record.creation_time(), stored.cluster.stack, "", workers, *places),
+            Header(name, stored_run.run_id, record.creation_time(), definition.cluster.stack, "", workers, *places),
         )
     run = RunRecord(folder)
     take_in_attempts(run)
@@ -72,22 +78,22 @@ def _take_over(given: str, report: Report) -> RunRecord:
 
 
 def take_in_attempts(run: RunRecord) -> bool:
-    """Those of other machines, with their logs. True if the last may still be running."""
+    """Add other machines' attempts to the record, with their logs. Return whether the last may still be running."""
     storage = storage_of(run)
     if not storage.is_shared:
         return False
     progress, claims = run.progress(), commits.claims(storage.store)
-    own = {past.number for past in progress.attempts if past.started}
-    if not claims or claims[-1].claimant == run.claimant or claims[-1].attempt in own:
+    own_attempts = {past.number for past in progress.attempts if past.started}
+    if not claims or claims[-1].claimant == run.claimant or claims[-1].attempt in own_attempts:
         return False
     storage.download_claims()
     attempts = {past.number: past for past in progress.attempts}
     price = Definition.load(run.folder).cluster.price_per_hour
     for claim in (claim for claim in claims if claim.claimant != run.claimant):
         outcomes = [read_outcome(storage.store, claim.attempt, worker) for worker in range(claim.workers)]
-        succeeded = all(each and each.ending and each.ending.outcome == "succeeded" for each in outcomes)
-        seconds = max(each.seconds if each else 0 for each in outcomes)
-        progress.step = max(each.step if each else 0 for each in outcomes)
+        succeeded = all(outcome and outcome.ending and outcome.ending.outcome == "succeeded" for outcome in outcomes)
+        seconds = max(outcome.seconds if outcome else 0 for outcome in outcomes)
+        progress.step = max(outcome.step if outcome else 0 for outcome in outcomes)
         attempts[claim.attempt] = Attempt(
             claim.attempt,
             seconds=seconds,

@@ -1,4 +1,4 @@
-"""Gets a run's inputs onto its hosts, from buckets where it can, and sees that the disks have room."""
+"""Puts a run's inputs on its hosts, from buckets where it can, and checks that the disks have room."""
 
 from pathlib import Path
 
@@ -50,7 +50,7 @@ class InputPlacer:
 
 
 def wheels_over_ssh(hosts: list[Remote], report: Report) -> WheelSupply:
-    """For the agent's own packages, without which a host cannot read a bucket."""
+    """Return a supply that sends wheels over SSH. The agent's own need it, as a host reads buckets with them."""
 
     def supply(pinned: Pinned) -> list[Path]:
         bundle = wheelhouse.gather(pinned.lock, pinned.python, hosts[0].cluster.platform, report)
@@ -61,44 +61,49 @@ def wheels_over_ssh(hosts: list[Remote], report: Report) -> WheelSupply:
     return supply
 
 
-def refuse_without_room(remote: Remote, sizes: dict[str, int], what: str) -> None:
-    """`sizes` are by path. Files that are there already take no more."""
+def refuse_without_room(remote: Remote, sizes: dict[str, int], label: str) -> None:
+    """Raise unless a host has room for files with these sizes, by path. Files that are there already need none."""
     root = remote.host.folders.root
     space = remote.call(filesystem.space, root=str(root), sizes=sizes)
-    free, needed = space["free"], space["needed"]
-    needed += files.LEAST_FREE_BYTES
+    free, needed = space["free"], space["needed"] + files.LEAST_FREE_BYTES
     if free < needed:
         raise RefusedError(
             f"{remote.label} has {size_text(free)} free under {root}, and needs {size_text(needed)} for "
-            f"{what}. Free some space there, or use a stack with a larger scratch disk."
+            f"{label}. Free some space there, or use a stack with a larger scratch disk."
         )
 
 
 def check_room(hosts: list[Remote], inputs: dict[str, Bundle]) -> None:
+    """Raise unless every host has room for the inputs."""
+
     def check(remote: Remote) -> None:
         folder_of = remote.host.folders.input
         sizes = {
-            str(folder_of(each.digest) / entry.path): entry.size for each in inputs.values() for entry in each.entries
+            str(folder_of(bundle.digest) / entry.path): entry.size
+            for bundle in inputs.values()
+            for entry in bundle.entries
         }
         refuse_without_room(remote, sizes, "the job and its inputs")
 
     on_each(hosts, check)
 
 
-def check_room_for_saves(run: RunRecord, stored: Definition, hosts: list[Remote], commit: Commit | None) -> None:
-    """Refuses if not even one save fits, and warns if fewer than are kept do."""
-    if not (size := commit.size if commit else stored.estimate and stored.estimate.checkpoint_bytes):
+def check_room_for_saves(run: RunRecord, definition: Definition, hosts: list[Remote], commit: Commit | None) -> None:
+    """Raise if a disk has no room for one checkpoint, and warn if it has no room for all that are kept."""
+    estimate = definition.estimate.checkpoint_bytes if definition.estimate else None
+    size = commit.size if commit else estimate
+    if not size:
         return
-    places = [(f"{remote.label}, under {remote.host.folders.root},", remote) for remote in hosts]
+    places = [f"{remote.label}, under {remote.host.folders.root}," for remote in hosts]
     free = on_each(hosts, lambda remote: remote.free_bytes(remote.host.folders.root))
-    disks = [(place, room, size // len(hosts), SAVES_ON_A_HOST) for (place, _), room in zip(places, free, strict=True)]
+    disks = [(place, room, size // len(hosts), SAVES_ON_A_HOST) for place, room in zip(places, free, strict=True)]
     if folder := storage_of(run).checkpoint_folder:
         # A new checkpoint arrives before the oldest is pruned. The one being resumed is there already.
-        more = stored.job.checkpoints.keep if commit else stored.job.checkpoints.keep + 1
+        more = definition.job.checkpoints.keep if commit else definition.job.checkpoints.keep + 1
         disks.append((f"this machine, under {folder},", files.free_bytes(folder), size, more))
     for place, room, share, count in disks:
-        lack = f"{place} has {size_text(room)} free, and a checkpoint takes about {size_text(share)} there"
+        problem = f"{place} has {size_text(room)} free, and a checkpoint takes about {size_text(share)} there"
         if room < share:
-            raise RefusedError(f"{lack}. Free some space, or use a larger disk.")
+            raise RefusedError(f"{problem}. Free some space, or use a larger disk.")
         if room < count * share:
-            run.report(Event("warning", f"{lack}. Up to {count} may be there at once"))
+            run.report(Event("warning", f"{problem}. Up to {count} may be there at once"))

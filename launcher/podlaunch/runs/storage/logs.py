@@ -1,4 +1,4 @@
-"""Keeps hosts' logs and metrics in the store, and `runs/NAME/` showing them across attempts."""
+"""Keeps copies of the hosts' logs and metrics in the mirror, and joins them across attempts in `runs/NAME/`."""
 
 import json
 import re
@@ -17,6 +17,7 @@ _TIMING = re.compile(r"time|.*_(runtime|per_second|time)")
 
 
 def size_of(path: Path) -> int:
+    """Return a file's size, or 0 if it does not exist."""
     try:
         return path.stat().st_size
     except FileNotFoundError:
@@ -32,14 +33,14 @@ def stored_metrics(run: RunRecord, attempt: int, worker: int) -> Path:
 
 
 def append(path: Path, data: bytes) -> None:
-    """A copy's size is the offset to read on from, so a controller that dies neither loses nor doubles a byte."""
+    """Append to a file, making it and its folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.write(data)
 
 
 def update_log(run: RunRecord, last_attempt: int, worker: int) -> None:
-    """Bring the worker's log up to the attempts' logs laid end to end."""
+    """Append to the worker's log whatever it lacks of the attempts' logs, laid end to end."""
     append(run.log(worker), b"")
     skip = size_of(run.log(worker))
     for attempt in range(1, last_attempt + 1):
@@ -64,6 +65,7 @@ class Metrics:
         self.last_step = 0
 
     def show(self) -> None:
+        """Append the attempt's new records to metrics.jsonl. The first call rebuilds it from earlier attempts."""
         source = self._written_by(self._attempt)
         if source != self._source or not self._path.exists():
             self._history = self._earlier_attempts()
@@ -79,7 +81,7 @@ class Metrics:
             self.last_step = max([self.last_step, *(_position(metric_lines.parse(line))[1] for line in new)])
 
     def _written_by(self, attempt: int) -> Path:
-        """Rank 0 writes them, on whichever worker it is."""
+        """Return the attempt's metrics file. Rank 0 writes it, and may be on any worker."""
         paths = [stored_metrics(self._run, attempt, worker) for worker in range(self._run.header.workers)]
         return next((path for path in paths if size_of(path)), paths[0])
 
@@ -99,7 +101,7 @@ class _History:
     def __init__(self) -> None:
         self.lines: list[bytes] = []
         self._resumed_at = (0, 0)
-        self._known: set[str] = set()
+        self._seen: set[str] = set()
 
     def go_back_to(self, claim: Claim) -> None:
         """Drop the lines of the steps that the claim's attempt trains again."""
@@ -107,12 +109,12 @@ class _History:
         parsed = ((line, metric_lines.parse(line)) for line in self.lines)
         kept = [(line, record) for line, record in parsed if _position(record) <= self._resumed_at]
         self.lines = [line for line, _ in kept]
-        self._known = {identity for _, record in kept if (identity := self._identity(record))}
+        self._seen = {identity for _, record in kept if (identity := self._identity(record))}
 
     def new_among(self, text: bytes) -> Iterator[bytes]:
         """Yield the whole lines that are records, except those that a resumed script logs again on its way back."""
         for line in text.split(b"\n")[:-1]:
-            if (record := metric_lines.parse(line)) and self._identity(record) not in self._known:
+            if (record := metric_lines.parse(line)) and self._identity(record) not in self._seen:
                 yield metric_lines.as_strict_json(line) + b"\n"
 
     def _identity(self, record: dict[str, Any]) -> str | None:

@@ -1,7 +1,7 @@
-"""Passes a run in a bucket from one machine to another.
+"""Passes a run in a shared store from one machine to another.
 
-The machine on which a user last resumed the run has it. It says so in the bucket before it ends the earlier attempt.
-The machine that started that attempt reads this, and neither restarts the run nor takes its hosts down.
+The machine on which a user last resumed the run owns it, and announces that in the store before it ends the earlier
+attempt. The machine that started that attempt reads this, and neither restarts the run nor takes its hosts down.
 """
 
 import contextlib
@@ -60,6 +60,7 @@ def refuse_if_taken(storage: RunStorage, attempt: Attempt) -> None:
 
 
 def message(run: RunRecord, owner: Owner) -> str:
+    """Return what the user of the machine that has lost the run is told."""
     who = owner.name if owner.name == _UNNAMED else f"{owner.name}, on another machine,"
     return (
         f"Run {run.name} was taken over: {who} has it now, as attempt {owner.attempt}. This machine neither restarts "
