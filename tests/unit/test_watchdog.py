@@ -12,8 +12,9 @@ from werkzeug.serving import make_server
 from podlaunch_payload import records
 from podlaunch_payload.agent import metadata, watchdog_note
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import Ending, Metadata, Status
+from podlaunch_payload.agent.protocol import Ending, Status
 from podlaunch_payload.agent.sealing import Sealer
+from podlaunch_payload.store.access import Metadata
 from podlaunch_stacks.scripts import selfcheck, watchdog
 from support.clouds import metadata as standin
 

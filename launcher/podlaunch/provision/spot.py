@@ -14,7 +14,7 @@ from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec import outputs
 from podlaunch.spec.cluster import Cluster
 from podlaunch.ssh.session import Session
-from podlaunch_payload.agent.protocol import Metadata
+from podlaunch_payload.store.access import Metadata
 
 # How long to try for capacity: not long while other hosts bill for nothing, and are about to end themselves.
 _SECONDS_BESIDE_SURVIVORS, _SECONDS_ALONE = 1200, 24 * 3600

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 from obstore import exceptions
 from obstore.store import GCSStore, S3Store
 
-from podlaunch_payload.agent.protocol import BucketAccess
 from podlaunch_payload.errors import StoreError
 from podlaunch_payload.helper import files, receiving
 from podlaunch_payload.helper.files import Entry, MismatchError
+from podlaunch_payload.store.access import BucketAccess
 
 T = TypeVar("T")
 
