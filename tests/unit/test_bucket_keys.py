@@ -43,14 +43,14 @@ def test_files_come_back_under_their_own_names_also_from_older_keys(store, cloud
     entries = files.describe(tmp_path / "new")
     store.send(tmp_path / "new", entries[:3], "new")  # an upload that was cut off
     store.send(tmp_path / "new", entries, "new")
-    assert len(store.listing("new")) == len(entries) and store.lacking("new", entries) == []
+    assert len(store.listing("new")) == len(entries) and store.missing_files("new", entries) == []
     store.fetch("new", entries, tmp_path / "new-back")
     assert files.describe(tmp_path / "new-back") == entries
 
     entries = tree(tmp_path / "old", ["b\n", "a%0A", "a%250A"])
     for key, name in {"b%0A": "b\n", "a%0A": "a%0A", "a%250A": "a%250A"}.items():
         cloud.storage.put(f"{store.url}/old/{key}", (tmp_path / "old" / name).read_bytes())
-    assert store.lacking("old", entries) == [] and all(store.holds("old", entry) for entry in entries)
+    assert store.missing_files("old", entries) == [] and all(store.holds("old", entry) for entry in entries)
     store.fetch("old", entries, tmp_path / "old-back")
     assert files.describe(tmp_path / "old-back") == entries
 

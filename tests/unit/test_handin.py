@@ -50,7 +50,7 @@ class Memory:
             self.pause()
             self.objects.pop(name, None)
 
-    def lacking(self, prefix, entries):
+    def missing_files(self, prefix, entries):
         self.pause()
         return [entry for entry in entries if f"{prefix}/{entry.path}" not in self.objects]
 
@@ -100,7 +100,11 @@ class Host:
     def _upload(self):
         while not self.is_done:
             with contextlib.suppress(Killed):
-                steps, phase, pruned = step_upload.HandIn(self.store, self.folder, 1, self.worker, self.workers), "", -1
+                steps, phase, pruned = (
+                    step_upload.StepUploader(self.store, self.folder, 1, self.worker, self.workers),
+                    "",
+                    -1,
+                )
                 while phase != "done":
                     self._pause()
                     phase = steps.advance(is_final=self.step == self.last_step)

@@ -95,7 +95,7 @@ def test_a_bucket_gets_the_best_and_a_stages_last_before_the_newest(tmp_path):
     origins = {4: Origin([SFT], 4), 8: Origin([SFT], 4), 10: Origin([SFT], 4), 12: OF_DPO.origin, 14: OF_DPO.origin}
     for step, origin in origins.items():
         records.save(manifest_of(folder.sealed_step(step)), Manifest(0, 1, [], origin), durable=False)
-    steps = step_upload.HandIn(store, folder, 1, 0, 1)
+    steps = step_upload.StepUploader(store, folder, 1, 0, 1)
     while steps.advance(is_final=True) != "done":
         pass
     assert [each.id.step for each in commits.committed(store)] == [4, 10, 14]

@@ -15,17 +15,17 @@ from podlaunch_payload.store.commits import Manifest
 if TYPE_CHECKING:
     from podlaunch_payload.store.bucket import BucketStore
 
-FileFilter = Callable[[str], bool]  # of a file, by its path in a part
+FileFilter = Callable[[str], bool]  # given a file's path in a part, says whether to copy it
 
 
 def all_files(_: str) -> bool:
     return True
 
 
-def warn_of_download(bucket: "BucketStore", doing: str, size: int, report: Report) -> None:
-    """Say what the cloud charges for sending this much to this machine, if it is worth mentioning."""
+def warn_of_download(bucket: "BucketStore", action: str, size: int, report: Report) -> None:
+    """Report what the cloud charges for sending `size` bytes to this machine, if that is worth mentioning."""
     if cost := cloud_at(bucket.url).download_cost(size):
-        report(Event("warning", f"{doing} ({size_text(size)}) costs {cost}"))
+        report(Event("warning", f"{action} ({size_text(size)}) costs {cost}"))
 
 
 def download_claims(bucket: "BucketStore", mirror: FolderStore) -> None:
@@ -36,6 +36,7 @@ def download_claims(bucket: "BucketStore", mirror: FolderStore) -> None:
 def download_checkpoints(
     bucket: "BucketStore", mirror: FolderStore, report: Report, selects: FileFilter = all_files, step: int | None = None
 ) -> None:
+    """Copy the claims and the committed checkpoints, newest first. With `step`, copy only that checkpoint."""
     download_claims(bucket, mirror)
     for commit in reversed(commits.committed(bucket)):
         if step in (None, commit.id.step):
@@ -49,40 +50,43 @@ def download_parts(
     mirror: FolderStore,
     prefix: str,
     manifests: list[Manifest],
-    what: str,
+    label: str,
     report: Report,
     selects: FileFilter = all_files,
 ) -> None:
-    """The mirror's manifest lists what has been brought."""
+    """Copy the selected files of each host's part. The mirror's manifest lists only the files that it has."""
     parts = []
     for manifest in manifests:
-        part, before = commits.part_key(prefix, manifest.worker), commits.read_manifest(mirror, prefix, manifest.worker)
-        had = set(before.files) - set(mirror.lacking(part, before.files)) if before else set()
-        chosen = [entry for entry in manifest.files if entry in had or selects(entry.path)]
-        parts.append((manifest, part, before, chosen, [entry for entry in chosen if entry not in had]))
-    warn_of_download(bucket, f"fetching {what}", sum(entry.size for *_, missing in parts for entry in missing), report)
-    for manifest, part, before, chosen, missing in parts:
+        part, mirrored = (
+            commits.part_key(prefix, manifest.worker),
+            commits.read_manifest(mirror, prefix, manifest.worker),
+        )
+        present = set(mirrored.files) - set(mirror.missing_files(part, mirrored.files)) if mirrored else set()
+        chosen = [entry for entry in manifest.files if entry in present or selects(entry.path)]
+        parts.append((manifest, part, mirrored, chosen, [entry for entry in chosen if entry not in present]))
+    warn_of_download(bucket, f"fetching {label}", sum(entry.size for *_, missing in parts for entry in missing), report)
+    for manifest, part, mirrored, chosen, missing in parts:
         if missing:
             size = sum(entry.size for entry in missing)
-            files.check_room(mirror.root, size, what)
-            bucket.on_bytes = Meter(report, what, size, manifest.worker).add
+            files.check_room(mirror.root, size, label)
+            bucket.on_bytes = Meter(report, label, size, manifest.worker).add
             bucket.fetch(part, missing, mirror.path(part))
-        if before is None or before.files != chosen:
-            brought = dataclasses.replace(manifest, files=chosen)
-            mirror.write(commits.manifest_key(prefix, manifest.worker), records.encode(brought))
+        if mirrored is None or mirrored.files != chosen:
+            updated = dataclasses.replace(manifest, files=chosen)
+            mirror.write(commits.manifest_key(prefix, manifest.worker), records.encode(updated))
 
 
 def download_appended(bucket: "BucketStore", mirror: FolderStore, key: str) -> None:
-    """Of a file that only grows."""
-    found, path = bucket.describe(key), mirror.path(key)
-    if found and found.size > (offset := path.stat().st_size if path.exists() else 0):
+    """Copy the new end of a file that only grows, such as a log."""
+    remote_file, path = bucket.describe(key), mirror.path(key)
+    if remote_file and remote_file.size > (offset := path.stat().st_size if path.exists() else 0):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
-            file.writelines(bucket.blocks(key, found, offset))
+            file.writelines(bucket.blocks(key, remote_file, offset))
 
 
 def upload_store(mirror: FolderStore, bucket: "BucketStore", report: Report) -> None:
-    """For a run that moves to a cloud. Until this returns, the folder is still its store."""
+    """Copy a run's folder store to its new bucket, except for run.json, which the bucket has already."""
     entries = [entry for entry in files.describe(mirror.root) if entry.path != "run.json"]
     bucket.on_bytes = Meter(report, "checkpoints", sum(entry.size for entry in entries), None).add
     bucket.send(mirror.root, entries, "")

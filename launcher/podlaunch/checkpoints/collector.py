@@ -1,4 +1,4 @@
-"""Commits an attempt's checkpoints to the store while training goes on."""
+"""Copies an attempt's checkpoints from the hosts to a folder store while training goes on."""
 
 import time
 from collections.abc import Sequence
@@ -26,22 +26,25 @@ class PartGoneError(HostError):
     """The host no longer has the part as it was sealed."""
 
 
-def fetch_part(remote: Remote, part: Path, store: FolderStore, prefix: str, what: str, report: Report) -> None:
+def fetch_part(remote: Remote, part: Path, store: FolderStore, prefix: str, label: str, report: Report) -> None:
+    """Copy one host's sealed part into the store. The manifest goes last, since it marks the part as complete."""
     try:
         (raw,), _ = remote.peek([(manifest_of(part), 0)], limit=-1)
         if not raw:
             raise MismatchError("it has no manifest")
         manifest = records.decode(Manifest, raw, f"{remote.label}: {manifest_of(part)}")
         target = store.path(commits.part_key(prefix, remote.worker))
-        download(remote, part, manifest.files, target, what, report, durable=True)
+        download(remote, part, manifest.files, target, label, report, durable=True)
     except (HostError, MismatchError, records.RecordError) as error:
         if isinstance(error, HostError) and error.cause not in ("mismatch", "ENOENT"):
             raise
-        raise PartGoneError(f"{remote.label} no longer has {what} as it was sealed: {error}", "mismatch") from None
+        raise PartGoneError(f"{remote.label} no longer has {label} as it was sealed: {error}", "mismatch") from None
     store.write(commits.manifest_key(prefix, remote.worker), raw)
 
 
 class Collector:
+    """Commits one step at a time, the same on every host."""
+
     def __init__(
         self,
         store: FolderStore,
@@ -50,45 +53,47 @@ class Collector:
         folders: list[AttemptFolder],
         keep: int,
         report: Report,
-        skips: bool = True,
+        may_skip: bool = True,
     ) -> None:
-        """Unless it `skips`, it takes the steps in order however far it falls behind."""
-        self._skips = skips
+        """Set up the collector. Without `may_skip`, it takes every step in order, however far it falls behind."""
+        self._may_skip = may_skip
         self._store = store
         self._results = results
         self._attempt = attempt
         self._folders = folders
         self._keep = keep
         self._report = report
-        self._named: int | None = None
-        self._void: set[int] = set()
+        self._target: int | None = None
+        self._skipped: set[int] = set()
         self._is_keeping_up = keep > 1
-        own = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == attempt]
-        self._newest = max(own, default=-1)
+        own_steps = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == attempt]
+        self._newest_commit = max(own_steps, default=-1)
 
-    def has_work(self, shelves: Sequence[SealedSteps]) -> bool:
-        step = self._choose(shelves)
-        return step is not None and (step != self._named or is_whole(shelves, step))
+    def has_work(self, sealed: Sequence[SealedSteps]) -> bool:
+        step = self._choose(sealed)
+        return step is not None and (step != self._target or is_whole(sealed, step))
 
-    def advance(self, hosts: list[Remote], shelves: Sequence[SealedSteps]) -> None:
-        """Name a step, and commit it if every host has it."""
-        step = self._choose(shelves)
+    def advance(self, hosts: list[Remote], sealed: Sequence[SealedSteps]) -> None:
+        """Tell the hosts which step is next, and commit it if every host has it."""
+        step = self._choose(sealed)
         if step is None:
             return
-        if step != self._named and not all(shelf.is_final for shelf in shelves):
+        # A host keeps the step that is named in its folder, however many it saves after that one.
+        if step != self._target and not all(host.is_final for host in sealed):
             on_each(hosts, lambda remote: remote.write({str(self._folders[remote.worker].named_step): str(step)}))
-        self._named = step
-        if is_whole(shelves, step):
+        self._target = step
+        if is_whole(sealed, step):
             self._commit(hosts, StepId(self._attempt, step))
 
     def prune(self) -> None:
+        """Delete the checkpoints that are no longer kept, and update `checkpoints/` in the results."""
         commits.prune(self._store, self._keep)
         result_folders.publish_checkpoints(self._store, self._results)
 
-    def _choose(self, shelves: Sequence[SealedSteps]) -> int | None:
-        has_time = self._keep > 1 and all(shelf.has_succeeded for shelf in shelves)
-        in_order = self._is_keeping_up or has_time or not self._skips
-        return choose_step(shelves, self._newest, self._named, self._void, in_order)
+    def _choose(self, sealed: Sequence[SealedSteps]) -> int | None:
+        has_time = self._keep > 1 and all(host.has_succeeded for host in sealed)
+        in_order = self._is_keeping_up or has_time or not self._may_skip
+        return choose_step(sealed, self._newest_commit, self._target, self._skipped, in_order)
 
     def _commit(self, hosts: list[Remote], step: StepId) -> None:
         def fetch(remote: Remote) -> None:
@@ -100,14 +105,14 @@ class Collector:
         try:
             on_each(hosts, fetch)
         except PartGoneError as error:
-            self._void.add(step.step)
+            self._skipped.add(step.step)
             self._is_keeping_up = False
             self._report(Event("detail", f"checkpoint {step.step} is skipped: {error}"))
             return
         commit = commits.read_commit(self._store, step)
         if commit is None:
             raise OSError(f"{self._store.path(step.prefix)} was changed while it was being written")
-        self._newest = step.step
+        self._newest_commit = step.step
         self._is_keeping_up = self._keep > 1 and time.monotonic() - began < _QUICK_SECONDS
         self.prune()
         self._report(progress.committed(step.step, commit.size))

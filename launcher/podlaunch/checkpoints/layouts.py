@@ -22,6 +22,7 @@ class Layout:
     obstacle: str  # why it fits only the ranks that wrote it; empty if it fits any
 
     def refuse_other_size(self, what: str, before: str, now: str) -> None:
+        """Raise RefusedError if the checkpoint fits only the ranks that wrote it."""
         if self.obstacle:
             raise RefusedError(
                 f"{what} was saved on {before}, and this stack has {now}. {self.obstacle}, so resume it on {before}."
@@ -29,26 +30,27 @@ class Layout:
 
 
 def layout_of(paths: Iterable[str]) -> Layout:
+    """Return the layout of a checkpoint that has these files."""
     names = list(paths)
-    if f"{STATE_FOLDER}/_METADATA" in names:  # Orbax shards it anew
+    if f"{STATE_FOLDER}/_METADATA" in names:  # Orbax reshards it itself
         return Layout(None, False, "")
     if STATE_FILE not in names:
         return Layout(None, False, "It is not a Trainer's, and only its script knows how it is sharded")
-    shards = {found[1] for name in names if (found := re.search(r"zero_pp_rank_(\d+)_.*optim_states", name))}
-    seeds = [name for name in names if re.fullmatch(r"rng_state(_\d+)?\.pth", name)]
+    shards = {match[1] for name in names if (match := re.search(r"zero_pp_rank_(\d+)_.*optim_states", name))}
+    rng_files = [name for name in names if re.fullmatch(r"rng_state(_\d+)?\.pth", name)]
     obstacle = ""
     if any("/offloaded_tensors/" in name for name in names):
         obstacle = "Its optimizer is in NVMe swap files, which DeepSpeed cannot shard anew"
     elif any(re.match(r"rank\d+-of-|.*_fsdp|optimizer_0/", name) for name in names):
         obstacle = "It is sharded by FSDP"
     spmd_devices = next(
-        (int(found[1]) for name in names if (found := re.fullmatch(SPMD_MARK.format(r"(\d+)"), name))), 0
+        (int(match[1]) for name in names if (match := re.fullmatch(SPMD_MARK.format(r"(\d+)"), name))), 0
     )
-    return Layout(spmd_devices or len(shards) or len(seeds) or 1, bool(shards), obstacle)
+    return Layout(spmd_devices or len(shards) or len(rng_files) or 1, bool(shards), obstacle)
 
 
 def step_of_foreign(folder: Path) -> int:
-    """Checks that a folder is a Trainer's checkpoint that can be resumed."""
+    """Return the step of a --resume-from folder. Raises unless it is a Trainer's checkpoint that can be resumed."""
     if not folder.is_dir():
         raise InputError(f"--resume-from: {text.missing_path(folder) if not folder.exists() else 'name a folder.'}")
     if not (folder / STATE_FILE).exists():

@@ -1,4 +1,4 @@
-"""Chooses the one step that all hosts hand in next. Pure."""
+"""Chooses the step that is copied from all hosts next. It does no input or output."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ class SealedSteps:
     """The steps that a host has sealed and still keeps."""
 
     sealed: Sequence[int]
-    is_final: bool
+    is_final: bool  # the host will seal no more
     needed: Sequence[int] = ()  # steps that a later one must not overtake
     has_succeeded: bool = False
 
@@ -25,29 +25,33 @@ class SealedSteps:
 
 
 def choose_step(
-    shelves: Sequence[SealedSteps], newest_commit: int, named: int | None, void: Collection[int], is_keeping_up: bool
+    hosts: Sequence[SealedSteps], newest_commit: int, target: int | None, skipped: Collection[int], is_keeping_up: bool
 ) -> int | None:
-    """A step that all hosts have: the next while collecting keeps up with saving, and else the newest.
+    """Return the step to collect next, or None.
 
-    Without one, a step that the slower hosts can still reach. It stays named, and so unpruned, while they
-    catch up; otherwise hosts that drift apart by more than they keep would never have a step in common.
-    A step that is needed, as the best is, goes before any later one.
+    Of the steps that all hosts have, that is the oldest while collecting keeps up with saving, and otherwise the
+    newest. If there is none, it is a step that the slower hosts can still reach. That step stays the `target`, which
+    hosts do not delete, while they catch up. Otherwise hosts that drift apart by more than they keep would never
+    have a step in common.
+
+    A step that is needed, such as the best, goes before any later one.
     """
     open_steps = {
         step
-        for shelf in shelves
-        for step in shelf.sealed
-        if step > newest_commit and step not in void and not any(other.will_never_have(step) for other in shelves)
+        for host in hosts
+        for step in host.sealed
+        if step > newest_commit and step not in skipped and not any(other.will_never_have(step) for other in hosts)
     }
-    whole = [step for step in open_steps if is_whole(shelves, step)]
+    whole = [step for step in open_steps if is_whole(hosts, step)]
     if whole:
         chosen = min(whole) if is_keeping_up else max(whole)
     elif open_steps:
-        chosen = named if named is not None and named in open_steps else max(open_steps)
+        chosen = target if target is not None and target in open_steps else max(open_steps)
     else:
         return None
-    return min([chosen, *(step for shelf in shelves for step in shelf.needed if step in open_steps)])
+    return min([chosen, *(step for host in hosts for step in host.needed if step in open_steps)])
 
 
-def is_whole(shelves: Sequence[SealedSteps], step: int) -> bool:
-    return all(step in shelf.sealed for shelf in shelves)
+def is_whole(hosts: Sequence[SealedSteps], step: int) -> bool:
+    """Return whether every host has sealed the step."""
+    return all(step in host.sealed for host in hosts)

@@ -14,14 +14,15 @@ UNCHECKED_MODEL = "unchecked-model"
 
 
 def publish_checkpoints(store: FolderStore, results: Path) -> None:
-    wanted = {f"checkpoint-{commit.id.step}": commit for commit in commits.committed(store)}
-    for name, commit in wanted.items():
+    """Make `checkpoints/` hold exactly the committed checkpoints. Folders with other names are left alone."""
+    committed = {f"checkpoint-{commit.id.step}": commit for commit in commits.committed(store)}
+    for name, commit in committed.items():
         if not (results / "checkpoints" / name).exists():
             _publish(_union(store, commit.id.prefix, commit.manifests, ""), results / "checkpoints" / name)
-    for shown in (results / "checkpoints").glob("*"):
-        is_ours = CHECKPOINT_NAME.fullmatch(shown.name) or shown.name.endswith(files.PARTIAL_SUFFIX)
-        if is_ours and shown.name not in wanted:
-            files.remove(shown)
+    for folder in (results / "checkpoints").glob("*"):
+        is_ours = CHECKPOINT_NAME.fullmatch(folder.name) or folder.name.endswith(files.PARTIAL_SUFFIX)
+        if is_ours and folder.name not in committed:
+            files.remove(folder)
 
 
 def unpublish_checkpoint(results: Path, step: int) -> None:
@@ -29,7 +30,10 @@ def unpublish_checkpoint(results: Path, step: int) -> None:
 
 
 def publish_results(store: FolderStore, results: Path, attempt: int, workers: int, succeeded: bool) -> None:
-    """Output adds to earlier attempts'. `model/` only ever holds a checked model."""
+    """Add an attempt's output to `output/`, and publish its model.
+
+    The model becomes `model/` only if the attempt succeeded and the model passes its check.
+    """
 
     def union(prefix: str, below: str) -> dict[str, Path | None]:
         return _union(store, prefix, commits.read_manifests(store, prefix, workers), below)
@@ -46,7 +50,7 @@ def publish_results(store: FolderStore, results: Path, attempt: int, workers: in
 
 
 def _overlay(tree: dict[str, Path | None], root: Path) -> None:
-    """What an earlier attempt left under the same name gives way, be it a file or a folder."""
+    """Link `tree` into `root`, replacing any file or folder that an earlier attempt left under the same name."""
     for path, source in tree.items():
         for folder in reversed([*([Path(path)] if source is None else []), *Path(path).parents]):
             if not (root / folder).is_dir():
@@ -58,7 +62,10 @@ def _overlay(tree: dict[str, Path | None], root: Path) -> None:
 
 
 def _union(store: FolderStore, prefix: str, manifests: list[Manifest], below: str) -> dict[str, Path | None]:
-    """None stands for a folder. A file that differs from an earlier worker's goes under `worker-K/`."""
+    """Return the source of each path in the hosts' parts, with None for a folder.
+
+    A file that differs from an earlier worker's goes under `worker-K/`.
+    """
     first: dict[str, Entry] = {}
     folders: set[str] = set()
     union: dict[str, Path | None] = {}
@@ -82,6 +89,7 @@ def _union(store: FolderStore, prefix: str, manifests: list[Manifest], below: st
 
 
 def _publish(tree: dict[str, Path | None], target: Path) -> None:
+    """Replace `target` with `tree`, which is built beside it so that it never appears half made."""
     draft = files.temporary_beside(target)
     draft.mkdir(parents=True)
     try:

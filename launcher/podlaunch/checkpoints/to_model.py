@@ -14,11 +14,15 @@ from podlaunch_payload.train import shards
 
 
 def is_of_model(path: str) -> bool:
+    """Return whether a checkpoint's file is part of the model, and not of the training state."""
     return "/" not in path and any(fnmatch.fnmatch(path, pattern) for pattern in MODEL_FILES)
 
 
 def model_of_step(origin: Store, store: FolderStore, step: int, workspace: Path) -> Path:
-    """Returns its folder, which is below `workspace`. `store` has the model's files, if `origin` has the step."""
+    """Build the model of a checkpoint below `workspace`, and return its folder.
+
+    `origin` is the run's store. `store` is that too, or has a copy of the model's files.
+    """
     committed = {commit.id.step: commit for commit in commits.committed(origin)}
     if step not in committed:
         choices = f"Choose from {', '.join(map(str, committed))}." if committed else "The run has none."

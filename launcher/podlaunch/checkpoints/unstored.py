@@ -1,4 +1,4 @@
-"""Finds the saves that the hosts finished but the store does not have, so that none is deleted in silence. Pure."""
+"""Finds the saves that hosts finished but the store does not have, so that none is deleted in silence."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import Status
 
-# How long a save may be finished on only some hosts before the user hears of it.
+# How long a save may be finished on only some hosts before the user is warned.
 _LAG_SECONDS, _LAG_SECONDS_ONCE_PASSED = 30, 5
 
 
@@ -24,14 +24,15 @@ class PartialSaves:
         saved = {worker: set(status.saved) for worker, status in statuses.items()}
         anywhere = set().union(*saved.values())
         for step in sorted(anywhere - anywhere.intersection(*saved.values())):
-            lacking = [worker for worker, steps in saved.items() if step not in steps]
-            is_passed_over = any(max(saved[worker], default=-1) > step for worker in lacking)
+            missing_on = [worker for worker, steps in saved.items() if step not in steps]
+            is_passed_over = any(max(saved[worker], default=-1) > step for worker in missing_on)
             waited = now - self._first_seen.setdefault(step, now)
             if is_passed_over or waited > (_LAG_SECONDS_ONCE_PASSED if step < max(anywhere) else _LAG_SECONDS):
                 self._has_warned = True
                 return (
-                    f"checkpoint {step} is finished on some hosts, but not on worker {_listed(lacking)}. A checkpoint "
-                    "is committed only once every host has made its .done file, even a host that writes nothing."
+                    f"checkpoint {step} is finished on some hosts, but not on worker {_listed(missing_on)}. "
+                    "A checkpoint is committed only once every host has made its .done file, even a host that writes "
+                    "nothing."
                 )
         return None
 
@@ -39,25 +40,26 @@ class PartialSaves:
 def unstored_steps(statuses: Mapping[int, Status], stored: Collection[int], keep: int) -> dict[int, list[int]]:
     """Return the saved steps that are neither stored nor pruned by `keep`, each with the workers that lack it."""
     saved = {worker: set(status.saved) for worker, status in statuses.items()}
-    lacking = {
+    missing_on = {
         step: [worker for worker, steps in saved.items() if step not in steps]
         for step in sorted(set().union(*saved.values()))
     }
-    whole = [step for step, workers in lacking.items() if not workers]
+    whole = [step for step, workers in missing_on.items() if not workers]
     # Saves take the place of older ones only if one of them has reached the store.
     oldest_kept = whole[-keep] if len(whole) >= keep and any(step in stored for step in whole[-keep:]) else -1
-    return {step: workers for step, workers in lacking.items() if step >= oldest_kept and step not in stored}
+    return {step: workers for step, workers in missing_on.items() if step >= oldest_kept and step not in stored}
 
 
 def warnings_of(unstored: Mapping[int, list[int]]) -> list[str]:
+    """Return a warning for each group of steps that are missing on the same workers."""
     groups: dict[tuple[int, ...], list[int]] = {}
-    for step, lacking in unstored.items():
-        groups.setdefault(tuple(lacking), []).append(step)
+    for step, missing_on in unstored.items():
+        groups.setdefault(tuple(missing_on), []).append(step)
     return [
         f"{'checkpoints' if len(steps) > 1 else 'checkpoint'} {_listed(steps)} "
-        f"{'were' if len(steps) > 1 else 'was'} saved but not committed, since {_reason(lacking)}. "
+        f"{'were' if len(steps) > 1 else 'was'} saved but not committed, since {_reason(missing_on)}. "
         "What the hosts still have of that goes with them; until the stack is down, `launch pull` can fetch it."
-        for lacking, steps in groups.items()
+        for missing_on, steps in groups.items()
     ]
 
 
@@ -70,9 +72,9 @@ def spent_paths(status: Status, unstored: Collection[int]) -> list[str]:
     return [*map(str, sealed), *(path for path in status.spent if status.spent_steps.get(path) not in unstored)]
 
 
-def _reason(lacking: tuple[int, ...]) -> str:
-    if lacking:
-        return f"worker {_listed(lacking)} did not finish the save with a .done file"
+def _reason(missing_on: tuple[int, ...]) -> str:
+    if missing_on:
+        return f"worker {_listed(missing_on)} did not finish the save with a .done file"
     return "the job saved again, changed the files or ended before the copy to the store was made"
 
 

@@ -1,6 +1,6 @@
 """Ends a run without relying on its controller, which may be frozen, stuck or crashing.
 
-Every wait here has a limit, and whatever could not be confirmed is said in the run's message.
+Every wait here has a limit, and whatever could not be confirmed is stated in the run's message.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from podlaunch_payload.helper import filesystem
 # A controller that has reported nothing for this long is not going to end the run.
 _SILENT_SECONDS = 30
 _PULUMI_SECONDS = 600  # making or destroying cloud hosts can be silent for minutes
-_MOST_REVIVALS = 3
+_MAX_RESTARTS = 3
 _HOST_SECONDS = 30
 _WRAP_UP_SECONDS = 12  # of those, for the agent to seal the results before it is killed
 
@@ -55,9 +55,10 @@ def conclude(run: RunRecord, verdict: Verdict, may_save: bool = False) -> None:
         verdict, lines = attempt.verdict, [attempt.verdict.message, verdict.message]
     else:
         problems = end_job(run, progress, may_save)
-        _note_hosts(progress, problems)
-        lines += _leftovers(run, problems) if attempt.prepared else []
-        attempt.started = list(range(len(problems))) if attempt.prepared else attempt.started
+        _record_hosts(progress, problems)
+        if attempt.prepared:  # any of its hosts may have started it
+            lines += _leftover_messages(run, problems)
+            attempt.started = list(range(len(problems)))
         attempt.verdict = verdict
     if progress.down_after:
         lines.append(f"Stack {run.header.stack} may still be up. Run `launch down --stack {run.header.stack}`.")
@@ -67,7 +68,7 @@ def conclude(run: RunRecord, verdict: Verdict, may_save: bool = False) -> None:
         run.save(progress)
     except OSError as error:
         raise LaunchError(
-            f"run {run.name} could not be recorded as {progress.state}: {error}. Mend that, and run this again.\n"
+            f"run {run.name} could not be recorded as {progress.state}: {error}. Fix that, and run this again.\n"
             f"{progress.message}"
         ) from None
 
@@ -118,14 +119,14 @@ def cluster_of(run: RunRecord) -> Cluster:
 
 def _wait_for_controller(run: RunRecord) -> None:
     """Return once the run has ended, or its controller has fallen silent or keeps dying."""
-    revivals, reported, heard_at = 0, -1, time.monotonic()
-    while not (progress := run.progress()).is_final and revivals <= _MOST_REVIVALS:
-        revivals += controller_process.ensure_controller(run)
-        if (size := logs.size_of(run.events)) != reported:
-            reported, heard_at = size, time.monotonic()
-        if time.monotonic() - heard_at > (
-            _PULUMI_SECONDS if _may_be_changing_hosts(run, progress) else _SILENT_SECONDS
-        ):
+    restarts, events_size, reported_at = 0, -1, time.monotonic()
+    while not (progress := run.progress()).is_final and restarts <= _MAX_RESTARTS:
+        if controller_process.ensure_controller(run):
+            restarts += 1
+        if (size := logs.size_of(run.events)) != events_size:
+            events_size, reported_at = size, time.monotonic()
+        timeout = _PULUMI_SECONDS if _may_be_changing_hosts(run, progress) else _SILENT_SECONDS
+        if time.monotonic() - reported_at > timeout:
             return
         time.sleep(0.05)
 
@@ -133,8 +134,8 @@ def _wait_for_controller(run: RunRecord) -> None:
 def _may_be_changing_hosts(run: RunRecord, progress: Progress) -> bool:
     """Return whether the controller may be destroying cloud hosts or making new ones. Cut short, they would bill."""
     attempt = progress.attempt
-    is_due = progress.down_after if attempt.verdict else attempt.restarts and not attempt.prepared
-    return bool(is_due) and state_cache.file_in(Path(run.header.state_folder)).exists()
+    is_due = progress.down_after if attempt.verdict else attempt.restarts > 0 and not attempt.prepared
+    return is_due and state_cache.file_in(Path(run.header.state_folder)).exists()
 
 
 def _try_hosts_again(run: RunRecord) -> None:
@@ -144,18 +145,18 @@ def _try_hosts_again(run: RunRecord) -> None:
             return
         problems = end_job(run, progress)
         if not any(problems) and not progress.taken_over_by:
-            _note_hosts(progress, problems)
+            _record_hosts(progress, problems)
             progress.exit_code = 1 if progress.state == "stopped" else progress.exit_code
             earlier = [] if progress.state == "stopped" else [progress.message]
-            progress.message = "\n".join(earlier + _leftovers(run, problems))
+            progress.message = "\n".join(earlier + _leftover_messages(run, problems))
             run.save(progress)
 
 
-def _note_hosts(progress: Progress, problems: list[str]) -> None:
+def _record_hosts(progress: Progress, problems: list[str]) -> None:
     progress.hosts = ["unreachable" if problem else "stopped" for problem in problems]
 
 
-def _leftovers(run: RunRecord, problems: list[str]) -> list[str]:
+def _leftover_messages(run: RunRecord, problems: list[str]) -> list[str]:
     unconfirmed = [f"{problem} The job may still be running there." for problem in dict.fromkeys(problems) if problem]
     return [*unconfirmed, f"What is still on the hosts was not collected. `launch collect {run.name}` fetches it."]
 
@@ -169,25 +170,29 @@ def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -
     bundles.place_payload(remote, payload := bundles.of_payload())
     deployment = Deployment("", _agent_environment(remote, run, attempt), payload.digest)
 
-    def tell(action: Action, seconds: float) -> Completed:
+    def run_agent(action: Action, seconds: float) -> Completed:
         command = deployment.agent_command(remote.host, action, folder)
         return remote.run(command, env=deployment.payload_variables(remote.host), timeout=seconds)
 
     def is_live() -> bool:
-        return any(each.run_id == run.header.run_id and each.may_be(attempt) for each in stack_busy.holders_on(remote))
+        return any(
+            holder.run_id == run.header.run_id and holder.may_be(attempt) for holder in stack_busy.holders_on(remote)
+        )
 
     limits: dict[Action, float] = {"stop": save_seconds, "end": _WRAP_UP_SECONDS}
     for action, seconds in limits.items():
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            if tell(action, left).exit_code == 0 and not is_live():
+            if run_agent(action, left).exit_code == 0 and not is_live():
                 return
             time.sleep(0.5)
-    if (answer := tell("kill", _HOST_SECONDS)).exit_code:
-        raise LaunchError(f"{remote.label}: the agent could not end the job: {answer.text[-500:]}")
+    result = run_agent("kill", _HOST_SECONDS)
+    if result.exit_code:
+        raise LaunchError(f"{remote.label}: the agent could not end the job: {result.text[-500:]}")
 
 
 def _agent_environment(remote: Remote, run: RunRecord, attempt: int) -> str:
+    """Return the name of the agent's environment, from the host itself if the record is damaged."""
     with contextlib.suppress(records.RecordError, FileNotFoundError):
         return records.load(Deployment, run.deployment(attempt)).agent_environment
     for python in remote.call(

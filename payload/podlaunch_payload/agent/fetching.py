@@ -18,6 +18,8 @@ from podlaunch_payload.store.bucket import BucketStore
 
 
 def open_store(access: BucketAccess, folder: AttemptFolder) -> BucketStore:
+    """Open a bucket with the host's own keys, or with lent ones. Those are read each time, as they get renewed."""
+
     def keys() -> dict[str, str]:
         if access.identity:
             return metadata.own_keys(access.identity)
@@ -27,6 +29,7 @@ def open_store(access: BucketAccess, folder: AttemptFolder) -> BucketStore:
 
 
 def main(folder: AttemptFolder, request: Fetch) -> None:
+    """Fetch the files. A request without a target only checks that the bucket can be read, or written."""
     store = open_store(request.access, folder)
     store.on_bytes = lambda size: os.write(1, b"%d\n" % size)
     if request.for_writing:

@@ -1,7 +1,7 @@
 """One host's part in committing an attempt's steps, with nothing but the store between the hosts.
 
-Worker 0 names its newest step, or first an earlier one that must be kept with it, such as the best.
-Each host sends its part of that, or voids it if it can never have one.
+Worker 0 marks a step as the target: its newest, or first an earlier one that must be kept, such as the best. Each
+host uploads its files for that step. A host that will never have them marks the step as skipped.
 """
 
 import contextlib
@@ -15,54 +15,59 @@ from podlaunch_payload.store import commits, stages
 from podlaunch_payload.store.bucket import BucketStore
 from podlaunch_payload.store.commits import Manifest, StepId
 
-_NAMED, _VOID = "named", "void"
+# Empty objects below a step's prefix.
+_TARGET_MARK, _SKIP_MARK = "named", "void"
 
 
 def sealed_steps(folder: AttemptFolder) -> list[int]:
-    return sorted(int(path.stem[5:]) for path in folder.sealed.glob("step-*.json"))
+    """Return the steps that this host has sealed and still keeps, oldest first."""
+    return sorted(int(path.stem.removeprefix("step-")) for path in folder.sealed.glob("step-*.json"))
 
 
 def send_part(store: BucketStore, part: Path, prefix: str) -> None:
-    """Its files first, and its manifest last."""
+    """Upload a sealed part. The manifest goes last, since it marks the part as complete."""
     raw = manifest_of(part).read_bytes()
     manifest = records.decode(Manifest, raw, manifest_of(part))
     store.send(part, manifest.files, commits.part_key(prefix, manifest.worker))
     store.write(commits.manifest_key(prefix, manifest.worker), raw)
 
 
-class HandIn:
-    """All that it remembers it can read again from the store, so it may be killed at any instant."""
+class StepUploader:
+    """Uploads this host's steps. All its state can be read from the store, so it may be killed at any instant."""
 
     def __init__(
-        self, store: BucketStore, folder: AttemptFolder, attempt: int, worker: int, workers: int, skips: bool = True
+        self, store: BucketStore, folder: AttemptFolder, attempt: int, worker: int, workers: int, may_skip: bool = True
     ) -> None:
-        """Unless it `skips` to the newest, it takes the steps in order. A rehearsal resumes from an early one."""
-        self.committed = -1
-        self._skips = skips
+        """Set up the upload. Without `may_skip` it takes every step in order, which a rehearsal needs."""
+        self.committed = -1  # the newest step that is known to be committed
+        self._may_skip = may_skip
         self._store, self._folder = store, folder
         self._attempt, self._worker, self._workers = attempt, worker, workers
-        self._void: set[int] = set()
+        self._skipped: set[int] = set()
 
     def advance(self, is_final: bool, has_time: bool = False) -> Phase:
-        """`is_final` says that this host will seal no more, and must be known before this is called.
+        """Do the next piece of work, and return the upload's phase.
 
-        With `has_time`, no step is skipped to get to the newest sooner.
+        `is_final` says that this host will seal no more steps, and must be read before this is called. With
+        `has_time`, no step is skipped to reach the newest sooner.
         """
         sealed = sealed_steps(self._folder)
-        if not is_final and not self._open_of(sealed):
+        if not is_final and not self._uncommitted(sealed):
             return "waiting"
-        # Read first: once worker 0 is through, what the survey finds is final.
+        # Read before the marks: once worker 0 has stored its outcome, it chooses no more steps.
         is_closed = bool(is_final and self._worker and read_outcome(self._store, self._attempt, 0))
-        named, held = self._survey()
-        if named is None and self._worker == 0:
-            if not (candidates := self._open_of(sealed)):
+        target, stored_names = self._find_target()
+        if target is None and self._worker == 0:
+            if not (candidates := self._uncommitted(sealed)):
                 return "done" if is_final else "waiting"
-            named = StepId(self._attempt, self._choose(candidates) if self._skips and not has_time else candidates[0])
-            self._pin(named)
-            self._store.write(f"{named.prefix}/{_NAMED}", b"")
-        if named is None or f"worker-{self._worker}.json" in held:
+            target = StepId(
+                self._attempt, self._choose(candidates) if self._may_skip and not has_time else candidates[0]
+            )
+            self._pin(target)
+            self._store.write(f"{target.prefix}/{_TARGET_MARK}", b"")
+        if target is None or f"worker-{self._worker}.json" in stored_names:
             return "done" if is_closed else "waiting"
-        return self._answer(named, sealed, is_final)
+        return self._send_or_skip(target, sealed, is_final)
 
     def _choose(self, candidates: list[int]) -> int:
         """Return the oldest step that has to outlast the newest, which is usually the newest itself."""
@@ -73,34 +78,35 @@ class HandIn:
                 origins[step] = manifest.origin or stages.Origin()
         return min(stages.lasting_steps(origins), default=candidates[-1])
 
-    def _open_of(self, sealed: list[int]) -> list[int]:
-        return [step for step in sealed if step > self.committed and step not in self._void]
+    def _uncommitted(self, sealed: list[int]) -> list[int]:
+        return [step for step in sealed if step > self.committed and step not in self._skipped]
 
-    def _survey(self) -> tuple[StepId | None, set[str]]:
-        """The step that is named, and what the store has of it."""
+    def _find_target(self) -> tuple[StepId | None, set[str]]:
+        """Return the target step, if any, and the names below it. Record committed and skipped steps on the way."""
         for step in reversed(commits.steps_of(self._store, self._attempt)):
             if step.step <= self.committed:
                 break
-            if step.step in self._void:
+            if step.step in self._skipped:
                 continue
-            held = set(self._store.children(step.prefix))
-            if commits.manifest_names(self._workers) <= held:
+            stored_names = set(self._store.children(step.prefix))
+            if commits.manifest_names(self._workers) <= stored_names:
                 self.committed = step.step
-            elif _VOID in held:
-                self._void.add(step.step)
-            elif _NAMED in held:
-                return step, held
+            elif _SKIP_MARK in stored_names:
+                self._skipped.add(step.step)
+            elif _TARGET_MARK in stored_names:
+                return step, stored_names
         return None, set()
 
-    def _answer(self, named: StepId, sealed: list[int], is_final: bool) -> Phase:
-        self._pin(named)
-        if named.step not in sealed and not is_final and max(sealed, default=-1) < named.step:
+    def _send_or_skip(self, target: StepId, sealed: list[int], is_final: bool) -> Phase:
+        self._pin(target)
+        if target.step not in sealed and not is_final and max(sealed, default=-1) < target.step:
             return "waiting"
         try:
-            send_part(self._store, self._folder.sealed_step(named.step), named.prefix)
+            send_part(self._store, self._folder.sealed_step(target.step), target.prefix)
         except (FileNotFoundError, files.MismatchError, records.RecordError):
-            self._store.write(f"{named.prefix}/{_VOID}", b"")
+            self._store.write(f"{target.prefix}/{_SKIP_MARK}", b"")
         return "sending"
 
     def _pin(self, step: StepId) -> None:
+        """Keep the agent from deleting this step while it is the target."""
         files.write_if_room(self._folder.named_step, str(step.step).encode())

@@ -1,4 +1,4 @@
-"""Where a run's checkpoints and results are kept, by keys that suit a bucket as well as a folder."""
+"""The operations of a store, and the store that is a folder. Keys suit a bucket as well as a folder."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,15 +14,21 @@ class Store(Protocol):
     def where(self, key: str = "") -> str: ...
     def read(self, key: str) -> bytes | None: ...
     def write(self, key: str, content: bytes) -> None: ...
-    def create(self, key: str, content: bytes) -> bool: ...
-    def children(self, prefix: str = "") -> Iterator[str]: ...
-    def delete(self, key: str) -> None: ...
 
-    def lacking(self, prefix: str, entries: list[Entry]) -> list[Entry]:
-        """The files that are not there at their size."""
+    def create(self, key: str, content: bytes) -> bool:
+        """Write a key unless it exists, and return whether it was written."""
+
+    def children(self, prefix: str = "") -> Iterator[str]:
+        """Yield the names directly below a prefix."""
+
+    def delete(self, key: str) -> None:
+        """Delete a key, or everything below a prefix."""
+
+    def missing_files(self, prefix: str, entries: list[Entry]) -> list[Entry]:
+        """Return the files that are absent or have the wrong size."""
 
     def holds(self, prefix: str, entry: Entry) -> bool:
-        """By its hash."""
+        """Return whether a file is there with the right hash."""
 
 
 class FolderStore:
@@ -45,15 +51,16 @@ class FolderStore:
         files.write_atomically(self.path(key), content)
 
     def create(self, key: str, content: bytes) -> bool:
-        """Write only if absent; False if it was there."""
         try:
             files.write_atomically(self.path(key), content, exclusive=True)
         except FileExistsError:
             return False
         return True
 
-    def lacking(self, prefix: str, entries: list[Entry]) -> list[Entry]:
-        return [each for each in entries if not each.is_folder and self._size(f"{prefix}/{each.path}") != each.size]
+    def missing_files(self, prefix: str, entries: list[Entry]) -> list[Entry]:
+        return [
+            entry for entry in entries if not entry.is_folder and self._size(f"{prefix}/{entry.path}") != entry.size
+        ]
 
     def holds(self, prefix: str, entry: Entry) -> bool:
         return files.holds(self.path(f"{prefix}/{entry.path}"), entry)
@@ -68,5 +75,4 @@ class FolderStore:
         return (path.name for path in self.path(prefix).glob("*"))
 
     def delete(self, key: str) -> None:
-        """Delete a key, or all below a prefix."""
         files.remove(self.path(key))

@@ -25,7 +25,7 @@ T = TypeVar("T")
 # In place of a hash, for an object that somebody else put there.
 ETAG = "etag:"
 _PART_BYTES = 8 << 20
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 _BYTES_IN_FLIGHT = 80 << 20
 _BLOCK_BYTES = 4 << 20  # of a download, which is held twice
 _AT_ONCE = 12
@@ -40,10 +40,10 @@ _LOOKS_ESCAPED = re.compile(r"%(?=(25)*([01][0-9A-F]|7F|ED%[AB][0-9A-F]%[89AB][0
 
 
 def open_objects(access: BucketAccess, keys: Callable[[], dict[str, str]]) -> Any:
-    """Always with `keys`, since obstore would otherwise look for a metadata server."""
+    """Return obstore's client for a bucket. It always gets `keys`, or it would look for a metadata server."""
 
     def credential() -> Any:
-        return {**keys(), "expires_at": datetime.now(UTC) + timedelta(minutes=6)}  # obstore asks again 5 before
+        return {**keys(), "expires_at": datetime.now(UTC) + timedelta(minutes=6)}  # obstore renews at 5 minutes
 
     scheme, _, bucket, *rest = access.url.split("/", 3)
     settings: dict[str, Any] = {
@@ -59,85 +59,88 @@ def open_objects(access: BucketAccess, keys: Callable[[], dict[str, str]]) -> An
 
 
 class BucketStore:
-    """Any failure of the bucket is a StoreError."""
+    """A store in a bucket. Any failure of the bucket is raised as StoreError."""
 
     def __init__(self, access: BucketAccess, keys: Callable[[], dict[str, str]], at_once: int = _AT_ONCE) -> None:
-        """Over a slow link, too many requests `at_once` all time out."""
+        """Open the bucket. `at_once` limits the requests in flight, as too many over a slow link all time out."""
         self.url = access.url
         self.on_bytes: Callable[[int], object] = lambda _: None
         self._objects = open_objects(access, keys)
         self._at_once = at_once
-        self._furthest: dict[str, int] = {}
+        self._bytes_counted: dict[str, int] = {}
 
     def where(self, key: str = "") -> str:
         return f"{self.url}/{key}".rstrip("/")
 
     def read(self, key: str) -> bytes | None:
-        with self._asking("read", key), contextlib.suppress(FileNotFoundError):
+        with self._translating_errors("read", key), contextlib.suppress(FileNotFoundError):
             return bytes(self._objects.get(_name(key)).bytes())
         return None
 
     def write(self, key: str, content: bytes) -> None:
-        with self._asking("written", key):
+        with self._translating_errors("written", key):
             self._objects.put(_name(key), content, use_multipart=False)
 
     def create(self, key: str, content: bytes) -> bool:
-        with self._asking("written", key), contextlib.suppress(exceptions.AlreadyExistsError):
+        with self._translating_errors("written", key), contextlib.suppress(exceptions.AlreadyExistsError):
             self._objects.put(_name(key), content, mode="create")
             return True
         return False
 
     def children(self, prefix: str = "") -> Iterator[str]:
-        with self._asking("listed", prefix):
-            found = self._objects.list_with_delimiter(_name(prefix) or None)
-        paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+        with self._translating_errors("listed", prefix):
+            listing = self._objects.list_with_delimiter(_name(prefix) or None)
+        paths = [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
         return (path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def delete(self, key: str) -> None:
         def delete_one(name: str) -> None:
-            with self._asking("deleted", name), contextlib.suppress(FileNotFoundError):
+            with self._translating_errors("deleted", name), contextlib.suppress(FileNotFoundError):
                 self._objects.delete(name)
 
-        _each(delete_one, [*(each["path"] for each in self._list(key)), *filter(None, [_name(key)])])
+        _in_parallel(delete_one, [*(item["path"] for item in self._list(key)), *filter(None, [_name(key)])])
 
     def describe(self, key: str) -> Entry | None:
-        with self._asking("read", key), contextlib.suppress(FileNotFoundError):
+        """Return an object's size and ETag, or None if there is no such object."""
+        with self._translating_errors("read", key), contextlib.suppress(FileNotFoundError):
             return _entry_of(self._objects.head(_name(key)), _name(key))
         return None
 
     def listing(self, prefix: str = "") -> list[Entry]:
-        return sorted((_entry_of(each, prefix) for each in self._list(prefix)), key=lambda entry: entry.path)
+        return sorted((_entry_of(item, prefix) for item in self._list(prefix)), key=lambda entry: entry.path)
 
-    def lacking(self, prefix: str, entries: list[Entry]) -> list[Entry]:
-        sizes = {each["path"]: each["size"] for each in self._list(prefix)} if entries else {}
-        return [each for each in entries if not each.is_folder and sizes.get(self._find(prefix, each)) != each.size]
+    def missing_files(self, prefix: str, entries: list[Entry]) -> list[Entry]:
+        sizes = {item["path"]: item["size"] for item in self._list(prefix)} if entries else {}
+        return [file for file in entries if not file.is_folder and sizes.get(self._find(prefix, file)) != file.size]
 
     def holds(self, prefix: str, entry: Entry) -> bool:
         return self._has_bytes_of(self._find(prefix, entry), entry)
 
     def send(self, root: Path, entries: list[Entry], prefix: str) -> None:
-        """Passes over what an earlier try has sent.
+        """Upload the files below `root`, except those that an earlier try has sent.
 
-        A file that is not as its entry says never appears, and raises MismatchError or FileNotFoundError.
+        A file that does not match its entry never appears in the bucket, and raises MismatchError or
+        FileNotFoundError.
         """
 
         def send_one(entry: Entry) -> None:
             self.put(file_key(prefix, entry.path), _verified(root / entry.path, entry), entry.size)
 
-        _small_ones_together(send_one, self.lacking(prefix, entries))
+        _transfer_all(send_one, self.missing_files(prefix, entries))
 
     def put(self, key: str, blocks: Iterator[bytes], size: int) -> None:
+        """Upload one object of `size` bytes, in parts if it is large."""
         failures: list[OSError] = []
 
         def counted() -> Iterator[bytes]:
-            """Bytes that an earlier try has read are no headway, or a bucket that refuses them would seem busy."""
+            """Yield the blocks. Bytes that an earlier try read are not reported, or retries would seem progress."""
             read = 0
             try:
                 for block in blocks:
                     yield block
                     read += len(block)
-                    if read > self._furthest.get(key, 0):
-                        self._furthest[key] = read
+                    if read > self._bytes_counted.get(key, 0):
+                        self._bytes_counted[key] = read
                         self.on_bytes(len(block))
             except OSError as error:  # obstore would wrap it
                 failures.append(error)
@@ -147,9 +150,9 @@ class BucketStore:
             self.write(key, b"".join(blocks))
             self.on_bytes(size)
             return
-        part = max(_PART_BYTES, -(-size // _MOST_PARTS))
+        part = max(_PART_BYTES, -(-size // _MAX_PARTS))
         try:
-            with self._asking("written", key):
+            with self._translating_errors("written", key):
                 self._objects.put(
                     key,
                     counted(),
@@ -160,16 +163,18 @@ class BucketStore:
             raise next(iter(failures), error) from None
 
     def fetch(self, prefix: str, entries: list[Entry], root: Path) -> None:
-        """Goes on where an earlier try ended. Raises MismatchError for an object that is missing or damaged."""
+        """Download files, going on where an earlier try ended. Raises MismatchError if one is missing or damaged."""
         offsets = receiving.resume_offsets(root, [entry for entry in entries if not entry.sha256.startswith(ETAG)])
 
         def fetch_one(entry: Entry) -> None:
             if entry.path in offsets:
                 receiving.receive(root, entry, offsets[entry.path], self.blocks(prefix, entry, offsets[entry.path]))
-            elif entry.sha256.startswith(ETAG) and not (path := files.below(root, entry.path)).exists():
-                _write_whole(path, self.blocks(prefix, entry))
+            elif entry.sha256.startswith(ETAG):  # with no hash to check it by, it cannot be resumed
+                path = files.below(root, entry.path)
+                if not path.exists():
+                    _write_whole(path, self.blocks(prefix, entry))
 
-        _small_ones_together(fetch_one, entries)
+        _transfer_all(fetch_one, entries)
 
     def blocks(self, prefix: str, entry: Entry, offset: int = 0) -> Iterator[bytes]:
         """Yield a file's bytes in order, with the next ones on their way."""
@@ -191,20 +196,23 @@ class BucketStore:
         return digest.hexdigest() == entry.sha256
 
     def _blocks(self, key: str, entry: Entry, offset: int = 0) -> Iterator[bytes]:
-        same = {"if_match": entry.sha256.removeprefix(ETAG)} if entry.sha256.startswith(ETAG) else {}
+        conditions = {"if_match": entry.sha256.removeprefix(ETAG)} if entry.sha256.startswith(ETAG) else {}
 
         def get(start: int) -> bytes:
             end = min(start + _BLOCK_BYTES, entry.size)
-            with self._asking("read", key), contextlib.suppress(FileNotFoundError, exceptions.PreconditionError):
-                answer = self._objects.get(key, options={"range": (start, end), **same})
-                if answer.meta["size"] == entry.size:
-                    return bytes(answer.bytes())
+            with (
+                self._translating_errors("read", key),
+                contextlib.suppress(FileNotFoundError, exceptions.PreconditionError),
+            ):
+                response = self._objects.get(key, options={"range": (start, end), **conditions})
+                if response.meta["size"] == entry.size:
+                    return bytes(response.bytes())
             raise MismatchError(f"{self.where(key)} is missing, or has been changed")
 
         with ThreadPoolExecutor(self._at_once) as threads:
             ahead: collections.deque[Future[bytes]] = collections.deque()
             for start in range(offset, entry.size, _BLOCK_BYTES):
-                ahead.append(threads.submit(_persistently, get, start))
+                ahead.append(threads.submit(_with_retries, get, start))
                 if len(ahead) == self._at_once:
                     yield self._counted(ahead.popleft().result())
             while ahead:
@@ -215,18 +223,18 @@ class BucketStore:
         return block
 
     def _list(self, prefix: str) -> list[dict[str, Any]]:
-        with self._asking("listed", prefix):
+        with self._translating_errors("listed", prefix):
             return list(self._objects.list(_name(prefix) or None).collect())
 
     @contextlib.contextmanager
-    def _asking(self, done: str, key: str) -> Iterator[None]:
+    def _translating_errors(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # obstore raises built-in errors beside its own
-            # No more than this of a server's answer, which can quote the request's token.
+            # Only this much of the server's answer is shown, since the rest can quote the request's token.
             code = re.search(r"<Code>(\w+)</Code>", str(error))
-            said = code[1] if code else str(error).partition("\n")[0].partition("<")[0][:300]
-            raise StoreError(f"{self.where(key)} cannot be {done}: {said}") from None
+            reason = code[1] if code else str(error).partition("\n")[0].partition("<")[0][:300]
+            raise StoreError(f"{self.where(key)} cannot be {verb}: {reason}") from None
 
 
 def file_key(prefix: str, path: str) -> str:
@@ -235,15 +243,17 @@ def file_key(prefix: str, path: str) -> str:
 
 
 def _name(*parts: str) -> str:
+    """Join the parts of a key, and escape the characters that a key cannot have."""
     key = "/".join(filter(None, parts))
-    return _NOT_IN_A_KEY.sub(lambda found: urllib.parse.quote(found[0], errors="surrogatepass"), key)
+    return _NOT_IN_A_KEY.sub(lambda match: urllib.parse.quote(match[0], errors="surrogatepass"), key)
 
 
-def _entry_of(found: dict[str, Any], prefix: str) -> Entry:
-    return Entry(found["path"].removeprefix(prefix).lstrip("/"), found["size"], f"{ETAG}{found['e_tag']}")
+def _entry_of(item: dict[str, Any], prefix: str) -> Entry:
+    return Entry(item["path"].removeprefix(prefix).lstrip("/"), item["size"], f"{ETAG}{item['e_tag']}")
 
 
 def _verified(path: Path, entry: Entry) -> Iterator[bytes]:
+    """Yield a file's blocks, and raise MismatchError at the end if they do not match its entry."""
     digest = hashlib.sha256()
     for block in files.read_range(path, 0, entry.size):
         digest.update(block)
@@ -263,8 +273,8 @@ def _write_whole(path: Path, blocks: Iterator[bytes]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _persistently(get: Callable[[int], bytes], start: int) -> bytes:
-    """Over a terabyte, some answer breaks off halfway."""
+def _with_retries(get: Callable[[int], bytes], start: int) -> bytes:
+    """Fetch a block, with two retries. In a terabyte of requests, some response breaks off halfway."""
     for pause in (0.5, 3):
         with contextlib.suppress(StoreError):
             return get(start)
@@ -272,14 +282,14 @@ def _persistently(get: Callable[[int], bytes], start: int) -> bytes:
     return get(start)
 
 
-def _small_ones_together(move: Callable[[Entry], None], entries: list[Entry]) -> None:
-    """A large file's own parts fill the allowance of memory."""
-    _each(move, [entry for entry in entries if entry.size <= _BLOCK_BYTES])
+def _transfer_all(move: Callable[[Entry], None], entries: list[Entry]) -> None:
+    """Move small files in parallel, and large ones singly, since one's parts fill the allowance of memory."""
+    _in_parallel(move, [entry for entry in entries if entry.size <= _BLOCK_BYTES])
     for entry in entries:
         if entry.size > _BLOCK_BYTES:
             move(entry)
 
 
-def _each(work: Callable[[T], None], items: Iterable[T]) -> None:
+def _in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         list(threads.map(work, items))

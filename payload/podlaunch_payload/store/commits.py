@@ -1,4 +1,4 @@
-"""Which checkpoints in a store are committed, which are abandoned, and which may go."""
+"""The keys in a run's store, and the rules for which checkpoints are committed, abandoned and pruned."""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ from podlaunch_payload.store.stages import Origin, lasting_steps
 
 @dataclass(frozen=True, order=True)
 class StepId:
+    """A checkpoint's identity. Checkpoints are ordered by attempt, and then by step."""
+
     attempt: int
     step: int
 
@@ -44,6 +46,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Commit:
+    """A step for which the store has every host's manifest and every file that they name."""
+
     id: StepId
     manifests: list[Manifest]
 
@@ -65,7 +69,7 @@ def results_prefix(attempt: int) -> str:
 
 
 def loose_prefix(attempt: int, step: int) -> str:
-    """For a step that only some hosts saved. It is kept as output, and never resumed from."""
+    """Return the prefix for a step that only some hosts saved. It is kept as output, and never resumed from."""
     return f"{attempt_prefix(attempt)}/loose-{step}"
 
 
@@ -90,12 +94,12 @@ def metrics_key(attempt: int, worker: int) -> str:
 
 
 def outcome_key(attempt: int, worker: int) -> str:
-    """In a bucket, the last thing that a host stores."""
+    """Return the key of a host's final status, which is the last thing that it puts in a bucket."""
     return f"{attempt_prefix(attempt)}/outcomes/worker-{worker}.json"
 
 
 def superseded_key(attempt: int) -> str:
-    """Tells hosts that are still at it that the next attempt is choosing its checkpoint."""
+    """Return the key that tells an attempt's hosts that the next attempt is choosing its checkpoint."""
     return f"{attempt_prefix(attempt)}/superseded"
 
 
@@ -103,21 +107,22 @@ def claim_key(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}/claim.json"
 
 
-def claim(store: Store, wanted: Claim) -> bool:
-    """True if the number is ours, now or from an earlier try."""
-    key, content = claim_key(wanted.attempt), records.encode(wanted)
+def claim(store: Store, new_claim: Claim) -> bool:
+    """Claim an attempt's number. Return whether it is ours, now or from an earlier try."""
+    key, content = claim_key(new_claim.attempt), records.encode(new_claim)
     return store.create(key, content) or any(
-        (held.attempt, held.claimant) == (wanted.attempt, wanted.claimant) for held in claims(store)
+        (existing.attempt, existing.claimant) == (new_claim.attempt, new_claim.claimant) for existing in claims(store)
     )
 
 
 def claims(store: Store) -> list[Claim]:
+    """Return every attempt's claim, oldest first."""
     keys = [claim_key(attempt) for attempt in _numbers(store.children(), "attempt")]
     return [records.decode(Claim, raw, store.where(key)) for key in keys if (raw := store.read(key))]
 
 
 def steps(store: Store) -> list[StepId]:
-    """Every step with anything in the store, whole or not, oldest first."""
+    """Return every step that has anything in the store, complete or not, oldest first."""
     return [step for attempt in _numbers(store.children(), "attempt") for step in steps_of(store, attempt)]
 
 
@@ -126,6 +131,7 @@ def steps_of(store: Store, attempt: int) -> list[StepId]:
 
 
 def read_manifest(store: Store, prefix: str, worker: int) -> Manifest | None:
+    """Return a host's manifest, or None if it is missing or damaged."""
     key = manifest_key(prefix, worker)
     raw = store.read(key)
     try:
@@ -137,12 +143,12 @@ def read_manifest(store: Store, prefix: str, worker: int) -> Manifest | None:
 
 
 def read_manifests(store: Store, prefix: str, workers: int) -> list[Manifest]:
-    """Those that are there."""
-    return [found for worker in range(workers) if (found := read_manifest(store, prefix, worker))]
+    """Return the manifests that can be read, in the order of the workers."""
+    return [manifest for worker in range(workers) if (manifest := read_manifest(store, prefix, worker))]
 
 
 def has_all_manifests(store: Store, step: StepId) -> bool:
-    """True of a step that was committed once, whatever has happened to its files since."""
+    """Return whether a step was committed once, whatever has happened to its files since."""
     workers = next((claim.workers for claim in claims(store) if claim.attempt == step.attempt), 1)
     return manifest_names(workers) <= set(store.children(step.prefix))
 
@@ -157,14 +163,14 @@ def read_commit(store: Store, step: StepId) -> Commit | None:
 
 
 def read_whole(store: Store, prefix: str) -> list[Manifest] | None:
-    """Every host's manifest, if all of them and every file that they name are there."""
+    """Return every host's manifest, or None unless all of them and every file that they name are there."""
     first = read_manifest(store, prefix, 0)
     if first is None:
         return None
     manifests = []
     for worker in range(first.workers):
         manifest = read_manifest(store, prefix, worker)
-        if manifest is None or store.lacking(part_key(prefix, worker), manifest.files):
+        if manifest is None or store.missing_files(part_key(prefix, worker), manifest.files):
             return None
         manifests.append(manifest)
     return manifests
@@ -176,18 +182,18 @@ def has_results(store: Store, attempt: int) -> bool:
 
 
 def standing(store: Store) -> list[StepId]:
-    """The steps that no later attempt abandoned, whole or not, oldest first."""
+    """Return the steps that no later attempt has abandoned, complete or not, oldest first."""
     later = claims(store)
     return [step for step in steps(store) if not any(_abandons(claim, step) for claim in later)]
 
 
 def committed(store: Store) -> list[Commit]:
-    """The committed steps that are not abandoned, oldest first."""
+    """Return the committed steps that are not abandoned, oldest first."""
     return [commit for step in standing(store) if (commit := read_commit(store, step))]
 
 
 def first_damaged_file(store: Store, commit: Commit) -> str | None:
-    """Hash every file again."""
+    """Hash a commit's files, and return the key of the first that does not match."""
     for manifest in commit.manifests:
         part = part_key(commit.id.prefix, manifest.worker)
         for entry in manifest.files:
@@ -196,36 +202,36 @@ def first_damaged_file(store: Store, commit: Commit) -> str | None:
     return None
 
 
-def by_step(found: list[Commit]) -> dict[int, Commit]:
+def by_step(commits: list[Commit]) -> dict[int, Commit]:
     """Return the newest commit of each step, oldest first. A later attempt may have saved a step again."""
-    newest = {commit.id.step: commit for commit in found}
-    return {commit.id.step: commit for commit in found if newest[commit.id.step] is commit}
+    newest = {commit.id.step: commit for commit in commits}
+    return {commit.id.step: commit for commit in commits if newest[commit.id.step] is commit}
 
 
-def lasting(found: list[Commit]) -> list[Commit]:
+def lasting(commits: list[Commit]) -> list[Commit]:
     """Return each stage's last and best commit, oldest first."""
-    newest = by_step(found)
-    wanted = lasting_steps({step: commit.origin for step, commit in newest.items()})
-    return [commit for step, commit in newest.items() if step in wanted]
+    newest = by_step(commits)
+    kept = lasting_steps({step: commit.origin for step, commit in newest.items()})
+    return [commit for step, commit in newest.items() if step in kept]
 
 
-def best_steps(found: list[Commit]) -> set[int]:
+def best_steps(commits: list[Commit]) -> set[int]:
     """Return the step that each stage's newest commit calls the best."""
-    best = {commit.origin.stage: commit.origin.best for commit in found}
+    best = {commit.origin.stage: commit.origin.best for commit in commits}
     return {step for step in best.values() if step is not None}
 
 
 def prune(store: Store, keep: int) -> None:
     """Delete what lies below the newest commit, sparing the newest `keep` and each stage's last and best."""
-    found = committed(store)
-    spared = sorted({commit.id for commit in [*found[-keep:], *lasting(found)]})
+    commits = committed(store)
+    spared = sorted({commit.id for commit in [*commits[-keep:], *lasting(commits)]})
     for step in steps(store):
         if spared and step < spared[-1] and step not in spared:
             delete_step(store, step)
 
 
 def delete_step(store: Store, step: StepId) -> None:
-    """Manifests first: if this is cut short, it must not leave what looks like a commit."""
+    """Delete a step, manifests first, so that an interruption leaves nothing that looks like a commit."""
     for name in sorted(store.children(step.prefix)):
         if name.endswith(".json"):
             store.delete(f"{step.prefix}/{name}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Stage:
-    """The texts identify a Trainer's stage after a restart. They are empty for a script that saves by itself."""
+    """One stage. Its texts identify a Trainer's stage after a restart, and are empty if a script saves by itself."""
 
     start: int = 0
     program: str = ""
@@ -75,12 +75,13 @@ class Resume:
 
         The hook finds a Trainer's checkpoint without the variable.
         """
-        own = [each for each in self.checkpoints if not each.origin.stages[-1].trainer]
-        found = own[-1] if own else self.last_of(1)
-        return found.step if found else None
+        saved_by_script = [checkpoint for checkpoint in self.checkpoints if not checkpoint.origin.stages[-1].trainer]
+        checkpoint = saved_by_script[-1] if saved_by_script else self.last_of(1)
+        return checkpoint.step if checkpoint else None
 
     def last_of(self, stage: int) -> Restored | None:
-        return next((each for each in reversed(self.checkpoints) if each.origin.stage == stage), None)
+        """Return the newest checkpoint of a stage."""
+        return next((checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.origin.stage == stage), None)
 
 
 @dataclass(frozen=True)
@@ -98,14 +99,14 @@ def lasting_steps(origins: Mapping[int, Origin]) -> set[int]:
     return {*last.values(), *(step for step in origins if step in best)}
 
 
-def recognise(stage: Stage, known: Sequence[Stage], passed: int) -> int | None:
-    """Return the number of the stage among `known` that `stage` repeats, or None if it is a new one.
+def recognise(stage: Stage, stages: Sequence[Stage], passed: int) -> int | None:
+    """Return the number of the stage among `stages` that `stage` repeats, or None if it is a new one.
 
     The first `passed` are over. It is usually the next, but a script may skip a stage whose result it finds.
     """
     candidates = [
         (differences, number)
-        for number, earlier in enumerate(known, 1)
+        for number, earlier in enumerate(stages, 1)
         if number > passed and earlier.trainer and (differences := stage.differences(earlier)) is not None
     ]
     return min(candidates)[1] if candidates else None

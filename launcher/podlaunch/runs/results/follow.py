@@ -92,7 +92,8 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
             last_line = run.controller_log.read_text(errors="replace").strip().rpartition("\n")[2]
             if last_line and len(restarts) == _MAX_RESTARTS and restarts[-1] - restarts[0] < 60:
                 raise LaunchError(
-                    f"the controller of run {run.name} keeps failing: {last_line}\nThe job itself may still be running. "
+                    f"the controller of run {run.name} keeps failing: {last_line}\n"
+                    "The job itself may still be running. "
                     f"See {run.controller_log}, fix the cause, and run `launch attach {run.name}`. "
                     f"Or end the run with `launch stop {run.name} --force`."
                 )

@@ -1,4 +1,4 @@
-"""Where in a bucket runs are kept, and the local files that are put beside them once, for hosts to fetch."""
+"""Where in a bucket runs are kept, and the local inputs that are uploaded beside them for hosts to fetch."""
 
 from pathlib import Path
 
@@ -14,24 +14,27 @@ STAGED = ".staged"  # no run's name starts with a dot
 
 
 def root_for(job: Job, stack_store: str) -> str:
-    """The URL below which each run has a folder. Empty if the job's store is a folder on this machine."""
+    """Return the URL below which each run has a folder, or "" if the job is stored on this machine."""
     if is_url(job.checkpoints.store or ""):
         return job.checkpoints.store or ""
     return f"{stack_store.rstrip('/')}/runs" if is_bucket_url(stack_store) else ""
 
 
 def url_of(root: str, bundle: Bundle) -> str:
+    """Return where a bundle is staged. Runs with the same input share one copy."""
     return f"{root}/{STAGED}/{bundle.digest}"
 
 
-def stage(root: str, profile: str, named: dict[str, Bundle], report: Report) -> None:
+def stage(root: str, profile: str, bundles: dict[str, Bundle], report: Report) -> None:
+    """Upload whatever is missing of the local bundles, which are given by name."""
     from podlaunch.providers import buckets
 
-    for name, bundle in named.items():
+    for name, bundle in bundles.items():
         if is_url(bundle.root):
             continue
         store = buckets.open_store(url_of(root, bundle), profile)
-        if size := sum(entry.size + 1 for entry in store.lacking("", bundle.entries)):
+        # Each file counts for a byte more than it has, so that empty files are staged too.
+        if size := sum(entry.size + 1 for entry in store.missing_files("", bundle.entries)):
             report(Event("phase", f"Staging {name} ({size_text(size)}) in {root}"))
             store.on_bytes = Meter(report, name, size, None).add
             try:
