@@ -40,7 +40,8 @@ class Tasks:
         env: dict[str, str] | None = None,
     ) -> messages.Reply:
         """Send a request to a task, and return its reply. The other arguments are as for `run`."""
-        last_line = self.run(remote, task.module, failing=failing, request=request, timeout=timeout, env=env)
+        stdin = json.dumps(request).encode()
+        last_line = self.run(remote, task.module, failing=failing, stdin=stdin, timeout=timeout, env=env)
         return cast(messages.Reply, json.loads(last_line))
 
     def fetch_model(self, remote: Remote, request: messages.FetchRequest) -> messages.FetchReply:
@@ -54,7 +55,7 @@ class Tasks:
         module: str,
         *arguments: str,
         failing: str,
-        request: object = None,
+        stdin: bytes = b"",
         timeout: float | None = None,
         env: dict[str, str] | None = None,
     ) -> str:
@@ -68,7 +69,6 @@ class Tasks:
                 self.report(event)
 
         relay = Relay(remote.worker, report_unless_json, self.hidden, routine=r"[\d.]+ GB so far, ")
-        stdin = b"" if request is None else json.dumps(request).encode()
         options: commands.Options = {**self._options(remote, env), "timeout": timeout}
         done = remote.run(self._command(remote, module, arguments), stdin, on_output=relay, **options)
         tail = relay.tail()

@@ -1,10 +1,8 @@
 """Checks an all-reduce between the devices themselves, with the library and the variables that training uses."""
 
-import json
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from podlaunch.checklist import Check
 from podlaunch.deploy import bundles, variables
@@ -25,6 +23,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload.helper import facts, filesystem
 from podlaunch_payload.train import jax, xla
+from podlaunch_payload.train.tasks import messages
 
 NAME = "device all-reduce"
 _BYTES = {"cpu": 16 * 2**20, "gpu": 256 * 2**20, "tpu": 256 * 2**20}
@@ -43,7 +42,7 @@ _REMEDIES = {
 _USUAL_REMEDY = "See that all ports are open between the hosts. A job with NCCL_DEBUG=INFO under `env` says more."
 
 # One host's measurements, or the error that it failed with.
-Outcome = dict[str, Any] | LaunchError
+Outcome = messages.CollectiveReply | LaunchError
 
 
 @dataclass(frozen=True)
@@ -113,9 +112,9 @@ def run(hosts: list[Remote], tasks: Tasks, trial: Trial) -> list[Outcome]:
     address = hosts[0].host.private_address
     (port,) = hosts[0].call(facts.free_ports, address=address, candidates=random.sample(PORTS, 50), count=1)
 
-    def take_part(remote: Remote) -> dict[str, Any]:
+    def take_part(remote: Remote) -> messages.CollectiveReply:
         place = hosts.index(remote)
-        request = {
+        request: messages.CollectiveRequest = {
             "library": trial.library,
             "kind": trial.accelerator,
             "bytes": _BYTES[trial.accelerator],
@@ -128,8 +127,7 @@ def run(hosts: list[Remote], tasks: Tasks, trial: Trial) -> list[Outcome]:
         # A device's plugin may come from the job's own path.
         folders = (tasks.deployment.payload_variables(remote.host)["PYTHONPATH"], tasks.job.env.get("PYTHONPATH"))
         env["PYTHONPATH"] = ":".join(filter(None, folders))
-        output = tasks.run(remote, "collective", failing="failed", request=request, timeout=_TIMEOUT_SECONDS, env=env)
-        return dict(json.loads(output))
+        return tasks.call(remote, messages.COLLECTIVE, request, "failed", timeout=_TIMEOUT_SECONDS, env=env)
 
     return try_each(hosts, take_part)
 

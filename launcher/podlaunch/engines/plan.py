@@ -12,7 +12,7 @@ from podlaunch.spec.environment import expand
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import PLACEHOLDER
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
-from podlaunch_payload.agent.protocol import BucketAccess, HostAssignment, Metadata, Peer
+from podlaunch_payload.agent.protocol import Action, BucketAccess, HostAssignment, Metadata, Peer
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
@@ -54,7 +54,7 @@ class Deployment:
             caches |= {f"HF_{kind.upper()}_CACHE": f"{host.scratch}/cache/huggingface/{kind}" for kind in kinds}
         return caches | expand(self.variables, self.python(host).parents[1], self.python_version) | job.env
 
-    def agent_command(self, host: Host, action: str, folder: AttemptFolder) -> list[str]:
+    def agent_command(self, host: Host, action: Action, folder: AttemptFolder) -> list[str]:
         return [str(self.agent_python(host)), "-P", "-m", "podlaunch_payload.agent", action, str(folder.root)]
 
     def payload_variables(self, host: Host) -> dict[str, str]:

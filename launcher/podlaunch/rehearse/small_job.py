@@ -26,7 +26,7 @@ from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import Recipe, Strategy, is_local
-from podlaunch_payload.train.tasks import fetch, miniature
+from podlaunch_payload.train.tasks import fetch, messages, miniature
 
 _ROWS, _HELD_OUT_ROWS = 96, 2
 _LEAST_LENGTH = 128
@@ -121,8 +121,8 @@ def miniature_of(
     builder, remote = Builder(hosts, report), hosts[0]
     pinned = builder.settle(environment)
     builder.build(pinned)
-    request = {"changes": job.train.config, "trust_remote_code": job.train.trusts_code}
-    key = ascii((request, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))
+    changes, trusts_code = job.train.config, job.train.trusts_code
+    key = ascii((changes, trusts_code, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))
     cached = paths.cache() / "miniatures" / hashlib.sha256(key.encode()).hexdigest()[:24]
     if cached.exists():
         return cached
@@ -133,14 +133,16 @@ def miniature_of(
     tasks = Tasks(job, deployment, variables.passed_on(remote.cluster), [], ignore)
     try:
         bundles.place_in(remote, "the tokenizer", source, root / "source", report)
-        places = {"source": str(root / "source"), "target": str(root / "model")}
-        tasks.run(remote, "miniature", failing="could not shrink the model", request=request | places)
+        request = messages.MiniatureRequest(
+            source=str(root / "source"), target=str(root / "model"), changes=changes, trust_remote_code=trusts_code
+        )
+        tasks.call(remote, messages.MINIATURE, request, "could not shrink the model")
         entries = [
-            files.Entry(**fields) for fields in remote.call(filesystem.describe, path=places["target"])["entries"]
+            files.Entry(**fields) for fields in remote.call(filesystem.describe, path=request["target"])["entries"]
         ]
         draft = files.temporary_beside(cached)
         draft.mkdir(parents=True)
-        download(remote, places["target"], entries, draft, "the model", report)
+        download(remote, request["target"], entries, draft, "the model", report)
         if cached.exists():  # another rehearsal has made it in the meantime
             files.remove(draft)
         else:

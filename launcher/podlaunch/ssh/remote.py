@@ -238,7 +238,7 @@ def on_each(hosts: list[Remote], work: Callable[[Remote], T]) -> list[T]:
     raise failures[0]
 
 
-def together(*works: Callable[[], object]) -> None:
+def run_concurrently(*works: Callable[[], object]) -> None:
     """Run functions concurrently, so that their round trips overlap. Raise the failure of the earliest in the list."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import
 

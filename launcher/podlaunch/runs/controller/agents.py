@@ -22,7 +22,7 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Status
+from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, Action, AgentSecrets, Status
 from podlaunch_payload.helper import filesystem
 
 _LOG_BYTES_PER_READ = 4 * 1024 * 1024
@@ -129,13 +129,13 @@ class Agents:
         with contextlib.suppress(LaunchError):
             on_each([remote for remote in self.hosts if not observations[remote.worker].is_from_store], free)
 
-    def _end(self, worker: int, action: str) -> None:
+    def _end(self, worker: int, action: Action) -> None:
         try:
             self._command(self.hosts[worker], action)
         except HostError as error:
             self._end_errors[worker] = error
 
-    def _command(self, remote: Remote, action: str, stdin: bytes = b"") -> None:
+    def _command(self, remote: Remote, action: Action, stdin: bytes = b"") -> None:
         """Run one of the agent's commands on a host."""
         command = self.deployment.agent_command(remote.host, action, self.folders[remote.worker])
         env = self.deployment.payload_variables(remote.host)

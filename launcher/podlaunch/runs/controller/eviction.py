@@ -13,6 +13,7 @@ from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.agent import heartbeat
 from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.agent.protocol import Action
 
 _PAUSE_SECONDS = 0.3
 
@@ -32,7 +33,7 @@ def end_earlier_attempt(run: RunRecord, job: Job, hosts: list[Remote], deploymen
         save_until = time.monotonic() + job.limits.save_seconds
         while folders := live_folders(remote):
             for folder in folders:
-                action = "stop" if time.monotonic() < save_until else "end"
+                action: Action = "stop" if time.monotonic() < save_until else "end"
                 command = deployment.agent_command(remote.host, action, folder)
                 result = remote.run(command, env=deployment.payload_variables(remote.host))
                 if result.exit_code:

@@ -26,8 +26,9 @@ from podlaunch.runs.storage.inputs import InputPlacer, check_room, wheels_over_s
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.spec.environment import AGENT, USUAL
 from podlaunch.ssh.fanout import worker_variables
-from podlaunch.ssh.remote import Remote, on_each, together
+from podlaunch.ssh.remote import Remote, on_each, run_concurrently
 from podlaunch_payload import records
+from podlaunch_payload.agent.watchdog_note import RunNote
 from podlaunch_payload.helper import activity, facts, filesystem
 
 
@@ -53,7 +54,7 @@ class Preparation:
         builder, payload = Builder(self._hosts, self._run.report), bundles.of_payload()
         agent = read_wanted(AGENT, self._cluster.platform)
         needs_cuda = self._job.environment == USUAL["gpu"] and self._cluster.accelerator == "gpu"
-        together(
+        run_concurrently(
             lambda: preflight.check_hosts(self._hosts, needs_cuda, self._run.report),
             lambda: self._send_code(payload),
             lambda: (builder.find(agent), builder.find(self._definition.wanted)),
@@ -84,7 +85,7 @@ class Preparation:
         """Make podlaunch's folder on a host, and reset the note that its watchdog reads."""
         remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root))
         if self._cluster.idle_minutes is not None:  # what an earlier run told the watchdog no longer holds
-            note = {"phase": "done", "afterwards": "after a grace" if self._progress.down_after else "stay"}
+            note: RunNote = {"phase": "done", "afterwards": "after a grace" if self._progress.down_after else "stay"}
             remote.call(activity.write_note, name="run", text=json.dumps(note))
 
     def _phase(self, message: str) -> None:
@@ -92,9 +93,9 @@ class Preparation:
 
     def _send_code(self, payload: bundles.Bundle) -> None:
         hosts, code, report = self._hosts, self._definition.code, self._run.report
-        together(lambda: on_each(hosts, self._init_host), lambda: check_room(hosts, self._definition.inputs))
+        run_concurrently(lambda: on_each(hosts, self._init_host), lambda: check_room(hosts, self._definition.inputs))
         self._phase("Sending code")
-        together(
+        run_concurrently(
             lambda: on_each(hosts, lambda remote: bundles.place_payload(remote, payload)),
             lambda: on_each(hosts, lambda remote: bundles.send_contents(remote, code, report)),
         )
