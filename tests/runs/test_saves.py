@@ -70,7 +70,7 @@ def test_the_best_and_a_stages_last_are_committed_though_later_saves_overtake_th
     launch.job(
         """
         from podlaunch_payload.agent import layout, hardlinks
-        from podlaunch_payload.agent.stages import Origin, Stage
+        from podlaunch_payload.store.stages import Origin, Stage
 
         folder, stages = layout.own_attempt(), [Stage(0, trainer="A"), Stage(9, trainer="B")]
         restored = [each.step for each in hardlinks.resume_of(folder).checkpoints]

@@ -19,12 +19,13 @@ from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.results import answers, follow, model_host
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.submit import checking, new_run, resumption
 from podlaunch.runs.submit.stack_up import StartOptions
 from podlaunch.runs.verdict import ADVICE_PREFIX, MODEL_CODES
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
-from podlaunch_payload.agent import commits
+from podlaunch_payload.store import commits
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.tasks import messages
 
@@ -119,7 +120,7 @@ class Attempts:
         else:
             detail = f"loss {evaluated[-1]:.3f}" if evaluated else "the job evaluates nothing"
             yield Check("evaluate", "passed" if evaluated else "skipped", detail)
-        if saved := commits.committed(self.run.store):
+        if saved := commits.committed(storage_of(self.run).store):
             steps = ", ".join(str(commit.id.step) for commit in saved[:6]) + (", ..." if len(saved) > 6 else "")
             yield Check(
                 "save", "passed", f"every host's part is committed at steps {steps}; {size_text(saved[-1].size)} each"
@@ -141,7 +142,7 @@ class Attempts:
         def has_saved() -> bool:
             # A Trainer job pauses at HELD_STEP, so that it cannot finish before it is killed.
             is_held = not is_trainer or self.run.progress().step >= rehearsal.HELD_STEP
-            return is_held and any(commit.id.attempt == 2 for commit in commits.committed(self.run.store))
+            return is_held and any(commit.id.attempt == 2 for commit in commits.committed(storage_of(self.run).store))
 
         was_killed = not self._wait(has_saved).is_final and self._kill()
         ended = self._wait()

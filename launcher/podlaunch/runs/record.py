@@ -19,7 +19,7 @@ from podlaunch.runs.verdict import Verdict
 from podlaunch_payload import records
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.locations import is_url
-from podlaunch_payload.store.base import FolderStore, Store
+from podlaunch_payload.store.base import FolderStore
 
 State = Literal["starting", "running", "recovering", "collecting", "succeeded", "failed", "stopped"]
 FINAL_STATES = ("succeeded", "failed", "stopped")
@@ -149,12 +149,6 @@ class RunRecord:
         self.results = Path(header.results)
         self.mirror = FolderStore(Path(header.store))
         self.metrics, self.answers = self.results / "metrics.jsonl", self.results / "answers.jsonl"
-
-    @property
-    def store(self) -> Store:
-        from podlaunch.providers import buckets
-
-        return buckets.open_store(self.header.bucket, self.header.profile) if self.header.bucket else self.mirror
 
     @property
     def claimant(self) -> str:

@@ -25,13 +25,14 @@ EVENT_LOG = "logs/launch.log"
 
 
 def write(stories: list[Story], path: Path) -> None:
+    """Write the HTML report of one or more runs."""
     from podlaunch.report import page  # slow to import
 
     files.write_atomically(path, page.render(stories).encode(errors="replace"), durable=False)
 
 
 def leave_report(run: RunRecord, progress: Progress) -> None:
-    """Write the report and the log of podlaunch's own messages into the results of a run that has ended."""
+    """Write the run's report into its results folder. A failure is only a warning."""
     try:
         if not run.header.is_rehearsal and run.results.is_dir():
             write([story_of(run, progress)], run.results / FILE)
@@ -50,46 +51,52 @@ def _write_event_log(run: RunRecord) -> None:
 
 
 def story_of(run: RunRecord, progress: Progress) -> Story:
-    stored, events = Definition.load(run.folder), filter(None, map(follow.event_of, follow.Tail(run.events).lines()))
+    definition, events = (
+        Definition.load(run.folder),
+        filter(None, map(follow.event_of, follow.Tail(run.events).lines())),
+    )
     checkpoints = [(event.step, event.time) for event in events if event.step is not None]
     curves = Curves(run.metrics).refresh()
     return Story(
         name=run.name,
         state=progress.state,
-        hardware=hardware_of(stored.cluster),
+        hardware=hardware_of(definition.cluster),
         step=progress.step,
         seconds=progress.seconds,
         cost=progress.cost,
         loss=curves.loss,
         stages=dict(curves.stages),
-        tries=_tries(progress, checkpoints),
+        tries=_attempt_summaries(progress, checkpoints),
         checkpoints=checkpoints,
         answers=_answers(run),
-        provenance=_provenance(run, stored),
-        job=yamlfile.dump(secret_names.masked(stored.job.model_dump(mode="json", exclude_defaults=True))),
+        provenance=_provenance(run, definition),
+        job=yamlfile.dump(secret_names.masked(definition.job.model_dump(mode="json", exclude_defaults=True))),
     )
 
 
 def hardware_of(cluster: Cluster) -> str:
-    hosts, device = len(cluster.hosts), cluster.device_name or cluster.accelerator.upper()
-    return f"{cluster.stack}: {hosts} host{'s' * (hosts != 1)}, {sum(host.slots for host in cluster.hosts)} x {device}"
+    """Return a short description of a cluster, such as `local: 2 hosts, 2 x CPU`."""
+    hosts = "1 host" if len(cluster.hosts) == 1 else f"{len(cluster.hosts)} hosts"
+    device = cluster.device_name or cluster.accelerator.upper()
+    return f"{cluster.stack}: {hosts}, {sum(host.slots for host in cluster.hosts)} x {device}"
 
 
-def _tries(progress: Progress, checkpoints: list[tuple[int, float]]) -> list[AttemptSummary]:
-    """From the last backwards, since each keeps only the steps that every later one began after."""
+def _attempt_summaries(progress: Progress, checkpoints: list[tuple[int, float]]) -> list[AttemptSummary]:
+    """Summarise each attempt, with how many of its steps the run has kept."""
     is_cut_short = progress.state in ("failed", "stopped")
     newest = max([progress.attempt.resumed_step or 0, *(step for step, _ in checkpoints[-1:])])
-    kept, found = newest if is_cut_short else progress.step, []
+    kept, summaries = newest if is_cut_short else progress.step, []
+    # Backwards, since an attempt keeps only the steps up to where every later attempt began.
     for past in reversed(progress.attempts):
         first = past.resumed_step or 0
         outcome, message = (past.verdict.state, past.verdict.message) if past.verdict else (progress.state, "")
-        found.append(
+        summaries.append(
             AttemptSummary(
                 past.number, past.started_at, past.seconds, first, max(first, past.step), kept, outcome, message
             )
         )
         kept = min(kept, first) if past.prepared else kept
-    return found[::-1]
+    return summaries[::-1]
 
 
 def _answers(run: RunRecord) -> list[tuple[str, str]]:
@@ -99,15 +106,15 @@ def _answers(run: RunRecord) -> list[tuple[str, str]]:
     return []
 
 
-def _provenance(run: RunRecord, stored: Definition) -> dict[str, str]:
+def _provenance(run: RunRecord, definition: Definition) -> dict[str, str]:
     pinned, model = records.load_if_present(Pinned, run.pinned), models.fetched(run)
     return {
         "Environment": f"{pinned.label} on Python {pinned.python}" if pinned else "",
         "Lock's SHA-256": hashlib.sha256(pinned.lock.encode()).hexdigest() if pinned else "",
         "Model revision": f"{model.model} at {model.revision}" if model else "",
-        "Git commit": stored.commit,
-        "Hash of the code": stored.code.digest if stored.code.entries else "",
-        **{f"Hash of {name}": bundle.digest for name, bundle in stored.inputs.items()},
+        "Git commit": definition.commit,
+        "Hash of the code": definition.code.digest if definition.code.entries else "",
+        **{f"Hash of {name}": bundle.digest for name, bundle in definition.inputs.items()},
         "Store": run.header.bucket,
         "podlaunch": importlib.metadata.version("podlaunch"),
     }
