@@ -4,7 +4,7 @@ import pytest
 from transformers import CONFIG_MAPPING
 
 from podlaunch.sizing import configs
-from podlaunch.sizing.counting import anatomy_of
+from podlaunch.sizing.counting import shape_of
 from podlaunch.sizing.model_shape import UncountableError
 from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
 
@@ -20,18 +20,18 @@ from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
     ],
 )
 def test_published_counts(config, parameters, text):
-    model = anatomy_of(config)
+    model = shape_of(config)
     assert (model.parameters, model.text_parameters) == (parameters, text or parameters)
 
 
 def test_a_token_meets_only_its_experts():
-    assert anatomy_of({"model_type": "mixtral"}).active_parameters == 12_879_925_248
+    assert shape_of({"model_type": "mixtral"}).active_parameters == 12_879_925_248
 
 
 def test_changes_overrule_the_config_under_either_name():
     small = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12}
     changes = {"hidden_size": 3072, "n_head": 24, "num_hidden_layers": 18}
-    assert anatomy_of(small, changes).parameters == anatomy_of(GPT2_2B).parameters
+    assert shape_of(small, changes).parameters == shape_of(GPT2_2B).parameters
 
 
 def test_the_defaults_are_those_of_transformers():
@@ -55,4 +55,4 @@ def test_the_defaults_are_those_of_transformers():
 )
 def test_what_cannot_be_counted_is_not_guessed(config, said):
     with pytest.raises(UncountableError, match=said):
-        anatomy_of(config)
+        shape_of(config)

@@ -13,7 +13,7 @@ from podlaunch.provision import stacks
 from podlaunch.rehearse import small_job
 from podlaunch.runs import definition, job_files
 from podlaunch.runs.submit import changes, checking, fit
-from podlaunch.sizing.data_size import Corpus
+from podlaunch.sizing.data_size import DataSize
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import matching, reading
 from podlaunch_payload.train.dsconfig.table import table
@@ -241,7 +241,7 @@ def test_a_scripts_file_is_only_warned_of(here):
 
 def test_a_rehearsal_may_cut_the_batch(write, here):
     write({"train_batch_size": 64, MICRO: 4})
-    small = small_job.with_few_rows(checking.check(None, "p4d", None, []).job.train, here, Corpus(), 2)
+    small = small_job.with_few_rows(checking.check(None, "p4d", None, []).job.train, here, DataSize(), 2)
     assert {small.strategy.config()[key] for key in ("train_batch_size", MICRO, ACCUMULATION)} == {"auto"}
 
 

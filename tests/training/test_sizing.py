@@ -5,10 +5,10 @@ import pytest
 
 from podlaunch.engines.deepspeed import DeepSpeed, zero
 from podlaunch.sizing import adapters, state_bytes
-from podlaunch.sizing.counting import anatomy_of
-from podlaunch.sizing.data_size import Corpus
+from podlaunch.sizing.counting import shape_of
+from podlaunch.sizing.data_size import DataSize
 from podlaunch.sizing.decoders import FAMILIES
-from podlaunch.sizing.host_specs import Machines
+from podlaunch.sizing.host_specs import HostSpecs
 from podlaunch.sizing.workload import Workload
 from podlaunch.spec.cluster import HostCapacity
 from podlaunch_payload.train.recipe import Recipe
@@ -37,17 +37,17 @@ CONFIGS = [
     {"model_type": "mistral3", "text_config": FEW, "vision_config": TOWER},
     {"model_type": "mistral3", "text_config": FEW, "vision_config": TOWER, "tie_word_embeddings": False},
 ]
-MODELS = [anatomy_of(config) for config in (LLAMA_70B, LLAMA_8B, GEMMA, GPT2_2B)]
-TACTICS = [zero(2), zero(2, "cpu"), zero(3), zero(3, "cpu"), zero(3, "cpu", "cpu")]
-GRID = list(itertools.product(MODELS, (1, 4, 8), (1, 2, 16), TACTICS))
+MODELS = [shape_of(config) for config in (LLAMA_70B, LLAMA_8B, GEMMA, GPT2_2B)]
+SHARDINGS = [zero(2), zero(2, "cpu"), zero(3), zero(3, "cpu"), zero(3, "cpu", "cpu")]
+GRID = list(itertools.product(MODELS, (1, 4, 8), (1, 2, 16), SHARDINGS))
 
 
 @pytest.fixture(scope="module")
 def reference(tiny, tmp_path_factory):
     grid = [
-        (model.parameters, model.largest_module, gpus, hosts, tactic.zero_stage, *(each == "cpu" for each in places))
-        for model, gpus, hosts, tactic in GRID
-        for places in [(tactic.offload_optimizer, tactic.offload_param)]
+        (model.parameters, model.largest_module, gpus, hosts, sharding.zero_stage, *(each == "cpu" for each in places))
+        for model, gpus, hosts, sharding in GRID
+        for places in [(sharding.offload_optimizer, sharding.offload_param)]
     ]
     asked = tmp_path_factory.mktemp("reference") / "asked.json"
     asked.write_text(json.dumps({"configs": CONFIGS, "grid": grid}))
@@ -57,7 +57,7 @@ def reference(tiny, tmp_path_factory):
 def test_counts_are_those_of_transformers_and_peft(reference):
     wrong = []
     for config, expected in zip(CONFIGS, reference[0], strict=True):
-        model = anatomy_of(config)
+        model = shape_of(config)
         counted = [model.parameters, model.largest_module, adapters.adapted(model, 4, "all-linear", False).parameters]
         wrong += [(config, counted, expected)] * (counted != expected)
     assert not wrong, "\n".join(map(str, wrong))
@@ -65,9 +65,9 @@ def test_counts_are_those_of_transformers_and_peft(reference):
 
 def test_model_states_are_those_of_deepspeeds_estimator(reference):
     recipe = Recipe(model="any", data="any")
-    for (model, gpus, hosts, tactic), expected in zip(GRID, reference[1], strict=True):
-        machines = Machines("gpu", "any", hosts, gpus, HostCapacity(), 1, 1)
-        held = state_bytes.of(Workload(recipe, DeepSpeed(), model, Corpus(), machines), tactic)
+    for (model, gpus, hosts, sharding), expected in zip(GRID, reference[1], strict=True):
+        machines = HostSpecs("gpu", "any", hosts, gpus, HostCapacity(), 1, 1)
+        held = state_bytes.of(Workload(recipe, DeepSpeed(), model, DataSize(), machines), sharding)
         assert [held.host, held.weights + held.gradients + held.optimizer] == pytest.approx(expected, rel=1e-6)
 
 

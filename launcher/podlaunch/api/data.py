@@ -101,7 +101,7 @@ def inspect_data(
         if source := recipe.evaluation_source():
             for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally, args=args), report):
                 pass
-    data_size.remember(given, data_size.Corpus(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
+    data_size.remember(given, data_size.DataSize(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
     held = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
     return DataSummary(
         rows=tally.rows,

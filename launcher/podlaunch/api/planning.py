@@ -7,7 +7,7 @@ from pathlib import Path
 from podlaunch.provision import stacks
 from podlaunch.runs.submit import fit
 from podlaunch.sizing import ranking
-from podlaunch.sizing.job_inputs import Subject
+from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.sizing.needs import Need
 from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan
 from podlaunch.sizing.suggestions import Change
@@ -37,7 +37,7 @@ def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequ
 
 
 def _cheapest_with_a_change(
-    job_file: JobFile, inputs: Subject | None, plans: list[Plan], may_lose_quality: bool
+    job_file: JobFile, inputs: JobInputs | None, plans: list[Plan], may_lose_quality: bool
 ) -> tuple[Plan, Change] | None:
     """Return the plan and the change for the cheapest of the stacks that the job fits only after a change."""
     fitting = []
@@ -60,10 +60,10 @@ def _move_to(other: Plan) -> Change:
     return Change(f"run it on stack {other.stack}, at {price_text(other.price_per_hour)}", [], other.stack)
 
 
-def _inputs_of(job_file: JobFile, profile: str = "") -> Subject | None:
-    return Subject(job_file.job.train, profile) if job_file.job.train else None
+def _inputs_of(job_file: JobFile, profile: str = "") -> JobInputs | None:
+    return JobInputs(job_file.job.train, profile) if job_file.job.train else None
 
 
-def _on_every_stack(job_file: JobFile, inputs: Subject | None) -> list[Plan]:
+def _on_every_stack(job_file: JobFile, inputs: JobInputs | None) -> list[Plan]:
     plans = [fit.on_stack(job_file, name, inputs) for name in stacks.names()]
     return sorted(plans, key=ranking.by_cost_and_time)

@@ -95,8 +95,8 @@ def shrink_recipe(
     assert job.train
     filled_in, environment = defaults.choose_environment(job_file, cluster)
     model = small_job.miniature_of(filled_in, environment, source, hosts, report)
-    corpus = job_inputs.Subject(job.train, profile).corpus
-    recipe = small_job.with_few_rows(job.train, model, corpus, ranks_on(cluster, job.engine))
+    size = job_inputs.JobInputs(job.train, profile).data
+    recipe = small_job.with_few_rows(job.train, model, size, ranks_on(cluster, job.engine))
     detail = f"the architecture of {job.train.model} in a few small layers, with random weights"
     return Check("model", "passed", detail), dataclasses.replace(job_file, job=job.model_copy(update={"train": recipe}))
 

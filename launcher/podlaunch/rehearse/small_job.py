@@ -15,7 +15,7 @@ from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
-from podlaunch.sizing.data_size import Corpus
+from podlaunch.sizing.data_size import DataSize
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
 from podlaunch.spec.job import Checkpoints, Job, Limits
@@ -64,7 +64,7 @@ def _shortened(job: Job, minutes: float, env: dict[str, str], store: str | None)
     return job.model_copy(update=changes)
 
 
-def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Recipe:
+def with_few_rows(recipe: Recipe, model: Path, size: DataSize, ranks: int) -> Recipe:
     """Return the recipe with the small model, and enough rows for a few steps on `ranks` ranks.
 
     `max_length` becomes the length that a quarter of the rows fit in, or 128 tokens if that is more.
@@ -72,14 +72,14 @@ def with_few_rows(recipe: Recipe, model: Path, corpus: Corpus, ranks: int) -> Re
     rows = max(_ROWS, rehearsal.STEPS * rehearsal.MOST_BATCH**2 * ranks)
     held_out = _HELD_OUT_ROWS if ranks <= _HELD_OUT_ROWS else rehearsal.MOST_BATCH * ranks
     length = recipe.args.get("max_length", 1024)
-    lengths = [tokens for tokens, count in corpus.lengths or () for _ in range(min(count, 1000))]
+    lengths = [tokens for tokens, count in size.lengths or () for _ in range(min(count, 1000))]
     usual = lengths[len(lengths) // 4] if lengths else length
     is_text_in_blocks = recipe.trainer_args.get("packing_strategy") == "wrapped"
     enough = _LEAST_LENGTH if is_text_in_blocks else None
     if usual and not is_text_in_blocks:
         enough = max(_LEAST_LENGTH, usual)
     data = recipe.data
-    held = float(held_out) if isinstance(data.eval, float) and (corpus.rows or rows) > 4 * held_out else data.eval
+    held = float(held_out) if isinstance(data.eval, float) and (size.rows or rows) > 4 * held_out else data.eval
     changes: dict[str, object] = {
         "model": str(model),
         "revision": None,

@@ -37,7 +37,7 @@ def logits(work: Workload) -> float:
     if not work.trainer.tiles_logits or not work.cost.has_tiled_loss:
         return tokens * model.vocabulary * (work.width + 8)  # the logits, and their softmax and its gradient in 32 bits
     tile = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_WORDS)
-    copies = _CPU_TILE_COPIES if work.machines.kind == "cpu" else 0
+    copies = _CPU_TILE_COPIES if work.specs.accelerator == "cpu" else 0
     # The head's gradient is summed over the tiles in 32 bits.
     head_gradient = 0 if work.recipe.is_adapter else model.head_size * _fp32_and_cast(work)
     return tile * (work.width + 4 * copies) + head_gradient
@@ -70,14 +70,14 @@ def _adapters(work: Workload) -> float:
     inputs, width = work.adapted.input_width, work.width
     if (work.recipe.lora or Lora()).dropout:
         # Dropout gives each adapter its own copy of the input, and a mask: a byte a value, or full width on a CPU.
-        return inputs * (width + (width if work.machines.kind == "cpu" else 1))
+        return inputs * (width + (width if work.specs.accelerator == "cpu" else 1))
     # In 16 bits each adapter casts its own copy. In 32 bits, adapters with the same input share it.
     return width * (inputs if width < 4 else min(inputs, 2 * work.model.hidden + work.model.inner_width))
 
 
 def _is_masked(work: Workload) -> bool:
     """Return whether batches have padding or packed rows, so that attention gets an explicit mask."""
-    return work.sequences > 1 or work.is_padded_fully or work.machines.kind == "gpu"
+    return work.sequences > 1 or work.is_padded_fully or work.specs.accelerator == "gpu"
 
 
 def _scores(work: Workload) -> float:
@@ -86,7 +86,7 @@ def _scores(work: Workload) -> float:
     is_eager = isinstance(init_kwargs, dict) and init_kwargs.get("attn_implementation") == "eager"
     drops = work.model.drops_attention
     # torch's fused kernel has no attention sinks, which gpt_oss needs, and on a CPU it has no dropout.
-    has_no_kernel = work.model.model_type == "gpt_oss" or (drops and work.machines.kind == "cpu")
+    has_no_kernel = work.model.model_type == "gpt_oss" or (drops and work.specs.accelerator == "cpu")
     if is_eager or has_no_kernel or not work.trainer.fuses_attention:
         dropout = 2 * work.width if drops else 0  # its mask and its output
         return work.model.heads * work.length * (_fp32_and_cast(work) + dropout)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from podlaunch.errors import nearest
-from podlaunch.sizing.model_shape import Anatomy, Weight
+from podlaunch.sizing.model_shape import ModelShape, Weight
 
 # peft matches fused expert weights by the names that they had as separate modules.
 _EXPERT_NAMES = {
@@ -26,7 +26,7 @@ class Adapted:
 
 
 @functools.lru_cache(maxsize=64)
-def adapted(model: Anatomy, rank: int, targets: str | tuple[str, ...], only_text: bool) -> Adapted:
+def adapted(model: ModelShape, rank: int, targets: str | tuple[str, ...], only_text: bool) -> Adapted:
     """Return the size of adapters of this rank on `targets`: a list of names, a pattern or "all-linear"."""
     candidates = [weight for weight in model.weights if weight.is_text or not only_text]
     if model.is_tied:
@@ -44,7 +44,7 @@ def adapted(model: Anatomy, rank: int, targets: str | tuple[str, ...], only_text
     return Adapted(size, inputs // model.layers, f"train.lora.target_modules: {problem}" if problem else "")
 
 
-def _names_of(weight: Weight, model: Anatomy) -> list[str]:
+def _names_of(weight: Weight, model: ModelShape) -> list[str]:
     """Return the module names by which `target_modules` can select this weight."""
     if weight.kind in ("experts", "router") and model.model_type in _UNCONVERTED:
         return []

@@ -38,7 +38,7 @@ def ranked(work: Workload) -> list[SizedSharding]:
     """Return the engine's shardings, fastest first. Unless the job says, each comes with and without checkpointing."""
     named = named_checkpointing(work.recipe)
     switches = (False, True) if named is None else (named,)
-    offered = work.engine.shardings(work.recipe, work.machines.kind)
+    offered = work.engine.shardings(work.recipe, work.specs.accelerator)
     shardings = [dataclasses.replace(base, checkpointing=on) for base, on in itertools.product(offered, switches)]
     shardings.sort(key=lambda sharding: sum(speed.step_seconds(work, sharding)))
     return [SizedSharding(sharding, needs.of(work, sharding)) for sharding in shardings]

@@ -6,12 +6,12 @@ from typing import Any
 
 from podlaunch.sizing.configs import Config
 from podlaunch.sizing.decoders import decoder, gated, linear, norm, within
-from podlaunch.sizing.model_shape import Anatomy, UncountableError, Weight
+from podlaunch.sizing.model_shape import ModelShape, UncountableError, Weight
 
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def anatomy_of(fields: dict[str, Any], changes: dict[str, Any] | None = None) -> Anatomy:
+def shape_of(fields: dict[str, Any], changes: dict[str, Any] | None = None) -> ModelShape:
     """Return the shape of the model with this config.json, after the `changes` of `train.config`.
 
     Raises UncountableError for a model that is not supported.

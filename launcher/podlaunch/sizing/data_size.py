@@ -29,7 +29,7 @@ _HOW_TO_COUNT = "`launch data` counts them all, for later plans too"
 
 
 @dataclass(frozen=True)
-class Corpus:
+class DataSize:
     """The size of the training rows and the held-out rows together, after truncation. It is stored in the cache."""
 
     rows: int | None = None
@@ -39,12 +39,12 @@ class Corpus:
     note: str = ""
 
 
-def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
+def survey(recipe: Recipe, files: ModelFiles, profile: str) -> DataSize:
     """Return the data's size from the cache, or estimate it from a sample. Errors in reading the rows are raised."""
     with contextlib.suppress(OSError, records.RecordError):
         path = _cache_path(recipe)
         if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_SECONDS:
-            return records.load(Corpus, path)
+            return records.load(DataSize, path)
     place = bucket_cache.of_data("train.data", recipe.data.path, profile, ignore, bucket_cache.CHECKED_BYTES)
     source = dataclasses.replace(recipe.training_source(), location=place)
     sample, is_whole = _first_rows(source)
@@ -59,7 +59,7 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
         note = f"without the model's tokenizer.json, a token is taken as {BYTES_PER_TOKEN} bytes"
         longest = 2 * max(map(max, lengths))  # code and non-Latin text have more tokens for each byte
         kept.append(min(longest, limit or longest))
-    size = Corpus(
+    size = DataSize(
         rows=total,
         tokens=round(total * sum(map(sum, kept_by_row)) / len(sample)) if total else None,
         lengths=[list(pair) for pair in sorted(collections.Counter(kept).items())],
@@ -71,7 +71,7 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> Corpus:
     return size
 
 
-def remember(recipe: Recipe, size: Corpus) -> None:
+def remember(recipe: Recipe, size: DataSize) -> None:
     """Cache the data's size for later plans."""
     with contextlib.suppress(OSError):
         records.save(_cache_path(recipe), size, durable=False)

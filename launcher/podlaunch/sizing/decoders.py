@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from podlaunch.sizing.configs import Config
-from podlaunch.sizing.model_shape import Anatomy, UncountableError, Weight
+from podlaunch.sizing.model_shape import ModelShape, UncountableError, Weight
 
 # Yields the weights of one part of a layer.
 Block = Callable[[Config], Iterator[Weight]]
@@ -190,7 +190,7 @@ FAMILIES = {
 }
 
 
-def decoder(config: Config, is_tied: bool | None = None) -> Anatomy:
+def decoder(config: Config, is_tied: bool | None = None) -> ModelShape:
     """Return a language model's shape. `is_tied` overrides the config, for the decoder of a multimodal model."""
     if (family := FAMILIES.get(config.model_type)) is None:
         raise UncountableError(f"podlaunch cannot count a language model of the type {config.model_type}")
@@ -217,7 +217,7 @@ def decoder(config: Config, is_tied: bool | None = None) -> Anatomy:
     downs = [weight for weight in downs if not weight.module.endswith(("gate_proj", "up_proj"))]
     _, queries, keys = _widths(config)
     has_qk_norms = any("q_norm" in weight.module for weight in attention)
-    return Anatomy(
+    return ModelShape(
         *(config.model_type, weights, layers, hidden, vocabulary, config("num_attention_heads"), queries, keys),
         inner_width=sum(weight.shape[-1] * (routed if weight.kind == "experts" else 1) for weight in downs),
         inner_copies=family.inner_copies,

@@ -27,7 +27,7 @@ class Duration:
 
 def of(work: Workload, sharding: Sharding) -> Duration:
     """Estimate a run's duration, from an earlier run's speed if there is a comparable one."""
-    machines, step = work.machines, speed.step_seconds(work, sharding)
+    specs, step = work.specs, speed.step_seconds(work, sharding)
     measured_in = None
     if measured := history.measured_step(history.setting_of(work, sharding), step):
         seconds, measured_in = measured
@@ -35,12 +35,12 @@ def of(work: Workload, sharding: Sharding) -> Duration:
         pace = f"the speed that run {measured_in} measured, {seconds:.3g} s a step"
     else:
         best, worst = speed.use_of_peak(work)
-        peak = f"{machines.flops / 1e12:.3g} TFLOP/s"
+        peak = f"{specs.flops / 1e12:.3g} TFLOP/s"
         pace = f"{worst:.0%} to {best:.0%} of each device's {peak}, and the time that traffic and offloading take"
-    fixed = _RENTED_SECONDS if machines.is_rented else _OTHER_SECONDS
+    fixed = _RENTED_SECONDS if specs.is_rented else _OTHER_SECONDS
     # The hosts download the base model, and the user downloads the result.
     moved = state_bytes.model_bytes(work, sharding) + needs.base_model_bytes(work)
-    saving = (work.saves or 0) * state_bytes.checkpoint_bytes(work, sharding) / machines.hosts / machines.disk_rate
+    saving = (work.saves or 0) * state_bytes.checkpoint_bytes(work, sharding) / specs.hosts / specs.disk_rate
     overhead = [setup + moved / rate + saving for setup, rate in zip(fixed, _DOWNLOAD_RATES, strict=True)]
     steps = work.steps
     hours = ((overhead[0] + steps * step[0]) / 3600, (overhead[1] + steps * step[1]) / 3600) if steps else None

@@ -46,8 +46,8 @@ class EstimateAndActual:
 
 def setting_of(work: Workload, sharding: Sharding) -> str:
     """Return a key that is equal for runs of one model, method and sharding on the same hardware. It is stored."""
-    machines, model = work.machines, work.model
-    hardware = (machines.device, machines.hosts, machines.devices_per_host, machines.room.cores)
+    specs, model = work.specs, work.model
+    hardware = (specs.device, specs.hosts, specs.devices_per_host, specs.room.cores)
     job = (model.model_type, model.parameters, work.recipe.method, work.engine.name, work.width)
     layout = (sharding.zero_stage, sharding.offload_optimizer, sharding.offload_param, sharding.checkpointing)
     return " ".join(map(str, (*hardware, *job, *layout, *sharding.args.items())))

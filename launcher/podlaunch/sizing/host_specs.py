@@ -19,10 +19,10 @@ _UNKNOWN_GPU = hardware.Gpu(100, 8)
 
 
 @dataclass(frozen=True)
-class Machines:
+class HostSpecs:
     """The hardware that a job runs on. `room` is the capacity of one host. Rates are operations or bytes a second."""
 
-    kind: str  # cpu, gpu or tpu
+    accelerator: str  # cpu, gpu or tpu
     device: str
     hosts: int
     devices_per_host: int
@@ -39,7 +39,7 @@ class Machines:
         return self.hosts * self.devices_per_host
 
 
-def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks: int) -> Machines:
+def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks: int) -> HostSpecs:
     """Return what a job can use. `accelerator` is what it computes on, and `config` is a cloud stack's."""
     hosts = len(cluster.hosts)
     per_host, name = max(1, ranks // hosts), cluster.device_name
@@ -54,7 +54,7 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks
         # These figures are nvidia-smi's, which counts the memory that the driver keeps.
         host = hardware.HostHardware(dataclasses.replace(room, device=hardware.without_drivers_share(room.device)))
     network = host.network_rate
-    specs = Machines(
+    specs = HostSpecs(
         "cpu", "CPU", hosts, per_host, host.room, 0, network, host.disk_rate, True, cluster.is_this_machine
     )
     specs = dataclasses.replace(specs, is_rented=config is not None)
@@ -62,16 +62,21 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks
         gpu = hardware.find_gpu(name) or _UNKNOWN_GPU
         link = min(gpu.link_gbps * GB, network) if hosts > 1 else gpu.link_gbps * GB
         return dataclasses.replace(
-            specs, kind=accelerator, device=name or "GPU", flops=gpu.tflops * 1e12, link=link, has_bf16=gpu.has_bf16
+            specs,
+            accelerator=accelerator,
+            device=name or "GPU",
+            flops=gpu.tflops * 1e12,
+            link=link,
+            has_bf16=gpu.has_bf16,
         )
     if cluster.accelerator == "tpu":
         specs = _with_tpu(specs, name, host.scratch_in_memory)
     return specs if accelerator == "tpu" else _on_processors(specs)
 
 
-def _with_tpu(specs: Machines, name: str, scratch_in_memory: int) -> Machines:
+def _with_tpu(specs: HostSpecs, name: str, scratch_in_memory: int) -> HostSpecs:
     """Return the specs with the named TPU's figures. For a TPU that is not in the catalogue, the speeds are guesses."""
-    specs = dataclasses.replace(specs, kind="tpu", device=name or "TPU", flops=100e12, link=50 * GB)
+    specs = dataclasses.replace(specs, accelerator="tpu", device=name or "TPU", flops=100e12, link=50 * GB)
     try:
         pod = hardware.find_slice(name.removeprefix("TPU "))
     except ValueError:
@@ -84,9 +89,9 @@ def _with_tpu(specs: Machines, name: str, scratch_in_memory: int) -> Machines:
     return dataclasses.replace(specs, room=room, flops=flops)
 
 
-def _on_processors(specs: Machines) -> Machines:
+def _on_processors(specs: HostSpecs) -> HostSpecs:
     """Return the specs for a job on CPUs, where a rank's "device" is its share of the host."""
     sharing = specs.devices if specs.is_one_machine else specs.devices_per_host
     room = dataclasses.replace(specs.room, device=specs.room.memory // sharing)
     flops = _CORE_FLOPS * max(1, room.cores) / sharing
-    return dataclasses.replace(specs, kind="cpu", device="CPU", room=room, flops=flops, link=min(specs.link, GB))
+    return dataclasses.replace(specs, accelerator="cpu", device="CPU", room=room, flops=flops, link=min(specs.link, GB))

@@ -5,7 +5,7 @@ from functools import cached_property
 from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.sizing import counting, data_size
-from podlaunch.sizing.model_shape import Anatomy, UncountableError
+from podlaunch.sizing.model_shape import ModelShape, UncountableError
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch_payload.train.recipe import Recipe
 
@@ -17,7 +17,7 @@ class UntrainableError(InputError):
     """The model's config could be read, and shows that the job would fail."""
 
 
-class Subject:
+class JobInputs:
     """A job's model and data, which are read once however many stacks are asked about."""
 
     def __init__(self, recipe: Recipe, profile: str = "") -> None:
@@ -28,7 +28,7 @@ class Subject:
         return ModelFiles(self._recipe, self._profile)
 
     @cached_property
-    def model(self) -> Anatomy | UncountableError:
+    def model(self) -> ModelShape | UncountableError:
         """The model's shape, or why it has none. The error is returned and not raised, so that it is cached."""
         fields = self.files.config()
         try:
@@ -37,7 +37,7 @@ class Subject:
             if quantized := fields.get("quantization_config"):
                 self._check_trainable(quantized)
                 raise UncountableError("podlaunch cannot size a model whose weights are stored quantized")
-            return counting.anatomy_of(fields, self._recipe.config)
+            return counting.shape_of(fields, self._recipe.config)
         except UncountableError as error:
             return error
 
@@ -59,7 +59,7 @@ class Subject:
         return None if self._recipe.config else self.files.stored_parameters()
 
     @cached_property
-    def corpus(self) -> data_size.Corpus:
+    def data(self) -> data_size.DataSize:
         """The data's size. Remote data that cannot be read gives only a note, since the hosts may be able to."""
         try:
             return data_size.survey(self._recipe, self.files, self._profile)
@@ -70,4 +70,4 @@ class Subject:
                 raise
             reason = f"{self._recipe.data.path} cannot be read from here (`launch data` says why)"
         note = f"{reason}, so every row is taken to be max_length long"
-        return data_size.Corpus(note=note)
+        return data_size.DataSize(note=note)

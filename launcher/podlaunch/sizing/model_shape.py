@@ -30,7 +30,7 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False)
-class Anatomy:
+class ModelShape:
     """A model's weights and widths. It is compared and hashed by identity, which makes it a cheap cache key."""
 
     model_type: str

@@ -96,8 +96,8 @@ def _need(parts: dict[str, float], available: int, peak: float | None = None, ma
 
 def _device(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
     kept, layer = activations.kept(work, sharding), activations.in_one_layer(work, sharding)
-    logits, runtime = activations.logits(work), _RUNTIME[work.machines.kind]
-    gathered, is_on_cpu = _still_gathered(work, sharding), work.machines.kind == "cpu"
+    logits, runtime = activations.logits(work), _RUNTIME[work.specs.accelerator]
+    gathered, is_on_cpu = _still_gathered(work, sharding), work.specs.accelerator == "cpu"
     # At the end of the backward pass a tied embedding has two gradients, one from each use, which are then added.
     has_tied_gradients = work.model.is_tied and not work.recipe.is_adapter
     tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
@@ -105,12 +105,12 @@ def _device(work: Workload, sharding: Sharding, states: state_bytes.States) -> N
     transient = max(kept + gathered + max(logits, layer) - _late_gradients(work, sharding, states), tied)
     optimizer = states.optimizer
     if is_on_cpu and sharding.offload_optimizer == "cpu":  # the state stays in the same memory
-        optimizer += state_bytes.OFFLOADED_BYTES * work.trained / work.machines.devices
+        optimizer += state_bytes.OFFLOADED_BYTES * work.trained / work.specs.devices
     parts = {"weights": states.weights, "gradients": states.gradients, "optimizer": optimizer}
     peak = sum(parts.values()) + transient + runtime
     parts["weights"] += gathered
     parts |= {"activations": kept + layer, "logits": logits, "runtime": runtime}
-    available = work.machines.room.device
+    available = work.specs.room.device
     return _need(parts, available, min(peak, sum(parts.values())), 0 if is_on_cpu else _MARGIN * available)
 
 
@@ -139,29 +139,29 @@ def _still_gathered(work: Workload, sharding: Sharding) -> float:
 
 
 def _host(work: Workload, sharding: Sharding, states: state_bytes.States, device: Need) -> Need:
-    machines = work.machines
-    ranks = machines.devices if machines.is_one_machine else machines.devices_per_host
-    if machines.kind == "cpu":
-        return _need({"ranks": ranks * device.needed}, machines.room.memory)
+    specs = work.specs
+    ranks = specs.devices if specs.is_one_machine else specs.devices_per_host
+    if specs.accelerator == "cpu":
+        return _need({"ranks": ranks * device.needed}, specs.room.memory)
     # At a save, ZeRO-3 gathers the whole model on the first host.
     saving = state_bytes.loaded_bytes(work, sharding) if sharding.zero_stage == 3 else 0
     parts = {"model states": states.host, "saving": saving, "runtime": ranks * _RANK_ON_HOST}
     # DeepSpeed's figure includes a margin, which the other two parts may use.
     has_margin = sharding.zero_stage and not work.recipe.is_adapter
     bare = states.host / state_bytes.HOST_MARGIN if has_margin else states.host
-    return _need(parts, machines.room.memory, max(states.host, bare + saving + parts["runtime"]))
+    return _need(parts, specs.room.memory, max(states.host, bare + saving + parts["runtime"]))
 
 
 def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
-    machines = work.machines
-    hosts_per_disk = machines.hosts if machines.is_one_machine else 1
+    specs = work.specs
+    hosts_per_disk = specs.hosts if specs.is_one_machine else 1
     saves = SAVES_ON_A_HOST if work.saves is None else min(work.saves, SAVES_ON_A_HOST)
-    disks_per_checkpoint = machines.hosts / hosts_per_disk if sharding.shards_checkpoints else 1
+    disks_per_checkpoint = specs.hosts / hosts_per_disk if sharding.shards_checkpoints else 1
     parts = {
-        "environment": _ENVIRONMENT[machines.kind] if machines.is_rented else 0,
+        "environment": _ENVIRONMENT[specs.accelerator] if specs.is_rented else 0,
         "base model": base_model_bytes(work),
         "swap": states.swap * hosts_per_disk,
         "checkpoints": saves * state_bytes.checkpoint_bytes(work, sharding) / disks_per_checkpoint,
         "result": state_bytes.model_bytes(work, sharding),
     }
-    return _need(parts, machines.room.scratch)
+    return _need(parts, specs.room.scratch)

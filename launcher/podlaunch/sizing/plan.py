@@ -106,17 +106,17 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
         reasons=[f"the memory of stack {plan.stack}'s devices is not known"] if fits is None else reasons,
         tight=not reasons and chosen.needs.device.is_tight,
         caveats=_caveats(work),
-        warnings=work.engine.warnings(work.recipe, work.machines.kind),
+        warnings=work.engine.warnings(work.recipe, work.specs.accelerator),
         trained_parameters=work.trained,
         strategy=PlannedStrategy(*layout, sharding.fsdp, left_open, describe(sharding)),
         passed_over=_passed_over(faster, sharding),
         memory=chosen.needs,
         checkpoint_bytes=state_bytes.checkpoint_bytes(work, sharding),
         saves=work.saves,
-        rows=work.corpus.rows,
+        rows=work.data.rows,
         tokens=work.tokens,
         steps=work.steps,
-        global_batch=work.batch * work.accumulation * work.machines.devices,
+        global_batch=work.batch * work.accumulation * work.specs.devices,
         longest_batch=work.length,
         step_seconds=None if reasons else time.step_seconds,
         hours=hours,
@@ -148,17 +148,17 @@ def change_for(work: Workload, plan: Plan) -> Change | None:
 
 def _obstacles(work: Workload) -> list[str]:
     """Return the reasons, other than memory, why the job cannot run on the stack."""
-    obstacles = [f"the job asks for bf16, and the {work.machines.device} has no bf16"] if work.lacks_bf16 else []
+    obstacles = [f"the job asks for bf16, and the {work.specs.device} has no bf16"] if work.lacks_bf16 else []
     if work.adapted.problem:
         obstacles.append(work.adapted.problem.rstrip(". "))
     return obstacles
 
 
 def _caveats(work: Workload) -> list[str]:
-    machines, caveats = work.machines, []
-    if not machines.has_bf16 and not work.lacks_bf16:
-        caveats.append(f"the {machines.device} has no bf16, and in fp16 some models overflow")
-    if machines.kind == "cpu" and work.model.parameters > 10**9:
+    specs, caveats = work.specs, []
+    if not specs.has_bf16 and not work.lacks_bf16:
+        caveats.append(f"the {specs.device} has no bf16, and in fp16 some models overflow")
+    if specs.accelerator == "cpu" and work.model.parameters > 10**9:
         caveats.append(SLOW_PROCESSORS)
     if work.unquantized_experts:
         caveats.append(f"QLoRA saves little here: {work.unquantized_experts}")

@@ -17,14 +17,14 @@ _SPREAD = 1.5
 
 def use_of_peak(work: Workload) -> tuple[float, float]:
     """Return the share of its peak speed that a device is assumed to reach, as (best, worst)."""
-    best, worst = _USE[work.machines.kind]
+    best, worst = _USE[work.specs.accelerator]
     slowdown = _QLORA_SLOWDOWN if work.recipe.method == "qlora" else 1
     return best / slowdown, worst / slowdown
 
 
 def step_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
     """Estimate one step's seconds, as (best, worst)."""
-    computing = _operations(work, sharding) / work.machines.flops * sharding.slowdown
+    computing = _operations(work, sharding) / work.specs.flops * sharding.slowdown
     moving = _traffic(work, sharding) + _offloading(work, sharding)
     best, worst = use_of_peak(work)
     return computing / best + moving / _SPREAD, computing / worst + moving * _SPREAD
@@ -45,30 +45,30 @@ def _operations(work: Workload, sharding: Sharding) -> float:
 
 def _traffic(work: Workload, sharding: Sharding) -> float:
     """Return the seconds of a step that go to traffic between devices."""
-    devices, gradients = work.machines.devices, work.trained * state_bytes.weight_width(work, sharding)
+    devices, gradients = work.specs.devices, work.trained * state_bytes.weight_width(work, sharding)
     if sharding.shards_weights:
         # Every batch gathers the weights for the forward and for the backward pass, and scatters the gradients.
         sent = work.accumulation * (2 * state_bytes.loaded_bytes(work, sharding) + gradients)
     else:
         # One reduce-scatter and one all-gather. ZeRO-2 keeps no whole gradients, so it scatters after every batch.
         sent = gradients * (1 + (work.accumulation if sharding.zero_stage == 2 else 1))
-    return sent * (devices - 1) / devices / work.machines.link  # a device already has its own slice
+    return sent * (devices - 1) / devices / work.specs.link  # a device already has its own slice
 
 
 def _offloading(work: Workload, sharding: Sharding) -> float:
     """Return the seconds of a step that go to offloading."""
-    machines, seconds = work.machines, 0.0
-    trained, weights = work.trained / machines.hosts, state_bytes.loaded_bytes(work, sharding) / machines.hosts
-    to_host = _HOST_LINK * max(1, machines.devices_per_host / 2)
+    specs, seconds = work.specs, 0.0
+    trained, weights = work.trained / specs.hosts, state_bytes.loaded_bytes(work, sharding) / specs.hosts
+    to_host = _HOST_LINK * max(1, specs.devices_per_host / 2)
     if sharding.offload_optimizer != "none":
         # 32-bit gradients go to the host after every batch, and 16-bit weights come back once.
         seconds += trained * (4 * work.accumulation + 2) / to_host
-        seconds += trained / (_ADAM_VALUES_PER_CORE * max(2, machines.room.cores))
+        seconds += trained / (_ADAM_VALUES_PER_CORE * max(2, specs.room.cores))
     if sharding.offload_optimizer == "nvme":
         # The master weights and two moments, 12 bytes, are read and written. Every batch writes its gradients.
-        seconds += trained * (24 + 4 * work.accumulation) / machines.disk_rate
+        seconds += trained * (24 + 4 * work.accumulation) / specs.disk_rate
     if sharding.offload_param != "none":
         # Every batch fetches the weights for the forward and for the backward pass.
-        rate = min(to_host, machines.disk_rate) / 2 if sharding.offload_param == "nvme" else to_host
+        rate = min(to_host, specs.disk_rate) / 2 if sharding.offload_param == "nvme" else to_host
         seconds += 2 * work.accumulation * weights / rate
     return seconds

@@ -64,7 +64,7 @@ def of(work: Workload, sharding: Sharding) -> States:
     states = _of_trained_model(work, sharding)
     frozen = (work.cost.model_copies - 1) * loaded_bytes(work, sharding)
     if sharding.shards_weights:
-        frozen /= work.machines.devices
+        frozen /= work.specs.devices
     return replace(states, weights=states.weights + frozen)
 
 
@@ -79,7 +79,7 @@ def _replicated(work: Workload, sharding: Sharding) -> States:
     loaded, trained = loaded_bytes(work, sharding), work.trained
     autocast_copies = trained * work.width if work.width < 4 else 0
     # DistributedDataParallel copies the gradients into buckets, which it all-reduces.
-    buckets = 4 * trained if work.machines.devices > 1 else 0
+    buckets = 4 * trained if work.specs.devices > 1 else 0
     optimizer = moments(work, sharding) * trained
     return States(loaded + autocast_copies, 4 * trained + buckets, optimizer, _loading(work, sharding))
 
@@ -87,12 +87,12 @@ def _replicated(work: Workload, sharding: Sharding) -> States:
 def _loading(work: Workload, sharding: Sharding) -> float:
     """Return the host memory for loading: each rank builds the whole model there, or under QLoRA a module at a time."""
     per_rank = 4 * work.model.largest_module if work.recipe.method == "qlora" else loaded_bytes(work, sharding)
-    return per_rank * work.machines.devices_per_host
+    return per_rank * work.specs.devices_per_host
 
 
 def _fully_sharded(work: Workload, sharding: Sharding) -> States:
     """Return the states under FSDP and the like, where every device holds an equal slice of all three."""
-    model, devices, loaded = work.model, work.machines.devices, loaded_bytes(work, sharding)
+    model, devices, loaded = work.model, work.specs.devices, loaded_bytes(work, sharding)
     layer = (model.text_parameters - model.outside_layers) / model.layers
     # A device also holds whole the weights outside the layers, the current layer, and the one being prefetched.
     gathered = model.outside_layers + 2 * layer if devices > 1 else 0
@@ -101,20 +101,20 @@ def _fully_sharded(work: Workload, sharding: Sharding) -> States:
         weights=loaded / devices + work.width * gathered,
         gradients=4 * work.trained / devices + whole_gradients,
         optimizer=moments(work, sharding) * work.trained / devices,
-        host=loaded * (1 if sharding.loads_once_per_host else work.machines.devices_per_host),
+        host=loaded * (1 if sharding.loads_once_per_host else work.specs.devices_per_host),
     )
 
 
 def _zero_one_or_two(work: Workload, sharding: Sharding) -> States:
     """Return the states when every device holds all weights and a slice of the optimizer. Stage 2 slices gradients."""
-    machines, trained, loaded = work.machines, work.trained, loaded_bytes(work, sharding)
-    share = trained / machines.devices
+    specs, trained, loaded = work.specs, work.trained, loaded_bytes(work, sharding)
+    share = trained / specs.devices
     whole_gradients = work.width * trained if sharding.zero_stage == 1 else 0
     # As in DeepSpeed's estimator, every rank starts with a 32-bit copy of the trained weights in host memory.
     if sharding.offload_optimizer != "none":
-        host = HOST_MARGIN * trained * max(4 * machines.devices, OFFLOADED_BYTES)
+        host = HOST_MARGIN * trained * max(4 * specs.devices, OFFLOADED_BYTES)
         return States(loaded, whole_gradients, 0, max(host, _loading(work, sharding)))
-    host = HOST_MARGIN * 4 * trained * machines.devices_per_host
+    host = HOST_MARGIN * 4 * trained * specs.devices_per_host
     gradients = whole_gradients or work.width * share
     if work.width < 4:  # the optimizer needs its slice of the gradients in 32 bits
         gradients += 4 * share
@@ -124,25 +124,25 @@ def _zero_one_or_two(work: Workload, sharding: Sharding) -> States:
 
 def _zero_three(work: Workload, sharding: Sharding) -> States:
     """Return the states when every device holds a slice of all three, except for what is offloaded."""
-    machines, trained, loaded = work.machines, work.trained, loaded_bytes(work, sharding)
+    specs, trained, loaded = work.specs, work.trained, loaded_bytes(work, sharding)
     # The largest module is gathered whole, and so is its gradient.
-    share, largest = trained / machines.devices, work.width * work.model.largest_module
+    share, largest = trained / specs.devices, work.width * work.model.largest_module
     has_optimizer, has_weights = sharding.offload_optimizer == "none", sharding.offload_param == "none"
     offloaded = {"cpu": 0.0, "nvme": 0.0, "none": 0.0}  # the bytes on one host, by where they go
-    offloaded[sharding.offload_optimizer] += OFFLOADED_BYTES * trained / machines.hosts
-    offloaded[sharding.offload_param] += loaded / machines.hosts
+    offloaded[sharding.offload_optimizer] += OFFLOADED_BYTES * trained / specs.hosts
+    offloaded[sharding.offload_param] += loaded / specs.hosts
     buffers = 0.0  # one rank's host memory for swapping
     if sharding.offload_optimizer == "nvme":
         buffers += _SWAP_BUFFERS * 4 * min(GROUP_SIZE, share)
     if sharding.offload_param == "nvme":
-        buffers += PARAMETER_BUFFERS * largest / machines.devices
+        buffers += PARAMETER_BUFFERS * largest / specs.devices
     # With nothing offloaded, DeepSpeed's estimator counts only what each rank needs to build the largest module.
-    building = 2 * largest * machines.devices_per_host
+    building = 2 * largest * specs.devices_per_host
     return States(
-        weights=largest + (loaded / machines.devices if has_weights else 0),
+        weights=largest + (loaded / specs.devices if has_weights else 0),
         gradients=largest + (4 * share if has_optimizer else 0),
         optimizer=(4 + moments(work, sharding)) * share if has_optimizer else 0,
-        host=HOST_MARGIN * (offloaded["cpu"] or building) + buffers * machines.devices_per_host,
+        host=HOST_MARGIN * (offloaded["cpu"] or building) + buffers * specs.devices_per_host,
         swap=offloaded["nvme"],
     )
 

@@ -173,7 +173,7 @@ def _lengths(work: Workload) -> Iterator[_Step]:
 
 def _methods(work: Workload) -> Iterator[_Step]:
     yield _Step()
-    if work.machines.kind == "gpu" and not work.recipe.strategy and not checking.is_torch_adamw(work.args):
+    if work.specs.accelerator == "gpu" and not work.recipe.strategy and not checking.is_torch_adamw(work.args):
         yield _Step("use AdamW, which can be offloaded", (("args.optim", "adamw_torch"),), loses_quality=True)
     lighter = {"full": ["lora", "qlora"], "lora": ["qlora"]}.get(work.recipe.method, [])
     for method in lighter:

@@ -8,9 +8,9 @@ from typing import Any
 from podlaunch.engines.base import Engine, Trainer
 from podlaunch.errors import InputError
 from podlaunch.sizing import adapters
-from podlaunch.sizing.data_size import Corpus
-from podlaunch.sizing.host_specs import Machines
-from podlaunch.sizing.model_shape import Anatomy
+from podlaunch.sizing.data_size import DataSize
+from podlaunch.sizing.host_specs import HostSpecs
+from podlaunch.sizing.model_shape import ModelShape
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.objectives.base import Cost
 from podlaunch_payload.train.recipe import Lora, Recipe
@@ -28,9 +28,9 @@ class Workload:
 
     recipe: Recipe
     engine: Engine
-    model: Anatomy
-    corpus: Corpus
-    machines: Machines
+    model: ModelShape
+    data: DataSize
+    specs: HostSpecs
     fixed_by_file: dict[str, Any] = field(default_factory=dict)  # the arguments that a DeepSpeed file gives
 
     @property
@@ -72,15 +72,15 @@ class Workload:
     def width(self) -> int:
         """The bytes of one value in the precision that the layers compute in."""
         if not self.trainer.has_fp16:
-            return 2 if self.args.get("bf16", self.machines.kind != "cpu") else 4
+            return 2 if self.args.get("bf16", self.specs.accelerator != "cpu") else 4
         is_narrow = self.args.get("bf16") or self.args.get("fp16")
         # On a GPU the trainer uses bf16, or fp16 where there is no bf16, unless the job turns that off.
-        by_default = self.machines.kind == "gpu" and ("bf16" if self.machines.has_bf16 else "fp16") not in self.args
+        by_default = self.specs.accelerator == "gpu" and ("bf16" if self.specs.has_bf16 else "fp16") not in self.args
         return 2 if is_narrow or by_default else 4
 
     @property
     def lacks_bf16(self) -> bool:
-        return bool(self.args.get("bf16")) and not self.machines.has_bf16
+        return bool(self.args.get("bf16")) and not self.specs.has_bf16
 
     @property
     def unquantized_experts(self) -> str:
@@ -114,8 +114,8 @@ class Workload:
     def length(self) -> int:
         """The length of the longest batch, in tokens."""
         limit = None if self.args["max_length"] is None else int(self.number("max_length"))
-        lengths = self.corpus.lengths
-        if limit and (self.is_padded_fully or not lengths or not self.corpus.knows_longest):
+        lengths = self.data.lengths
+        if limit and (self.is_padded_fully or not lengths or not self.data.knows_longest):
             return limit
         longest = lengths[-1][0] if lengths else _LENGTH_IF_UNKNOWN
         return self._padded(min(longest, limit or longest))
@@ -123,28 +123,28 @@ class Workload:
     @cached_property
     def usual_length(self) -> float:
         """The mean length of a batch, in tokens. A batch is as long as its longest row."""
-        if self.is_padded_fully or not self.corpus.lengths:
+        if self.is_padded_fully or not self.data.lengths:
             return self.length
-        total, seen, mean = sum(count for _, count in self.corpus.lengths), 0, 0.0
-        for length, count in self.corpus.lengths:
+        total, seen, mean = sum(count for _, count in self.data.lengths), 0, 0.0
+        for length, count in self.data.lengths:
             # The chance that no row of a batch is longer than this, less the chance that all are shorter.
             chance = ((seen + count) / total) ** self.batch - (seen / total) ** self.batch
             mean, seen = mean + chance * min(self._padded(length), self.length), seen + count
         return mean
 
     def _padded(self, length: int) -> int:
-        unit = _GPU_PADS_TO if self.machines.kind == "gpu" else 1
+        unit = _GPU_PADS_TO if self.specs.accelerator == "gpu" else 1
         return math.ceil(length / unit) * unit
 
     @cached_property
     def epoch_tokens(self) -> int | None:
         """The tokens of the training rows, without the held-out ones."""
-        total, tokens = self.corpus.rows, self.corpus.tokens
+        total, tokens = self.data.rows, self.data.tokens
         return round(tokens * self._training_rows / total) if total and tokens else None
 
     @property
     def _training_rows(self) -> int:
-        total, share = self.corpus.rows or 0, self.recipe.data.eval
+        total, share = self.data.rows or 0, self.recipe.data.eval
         return max(0, total - rows.held_out(share, total)) if isinstance(share, float) else total
 
     @cached_property
@@ -153,7 +153,7 @@ class Workload:
             return None
         samples = math.ceil(self.epoch_tokens / self.length) if self.args.get("packing") else self._training_rows
         rounded = math.floor if self.args.get("dataloader_drop_last") else math.ceil
-        return max(1, math.ceil(rounded(samples / (self.batch * self.machines.devices)) / self.accumulation))
+        return max(1, math.ceil(rounded(samples / (self.batch * self.specs.devices)) / self.accumulation))
 
     @property
     def steps(self) -> int | None:

@@ -15,7 +15,7 @@ from podlaunch.runs.submit import deepspeed_files, defaults
 from podlaunch.runs.submit.plan_choices import settled
 from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, speed, suggestions
 from podlaunch.sizing.history import Estimate
-from podlaunch.sizing.job_inputs import Subject, UntrainableError
+from podlaunch.sizing.job_inputs import JobInputs, UntrainableError
 from podlaunch.sizing.model_shape import UncountableError
 from podlaunch.sizing.plan import Plan
 from podlaunch.sizing.suggestions import Change
@@ -41,7 +41,7 @@ def size(
     job: Job,
     wanted: EnvironmentRequest,
     cluster: Cluster,
-    subject: Subject | None,
+    inputs: JobInputs | None,
     with_changes: bool = True,
     first_ranks: int = 0,
 ) -> Sized:
@@ -56,7 +56,7 @@ def size(
     fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
     job = deepspeed_files.with_values_moved(job)
     batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
-    sized = _size(settled(job, wanted, batch), wanted, cluster, subject, with_changes, fixed)
+    sized = _size(settled(job, wanted, batch), wanted, cluster, inputs, with_changes, fixed)
     if not first_ranks:
         matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
     made = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
@@ -67,7 +67,7 @@ def _size(
     job: Job,
     wanted: EnvironmentRequest,
     cluster: Cluster,
-    subject: Subject | None,
+    inputs: JobInputs | None,
     with_changes: bool,
     fixed: dict[str, Any],
 ) -> Sized:
@@ -76,13 +76,13 @@ def _size(
     device_kind = engine.device_kind(cluster, wanted.variables | job.env)
     hardware = host_specs.of_stack(used, config, device_kind, engine.ranks(used))
     bare = dataclasses.replace(_bare_plan(cluster), engine=engine.name)
-    if not job.train or not subject:
+    if not job.train or not inputs:
         return Sized(job, dataclasses.replace(bare, reasons=["a script's memory is known only once it runs"]))
-    model, bare = subject.model, dataclasses.replace(bare, model=job.train.model)
+    model, bare = inputs.model, dataclasses.replace(bare, model=job.train.model)
     if isinstance(model, UncountableError):
-        return Sized(job, dataclasses.replace(bare, parameters=subject.stored_parameters, reasons=[str(model)]))
+        return Sized(job, dataclasses.replace(bare, parameters=inputs.stored_parameters, reasons=[str(model)]))
     engine.check_model_type(model.model_type)
-    work = Workload(job.train, engine, model, subject.corpus, hardware, fixed)
+    work = Workload(job.train, engine, model, inputs.data, hardware, fixed)
     options = choose_sharding.ranked(work)
     chosen = choose_sharding.choose(options)
     made = dataclasses.replace(
@@ -90,7 +90,7 @@ def _size(
         parameters=model.parameters,
         text_parameters=model.text_parameters,
         active_parameters=model.active_parameters,
-        notes=[*filter(None, (subject.files.note, subject.corpus.note)), *bare.notes],
+        notes=[*filter(None, (inputs.files.note, inputs.data.note)), *bare.notes],
     )
     if with_changes and (change := plan.change_for(work, made)):
         made = dataclasses.replace(made, changes=[change])
@@ -106,15 +106,15 @@ def for_a_run(job: Job, wanted: EnvironmentRequest, cluster: Cluster, first_rank
     """A job that cannot be sized runs as it is written. Other checks say what is wrong with its model."""
     if not job.train:
         return as_written(job, cluster)
-    subject = Subject(job.train, cluster.profile)
+    inputs = JobInputs(job.train, cluster.profile)
     try:
-        _ = subject.model
+        _ = inputs.model
     except UntrainableError:
         raise
     except (InputError, LaunchError, StoreError) as error:
         sized = size(job, wanted, cluster, None, first_ranks=first_ranks)
         return dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, reasons=[str(error).partition(". ")[0]]))
-    return size(job, wanted, cluster, subject, first_ranks=first_ranks)
+    return size(job, wanted, cluster, inputs, first_ranks=first_ranks)
 
 
 def as_written(job: Job, cluster: Cluster) -> Sized:
@@ -150,22 +150,22 @@ def cost_text(made: Plan) -> str:
     return f"It should take {least:.1f} to {most:.1f} hours, for ${cheapest:,.2f} to ${dearest:,.2f}"
 
 
-def on_stack(job_file: JobFile, stack: str, subject: Subject | None, with_changes: bool = True) -> Plan:
+def on_stack(job_file: JobFile, stack: str, inputs: JobInputs | None, with_changes: bool = True) -> Plan:
     """What keeps a job from a stack altogether is a reason in its plan, and no error."""
     cluster, job = stacks.describe(stack, cached=True), job_file.job
     try:
         suited, wanted = defaults.choose_environment(job_file, cluster)
         hosts_used(cluster, suited, wanted.variables)
     except InputError as error:
-        return _unsuited(job_file, cluster, subject, str(error), with_changes)
+        return _unsuited(job_file, cluster, inputs, str(error), with_changes)
     try:
-        made = size(suited, wanted, cluster, subject if job.train else None, with_changes).plan
+        made = size(suited, wanted, cluster, inputs if job.train else None, with_changes).plan
     except matching.RanksError as error:
         made = dataclasses.replace(_bare_plan(cluster), fits=False, reasons=[str(error).rstrip(".")])
     return dataclasses.replace(made, stack=stack)
 
 
-def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refusal: str, with_changes: bool) -> Plan:
+def _unsuited(job_file: JobFile, cluster: Cluster, inputs: JobInputs | None, refusal: str, with_changes: bool) -> Plan:
     """Plans a job that cannot run on a stack as it is written, and tries the stack's own engine as a change."""
     job, reason = job_file.job, refusal.partition(": ")[2].partition(". ")[0].rstrip(".")
     train, overrides = job.train, []
@@ -186,7 +186,7 @@ def _unsuited(job_file: JobFile, cluster: Cluster, subject: Subject | None, refu
     with contextlib.suppress(InputError):
         freed = job.model_copy(update={"engine": None, "environment": None, "train": train})
         suited, wanted = defaults.choose_environment(dataclasses.replace(job_file, job=freed), cluster)
-        made = size(suited, wanted, cluster, subject, with_changes).plan
+        made = size(suited, wanted, cluster, inputs, with_changes).plan
         overrides += [f"{key}={getattr(suited, key)}" for key in ("engine", "environment") if getattr(job, key)]
         first = Change(", and ".join(what), overrides)
         changes = [first] if made.fits else [first.then(each) for each in made.changes]
