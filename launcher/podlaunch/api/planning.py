@@ -1,12 +1,12 @@
 """Whether a job fits, how it would run and what it would cost. No host is touched, and no cloud account is needed."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from podlaunch.provision import stacks
 from podlaunch.runs.submit import fit
-from podlaunch.sizing import ranking
 from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.sizing.needs import Need
 from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan
@@ -15,6 +15,11 @@ from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch.spec.offer import price_text
 
 __all__ = ["Change", "Need", "Plan", "compare", "plan"]
+
+# What an hour of waiting counts for, in dollars. Without it, a free stack would lead however slow it is.
+_HOUR_OF_WAITING = 5
+# Where the number of steps is not known, stacks are compared on this many rows.
+_USUAL_ROWS = 10_000
 
 
 def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequence[str] = ()) -> Plan:
@@ -26,12 +31,12 @@ def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequ
         return planned
     others = [other for other in _on_every_stack(job_file, inputs) if other.stack != stack]
     others = [other for other in others if SLOW_PROCESSORS not in other.caveats]
-    as_written = min((other for other in others if other.fits), key=ranking.by_cost, default=None)
+    as_written = min((other for other in others if other.fits), key=_by_cost, default=None)
     moves = [_move_to(as_written)] if as_written else []
     # A change that loses quality on another stack is suggested only if nothing else would work.
     if cheaper := _cheapest_with_a_change(job_file, inputs, others, may_lose_quality=not moves and not planned.changes):
         changed, change = cheaper
-        if not as_written or ranking.by_cost(changed) < ranking.by_cost(as_written):
+        if not as_written or _by_cost(changed) < _by_cost(as_written):
             moves.insert(0, _move_to(changed).then(change))
     return dataclasses.replace(planned, changes=[*planned.changes, *moves])
 
@@ -47,7 +52,7 @@ def _cheapest_with_a_change(
             replanned = fit.on_stack(changed, unfit.stack, inputs, with_changes=False)
             if replanned.fits:
                 fitting.append((replanned, change))
-    return min(fitting, key=lambda pair: (pair[1].loses_quality, ranking.by_cost(pair[0])), default=None)
+    return min(fitting, key=lambda pair: (pair[1].loses_quality, _by_cost(pair[0])), default=None)
 
 
 def compare(job: str | Path | None = None, *, overrides: Sequence[str] = ()) -> list[Plan]:
@@ -66,4 +71,29 @@ def _inputs_of(job_file: JobFile, profile: str = "") -> JobInputs | None:
 
 def _on_every_stack(job_file: JobFile, inputs: JobInputs | None) -> list[Plan]:
     plans = [fit.on_stack(job_file, name, inputs) for name in stacks.names()]
-    return sorted(plans, key=ranking.by_cost_and_time)
+    return sorted(plans, key=_by_cost_and_time)
+
+
+def _by_cost_and_time(planned: Plan) -> tuple[float, ...]:
+    """Return a sort key that counts the hours of waiting as a cost too."""
+    return _sort_key(planned, _HOUR_OF_WAITING)
+
+
+def _by_cost(planned: Plan) -> tuple[float, ...]:
+    """Return a sort key that uses the run's hours only to break ties."""
+    return _sort_key(planned, 0)
+
+
+def _sort_key(planned: Plan, hour_of_waiting: float) -> tuple[float, ...]:
+    """Return a key that puts plans that fit first. Among those, slow, tight and unpriced plans come last."""
+    price = planned.price_per_hour
+    if not planned.fits:
+        return 1, planned.fits is False, math.inf if price is None else price
+    drawbacks = (SLOW_PROCESSORS in planned.caveats, planned.tight, price is None)
+    return 0, *drawbacks, _hours(planned) * ((price or 0) + hour_of_waiting), _hours(planned)
+
+
+def _hours(planned: Plan) -> float:
+    if planned.hours:
+        return sum(planned.hours) / 2
+    return sum(planned.step_seconds or ()) / 2 * _USUAL_ROWS / (planned.global_batch or 1) / 3600

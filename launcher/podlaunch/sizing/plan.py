@@ -4,13 +4,20 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from podlaunch.engines.sharding import Sharding
-from podlaunch.sizing import choose_sharding, duration, state_bytes, suggestions
+from podlaunch.sizing import choose_sharding, history, needs, speed, state_bytes, suggestions
 from podlaunch.sizing.choose_sharding import SizedSharding
+from podlaunch.sizing.host_specs import GB
 from podlaunch.sizing.needs import Needs, gib
 from podlaunch.sizing.suggestions import Change
 from podlaunch.sizing.workload import Workload
 
 SLOW_PROCESSORS = "processors are slow for a model of this size"
+# Each pair below is (best case, worst case). They are assumptions, which the plan prints.
+# The factors on a step time that an earlier run measured.
+_MEASURED_SPREAD = (0.9, 1.15)
+# The time to boot, install and build, and to take the hosts down.
+_RENTED_SECONDS, _OTHER_SECONDS = (300, 900), (15, 120)
+_DOWNLOAD_RATES = (0.5 * GB, 0.1 * GB)
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ def tightness(plan: Plan) -> str:
 
 def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chosen: SizedSharding) -> Plan:
     """Return the plan filled in for the `chosen` one of `options`, which are sorted by speed."""
-    sharding, price = chosen.sharding, plan.price_per_hour
+    sharding = chosen.sharding
     reasons = [*_obstacles(work), *chosen.needs.shortfalls]
     fits: bool | None = not reasons
     if fits and not chosen.needs.device.available:
@@ -98,9 +105,7 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
     left_open = list(choose_sharding.settings_for(work.recipe, sharding))
     layout = (sharding.zero_stage, sharding.offload_optimizer, sharding.offload_param, sharding.checkpointing)
     faster = [] if reasons else options[: options.index(chosen)]
-    time = duration.of(work, sharding)
-    hours = None if reasons else time.hours
-    return dataclasses.replace(
+    plan = dataclasses.replace(
         plan,
         fits=fits,
         reasons=[f"the memory of stack {plan.stack}'s devices is not known"] if fits is None else reasons,
@@ -118,12 +123,37 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
         steps=work.steps,
         global_batch=work.batch * work.accumulation * work.specs.devices,
         longest_batch=work.length,
-        step_seconds=None if reasons else time.step_seconds,
-        hours=hours,
-        cost=(hours[0] * price, hours[1] * price) if hours and price is not None else None,
-        assumption=time.assumption if hours else "",
-        measured_in=time.measured_in,
     )
+    timed = _with_duration(plan, work, sharding)
+    # A job that cannot run has no time or cost.
+    return dataclasses.replace(plan, measured_in=timed.measured_in) if reasons else timed
+
+
+def _with_duration(plan: Plan, work: Workload, sharding: Sharding) -> Plan:
+    """Return the plan with its time and cost, from an earlier run's speed if there is a comparable one."""
+    specs, step = work.specs, speed.step_seconds(work, sharding)
+    measured_in = None
+    if measured := history.measured_step(history.setting_of(work, sharding), step):
+        seconds, measured_in = measured
+        step = (seconds * _MEASURED_SPREAD[0], seconds * _MEASURED_SPREAD[1])
+        pace = f"the speed that run {measured_in} measured, {seconds:.3g} s a step"
+    else:
+        best, worst = speed.use_of_peak(work)
+        peak = f"{specs.flops / 1e12:.3g} TFLOP/s"
+        pace = f"{worst:.0%} to {best:.0%} of each device's {peak}, and the time that traffic and offloading take"
+    fixed = _RENTED_SECONDS if specs.is_rented else _OTHER_SECONDS
+    # The hosts download the base model, and the user downloads the result.
+    moved = state_bytes.model_bytes(work, sharding) + needs.base_model_bytes(work)
+    saving = (work.saves or 0) * state_bytes.checkpoint_bytes(work, sharding) / specs.hosts / specs.disk_rate
+    overhead = [setup + moved / rate + saving for setup, rate in zip(fixed, _DOWNLOAD_RATES, strict=True)]
+    plan = dataclasses.replace(plan, step_seconds=step, measured_in=measured_in)
+    if not work.steps:
+        return plan
+    hours = ((overhead[0] + work.steps * step[0]) / 3600, (overhead[1] + work.steps * step[1]) / 3600)
+    price = plan.price_per_hour
+    cost = None if price is None else (hours[0] * price, hours[1] * price)
+    rest = f"{overhead[0] / 60:.0f} to {overhead[1] / 60:.0f} minutes to set up, download and save"
+    return dataclasses.replace(plan, hours=hours, cost=cost, assumption=f"{pace}; {rest}; no evaluation and no restart")
 
 
 def _passed_over(faster: list[SizedSharding], chosen: Sharding) -> list[str]:
