@@ -9,13 +9,16 @@ TOOLS := .tools
 # Last, so that your own Pulumi comes first, and so does your own Python.
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: demo install tools test test-heavy test-stacks test-lifelike test-gpu test-laptop test-long test-all
+.PHONY: demo install tools test-quick test test-heavy test-stacks test-lifelike test-gpu test-laptop test-long test-all
 .PHONY: check-locks drill bench lint docs lock
 
 demo: install
 	@$(BIN)/launch run --stack local
 
 install: $(VENV)/launcher.installed
+
+test-quick: $(VENV)/dev.installed
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(TESTS)
 
 # Add TESTS=tests/unit to run a part.
 test: $(VENV)/dev.installed

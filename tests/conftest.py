@@ -13,6 +13,16 @@ settings.load_profile("seeded")
 
 os.environ.update(NO_CLOUD)
 
+# `launch` runs the real command line, and the others run a job in a training environment.
+SLOW_FIXTURES = {"launch", "tiny", "twin", "reference"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("heavy"):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture
 def launch(tmp_path):
