@@ -9,6 +9,10 @@ from support.waiting import wait_for
 pytestmark = pytest.mark.heavy
 NO_EC2 = "api error InsufficientInstanceCapacity: We currently do not have sufficient capacity"
 NO_TPU = "Error code 8, message: There is no more capacity in the zone"
+EARLIER_SCRIPTS = """from podlaunch_stacks import boot_script
+read = boot_script.script
+boot_script.script = lambda *name: read(*name) + "# earlier release\\n"
+"""
 
 
 def test_half_a_cluster_is_removed_and_not_paid_for_again_in_the_next_zone(stacks, launch, cloud):
@@ -172,3 +176,20 @@ def test_a_later_up_keeps_the_image_and_replaces_no_host_unasked(stacks, launch,
     (template,) = [each.inputs for each in cloud.provider.of_type("LaunchTemplate")]
     assert (template["instanceType"], template["imageId"]) == ("g6.2xlarge", "ami-00000000000000001")
     assert len(cloud.live_hosts()) == 1 and cloud.amazon.running() != hosts
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("stack", "settings"), [("g6", {}), ("tpu-v4-8", {"queued": False}), ("tpu-v4-8", {"queued": True})]
+)
+def test_a_release_with_another_boot_script_replaces_no_host(stacks, launch, cloud, stack, settings):
+    stacks.set(stack, **settings)
+    program = launch.folder / "stacks/__main__.py"
+    bundled = program.read_text()
+    program.write_text(f"{EARLIER_SCRIPTS}{bundled}")
+    stacks.up(stack)
+    hosts = cloud.live_hosts()
+    program.write_text(f"# The scripts are now as bundled.\n{bundled}")
+    launch("up", "--stack", stack)  # without -y, anything but an update in place is refused
+    assert len(hosts) == 1 and cloud.live_hosts() == hosts
+    assert not any("earlier release" in node.metadata["startup-script"] for node in cloud.google.nodes.values())
