@@ -5,7 +5,7 @@ from pathlib import Path
 
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Report
-from podlaunch.providers.registry import HOST_KINDS, cloud_of, kind_of
+from podlaunch.providers.registry import cloud_of, kind_of
 from podlaunch.provision import cluster_from_output, ready, state_cache, takedown
 from podlaunch.provision.source import StackSource
 from podlaunch.provision.state_cache import CachedStack
@@ -14,8 +14,6 @@ from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch.spec.offer import Offer
 from podlaunch.spec.stackconfig import AnyConfig, CloudConfig, CustomConfig, PulumiConfig
 from podlaunch.ssh.session import Session
-
-KINDS = (*HOST_KINDS, cluster_from_output.CUSTOM)
 
 
 class PulumiSource(StackSource):

@@ -23,7 +23,7 @@ from podlaunch.sizing.workload import Workload
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
-from podlaunch.spec.stackconfig import AnyConfig
+from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
 from podlaunch_payload.train.dsconfig import matching
 
 
@@ -198,7 +198,7 @@ def _unsuited(job_file: JobFile, cluster: Cluster, inputs: JobInputs | None, ref
 
 def _bare_plan(cluster: Cluster) -> Plan:
     config, hosts = _config_of(cluster), len(cluster.hosts)
-    if config and config.kind != "custom":
+    if isinstance(config, CloudConfig):
         offer = pulumi_source.offer_of(config)
         price = cluster.price_per_hour or offer.price_per_hour
         return Plan(cluster.stack, offer.summary, price, notes=offer.price_notes)
@@ -209,7 +209,7 @@ def _bare_plan(cluster: Cluster) -> Plan:
 
 
 def _config_of(cluster: Cluster) -> AnyConfig | None:
-    if cluster.kind not in pulumi_source.KINDS:
+    if not stacks.source_of(cluster.kind).uses_pulumi:
         return None
     known = stacks.known_of(cluster)
     with contextlib.suppress(InputError):
