@@ -91,7 +91,7 @@ def test_up_makes_nothing_without_quota(stacks, launch, cloud):
 
 
 def test_after_half_a_cluster_a_zone_has_to_show_room_for_all_of_it(configure, cloud, monkeypatch):
-    config, zones, events = configure("p4d-x2").config(), capacity.Room(), []
+    config, zones, events = configure("p4d-x2").config(), capacity.PartialZones(), []
     cloud.amazon.room = {"us-east-1a": 1, "us-east-1b": 1}
     zones.require(config, "us-east-1a", events.append)
     zones.note_partial(config, "us-east-1a", 1, events.append)

@@ -1,4 +1,4 @@
-"""Stacks: list, adopt, bring up, take down."""
+"""Lists, adopts, brings up and takes down stacks."""
 
 import dataclasses
 import time
@@ -49,7 +49,10 @@ class HostStatus:
 
 @dataclass(frozen=True)
 class StackStatus:
-    """`up` is also true of a cloud stack of which only a part exists. A price of 0 is free, or not known."""
+    """A stack and its hosts.
+
+    `up` is also true of a cloud stack of which only a part exists. A price of 0 means free, or not known.
+    """
 
     name: str
     kind: str
@@ -69,7 +72,10 @@ class StackStatus:
 
 @dataclass(frozen=True)
 class TakenDown:
-    """`gone` is true only if that is certain: for a cloud stack, once the provider has confirmed it."""
+    """The result of `down`.
+
+    `gone` is true only if that is certain: for a cloud stack, once the provider confirms it.
+    """
 
     stack: str
     gone: bool
@@ -87,9 +93,11 @@ class LiveRun:
 
 
 def list_stacks(*, report: Report = ignore) -> list[StackStatus]:
+    """Return every stack. What is left of a cloud stack whose hosts have ended themselves is taken down first."""
+
     def status_of(name: str) -> StackStatus:
         cluster = stacks.describe(name, cached=True)
-        if (known := stacks.known_of(cluster)) and teardown.reconcile(known, report):
+        if (cached := stacks.known_of(cluster)) and teardown.reconcile(cached, report):
             cluster = stacks.describe(name) if name in stacks.names() else dataclasses.replace(cluster, zone="")
         return _status(cluster, name)
 
@@ -146,8 +154,9 @@ def up(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> StackStatus:
-    """Returns when every host is ready. `confirm` sees the price before anything is made, and can raise to cancel.
+    """Bring a stack up, and return when every host is ready.
 
+    `confirm` sees the price before anything is made, and can raise to cancel.
     Hosts with an idle limit then prove that they can end themselves and write to the bucket: see `guarded`.
     Live hosts are replaced only with `replace`, and while they are in use only with `force` as well.
     """
@@ -171,10 +180,10 @@ def up(
                 _stop_runs(before)
 
         choices = bringup.Choices(retry_until_up, replace, keep_on_failure, unlock)
-        known = bringup.bring_up(session, workspace, choices, agree, report)
-        cluster = known.require_cluster()
+        cached = bringup.bring_up(session, workspace, choices, agree, report)
+        cluster = cached.require_cluster()
         if cluster.idle_minutes:
-            _prove_guards(session, known, report)
+            _check_guards(session, cached, report)
         return _status(cluster, stack)
 
 
@@ -190,59 +199,59 @@ def down(
 ) -> TakenDown:
     """Destroy a stack's hosts and their disks, or forget an adopted stack. `force` stops live runs first.
 
-    `confirm` is called once the guards have passed, with the bucket if that is to go too, and can raise to cancel.
+    `confirm` is called once nothing forbids it, with the bucket if that is to go too, and can raise to cancel.
     """
     workspace = stacks.cloud_workspace(stack)
-    known = takedown.last_known(workspace) if workspace else None
+    cached = takedown.last_known(workspace) if workspace else None
     cluster = stacks.describe(stack, cached=True)
-    if delete_bucket and not known:
+    if delete_bucket and not cached:
         raise InputError(f"--delete-bucket: stack {stack} is in no cloud, and has no bucket. Leave it out.")
-    doomed = buckets.find_bucket(known) if known and delete_bucket else None
-    if doomed:
-        buckets.refuse_foreign(doomed[1])
-    has_hosts = known is None or known.has_resources or known.is_unconfirmed
+    to_delete = buckets.find_bucket(cached) if cached and delete_bucket else None
+    if to_delete:
+        buckets.refuse_foreign(to_delete[1])
+    has_hosts = cached is None or cached.has_resources or cached.is_unconfirmed
     with Session(ask_passphrase) as session:
         if has_hosts and not force:
             teardown.refuse_if_in_use(session, cluster, report)
-        if confirm and (has_hosts or doomed):
-            confirm(_status(cluster, stack), doomed[1] if doomed else None)
+        if confirm and (has_hosts or to_delete):
+            confirm(_status(cluster, stack), to_delete[1] if to_delete else None)
         _stop_runs(cluster)
         is_gone = has_hosts and teardown.take_down(session, cluster, report, unlock)
     if stacks.source_of(cluster.kind).destroys_hosts:
         teardown.write_off(cluster)
     message = teardown.gone_message(cluster, is_gone)
-    if known and not has_hosts:
-        message = f"Stack {stack} is not up: its state in {known.backend} lists nothing."
-    if doomed:
-        buckets.delete_bucket(*doomed)
-    bucket = doomed[1] if doomed else _kept_bucket(cluster, report)
+    if cached and not has_hosts:
+        message = f"Stack {stack} is not up: its state in {cached.backend} lists nothing."
+    if to_delete:
+        buckets.delete_bucket(*to_delete)
+    bucket = to_delete[1] if to_delete else _kept_bucket(cluster, report)
     others = [name for name in stacks.names() if name.endswith(f"/{cluster.stack}")]
-    return TakenDown(stack, is_gone, message, bucket, bool(doomed), others)
+    return TakenDown(stack, is_gone, message, bucket, bool(to_delete), others)
 
 
 def live_runs(stack: str, *, report: Report = ignore, ask_passphrase: AskPassphrase | None = None) -> list[LiveRun]:
-    """What the hosts are running, whoever started it. Hosts that have failed to end themselves are warned of."""
+    """Return the runs on a stack's hosts, whoever started them. Warns of hosts that have failed to end themselves."""
     with Session(ask_passphrase) as session:
         cluster = stacks.connect(session, stacks.describe(stack), report, for_a_run=False)
-        found = on_each(remotes(session, cluster), stack_busy.live_on)
-        if known := stacks.known_of(cluster):
-            guards.warn(guards.failed_endings(session, known), report)
+        by_worker = on_each(remotes(session, cluster), stack_busy.live_on)
+        if cached := stacks.known_of(cluster):
+            guards.warn(guards.failed_endings(session, cached), report)
     own = {run.header.run_id for run in record.all_runs()}
     return [
-        LiveRun(run_name_of(run_id), [worker for worker, ids in enumerate(found) if run_id in ids], run_id in own)
-        for run_id in sorted(set().union(*found))
+        LiveRun(run_name_of(run_id), [worker for worker, ids in enumerate(by_worker) if run_id in ids], run_id in own)
+        for run_id in sorted(set().union(*by_worker))
     ]
 
 
 def diagnose(stack: str) -> Diagnosis:
-    """Why a cloud stack's hosts do not answer, as far as its state, its provider and this machine's address show."""
+    """Find out why a cloud stack's hosts do not answer, from its state, its provider and this machine's address."""
     workspace = stacks.cloud_workspace(stack)
-    known = state_cache.load(workspace.state_folder) if workspace else None
-    if known and teardown.reconcile(known, ignore):
+    cached = state_cache.load(workspace.state_folder) if workspace else None
+    if cached and teardown.reconcile(cached, ignore):
         return Diagnosis(
             [f"The hosts of stack {stack} have ended, so it is down. `launch up --stack {stack}` makes new ones."]
         )
-    return diagnosis.diagnose(known) if known and known.cluster else Diagnosis()
+    return diagnosis.diagnose(cached) if cached and cached.cluster else Diagnosis()
 
 
 def install_pulumi() -> str:
@@ -250,16 +259,16 @@ def install_pulumi() -> str:
     return pulumi_cli.install()
 
 
-def _prove_guards(session: Session, known: state_cache.CachedStack, report: Report) -> None:
+def _check_guards(session: Session, cached: state_cache.CachedStack, report: Report) -> None:
     try:
         # The whole wait also for old hosts, since this update may have changed their grants.
-        checks = guards.examine(session, known, report, guards.patience())
-    except (LaunchError, KeyboardInterrupt):  # `up` fails, which must not pass for nothing having been made
-        report(Event("warning", billing.notice(known)))
+        checks = guards.examine(session, cached, report, guards.patience())
+    except (LaunchError, KeyboardInterrupt):  # `up` fails, but the user has to know that its hosts exist
+        report(Event("warning", billing.notice(cached)))
         raise
     guards.warn(checks, report)
     if failed := guards.failures(checks):
-        report(Event("warning", f"stack {known.workspace.stack} is UNGUARDED.\n{guards.describe(failed)}"))
+        report(Event("warning", f"stack {cached.workspace.stack} is UNGUARDED.\n{guards.describe(failed)}"))
 
 
 def _stop_runs(cluster: Cluster) -> None:
@@ -268,13 +277,13 @@ def _stop_runs(cluster: Cluster) -> None:
 
 
 def _kept_bucket(cluster: Cluster, report: Report) -> Bucket | None:
-    known = stacks.known_of(cluster)
+    cached = stacks.known_of(cluster)
     try:
-        found = buckets.find_bucket(known) if known and known.provider else None
+        located = buckets.find_bucket(cached) if cached and cached.provider else None
     except (LaunchError, InputError) as error:
         report(Event("warning", f"the stack's bucket is kept, but what it holds is not known: {error}"))
         return None
-    return found[1] if found else None
+    return located[1] if located else None
 
 
 def _status(cluster: Cluster, name: str) -> StackStatus:
@@ -284,9 +293,9 @@ def _status(cluster: Cluster, name: str) -> StackStatus:
     ]
     traits = (cluster.accelerator, cluster.device_name, cluster.price_per_hour)
     place = (cluster.zone, cluster.store, cluster.idle_minutes)
-    is_up, known = stacks.is_up(cluster), stacks.known_of(cluster)
-    since = known.born or None if known and is_up and known.cluster else None
-    cost = since and max(0, time.time() - since) / 3600 * cluster.price_per_hour
-    checks = list(known.guards) if known and known.cluster else []
+    is_up, cached = stacks.is_up(cluster), stacks.known_of(cluster)
+    since = cached.born if cached and cached.cluster and cached.born and is_up else None
+    cost = max(0, time.time() - since) / 3600 * cluster.price_per_hour if since else None
+    checks = list(cached.guards) if cached and cached.cluster else []
     guarded = not guards.failures(checks) if checks else None
     return StackStatus(name, cluster.kind, is_up, *traits, hosts, *place, since, cost, guarded, checks)

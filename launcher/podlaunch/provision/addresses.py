@@ -1,4 +1,4 @@
-"""Follows a TPU whose workers have moved, as in maintenance. Pulumi's state goes on naming their old addresses."""
+"""Follows hosts whose addresses have changed, as a TPU's can in maintenance. Pulumi's state keeps the old ones."""
 
 import contextlib
 import dataclasses
@@ -12,46 +12,50 @@ from podlaunch.provision.state_cache import CachedStack
 _ED25519 = re.compile(r"ssh-ed25519 AAAA[A-Za-z0-9+/]{64}")
 
 
-def relearn(known: CachedStack) -> CachedStack:
+def relearn(cached: CachedStack) -> CachedStack:
     """Ask the provider for the workers' addresses and host keys, and remember any that have changed.
 
     Nothing changes if the provider cannot be asked. Callers go on to report that the hosts do not answer.
     """
-    if not (known.cluster and known.provider):
-        return known
+    if not (cached.cluster and cached.provider):
+        return cached
     with contextlib.suppress(LaunchError, InputError):
-        addresses = kind_of(known.provider).current_addresses(known.provider)
+        addresses = kind_of(cached.provider).current_addresses(cached.provider)
         if addresses is not None:
-            known = _with_addresses(state_cache.current(known.workspace), addresses)
-            known = _with_published_keys(known)
-    return known
+            cached = _with_addresses(state_cache.current(cached.workspace), addresses)
+            cached = _with_published_keys(cached)
+    return cached
 
 
-def published_keys(known: CachedStack) -> list[str | None]:
+def published_keys(cached: CachedStack) -> list[str | None]:
     """Return the host key that the provider shows for each worker, or None where it shows none."""
-    if known.provider:
+    if cached.provider:
         with contextlib.suppress(LaunchError, InputError):  # an organization's policy can forbid this
-            published = kind_of(known.provider).host_keys(known.provider, known.instance_ids)
+            published = kind_of(cached.provider).host_keys(cached.provider, cached.instance_ids)
             return [next(filter(_ED25519.fullmatch, keys), None) for keys in published]
-    return [None] * len(known.instance_ids)
+    return [None] * len(cached.instance_ids)
 
 
-def _with_addresses(known: CachedStack, found: list[tuple[str, str]]) -> CachedStack:
-    addresses = tuple(found)
-    if known.output is None or state_cache.with_addresses(known.output, addresses) == known.output:
-        return known
-    known.save(addresses=addresses, is_ready=False, state_mark=None, checked=0)
-    return state_cache.current(known.workspace, afresh=True)
+def _with_addresses(cached: CachedStack, current: list[tuple[str, str]]) -> CachedStack:
+    """Remember the addresses if they are new, and return the stack as it is with them."""
+    addresses = tuple(current)
+    if cached.output is None or state_cache.with_addresses(cached.output, addresses) == cached.output:
+        return cached
+    cached.save(addresses=addresses, is_ready=False, state_mark=None, checked=0)
+    return state_cache.current(cached.workspace, afresh=True)
 
 
-def _with_published_keys(known: CachedStack) -> CachedStack:
-    """A worker with a new boot disk has a new key. It is taken only from the provider, never from the host."""
-    if known.cluster is None:
-        return known
+def _with_published_keys(cached: CachedStack) -> CachedStack:
+    """Remember any new host keys, as a worker with a new boot disk has.
+
+    A new key is accepted only from the provider, and never from the host itself.
+    """
+    if cached.cluster is None:
+        return cached
     hosts = [
         dataclasses.replace(host, host_key=key or host.host_key)
-        for host, key in zip(known.cluster.hosts, published_keys(known), strict=True)
+        for host, key in zip(cached.cluster.hosts, published_keys(cached), strict=True)
     ]
-    if hosts == known.cluster.hosts:
-        return known
-    return known.save(cluster=dataclasses.replace(known.cluster, hosts=hosts), is_ready=False)
+    if hosts == cached.cluster.hosts:
+        return cached
+    return cached.save(cluster=dataclasses.replace(cached.cluster, hosts=hosts), is_ready=False)

@@ -1,4 +1,4 @@
-"""Stacks of hosts that the user already has. They are never made or destroyed."""
+"""Stacks of hosts that the user already has. podlaunch never makes or destroys such hosts."""
 
 import dataclasses
 import ipaddress
@@ -28,7 +28,7 @@ class AdoptedSource(StackSource):
         return True
 
     def wake(self, cluster: Cluster) -> Cluster:
-        """The same hosts as last adopted, since their keys or the way to them may have changed."""
+        """Return the hosts as last adopted if they are the same ones, since their keys or routes may have changed."""
         if cluster.stack not in names():
             return cluster
         current = describe(cluster.stack)
@@ -37,7 +37,8 @@ class AdoptedSource(StackSource):
             return cluster
         # A run may use fewer slots than its hosts have.
         hosts = [
-            dataclasses.replace(now, slots=then.slots) for now, then in zip(current.hosts, cluster.hosts, strict=True)
+            dataclasses.replace(latest, slots=recorded.slots)
+            for latest, recorded in zip(current.hosts, cluster.hosts, strict=True)
         ]
         return dataclasses.replace(current, hosts=hosts, device_name=cluster.device_name)
 
@@ -66,11 +67,12 @@ def describe(stack: str) -> Cluster:
 
 
 def resolve_hosts(lines: list[HostLine], ssh_config: Path | None) -> list[Host]:
+    """Return a host for each line of a hostfile, with the route that the user's ssh_config gives it."""
     hosts: dict[tuple[str, str], Host] = {}
     for line in lines:
         route = config.resolve(line.destination, ssh_config)
-        if twin := hosts.get((route.user, route.endpoint)):
-            raise InputError(f"{line.place}: {line.name} is the same host as {twin.name}. List it once.")
+        if same := hosts.get((route.user, route.endpoint)):
+            raise InputError(f"{line.place}: {line.name} is the same host as {same.name}. List it once.")
         hosts[route.user, route.endpoint] = Host(line.name, route.endpoint, route)
     return list(hosts.values())
 
@@ -83,7 +85,7 @@ def survey(
     scratch: str | None,
     accept_new_keys: bool,
 ) -> Cluster:
-    """Log in to every host and find out what it has."""
+    """Log in to every host, and return the cluster with the hardware and scratch space that the hosts have."""
     cluster = Cluster(stack, KIND, str(state_folder(stack)), hosts)
     session.disconnect(cluster.state_folder)  # keys are checked afresh
     if accept_new_keys:
@@ -92,31 +94,35 @@ def survey(
         cluster = dataclasses.replace(cluster, hosts=hosts)
     facts = on_each(remotes(session, cluster), lambda remote: remote.call(collect_facts))
     _check_alike(lines, facts)
-    share_loopback = len({found["network_id"] for found in facts}) == 1
+    share_loopback = len({host_facts["network_id"] for host_facts in facts}) == 1
     cluster = dataclasses.replace(
         cluster,
         hosts=[
             dataclasses.replace(
                 host,
-                private_address=line.private_address or private_address(line, found, share_loopback),
-                machine=found["hostname"],
-                scratch=str(Path(found["home"]) / scratch.removeprefix("~/")) if scratch else choose_scratch(found),
-                cache=f"{found['home']}/.cache/podlaunch",
-                slots=line.slots or len(found["tpu_chips"] or found["gpus"]) or 1,
+                private_address=line.private_address or private_address(line, host_facts, share_loopback),
+                machine=host_facts["hostname"],
+                scratch=str(Path(host_facts["home"]) / scratch.removeprefix("~/"))
+                if scratch
+                else choose_scratch(host_facts),
+                cache=f"{host_facts['home']}/.cache/podlaunch",
+                slots=line.slots or len(host_facts["tpu_chips"] or host_facts["gpus"]) or 1,
             )
-            for host, line, found in zip(hosts, lines, facts, strict=True)
+            for host, line, host_facts in zip(hosts, lines, facts, strict=True)
         ],
         accelerator=_accelerator(facts[0]),
-        device_name=", ".join(sorted({name for found in facts for name in found["tpu_chips"] or found["gpus"]})),
+        device_name=", ".join(
+            sorted({name for host_facts in facts for name in host_facts["tpu_chips"] or host_facts["gpus"]})
+        ),
         platform=facts[0]["platform"],
     )
     free = min(on_each(remotes(session, cluster), _make_scratch))
-    device, memory, cores = (min(found[key] for found in facts) for key in ("gpu_bytes", "memory", "cores"))
+    device, memory, cores = (min(host_facts[key] for host_facts in facts) for key in ("gpu_bytes", "memory", "cores"))
     return dataclasses.replace(cluster, room=HostCapacity(device, memory, free, cores))
 
 
 def _make_scratch(remote: Remote) -> int:
-    """Returns its free bytes."""
+    """Make the host's scratch folder, and return its free bytes."""
     remote.call(filesystem.make_private_folder, path=str(remote.host.folders.root))
     return remote.free_bytes(remote.host.folders.root)
 
@@ -126,13 +132,16 @@ def save(cluster: Cluster) -> None:
 
 
 def choose_scratch(facts: Facts) -> str:
-    """The writable local disk with the most room."""
+    """Return a scratch folder on the writable local disk that has the most room."""
     disk = max(facts["disks"], key=facts["disks"].__getitem__)
     return f"{disk}/.podlaunch/scratch" if disk == facts["home"] else f"{disk}/podlaunch-{Path(facts['home']).name}"
 
 
 def private_address(line: HostLine, facts: Facts, share_loopback: bool) -> str:
-    """Where peers reach a host: where its sshd took our connection, which behind a cloud's NAT is private."""
+    """Return the address at which the other hosts reach a host.
+
+    That is usually where its sshd accepted our connection, which behind a cloud's NAT is the private address.
+    """
     address = facts["ssh_address"]
     if address and (share_loopback or not ipaddress.ip_address(address).is_loopback):
         return str(address)
@@ -144,21 +153,25 @@ def private_address(line: HostLine, facts: Facts, share_loopback: bool) -> str:
 
 
 def _accelerator(facts: Facts) -> str:
-    return "tpu" if facts["tpu_chips"] else "gpu" if facts["gpus"] else "cpu"
+    if facts["tpu_chips"]:
+        return "tpu"
+    return "gpu" if facts["gpus"] else "cpu"
 
 
 def _check_alike(lines: list[HostLine], facts: list[Facts]) -> None:
-    def kind(found: Facts) -> str:
-        return f"{found['platform']} with {_accelerator(found).upper()}s"
+    """Raise InputError unless the hosts have the same platform and accelerator, and enough GPUs for their slots."""
 
-    for line, found in zip(lines, facts, strict=True):
-        if kind(found) != kind(facts[0]):
+    def system(host_facts: Facts) -> str:
+        return f"{host_facts['platform']} with {_accelerator(host_facts).upper()}s"
+
+    for line, host_facts in zip(lines, facts, strict=True):
+        if system(host_facts) != system(facts[0]):
             raise InputError(
-                f"{line.place}: {line.name} is {kind(found)}, but {lines[0].name} is {kind(facts[0])}. "
+                f"{line.place}: {line.name} is {system(host_facts)}, but {lines[0].name} is {system(facts[0])}. "
                 "A stack runs one environment, so adopt them as two stacks."
             )
-        if found["gpus"] and (line.slots or 0) > len(found["gpus"]):
-            raise InputError(f"{line.place}: {line.name} has {len(found['gpus'])} GPUs. Lower slots={line.slots}.")
+        if host_facts["gpus"] and (line.slots or 0) > len(host_facts["gpus"]):
+            raise InputError(f"{line.place}: {line.name} has {len(host_facts['gpus'])} GPUs. Lower slots={line.slots}.")
 
 
 def _without_known_hosts(route: Route) -> Route:

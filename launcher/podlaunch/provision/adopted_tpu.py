@@ -1,4 +1,4 @@
-"""Finds the workers of a TPU that the user already has, and lets this machine's key in."""
+"""Finds the workers of a TPU that the user already has, and authorizes this machine's key on them."""
 
 import dataclasses
 import re
@@ -27,10 +27,11 @@ _KEY_ARRIVAL_SECONDS = 90
 class Pod:
     lines: list[HostLine]
     hosts: list[Host]
-    traits: dict[str, Any]  # of the cluster, which the TPU API knows better than the hosts
+    traits: dict[str, Any]  # fields of the cluster that the TPU API knows better than the hosts do
 
 
 def find(node_id: str, zone: str, project: str | None, ssh_config: Path | None, report: Report) -> Pod:
+    """Look up a running TPU, add this machine's key to it, and return its workers."""
     for flag, value in (("--tpu", node_id), ("--zone", zone), ("--project", project or "none")):
         if not re.fullmatch(r"[a-z][-a-z0-9.:]*", value):
             raise InputError(f"{flag} {value!r} is not a name that Google Cloud has. Give the short name.")
@@ -62,7 +63,7 @@ def find(node_id: str, zone: str, project: str | None, ssh_config: Path | None, 
 
 
 def await_key(session: Session, cluster: Cluster) -> None:
-    """The guest agent takes a while to install it."""
+    """Wait until every worker accepts the new key, which the guest agent takes a while to install."""
     deadline = time.monotonic() + _KEY_ARRIVAL_SECONDS
     while True:
         try:

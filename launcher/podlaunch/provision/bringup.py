@@ -14,8 +14,8 @@ from podlaunch.providers import client_identity
 from podlaunch.providers.failures import CloudError
 from podlaunch.providers.registry import kind_of
 from podlaunch.provision import pulumi_source, ready, state_cache, state_repair, takedown, transfers
-from podlaunch.provision.capacity import Room
-from podlaunch.provision.pulumi_stack import Engine, LockedError, Step
+from podlaunch.provision.capacity import PartialZones
+from podlaunch.provision.pulumi_stack import LockedError, PulumiStack, Step
 from podlaunch.provision.pulumi_state import FIREWALL_TYPES, MACHINE_TYPES, ZONAL_TYPES, label_of
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.state_repair import StackComparison
@@ -47,6 +47,8 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Choices:
+    """The flags of `launch up` that change how a stack is brought up."""
+
     retry_until_up: bool = False
     replace: bool = False
     keep_on_failure: bool = False
@@ -59,13 +61,13 @@ def bring_up(
     choices: Choices,
     agree: Callable[[Proposal], None],
     report: Report,
-    room: Room | None = None,
+    partial_zones: PartialZones | None = None,
 ) -> CachedStack:
     """Preview a stack, call `agree`, which can raise to cancel, and bring the stack up.
 
-    A caller that tries again passes the same `room` each time.
+    A caller that tries again passes the same `partial_zones` each time.
     """
-    with preview(session, workspace, choices, report, room) as update:
+    with preview(session, workspace, choices, report, partial_zones) as update:
         if update.proposal:
             agree(update.proposal)
         return update.apply()
@@ -73,7 +75,7 @@ def bring_up(
 
 @contextlib.contextmanager
 def preview(
-    session: Session, workspace: Workspace, choices: Choices, report: Report, room: Room | None = None
+    session: Session, workspace: Workspace, choices: Choices, report: Report, partial_zones: PartialZones | None = None
 ) -> Iterator["StackUpdate"]:
     """Yield the update that would bring a stack up, and hold the stack's lock meanwhile. No host is made yet."""
     config = workspace.config()
@@ -81,39 +83,45 @@ def preview(
         raise RefusedError(
             f"stack {workspace.stack} is now {config.kind}, but its cloud hosts exist. Take it down first."
         )
-    with state_repair.changing(workspace, report, choices.unlock) as engine:
+    with state_repair.changing(workspace, report, choices.unlock) as pulumi:
         report(Event("phase", f"Previewing stack {workspace.stack}"))
-        yield StackUpdate(session, engine, config, choices, report, room or Room())
+        yield StackUpdate(session, pulumi, config, choices, report, partial_zones or PartialZones())
 
 
 def update_firewall(workspace: Workspace, report: Report, unlock: bool = False) -> CachedStack:
-    """Whatever else has changed in the stack's file is left for a full `up`."""
+    """Update only the stack's firewall. Whatever else has changed in its file is left for a full `up`."""
     workspace.config()
-    with state_repair.changing(workspace, report, unlock) as engine:
-        known, snapshot = state_cache.learn(engine)
-        known.require_cluster()
+    with state_repair.changing(workspace, report, unlock) as pulumi:
+        cached, snapshot = state_cache.read_state(pulumi)
+        cached.require_cluster()
         if not snapshot.provider or len(targets := snapshot.of_type(*FIREWALL_TYPES)) < 2:
             raise RefusedError(
                 f"the firewall of stack {workspace.stack} is not podlaunch's. Change it where it is kept."
             )
         report(Event("phase", f"Updating the firewall of stack {workspace.stack}"))
-        engine.up({}, [target["urn"] for target in targets])
-        return state_cache.learn(engine)[0]
+        pulumi.up({}, [target["urn"] for target in targets])
+        return state_cache.read_state(pulumi)[0]
 
 
 class StackUpdate:
     """A previewed update of a stack. `proposal` is None if nothing in it needs the user's agreement."""
 
     def __init__(
-        self, session: Session, engine: Engine, config: AnyConfig, choices: Choices, report: Report, room: Room
+        self,
+        session: Session,
+        pulumi: PulumiStack,
+        config: AnyConfig,
+        choices: Choices,
+        report: Report,
+        partial_zones: PartialZones,
     ) -> None:
-        self._session, self._engine, self._config = session, engine, config
-        self._choices, self._report, self._room = choices, report, room
-        self._stack = engine.workspace.stack
+        self._session, self._pulumi, self._config = session, pulumi, config
+        self._choices, self._report, self._partial_zones = choices, report, partial_zones
+        self._stack = pulumi.workspace.stack
         # None for a program of the user's own, of which podlaunch knows neither the zones nor the quota.
         self._host_kind = kind_of(config) if isinstance(config, CloudConfig) else None
         self._allowed_zones = self._host_kind.zones(config) if self._host_kind else []
-        self._before = state_repair.settle(engine, report)
+        self._before = state_repair.repair_state(pulumi, report)
         self._key = {"LAUNCH_PUBLIC_KEY": client_identity.public_key()}  # for programs of the user's own
         self.proposal = self._preview()
 
@@ -122,17 +130,17 @@ class StackUpdate:
         if before.machines and before.snapshot.is_empty:
             raise RefusedError(
                 f"{', '.join(map(str, before.machines))}, but the state of stack {self._stack} does not list it. "
-                f"Restore the state in {self._engine.backend}, or remove it with `launch down --stack {self._stack}`."
+                f"Restore the state in {self._pulumi.backend}, or remove it with `launch down --stack {self._stack}`."
             )
         lost, has_survivors = _lost(before), bool(self._survivors(before))
         if not has_survivors:
             self._allowed_zones = self._check_quota(self._allowed_zones)
-        self._engine.ensure_stack()
-        steps = self._engine.preview(self._variables(self._zones(before)[0]))
+        self._pulumi.ensure_stack()
+        steps = self._pulumi.preview(self._variables(self._zones(before)[0]))
         makes_hosts = any(step.type in MACHINE_TYPES and step.operation in ("create", "replace") for step in steps)
         if has_survivors and (lost or makes_hosts):
             self._check_quota(self._present_zone() or self._allowed_zones[:1])
-        if lost or not before.known.cluster or any(step.operation != "update" for step in steps):
+        if lost or not before.cached.cluster or any(step.operation != "update" for step in steps):
             return self._proposal(steps, lost)
         return None
 
@@ -141,14 +149,16 @@ class StackUpdate:
         try:
             if lost := _lost(self._before):
                 self._report(Event("phase", "Removing the hosts that are lost"))
-                state_repair.remove(self._engine, self._before, lost, self._report)
+                state_repair.remove(self._pulumi, self._before, lost, self._report)
             return self._keep_trying()
         except KeyboardInterrupt:
-            self._report(Event("warning", f"interrupted. Hosts may exist, or be queued, and bill. {self._ways_on()}"))
+            self._report(
+                Event("warning", f"interrupted. Hosts may exist, or be queued, and bill. {self._next_steps()}")
+            )
             raise
         finally:
             with contextlib.suppress(LaunchError, InputError):
-                state_cache.current(self._engine.workspace)
+                state_cache.current(self._pulumi.workspace)
 
     def _check_quota(self, zones: list[str]) -> list[str]:
         if self._host_kind is None:
@@ -162,20 +172,21 @@ class StackUpdate:
         return [provider.zone] if provider and provider.zone in self._allowed_zones else []
 
     def _keep_trying(self) -> CachedStack:
+        """Try each zone in turn until the hosts are ready. With `retry_until_up`, start over if none has room."""
         pause = _retry_seconds()
-        situation = self._before
+        comparison = self._before
         for round_number in itertools.count(1):
-            tried = self._zones(situation)
+            tried = self._zones(comparison)
             for zone in tried:
                 try:
-                    self._room.require(self._config, zone, self._report)
+                    self._partial_zones.require(self._config, zone, self._report)
                     return self._attempt(zone)
                 except (LaunchError, InputError) as error:
                     if not (isinstance(error, CloudError) and error.cause == "capacity"):
                         self._give_up(error)
                     shortage = error
                 self._report(Event("warning", f"no capacity{f' in {zone}' if zone else ''}"))
-                situation = self._remove_new_hosts(shortage, zone)
+                comparison = self._remove_new_hosts(shortage, zone)
             if not self._choices.retry_until_up:
                 where = f"\nZones tried: {', '.join(filter(None, tried))}." if any(tried) else ""
                 self._give_up(CloudError(f"{shortage}{where}", "capacity"))
@@ -187,15 +198,15 @@ class StackUpdate:
     def _attempt(self, zone: str) -> CachedStack:
         self._report(Event("phase", f"Bringing stack {self._stack} up{f' in {zone}' if zone else ''}"))
         self._update(zone)
-        known, _ = state_cache.learn(self._engine)
-        return ready.wait(self._session, known, self._report, ready.patience())
+        cached, _ = state_cache.read_state(self._pulumi)
+        return ready.wait(self._session, cached, self._report, ready.patience())
 
     def _update(self, zone: str) -> None:
         """Run Pulumi's update, and again while the cloud does not find an identity that the stack has just made."""
         may_wait = self._host_kind is None or self._host_kind.makes_identity(self._config)
         for retries_left in range(_PROPAGATION_RETRIES if may_wait else 0, -1, -1):
             try:
-                self._engine.up(self._variables(zone), while_making=RefusalWatch(self._engine, self._report))
+                self._pulumi.up(self._variables(zone), while_making=RefusalWatch(self._pulumi, self._report))
                 return
             except CloudError as error:
                 if error.cause != "propagation" or not retries_left:
@@ -203,27 +214,38 @@ class StackUpdate:
             seconds = _retry_seconds()
             self._report(Event("phase", f"The hosts' new identity has not appeared yet. Trying again in {seconds:g} s"))
             time.sleep(seconds)
-            state_repair.settle(self._engine, self._report)
+            state_repair.repair_state(self._pulumi, self._report)
 
-    def _zones(self, situation: StackComparison) -> list[str]:
-        """With a host alive the stack stays where it is, which an empty name stands for."""
-        if self._survivors(situation) or not self._allowed_zones:
+    def _zones(self, comparison: StackComparison) -> list[str]:
+        """Return the zones to try, first the one in which a request is queued.
+
+        While a host is alive the stack stays where it is, and an empty name stands for that.
+        """
+        if self._survivors(comparison) or not self._allowed_zones:
             return [""]
-        current = situation.snapshot.provider.zone if situation.snapshot.provider else ""
-        is_waiting = any(machine.state == "queued" for machine in situation.machines)
+        current = comparison.snapshot.provider.zone if comparison.snapshot.provider else ""
+        is_waiting = any(machine.state == "queued" for machine in comparison.machines)
         return sorted(self._allowed_zones, key=lambda zone: not (is_waiting and zone == current))
 
     def _variables(self, zone: str) -> dict[str, str]:
         return self._key | ({ZONE_VARIABLE: zone} if zone else {})
 
-    def _survivors(self, situation: StackComparison) -> set[str]:
-        """The hosts that were alive before this command, and still are. A TPU made anew has its old id."""
-        earlier = {(each["id"], each.get("created")) for each in self._before.snapshot.machines}
-        same = {each["id"] for each in situation.snapshot.machines if (each["id"], each.get("created")) in earlier}
-        usable = [{m.id for m in when.live if m.state != "stopped"} for when in (self._before, situation)]
+    def _survivors(self, comparison: StackComparison) -> set[str]:
+        """Return the ids of the machines that were alive before this command, and still are.
+
+        A replaced TPU has its old id, so the time of creation is compared too.
+        """
+        earlier = {(resource["id"], resource.get("created")) for resource in self._before.snapshot.machines}
+        same = {
+            resource["id"]
+            for resource in comparison.snapshot.machines
+            if (resource["id"], resource.get("created")) in earlier
+        }
+        usable = [{m.id for m in when.live if m.state != "stopped"} for when in (self._before, comparison)]
         return same.intersection(*usable)
 
     def _proposal(self, steps: list[Step], lost: list[str]) -> Proposal:
+        """Describe the update for the user. Raises RefusedError if it would destroy live hosts without `replace`."""
         before, is_ours = self._before, self._host_kind is not None
         remade = {label_of(urn) for urn in lost}
         destroys = [
@@ -236,55 +258,56 @@ class StackUpdate:
         if destroys and not self._choices.replace:
             raise RefusedError(
                 f"this would replace or delete live hosts of stack {self._stack}, and lose what is on their disks: "
-                f"{', '.join(destroys)}. Undo the change to {self._engine.workspace.stack_file}, or add --replace."
+                f"{', '.join(destroys)}. Undo the change to {self._pulumi.workspace.stack_file}, or add --replace."
             )
-        terms, zones = pulumi_source.offer_of(self._config), self._zones(before)
+        offer, zones = pulumi_source.offer_of(self._config), self._zones(before)
         changes = [f"{step.operation} {step.label}" for step in steps if step.label not in remade]
         changes += [f"replace {label}, which is lost" for label in sorted(remade)]
         if before.snapshot.provider and not any(zones):
             zones = self._present_zone()
         where = list(filter(None, zones)) or self._allowed_zones[:1]
-        notes = [*terms.price_notes, *transfers.price_notes(self._engine.workspace, where)]
-        price, idle = (terms.price_per_hour, notes), getattr(self._config, "idle_minutes", None)
-        return Proposal(self._stack, terms.summary, where, *price, changes, destroys, idle_minutes=idle)
+        notes = [*offer.price_notes, *transfers.price_notes(self._pulumi.workspace, where)]
+        price, idle = (offer.price_per_hour, notes), getattr(self._config, "idle_minutes", None)
+        return Proposal(self._stack, offer.summary, where, *price, changes, destroys, idle_minutes=idle)
 
     def _remove_new_hosts(self, cause: Exception, full_zone: str = "") -> StackComparison:
-        """Half a cluster bills, and is of no use."""
+        """Remove the hosts that this command has made, since a part of a cluster bills and is of no use."""
         try:
-            situation = state_repair.settle(self._engine, self._report)
-            survivors = self._survivors(situation)
-            new = [each["urn"] for each in situation.snapshot.machines if each["id"] not in survivors]
+            comparison = state_repair.repair_state(self._pulumi, self._report)
+            survivors = self._survivors(comparison)
+            new = [resource["urn"] for resource in comparison.snapshot.machines if resource["id"] not in survivors]
             if new and full_zone:
-                self._room.note_partial(self._config, full_zone, len(new), self._report)
-            new += [] if survivors else [each["urn"] for each in situation.snapshot.of_type(*ZONAL_TYPES)]
-            if new and situation.snapshot.provider:
-                state_repair.remove(self._engine, situation, new, self._report)
-                situation = state_repair.settle(self._engine, self._report)
+                self._partial_zones.note_partial(self._config, full_zone, len(new), self._report)
+            new += [] if survivors else [resource["urn"] for resource in comparison.snapshot.of_type(*ZONAL_TYPES)]
+            if new and comparison.snapshot.provider:
+                state_repair.remove(self._pulumi, comparison, new, self._report)
+                comparison = state_repair.repair_state(self._pulumi, self._report)
         except LaunchError as error:
-            left = takedown.what_is_left(self._engine.workspace)
-            message = f"{cause}\nClearing up failed too: {error}\n{left} {self._ways_on()}"
+            left = takedown.what_is_left(self._pulumi.workspace)
+            message = f"{cause}\nClearing up failed too: {error}\n{left} {self._next_steps()}"
             raise CloudError(message, error.cause if isinstance(error, CloudError) else "other") from error
-        return situation
+        return comparison
 
     def _give_up(self, error: LaunchError | InputError) -> NoReturn:
+        """Clear up after a failure, and raise `error` with a note of what is left."""
         if isinstance(error, LockedError):
-            raise error  # the stack is in somebody else's hands
+            raise error  # somebody else is changing the stack, so nothing may be removed
         if self._choices.keep_on_failure or self._host_kind is None:
-            after = f"{takedown.what_is_left(self._engine.workspace)} {self._ways_on()}"
+            after = f"{takedown.what_is_left(self._pulumi.workspace)} {self._next_steps()}"
         elif self._before.snapshot.is_empty:
             self._report(Event("phase", "Removing what was made"))
             try:
-                takedown.destroy(self._engine.workspace, self._report)
-                after = "Everything that was made has been removed, but for the bucket. No host is billing."
+                takedown.destroy(self._pulumi.workspace, self._report)
+                after = "Everything that was made has been removed, except the bucket. No host is billing."
             except LaunchError as failure:
                 after = f"Clearing up failed too: {failure}"
         else:
             self._remove_new_hosts(error)
-            after = f"{takedown.what_is_left(self._engine.workspace)} {self._ways_on()}"
+            after = f"{takedown.what_is_left(self._pulumi.workspace)} {self._next_steps()}"
         error.args = (f"{error}\n{after}",)
         raise error
 
-    def _ways_on(self) -> str:
+    def _next_steps(self) -> str:
         return f"Run `launch up --stack {self._stack}` again, or `launch down --stack {self._stack}`."
 
 
@@ -292,12 +315,19 @@ def _retry_seconds() -> float:
     return daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
 
 
-def _lost(situation: StackComparison) -> list[str]:
-    """The URNs of hosts that will not run again. Pulumi would not replace them, since they are as it left them."""
-    if not situation.snapshot.provider:
+def _lost(comparison: StackComparison) -> list[str]:
+    """Return the URNs of machines that will not run again.
+
+    Pulumi sees no change in them, and would not replace them.
+    """
+    if not comparison.snapshot.provider:
         return []
-    states = {machine.id: machine.state for machine in situation.machines}
-    lost = [each for each in situation.snapshot.machines if states.get(each["id"], "dead") in ("dead", "stopped")]
+    states = {machine.id: machine.state for machine in comparison.machines}
+    lost = [
+        resource
+        for resource in comparison.snapshot.machines
+        if states.get(resource["id"], "dead") in ("dead", "stopped")
+    ]
     # A queued request and its node go together.
-    names = {each["id"].rpartition("/")[2] for each in lost}
-    return [each["urn"] for each in situation.snapshot.machines if each["id"].rpartition("/")[2] in names]
+    names = {resource["id"].rpartition("/")[2] for resource in lost}
+    return [resource["urn"] for resource in comparison.snapshot.machines if resource["id"].rpartition("/")[2] in names]

@@ -1,4 +1,4 @@
-"""A cloud stack's bucket, which is there before its hosts and after them."""
+"""A cloud stack's bucket, which exists before its hosts and after them."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,24 @@ from podlaunch.spec.stackconfig import CloudConfig
 
 @dataclass(frozen=True)
 class Bucket:
+    """A stack's bucket, and how much it holds."""
+
     url: str
     objects: int
     bytes: int
     is_own: bool  # made by the stack, and not one that the user had
 
     def __str__(self) -> str:
-        held = f"{self.objects:,} object{'s' * (self.objects != 1)}, {size_text(self.bytes)}"
-        return f"{self.url} ({held if self.objects else 'empty'})"
+        noun = "object" if self.objects == 1 else "objects"
+        usage = f"{self.objects:,} {noun}, {size_text(self.bytes)}"
+        return f"{self.url} ({usage if self.objects else 'empty'})"
 
 
 def make(workspace: Workspace, zones: list[str]) -> tuple[str, str]:
-    """Ahead of the stack, which finds it again. Returns its URL, if that can be known, and the AWS profile."""
+    """Make the stack's bucket ahead of the stack, which then adopts it.
+
+    Returns the bucket's URL, or "" for a program of the user's own, and the AWS profile.
+    """
     config, (provider, url) = workspace.config(), by_config(workspace)
     if provider and isinstance(config, CloudConfig) and not config.bucket:
         provider = provider.model_copy(update={"region": kind_of(config).regions(config, provider, zones)[0]})
@@ -34,17 +40,20 @@ def make(workspace: Workspace, zones: list[str]) -> tuple[str, str]:
     return url, provider.profile if provider else ""
 
 
-def find_bucket(known: CachedStack) -> tuple[Provider, Bucket] | None:
-    """Also for a stack that this machine has never seen up."""
-    workspace, provider, url = known.workspace, known.provider, known.store
+def find_bucket(cached: CachedStack) -> tuple[Provider, Bucket] | None:
+    """Return the stack's bucket and its cloud account, or None if there is no bucket.
+
+    This also works for a stack that this machine has never seen up.
+    """
+    workspace, provider, url = cached.workspace, cached.provider, cached.store
     if not provider or not url:
         provider, url = by_config(workspace)
     if provider is None or not is_bucket_url(url):
         return None
     name = url.split("/")[2]
-    held = cloud_of(provider).bucket_usage(provider, name)
+    usage = cloud_of(provider).bucket_usage(provider, name)
     is_own = name == _own_bucket(workspace, provider)
-    return (provider, Bucket(url, held.objects, held.bytes, is_own)) if held else None
+    return (provider, Bucket(url, usage.objects, usage.bytes, is_own)) if usage else None
 
 
 def delete_bucket(provider: Provider, bucket: Bucket) -> None:
@@ -53,6 +62,7 @@ def delete_bucket(provider: Provider, bucket: Bucket) -> None:
 
 
 def refuse_foreign(bucket: Bucket) -> None:
+    """Raise RefusedError if the bucket is one that the user had, since podlaunch never deletes those."""
     if not bucket.is_own:
         raise RefusedError(f"{bucket.url} was not made by this stack, so it is never deleted. Drop --delete-bucket.")
 

@@ -1,6 +1,6 @@
-"""Keeps a cluster of EC2 hosts from paying for some of its hosts in one zone after another.
+"""Keeps a cluster from paying for some of its hosts in one zone after another.
 
-Pulumi asks for instances one by one, so a zone with room for one of two starts that one, which then bills.
+Pulumi asks for separate hosts one by one, so a zone with room for one of two starts that one, which then bills.
 """
 
 import time
@@ -10,11 +10,12 @@ from podlaunch.providers.failures import CloudError
 from podlaunch.providers.registry import kind_of
 from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
 
-# How long a shortage is taken to last. EC2 can refuse to reserve what it would start, so the caution has to end.
+# How long a shortage is taken to last. EC2 can refuse to reserve what it would start, so zones must be tried
+# directly again in the end.
 _WARY_SECONDS = 1800
 
 
-class Room:
+class PartialZones:
     """Remembers the zones that had room for only part of a cluster. Until there is one, every zone is simply tried."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Has a stack's hosts prove that they can do without this machine: write to the bucket, and end themselves."""
+"""Checks that a stack's hosts can do without this machine: that they can write to the bucket, and end themselves."""
 
 import time
 import urllib.parse
@@ -37,33 +37,33 @@ def patience() -> float:
     return daemons.seconds_setting("LAUNCH_GUARD_SECONDS", 420)
 
 
-def has_watchdog(known: CachedStack) -> bool:
+def has_watchdog(cached: CachedStack) -> bool:
     """Return whether the stack's hosts are meant to end themselves, in a cloud that podlaunch knows."""
-    return bool(known.provider and known.cluster and known.cluster.idle_minutes is not None)
+    return bool(cached.provider and cached.cluster and cached.cluster.idle_minutes is not None)
 
 
-def examine(session: Session, known: CachedStack, report: Report, seconds: float | None = None) -> list[Check]:
+def examine(session: Session, cached: CachedStack, report: Report, seconds: float | None = None) -> list[Check]:
     """Run both checks on every host of a stack that is ready, and remember the result.
 
     A refusal is tried again for `seconds`. By default that is only while the hosts, and so their grants, are new.
     Raises UnreachableError if a host does not answer.
     """
-    if not has_watchdog(known):
+    if not has_watchdog(cached):
         return [Check(name, "skipped", "the stack's hosts have no watchdog") for name in (BUCKET, SELF_DELETE)]
     if seconds is None:
-        seconds = min(known.born + patience() - time.time(), patience())
+        seconds = min(cached.born + patience() - time.time(), patience())
     report(Event("phase", "Checking that the hosts can write to the bucket and end themselves"))
     requests: dict[str, dict[str, str]] = {SELF_DELETE: {}, WATCHDOG: {}}
-    assert known.provider
-    checks = kind_of(known.provider).check_self_delete(known.provider, known.instance_ids)
-    bucket = _bucket_request(known)
+    assert cached.provider
+    checks = kind_of(cached.provider).check_self_delete(cached.provider, cached.instance_ids)
+    bucket = _bucket_request(cached)
     if isinstance(bucket, Check):
         checks.append(bucket)
     else:
         requests[BUCKET] = bucket
-    checks += _ask_hosts(session, known, requests, seconds, report)
+    checks += _ask_hosts(session, cached, requests, seconds, report)
     checks.sort(key=lambda check: check.name)
-    latest = state_cache.load(known.workspace.state_folder) or known
+    latest = state_cache.load(cached.workspace.state_folder) or cached
     latest.save(guards=tuple(checks))
     return checks
 
@@ -73,20 +73,20 @@ def failures(checks: Sequence[Check]) -> list[Check]:
 
 
 def warn(checks: Sequence[Check], report: Report) -> None:
-    """Report the first of each kind of warning, since a stack's hosts mostly say the same."""
+    """Report the first warning of each check, since a stack's hosts mostly give the same ones."""
     for check in {check.name: check for check in reversed(checks) if check.status == "warning"}.values():
         report(Event("warning", f"{check.detail.rstrip('.')}. {check.remedy}", check.worker))
 
 
-def failed_endings(session: Session, known: CachedStack) -> list[Check]:
-    """Return a warning for each host that answers, and whose watchdog has tried in vain to end it."""
-    hosts = remotes(session, known.require_cluster()) if has_watchdog(known) else []
+def failed_endings(session: Session, cached: CachedStack) -> list[Check]:
+    """Return a warning for each host that answers, and whose watchdog has tried and failed to end it."""
+    hosts = remotes(session, cached.require_cluster()) if has_watchdog(cached) else []
     answers = try_each(hosts, lambda remote: selfcheck.run(remote, {WATCHDOG: {}}))
     return [
         check
-        for worker, each in enumerate(answers)
-        if not isinstance(each, LaunchError)
-        for check in _checks_of(known, worker, each)
+        for worker, host_answers in enumerate(answers)
+        if not isinstance(host_answers, LaunchError)
+        for check in _checks_of(cached, worker, host_answers)
     ]
 
 
@@ -100,10 +100,10 @@ def describe(failed: list[Check]) -> str:
     return "\n".join(lines)
 
 
-def _bucket_request(known: CachedStack) -> dict[str, str] | Check:
+def _bucket_request(cached: CachedStack) -> dict[str, str] | Check:
     """Return the arguments of the bucket's check, or its result if there is no need to ask the hosts."""
-    assert known.provider
-    cluster, kind, metadata = known.require_cluster(), kind_of(known.provider), outputs.metadata_url()
+    assert cached.provider
+    cluster, kind, metadata = cached.require_cluster(), kind_of(cached.provider), outputs.metadata_url()
     if not cluster.store.startswith(f"{kind.cloud.bucket_scheme}://"):
         return Check(BUCKET, "skipped", "the stack has no bucket in the hosts' own cloud")
     if not metadata:
@@ -123,33 +123,41 @@ def _bucket_request(known: CachedStack) -> dict[str, str] | Check:
 
 
 def _ask_hosts(
-    session: Session, known: CachedStack, requests: dict[str, dict[str, str]], seconds: float, report: Report
+    session: Session, cached: CachedStack, requests: dict[str, dict[str, str]], seconds: float, report: Report
 ) -> list[Check]:
-    hosts = remotes(session, known.require_cluster())
-    deadline, pause, has_told = time.monotonic() + seconds, 0.5, False
+    """Run the checks on every host, and repeat them for up to `seconds` while waiting may make one pass."""
+    hosts = remotes(session, cached.require_cluster())
+    deadline, pause, has_reported = time.monotonic() + seconds, 0.5, False
     while True:
         answers = on_each(hosts, lambda remote: selfcheck.run(remote, requests))
-        awaited = {name: answer for each in answers for name, answer in each.items() if answer.may_pass}
+        awaited = {name: answer for host_answers in answers for name, answer in host_answers.items() if answer.may_pass}
         awaited.pop(WATCHDOG, None)
-        left = deadline - time.monotonic()
-        if not awaited or left <= 0:
+        seconds_left = deadline - time.monotonic()
+        if not awaited or seconds_left <= 0:
             break
-        if not has_told:
+        if not has_reported:
             rights = " and to ".join(_AWAITED[name] for name in sorted(awaited))
-            report(Event("phase", f"Waiting up to {left:.0f} s for the hosts' right to {rights}; IAM can take minutes"))
+            report(
+                Event(
+                    "phase",
+                    f"Waiting up to {seconds_left:.0f} s for the hosts' right to {rights}; IAM can take minutes",
+                )
+            )
             report(Event("detail", f"the answer so far: {next(iter(awaited.values())).text}"))
-            has_told = True
-        time.sleep(min(pause, left))
+            has_reported = True
+        time.sleep(min(pause, seconds_left))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-    if has_told and all(each[name].passed for each in answers for name in requests if name != WATCHDOG):
+    if has_reported and all(
+        host_answers[name].passed for host_answers in answers for name in requests if name != WATCHDOG
+    ):
         report(Event("detail", "the hosts now have that right"))
-    return [check for worker, each in enumerate(answers) for check in _checks_of(known, worker, each)]
+    return [check for worker, host_answers in enumerate(answers) for check in _checks_of(cached, worker, host_answers)]
 
 
-def _checks_of(known: CachedStack, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:
+def _checks_of(cached: CachedStack, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:
     """Turn one host's answers into checks. An earlier failure is only a warning, since its cause may be gone."""
-    assert known.provider
-    kind = kind_of(known.provider)
+    assert cached.provider
+    kind = kind_of(cached.provider)
     remedies = {BUCKET: kind.bucket_remedy, SELF_DELETE: kind.self_delete_remedy}
     checks = []
     for name, answer in answers.items():

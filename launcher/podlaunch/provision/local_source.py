@@ -12,7 +12,7 @@ class LocalSource(StackSource):
     destroys_hosts = True
     uses_ssh_config = False
 
-    def describe(self, workspace: Workspace, cached: bool) -> Cluster:
+    def describe(self, workspace: Workspace, prefer_cache: bool) -> Cluster:
         config = workspace.config()
         assert isinstance(config, LocalConfig)
         return local.describe(workspace.stack, workspace.state_folder, config.hosts, config.slots)

@@ -1,4 +1,4 @@
-"""Where hosts hear that the cloud is about to stop them."""
+"""Finds out where, and when, hosts get notice that the cloud is about to stop them."""
 
 import dataclasses
 import time
@@ -34,22 +34,24 @@ def is_block_extended(cluster: Cluster, save_seconds: float, report: Report) -> 
     return terminates_at is not None and terminates_at - time.time() > save_seconds + UPLOAD_SECONDS
 
 
-def is_maintenance_announced(session: Session, known: CachedStack | None) -> bool:
+def is_maintenance_announced(session: Session, cached: CachedStack | None) -> bool:
     """Return whether any worker that answers has notice of maintenance, which only its metadata server gives."""
     url = outputs.metadata_url()
-    if not (url and known and known.cluster and known.provider and kind_of(known.provider).returns_from_maintenance):
+    if not (
+        url and cached and cached.cluster and cached.provider and kind_of(cached.provider).returns_from_maintenance
+    ):
         return False
-    request = {_MAINTENANCE_EVENT: {"cloud": cloud_of(known.provider).metadata_name, "metadata": url}}
+    request = {_MAINTENANCE_EVENT: {"cloud": cloud_of(cached.provider).metadata_name, "metadata": url}}
     events = try_each(
-        remotes(session, known.cluster), lambda remote: selfcheck.run(remote, request)[_MAINTENANCE_EVENT].text
+        remotes(session, cached.cluster), lambda remote: selfcheck.run(remote, request)[_MAINTENANCE_EVENT].text
     )
     return STOPPING_MAINTENANCE_EVENT in events
 
 
 def _termination_time(cluster: Cluster, report: Report) -> float | None:
     """Return when the hosts' Capacity Block starts to terminate them, if they are in one."""
-    known = stacks.known_of(cluster)
-    config = known.cloud_config() if known else None
-    if not (known and known.provider and config):
+    cached = stacks.known_of(cluster)
+    config = cached.cloud_config() if cached else None
+    if not (cached and cached.provider and config):
         return None
-    return kind_of(config).termination_time(config, known.provider, report)
+    return kind_of(config).termination_time(config, cached.provider, report)

@@ -1,4 +1,4 @@
-"""Finds or installs the Pulumi CLI, and runs it so that it can be ended whole.
+"""Finds or installs the Pulumi CLI, and runs it so that it can be stopped together with its plugins.
 
 The Automation API would run the same commands, but cannot interrupt them, and a queued TPU waits for hours.
 """
@@ -23,14 +23,14 @@ from podlaunch_payload import records
 
 INSTALL_PAGE = "https://www.pulumi.com/docs/install/"
 # The first signal lets calls under way end, the second abandons them.
-_SIGNAL_PATIENCE_SECONDS = (8, 4)
+_SIGNAL_WAIT_SECONDS = (8, 4)
 _EVENTS = "pulumi-events.jsonl"
 
 OnEvent = Callable[[dict[str, Any]], None]
 
 
 class PulumiMissingError(RefusedError):
-    """`install_pulumi` mends this."""
+    """The Pulumi CLI is not installed. `install_pulumi` installs it."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,15 @@ def install_folder() -> Path:
 
 
 def find() -> str:
+    """Return the path of the Pulumi CLI. Raises PulumiMissingError if there is none."""
     places = [os.environ.get("PATH", ""), str(install_folder() / "bin"), str(Path.home() / ".pulumi/bin")]
-    if found := shutil.which("pulumi", path=os.pathsep.join(places)):
-        return os.path.abspath(found)
+    if path := shutil.which("pulumi", path=os.pathsep.join(places)):
+        return os.path.abspath(path)
     raise PulumiMissingError(f"cloud stacks need the Pulumi CLI, which is not installed. See {INSTALL_PAGE}")
 
 
 def install() -> str:
-    """By Pulumi's own installer, at the version of its SDK."""
+    """Install the CLI with Pulumi's own installer, at the version of its SDK, and return its path."""
     from pulumi.automation import PulumiCommand
 
     try:
@@ -61,7 +62,11 @@ def install() -> str:
 
 
 def run_watched(command: list[str], folder: Path, env: Mapping[str, str], files: Path, on_event: OnEvent) -> int:
-    """Its output goes to `files/pulumi.log`, so that it outlives a closed terminal. An empty event is a tick."""
+    """Run a Pulumi command, pass each of its events to `on_event`, and return its exit code.
+
+    While nothing happens, `on_event` gets an empty event ten times a second. The output goes to `files/pulumi.log`, so
+    that it outlives a closed terminal.
+    """
     events, running = files / _EVENTS, files / "pulumi-process.json"
     events.write_bytes(b"")
     with (files / "pulumi.log").open("wb") as log, events.open("rb") as stream:
@@ -85,27 +90,27 @@ def run_watched(command: list[str], folder: Path, env: Mapping[str, str], files:
 
 
 def end_leftover(files: Path) -> bool:
-    """Ends the Pulumi that was last started here, with its plugins. False if it had exited."""
+    """Stop the Pulumi that was last started for this stack, with its plugins. Returns False if it had exited."""
     running = records.load_if_present(Running, files / "pulumi-process.json")
     try:
-        engine = psutil.Process(running.pid) if running else None
+        pulumi = psutil.Process(running.pid) if running else None
         # Its command line tells it from a process that has reused its id. A start time moves when the clock is set.
-        if not engine or str(files / _EVENTS) not in engine.cmdline():
+        if not pulumi or str(files / _EVENTS) not in pulumi.cmdline():
             return False
-        family = [engine, *engine.children(recursive=True)]
+        processes = [pulumi, *pulumi.children(recursive=True)]
     except psutil.Error:
         return False
     try:
-        for patience in _SIGNAL_PATIENCE_SECONDS:
+        for seconds in _SIGNAL_WAIT_SECONDS:
             with contextlib.suppress(psutil.Error):
-                engine.send_signal(signal.SIGINT)
-            deadline = time.monotonic() + patience
-            while is_alive(engine.pid) and time.monotonic() < deadline:
+                pulumi.send_signal(signal.SIGINT)
+            deadline = time.monotonic() + seconds
+            while is_alive(pulumi.pid) and time.monotonic() < deadline:
                 time.sleep(0.05)
     finally:
-        for member in family:
+        for process in processes:
             with contextlib.suppress(psutil.Error):
-                member.kill()
+                process.kill()
     return True
 
 
@@ -117,15 +122,17 @@ def is_alive(pid: int) -> bool:
 
 
 def _lines(read_line: Callable[[], bytes], has_ended: Callable[[], bool]) -> Iterator[bytes]:
+    """Yield the complete lines of a growing file until its writer has ended, and `{}` whenever there is no new line."""
     partial = b""
     while True:
-        is_last_look = has_ended()
+        # Asked before reading, so that nothing written just before the end is missed.
+        is_final_read = has_ended()
         while piece := read_line():
             partial += piece
             if partial.endswith(b"\n"):
                 yield partial
                 partial = b""
-        if is_last_look:
+        if is_final_read:
             return
         yield b"{}"
         time.sleep(0.1)

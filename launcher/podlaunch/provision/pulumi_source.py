@@ -21,30 +21,30 @@ class PulumiSource(StackSource):
     destroys_hosts = True
     uses_ssh_config = False
 
-    def describe(self, workspace: Workspace, cached: bool) -> Cluster:
-        known = state_cache.load(workspace.state_folder)
-        if not cached:
-            known = state_cache.current(workspace)
-        elif (known and known.has_resources) or workspace.state_mark(workspace.chosen_backend()):
+    def describe(self, workspace: Workspace, prefer_cache: bool) -> Cluster:
+        cached = state_cache.load(workspace.state_folder)
+        if not prefer_cache:
+            cached = state_cache.current(workspace)
+        elif (cached and cached.has_resources) or workspace.state_mark(workspace.chosen_backend()):
             with contextlib.suppress(LaunchError, InputError):
-                known = state_cache.current(workspace)
-        return known.cluster if known and known.cluster else planned(workspace, known)
+                cached = state_cache.current(workspace)
+        return cached.cluster if cached and cached.cluster else planned(workspace, cached)
 
     def is_up(self, cluster: Cluster) -> bool:
-        known = state_cache.load(Path(cluster.state_folder))
-        return bool(known and known.has_resources)
+        cached = state_cache.load(Path(cluster.state_folder))
+        return bool(cached and cached.has_resources)
 
     def wake(self, cluster: Cluster) -> Cluster:
         return state_cache.latest_cluster(cluster)
 
     def connect(self, session: Session, cluster: Cluster, report: Report, for_a_run: bool) -> Cluster:
-        known = state_cache.load(Path(cluster.state_folder)) or CachedStack(Workspace(cluster.stack, "", ""), "")
+        cached = state_cache.load(Path(cluster.state_folder)) or CachedStack(Workspace(cluster.stack, "", ""), "")
         wait = ready.for_a_run if for_a_run else ready.for_commands
-        return wait(session, known, report)
+        return wait(session, cached, report)
 
     def down(self, cluster: Cluster, report: Report, unlock: bool) -> bool:
-        known = state_cache.load(Path(cluster.state_folder))
-        return known is not None and takedown.take_down(known.workspace, report, unlock)
+        cached = state_cache.load(Path(cluster.state_folder))
+        return cached is not None and takedown.take_down(cached.workspace, report, unlock)
 
     def down_question(self, stack: str) -> str:
         return f"Take stack {stack} down, and delete its hosts' disks?"
@@ -56,35 +56,44 @@ class PulumiSource(StackSource):
 
 
 def offer_of(config: AnyConfig) -> Offer:
+    """Return the shape and price of a stack with these settings."""
     if isinstance(config, CloudConfig):
         return kind_of(config).offer(config)
     return Offer("cpu", "", 1, 1, "a Pulumi program of your own", None, ["its price is known once it is up"])
 
 
-def planned(workspace: Workspace, known: CachedStack | None) -> Cluster:
-    """The cluster of a stack that is down: all that can be known without its hosts."""
+def planned(workspace: Workspace, cached: CachedStack | None) -> Cluster:
+    """Return the cluster of a stack that is down, with placeholders for what only its hosts can tell."""
     try:
         config = workspace.config()
     except InputError:
-        if not (known and (known.has_resources or known.is_unconfirmed)):
+        if not (cached and (cached.has_resources or cached.is_unconfirmed)):
             raise
         config = CustomConfig()  # what is left of it can still be listed and taken down
     if not isinstance(config, PulumiConfig):  # the file has been changed, but the cloud's resources are still there
         config = CustomConfig()
-    terms = offer_of(config)
+    offer = offer_of(config)
     profile = cloud_of(config).profile(config) if isinstance(config, CloudConfig) else None
     hosts = [
-        Host(f"{workspace.stack}-{k}", "", Route("", 22, ""), None, f"<worker-{k}>", f"worker-{k}", slots=terms.slots)
-        for k in range(terms.hosts)
+        Host(
+            f"{workspace.stack}-{worker}",
+            "",
+            Route("", 22, ""),
+            None,
+            f"<worker-{worker}>",
+            f"worker-{worker}",
+            slots=offer.slots,
+        )
+        for worker in range(offer.hosts)
     ]
     return Cluster(
         stack=workspace.stack,
         kind=config.kind,
         state_folder=str(workspace.state_folder),
         hosts=[cluster_from_output.with_scratch(host, "/<scratch>") for host in hosts],
-        accelerator=terms.accelerator,
-        device_name=terms.device,
+        accelerator=offer.accelerator,
+        device_name=offer.device,
         platform="linux-x86_64",
-        price_per_hour=terms.price_per_hour or 0,
+        price_per_hour=offer.price_per_hour or 0,
         profile=profile or "",
     )

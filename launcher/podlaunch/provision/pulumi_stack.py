@@ -1,4 +1,4 @@
-"""Pulumi's operations on one stack, with their progress as events and their failures as errors."""
+"""Runs Pulumi's operations on one stack, and turns their progress into events and their failures into errors."""
 
 import json
 import os
@@ -30,17 +30,21 @@ Watcher = Callable[[Collection[str]], None]
 
 
 class LockedError(RefusedError):
-    pass
+    """Another Pulumi update holds the stack's lock."""
 
 
 @dataclass(frozen=True)
 class Step:
+    """One change that Pulumi plans or makes to a resource."""
+
     operation: str  # create, update, replace or delete
     type: str
     label: str
 
 
-class Engine:
+class PulumiStack:
+    """One stack in one backend, driven through the Pulumi CLI."""
+
     def __init__(self, workspace: Workspace, backend: str, report: Report = ignore) -> None:
         self.workspace = workspace
         self.backend = backend
@@ -51,22 +55,22 @@ class Engine:
             (paths.home() / "pulumi").mkdir(exist_ok=True)
 
     def snapshot(self) -> Snapshot:
-        """Needs no passphrase, and no lock."""
+        """Read the stack's state. This needs no passphrase and takes no lock."""
         if self.workspace.state_mark(self.backend) == "":
             return Snapshot()
-        said = self._quick("stack", "export", tolerated="no stack named")
-        deployment = (json.loads(said).get("deployment") if said else None) or {}
+        output = self._run_short("stack", "export", tolerated="no stack named")
+        deployment = (json.loads(output).get("deployment") if output else None) or {}
         return Snapshot(deployment.get("resources") or [], deployment.get("pending_operations") or [])
 
     def ensure_stack(self) -> None:
         if not self.workspace.state_mark(self.backend):
-            self._quick("stack", "init", "--no-select", tolerated="already exists")
+            self._run_short("stack", "init", "--no-select", tolerated="already exists")
 
     def check_passphrase(self) -> None:
-        self._quick("stack", "output", "--show-secrets", tolerated="no stack named")
+        self._run_short("stack", "output", "--show-secrets", tolerated="no stack named")
 
     def unlock(self) -> None:
-        self._quick("cancel", "--yes", tolerated="no stack named|never been updated|already completed")
+        self._run_short("cancel", "--yes", tolerated="no stack named|never been updated|already completed")
 
     def preview(self, variables: Mapping[str, str]) -> list[Step]:
         return self._operate("could not be previewed", ["preview"], variables)
@@ -74,37 +78,47 @@ class Engine:
     def up(
         self, variables: Mapping[str, str], targets: Iterable[str] = (), while_making: Watcher | None = None
     ) -> None:
-        """`while_making` is called all along with the types that are being made, and can raise to end the update."""
-        words = ["up", "--yes", "--skip-preview", *_targeting(targets)]
-        self._operate("could not be brought up", words, variables, while_making)
+        """Update the stack, or only `targets`.
+
+        `while_making` is called repeatedly with the types that are being made, and can raise to end the update.
+        """
+        args = ["up", "--yes", "--skip-preview", *_targeting(targets)]
+        self._operate("could not be brought up", args, variables, while_making)
 
     def destroy(self, targets: Iterable[str] = ()) -> None:
-        """One resource that cannot be deleted does not keep the others billing."""
+        """Delete `targets` and what depends on them, or else the whole stack.
+
+        For the whole stack Pulumi goes on after an error, so that one resource does not keep the others billing.
+        """
         flags = _targeting(targets)
         flags += ["--target-dependents"] if flags else ["--continue-on-error"]
         self._operate("could not be taken down", ["destroy", "--yes", "--skip-preview", *flags], {})
 
     def refresh(self, targets: Iterable[str] = ()) -> None:
-        words = ["refresh", "--yes", "--skip-preview", "--clear-pending-creates", *_targeting(targets)]
-        self._operate("could not be refreshed", words, {})
+        args = ["refresh", "--yes", "--skip-preview", "--clear-pending-creates", *_targeting(targets)]
+        self._operate("could not be refreshed", args, {})
 
     def _operate(
         self,
         failing: str,
-        words: list[str],
+        args: list[str],
         variables: Mapping[str, str],
         watcher: Watcher | None = None,
-        again: bool = True,
+        may_unlock: bool = True,
     ) -> list[Step]:
+        """Run an operation, report its progress, and return its steps.
+
+        `failing` completes "stack NAME ..." in an error.
+        """
         steps: list[Step] = []
         errors: list[str] = []
         making: dict[str, str] = {}
 
-        def take(event: dict[str, Any]) -> None:
+        def on_event(event: dict[str, Any]) -> None:
             if watcher:
                 watcher(making.values())
             if diagnostic := event.get("diagnosticEvent"):
-                self._take_diagnostic(diagnostic, errors, warns=words[0] == "preview")
+                self._on_diagnostic(diagnostic, errors, warns=args[0] == "preview")
             begun = event.get("resourcePreEvent")
             step = (begun or event.get("resOutputsEvent") or {}).get("metadata")
             if not step or step["type"].startswith(_BOOKKEEPING):
@@ -114,31 +128,34 @@ class Engine:
                 making[step["urn"]] = step["type"]
             if begun and step["op"] in ("create", "update", "replace", "delete"):
                 steps.append(Step(step["op"], step["type"], label_of(step["urn"])))
-            if words[0] != "preview" and (message := _progress_of(step, bool(begun))):
+            if args[0] != "preview" and (message := _progress_of(step, bool(begun))):
                 self._report(Event("detail", message))
 
         files = self.workspace.state_folder
-        if not pulumi_cli.run_watched(self._line(*words), self._folder, self._environment(variables), files, take):
+        if not pulumi_cli.run_watched(
+            self._command_line(*args), self._folder, self._environment(variables), files, on_event
+        ):
             return steps
-        said = "\n".join(dict.fromkeys(errors)) or (files / "pulumi.log").read_text(errors="replace")[-3000:]
-        if again and _LOCKED.search(said) and _is_own_dead_lock(said):
+        output = "\n".join(dict.fromkeys(errors)) or (files / "pulumi.log").read_text(errors="replace")[-3000:]
+        if may_unlock and _LOCKED.search(output) and _is_own_stale_lock(output):
             self._report(Event("detail", "removing the lock that an interrupted Pulumi left"))
             self.unlock()
-            return self._operate(failing, words, variables, watcher, again=False)
-        raise self._failure(failing, said)
+            return self._operate(failing, args, variables, watcher, may_unlock=False)
+        raise self._failure(failing, output)
 
-    def _take_diagnostic(self, diagnostic: dict[str, str], errors: list[str], warns: bool) -> None:
+    def _on_diagnostic(self, diagnostic: dict[str, str], errors: list[str], warns: bool) -> None:
         text = re.sub(r"<\{%.*?%\}>", "", diagnostic["message"]).strip()
         if diagnostic["severity"] == "error" and not re.fullmatch(r"(update|preview) failed", text):
-            # Of a dynamic provider's traceback, only our own error is news.
+            # Of a dynamic provider's traceback, only our own error is worth showing.
             errors.append(re.split(r"\npodlaunch\.[\w.]+Error: ", text)[-1])
         elif diagnostic["severity"] == "warning" and warns and "from $PATH" not in text:
             self._report(Event("warning", text))
 
-    def _quick(self, *words: str, tolerated: str) -> str:
+    def _run_short(self, *args: str, tolerated: str) -> str:
+        """Run a short command and return its output, or "" if it fails with an error that matches `tolerated`."""
         try:
             done = subprocess.run(
-                self._line(*words),
+                self._command_line(*args),
                 cwd=self._folder,
                 env=self._environment({}),
                 stdin=subprocess.DEVNULL,
@@ -153,12 +170,12 @@ class Engine:
             raise self._failure(f"could not be opened in {self.backend}", done.stderr)
         return "" if done.returncode else done.stdout
 
-    def _line(self, *words: str) -> list[str]:
-        return [self._command, *words, f"--stack={self.workspace.stack}", "--non-interactive", "--color=never"]
+    def _command_line(self, *args: str) -> list[str]:
+        return [self._command, *args, f"--stack={self.workspace.stack}", "--non-interactive", "--color=never"]
 
     def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         env = {name: value for name, value in os.environ.items() if name != outputs.ZONE_VARIABLE}
-        # podlaunch puts no secret in the state, so without a passphrase of the user's an empty one does.
+        # podlaunch puts no secret in the state, so without a passphrase of the user's an empty one is enough.
         if "PULUMI_CONFIG_PASSPHRASE_FILE" not in env:
             env.setdefault("PULUMI_CONFIG_PASSPHRASE", "")
         return env | {
@@ -171,17 +188,17 @@ class Engine:
             **variables,
         }
 
-    def _failure(self, failing: str, said: str) -> LaunchError | InputError:
+    def _failure(self, failing: str, output: str) -> LaunchError | InputError:
         stack = self.workspace.stack
-        if _LOCKED.search(said):
-            holders = "".join(f"\n  {line.strip()}" for line in said.splitlines() if "created by" in line)
+        if _LOCKED.search(output):
+            holders = "".join(f"\n  {line.strip()}" for line in output.splitlines() if "created by" in line)
             return LockedError(
                 f"stack {stack} is locked by another Pulumi update.{holders}\n"
                 "Wait for it. If it has died, run this again with --unlock."
             )
-        if "incorrect passphrase" in said:
+        if "incorrect passphrase" in output:
             return InputError(f"stack {stack} has a passphrase. Export it as PULUMI_CONFIG_PASSPHRASE.")
-        error = explained(f"stack {stack} {failing}", said)
+        error = explained(f"stack {stack} {failing}", output)
         if error.cause == "other":
             error.args = (f"{error}\nPulumi's whole output is in {self.workspace.state_folder / 'pulumi.log'}.",)
         return error
@@ -192,17 +209,21 @@ def _targeting(urns: Iterable[str]) -> list[str]:
 
 
 def _progress_of(step: dict[str, Any], has_begun: bool) -> str | None:
-    """Machines take minutes, so their start is news too."""
+    """Return the line to show for a step, if any. Machines on_event minutes, so their start is shown too."""
     if has_begun and step["type"] == outputs.QUEUED_NODE_TYPE:
         return "waiting in the queue, which can take hours" if step["op"].startswith("create") else None
-    verbs = _DONE if not has_begun else _BEGUN if step["type"] in MACHINE_TYPES else {}
-    is_kept = step["type"].endswith(":KeptBucket")
-    verb = "ready:" if is_kept and verbs.get(step["op"]) == "made" else None if is_kept else verbs.get(step["op"])
+    if has_begun:
+        verb = _BEGUN.get(step["op"]) if step["type"] in MACHINE_TYPES else None
+    elif step["type"].endswith(":KeptBucket"):  # it may have existed before, and is never deleted
+        verb = "ready:" if _DONE.get(step["op"]) == "made" else None
+    else:
+        verb = _DONE.get(step["op"])
     return f"{verb} {label_of(step['urn'])}" if verb else None
 
 
-def _is_own_dead_lock(said: str) -> bool:
-    holders = re.findall(r"created by .*@(\S+) \(pid (\d+)\)", said)
+def _is_own_stale_lock(output: str) -> bool:
+    """Return whether every holder of the lock was a process on this machine that has since exited."""
+    holders = re.findall(r"created by .*@(\S+) \(pid (\d+)\)", output)
     return bool(holders) and all(
         host == socket.gethostname() and not pulumi_cli.is_alive(int(pid)) for host, pid in holders
     )

@@ -17,6 +17,8 @@ Resource = dict[str, Any]
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A stack's state at one moment, as `pulumi stack export` gives it."""
+
     resources: list[Resource] = field(default_factory=list)
     pending: list[Resource] = field(default_factory=list)  # operations that an interrupted update had begun
 
@@ -26,6 +28,7 @@ class Snapshot:
 
     @property
     def output(self) -> Any:
+        """Return the stack's `cluster` output, unvalidated, or None if it has none."""
         roots = self.of_type(_ROOT_TYPE)
         return roots[0].get("outputs", {}).get(outputs.NAME) if roots else None
 
@@ -35,28 +38,30 @@ class Snapshot:
 
     @property
     def kept(self) -> list[Resource]:
-        """The resources that `pulumi destroy` would not delete."""
-        return [each for each in self.resources if any(map(each.get, ("protect", "retainOnDelete", "external")))]
+        """Return the resources that `pulumi destroy` would not delete."""
+        return [
+            resource for resource in self.resources if any(map(resource.get, ("protect", "retainOnDelete", "external")))
+        ]
 
     @property
     def provider(self) -> outputs.Provider | None:
-        """For podlaunch's own stacks this is known before any host exists."""
-        pins = {each["outputs"]["role"]: each["outputs"]["value"] for each in self.of_type(outputs.PIN_TYPE)}
+        """Return where the hosts are. podlaunch's own programs store that before any host exists; others give None."""
+        pins = {pin["outputs"]["role"]: pin["outputs"]["value"] for pin in self.of_type(outputs.PIN_TYPE)}
         if "identity" not in pins or "zone" not in pins:
             return None
         return outputs.Provider(**{**pins["identity"], "zone": pins["zone"]})
 
     @property
     def born(self) -> float:
-        """When the newest machine was made."""
-        stamps = [each["created"] for each in self.machines if each.get("created")]
+        """Return the Unix time at which the newest machine was made, or 0 if there is none."""
+        stamps = [machine["created"] for machine in self.machines if machine.get("created")]
         return max((datetime.datetime.fromisoformat(stamp).timestamp() for stamp in stamps), default=0)
 
     def of_type(self, *types: str) -> list[Resource]:
-        return [each for each in self.resources if each["type"] in types]
+        return [resource for resource in self.resources if resource["type"] in types]
 
 
 def label_of(urn: str) -> str:
-    """As in "Instance podlaunch-p4d-0"."""
+    """Return a resource's type and name, such as "Instance podlaunch-p4d-0"."""
     *_, types, name = urn.split("::")
     return f"{types.rpartition(':')[2]} {name}"

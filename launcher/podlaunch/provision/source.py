@@ -13,10 +13,10 @@ class StackSource(ABC):
     destroys_hosts: bool  # `down` deletes the hosts' disks, and does not only forget the stack
     uses_ssh_config: bool  # logins use the user's own keys and ssh_config, and not a key that podlaunch made
 
-    def describe(self, workspace: Workspace, cached: bool) -> Cluster:
+    def describe(self, workspace: Workspace, prefer_cache: bool) -> Cluster:
         """Return the cluster of a stack file that names this source, without touching a host.
 
-        With `cached`, nothing remote is asked about a stack that was last seen down.
+        With `prefer_cache`, nothing remote is asked about a stack that was last seen down.
         """
         raise NotImplementedError("no stack file can name this source")
 

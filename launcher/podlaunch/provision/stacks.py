@@ -41,47 +41,59 @@ def host_kind_of(cluster: Cluster) -> HostKind[Any] | None:
 
 
 def defined_in_files() -> dict[str, Path]:
-    """A project's own stacks come before the bundled ones. Like Pulumi, this works from inside `stacks/` too."""
+    """Return the stack files by name. A project's own stacks win over the bundled ones.
+
+    Like Pulumi, this also works from inside `stacks/`.
+    """
     own = Path() if Path.cwd().name == "stacks" and Path("Pulumi.yaml").exists() else Path("stacks")
     bundled = {name: path for name, path in stack_files(paths.bundled("stacks")).items() if name not in adopted.names()}
     return bundled | stack_files(own)
 
 
 def names() -> list[str]:
-    """A cloud stack that is up is listed from any folder: as PROJECT/NAME, where its name alone means another."""
+    """Return the names of all stacks. Another project's cloud stack is included while it is up, as PROJECT/NAME."""
     here = {*defined_in_files(), *adopted.names()}
-    own_folders = {_in_files(name).state_folder for name in defined_in_files()}
-    elsewhere = [known.workspace for known in state_cache.everything_up()]
-    here |= {f"{each.project}/{each.stack}" for each in elsewhere if each.state_folder not in own_folders}
+    own_folders = {_workspace_of(name).state_folder for name in defined_in_files()}
+    elsewhere = [cached.workspace for cached in state_cache.everything_up()]
+    here |= {
+        f"{workspace.project}/{workspace.stack}" for workspace in elsewhere if workspace.state_folder not in own_folders
+    }
     return sorted(here, key=lambda name: (name != "local", "/" in name, name))
 
 
 def cloud_workspace(name: str) -> Workspace | None:
-    """None for a local or adopted stack. While cloud resources exist, what the stack's file says does not matter."""
+    """Return the workspace of a stack that Pulumi manages, or None for any other stack.
+
+    While cloud resources may exist the stack is Pulumi's, whatever its file now says.
+    """
     if name not in defined_in_files():
-        for known in state_cache.everything_up(or_unconfirmed=True):
-            if name == f"{known.workspace.project}/{known.workspace.stack}":
-                return known.workspace
+        for cached in state_cache.everything_up(or_unconfirmed=True):
+            if name == f"{cached.workspace.project}/{cached.workspace.stack}":
+                return cached.workspace
         if name in adopted.names():
             return None
         raise InputError(f"there is no stack '{name}'. {nearest(name, names())} `launch adopt` adds hosts of your own.")
-    workspace = _in_files(name)
+    workspace = _workspace_of(name)
     before = state_cache.load(workspace.state_folder)
     may_have_hosts = before and (before.has_resources or before.is_unconfirmed)
     return workspace if may_have_hosts or source_of(workspace.config().kind).uses_pulumi else None
 
 
 def describe(name: str, cached: bool = False) -> Cluster:
-    """Touches no host. With `cached`, no remote backend is asked about a stack that was last seen down."""
+    """Return a stack's cluster without touching a host.
+
+    With `cached`, no remote backend is asked about a stack that was last seen down.
+    """
     if workspace := cloud_workspace(name):
         return _PULUMI.describe(workspace, cached)
     if name not in defined_in_files():
         return adopted.describe(name)
-    workspace = _in_files(name)
+    workspace = _workspace_of(name)
     return source_of(workspace.config().kind).describe(workspace, cached)
 
 
 def own_recipe(name: str) -> str | None:
+    """Return the default recipe that a cloud stack's file names, if any."""
     workspace = cloud_workspace(name)
     with contextlib.suppress(InputError):
         return getattr(workspace.config(), "recipe", None) if workspace else None
@@ -89,21 +101,22 @@ def own_recipe(name: str) -> str | None:
 
 
 def wake(cluster: Cluster) -> Cluster:
-    """The cluster as it can be reached now. Local hosts are started; no cloud host is ever made."""
+    """Return the cluster as it can be reached now. Local hosts are started, but no cloud host is ever made."""
     return source_of(cluster.kind).wake(cluster)
 
 
 def is_up(cluster: Cluster) -> bool:
+    """Return whether any part of the stack exists. Even a part may bill."""
     return source_of(cluster.kind).is_up(cluster)
 
 
 def known_of(cluster: Cluster) -> state_cache.CachedStack | None:
-    """None for a stack that is in no cloud, or has never been up."""
+    """Return this machine's record of a cloud stack, or None for another stack or one that has never been up."""
     return state_cache.load(Path(cluster.state_folder)) if source_of(cluster.kind).uses_pulumi else None
 
 
 def connect(session: Session, cluster: Cluster, report: Report, for_a_run: bool) -> Cluster:
-    """As `wake`, but a cloud stack that is down is refused, and one that is starting is waited for."""
+    """Like `wake`, but refuse a cloud stack that is down, and wait for one that is starting."""
     return source_of(cluster.kind).connect(session, cluster, report, for_a_run)
 
 
@@ -116,22 +129,25 @@ def check_can_destroy(cluster: Cluster) -> None:
 
 
 def grounds_of(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
-    """The files on which it rests that `name` means this connected cluster, and until when if they all stay."""
-    named = [
+    """Return what a cached lookup of `name` depends on: the files whose change outdates it, and when it expires.
+
+    The time is None if it never expires.
+    """
+    files = [
         Path(folder, file)
         for folder in (".", "stacks", paths.bundled("stacks"))
         for file in (PROJECT_FILE, f"Pulumi.{name}.yaml")
     ]
-    named.append(adopted.state_folder(name) / "cluster.json")
+    files.append(adopted.state_folder(name) / "cluster.json")
     if not source_of(cluster.kind).uses_pulumi:
-        return [*named, state_cache.file_in(Path(cluster.state_folder))], None
-    known = known_of(cluster)
-    if not (known and known.is_ready and name in defined_in_files()):
-        return named, 0
-    own, until = state_cache.grounds_of(known)
-    return named + own, until
+        return [*files, state_cache.file_in(Path(cluster.state_folder))], None
+    cached = known_of(cluster)
+    if not (cached and cached.is_ready and name in defined_in_files()):
+        return files, 0
+    state_files, until = state_cache.grounds_of(cached)
+    return files + state_files, until
 
 
-def _in_files(name: str) -> Workspace:
+def _workspace_of(name: str) -> Workspace:
     folder = defined_in_files()[name].parent
     return Workspace(name, read_project(folder).name, os.path.abspath(folder))

@@ -1,4 +1,4 @@
-"""What this machine knows of a cloud stack, so that day-to-day commands need neither Pulumi nor the cloud."""
+"""This machine's record of each cloud stack, so that day-to-day commands need neither Pulumi nor the cloud."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError, RefusedError
 from podlaunch.providers.registry import cloud_of
 from podlaunch.provision import cluster_from_output
-from podlaunch.provision.pulumi_stack import Engine
+from podlaunch.provision.pulumi_stack import PulumiStack
 from podlaunch.provision.pulumi_state import Snapshot
 from podlaunch.provision.workspace import Workspace
 from podlaunch.spec import outputs
@@ -29,20 +29,22 @@ _IPV4 = re.compile(r"\d+(\.\d+){3}")
 
 @dataclass(frozen=True)
 class CachedStack:
+    """What was last read of a stack. It is stored as known.json, so its fields keep their names."""
+
     workspace: Workspace
     backend: str
-    state_mark: str | None = None
-    checked: float = 0
+    state_mark: str | None = None  # see `Workspace.state_mark`
+    checked: float = 0  # when the state was read
     has_resources: bool = False
     output_fields: dict[str, Any] | None = None
     cluster: Cluster | None = None
     problem: str = ""  # why the output gives no cluster
-    born: float = 0
+    born: float = 0  # when the newest machine was made
     is_ready: bool = False  # every host has been seen prepared, from this machine
-    guards: tuple[Check, ...] = ()  # what these hosts last proved that they can do by themselves
+    guards: tuple[Check, ...] = ()  # the last results of `guards.examine` on these hosts
     # Each worker's public and private address, if the provider has changed them since Pulumi made the hosts.
     addresses: tuple[tuple[str, ...], ...] = ()
-    # These outlast the stack: the first until the provider has confirmed that its machines are gone.
+    # These outlast the stack. `is_unconfirmed` holds until the provider has confirmed that the machines are gone.
     is_unconfirmed: bool = False
     provider_fields: dict[str, Any] | None = None
     instance_ids: tuple[str, ...] = ()
@@ -82,6 +84,7 @@ class CachedStack:
         return config if isinstance(config, CloudConfig) else None
 
     def save(self, **changes: Any) -> "CachedStack":
+        """Store the record with these fields changed, and return it."""
         changed = dataclasses.replace(self, **changes)
         records.save(file_in(self.workspace.state_folder), changed)
         return changed
@@ -93,94 +96,104 @@ def load(state_folder: Path) -> CachedStack | None:
 
 def latest_cluster(cluster: Cluster) -> Cluster:
     """Return the stack's hosts as last seen, which may have replaced these, unless their number has changed."""
-    known = load(Path(cluster.state_folder))
-    return known.cluster if known and known.cluster and len(known.cluster.hosts) == len(cluster.hosts) else cluster
+    cached = load(Path(cluster.state_folder))
+    return cached.cluster if cached and cached.cluster and len(cached.cluster.hosts) == len(cluster.hosts) else cluster
 
 
 def file_in(state_folder: Path) -> Path:
     return state_folder / _FILE
 
 
-def grounds_of(known: CachedStack) -> tuple[list[Path], float | None]:
-    """The files whose change would outdate it, and the time that will."""
-    state = known.workspace.state_files(known.backend)
-    until = None if state else known.checked + _TRUSTED_SECONDS
-    return [file_in(known.workspace.state_folder), *state], until
+def grounds_of(cached: CachedStack) -> tuple[list[Path], float | None]:
+    """Return the files whose change outdates the record, and the time at which it expires, if it does."""
+    state = cached.workspace.state_files(cached.backend)
+    until = None if state else cached.checked + _TRUSTED_SECONDS
+    return [file_in(cached.workspace.state_folder), *state], until
 
 
 def everything_up(or_unconfirmed: bool = False) -> list[CachedStack]:
-    """Of every project, as last seen. An unconfirmed stack's state is empty, but its machines may still exist."""
-    found = [load(path.parent) for path in sorted(paths.home().glob(f"stacks/*/*/{_FILE}"))]
-    return [known for known in found if known and (known.has_resources or (or_unconfirmed and known.is_unconfirmed))]
+    """Return the stacks of every project that were last seen up.
+
+    `or_unconfirmed` adds those whose state is empty, but whose machines may still exist.
+    """
+    stacks = [load(path.parent) for path in sorted(paths.home().glob(f"stacks/*/*/{_FILE}"))]
+    return [
+        cached for cached in stacks if cached and (cached.has_resources or (or_unconfirmed and cached.is_unconfirmed))
+    ]
 
 
 def current(workspace: Workspace, afresh: bool = False) -> CachedStack:
-    """A stack stays with the backend that holds its resources, whichever the user logs in to meanwhile."""
+    """Return the stack's record, read from Pulumi again if it is out of date or with `afresh`.
+
+    A stack stays with the backend that holds its resources, whichever the user logs in to meanwhile.
+    """
     before = load(workspace.state_folder)
-    known = dataclasses.replace(before, workspace=workspace) if before else CachedStack(workspace, "")
-    if known.has_resources:
-        known = _checked(known, afresh)
-        if known.has_resources or known.backend == workspace.chosen_backend():
-            return known
+    cached = dataclasses.replace(before, workspace=workspace) if before else CachedStack(workspace, "")
+    if cached.has_resources:
+        cached = _up_to_date(cached, afresh)
+        if cached.has_resources or cached.backend == workspace.chosen_backend():
+            return cached
     backend = workspace.chosen_backend()
-    if backend != known.backend:
-        known = dataclasses.replace(known, backend=backend, state_mark=None)
-    return _checked(known, afresh)
+    if backend != cached.backend:
+        cached = dataclasses.replace(cached, backend=backend, state_mark=None)
+    return _up_to_date(cached, afresh)
 
 
-def learn(engine: Engine) -> tuple[CachedStack, Snapshot]:
-    """Read the state, and remember it."""
-    workspace = engine.workspace
+def read_state(pulumi: PulumiStack) -> tuple[CachedStack, Snapshot]:
+    """Read the stack's state from Pulumi, store the record, and return both."""
+    workspace = pulumi.workspace
     before = load(workspace.state_folder) or CachedStack(workspace, "")
-    mark = workspace.state_mark(engine.backend)  # first, so that a change meanwhile shows next time
-    snapshot = engine.snapshot()
-    moved = dataclasses.replace(before, workspace=workspace, backend=engine.backend)
-    return _updated(moved, snapshot, mark), snapshot
+    mark = workspace.state_mark(pulumi.backend)  # first, so that a change meanwhile shows next time
+    snapshot = pulumi.snapshot()
+    moved = dataclasses.replace(before, workspace=workspace, backend=pulumi.backend)
+    return _store_snapshot(moved, snapshot, mark), snapshot
 
 
-def _checked(known: CachedStack, afresh: bool) -> CachedStack:
-    mark = known.workspace.state_mark(known.backend)
-    if mark == "" and not known.has_resources:
-        return known  # never made, so nothing is written and Pulumi is not needed
-    is_recent = known.cluster is not None and 0 <= time.time() - known.checked < _TRUSTED_SECONDS
-    if not afresh and (is_recent if mark is None else mark == known.state_mark):
-        return known
-    return learn(Engine(known.workspace, known.backend))[0]
+def _up_to_date(cached: CachedStack, afresh: bool) -> CachedStack:
+    """Return the record, read from Pulumi again unless it is known to be up to date."""
+    mark = cached.workspace.state_mark(cached.backend)
+    if mark == "" and not cached.has_resources:
+        return cached  # never made, so nothing is written and Pulumi is not needed
+    is_recent = cached.cluster is not None and 0 <= time.time() - cached.checked < _TRUSTED_SECONDS
+    if not afresh and (is_recent if mark is None else mark == cached.state_mark):
+        return cached
+    return read_state(PulumiStack(cached.workspace, cached.backend))[0]
 
 
-def _updated(known: CachedStack, snapshot: Snapshot, mark: str | None) -> CachedStack:
+def _store_snapshot(cached: CachedStack, snapshot: Snapshot, mark: str | None) -> CachedStack:
+    """Store and return the record as it is after this snapshot of the state."""
     provider = snapshot.provider
-    config = known.cloud_config() if provider else None
+    config = cached.cloud_config() if provider else None
     profile = cloud_of(config).profile(config) if config else None
     if provider and profile is not None:  # profiles are each person's own; only the account has to stay the same
         provider = provider.model_copy(update={"profile": profile})
-    known = dataclasses.replace(
-        known,
+    cached = dataclasses.replace(
+        cached,
         checked=time.time(),
         problem="",
         has_resources=not snapshot.is_empty,
-        is_unconfirmed=known.is_unconfirmed or not snapshot.is_empty,
-        provider_fields=provider.model_dump() if provider else known.provider_fields,
+        is_unconfirmed=cached.is_unconfirmed or not snapshot.is_empty,
+        provider_fields=provider.model_dump() if provider else cached.provider_fields,
     )
     # Pulumi keeps a stack's old outputs when an update fails, or removes only the hosts.
     if snapshot.output is None or (provider and not snapshot.machines):
-        return known.save(state_mark=mark, output_fields=None, cluster=None, is_ready=False)
-    if snapshot.born != known.born:
-        known = dataclasses.replace(known, addresses=())
+        return cached.save(state_mark=mark, output_fields=None, cluster=None, is_ready=False)
+    if snapshot.born != cached.born:
+        cached = dataclasses.replace(cached, addresses=())
     try:
-        output = with_addresses(outputs.parse(snapshot.output, known.workspace.stack), known.addresses)
-        cluster = cluster_from_output.cluster_of(known.workspace, output, snapshot, known.cluster)
+        output = with_addresses(outputs.parse(snapshot.output, cached.workspace.stack), cached.addresses)
+        cluster = cluster_from_output.cluster_of(cached.workspace, output, snapshot, cached.cluster)
     except (InputError, LaunchError) as error:  # `down` must work whatever is wrong with the output
-        return known.save(state_mark=None, output_fields=None, cluster=None, is_ready=False, problem=str(error))
+        return cached.save(state_mark=None, output_fields=None, cluster=None, is_ready=False, problem=str(error))
     provider = provider or output.provider
-    has_same_hosts = identities(known.cluster) == identities(cluster)
-    return known.save(
+    has_same_hosts = identities(cached.cluster) == identities(cluster)
+    return cached.save(
         state_mark=mark,
         output_fields=output.model_dump(),
         cluster=dataclasses.replace(cluster, profile=provider.profile if provider else ""),
         born=snapshot.born,
-        is_ready=known.is_ready and has_same_hosts,
-        guards=known.guards if has_same_hosts else (),
+        is_ready=cached.is_ready and has_same_hosts,
+        guards=cached.guards if has_same_hosts else (),
         provider_fields=provider.model_dump() if provider else None,
         instance_ids=tuple(host.instance_id for host in output.hosts),
         store=output.store,
@@ -203,4 +216,5 @@ def with_addresses(output: outputs.ClusterOutput, addresses: tuple[tuple[str, ..
 
 
 def identities(cluster: Cluster | None) -> list[str]:
+    """Return the hosts' instance ids, which change whenever a host is replaced."""
     return [host.instance_id for host in cluster.hosts] if cluster else []

@@ -11,7 +11,7 @@ from podlaunch.providers.base import Machine
 from podlaunch.providers.failures import CloudError
 from podlaunch.providers.registry import kind_of
 from podlaunch.provision import diagnosis, pulumi_cli, state_cache
-from podlaunch.provision.pulumi_stack import Engine
+from podlaunch.provision.pulumi_stack import PulumiStack
 from podlaunch.provision.pulumi_state import MACHINE_TYPES, Resource, Snapshot, label_of
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.provision.workspace import Workspace
@@ -22,25 +22,28 @@ from podlaunch_payload.helper import locks
 
 @dataclass(frozen=True)
 class StackComparison:
-    known: CachedStack
+    """A stack as its state has it, beside its machines as the provider has them."""
+
+    cached: CachedStack
     snapshot: Snapshot
     machines: list[Machine]  # as the provider lists them
 
     @property
     def live(self) -> list[Machine]:
-        """Those whose disks may hold something."""
+        """Return the machines whose disks may hold something."""
         return [machine for machine in self.machines if machine.state in ("starting", "running", "stopped")]
 
 
 @contextlib.contextmanager
-def changing(workspace: Workspace, report: Report, unlock: bool = False) -> Iterator[Engine]:
+def changing(workspace: Workspace, report: Report, unlock: bool = False) -> Iterator[PulumiStack]:
+    """Take the stack's lock on this machine, and open the stack in Pulumi."""
     with exclusive(workspace, report):
-        yield open_engine(workspace, report, unlock)
+        yield open_stack(workspace, report, unlock)
 
 
 @contextlib.contextmanager
 def exclusive(workspace: Workspace, report: Report) -> Iterator[None]:
-    """One command at a time changes a stack from this machine."""
+    """Hold the lock that lets only one command at a time change a stack from this machine."""
     lock = locks.acquire(workspace.state_folder / "change.lock", wait=False)
     if lock is None:
         raise RefusedError(f"another `launch` is changing stack {workspace.stack}. Wait for it, or interrupt it.")
@@ -52,11 +55,11 @@ def exclusive(workspace: Workspace, report: Report) -> Iterator[None]:
         os.close(lock)
 
 
-def open_engine(workspace: Workspace, report: Report, unlock: bool = False) -> Engine:
-    engine = Engine(workspace, state_cache.current(workspace).backend, report)
+def open_stack(workspace: Workspace, report: Report, unlock: bool = False) -> PulumiStack:
+    pulumi = PulumiStack(workspace, state_cache.current(workspace).backend, report)
     if unlock:
-        engine.unlock()
-    return engine
+        pulumi.unlock()
+    return pulumi
 
 
 def end(provider: Provider, machines: list[Machine], snapshot: Snapshot, report: Report) -> None:
@@ -64,58 +67,61 @@ def end(provider: Provider, machines: list[Machine], snapshot: Snapshot, report:
 
     A failure is only a warning, since Pulumi tries next and may have other credentials.
     """
-    kept = {_name_in(each.get("id", "")) for each in snapshot.kept}
-    if not (doomed := [machine for machine in machines if _name_in(machine.id) not in kept]):
+    kept = {_name_in(resource.get("id", "")) for resource in snapshot.kept}
+    if not (targets := [machine for machine in machines if _name_in(machine.id) not in kept]):
         return
-    report(Event("phase", f"Ending {', '.join(dict.fromkeys(_name_in(machine.id) for machine in doomed))}"))
+    report(Event("phase", f"Ending {', '.join(dict.fromkeys(_name_in(machine.id) for machine in targets))}"))
     try:
-        kind_of(provider).remove(provider, doomed)
+        kind_of(provider).remove(provider, targets)
     except CloudError as error:
         report(Event("warning", str(error)))
 
 
-def remove(engine: Engine, situation: StackComparison, urns: list[str], report: Report) -> None:
+def remove(pulumi: PulumiStack, comparison: StackComparison, urns: list[str], report: Report) -> None:
     """Remove some of a stack's resources. The machines among them are ended first."""
-    snapshot = situation.snapshot
+    snapshot = comparison.snapshot
     assert snapshot.provider
-    doomed = [each for each in snapshot.machines if each["urn"] in urns]
-    ids = {each["id"] for each in doomed}
-    end(snapshot.provider, [machine for machine in situation.machines if machine.id in ids], snapshot, report)
-    if forget_ended_spot_hosts(engine, doomed):
-        urns = [each["urn"] for each in engine.snapshot().resources if each["urn"] in urns]
+    targets = [resource for resource in snapshot.machines if resource["urn"] in urns]
+    ids = {resource["id"] for resource in targets}
+    end(snapshot.provider, [machine for machine in comparison.machines if machine.id in ids], snapshot, report)
+    if forget_ended_spot_hosts(pulumi, targets):
+        urns = [resource["urn"] for resource in pulumi.snapshot().resources if resource["urn"] in urns]
     if urns:
-        engine.destroy(urns)
+        pulumi.destroy(urns)
 
 
-def forget_ended_spot_hosts(engine: Engine, machines: list[Resource]) -> bool:
+def forget_ended_spot_hosts(pulumi: PulumiStack, machines: list[Resource]) -> bool:
     """Refresh the spot instances among these, which drops those that have ended. Returns whether there were any.
 
     To delete one, Pulumi's provider would first cancel its spot request, and stop at any error. AWS deletes that
     request four hours after the instance has ended.
     """
-    urns = [each["urn"] for each in machines if each.get("outputs", {}).get("spotInstanceRequestId")]
+    urns = [resource["urn"] for resource in machines if resource.get("outputs", {}).get("spotInstanceRequestId")]
     if urns:
-        engine.refresh(urns)
+        pulumi.refresh(urns)
     return bool(urns)
 
 
-def settle(engine: Engine, report: Report) -> StackComparison:
-    """A machine that has the stack's name but is not in its state was never used, and would bill unseen."""
-    known, snapshot = state_cache.learn(engine)
+def repair_state(pulumi: PulumiStack, report: Report) -> StackComparison:
+    """Recover from an interrupted update, delete stray machines, and return the stack as it then is.
+
+    A stray has the stack's name but is not in its state. It was never used, and would bill unnoticed.
+    """
+    cached, snapshot = state_cache.read_state(pulumi)
     if snapshot.pending:
         report(Event("phase", "Recovering from an interrupted update"))
-        engine.refresh()
-        _name_possible_strays(snapshot, report)
-        known, snapshot = state_cache.learn(engine)
-    machines = diagnosis.existing_machines(known) if known.is_unconfirmed else []
+        pulumi.refresh()
+        _warn_of_possible_strays(snapshot, report)
+        cached, snapshot = state_cache.read_state(pulumi)
+    machines = diagnosis.existing_machines(cached) if cached.is_unconfirmed else []
     if snapshot.provider and _strays(snapshot, machines):
         # A colleague may be making them this minute, and then the state says so by now.
-        known, snapshot = state_cache.learn(engine)
+        cached, snapshot = state_cache.read_state(pulumi)
         if snapshot.provider and not snapshot.pending and (strays := _strays(snapshot, machines)):
             report(Event("phase", f"Deleting what a failed update left: {', '.join(map(str, strays))}"))
             kind_of(snapshot.provider).remove(snapshot.provider, strays)
-            machines = diagnosis.existing_machines(known)
-    return StackComparison(known, snapshot, machines)
+            machines = diagnosis.existing_machines(cached)
+    return StackComparison(cached, snapshot, machines)
 
 
 def _strays(snapshot: Snapshot, machines: list[Machine]) -> list[Machine]:
@@ -128,10 +134,10 @@ def _name_in(machine_id: str) -> str:
     return machine_id.rpartition("/")[2]
 
 
-def _name_possible_strays(snapshot: Snapshot, report: Report) -> None:
-    """Our own machines are found by their name. Anything else that was being made has to be looked for."""
+def _warn_of_possible_strays(snapshot: Snapshot, report: Report) -> None:
+    """Warn of resources that an interrupted update may have made. podlaunch's own machines are found by name."""
     found_anyway = (*(MACHINE_TYPES if snapshot.provider else ()), "pulumi-python:dynamic/podlaunch:", "pulumi:")
-    begun = [each["resource"] for each in snapshot.pending if each["type"] == "creating"]
-    if labels := [label_of(each["urn"]) for each in begun if not each["type"].startswith(found_anyway)]:
+    begun = [operation["resource"] for operation in snapshot.pending if operation["type"] == "creating"]
+    if labels := [label_of(resource["urn"]) for resource in begun if not resource["type"].startswith(found_anyway)]:
         mark = f" It would carry {ID_LABEL}={snapshot.provider.name}." if snapshot.provider else ""
         report(Event("warning", f"{', '.join(labels)} may exist without being in the state.{mark}"))

@@ -20,10 +20,10 @@ def price_notes(workspace: Workspace, zones: list[str]) -> list[str]:
     """Say what traffic with the stack's own bucket would cost in these zones, for `up` to show before it asks."""
     try:
         provider, url = bucket.by_config(workspace)
-        found = _charges(workspace, provider, url, zones) if provider else []
+        charges = _charges(workspace, provider, url, zones) if provider else []
     except CloudError as error:
         return [f"charges for traffic with the bucket are not known: {str(error).splitlines()[0]}"]
-    return [f"each TB to or from the bucket costs {charge.text(_TERABYTE)}" for charge in found]
+    return [f"each TB to or from the bucket costs {charge.text(_TERABYTE)}" for charge in charges]
 
 
 def warn_of_traffic(
@@ -36,11 +36,11 @@ def warn_of_traffic(
     try:
         provider, own_url = bucket.by_config(workspace)
         url = url or own_url
-        found = _charges(workspace, provider, url, [zone] if zone else [], is_upload) if provider else []
+        charges = _charges(workspace, provider, url, [zone] if zone else [], is_upload) if provider else []
     except (CloudError, InputError) as error:
         report(Event("warning", f"what {what} ({size_text(size)}) costs in traffic is not known: {error}"))
         return
-    for charge in found:
+    for charge in charges:
         if charge.of(size) >= transfer.WORTH_MENTIONING:
             report(Event("warning", f"{what} ({size_text(size)}) costs {charge.text(size)}"))
 
@@ -48,6 +48,7 @@ def warn_of_traffic(
 def _charges(
     workspace: Workspace, provider: Provider, url: str, zones: list[str], is_upload: bool = False
 ) -> list[Charge]:
+    """Return what is charged for traffic between the stack's hosts and the bucket at `url`."""
     config = workspace.config()
     assert isinstance(config, CloudConfig)
     kind, bucket_cloud = kind_of(config), cloud_at(url)

@@ -21,6 +21,8 @@ _PULUMI_CLOUD = "https://api.pulumi.com"
 
 @dataclass(frozen=True)
 class Workspace:
+    """One stack of one Pulumi project."""
+
     stack: str
     project: str
     folder: str  # of the stack's file
@@ -39,10 +41,10 @@ class Workspace:
         return read_config(self.stack_file)
 
     def program_folder(self) -> Path:
-        """A program of the user's own runs where it is.
+        """Return the folder in which Pulumi runs. A program of the user's own runs where it is.
 
-        Ours runs from a copy, so that Pulumi writes no salt into the user's files, and so that the stack can be
-        taken down after they were broken, moved or deleted.
+        podlaunch's program runs from a copy, so that Pulumi writes no salt into the user's files, and so that the stack
+        can be taken down after they were broken, moved or deleted.
         """
         own, bundled, copy = Path(self.folder), paths.bundled("stacks"), self.state_folder / "program"
         try:
@@ -65,11 +67,11 @@ class Workspace:
         return copy
 
     def chosen_backend(self) -> str:
-        """The one that stock Pulumi would use here, else podlaunch's own."""
+        """Return the backend that plain Pulumi would use here, or else podlaunch's own."""
         folder = Path(self.folder)
-        asked = read_project(folder).backend if (folder / PROJECT_FILE).exists() else ""
+        configured = read_project(folder).backend if (folder / PROJECT_FILE).exists() else ""
         by_token = _PULUMI_CLOUD if os.environ.get("PULUMI_ACCESS_TOKEN") else ""
-        url = os.environ.get("PULUMI_BACKEND_URL") or asked or _logged_in_backend() or by_token
+        url = os.environ.get("PULUMI_BACKEND_URL") or configured or _logged_in_backend() or by_token
         if not url:
             return own_backend()
         if not url.startswith("file://"):
@@ -78,19 +80,19 @@ class Workspace:
         return f"file://{os.path.abspath(folder / os.path.expanduser(path))}{mark}{options}"
 
     def state_files(self, backend: str) -> list[Path]:
-        """Wherever on this machine the state may be."""
+        """Return the paths at which a file backend may keep the stack's state. A remote backend has none."""
         if not backend.startswith("file://"):
             return []
         stacks = Path(urllib.parse.unquote(backend.removeprefix("file://").partition("?")[0])) / ".pulumi/stacks"
-        names = [f"{self.stack}.json{packing}" for packing in ("", ".gz", ".zst")]
+        names = [f"{self.stack}.json{suffix}" for suffix in ("", ".gz", ".zst")]
         return sorted(folder / name for folder in (stacks / self.project, stacks) for name in names)
 
     def state_mark(self, backend: str) -> str | None:
-        """Changes whenever the state does, and is empty if there is none. None if only the backend can tell."""
-        if not (places := self.state_files(backend)):
+        """Return a text that changes whenever the state does, or "" if there is no state. None for a remote backend."""
+        if not (candidates := self.state_files(backend)):
             return None
-        found = [path.stat() for path in places if path.exists()]
-        return " ".join(f"{status.st_mtime_ns}:{status.st_size}" for status in found)
+        stats = [path.stat() for path in candidates if path.exists()]
+        return " ".join(f"{status.st_mtime_ns}:{status.st_size}" for status in stats)
 
 
 def own_backend() -> str:
@@ -98,6 +100,7 @@ def own_backend() -> str:
 
 
 def project_file(name: str) -> str:
+    """Return the text of Pulumi.yaml for a project of this name."""
     text = (paths.bundled("stacks") / PROJECT_FILE).read_text()
     return re.sub(r"(?m)^name: .*", lambda _: f"name: {json.dumps(name) if name[0].isdigit() else name}", text)
 

@@ -5,9 +5,9 @@ from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.offer import price_text
 
 
-def notice(known: CachedStack) -> str:
+def notice(cached: CachedStack) -> str:
     """Say what is billing, at what price, for how long, and which command ends it."""
-    stack, cluster = known.workspace.stack, known.cluster
+    stack, cluster = cached.workspace.stack, cached.cluster
     command = _last_sentence(stack)
     if cluster is None:
         return f"Stack {stack} is partly up, and may bill. {command}"
@@ -15,7 +15,7 @@ def notice(known: CachedStack) -> str:
     hosts = "1 host" if count == 1 else f"{count} hosts"
     if cluster.device_name:
         hosts += f" ({cluster.device_name})"
-    proofs = [check for check in known.guards if check.name == guards.SELF_DELETE]
+    proofs = [check for check in cached.guards if check.name == guards.SELF_DELETE]
     can_end = any(check.status == "passed" for check in proofs) and not guards.failures(proofs)
     if cluster.idle_minutes and can_end:
         until = f"until it has been idle for {cluster.idle_minutes:g} minutes"

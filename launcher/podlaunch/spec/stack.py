@@ -15,7 +15,7 @@ PROJECT_FILE = "Pulumi.yaml"
 _PULUMI_KEYS = ("config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment")
 _KIND = key_of("kind")
 _TEXT_KEYS = tuple(map(key_of, ("tags", "profile", "key_name", "instance_profile", "bucket", "jump", "project")))
-# The launcher could not follow these, and would ask another account whether the hosts are gone.
+# The launcher does not use these, so it would ask a different account whether the hosts are gone.
 _CREDENTIAL_KEYS = (
     *("aws:accessKey", "aws:secretKey", "aws:token", "aws:assumeRole", "aws:assumeRoles"),
     *("gcp:credentials", "gcp:accessToken", "gcp:impersonateServiceAccount"),
@@ -29,6 +29,7 @@ class Project:
 
 
 def stack_files(folder: Path) -> dict[str, Path]:
+    """Return the stack files in a folder, by the names of their stacks."""
     return {path.name[len("Pulumi.") : -len(".yaml")]: path for path in sorted(folder.glob("Pulumi.*.yaml"))}
 
 
@@ -52,13 +53,15 @@ def _parse_project(path: Path, content: str) -> Project:
 
 
 def read_config(path: Path) -> AnyConfig:
+    """Read and validate a stack file. An error names the file, the line and the key."""
     return _parse_config(path, text.read_small(path))
 
 
 @functools.lru_cache(maxsize=64)  # for the same reason as `_parse_project`
 def _parse_config(path: Path, content: str) -> AnyConfig:
     document = Document(path, _is_text).load(content)
-    for key in document.data.keys() - _PULUMI_KEYS:
+    if unknown := document.data.keys() - _PULUMI_KEYS:
+        key = unknown.pop()
         raise document.error((key,), f"unknown key. {nearest(key, _PULUMI_KEYS)}")
     given = document.data.get("config") or {}
     if not isinstance(given, dict):
@@ -71,7 +74,7 @@ def _parse_config(path: Path, content: str) -> AnyConfig:
     document.data["config"] = {key: given[key] for key in ours if given.get(key) not in (None, "")}
     for key, value in document.data["config"].items():
         if isinstance(value, dict) and "secure" in value:
-            raise document.error(("config", key), "is no secret, and `launch` reads it. Set it without --secret.")
+            raise document.error(("config", key), "is not a secret, and `launch` reads it. Set it without --secret.")
     config: AnyConfig = document.validate(model, ("config",))
     for field, problem in config.problems():
         raise document.error(("config", key_of(field)), problem)
@@ -79,10 +82,12 @@ def _parse_config(path: Path, content: str) -> AnyConfig:
 
 
 def _is_text(keys: KeyPath) -> bool:
+    """Return whether the value is read as text even if it looks like a number or a boolean."""
     return len(keys) > 1 and keys[1] in _TEXT_KEYS
 
 
 def _model_of(given: dict[str, Any], document: Document) -> type[AnyConfig]:
+    """Return the class of settings that `podlaunch:kind` names. Without that key, the program is the user's own."""
     kind = given.get(_KIND)
     if isinstance(kind, str) and kind in KINDS:
         return KINDS[kind]
@@ -97,7 +102,7 @@ def _model_of(given: dict[str, Any], document: Document) -> type[AnyConfig]:
 
 
 def _stray_key_problem(key: str, ours: list[str], model: type[AnyConfig]) -> str | None:
-    """Other keys are Pulumi's or the user's, unless they look meant for us."""
+    """Return the problem with a key that is not in `ours`, or None if it belongs to Pulumi or to the user."""
     name, is_ours = key.rpartition(":")[2], key.lower().startswith(NAMESPACE)
     if model is CustomConfig and not is_ours:
         return None
