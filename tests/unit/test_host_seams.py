@@ -126,7 +126,7 @@ def test_a_new_kind_of_host_says_whether_it_is_spot_and_listens_to_its_own_cloud
 
 
 def test_a_new_kind_of_host_is_asked_what_is_left_of_a_stack(rack):
-    cached = stacks.known_of(rack)
+    cached = stacks.cached_stack(rack)
     assert diagnosis.lost_machines(cached) == ["b no longer exists"]
     assert spot.has_survivors(cached)
 

@@ -26,7 +26,7 @@ def wait_through(monkeypatch, *stages):
     clock, charged = SimpleNamespace(now=0), []
     minutes = [stage for seconds, *stage in stages for _ in range(seconds // 60)] + [(False, None)]
     monkeypatch.setattr(maintenance, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(maintenance.stacks, "known_of", lambda _: None)
+    monkeypatch.setattr(maintenance.stacks, "cached_stack", lambda _: None)
     monkeypatch.setattr(maintenance.notices, "is_maintenance_announced", lambda *_: minutes[clock.now // 60][0])
     monkeypatch.setattr(maintenance.diagnosis, "node_in_maintenance", lambda _: minutes[clock.now // 60][1])
     wait = maintenance.MaintenanceWait(None, SimpleNamespace(stack="pod"), charged.append, lambda _: None)
@@ -69,7 +69,7 @@ def test_a_worker_that_has_moved_is_reached_by_the_same_kind_of_address(before, 
 def in_a_block(monkeypatch):
     config = Ec2Config(type="p4d.24xlarge", reservation="cr-0123456789abcdef0")
     known = SimpleNamespace(provider=object(), cloud_config=lambda: config)
-    monkeypatch.setattr(notices.stacks, "known_of", lambda _: known)
+    monkeypatch.setattr(notices.stacks, "cached_stack", lambda _: known)
 
 
 @pytest.mark.parametrize(("hours_left", "goes_on"), [(1, False), (25, True)])

@@ -86,7 +86,7 @@ def test_an_outcome_is_read_also_for_a_host_that_is_missed_after_the_provider_wa
     store, done = FolderStore(tmp_path), Status(ending=Ending("succeeded", "finished", 1), ended=True)
     for worker in (0, 1):
         store.write(commits.outcome_key(1, worker), records.encode(done))
-    monkeypatch.setattr(spot, "loss", lambda _: "the node no longer exists")
+    monkeypatch.setattr(spot, "describe_loss", lambda _: "the node no longer exists")
     absent = AbsentHosts(SimpleNamespace(store=store), 1, None)
     absent.review([HostObservation(0, unreachable="no"), HostObservation(1, Status(), True)], wait=True)
     sights = absent.review([HostObservation(0, unreachable="no"), HostObservation(1, unreachable="no")])

@@ -30,7 +30,7 @@ def doctor(
         with Session(ask_passphrase) as session:
             hosts = remotes(session, stacks.connect(session, cluster, report, for_a_run=False))
             checks += examine_hosts(hosts, report)
-            if (cached := stacks.known_of(cluster)) and guards.has_watchdog(cached):
+            if (cached := stacks.cached_stack(cluster)) and guards.has_watchdog(cached):
                 if any(check.name == "SSH" and check.status == "failed" for check in checks):
                     checks += guards.failed_endings(session, cached)
                 else:
@@ -79,6 +79,6 @@ def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool =
 
 
 def _ssh_remedy(cluster: Cluster) -> str:
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     findings = diagnosis.exclusion(cached).findings if cached else []
     return " ".join(findings) or f"See that the host is on, and that `launch ssh --stack {cluster.stack}` gets in."

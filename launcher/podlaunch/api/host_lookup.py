@@ -24,7 +24,7 @@ def reach(session: Session, stack: str, workers: str | None, report: Report) -> 
     cluster = stacks.describe(stack)
     chosen = cluster.workers(workers)
     everyone = remotes(session, cluster := stacks.connect(session, cluster, report, for_a_run=False))
-    paths, until = stacks.grounds_of(stack, cluster)
+    paths, until = stacks.cache_dependencies(stack, cluster)
     if found := change_detection.since(paths, began):
         targets, variables = [remote.target for remote in everyone], list(map(worker_variables, everyone))
         session.cache_cluster(

@@ -97,7 +97,7 @@ def list_stacks(*, report: Report = ignore) -> list[StackStatus]:
 
     def status_of(name: str) -> StackStatus:
         cluster = stacks.describe(name, cached=True)
-        if (cached := stacks.known_of(cluster)) and teardown.reconcile(cached, report):
+        if (cached := stacks.cached_stack(cluster)) and teardown.reconcile(cached, report):
             cluster = stacks.describe(name) if name in stacks.names() else dataclasses.replace(cluster, zone="")
         return _status(cluster, name)
 
@@ -234,7 +234,7 @@ def live_runs(stack: str, *, report: Report = ignore, ask_passphrase: AskPassphr
     with Session(ask_passphrase) as session:
         cluster = stacks.connect(session, stacks.describe(stack), report, for_a_run=False)
         by_worker = on_each(remotes(session, cluster), stack_busy.live_on)
-        if cached := stacks.known_of(cluster):
+        if cached := stacks.cached_stack(cluster):
             guards.warn(guards.failed_endings(session, cached), report)
     own = {run.header.run_id for run in record.all_runs()}
     return [
@@ -262,7 +262,7 @@ def install_pulumi() -> str:
 def _check_guards(session: Session, cached: state_cache.CachedStack, report: Report) -> None:
     try:
         # The whole wait also for old hosts, since this update may have changed their grants.
-        checks = guards.examine(session, cached, report, guards.patience())
+        checks = guards.examine(session, cached, report, guards.timeout_seconds())
     except (LaunchError, KeyboardInterrupt):  # `up` fails, but the user has to know that its hosts exist
         report(Event("warning", billing.notice(cached)))
         raise
@@ -277,7 +277,7 @@ def _stop_runs(cluster: Cluster) -> None:
 
 
 def _kept_bucket(cluster: Cluster, report: Report) -> Bucket | None:
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     try:
         located = buckets.find_bucket(cached) if cached and cached.provider else None
     except (LaunchError, InputError) as error:
@@ -293,7 +293,7 @@ def _status(cluster: Cluster, name: str) -> StackStatus:
     ]
     traits = (cluster.accelerator, cluster.device_name, cluster.price_per_hour)
     place = (cluster.zone, cluster.store, cluster.idle_minutes)
-    is_up, cached = stacks.is_up(cluster), stacks.known_of(cluster)
+    is_up, cached = stacks.is_up(cluster), stacks.cached_stack(cluster)
     since = cached.born if cached and cached.cluster and cached.born and is_up else None
     cost = max(0, time.time() - since) / 3600 * cluster.price_per_hour if since else None
     checks = list(cached.guards) if cached and cached.cluster else []

@@ -199,7 +199,7 @@ class _OnHosts:
         job = self._job_file.job
         self._checks += [_downgrade_if_harmless(check, job) for check in examine_hosts(hosts, self._report, False)]
         all_answer = not any(check.name == "SSH" and check.status == "failed" for check in self._checks)
-        if all_answer and (cached := stacks.known_of(self._cluster)):
+        if all_answer and (cached := stacks.cached_stack(self._cluster)):
             self._current_check = guards.SELF_DELETE
             self._checks += guards.examine(self._session, cached, self._report)
         return self._can_go_on()
@@ -245,7 +245,7 @@ class _OnHosts:
             if (self._has_reached_stack or self._has_made_hosts) and self._goes_down(self._has_made_hosts):
                 self._checks.append(self._take_down())
         finally:
-            if (cached := stacks.known_of(self._cluster)) and cached.has_resources:
+            if (cached := stacks.cached_stack(self._cluster)) and cached.has_resources:
                 self._report(Event("warning", billing.notice(cached)))
             self._checks += small_job.untried_on_hosts(self._job_file.job, self._cluster)
             self._write_report()

@@ -12,7 +12,7 @@ from podlaunch.provision.state_cache import CachedStack
 _ED25519 = re.compile(r"ssh-ed25519 AAAA[A-Za-z0-9+/]{64}")
 
 
-def relearn(cached: CachedStack) -> CachedStack:
+def refresh(cached: CachedStack) -> CachedStack:
     """Ask the provider for the workers' addresses and host keys, and remember any that have changed.
 
     Nothing changes if the provider cannot be asked. Callers go on to report that the hosts do not answer.

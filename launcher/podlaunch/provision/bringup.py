@@ -199,7 +199,7 @@ class StackUpdate:
         self._report(Event("phase", f"Bringing stack {self._stack} up{f' in {zone}' if zone else ''}"))
         self._update(zone)
         cached, _ = state_cache.read_state(self._pulumi)
-        return ready.wait(self._session, cached, self._report, ready.patience())
+        return ready.wait(self._session, cached, self._report, ready.timeout_seconds())
 
     def _update(self, zone: str) -> None:
         """Run Pulumi's update, and again while the cloud does not find an identity that the stack has just made."""

@@ -23,7 +23,7 @@ def diagnose(before: CachedStack) -> Diagnosis:
     """Find out why the hosts do not answer, by the stack's state, its provider and this machine's key and address."""
     stack, cached = before.workspace.stack, before
     with contextlib.suppress(LaunchError, InputError):
-        cached = addresses.relearn(state_cache.current(before.workspace, afresh=True))
+        cached = addresses.refresh(state_cache.current(before.workspace, afresh=True))
     if cached.cluster is None:
         return Diagnosis([f"Stack {stack} has been taken down." if before.cluster else f"Stack {stack} is not up."])
     if before.cluster and [h.route for h in before.cluster.hosts] != [h.route for h in cached.cluster.hosts]:

@@ -32,7 +32,7 @@ _AFTER_A_FAILED_ENDING = (
 )
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """Return how long a new grant is given to take effect."""
     return daemons.seconds_setting("LAUNCH_GUARD_SECONDS", 420)
 
@@ -51,7 +51,7 @@ def examine(session: Session, cached: CachedStack, report: Report, seconds: floa
     if not has_watchdog(cached):
         return [Check(name, "skipped", "the stack's hosts have no watchdog") for name in (BUCKET, SELF_DELETE)]
     if seconds is None:
-        seconds = min(cached.born + patience() - time.time(), patience())
+        seconds = min(cached.born + timeout_seconds() - time.time(), timeout_seconds())
     report(Event("phase", "Checking that the hosts can write to the bucket and end themselves"))
     requests: dict[str, dict[str, str]] = {SELF_DELETE: {}, WATCHDOG: {}}
     assert cached.provider

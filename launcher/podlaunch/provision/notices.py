@@ -50,7 +50,7 @@ def is_maintenance_announced(session: Session, cached: CachedStack | None) -> bo
 
 def _termination_time(cluster: Cluster, report: Report) -> float | None:
     """Return when the hosts' Capacity Block starts to terminate them, if they are in one."""
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     config = cached.cloud_config() if cached else None
     if not (cached and cached.provider and config):
         return None

@@ -30,7 +30,7 @@ class _Probe:
     message: str = ""
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """Return how many seconds hosts are given to become ready."""
     return daemons.seconds_setting("LAUNCH_READY_SECONDS", 1200)
 
@@ -38,7 +38,7 @@ def patience() -> float:
 def wait(session: Session, cached: CachedStack, report: Report, seconds: float) -> CachedStack:
     """Wait until every host is prepared, and return the stack with what was learnt of its hosts."""
     if time.time() - cached.born > _ASK_PROVIDER_SECONDS:  # a TPU may have moved since Pulumi made it
-        cached = addresses.relearn(cached)
+        cached = addresses.refresh(cached)
     cluster = cached.require_cluster()
     report(Event("phase", f"Waiting for the {'hosts' if len(cluster.hosts) > 1 else 'host'} to be ready"))
     started = provider_asked = time.monotonic()
@@ -62,7 +62,7 @@ def wait(session: Session, cached: CachedStack, report: Report, seconds: float) 
             provider_asked = time.monotonic()
             if lost := diagnosis.lost_machines(cached):
                 raise CloudError(f"the provider says that {'; '.join(lost)}.", "capacity")
-            cached = addresses.relearn(cached)
+            cached = addresses.refresh(cached)
             waiting = remotes(session, cached.require_cluster(), [remote.worker for remote in waiting])
         if is_late:
             reasons = [_why_not_ready(remote, outcomes[remote.worker]) for remote in waiting]
@@ -80,7 +80,7 @@ def for_a_run(session: Session, cached: CachedStack, report: Report) -> Cluster:
         return cluster
     if diagnosis.exclusion(cached).findings:
         on_each(remotes(session, cluster), lambda remote: remote.call(activity.ping))  # no wait would help
-    seconds_left = patience() - _age(cached) if cached.born else patience()
+    seconds_left = timeout_seconds() - _age(cached) if cached.born else timeout_seconds()
     return wait(session, cached, report, max(seconds_left, 0)).require_cluster()
 
 
@@ -97,7 +97,7 @@ def for_commands(session: Session, cached: CachedStack, report: Report) -> Clust
     cluster = cached.require_cluster()
     if cached.is_ready or diagnosis.exclusion(cached).findings:
         return cluster
-    seconds_left = min(_BOOT_SECONDS, patience()) - _age(cached)
+    seconds_left = min(_BOOT_SECONDS, timeout_seconds()) - _age(cached)
     try:
         return wait(session, cached, report, max(seconds_left, 0)).require_cluster()
     except LaunchError as error:

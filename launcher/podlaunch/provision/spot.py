@@ -26,27 +26,27 @@ _LINGERING = ("quota", "propagation")
 
 def is_spot(cluster: Cluster) -> bool:
     """Return whether the stack's file asks for hosts that the cloud may take away."""
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     config = cached.cloud_config() if cached else None
     return config is not None and kind_of(config).is_spot(config)
 
 
 def metadata_of(cluster: Cluster) -> Metadata | None:
     """Return the hosts' metadata server, or None unless Pulumi made them in a cloud that podlaunch knows."""
-    cached, url = stacks.known_of(cluster), outputs.metadata_url()
+    cached, url = stacks.cached_stack(cluster), outputs.metadata_url()
     return Metadata(cloud_of(cached.provider).metadata_name, url) if url and cached and cached.provider else None
 
 
-def loss(cluster: Cluster) -> str:
+def describe_loss(cluster: Cluster) -> str:
     """Return what the provider says of hosts that are lost, or "" if none is lost or it cannot be asked."""
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     return "; ".join(diagnosis.lost_machines(cached)) if cached else ""
 
 
-def can_ask(cluster: Cluster) -> bool:
+def can_reach_provider(cluster: Cluster) -> bool:
     """Return whether this machine can reach the stack's provider over the network."""
     try:
-        if cached := stacks.known_of(cluster):
+        if cached := stacks.cached_stack(cluster):
             diagnosis.existing_machines(cached)
     except CloudError as error:
         return error.cause != "network"
@@ -71,7 +71,7 @@ def replace(session: Session, cluster: Cluster, report: Report) -> None:
 
     The user agreed to these hosts when the run began, so this refuses if the stack's file now names others.
     """
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     assert cached
 
     def agree(_: object) -> None:

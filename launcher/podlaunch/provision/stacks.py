@@ -110,7 +110,7 @@ def is_up(cluster: Cluster) -> bool:
     return source_of(cluster.kind).is_up(cluster)
 
 
-def known_of(cluster: Cluster) -> state_cache.CachedStack | None:
+def cached_stack(cluster: Cluster) -> state_cache.CachedStack | None:
     """Return this machine's record of a cloud stack, or None for another stack or one that has never been up."""
     return state_cache.load(Path(cluster.state_folder)) if source_of(cluster.kind).uses_pulumi else None
 
@@ -128,7 +128,7 @@ def check_can_destroy(cluster: Cluster) -> None:
         )
 
 
-def grounds_of(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
+def cache_dependencies(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
     """Return what a cached lookup of `name` depends on: the files whose change outdates it, and when it expires.
 
     The time is None if it never expires.
@@ -141,10 +141,10 @@ def grounds_of(name: str, cluster: Cluster) -> tuple[list[Path], float | None]:
     files.append(adopted.state_folder(name) / "cluster.json")
     if not source_of(cluster.kind).uses_pulumi:
         return [*files, state_cache.file_in(Path(cluster.state_folder))], None
-    cached = known_of(cluster)
+    cached = cached_stack(cluster)
     if not (cached and cached.is_ready and name in defined_in_files()):
         return files, 0
-    state_files, until = state_cache.grounds_of(cached)
+    state_files, until = state_cache.cache_dependencies(cached)
     return files + state_files, until
 
 

@@ -104,7 +104,7 @@ def file_in(state_folder: Path) -> Path:
     return state_folder / _FILE
 
 
-def grounds_of(cached: CachedStack) -> tuple[list[Path], float | None]:
+def cache_dependencies(cached: CachedStack) -> tuple[list[Path], float | None]:
     """Return the files whose change outdates the record, and the time at which it expires, if it does."""
     state = cached.workspace.state_files(cached.backend)
     until = None if state else cached.checked + _TRUSTED_SECONDS

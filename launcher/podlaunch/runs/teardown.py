@@ -25,7 +25,7 @@ def refuse_while_live(cluster: Cluster, more: str, own_run_id: str | None = None
 def refuse_if_in_use(session: Session, cluster: Cluster, report: Report, own_run_id: str | None = None) -> None:
     """Raise RefusedError if any run is live on the stack, or has results that exist only on its hosts."""
     refuse_while_live(cluster, "Or add --force", own_run_id)
-    cached = stacks.known_of(cluster)
+    cached = stacks.cached_stack(cluster)
     if cached and _has_no_disks(cached):
         return
     if held := record.uncollected_runs(cluster.state_folder, identities(cached.cluster) if cached else None):

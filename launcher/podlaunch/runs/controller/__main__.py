@@ -54,7 +54,7 @@ def _drive(run: RunRecord) -> None:
     relocation.gather_strays(run)
     with contextlib.suppress(OSError):
         os.chdir(run.header.working_folder)  # pip's settings may hold relative paths
-    is_on_a_cloud = stacks.known_of(Definition.load(run.folder).cluster) is not None
+    is_on_a_cloud = stacks.cached_stack(Definition.load(run.folder).cluster) is not None
     with Session() as session, prevent_sleep.kept_awake() if is_on_a_cloud else contextlib.nullcontext():
         Controller(run, session).drive()
 

@@ -59,7 +59,9 @@ class Controller:
                 return
             verdict = progress.attempt.verdict or self._run_attempt()
             # Maintenance that came with no notice first shows as hosts that fall silent.
-            if verdict.blame == "fault" and diagnosis.node_in_maintenance(stacks.known_of(self._definition.cluster)):
+            if verdict.blame == "fault" and diagnosis.node_in_maintenance(
+                stacks.cached_stack(self._definition.cluster)
+            ):
                 verdict = dataclasses.replace(verdict, blame="maintenance")
             if verdict.state == "failed":  # perhaps only because the store was moved; a new controller then retries
                 relocation.raise_if_moved(self._run)
@@ -81,7 +83,7 @@ class Controller:
             self._save()
         verdict = dataclasses.replace(verdict, message="\n".join(filter(None, [verdict.message, choice.why_not])))
         measurements.record(self._run, self._definition, progress.attempt.number)
-        stack = stacks.known_of(self._definition.cluster)
+        stack = stacks.cached_stack(self._definition.cluster)
         if progress.down_after or (verdict.is_at_limit and stack):
             verdict = self._take_down(verdict)
         elif stack and {"lost", "gone"} & {*progress.hosts}:
@@ -210,7 +212,7 @@ class Controller:
         except ClosedError:
             return Verdict("stopped", 1)
         except (UnreachableError, StoreError) as error:
-            blame: Blame = "preemption" if spot.loss(self._definition.cluster) else "fault"
+            blame: Blame = "preemption" if spot.describe_loss(self._definition.cluster) else "fault"
             return Verdict("failed", exit_code_of(error), str(error), blame)
         except (LaunchError, InputError, OSError) as error:
             return _failure(error)
@@ -315,7 +317,7 @@ class Controller:
         if self._stop_request():
             return restarts.Choice(False)
         cluster, limits = self._definition.cluster, self._definition.job.limits
-        default_restarts = restarts.CLOUD_RESTARTS if stacks.known_of(cluster) else 0
+        default_restarts = restarts.CLOUD_RESTARTS if stacks.cached_stack(cluster) else 0
         allowed = default_restarts if limits.max_restarts is None else limits.max_restarts
         verdict = self._progress.attempt.verdict
         is_at_block_end = verdict is not None and verdict.blame == "reservation"
@@ -323,13 +325,13 @@ class Controller:
         return restarts.choose(self._progress.attempts, allowed, spot.is_spot(cluster), is_extended)
 
     def _diagnose_unreachable_hosts(self) -> None:
-        if stack := stacks.known_of(self._definition.cluster):
+        if stack := stacks.cached_stack(self._definition.cluster):
             for finding in diagnosis.diagnose(stack).findings:
                 self._run.report(Event("warning", finding))
 
     def _with_billing_notice(self, verdict: Verdict) -> Verdict:
         """Add what is still billing, if the run has failed before its first step on hosts that it made."""
-        progress, stack = self._progress, stacks.known_of(self._definition.cluster)
+        progress, stack = self._progress, stacks.cached_stack(self._definition.cluster)
         has_failed_early = verdict.state == "failed" and not progress.has_made_a_step
         if not (has_failed_early and progress.has_made_hosts and stack and stack.has_resources):
             return verdict
@@ -352,7 +354,7 @@ class Controller:
             message = "\n".join(filter(None, [verdict.message, problem]))
             return Verdict(verdict.state, verdict.exit_code or exit_code_of(error), message)
         report(Event("phase", teardown.gone_message(cluster, is_gone)))
-        if (stack := stacks.known_of(cluster)) and stack.store:
+        if (stack := stacks.cached_stack(cluster)) and stack.store:
             report(Event("detail", f"the bucket {stack.store} is kept"))
         return verdict
 

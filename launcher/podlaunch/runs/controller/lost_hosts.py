@@ -63,12 +63,12 @@ class AbsentHosts:
 
     def _query(self, workers: int) -> None:
         """Ask the provider, and then the store. In that order, no host can finish and end itself unnoticed."""
-        loss = self._findings[0] or spot.loss(self._cluster)
+        loss = self._findings[0] or spot.describe_loss(self._cluster)
         is_in_maintenance = False
-        if not loss and (stack := stacks.known_of(self._cluster)):
+        if not loss and (stack := stacks.cached_stack(self._cluster)):
             is_in_maintenance = diagnosis.node_in_maintenance(stack) is not None
             if not is_in_maintenance:  # it may be over, and have left the workers at other addresses
-                addresses.relearn(stack)
+                addresses.refresh(stack)
         with contextlib.suppress(LaunchError, InputError, OSError):  # asked again while a host is absent
             outcomes = {worker: read_outcome(self._storage.store, self._attempt, worker) for worker in range(workers)}
             self._findings = loss, self._findings[1] | {worker: status for worker, status in outcomes.items() if status}
@@ -92,7 +92,7 @@ def recover(
     maintenance = MaintenanceWait(session, cluster, charge, report)
     while not is_stopped():
         if maintenance.goes_on():
-            began, timeout = time.monotonic(), max(timeout, ready.patience())  # the hosts boot afterwards
+            began, timeout = time.monotonic(), max(timeout, ready.timeout_seconds())  # the hosts boot afterwards
             maintenance.pause(is_stopped)
             continue
         waited = time.monotonic() - began
@@ -102,10 +102,10 @@ def recover(
             problems = _readiness_errors(session, cluster)
             if not problems:
                 return
-        if loss := spot.loss(cluster) or _half_replaced(cluster):
+        if loss := spot.describe_loss(cluster) or _half_replaced(cluster):
             _replace(session, cluster, loss, is_stopped, report)
             return
-        if waited > timeout and not spot.can_ask(cluster):  # it is this machine that is cut off
+        if waited > timeout and not spot.can_reach_provider(cluster):  # it is this machine that is cut off
             began = time.monotonic()
         elif waited > timeout:
             raise UnreachableError("\n".join([f"The hosts did not come back within {timeout:g} s.", *problems]))
@@ -116,9 +116,9 @@ def recover(
                 )
             )
             has_reported = True
-        if problems and (stack := stacks.known_of(cluster)):
-            addresses.relearn(stack)
-        time.sleep(2 if stacks.known_of(cluster) else 0.2)
+        if problems and (stack := stacks.cached_stack(cluster)):
+            addresses.refresh(stack)
+        time.sleep(2 if stacks.cached_stack(cluster) else 0.2)
     raise ClosedError
 
 
@@ -129,7 +129,7 @@ def _ping_errors(session: Session, cluster: Cluster) -> list[str]:
 
 def _readiness_errors(session: Session, cluster: Cluster) -> list[str]:
     """Return why hosts are not ready yet. A host that has rebooted answers before its scratch disk is mounted."""
-    stack = stacks.known_of(cluster)
+    stack = stacks.cached_stack(cluster)
     if stack and stack.cluster:
         try:
             ready.wait(session, stack, ignore, 0)
@@ -140,7 +140,7 @@ def _readiness_errors(session: Session, cluster: Cluster) -> list[str]:
 
 def _half_replaced(cluster: Cluster) -> str:
     """Return a reason to replace the hosts if an earlier controller died while replacing them, and otherwise ""."""
-    stack = stacks.known_of(cluster)
+    stack = stacks.cached_stack(cluster)
     return "the stack is only partly up" if stack and stack.has_resources and not stack.cluster else ""
 
 
@@ -148,7 +148,7 @@ def _replace(session: Session, cluster: Cluster, loss: str, is_stopped: Callable
     if not spot.is_spot(cluster):
         raise UnreachableError(f"The provider says that {loss}. `launch up --stack {cluster.stack}` replaces it.")
     report(Event("phase", f"Making new hosts, since {loss}"))
-    stack = stacks.known_of(cluster)
+    stack = stacks.cached_stack(cluster)
     assert stack
     had_survivors = spot.has_survivors(stack)
     try:

@@ -25,7 +25,7 @@ class MaintenanceWait:
 
     def goes_on(self) -> bool:
         """Return whether maintenance is announced or under way. Raises UnreachableError if either takes too long."""
-        stack = stacks.known_of(self._cluster)
+        stack = stacks.cached_stack(self._cluster)
         # The hosts are asked first and always, since being asked keeps their watchdogs from taking them for idle.
         is_announced = notices.is_maintenance_announced(self._session, stack)
         node = diagnosis.node_in_maintenance(stack)

@@ -211,7 +211,7 @@ def _bare_plan(cluster: Cluster) -> Plan:
 def _config_of(cluster: Cluster) -> AnyConfig | None:
     if not stacks.source_of(cluster.kind).uses_pulumi:
         return None
-    known = stacks.known_of(cluster)
+    known = stacks.cached_stack(cluster)
     with contextlib.suppress(InputError):
         workspace = known.workspace if known and known.cluster else stacks.cloud_workspace(cluster.stack)
         return workspace.config() if workspace else None

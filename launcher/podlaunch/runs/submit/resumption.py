@@ -91,7 +91,7 @@ def _find_stack(run: RunRecord, request: ResumeRequest) -> tuple[Cluster, Worksp
     if request.stack or not cluster.state_folder:  # a run from another machine has no state folder here
         name = request.stack or cluster.stack
         return stacks.describe(name), stacks.cloud_workspace(name)
-    if (cached := stacks.known_of(cluster)) is None:
+    if (cached := stacks.cached_stack(cluster)) is None:
         return cluster, None
     # The hosts in the run's record may be gone, so a cloud stack is taken as it is now.
     cached = state_cache.current(cached.workspace)
