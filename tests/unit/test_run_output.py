@@ -60,9 +60,15 @@ def test_an_evaluation_shows_its_metrics_and_trainers_summary_is_left_out(tmp_pa
     job = Job(tmp_path)
     for values in {"train_runtime": 9.0, "train_loss": 2.0}, {"eval_loss": 1.25, "eval_f1": 0.5, "eval_runtime": 1.0}:
         job.record(3, **values, max_steps=3)
-        job.print(values)
-    job.print(values)  # the script's own `print(trainer.evaluate())`
-    assert job.shown == ["step 3/3  eval loss 1.25  eval f1 0.5", str(values)]
+        job.print({name: str(value) for name, value in values.items()})
+    assert job.shown == ["step 3/3  eval loss 1.25  eval f1 0.5"]
+
+
+def test_an_evaluation_that_the_script_prints_itself_is_shown_as_it_is(tmp_path):
+    job = Job(tmp_path)
+    job.record(3, eval_loss=1.25, epoch=1.0)
+    job.print({"eval_loss": 1.25, "epoch": 1.0})
+    assert job.shown == ["{'eval_loss': 1.25, 'epoch': 1.0}"]
 
 
 @pytest.mark.parametrize("line", ["{'loss': nan}", "{'loss': 'nan'}", "step 1: loss nan"])

@@ -39,7 +39,12 @@ def printed_values(line: str) -> dict[str, float]:
             fields = ast.literal_eval(re.sub(r"(?<=: )-?(nan|inf)(?=[,}])", "None", line))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return {}
-    return _identifying_values(fields) if isinstance(fields, dict) else {}
+    if not isinstance(fields, dict):
+        return {}
+    # Transformers 5 prints its numbers in quotes. Without them, this may be a script's `print(trainer.evaluate())`.
+    if "loss" not in fields and any(isinstance(value, float) for value in fields.values()):
+        return {}
+    return _identifying_values(fields)
 
 
 class StepLines:
