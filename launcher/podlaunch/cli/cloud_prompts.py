@@ -1,4 +1,4 @@
-"""The questions around cloud stacks: before paying, before installing Pulumi, and after losing the way in."""
+"""Prompts for cloud stacks: before paying, before installing Pulumi, and when the hosts cannot be reached."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _ANSWER_SECONDS = 300
 
 
 def asker(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None]:
+    """Return a function that prints a proposal with its price, and raises unless the user or `yes` accepts it."""
+
     def ask(proposal: api.Proposal) -> None:
         from podlaunch.spec.offer import price_text  # slow to import
 
@@ -44,7 +46,7 @@ def questioner(reporter: output.Reporter, is_unattended: bool) -> Callable[[str]
 
     def ask(question: str) -> bool:
         reporter.pause()
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed during the wait is no answer
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # keys pressed before the prompt must not count as its answer
         click.echo(f"{output.plain(question)} [y/N]: ", nl=False, err=True)
         # The user may have left, and the question must not keep the hosts billing.
         if not select.select([sys.stdin], [], [], _ANSWER_SECONDS)[0]:
@@ -56,7 +58,7 @@ def questioner(reporter: output.Reporter, is_unattended: bool) -> Callable[[str]
 
 
 def offer_to_take_down(ended: api.RunStatus, reporter: output.Reporter, is_unattended: bool) -> None:
-    """Ask whether to take down hosts that a failed run has left billing. The run's message has said what they cost."""
+    """Ask whether to take down hosts that a failed run has left billing. The run's message gives their cost."""
     ask = questioner(reporter, is_unattended)
     if not (ended.left_billing and ask and ask(f"Take stack {ended.stack} down now?")):
         return
@@ -67,6 +69,7 @@ def offer_to_take_down(ended: api.RunStatus, reporter: output.Reporter, is_unatt
 
 
 def with_pulumi(work: Callable[[], T], yes: bool) -> T:
+    """Return `work()`. If it needs the Pulumi CLI, offer to install that and call `work` again."""
     try:
         return work()
     except api.PulumiMissingError:
@@ -75,19 +78,19 @@ def with_pulumi(work: Callable[[], T], yes: bool) -> T:
     return work()
 
 
-def explain_silence(stack: str) -> None:
-    """The firewall is changed only on an answer from the terminal."""
-    found = api.diagnose(stack)
-    for finding in found.findings:
+def diagnose_unreachable(stack: str) -> None:
+    """Print why a stack's hosts do not answer. The firewall is updated only if the user agrees in a terminal."""
+    diagnosis = api.diagnose(stack)
+    for finding in diagnosis.findings:
         output.note(finding)
-    if found.new_address and sys.stdin.isatty() and click.confirm("Update the firewall now?", err=True):
+    if diagnosis.new_address and sys.stdin.isatty() and click.confirm("Update the firewall now?", err=True):
         with output.Reporter(stdout_is_taken=True) as reporter:
             api.up(stack, firewall_only=True, report=reporter)
-        output.note(f"The firewall admits {found.new_address}. Run your command again.")
+        output.note(f"The firewall admits {diagnosis.new_address}. Run your command again.")
 
 
 def _summary(changes: list[str]) -> str:
-    """As in "create Vpc, 2 Instance; update SecurityGroup"."""
+    """Summarize Pulumi's changes, as in "create Vpc, 2 x Instance; update SecurityGroup"."""
     kinds: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for operation, kind, *_ in map(str.split, changes):
         kinds[operation][kind] += 1

@@ -1,4 +1,4 @@
-"""What the shell offers for a run, a stack or a job. A press of Tab never shows an error."""
+"""Shell completion for runs, stacks and jobs. Pressing Tab never shows an error."""
 
 import contextlib
 import glob
@@ -9,7 +9,9 @@ import click
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
-def _offering(names: Callable[[str], Iterable[str]]) -> Completer:
+def _completer(names: Callable[[str], Iterable[str]]) -> Completer:
+    """Turn a function that lists names into a completion callback for click."""
+
     def complete(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
         with contextlib.suppress(Exception):
             return sorted(name for name in names(typed) if name.startswith(typed))
@@ -18,23 +20,23 @@ def _offering(names: Callable[[str], Iterable[str]]) -> Completer:
     return complete
 
 
-@_offering
+@_completer
 def runs(_: str) -> Iterable[str]:
     from podlaunch.runs import record
 
     return record.run_names()
 
 
-@_offering
+@_completer
 def stacks(_: str) -> Iterable[str]:
     from podlaunch.provision import stacks
 
     return stacks.names()
 
 
-@_offering
+@_completer
 def jobs(typed: str) -> Iterable[str]:
     from podlaunch.spec import jobfile
 
-    endings = ("*.yaml", "*.yml", f"*/{jobfile.JOB_FILE}")
-    return [*jobfile.recipes(), *(path for ending in endings for path in glob.glob(glob.escape(typed) + ending))]
+    patterns = ("*.yaml", "*.yml", f"*/{jobfile.JOB_FILE}")
+    return [*jobfile.recipes(), *(path for pattern in patterns for path in glob.glob(glob.escape(typed) + pattern))]

@@ -1,4 +1,4 @@
-"""Draws a run for a terminal of any size. What a job wrote is only ever `Text`, which has no markup."""
+"""Draws a run for a terminal of any size. A job's output is wrapped in `Text`, so rich reads no markup in it."""
 
 import collections
 import itertools
@@ -20,29 +20,30 @@ _STATES = {
     "failed": ("✗", "red"),
     "unreachable": ("?", "yellow"),
 }
-_GONE = ("!", "red")
+_OTHER_STATE = ("!", "red")
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # of a Braille cell, by column and row
-_LEAST_LOG, _MOST_LOG, _WIDEST = 3, 12, 120
+_MIN_LOG_ROWS, _MAX_LOG_ROWS, _MAX_WIDTH = 3, 12, 120
 _GIB = 2**30
 
 
-def draw(run: Overview, doing: Sequence[str], log: Sequence[str], width: int, height: int) -> list[Text]:
-    """`doing` are the transfers and installs under way."""
-    inner = min(width, _WIDEST)
-    top = [_heading(run), *_figures(run, inner), *(Text(f"  {line}", "cyan") for line in map(_one_line, doing))]
-    hosts = _hosts(run.hosts, inner, max(1, height - len(top) - _LEAST_LOG - 7))
-    spare = height - len(top) - len(hosts) - _LEAST_LOG - 2
+def draw(run: Overview, activities: Sequence[str], log: Sequence[str], width: int, height: int) -> list[Text]:
+    """Return the lines of the live view. `activities` are the transfers and installations in progress."""
+    inner = min(width, _MAX_WIDTH)
+    top = [_heading(run), *_figures(run, inner), *(Text(f"  {line}", "cyan") for line in map(_one_line, activities))]
+    hosts = _hosts(run.hosts, inner, max(1, height - len(top) - _MIN_LOG_ROWS - 7))
+    spare = height - len(top) - len(hosts) - _MIN_LOG_ROWS - 2
     curve = _curve(run.losses, inner, min(6, spare)) if spare >= 3 and len(run.losses) > 1 else []
     above = [Text("─" * inner, "dim"), *top, *curve, *hosts]
-    room = min(_MOST_LOG, height - len(above) - 1)
+    room = min(_MAX_LOG_ROWS, height - len(above) - 1)
     tail = [Text("─" * inner, "dim"), *(Text(_one_line(line)) for line in log[-room:])] if log and room > 0 else []
-    for line in (lines := [*above, *tail][:height]):
+    lines = [*above, *tail][:height]
+    for line in lines:
         line.truncate(width, overflow="ellipsis")
     return lines
 
 
 def summary(run: Overview) -> str:
-    """The same in one plain line."""
+    """Return the run's state and figures as one plain line."""
     return ", ".join([f"{run.name}: {run.state}", *(f"{label} {value}".strip() for label, value in _facts(run))])
 
 
@@ -52,28 +53,35 @@ def _one_line(text: str) -> str:
 
 def _heading(run: Overview) -> Text:
     mark, colour = _STATES[run.state]
-    again = f", attempt {run.attempt}" * (run.attempt > 1)
-    phase = f"  {_one_line(run.phase)}" * bool(run.phase)
+    attempt = f", attempt {run.attempt}" if run.attempt > 1 else ""
+    phase = f"  {_one_line(run.phase)}" if run.phase else ""
     return Text.assemble(
-        (f"{mark} {run.state}", f"bold {colour}"), "  ", (run.name, "bold"), f" on {run.stack}{again}", (phase, "cyan")
+        (f"{mark} {run.state}", f"bold {colour}"),
+        "  ",
+        (run.name, "bold"),
+        f" on {run.stack}{attempt}",
+        (phase, "cyan"),
     )
 
 
 def _facts(run: Overview) -> list[tuple[str, str]]:
+    """Return the label and value of each figure that is known."""
     of = f"/{run.max_steps:,}" if run.max_steps else ""
+    no_checkpoint = "none yet" if run.step else None
     facts = {
         "stage": run.stage if run.stage > 1 else None,
         "step": f"{run.step:,}{of}" if run.step else None,
         "ETA": duration_text(run.seconds_left) if run.seconds_left else None,
         "loss": None if run.loss is None else f"{run.loss:.4g}",
-        "tokens/s": run.tokens_per_second and f"{run.tokens_per_second:,.0f}",
-        "cost": run.cost and f"${run.cost:,.2f}",
-        "checkpoint": "none yet" * bool(run.step) if run.checkpoint is None else f"{run.checkpoint:,}",
+        "tokens/s": f"{run.tokens_per_second:,.0f}" if run.tokens_per_second else None,
+        "cost": f"${run.cost:,.2f}" if run.cost else None,
+        "checkpoint": no_checkpoint if run.checkpoint is None else f"{run.checkpoint:,}",
     }
     return [(label, str(value)) for label, value in facts.items() if value]
 
 
 def _figures(run: Overview, width: int) -> list[Text]:
+    """Return the lines with the run's figures, and a progress bar if the number of steps is known."""
     lines = _flow([Text.assemble((f"{label} ", "dim"), (value, "bold")) for label, value in _facts(run)], width, "   ")
     if run.max_steps and run.max_steps > 0:
         share = min(1, run.step / run.max_steps)
@@ -83,6 +91,7 @@ def _figures(run: Overview, width: int) -> list[Text]:
 
 
 def _flow(cells: list[Text], width: int, gap: str) -> list[Text]:
+    """Lay cells out from left to right, starting a new line when `width` is reached."""
     lines: list[Text] = []
     for cell in cells:
         if lines and lines[-1].cell_len + len(gap) + cell.cell_len <= width:
@@ -93,6 +102,7 @@ def _flow(cells: list[Text], width: int, gap: str) -> list[Text]:
 
 
 def _curve(points: list[tuple[int, float]], width: int, rows: int) -> list[Text]:
+    """Draw the loss curve with Braille characters, each of which has 2 x 4 dots."""
     values = [value for _, value in points]
     low, high, columns = min(values), max(values), max(1, width - 9)
     cells = [[0x2800] * columns for _ in range(rows)]
@@ -103,6 +113,7 @@ def _curve(points: list[tuple[int, float]], width: int, rows: int) -> list[Text]
         return round((high - value) / (high - low or 1) * (4 * rows - 1))
 
     depths = [min(4 * rows - 1, max(0, depth_at(x))) for x in range(2 * columns)]
+    # Each column is filled from its neighbour's height to its own, so that a steep curve has no gaps.
     for x, (before, depth) in enumerate(itertools.pairwise([depths[0], *depths])):
         for y in range(min(before + 1, depth), max(before - 1, depth) + 1):
             cells[y // 4][x // 2] |= _DOTS[x % 2][y % 4]
@@ -113,33 +124,33 @@ def _curve(points: list[tuple[int, float]], width: int, rows: int) -> list[Text]
     ]
 
 
-def _hosts(hosts: list[HostView], width: int, most_rows: int) -> list[Text]:
-    """In as much detail as there is room for."""
+def _hosts(hosts: list[HostView], width: int, max_rows: int) -> list[Text]:
+    """Draw the hosts' states and memory, in as much detail as fits in `max_rows`."""
     digits = len(str(len(hosts) - 1))
 
     def cell(host: HostView, words: str, size: int) -> Text:
         return Text.assemble(
-            (f"{host.worker:>{digits}}", "dim"), _STATES.get(host.state, _GONE), f" {words}".ljust(size)
+            (f"{host.worker:>{digits}}", "dim"), _STATES.get(host.state, _OTHER_STATE), f" {words}".ljust(size)
         )
 
     def amount(host: HostView) -> str:
         used, total = (host.memory_used or 0) / _GIB, (host.memory_total or 0) / _GIB
         return f"{used:.1f}/{total:.0f} GiB" if total else host.state
 
-    if len(full := _flow([cell(host, amount(host), 15) for host in hosts], width, " ")) <= min(most_rows, 4):
+    if len(full := _flow([cell(host, amount(host), 15) for host in hosts], width, " ")) <= min(max_rows, 4):
         return full
     counts = collections.Counter(host.state for host in hosts)
-    legend = [Text.assemble(_STATES.get(state, _GONE), f" {count} {state}") for state, count in counts.items()]
-    if (fullest := max(hosts, key=_share)).memory_total:
+    legend = [Text.assemble(_STATES.get(state, _OTHER_STATE), f" {count} {state}") for state, count in counts.items()]
+    if (fullest := max(hosts, key=_memory_fraction)).memory_total:
         legend.append(Text(f"fullest: {fullest.worker}, {amount(fullest)}"))
-    cells = [cell(host, f"{_share(host):.0%}" if host.memory_total else "", 5) for host in hosts]
-    # Where not all fit, those in the rarer states are the news.
-    if len(brief := _flow(cells, width, " ")) > most_rows:
+    cells = [cell(host, f"{_memory_fraction(host):.0%}" if host.memory_total else "", 5) for host in hosts]
+    # If not all hosts fit, those in the rarer states come first, since they are the ones to look at.
+    if len(brief := _flow(cells, width, " ")) > max_rows:
         brief = _flow(
             [cells[at] for at in sorted(range(len(hosts)), key=lambda at: counts[hosts[at].state])], width, " "
         )
-    return [*_flow(legend, width, "   "), *brief[:most_rows]]
+    return [*_flow(legend, width, "   "), *brief[:max_rows]]
 
 
-def _share(host: HostView) -> float:
+def _memory_fraction(host: HostView) -> float:
     return (host.memory_used or 0) / (host.memory_total or 1)

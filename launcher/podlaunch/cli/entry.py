@@ -1,10 +1,10 @@
-"""Where `launch` starts: with the quick `ssh-all` if that will do, and otherwise with click."""
+"""The entry point of `launch`. It tries the fast path of `ssh-all` first, and otherwise starts click."""
 
 import gc
 import os
 import sys
 
-_ALLOCATIONS_A_COLLECTION = 50_000  # imports make many objects and no garbage
+_GC_THRESHOLD = 50_000  # imports make many objects and no garbage, so collecting often only slows the start
 
 
 def main() -> None:
@@ -13,14 +13,14 @@ def main() -> None:
         sys.exit(2)
     from podlaunch.cli import fast_ssh_all
 
-    command, failure = fast_ssh_all.prepared(), None
+    command, failure = fast_ssh_all.from_argv(), None
     try:
         has_run = bool(command and command.run())
     except (Exception, KeyboardInterrupt) as error:
         has_run, failure = True, error
     if command and has_run and not failure and command.has_succeeded:
         os._exit(0)
-    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    gc.set_threshold(_GC_THRESHOLD)
     from podlaunch.cli import main as full
 
     if not (command and has_run):
@@ -28,4 +28,4 @@ def main() -> None:
         return
     from podlaunch.cli.commands import ssh_all
 
-    full.exit_after(lambda: ssh_all.conclude_quick(command, failure))
+    full.exit_after(lambda: ssh_all.conclude_fast(command, failure))

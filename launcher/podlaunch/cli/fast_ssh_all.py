@@ -1,6 +1,7 @@
-"""The everyday `ssh-all`, in less time than click takes to import: the pool knows the hosts, and runs the command.
+"""Runs a simple `ssh-all` in less time than click takes to import, by handing it to the connection pool.
 
-Whatever is unusual, from an option to a host that is not connected, is left to the full command before anything runs.
+Anything unusual, such as another option or a host that is not connected, is left to the full command before anything
+runs.
 """
 
 from __future__ import annotations
@@ -21,27 +22,29 @@ if TYPE_CHECKING:
 _SUCCESS = (Kind.RESULT, b'{"exit_code": 0, "timed_out": false}')
 _SILENCE_SECONDS = 15  # the pool sends heartbeats
 _ENDING_SECONDS = 6
-_VALUED = {"-s": "stack", "--stack": "stack", "-w": "workers", "--worker": "workers"}
+_OPTIONS_WITH_VALUE = {"-s": "stack", "--stack": "stack", "-w": "workers", "--worker": "workers"}
 
 
 def parse(words: list[str]) -> tuple[str, str, list[str]] | None:
-    """The stack, the workers and the command."""
-    given, rest = {"stack": os.environ.get("LAUNCH_STACK") or "local", "workers": "all"}, list(words)
+    """Return the stack, the workers and the command, or None if the arguments or stdin need the full command."""
+    options, rest = {"stack": os.environ.get("LAUNCH_STACK") or "local", "workers": "all"}, list(words)
     reads_input = True
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         name, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
         if word in ("-n", "--no-stdin"):
             reads_input = False
-        elif name in _VALUED and (equals or rest):
-            given[_VALUED[name]] = value if equals else rest.pop(0)
+        elif name in _OPTIONS_WITH_VALUE and (equals or rest):
+            options[_OPTIONS_WITH_VALUE[name]] = value if equals else rest.pop(0)
         else:
             return None
     if not any(rest) or (reads_input and not os.isatty(0) and not os.path.samestat(os.fstat(0), os.stat(os.devnull))):
         return None
-    return given["stack"], given["workers"], rest
+    return options["stack"], options["workers"], rest
 
 
 class Command:
+    """An `ssh-all` that the pool runs. Creating it connects to the pool."""
+
     def __init__(self, stack: str, workers: str, words: list[str]) -> None:
         self.stack = stack
         self.endings: dict[int, tuple[int, bytes]] = {}  # by worker, the kind and body of its last frame
@@ -49,10 +52,10 @@ class Command:
         self._socket.settimeout(_SILENCE_SECONDS)
         self._socket.connect(pool_socket())
         self._reader = wire.Reader(self._socket.recv)
-        self._reader.next(with_heartbeats=True)  # its greeting: a pool that is just exiting gives none
+        self._reader.next(with_heartbeats=True)  # the pool's greeting; a pool that is exiting sends none
         self._request = b"\0".join(map(os.fsencode, [context_of(stack), workers, *words]))
         self._lines: LiveLines | None = None
-        self._owed: dict[int, int] = {}
+        self._unacknowledged: dict[int, int] = {}
         self.workers: list[int] = []
         self.cluster = b""
 
@@ -61,11 +64,11 @@ class Command:
         return all(self.endings.get(worker) == _SUCCESS for worker in self.workers)
 
     def run(self) -> bool:
-        """False if the pool has declined it."""
-        self._tell(Kind.RUN_ON_STACK, 0, self._request)
+        """Run the command and print its output. Return False if the pool declined it, and so ran nothing."""
+        self._send(Kind.RUN_ON_STACK, 0, self._request)
         try:
             listed, _, self.cluster = self._reader.next()[2].partition(b"\n")
-        except OSError:  # it may have begun the command, which must not run twice
+        except OSError:  # the pool may have begun the command, which must not run twice
             from podlaunch.errors import UnreachableError
 
             raise UnreachableError("podlaunch's connection pool went away. Run this again.") from None
@@ -75,7 +78,7 @@ class Command:
         except KeyboardInterrupt:
             # Return only when the hosts have ended their commands, or had the time to.
             for worker in self.workers:
-                self._tell(Kind.CANCEL, worker + 1, b"")
+                self._send(Kind.CANCEL, worker + 1, b"")
             self._relay(time.monotonic() + _ENDING_SECONDS)
             raise
         finally:
@@ -85,6 +88,7 @@ class Command:
         return bool(self.workers)
 
     def _relay(self, deadline: float) -> None:
+        """Print the hosts' output until every command has ended, the pool is gone, or `deadline` has passed."""
         while len(self.endings) < len(self.workers) and time.monotonic() < deadline:
             try:
                 kind, call, body = self._reader.next(with_heartbeats=True)
@@ -101,22 +105,22 @@ class Command:
 
             self._lines = LiveLines()
         self._lines(worker, data, is_error)
-        self._owed[worker] = self._owed.get(worker, 0) + len(data)
-        if self._owed[worker] >= wire.WINDOW // 4:
-            self._tell(Kind.CREDIT, worker + 1, b"%d" % self._owed[worker])
-            self._owed[worker] = 0
+        self._unacknowledged[worker] = self._unacknowledged.get(worker, 0) + len(data)
+        if self._unacknowledged[worker] >= wire.WINDOW // 4:
+            self._send(Kind.CREDIT, worker + 1, b"%d" % self._unacknowledged[worker])
+            self._unacknowledged[worker] = 0
 
-    def _tell(self, kind: int, call: int, body: bytes) -> None:
+    def _send(self, kind: int, call: int, body: bytes) -> None:
         try:  # noqa: SIM105 (contextlib is slow to import)
             self._socket.sendall(wire.encode(kind, call, body))
         except OSError:
-            pass  # the next read finds out
+            pass  # the next read fails too, and handles it
 
 
-def prepared() -> Command | None:
-    """None unless this is such an `ssh-all`, and a pool listens."""
+def from_argv() -> Command | None:
+    """Return the command in `sys.argv` if it is a simple `ssh-all` and a pool is listening, and otherwise None."""
     try:
-        found = parse(sys.argv[2:]) if sys.argv[1:2] == ["ssh-all"] else None
-        return Command(*found) if found else None
-    except Exception:  # the full command meets it too, and explains it
+        parsed = parse(sys.argv[2:]) if sys.argv[1:2] == ["ssh-all"] else None
+        return Command(*parsed) if parsed else None
+    except Exception:  # the full command gets the same error, and explains it
         return None

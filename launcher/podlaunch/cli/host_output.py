@@ -1,4 +1,4 @@
-"""Hosts' output as lines of plain text."""
+"""Prints hosts' output as lines of plain text."""
 
 import functools
 import os
@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 
-# Escape sequences, then any other control character but tab and newline.
+# Escape sequences, then any other control character except tab and newline.
 _CONTROLS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]P^_X][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 )
@@ -15,6 +15,7 @@ _LONGEST_LINE = 16 * 1024 * 1024
 
 
 def plain(text: str) -> str:
+    """Return `text` without escape sequences and control characters, which could take over the user's terminal."""
     return _CONTROLS.sub("", text)
 
 
@@ -23,7 +24,10 @@ def prefix(worker: int) -> str:
 
 
 class LiveLines:
-    """Whole lines, so that hosts never run into each other. A terminal also gets lines that stay unfinished."""
+    """Prints output in whole lines, so that two hosts never share a line.
+
+    A terminal also gets a line that stays unfinished for a second, such as a progress bar.
+    """
 
     def __init__(self) -> None:
         self._unfinished: dict[tuple[int, bool], bytearray] = {}
@@ -45,6 +49,7 @@ class LiveLines:
                 self._timer.start()
 
     def finish(self, terminals_only: bool = False) -> None:
+        """Print the unfinished lines."""
         with self._lock:
             for (worker, is_error), held in self._unfinished.items():
                 if held and (not terminals_only or _is_terminal(is_error)):

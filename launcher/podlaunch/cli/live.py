@@ -1,4 +1,4 @@
-"""The live view: phases and warnings scroll by as usual, above a picture of the run that is redrawn."""
+"""The live view: a picture of the run that is redrawn, below the phases and warnings, which scroll as usual."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ _DETAILS_SHOWN, _DETAIL_SECONDS = 3, 7
 
 
 class LiveView:
-    """Takes events as a `Reporter` does."""
+    """Shows events in the live view. Like a `Reporter`, it is called with each event."""
 
     def __init__(self, name: str, reporter: output.Reporter) -> None:
         self._overviews, self._reporter = api.overviews(name), reporter
@@ -54,14 +54,14 @@ class LiveView:
             self._console.print(Text(output.plain(self._reporter.text_of(event)), style), soft_wrap=True)
 
     def _picture(self) -> Group:
-        with contextlib.suppress(OSError, api.InputError):  # the run is being removed, which `wait` will say
+        with contextlib.suppress(OSError, api.InputError):  # the run is being removed, which `wait` will report
             self._run = next(self._overviews)
         with self._lock:
             log, details = list(self._log), list(self._details.values())
-        doing = [
+        activities = [
             event.message if event.worker is None else output.prefix(event.worker) + event.message
             for event in details
             if time.time() - event.time < _DETAIL_SECONDS
         ]
         size = self._console.size
-        return Group(*dashboard.draw(self._run, doing[-_DETAILS_SHOWN:], log, size.width, size.height - 1))
+        return Group(*dashboard.draw(self._run, activities[-_DETAILS_SHOWN:], log, size.width, size.height - 1))

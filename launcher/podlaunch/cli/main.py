@@ -1,4 +1,4 @@
-"""`launch`: finds a command's module when it is called, and turns errors into messages and exit codes."""
+"""`launch`: imports a command's module when it is called, and turns errors into messages and exit codes."""
 
 import importlib
 import inspect
@@ -20,35 +20,35 @@ BROKEN_PIPE = 141
 
 # The summaries live here so that --help imports no command.
 COMMANDS = {
-    "init": "Write a project: a job, sample data and stacks.",
+    "init": "Create a project with a sample job, sample data and stacks.",
     "data": "Show a job's rows as the model will see them.",
-    "plan": "Say whether a job fits a stack, how it would run, and what it would cost.",
-    "rehearse": "Try a job in miniature, here or on its hosts: train, save, kill, resume and export.",
+    "plan": "Estimate whether a job fits a stack, and its time and cost.",
+    "rehearse": "Test a job with a tiny model: train, save, kill, resume and export.",
     "doctor": "Check this machine, and a stack's hosts.",
     "run": "Run a job on a stack, and collect its results.",
-    "status": "Show how a run is doing.",
-    "logs": "Print a run's output.",
+    "status": "Show a run's state and step.",
+    "logs": "Print a run's full output.",
     "attach": "Watch a run until it ends.",
-    "stop": "End a run's processes, and collect what it finished.",
+    "stop": "Stop a run, and collect its checkpoints and results.",
     "resume": "Continue a run from a committed checkpoint.",
     "checkpoints": "List a run's committed checkpoints.",
-    "collect": "Fetch what a run left on its hosts or in its bucket.",
+    "collect": "Download a run's results from its hosts or its bucket.",
     "rm": "Delete a run: its checkpoints, its results and its record.",
     "generate": "Ask a run's model a question.",
     "export": "Copy a run's model to a folder, a bucket or the Hub.",
-    "report": "Write a page of a run's curves, faults, cost and answers.",
-    "stacks": "List the stacks, with their prices and what those that are up have cost.",
-    "adopt": "Make a stack of SSH hosts, or of a TPU, that you already have.",
+    "report": "Write an HTML page with a run's curves, failures, cost and answers.",
+    "stacks": "List the stacks, with their state, price and cost so far.",
+    "adopt": "Use SSH hosts or a TPU that you already have as a stack.",
     "up": "Bring a stack up, and wait until its hosts are ready.",
     "down": "Take a stack down, or forget an adopted one.",
     "ssh-all": "Run a command on every host.",
     "ssh": "Open a shell, or run a command, on one host.",
     "push": "Copy a file or folder to the hosts.",
     "pull": "Copy a file or folder from the hosts.",
-    "forward": "Reach a host's port from this machine, as for TensorBoard or Jupyter.",
-    "ssh-config": "Print an ssh_config with which ssh, rsync and VS Code reach every host.",
+    "forward": "Forward a host's port to this machine, for TensorBoard or Jupyter.",
+    "ssh-config": "Print an ssh_config that lets ssh, rsync and VS Code reach the hosts.",
     "schema": "Print the JSON Schema of job files.",
-    "completion": "Print the script that completes commands in a shell.",
+    "completion": "Print a shell's tab-completion script.",
 }
 
 
@@ -62,7 +62,7 @@ def _debug_option() -> click.Option:
         expose_value=False,
         is_eager=True,
         callback=remember,
-        help="Show tracebacks.",
+        help="Show the traceback of an error.",
     )
 
 
@@ -88,8 +88,8 @@ class _Commands(click.Group):
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         from click.shell_completion import CompletionItem
 
-        found = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
-        return found + click.Command.shell_complete(self, ctx, incomplete)
+        commands = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -111,8 +111,9 @@ def main() -> None:
 
 
 def exit_after(work: Callable[[], int]) -> None:
+    """Call `work`, print any error, and end the process with the exit code."""
     try:
-        output.prepare_streams()  # it flushes, and the quick `ssh-all` may have left bytes for a closed pipe
+        output.prepare_streams()  # it flushes, and the fast `ssh-all` may have left bytes for a closed pipe
         code = work()
     except click.ClickException as error:
         error.show()
@@ -129,10 +130,10 @@ def exit_after(work: Callable[[], int]) -> None:
         output.error(_describe(error))
         code = exit_code_of(error)
     if code == UNREACHABLE and output.settings.stack:
-        from podlaunch.cli.cloud_prompts import explain_silence
+        from podlaunch.cli.cloud_prompts import diagnose_unreachable
 
         try:
-            explain_silence(output.settings.stack)
+            diagnose_unreachable(output.settings.stack)
         except (KeyboardInterrupt, click.Abort):
             pass
         except Exception as error:
@@ -142,12 +143,13 @@ def exit_after(work: Callable[[], int]) -> None:
 
 
 def _describe(error: Exception) -> str:
+    """Return the message to print for an error."""
     from podlaunch_payload.helper.files import MismatchError
 
     if isinstance(error, InputError | LaunchError | MismatchError):
         return str(error)
     if isinstance(error, StoreError):
-        return f"{error}. Check your connection, the bucket's name and your right to use it."
+        return f"{error}. Check your connection, the bucket's name and your permission to use it."
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}. Mend that, and run this again."
+        return f"{error.filename}: {error.strerror}. Fix that, and run the command again."
     return f"unexpected {type(error).__name__}: {error}. Run it again with --debug to see where."

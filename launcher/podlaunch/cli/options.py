@@ -1,4 +1,4 @@
-"""Options and questions that several commands share."""
+"""Options and prompts that several commands share."""
 
 import getpass
 import os
@@ -13,7 +13,7 @@ from podlaunch.errors import RefusedError
 
 
 def remember_stack(_context: click.Context, _parameter: click.Parameter, name: str | None) -> str | None:
-    """So that any command whose hosts do not answer ends by saying why."""
+    """Record the stack's name, so that `main` can diagnose the stack if its hosts do not answer."""
     output.settings.stack = name
     return name
 
@@ -26,39 +26,49 @@ stack = click.option(
     show_default=True,
     callback=remember_stack,
     shell_complete=completing.stacks,
-    help="The stack's name.",
+    help="The stack (a named set of hosts) to use.",
 )
 overrides = click.option(
     "--set",
     "overrides",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Change a key of the job, as in train.args.max_steps=10.",
+    help="Override a key of the job file, as in train.args.max_steps=10. Can be repeated.",
 )
-retry_until_up = click.option("--retry-until-up", is_flag=True, help="While no zone has capacity, keep trying.")
-unlock = click.option("--unlock", is_flag=True, help="First remove the lock of a Pulumi update that has died.")
-workers = click.option("--worker", "-w", "workers", metavar="0,2-3", help="Only these workers.")
+retry_until_up = click.option("--retry-until-up", is_flag=True, help="Keep trying while no cloud zone has capacity.")
+unlock = click.option("--unlock", is_flag=True, help="First remove the lock that an interrupted Pulumi update left.")
+workers = click.option(
+    "--worker", "-w", "workers", metavar="0,2-3", help="Use only these workers. Workers are the hosts, numbered from 0."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else on stdout.")
 yes = click.option("--yes", "-y", is_flag=True, help="Answer yes to any question.")
-force_fit = click.option("--force", is_flag=True, help="Run it even if, by its plan, it does not fit.")
-detach = click.option("--detach", "-d", is_flag=True, help="Return at once; the run goes on.")
+force_fit = click.option(
+    "--force", is_flag=True, help="Run the job even if `launch plan` estimates that it does not fit."
+)
+detach = click.option("--detach", "-d", is_flag=True, help="Return once the run has started, without watching it.")
 down_after = click.option("--down", is_flag=True, help="Take the stack down once the results are collected.")
 allow_unguarded = click.option(
-    "--allow-unguarded", is_flag=True, help="Run even if the hosts cannot end themselves, or write to the bucket."
+    "--allow-unguarded",
+    is_flag=True,
+    help="Run even if the hosts lack permission to shut themselves down or to write to the bucket.",
 )
 webhook = click.option(
-    "--webhook", metavar="URL", envvar="LAUNCH_WEBHOOK", help="Post to it when the run restarts, recovers or ends."
+    "--webhook",
+    metavar="URL",
+    envvar="LAUNCH_WEBHOOK",
+    help="Post a notification to this URL when the run restarts, recovers or ends.",
 )
 run_name = click.argument("name", metavar="[RUN]", required=False, shell_complete=completing.runs)
 job = click.argument("job", required=False, shell_complete=completing.jobs)
 
 
 def command_of(words: tuple[str, ...]) -> str | list[str]:
-    """One word is a shell line; several are an argument list, passed exactly."""
+    """Return a single word as a shell line, and several words as an argument list."""
     return words[0] if len(words) == 1 else list(words)
 
 
 def confirm(question: str, answered_yes: bool) -> None:
+    """Ask a yes-or-no question, and raise RefusedError unless the answer is yes."""
     if answered_yes:
         return
     if not sys.stdin.isatty():
@@ -68,7 +78,7 @@ def confirm(question: str, answered_yes: bool) -> None:
 
 
 def ask_passphrase(key_path: str) -> str | None:
-    """On the terminal, or through SSH_ASKPASS as OpenSSH does."""
+    """Ask for a key's passphrase on the terminal, or through SSH_ASKPASS as OpenSSH does."""
     prompt, program = f"Passphrase for {key_path}: ", os.environ.get("SSH_ASKPASS")
     try:
         os.close(os.open("/dev/tty", os.O_RDWR))
@@ -88,7 +98,10 @@ def ask_passphrase(key_path: str) -> str | None:
 
 
 def _restore_terminal_at_exit() -> None:
-    """The question is asked in a host's thread, which Ctrl-C does not reach, with echo turned off."""
+    """Arrange for the terminal's settings to be restored when the process exits.
+
+    The prompt turns echo off in a host's thread. Ctrl-C does not reach that thread, so it cannot turn echo on again.
+    """
     terminal = os.open("/dev/tty", os.O_RDWR)
     before = termios.tcgetattr(terminal)
     output.at_exit.callback(termios.tcsetattr, terminal, termios.TCSANOW, before)

@@ -1,4 +1,4 @@
-"""Printing. Results go to stdout and everything else to stderr; what came from a host is only ever text."""
+"""Prints results to stdout and everything else to stderr. Control characters from hosts never reach a terminal."""
 
 import contextlib
 import dataclasses
@@ -24,6 +24,8 @@ _FIRST_QUIET_SECONDS, _LONGEST_QUIET_SECONDS = 15, 120
 
 @dataclasses.dataclass
 class Settings:
+    """What the command line has set for the whole process. `stack` is diagnosed if its hosts do not answer."""
+
     debug: bool = False
     stack: str | None = None
 
@@ -34,17 +36,20 @@ _printing = threading.Lock()
 
 
 def prepare_streams() -> None:
+    """Make stdout and stderr replace the characters that they cannot encode, instead of raising."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
 
 
 def can_redraw() -> bool:
+    """Return whether the output goes to a terminal that can show the live view."""
     is_terminal = sys.stdout.isatty() and sys.stderr.isatty()
     return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
 
 
 def finish() -> None:
+    """Run the exit callbacks and flush the streams, which `os._exit` would not do."""
     with contextlib.suppress(Exception):  # the terminal may be gone
         at_exit.close()
     for stream in (sys.stdout, sys.stderr):
@@ -53,6 +58,7 @@ def finish() -> None:
 
 
 def line(text: str, stream: TextIO | None = None) -> None:
+    """Print a line without its control characters, by default to stdout."""
     stream = stream or sys.stdout
     with _printing:
         stream.write(plain(text) + "\n")
@@ -60,6 +66,7 @@ def line(text: str, stream: TextIO | None = None) -> None:
 
 
 def note(text: str) -> None:
+    """Print a line to stderr."""
     line(text, sys.stderr)
 
 
@@ -71,6 +78,14 @@ def as_json(value: Any) -> None:
     sys.stdout.write(json.dumps(value, indent=2, default=dataclasses.asdict) + "\n")
 
 
+def result(value: Any, text: str, is_json: bool) -> None:
+    """Print a command's result: `value` as JSON under --json, and otherwise `text`."""
+    if is_json:
+        as_json(value)
+    else:
+        line(text)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -79,14 +94,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 
 
 def wrapped(text: str, indent: str = "", first: str = "") -> None:
-    """To the terminal's width. Piped, it stays one line, for grep."""
+    """Print text wrapped to the terminal's width. In a pipe it stays on one line, for grep.
+
+    `first` starts the first line, and `indent` starts the others. A no-break space keeps two words together.
+    """
     width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else 10**6
     wrapper = textwrap.TextWrapper(width, first, indent, break_long_words=False, break_on_hyphens=False)
     line(wrapper.fill(plain(text)).replace("\xa0", " "))
 
 
 def fields(rows: Sequence[tuple[str, str]], width: int = 10) -> None:
-    """Labels and their text. A row without text is left out."""
+    """Print labels and their text in two columns. A row without text is left out."""
     for label, text in rows:
         if text:
             wrapped(text, " " * width, label.ljust(width))
@@ -163,6 +181,7 @@ class Reporter:
 
 
 def idle_text(minutes: float | None) -> str:
+    """Describe what happens to idle hosts. The text is empty for a stack that has no idle limit to set."""
     if minutes is None:
         return ""
     ending = f"end themselves after {minutes:g} idle minutes" if minutes else "bill until they are taken down"
@@ -170,6 +189,8 @@ def idle_text(minutes: float | None) -> str:
 
 
 def ranges(workers: list[int]) -> str:
+    """Format sorted worker numbers as ranges, such as "0-2,5"."""
+    # Consecutive numbers have the same difference from their index.
     runs = (
         [pair[1] for pair in run] for _, run in itertools.groupby(enumerate(workers), lambda pair: pair[1] - pair[0])
     )

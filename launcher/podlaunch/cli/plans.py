@@ -1,4 +1,4 @@
-"""Prints plans."""
+"""Prints the output of `launch plan`."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ _GIB = 2**30
 
 
 def show(plan: api.Plan) -> None:
+    """Print the plan for one stack."""
     price = "an unknown price" if plan.price_per_hour is None else f"${plan.price_per_hour:,.2f} an hour"
-    chosen = "" if not plan.strategy.chosen else " (chosen)" if plan.fits else " (the closest)"
+    chosen = " (chosen)" if plan.fits else " (the closest)"
     output.fields(
         [
             ("Stack", f"{plan.stack}: {plan.hardware}"),
             ("Model", plan.model or ""),
             ("Size", _counts(plan)),
-            ("Strategy", plan.strategy.description + chosen),
+            ("Strategy", plan.strategy.description + (chosen if plan.strategy.chosen else "")),
             *(("Not", faster) for faster in plan.passed_over[-2:]),
         ]
     )
@@ -34,15 +35,9 @@ def show(plan: api.Plan) -> None:
         ):
             _draw(label, need)
         output.line("")
-    saves = "none are saved" if plan.saves == 0 else f"{plan.saves:,} in the run" if plan.saves else ""
     output.fields(
         [
-            (
-                "Saves",
-                "; ".join(filter(None, [f"{size_text(plan.checkpoint_bytes)} each", saves]))
-                if plan.checkpoint_bytes
-                else "",
-            ),
+            ("Saves", _saves(plan)),
             ("Work", _work(plan)),
             ("Price", price),
             ("Time", _hours(plan)),
@@ -56,7 +51,7 @@ def show(plan: api.Plan) -> None:
     verdict = {True: "It fits", False: "It does not fit", None: "Whether it fits is not known"}[plan.fits]
     if plan.tight:
         verdict += ", but only just, and may run out of memory"
-    output.wrapped(f"{verdict}{': ' * bool(plan.reasons)}{'; '.join(plan.reasons)}.".replace("?.", "?"))
+    output.wrapped(f"{verdict}{': ' if plan.reasons else ''}{'; '.join(plan.reasons)}.".replace("?.", "?"))
     for change in plan.changes:
         output.wrapped(f"It would {'have more room' if plan.tight else 'fit'} if you {change.description}:")
         output.line(f"  {change.flags}")
@@ -65,6 +60,7 @@ def show(plan: api.Plan) -> None:
 
 
 def show_all(plans: list[api.Plan]) -> None:
+    """Print a table that compares the stacks, and the reasons against each."""
     sized = next((plan for plan in plans if plan.memory), plans[0])
     output.fields([("Model", sized.model or ""), ("Size", _counts(sized))])
     rows = [
@@ -81,24 +77,24 @@ def show_all(plans: list[api.Plan]) -> None:
     output.line("")
     output.table(("STACK", "FITS", "$/HOUR", "TIME", "COST", "STRATEGY"), rows)
     _show_shortages([plan for plan in plans if _is_short(plan)])
-    against: dict[str, list[str]] = {}
+    stacks_by_reason: dict[str, list[str]] = {}
     for plan in plans:
         shortfalls = plan.memory.shortfalls if plan.memory else []
         # Changes that cost quality are left to the stack's own plan.
-        changes = [each for each in plan.changes if plan.fits is False and not each.loses_quality]
-        advice = [f"it would fit if you {each.description}: {each.flags}" for each in changes]
-        for reason in (
-            each for each in (*plan.reasons, *plan.caveats, *plan.warnings, *advice) if each not in shortfalls
-        ):
-            against.setdefault(reason.replace(f"stack {plan.stack}", "the stack"), []).append(plan.stack)
+        changes = [change for change in plan.changes if plan.fits is False and not change.loses_quality]
+        advice = [f"it would fit if you {change.description}: {change.flags}" for change in changes]
+        for reason in (*plan.reasons, *plan.caveats, *plan.warnings, *advice):
+            if reason not in shortfalls:  # those have their own table
+                stacks_by_reason.setdefault(reason.replace(f"stack {plan.stack}", "the stack"), []).append(plan.stack)
     output.line("")
-    for reason, names in against.items():
+    for reason, names in stacks_by_reason.items():
         output.wrapped(f"{'Every stack' if len(names) == len(plans) else ', '.join(names)}: {reason}", "  ")
     if any(plan.fits is not None for plan in plans):
         output.wrapped("`launch plan --stack NAME` gives the details, and what would make the job fit.")
 
 
 def _is_short(plan: api.Plan) -> bool:
+    """Return whether the job needs more memory or disk than the stack has."""
     return bool(plan.memory and plan.memory.shortfalls)
 
 
@@ -114,10 +110,13 @@ def _show_shortages(plans: list[api.Plan]) -> None:
 
 
 def _shortage(need: api.Need) -> str:
-    return f"short by {gib(need.short)} GiB" if need.short else "enough" if need.available else "?"
+    if need.short:
+        return f"short by {gib(need.short)} GiB"
+    return "enough" if need.available else "?"
 
 
 def _draw(label: str, need: api.Need) -> None:
+    """Print a bar of how much memory or disk is needed, and below it the parts of that amount."""
     filled = min(_BAR, math.ceil(_BAR * need.needed / need.available)) if need.available else 0
     bar = f"[{'#' * filled:{'.'}<{_BAR}}{'>' if need.short else ']'}" if need.available else " " * (_BAR + 2)
     room = f" of {need.available / _GIB:,.1f}" if need.available else ""
@@ -136,6 +135,15 @@ def _counts(plan: api.Plan) -> str:
         others["active for a token"] = plan.active_parameters
     parts = [f"{count:,} {what}" for what, count in others.items() if count not in (None, plan.parameters)]
     return "; ".join([f"{plan.parameters:,} parameters", *parts])
+
+
+def _saves(plan: api.Plan) -> str:
+    if not plan.checkpoint_bytes:
+        return ""
+    size = f"{size_text(plan.checkpoint_bytes)} each"
+    if plan.saves is None:
+        return size
+    return f"{size}; {plan.saves:,} in the run" if plan.saves else f"{size}; none are saved"
 
 
 def _work(plan: api.Plan) -> str:

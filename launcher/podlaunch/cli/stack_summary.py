@@ -1,4 +1,4 @@
-"""What `up` and `adopt` print of a stack that is ready."""
+"""Prints a stack that is ready, for `up` and `adopt`."""
 
 from podlaunch import api
 from podlaunch.cli import output
@@ -22,7 +22,7 @@ def show(stack: api.StackStatus, as_json: bool) -> None:
 
 
 def _show_unguarded(stack: api.StackStatus) -> None:
-    """Print the consequences last, where they are not scrolled away."""
+    """Print what the hosts lack permission to do. This comes last, where it does not scroll away."""
     failed = {check.name for check in stack.guards if check.status == "failed"}
     output.line("")
     if "self-delete" in failed:

@@ -1,4 +1,4 @@
-"""What `push` and `pull` print."""
+"""Prints the results of `push` and `pull`."""
 
 from podlaunch import api
 from podlaunch.cli import output
@@ -6,12 +6,13 @@ from podlaunch.progress import size_text
 
 
 def show(transfers: list[api.Transfer], as_json: bool) -> int:
+    """Print each host's transfer, and return the exit code."""
     if as_json:
         output.as_json(transfers)
-    for done in transfers:
-        if done.error:
-            output.error(done.error)
+    for transfer in transfers:
+        if transfer.error:
+            output.error(transfer.error)
         elif not as_json:
-            count = f"{done.files} file{'s' * (done.files != 1)}"
-            output.line(f"{output.prefix(done.worker)}{done.path}: {count}, {size_text(done.bytes)} moved")
-    return max(done.exit_code for done in transfers)
+            count = "1 file" if transfer.files == 1 else f"{transfer.files} files"
+            output.line(f"{output.prefix(transfer.worker)}{transfer.path}: {count}, {size_text(transfer.bytes)} moved")
+    return max(transfer.exit_code for transfer in transfers)

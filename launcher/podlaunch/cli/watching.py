@@ -1,4 +1,4 @@
-"""What `run`, `resume` and `attach` print while a run goes on, and when it has ended."""
+"""Prints a run while it continues and when it has ended, for `run`, `resume` and `attach`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_js
         output.note(ended.message)
     show = output.note if as_json or ended.exit_code else output.line
     show(closing_text(ended))
-    if started.exit_code is None:  # else it had ended before, and the stack may have other uses by now
+    if started.exit_code is None:  # a run that had already ended may have left its stack to other uses
         cloud_prompts.offer_to_take_down(ended, reporter, is_unattended=yes)
     return ended.exit_code or 0
 

@@ -1,4 +1,4 @@
-"""A job's `apt` packages and `setup` line, each done once per host."""
+"""Installs a job's `apt` packages and runs its `setup` command, each once per host."""
 
 import hashlib
 import re
@@ -20,6 +20,7 @@ _APT_IS_LOCKED = re.compile(r"Could not get lock|Unable to (acquire|lock)")
 
 
 def ensure_apt(remote: Remote, packages: list[str], report: Report) -> None:
+    """Install the packages that the host lacks. On this machine, only check for them."""
     missing = _missing(remote, packages)
     if missing is None and remote.cluster.is_this_machine:
         report(Event("warning", f"apt: this machine has no dpkg, so {', '.join(packages)} cannot be checked"))
@@ -47,14 +48,14 @@ def run_setup(
     secrets: Iterable[str],
     report: Report,
 ) -> None:
-    """Runs again when the line, a file that it names, or the environment is no longer the same."""
+    """Run the `setup` command, unless it has succeeded with the same text, named files and environment."""
     words = {str(Path(word)) for word in re.split(r"[\s;&|<>()'\"=]+", setup) if word}
-    named = [entry for entry in code.entries if entry.path in words]
-    identity = ascii((setup, [(entry.path, entry.sha256) for entry in named], build_id))
+    named_files = [entry for entry in code.entries if entry.path in words]
+    identity = ascii((setup, [(entry.path, entry.sha256) for entry in named_files], build_id))
     script = setup_script(setup)
-    needs_shell = any(entry.path == script and not entry.mode & 0o100 for entry in named)
+    needs_shell = any(entry.path == script and not entry.mode & 0o100 for entry in named_files)
     relay = Relay(remote.worker, report, secrets)
-    code_returned = remote.call_with(
+    exit_code = remote.call_with(
         CallOptions(relay),
         builds.run_once,
         mark=str(remote.host.folders.setup_mark(hashlib.sha256(identity.encode()).hexdigest()[:24])),
@@ -67,21 +68,21 @@ def run_setup(
         },
     )
     tail = relay.tail()
-    if code_returned:
+    if exit_code:
         raise LaunchError(
-            f"setup exited with code {code_returned} on {remote.label}:\n{tail}Mend it and run again; "
+            f"setup exited with code {exit_code} on {remote.label}:\n{tail}Fix it and run again; "
             "`launch ssh` gives you a shell there."
         )
 
 
 def _missing(remote: Remote, packages: list[str]) -> list[str] | None:
-    """None where there is no dpkg."""
+    """Return the packages that are not installed, or None if the host has no dpkg."""
     missing = []
     for package in packages:
-        answer = remote.run(["dpkg-query", "--show", "--showformat=${db:Status-Status}", package], timeout=60)
-        if answer.exit_code == _NOT_FOUND:
+        result = remote.run(["dpkg-query", "--show", "--showformat=${db:Status-Status}", package], timeout=60)
+        if result.exit_code == _NOT_FOUND:
             return None
-        if not answer.stdout.startswith(b"installed"):
+        if not result.stdout.startswith(b"installed"):
             missing.append(package)
     return missing
 
@@ -100,10 +101,10 @@ def _apt_get(remote: Remote, arguments: list[str], report: Report) -> None:
     ]
     deadline = time.monotonic() + APT_LOCK_SECONDS
     # First-boot upgrades hold the lock, and `update` has no option to wait for it.
-    while (answer := remote.run(command, timeout=3600)).exit_code:
-        if not _APT_IS_LOCKED.search(answer.text) or time.monotonic() > deadline:
+    while (result := remote.run(command, timeout=3600)).exit_code:
+        if not _APT_IS_LOCKED.search(result.text) or time.monotonic() > deadline:
             raise LaunchError(
-                f"apt-get {arguments[0]} failed on {remote.label}:\n{answer.text[-2000:]}\n"
+                f"apt-get {arguments[0]} failed on {remote.label}:\n{result.text[-2000:]}\n"
                 "Check the packages' names, and that the account has sudo without a password."
             )
         report(Event("detail", "waiting for another program to release apt's lock", remote.worker, is_transient=True))

@@ -1,4 +1,4 @@
-"""Copies on this machine of a job's model and data that lie in buckets, for the checks that come before a run."""
+"""Downloads a job's model and data from buckets to this machine, for the checks that come before a run."""
 
 import math
 from typing import Any
@@ -12,34 +12,36 @@ CHECKED_BYTES = 200_000_000
 
 
 class TooLargeError(Exception):
-    """Its message is the URL."""
+    """The data is larger than the caller allows. The message is its URL."""
 
 
-def of_model(place: str, profile: str, report: Report) -> str:
-    """Without its weights. What is not in a bucket is returned as it is."""
-    if not is_url(place):
-        return place
+def of_model(location: str, profile: str, report: Report) -> str:
+    """Download a model's files except its weights, and return their folder. Other locations are returned as given."""
+    if not is_url(location):
+        return location
     from podlaunch_payload.train.tasks.fetch import COMPANIONS
 
-    bundle = bundles.of_url("train.model", place, profile)
+    bundle = bundles.of_url("train.model", location, profile)
     entries = [entry for entry in bundle.entries if entry.path.endswith(COMPANIONS)]
     return str(bundles.copy_here("train.model", bundle, entries, profile, report))
 
 
-def of_data(name: str, place: Any, profile: str, report: Report, most_bytes: float = math.inf) -> Any:
-    if not isinstance(place, str) or not is_url(place):
-        return place
-    bundle = bundles.of_url(name, place, profile)
+def of_data(name: str, location: Any, profile: str, report: Report, most_bytes: float = math.inf) -> Any:
+    """Download a data file or folder, and return its path. Anything but a bucket's URL is returned as given."""
+    if not isinstance(location, str) or not is_url(location):
+        return location
+    bundle = bundles.of_url(name, location, profile)
     if sum(entry.size for entry in bundle.entries) > most_bytes:
-        raise TooLargeError(place)
+        raise TooLargeError(location)
     return str(bundles.copy_here(name, bundle, bundle.entries, profile, report))
 
 
 def of_recipe(recipe: Recipe, profile: str, report: Report, most_bytes: float = math.inf) -> Recipe:
+    """Return the recipe with local copies in place of its buckets' URLs."""
     data = recipe.data
-    places = {
+    locations = {
         "path": of_data("train.data", data.path, profile, report, most_bytes),
         "eval": of_data("train.data.eval", data.eval, profile, report, most_bytes),
     }
     model = of_model(recipe.model, profile, report)
-    return recipe.model_copy(update={"model": model, "data": data.model_copy(update=places)})
+    return recipe.model_copy(update={"model": model, "data": data.model_copy(update=locations)})

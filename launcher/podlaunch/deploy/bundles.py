@@ -1,4 +1,4 @@
-"""Sets of files named by their content: the job's code, the payload, and inputs."""
+"""Bundles are sets of files that are named by their content: the job's code, the payload, and each input."""
 
 import dataclasses
 import hashlib
@@ -18,6 +18,8 @@ from podlaunch_payload.helper.files import Entry
 
 @dataclass(frozen=True)
 class Bundle:
+    """Files below `root`, which is a folder of this machine or a bucket's URL."""
+
     root: str
     entries: list[Entry]
     is_single_file: bool = False
@@ -29,7 +31,7 @@ class Bundle:
 
     @property
     def location(self) -> str:
-        """Where an input lies below a host's folder of inputs."""
+        """Return the input's path relative to a host's folder of inputs."""
         return f"{self.digest}/{self.entries[0].path}" if self.is_single_file else self.digest
 
 
@@ -38,13 +40,14 @@ def of_paths(root: Path, relatives: list[str]) -> Bundle:
 
 
 def of_input(path: Path) -> Bundle:
+    """Return the bundle of a file, or of a folder without its `.git` and `.env`."""
     if path.is_dir():
         return of_paths(path, list(files.walk(path, lambda relative: Path(relative).name in (".git", ".env"))))
     return Bundle(str(path.parent), [files.describe_file(path, path.name, hash_of)], is_single_file=True)
 
 
 def of_url(name: str, url: str, profile: str) -> Bundle:
-    """An object, or all below a folder, as they are now."""
+    """Return the bundle of an object in a bucket, or of all objects below a prefix, as they are now."""
     from podlaunch.providers import buckets
 
     scheme, _, bucket, *rest = url.split("/", 3)
@@ -54,14 +57,14 @@ def of_url(name: str, url: str, profile: str) -> Bundle:
     folders = {"", *(str(parent) for entry in listed for parent in Path(entry.path).parents)}
     if entries := [entry for entry in listed if entry.path not in folders]:
         return Bundle(url, entries)
-    if key and (found := store.describe(key)):
+    if key and (entry_of_key := store.describe(key)):
         folder, _, own_name = url.rpartition("/")
-        return Bundle(folder, [dataclasses.replace(found, path=own_name)], is_single_file=True)
+        return Bundle(folder, [dataclasses.replace(entry_of_key, path=own_name)], is_single_file=True)
     raise InputError(f"{name}: there is nothing at {url}. Check its spelling.")
 
 
 def copy_here(name: str, bundle: Bundle, entries: list[Entry], profile: str, report: Report) -> Path:
-    """Of a bundle in a bucket, into the cache."""
+    """Download `entries` of a bundle in a bucket into this machine's cache, and return the copy's path."""
     from podlaunch.providers import buckets
 
     store, home = buckets.open_store(bundle.root, profile), paths.cache() / "from-buckets"
@@ -71,13 +74,14 @@ def copy_here(name: str, bundle: Bundle, entries: list[Entry], profile: str, rep
 
 
 def of_payload() -> Bundle:
+    """Return the bundle of podlaunch's own code for the hosts."""
     package = paths.payload()
     sources = files.walk(package, lambda relative: Path(relative).name in ("__pycache__", "recipes"))
     return of_paths(package.parent, [f"{package.name}/{relative}" for relative in sources])
 
 
 def snapshot(root: Path, relatives: list[str], target: Path) -> Bundle:
-    """Copy the code aside, so that every attempt runs what the first one ran."""
+    """Copy the files to `target` and return their bundle, so that later edits cannot change what a run uses."""
     target.mkdir(parents=True, exist_ok=True)
     for relative in relatives:
         (target / relative if relative.endswith("/") else (target / relative).parent).mkdir(parents=True, exist_ok=True)
@@ -87,6 +91,7 @@ def snapshot(root: Path, relatives: list[str], target: Path) -> Bundle:
 
 
 def place_payload(remote: Remote, payload: Bundle) -> None:
+    """Send the payload to a host, unless the host already has this version."""
     target = remote.host.folders.payload(payload.digest)
     if not remote.call(filesystem.kind_of, path=str(target)):
         send_contents(remote, payload, ignore)
@@ -94,7 +99,7 @@ def place_payload(remote: Remote, payload: Bundle) -> None:
 
 
 def send_contents(remote: Remote, bundle: Bundle, report: Report) -> None:
-    """Those that the host has never seen. `assemble` then makes a private copy of the tree there."""
+    """Upload the files whose content the host does not have yet, each named by its hash."""
     by_hash = {
         Entry(entry.sha256, entry.size, entry.sha256, 0o600): f"{bundle.root}/{entry.path}"
         for entry in bundle.entries
@@ -104,11 +109,13 @@ def send_contents(remote: Remote, bundle: Bundle, report: Report) -> None:
 
 
 def assemble(remote: Remote, bundle: Bundle, target: Path) -> None:
+    """Build a private copy of the bundle's tree on a host, from the contents that `send_contents` uploaded."""
     entries = [entry.fields() for entry in bundle.entries]
     remote.call(filesystem.assemble, blobs=str(remote.host.folders.blobs), target=str(target), entries=entries)
 
 
 def place_in(remote: Remote, name: str, bundle: Bundle, target: Path, report: Report) -> None:
+    """Upload an input to `target` on a host. Raise InputError if its files have changed since the run began."""
     remote.call(filesystem.make_private_folder, path=str(target))
     try:
         upload(remote, {entry: Path(bundle.root) / entry.path for entry in bundle.entries}, target, name, report)

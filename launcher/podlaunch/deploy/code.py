@@ -21,7 +21,10 @@ _NEVER = pathspec.GitIgnoreSpec.from_lines([".git", ".env", ".env.*", "__pycache
 
 
 class Ignores:
-    """Git's rules: a deeper file wins over a higher one, and .launchignore over the .gitignore beside it."""
+    """Tells whether a path is left out, by git's rules.
+
+    A deeper ignore file wins over a higher one, and .launchignore wins over the .gitignore beside it.
+    """
 
     def __init__(self, root: Path, left_out: Collection[Path]) -> None:
         self._root = root
@@ -43,9 +46,10 @@ class Ignores:
 
     def _matches(self, path: Path, is_folder: bool) -> bool:
         for folder in path.parents:
-            verdict = self._spec(folder).check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
-            if verdict is not None or folder == self._top:
-                return bool(verdict)
+            relative = path.relative_to(folder).as_posix()
+            is_ignored = self._spec(folder).check_file(f"{relative}/" if is_folder else relative).include
+            if is_ignored is not None or folder == self._top:
+                return bool(is_ignored)
         return False
 
     def _spec(self, folder: Path) -> pathspec.GitIgnoreSpec:
@@ -57,6 +61,7 @@ class Ignores:
 
 
 def select(root: Path, left_out: Collection[Path] = ()) -> list[str]:
+    """Return the relative paths to send. Raise InputError if they are too large or too many."""
     sizes: dict[str, int] = {}
     for relative in files.walk(root, Ignores(root, left_out)):
         sizes[relative] = 0 if relative.endswith("/") else (root / relative).stat().st_size
@@ -70,13 +75,13 @@ def select(root: Path, left_out: Collection[Path] = ()) -> list[str]:
 def _ignore_lines(path: Path) -> list[str]:
     try:
         lines = text.read_small(path).splitlines()
-    except InputError:  # git takes any encoding
+    except InputError:  # git accepts any encoding
         lines = path.read_text(errors="replace").splitlines()
     return [line for line in lines if _is_pattern(line)]
 
 
 def _is_pattern(line: str) -> bool:
-    """git passes over a malformed line."""
+    """Return whether a line is a valid pattern. git skips a malformed line, but pathspec would raise."""
     try:
         pathspec.GitIgnoreSpec.from_lines([line])
     except ValueError:
@@ -102,8 +107,8 @@ def _too_big(root: Path, sizes: dict[str, int]) -> str:
 
 
 def commit_of(folder: Path) -> str:
-    """Empty outside a repository."""
-    if not any((each / ".git").exists() for each in (folder, *folder.parents)):
+    """Return the folder's git commit, with a note if it has changes. The text is empty outside a repository."""
+    if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return ""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no", "."]
     try:
@@ -111,5 +116,6 @@ def commit_of(folder: Path) -> str:
     except (OSError, subprocess.TimeoutExpired):
         return ""
     commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid ")), "")
-    is_changed = any(not line.startswith(b"#") for line in lines)
-    return commit + ", with changes" * is_changed if commit.isalnum() else ""
+    if not commit.isalnum():  # git prints "(initial)" before the first commit
+        return ""
+    return commit if all(line.startswith(b"#") for line in lines) else f"{commit}, with changes"

@@ -1,4 +1,4 @@
-"""What environment a job asks for, worked out without a host."""
+"""Works out which environment a job asks for, without contacting a host."""
 
 import re
 import tomllib
@@ -19,7 +19,10 @@ _PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 
 @dataclass(frozen=True)
 class Variant:
-    """One build of an environment. `trial` is the part of the lock that not every host can get."""
+    """One build of an environment.
+
+    `trial` is the part of the lock that some hosts may be unable to get. It is installed alone first, as a test.
+    """
 
     lock: str
     trial: str = ""
@@ -29,7 +32,10 @@ class Variant:
 
 @dataclass(frozen=True)
 class EnvironmentRequest:
-    """The first variant that every host can get is used, with `unlocked` resolved on top of it."""
+    """The environment that a job asks for.
+
+    The first variant that every host can get is used, and the requirements in `unlocked` are resolved on top of it.
+    """
 
     label: str
     pythons: list[str]
@@ -39,28 +45,34 @@ class EnvironmentRequest:
     source_options: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
-    platforms: list[str] = field(default_factory=list, compare=False)  # where it can exist; none means anywhere
-    notes: list[str] = field(default_factory=list, compare=False)  # what its file says that is not used
+    platforms: list[str] = field(default_factory=list, compare=False)  # where it can be built; empty for anywhere
+    notes: list[str] = field(default_factory=list, compare=False)  # warnings about lines of its file that are not used
 
     @property
     def package_names(self) -> set[str]:
         return {pin.name for pin in locks.parse("\n".join([self.variants[-1].lock, *self.unlocked]))}
 
     def plus(self, more: list[str]) -> "EnvironmentRequest":
+        """Return the request with `more` requirements added."""
         return replace(self, unlocked=[*self.unlocked, *more])
 
     def choose_python(self, variant: Variant, hosts_have: Callable[[str], bool]) -> str:
-        """The first of the variant's Pythons that every host has; failing that its first, which uv then fetches."""
+        """Return the first of the variant's Pythons that every host has, or else its first, which uv then downloads."""
         pythons = variant.pythons or self.pythons
         return next(filter(hosts_have, pythons), pythons[0])
 
     def is_satisfied_by(self, earlier: "EnvironmentRequest") -> bool:
-        """Whether what was built for `earlier` will still do: nothing differs, except that more Pythons are allowed."""
+        """Return whether what was built for `earlier` still serves: nothing differs, except that more Pythons are
+        allowed.
+        """
         return set(earlier.pythons) <= set(self.pythons) and replace(self, pythons=earlier.pythons) == earlier
 
 
 def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None) -> EnvironmentRequest:
-    """Reads an environment. Local paths in a requirements file start from `job_folder`, else from the file."""
+    """Read a bundled environment, an environment's folder, a uv.lock or a requirements file.
+
+    Local paths in a requirements file start from `job_folder`, or without it from the file's folder.
+    """
     path = environment.bundled_environments().get(name_or_path) or Path(name_or_path)
     if path.is_dir():
         return _from_folder(path, platform)
@@ -70,25 +82,25 @@ def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None
 
 
 def _from_folder(folder: Path, platform: str) -> EnvironmentRequest:
-    wants = environment.read_wants(folder)
+    spec = environment.read_wants(folder)
     is_locked = (folder / environment.LOCK).exists()
     variants = [Variant(text.read_small(folder / environment.LOCK) if is_locked else "")]
-    preferred, preferred_lock = wants.preferred, folder / environment.PREFERRED_LOCK
+    preferred, preferred_lock = spec.preferred, folder / environment.PREFERRED_LOCK
     if preferred and preferred_lock.exists() and environment.is_among(platform, preferred.platforms):
-        lock, names = text.read_small(preferred_lock), {locks.Pin(want).name for want in preferred.wants}
+        lock, names = text.read_small(preferred_lock), {locks.Pin(requirement).name for requirement in preferred.wants}
         trial = locks.render([pin for pin in locks.parse(lock) if pin.name in names])
-        if pythons := [python for python in wants.python if python in (preferred.python or wants.python)]:
+        if pythons := [python for python in spec.python if python in (preferred.python or spec.python)]:
             variants.insert(0, Variant(lock, trial, preferred.torch_backend, pythons))
     label = re.sub(r"[^\w.-]", "-", folder.name)
-    unlocked = [] if is_locked else wants.wants
+    unlocked = [] if is_locked else spec.wants
     return EnvironmentRequest(
         label,
-        wants.python,
+        spec.python,
         variants,
         unlocked,
-        imports=wants.imports,
-        variables=wants.variables,
-        platforms=wants.platforms,
+        imports=spec.imports,
+        variables=spec.variables,
+        platforms=spec.platforms,
     )
 
 
@@ -114,7 +126,7 @@ def _from_uv_lock(path: Path) -> EnvironmentRequest:
 
 
 def _registries_of(path: Path, project: dict[str, list[dict[str, dict[str, str]]]]) -> list[str]:
-    """The indexes that the project names itself. The default one is left to the user's pip settings."""
+    """Return options for the indexes that the project names. The default index is left to the user's pip settings."""
     settings = tomllib.loads(path.with_name("pyproject.toml").read_text()).get("tool", {}).get("uv", {})
     used = {package.get("source", {}).get("registry", "").rstrip("/") for package in project.get("package", [])}
     named = [index.get("url", "") for index in settings.get("index", [])]
@@ -122,12 +134,12 @@ def _registries_of(path: Path, project: dict[str, list[dict[str, dict[str, str]]
 
 
 def _from_requirements(path: Path, job_folder: Path) -> EnvironmentRequest:
-    found = requirements.read(path, job_folder)
-    wanted = EnvironmentRequest("own", _PYTHONS, [Variant("")], source_options=found.options, notes=found.notes)
-    is_locked = all(pin.hashes and pin.url != pin.requirement for pin in found.pins)
-    if found.pins and is_locked and not found.constraints:
-        return replace(wanted, variants=[Variant(locks.render(found.pins))])
-    return replace(wanted, unlocked=_lines(found.pins), constraints=_lines(found.constraints))
+    parsed = requirements.read(path, job_folder)
+    request = EnvironmentRequest("own", _PYTHONS, [Variant("")], source_options=parsed.options, notes=parsed.notes)
+    is_locked = all(pin.hashes and pin.url != pin.requirement for pin in parsed.pins)
+    if parsed.pins and is_locked and not parsed.constraints:
+        return replace(request, variants=[Variant(locks.render(parsed.pins))])
+    return replace(request, unlocked=_lines(parsed.pins), constraints=_lines(parsed.constraints))
 
 
 def _lines(pins: list[locks.Pin]) -> list[str]:

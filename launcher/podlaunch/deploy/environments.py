@@ -1,27 +1,33 @@
-"""Settles on one Python and one lock for a whole cluster, and builds that environment on every host."""
+"""Chooses one Python and one lock for a whole cluster, and builds that environment on every host."""
 
+import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from podlaunch.deploy import hostsystem, install_progress, locks, resolving, uv, wheelhouse
+from podlaunch.deploy import hostsystem, locks, resolving, uv, wheelhouse
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.output_progress import Relay
 from podlaunch.deploy.pipconfig import PackageSources, read_sources, variables_in
 from podlaunch.deploy.sources import pins_in, pins_on, sources_on
 from podlaunch.errors import LaunchError
-from podlaunch.progress import Event, Report, ignore
+from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.spec import environment
 from podlaunch.ssh.remote import CallOptions, Remote, on_each
+from podlaunch.ssh.session import ClosedError
 from podlaunch_payload.helper import builds, devices
 from podlaunch_payload.train.xla import libpython
 
 PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
 _UV_PROGRESS = r"(\+|Using Python|Download(ing|ed)|Buil(ding|t)|Updat(ing|ed)|Prepared|Resolved|Installed|Checked) "
-_FINDING_PYTHON = 0  # the first of the steps
+_DISK_CHECK_SECONDS, _NOTICEABLE_BYTES = 3, 10**6
+_FINDING_PYTHON = 0  # the index of the first build step
+# For each build step, what its failure means and what to do.
 _STEP_FAILURES = (
     (
         "has no Python {python}, and uv could not fetch one",
@@ -43,6 +49,8 @@ _STEP_FAILURES = (
 
 
 class BuildError(LaunchError):
+    """A host could not build an environment. `step` is the failed step's index in `_STEP_FAILURES`."""
+
     def __init__(self, message: str, step: int) -> None:
         super().__init__(message)
         self.step = step
@@ -50,6 +58,8 @@ class BuildError(LaunchError):
 
 @dataclass(frozen=True)
 class Pinned:
+    """An environment whose Python and lock are decided. A run stores it, so that every attempt gets the same one."""
+
     label: str
     python: str
     lock: str
@@ -67,18 +77,20 @@ class Pinned:
         return f"{self.label}-{self.sha256[:16]}"
 
 
-# Puts a lock's packages on the hosts, and gives each one's folder of them.
+# Puts a lock's packages on the hosts, and returns each host's folder of packages.
 WheelSupply = Callable[[Pinned], list[Path]]
 
 
-def _pinned(wanted: EnvironmentRequest, variant: Variant, python: str, lock: str) -> Pinned:
-    options = "".join(f"{option}\n" for option in wanted.source_options)
+def _pinned(request: EnvironmentRequest, variant: Variant, python: str, lock: str) -> Pinned:
+    options = "".join(f"{option}\n" for option in request.source_options)
     return Pinned(
-        wanted.label, python, options + lock, wanted.imports, wanted.variables, variant.trial, variant.torch_backend
+        request.label, python, options + lock, request.imports, request.variables, variant.trial, variant.torch_backend
     )
 
 
 class Builder:
+    """Chooses and builds environments on a cluster's hosts."""
+
     def __init__(self, hosts: list[Remote], report: Report) -> None:
         self._hosts = hosts
         self._cluster = hosts[0].cluster
@@ -87,48 +99,49 @@ class Builder:
         self._has_uv = False
         self.supply: WheelSupply | None = None  # for hosts that reach no index
         self._supplied: list[Path] = []
-        self._seen: dict[str, list[str]] = {}  # the build ids of what every host has been found to have
+        self._build_ids: dict[str, list[str]] = {}  # by environment, for those that every host is known to have
 
-    def find(self, wanted: EnvironmentRequest) -> Pinned | None:
-        """What every host has built already, if that will do."""
-        known = [
-            _pinned(wanted, variant, python, lock)
-            for variant in wanted.variants
-            for python in wanted.pythons
-            for lock in self._known_locks(wanted, variant, python)
+    def find(self, request: EnvironmentRequest) -> Pinned | None:
+        """Return an environment that satisfies the request and that every host has built already, or None."""
+        candidates = [
+            _pinned(request, variant, python, lock)
+            for variant in request.variants
+            for python in request.pythons
+            for lock in self._known_locks(request, variant, python)
         ]
-        if not any(pinned.name in self._seen for pinned in known):
-            self._look_for(known)
-        return next((pinned for pinned in known if pinned.name in self._seen), None)
+        if not any(pinned.name in self._build_ids for pinned in candidates):
+            self._look_up_builds(candidates)
+        return next((pinned for pinned in candidates if pinned.name in self._build_ids), None)
 
-    def settle(self, wanted: EnvironmentRequest) -> Pinned:
-        """Chooses the variant, the Python and the lock. A second run installs and looks up nothing."""
-        for note in wanted.notes:
+    def settle(self, request: EnvironmentRequest) -> Pinned:
+        """Choose the variant, the Python and the lock. If the hosts have a matching build, no index is contacted."""
+        for note in request.notes:
             self._report(Event("warning", note))
-        if found := self.find(wanted):
-            return found
-        self._system.check_can_run(wanted.variants[-1].lock, self._where)
+        if existing := self.find(request):
+            return existing
+        self._system.check_can_run(request.variants[-1].lock, self._where)
         variant = next(
-            (each for each in wanted.variants[:-1] if self._is_obtainable(wanted, each)), wanted.variants[-1]
+            (variant for variant in request.variants[:-1] if self._is_obtainable(request, variant)),
+            request.variants[-1],
         )
-        python = wanted.choose_python(variant, self._hosts_have)
-        if not wanted.unlocked:
-            return _pinned(wanted, variant, python, variant.lock)
-        lock = resolving.kept(wanted, variant, python, self._system)
+        python = request.choose_python(variant, self._hosts_have)
+        if not request.unlocked:
+            return _pinned(request, variant, python, variant.lock)
+        lock = resolving.kept(request, variant, python, self._system)
         if lock is None:
             flags = self._source_flags(variant.trial, variant.torch_backend, python)
-            lock = resolving.resolve(wanted, variant, python, self._system, flags, self._report)
-        return _pinned(wanted, variant, python, lock)
+            lock = resolving.resolve(request, variant, python, self._system, flags, self._report)
+        return _pinned(request, variant, python, lock)
 
     def build(self, pinned: Pinned) -> list[str]:
-        """Each host's build id, which changes whenever its environment is made anew."""
-        if pinned.name not in self._seen:
-            self._look_for([pinned])
-        if pinned.name in self._seen:
-            return self._seen[pinned.name]
+        """Build the environment where it is missing. Return each host's build id, which changes with each rebuild."""
+        if pinned.name not in self._build_ids:
+            self._look_up_builds([pinned])
+        if pinned.name in self._build_ids:
+            return self._build_ids[pinned.name]
         self._system.check_can_run(pinned.lock, self._where)
         self._report(Event("phase", f"Installing the {pinned.label} environment (Python {pinned.python})"))
-        self._bring_uv()
+        self._ensure_uv()
         flags = self._source_flags(pinned.trial, pinned.torch_backend, pinned.python)
         self._supplied = self.supply(pinned) if self.supply else []
         return on_each(self._hosts, lambda remote: self._build_on(remote, pinned, flags, self._report))
@@ -141,12 +154,13 @@ class Builder:
     def _where(self) -> str:
         return "this machine" if self._cluster.is_this_machine else f"a host of stack {self._cluster.stack}"
 
-    def _known_locks(self, wanted: EnvironmentRequest, variant: Variant, python: str) -> list[str]:
-        if wanted.unlocked:
-            return resolving.every_kept(wanted, variant, python, self._cluster.platform)
+    def _known_locks(self, request: EnvironmentRequest, variant: Variant, python: str) -> list[str]:
+        if request.unlocked:
+            return resolving.every_kept(request, variant, python, self._cluster.platform)
         return [variant.lock]
 
-    def _look_for(self, candidates: list[Pinned]) -> None:
+    def _look_up_builds(self, candidates: list[Pinned]) -> None:
+        """Record the build ids of the candidates that every host has."""
         names = [pinned.name for pinned in candidates]
         built = on_each(
             self._hosts,
@@ -154,9 +168,13 @@ class Builder:
                 builds.ready_environments, folder=str(remote.host.folders.environments), names=names
             ),
         )
-        self._seen |= {name: [each[name] for each in built] for name in names if all(name in each for each in built)}
+        self._build_ids |= {
+            name: [host_builds[name] for host_builds in built]
+            for name in names
+            if all(name in host_builds for host_builds in built)
+        }
 
-    def _bring_uv(self) -> None:
+    def _ensure_uv(self) -> None:
         if not self._has_uv:
             uv.bring_to(self._hosts, self._sources, self._report)
             self._has_uv = True
@@ -166,28 +184,31 @@ class Builder:
             find = [self._uv(remote), "python", "find", "--system", "--no-project", python]
             return remote.run(find, env=self._uv_variables(remote)).exit_code == 0
 
-        self._bring_uv()
+        self._ensure_uv()
         return all(on_each(self._hosts, has))
 
-    def _is_obtainable(self, wanted: EnvironmentRequest, variant: Variant) -> bool:
-        """Whether every host can get a preferred variant, and a Python for it."""
-        python = wanted.choose_python(variant, self._hosts_have)
+    def _is_obtainable(self, request: EnvironmentRequest, variant: Variant) -> bool:
+        """Return whether every host can get a preferred variant, and a Python for it."""
+        python = request.choose_python(variant, self._hosts_have)
         names = ", ".join(pin.requirement for pin in locks.parse(variant.trial))
         self._report(Event("phase", f"Fetching {names} for Python {python}"))
         if self.supply:
             # Hosts that reach no index can seldom fetch a Python, so one that they have comes first.
-            has_python = self._hosts_have(python) or not any(map(self._hosts_have, wanted.pythons))
+            has_python = self._hosts_have(python) or not any(map(self._hosts_have, request.pythons))
             return has_python and wheelhouse.is_obtainable(variant.trial, python, self._cluster.platform)
         try:
             self._source_flags(variant.trial, variant.torch_backend, python)
         except BuildError as error:
-            lacking = f"Python {python} for {names}" if error.step == _FINDING_PYTHON else names
-            self._report(Event("warning", f"not every host can get {lacking}, so all use the larger default build"))
+            missing = f"Python {python} for {names}" if error.step == _FINDING_PYTHON else names
+            self._report(Event("warning", f"not every host can get {missing}, so all use the larger default build"))
             return False
         return True
 
     def _source_flags(self, trial: str, torch_backend: str | None, python: str) -> list[str]:
-        """What makes uv find the trial's packages on every host: the user's own sources, else torch's index."""
+        """Return the uv flags with which every host can install the trial's packages.
+
+        The user's own sources are tried first, and then torch's index.
+        """
 
         def works(label: str, flags: list[str]) -> list[str]:
             on_each(
@@ -212,7 +233,7 @@ class Builder:
         steps = self._steps(remote, pinned, flags, folder)
         pins = locks.parse(pinned.lock)
         pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)
-        with install_progress.reported(remote, folder.parent, pinned.label, report):
+        with _reporting_disk_use(remote, folder.parent, pinned.label, report):
             lock = locks.exactly(locks.render(pins))
             result = remote.call_with(
                 CallOptions(relay), builds.build_environment, path=str(folder), lock=lock, steps=steps
@@ -226,6 +247,7 @@ class Builder:
         return self._sources.with_options(locks.options(pinned.lock))
 
     def _steps(self, remote: Remote, pinned: Pinned, flags: list[str], folder: Path) -> list[builds.Step]:
+        """Return the commands that build the environment, in the order of `_STEP_FAILURES`."""
         sources = self._sources_for(pinned)
         if self._supplied:
             staged = [self._supplied[remote.worker].as_uri()]
@@ -289,3 +311,26 @@ class Builder:
             "PYTHONPATH": "",
             "PYTHONHOME": "",
         }
+
+
+@contextlib.contextmanager
+def _reporting_disk_use(remote: Remote, folder: Path, label: str, report: Report) -> Iterator[None]:
+    """Report an installation's bytes and rate. uv prints neither, so they are estimated from the disk's free space."""
+    done = threading.Event()
+
+    def watch() -> None:
+        with contextlib.suppress(LaunchError, ClosedError):
+            free_at_start = free = remote.free_bytes(folder)
+            since = time.monotonic()
+            while not done.wait(_DISK_CHECK_SECONDS):
+                written = free - remote.free_bytes(folder)
+                if written > _NOTICEABLE_BYTES and not done.is_set():
+                    free, rate, since = free - written, written / (time.monotonic() - since), time.monotonic()
+                    message = f"{label}: {size_text(free_at_start - free)} written, {size_text(rate)}/s"
+                    report(Event("detail", message, remote.worker, is_transient=True))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,4 +1,4 @@
-"""Hashes of this machine's large files, kept on disk so that a model is not read again for every run."""
+"""Caches the hashes of this machine's large files, so that a model is not read again for every run."""
 
 import contextlib
 import os
@@ -11,16 +11,19 @@ _LARGE = 16 * 2**20
 
 
 def hash_of(path: Path | str, status: os.stat_result) -> str:
-    """A host hashes what it is sent, so a wrong one could only fail a transfer."""
+    """Return a file's SHA-256, from the cache if the file is large and unchanged.
+
+    A host hashes what it receives, so a stale entry could only make a transfer fail.
+    """
     stamp = change_detection.of(status)
     if status.st_size < _LARGE or not change_detection.is_reliable(stamp):
         return files.sha256_of(path)
-    note = paths.cache() / "hashes" / f"{status.st_dev}-{status.st_ino}"
+    cache_file = paths.cache() / "hashes" / f"{status.st_dev}-{status.st_ino}"
     with contextlib.suppress(OSError, ValueError):
-        digest, _, then = note.read_text().partition(" ")
-        if then == str(stamp):
+        digest, _, cached_stamp = cache_file.read_text().partition(" ")
+        if cached_stamp == str(stamp):
             return digest
     digest = files.sha256_of(path)
     with contextlib.suppress(OSError):
-        files.write_atomically(note, f"{digest} {stamp}".encode(), durable=False)
+        files.write_atomically(cache_file, f"{digest} {stamp}".encode(), durable=False)
     return digest

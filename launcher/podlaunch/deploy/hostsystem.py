@@ -39,7 +39,7 @@ class HostSystem:
 
     @property
     def uv_target(self) -> str:
-        """The value for uv's --python-platform. The plain name of Linux there stands for glibc 2.28."""
+        """Return the value for uv's --python-platform. uv takes plain Linux to mean glibc 2.28."""
         plain = uv.target_of(self.platform)
         if self.is_mac or self.release is None:
             return plain
@@ -48,11 +48,11 @@ class HostSystem:
 
     @property
     def uv_variables(self) -> dict[str, str]:
-        """What tells uv the version of macOS, which it would take to be 13."""
+        """Return the variables that give uv the version of macOS, which it would otherwise take to be 13."""
         return {"MACOSX_DEPLOYMENT_TARGET": f"{self.release[0]}.0"} if self.is_mac and self.release else {}
 
     def check_can_run(self, lock: str, where: str) -> None:
-        """Refuses a lock with a package that this system cannot run, where uv's own error would mislead."""
+        """Refuse a lock with a package that this system cannot run, in cases where uv's own error would mislead."""
         versions = {pin.name: _version(pin) for pin in locks.parse(lock)}
         torch = versions.get("torch")
         elsewhere = "Run the job on a cloud stack, or on a Linux host with `launch adopt`."
@@ -73,13 +73,13 @@ class HostSystem:
 
 
 def found_on(hosts: list[Remote]) -> HostSystem:
-    """The oldest system among the hosts, since they share one lock."""
+    """Return the oldest system among the hosts, since they share one lock."""
     platform = hosts[0].cluster.platform
-    question = ["sw_vers", "-productVersion"] if platform.startswith("darwin") else ["getconf", "GNU_LIBC_VERSION"]
+    command = ["sw_vers", "-productVersion"] if platform.startswith("darwin") else ["getconf", "GNU_LIBC_VERSION"]
 
     def ask(remote: Remote) -> Release | None:
-        answer = remote.run(question, timeout=60)
-        return _release_in(answer.text) if answer.exit_code == 0 else None
+        result = remote.run(command, timeout=60)
+        return _release_in(result.text) if result.exit_code == 0 else None
 
     return HostSystem(platform, min(filter(None, on_each(hosts, ask)), default=None))
 

@@ -29,7 +29,7 @@ def is_package(path: Path) -> bool:
 
 
 def from_path(path: Path, settings: list[str]) -> LocalPackage:
-    """`path` is a wheel, an archive or a project's folder. `settings` are for the project's build backend."""
+    """Pack a wheel, an archive or a project's folder into the cache. `settings` are for the build backend."""
     if not path.exists():
         raise InputError(text.missing_path(path))
     if not is_package(path):
@@ -51,21 +51,21 @@ def from_path(path: Path, settings: list[str]) -> LocalPackage:
 
 
 def from_repository(url: str, subdirectory: str, settings: list[str]) -> LocalPackage:
-    """`url` is a git repository's `file:` URL, with or without `@REVISION`."""
+    """Pack a local git repository into the cache. `url` is a `file:` URL, with or without `@REVISION`."""
     repository, revision = locks.split_revision(url)
     with tempfile.TemporaryDirectory() as clone:
         for command in (["clone", "--", repository, "."], ["checkout", revision or "HEAD", "--"]):
             try:
-                done = subprocess.run(["git", *command], cwd=clone, capture_output=True, text=True, errors="replace")
+                result = subprocess.run(["git", *command], cwd=clone, capture_output=True, text=True, errors="replace")
             except FileNotFoundError:
                 raise InputError(f"{url} needs git. Install it.") from None
-            if done.returncode:
-                raise InputError(f"{url} cannot be checked out:\n{done.stderr}Check its path and its revision.")
+            if result.returncode:
+                raise InputError(f"{url} cannot be checked out:\n{result.stderr}Check its path and its revision.")
         return from_path(Path(clone, subdirectory), settings)
 
 
 def _pack(source: bundles.Bundle, folder: Path, settings: list[str]) -> Path:
-    """Makes a wheel of a pure Python project, and an archive of any other."""
+    """Build a wheel of a pure Python project, or make an archive of any other project."""
     project, relatives = Path(source.root), [entry.path for entry in source.entries]
     with tempfile.TemporaryDirectory() as scratch:
         # A build leaves files behind, so it gets a copy.
@@ -78,7 +78,9 @@ def _pack(source: bundles.Bundle, folder: Path, settings: list[str]) -> Path:
             (copy / ".git").symlink_to(project / ".git")
         arguments = ["build", "--wheel", "--no-sources", "--out-dir", f"{scratch}/wheels", str(copy)]
         try:
-            uv.run_here([*arguments, *(f"--config-setting={each}" for each in settings)], pipconfig.read_sources())
+            uv.run_here(
+                [*arguments, *(f"--config-setting={setting}" for setting in settings)], pipconfig.read_sources()
+            )
         except uv.UvError as error:
             raise InputError(f"{project} cannot be built:\n{error}\nCheck that `pip wheel` can build it.") from None
         return Path(shutil.copy(next(Path(scratch, "wheels").glob("*.whl")), folder))

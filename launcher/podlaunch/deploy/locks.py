@@ -14,13 +14,15 @@ _URL = re.compile(
 
 @dataclass(frozen=True)
 class Pin:
+    """One requirement, with its environment marker and its `--hash` options."""
+
     requirement: str  # `name==1.0` or `name @ url`; until it is locked, also a URL alone
     marker: str = ""
     hashes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        """The package's name. For a URL alone it is what the URL suggests, since only a build can tell."""
+        """Return the package's name. For a URL alone this is a guess, since only a build can tell."""
         start = self.requirement
         if self.url == start:
             file = split_revision(start.partition("#")[0].partition("?")[0])[0].rstrip("/").rpartition("/")[2]
@@ -29,12 +31,12 @@ class Pin:
 
     @property
     def url(self) -> str:
-        found = _URL.fullmatch(self.requirement)
-        return found["url"] if found else ""
+        match = _URL.fullmatch(self.requirement)
+        return match["url"] if match else ""
 
     @property
     def is_source_url(self) -> bool:
-        """Whether it is a repository or an archive that must be built."""
+        """Return whether the requirement is a repository or an archive that must be built."""
         return bool(self.url) and not re.search(r"\.whl($|[#?])", self.url)
 
     @property
@@ -50,18 +52,21 @@ class Pin:
 
 
 def fragment(url: str) -> dict[str, str]:
-    """The settings after a URL's `#`, such as `egg` and `subdirectory`."""
+    """Return the settings after a URL's `#`, such as `egg` and `subdirectory`."""
     return dict(urllib.parse.parse_qsl(url.partition("#")[2]))
 
 
 def split_revision(url: str) -> tuple[str, str]:
-    """Returns a repository's URL and what follows its `@`. An `@` before the host is a user's, and stays."""
-    found = re.fullmatch(r"((?:[^/]*//)?[^/]*/.*)@([^@]*)", url)
-    return (found[1], found[2]) if found else (url, "")
+    """Split a repository's URL from the revision after its `@`. An `@` before the host ends a user name, and stays."""
+    match = re.fullmatch(r"((?:[^/]*//)?[^/]*/.*)@([^@]*)", url)
+    return (match[1], match[2]) if match else (url, "")
 
 
 def logical_lines(text: str) -> list[tuple[int, str]]:
-    """A requirements file's lines with their numbers. As in pip, continuations are joined and then comments dropped."""
+    """Return a requirements file's lines with their numbers.
+
+    As in pip, continuation lines are joined first, and then comments are dropped.
+    """
     lines: list[tuple[int, str]] = []
     continues = False
     for number, raw in enumerate(text.splitlines(), 1):
@@ -89,7 +94,7 @@ def _parse(lock: str) -> tuple[Pin, ...]:
 
 
 def options(lock: str) -> list[str]:
-    """The lines of a lock that say where its packages are found."""
+    """Return a lock's option lines, such as those that name an index."""
     return [line for _, line in logical_lines(lock) if line.startswith("-")]
 
 
@@ -98,12 +103,15 @@ def render(pins: list[Pin]) -> str:
 
 
 def exactly(lock: str) -> str:
-    """`==1.0` also admits a `1.0+other` that some source happens to offer, whose hash would then fail."""
+    """Replace `==` with `===` in a lock.
+
+    `==1.0` also admits a `1.0+other` that some source happens to offer, whose hash would then fail.
+    """
     return re.sub(r"(?m)^([\w.-]+)==(?!=)", r"\1===", lock)
 
 
 def extend(base: list[Pin], resolved: list[Pin]) -> list[Pin]:
-    """The base lock and what was resolved on top of it. What both have keeps the base's hashes."""
+    """Merge a base lock with what was resolved on top of it. A pin that both have keeps the base's hashes."""
     trusted = {(pin.name, pin.version): pin.hashes for pin in base if pin.hashes}
     added = [Pin(pin.requirement, pin.marker, trusted.get((pin.name, pin.version), pin.hashes)) for pin in resolved]
     names = {pin.name for pin in added}

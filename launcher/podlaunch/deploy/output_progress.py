@@ -1,4 +1,4 @@
-"""Passes a host's installer output on as progress, and keeps its end for an error message."""
+"""Reports the output of a command on a host as progress, and keeps its end for an error message."""
 
 import collections
 import re
@@ -27,6 +27,7 @@ class Relay:
         self._pass_on(self._thinner.feed(self._masker.feed(data)))
 
     def tail(self) -> str:
+        """Report any output that is still held back, and return the last lines, indented."""
         self._pass_on(self._thinner.feed(self._masker.flush()) + self._thinner.release())
         return "".join(f"    {line}\n" for line in self._lines)
 

@@ -1,4 +1,4 @@
-"""Where packages are found and which are chosen: pip's settings and options, in uv's terms."""
+"""Reads pip's settings and options for finding and choosing packages, and translates them for uv."""
 
 import configparser
 import os
@@ -17,7 +17,7 @@ OWN_INDEX = "--index-of"  # how an --index-url on one requirement's line is stor
 
 @dataclass(frozen=True)
 class PackageSources:
-    """Indexes and links are URLs, with `file:` for this machine's folders."""
+    """Where packages come from. Indexes and links are URLs, with `file:` for this machine's folders."""
 
     index: str | None = None
     extra_indexes: list[str] = field(default_factory=list)
@@ -34,7 +34,10 @@ class PackageSources:
     own_indexes: dict[str, str] = field(default_factory=dict)  # by the name of a package that must come from there
 
     def with_options(self, lines: list[str]) -> "PackageSources":
-        """Applies a requirements file's options. As in pip, its --index-url replaces every index of the settings."""
+        """Return the sources with a requirements file's options applied.
+
+        As in pip, the file's --index-url replaces every index in the settings.
+        """
         options = [_option_of(line) for line in lines]
 
         def values(*names: str) -> list[str]:
@@ -58,11 +61,11 @@ class PackageSources:
 
     @property
     def flags(self) -> list[str]:
-        return ["--no-index"] * self.no_index + self.build_flags
+        return ["--no-index", *self.build_flags] if self.no_index else self.build_flags
 
     @property
     def variables(self) -> dict[str, str]:
-        """Variables rather than flags, since URLs can carry passwords."""
+        """Return the sources as variables for uv. Flags would show a URL's password in the list of processes."""
         variables = {
             "UV_DEFAULT_INDEX": None if self.no_index else self.index,
             "UV_INDEX": None if self.no_index else " ".join(self.extra_indexes),
@@ -81,12 +84,12 @@ class PackageSources:
 
     @property
     def installer_variables(self) -> dict[str, str]:
-        """Where packages are found, for a job's own use of pip or uv."""
+        """Return the variables that give a job's own pip or uv the same indexes."""
         for_pip = {
             "PIP_INDEX_URL": self.index,
             "PIP_EXTRA_INDEX_URL": " ".join(self.extra_indexes),
             "PIP_FIND_LINKS": " ".join(self.find_links),
-            "PIP_NO_INDEX": "1" * self.no_index,
+            "PIP_NO_INDEX": "1" if self.no_index else None,
             "PIP_TRUSTED_HOST": " ".join(self.trusted_hosts),
             "PIP_CERT": self.cert,
         }
@@ -95,6 +98,7 @@ class PackageSources:
 
     @property
     def confidential(self) -> list[str]:
+        """Return the URLs that contain a login, and so must be masked."""
         urls = [self.index or "", self.proxy or "", *self.extra_indexes, *self.find_links]
         return [url for url in urls if "@" in urllib.parse.urlsplit(url).netloc]
 
@@ -105,19 +109,20 @@ def expand_variables(text: str) -> str:
 
 
 def variables_in(text: str) -> dict[str, str]:
-    """The values of the variables that requirements name as `${NAME}`. Raises InputError if one is not set."""
+    """Return the value of each `${NAME}` in `text`. Raise InputError if a variable is not set."""
     values = {name: os.environ.get(name, "") for name in VARIABLE.findall(text)}
-    for name in (name for name, value in values.items() if not value):
-        raise InputError(f"the requirements use ${{{name}}}, which is not set. Run `export {name}=...` first.")
+    for name, value in values.items():
+        if not value:
+            raise InputError(f"the requirements use ${{{name}}}, which is not set. Run `export {name}=...` first.")
     return values
 
 
 def _option_of(line: str) -> tuple[str, str]:
-    """Returns a stored option's long name and its value."""
+    """Return a stored option's long name and its value."""
     name, *value = shlex.split(re.sub(r"^(-[if]|--[a-z-]+)[\s=]*", r"\1 ", line))
-    known = ("--index-url", "--extra-index-url", "--find-links")
-    aliases = {"-i": known[0], "--pypi-url": known[0], "-f": known[2]}
-    name = aliases.get(name) or next((whole for whole in known if whole.startswith(name)), name)
+    locations = ("--index-url", "--extra-index-url", "--find-links")
+    aliases = {"-i": locations[0], "--pypi-url": locations[0], "-f": locations[2]}
+    name = aliases.get(name) or next((whole for whole in locations if whole.startswith(name)), name)
     return name, expand_variables("".join(value))
 
 
@@ -141,10 +146,12 @@ def _release_flags(options: list[tuple[str, str]]) -> list[str]:
 
 
 def local_path(url: str) -> Path | None:
+    """Return the path of a `file:` URL, or None for any other URL."""
     return Path(urllib.parse.unquote(urllib.parse.urlsplit(url).path)) if url.startswith("file:") else None
 
 
 def read_sources() -> PackageSources:
+    """Read the sources from pip's configuration files and `PIP_*` variables."""
     settings = _settings()
 
     def locations(key: str) -> list[str]:
@@ -152,7 +159,7 @@ def read_sources() -> PackageSources:
             word if "://" in word else Path(word).expanduser().absolute().as_uri()
             for word in settings.get(key, "").split()
         ]
-        # pip passes over a folder that is not there, and uv would stop.
+        # pip skips a folder that does not exist, but uv would fail.
         return [url for url in urls if (path := local_path(url)) is None or path.exists()]
 
     def file(name: str | None) -> str | None:
@@ -174,20 +181,24 @@ def read_sources() -> PackageSources:
 
 
 def _settings() -> dict[str, str]:
+    """Return pip's settings for `pip install`.
+
+    `pip config list` reads the same files, but starting pip would slow down every run.
+    """
     parser = configparser.RawConfigParser(strict=False)
     for path in _config_files():
         try:
             parser.read(path, encoding="utf-8-sig")
         except (configparser.Error, UnicodeError) as error:
             line = getattr(error, "lineno", None) or next(iter(getattr(error, "errors", [[1]])))[0]
-            raise InputError(f"{path}:{line}: pip's configuration cannot be read. Mend that line.") from None
-    found = [item for section in ("global", "install") if section in parser for item in parser.items(section)]
-    found += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_") and value]
-    return {key.lower().replace("_", "-"): value.strip() for key, value in found}
+            raise InputError(f"{path}:{line}: pip's configuration cannot be read. Fix that line.") from None
+    items = [item for section in ("global", "install") if section in parser for item in parser.items(section)]
+    items += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_") and value]
+    return {key.lower().replace("_", "-"): value.strip() for key, value in items}
 
 
 def _config_files() -> list[Path]:
-    """In pip's order, the last winning."""
+    """Return pip's configuration files in pip's order, in which a later file wins."""
     chosen = os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
         return []

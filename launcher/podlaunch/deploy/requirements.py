@@ -48,9 +48,10 @@ Option = tuple[str, str]  # a long name, and its value, which is empty for a swi
 
 @dataclass
 class Requirements:
-    """`options` are lines for `PackageSources.with_options`. `notes` tell the user what does not work as in pip.
+    """The contents of a requirements file.
 
-    A `${VARIABLE}` in a remote URL is kept as written, since it may be a password and these lines are stored.
+    `options` are lines for `PackageSources.with_options`. `notes` tell the user what does not work as in pip. A
+    `${VARIABLE}` in a remote URL is kept as written, since it may be a password and these lines are stored.
     """
 
     pins: list[locks.Pin] = field(default_factory=list)
@@ -60,7 +61,7 @@ class Requirements:
 
 
 class _LineError(Exception):
-    """What is wrong with a line, and the next step."""
+    """A line is invalid. The message says why, and gives the next step."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,32 +70,32 @@ class _Parser(argparse.ArgumentParser):
 
 
 def read(path: Path, folder: Path) -> Requirements:
-    """Reads the file and those that it includes. `folder` is where pip would be run, which local paths start from."""
+    """Read a file and those that it includes. Local paths start from `folder`, as if pip were run there."""
     reader = _Reader(folder)
     reader.read_file(str(path), is_constraints=False, ancestors=())
-    unhashed = [pin.name for pin in reader.found.pins if not pin.hashes]
+    unhashed = [pin.name for pin in reader.result.pins if not pin.hashes]
     if reader.requires_hashes and unhashed:
         raise InputError(f"{path} has --require-hashes, but no --hash for {', '.join(unhashed)}. Add the hashes.")
-    if "--only-binary :all:" in reader.found.options:  # pip still builds what a URL names, and uv must be told to
-        reader.found.options += [f"--no-binary {pin.name}" for pin in reader.found.pins if pin.is_source_url]
-    return reader.found
+    if "--only-binary :all:" in reader.result.options:  # pip still builds what a URL names, and uv must be told to
+        reader.result.options += [f"--no-binary {pin.name}" for pin in reader.result.pins if pin.is_source_url]
+    return reader.result
 
 
 def read_lines(content: str, path: Path) -> Requirements:
-    """Reads requirements that were exported from the file at `path`."""
+    """Read requirements that were exported from the file at `path`."""
     reader = _Reader(path.parent)
     reader.read_content(content, str(path), is_constraints=False, ancestors=())
-    return reader.found
+    return reader.result
 
 
 class _Reader:
     def __init__(self, folder: Path) -> None:
-        self.found = Requirements()
+        self.result = Requirements()
         self.requires_hashes = False
         self._folder = folder
 
     def read_file(self, source: str, is_constraints: bool, ancestors: tuple[str, ...]) -> None:
-        """`source` is a path or a URL."""
+        """Read the file at `source`, a path or a URL. `ancestors` are the files that include it."""
         identity = source if _is_remote(source) else str(Path(source).resolve())
         if identity in ancestors:
             raise InputError(f"{source} includes itself. Remove that line.")
@@ -108,38 +109,39 @@ class _Reader:
                 requirement, options = _split(line)
                 if requirement or any(name == "--editable" for name, _ in options):
                     pin = self._requirement(requirement, options, source, place)
-                    (self.found.constraints if is_constraints else self.found.pins).append(pin)
+                    (self.result.constraints if is_constraints else self.result.pins).append(pin)
                     continue
                 for name, value in options:
                     if name in ("--requirement", "--constraint"):
-                        self.read_file(_beside(source, value), name == "--constraint", ancestors)
+                        self.read_file(_included_source(source, value), name == "--constraint", ancestors)
                     elif kept := self._option(name, value, source, place):
                         # Stored runs and locks are found by these lines, so one that needs no change stays as typed.
                         is_as_typed = name in _LOCATIONS and options == [(name, kept[-1])]
-                        self.found.options.append(line if is_as_typed else shlex.join(kept))
+                        self.result.options.append(line if is_as_typed else shlex.join(kept))
             except _LineError as error:
                 raise InputError(f"{place}: {error}") from None
 
     def _option(self, name: str, value: str, source: str, place: str) -> list[str]:
-        """Returns the words to store for an option, or none if it has no bearing on finding packages."""
+        """Return the words to store for an option, or no words if it does not affect finding packages."""
         if name in _LOCATIONS:
             location = self._location(value, source)
             if (path := pipconfig.local_path(location)) and not path.exists():
-                self.found.notes.append(f"{place}: {name} {value} is not used, since {path} does not exist")
-                return ["--no-index"] * (name == "--index-url")  # a private index must not become the public one
+                self.result.notes.append(f"{place}: {name} {value} is not used, since {path} does not exist")
+                # A missing private index must not be replaced by the public one.
+                return ["--no-index"] if name == "--index-url" else []
             return [name, location]
         if name in ("--require-hashes", "--no-require-hashes"):
             self.requires_hashes = name == "--require-hashes"
         elif name == "--use-feature":
-            self.found.notes.append(f"{place}: {name} {value} is not used, since uv installs the packages")
+            self.result.notes.append(f"{place}: {name} {value} is not used, since uv installs the packages")
         elif name in _OF_ONE_REQUIREMENT:
-            self.found.notes.append(f"{place}: {name} is not used, since no requirement is on its line")
+            self.result.notes.append(f"{place}: {name} is not used, since no requirement is on its line")
         else:
             return [name, _expanded(value)] if value else [name]
         return []
 
     def _location(self, value: str, source: str) -> str:
-        """The URL of an index or of a page of links."""
+        """Return the URL of an index or of a page of links."""
         expanded = _expanded(value)
         if not _is_remote(expanded):
             return self._local_path(expanded, source).as_uri()
@@ -152,7 +154,7 @@ class _Reader:
 
     def _requirement(self, line: str, options: list[Option], source: str, place: str) -> locks.Pin:
         editable = next((value for name, value in options if name == "--editable"), None)
-        self.found.notes += [
+        self.result.notes += [
             f"{place}: {name} is not used beside a requirement. Put it on a line of its own"
             for name, _ in options
             if name not in (*_OF_ONE_REQUIREMENT, "--index-url")
@@ -164,21 +166,21 @@ class _Reader:
             if marker:
                 Marker(marker)
         except InvalidMarker:
-            raise _LineError(f"{marker!r:.80} is not a marker, such as `python_version < '3.12'`. Mend it.") from None
+            raise _LineError(f"{marker!r:.80} is not a marker, such as `python_version < '3.12'`. Fix it.") from None
         hashes = tuple(f"--hash={value}" for name, value in options if name == "--hash")
         pin = locks.Pin(self._target(written.requirement, settings, source), marker, hashes)
         if marker and pin.url == pin.requirement and "egg" in locks.fragment(pin.url):
-            # Or uv would fetch it to learn its name, even where the marker leaves it out.
+            # Without a name, uv would fetch the URL to learn the name, even where the marker leaves it out.
             pin = locks.Pin(f"{pin.name} @ {pin.url}", marker, hashes)
         for index in (value for name, value in options if name == "--index-url"):
-            self.found.options.append(shlex.join([pipconfig.OWN_INDEX, f"{pin.name}={self._location(index, source)}"]))
+            self.result.options.append(shlex.join([pipconfig.OWN_INDEX, f"{pin.name}={self._location(index, source)}"]))
         if editable:
-            self.found.notes.append(f"{place}: -e is not used: hosts install a copy of {pin.name} as it is now")
-        self.found.options += [shlex.join(["--config-settings", f"{pin.name}:{each}"]) for each in settings]
+            self.result.notes.append(f"{place}: -e is not used: hosts install a copy of {pin.name} as it is now")
+        self.result.options += [shlex.join(["--config-settings", f"{pin.name}:{setting}"]) for setting in settings]
         return pin
 
     def _target(self, written: str, settings: list[str], source: str) -> str:
-        """Returns what uv is to install: a name with its versions, or a URL with or without a name before it."""
+        """Return what uv is to install: a name with its versions, or a URL with or without a name before it."""
         named = _NAMED_URL.fullmatch(written)
         name, target = (named["name"].strip(), named["target"]) if named else ("", written)
         expanded = _expanded(target)
@@ -189,9 +191,10 @@ class _Reader:
             if not named and expanded.endswith("]") and not egg:
                 target, extras = _without_extras(target)
                 egg = locks.Pin(target).name + extras
+            if named:
+                return written
             # uv finds the name for itself, but not the extras.
-            name = name or (egg if "[" in egg else "")
-            return written if named else f"{name} @ {target}" if name else target
+            return f"{egg} @ {target}" if "[" in egg else target
         path, extras = _without_extras(expanded.partition("#")[0])
         if named or path.startswith((".", "~", "file:")) or "/" in path or path.lower().endswith(_ARCHIVES):
             extras = _without_extras(name)[1] or extras or _without_extras(locks.fragment(expanded).get("egg", ""))[1]
@@ -215,7 +218,7 @@ class _Reader:
         return f"{package.name}{extras} @ {package.file.as_uri()}"
 
     def _local_path(self, location: str, source: str) -> Path:
-        """A relative path starts from the job's folder, or failing that from the file that names it."""
+        """Resolve a path. A relative path starts from the job's folder, or else from the file that names it."""
         given = pipconfig.local_path(location) or Path(location).expanduser()
         candidates = [(folder / given).resolve() for folder in (self._folder, Path(source).parent)]
         return next(filter(localpackages.is_package, candidates), next(filter(Path.exists, candidates), candidates[0]))
@@ -223,11 +226,11 @@ class _Reader:
     def _download(self, url: str) -> str:
         import requests
 
-        sources = pipconfig.read_sources().with_options(self.found.options)
+        sources = pipconfig.read_sources().with_options(self.result.options)
         address = urllib.parse.urlsplit(expanded := _expanded(url))
         is_trusted = {address.hostname, address.netloc.rpartition("@")[2]} & set(sources.trusted_hosts)
         try:
-            answer = requests.get(
+            response = requests.get(
                 expanded,
                 timeout=_DOWNLOAD_SECONDS,
                 verify=False if is_trusted else sources.cert or True,
@@ -236,13 +239,13 @@ class _Reader:
             )
         except requests.RequestException as error:  # its text may hold a password
             raise _LineError(f"{url} cannot be fetched ({type(error).__name__}). Check the URL.") from None
-        if not answer.ok:
-            raise _LineError(f"{url} cannot be fetched (HTTP {answer.status_code}). Check the URL.")
-        return answer.text
+        if not response.ok:
+            raise _LineError(f"{url} cannot be fetched (HTTP {response.status_code}). Check the URL.")
+        return response.text
 
 
 def _split(line: str) -> tuple[str, list[Option]]:
-    """Returns a line's requirement, and its options in their order."""
+    """Return a line's requirement, and its options in their order."""
     requirement, rest = re.split(r"(?:^|\s+)(?=-)|$", line, maxsplit=1)
     if not rest:
         return requirement, []
@@ -280,8 +283,8 @@ def _is_remote(location: str) -> bool:
     return bool(is_url) and not location.removeprefix("git+").startswith("file:")
 
 
-def _beside(source: str, included: str) -> str:
-    """Where the file is that `-r` or `-c` names in `source`."""
+def _included_source(source: str, included: str) -> str:
+    """Return the path or URL of the file that `-r` or `-c` names in `source`."""
     expanded = _expanded(included)
     if _is_remote(expanded):
         return included if _is_remote(included) else expanded
@@ -291,5 +294,5 @@ def _beside(source: str, included: str) -> str:
 
 
 def _without_extras(target: str) -> tuple[str, str]:
-    found = re.fullmatch(r"(.*?)\s*(\[[^\[\]]*\])?", target)
-    return (found[1], found[2] or "") if found else (target, "")
+    match = re.fullmatch(r"(.*?)\s*(\[[^\[\]]*\])?", target)
+    return (match[1], match[2] or "") if match else (target, "")

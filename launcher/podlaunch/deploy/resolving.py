@@ -1,4 +1,4 @@
-"""Locks what a job leaves unlocked, on this machine for the hosts' system, and keeps the result."""
+"""Locks a job's unlocked requirements on this machine, for the hosts' system, and caches the lock."""
 
 import hashlib
 import re
@@ -20,31 +20,34 @@ from podlaunch_payload.helper import files
 _LACKS_WHEELS = re.compile(r"Wheels are required for `([^`]+)`")
 
 
-def every_kept(wanted: EnvironmentRequest, variant: Variant, python: str, platform: str) -> list[str]:
-    """The locks that were made for this request, for whichever version of the system."""
-    made = _folder(wanted, variant, platform).glob(f"{python}-*.txt")
-    return [path.read_text() for path in sorted(made, reverse=True)]
+def every_kept(request: EnvironmentRequest, variant: Variant, python: str, platform: str) -> list[str]:
+    """Return the cached locks for this request, for every version of the operating system."""
+    lock_files = _folder(request, variant, platform).glob(f"{python}-*.txt")
+    return [path.read_text() for path in sorted(lock_files, reverse=True)]
 
 
-def kept(wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> str | None:
-    """The lock that was made for this system, or else for a cloud image that is no newer."""
+def kept(request: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> str | None:
+    """Return the cached lock for this system, or else one for a cloud image that is no newer, or None."""
     candidates = [system]
     if system.release and not system.is_mac:
         older = sorted((image.glibc for image in IMAGES if image.glibc <= system.release), reverse=True)
         candidates += [HostSystem(system.platform, glibc) for glibc in older]
-    places = (_path(wanted, variant, python, candidate) for candidate in candidates)
-    return next((path.read_text() for path in places if path.exists()), None)
+    lock_files = (_path(request, variant, python, candidate) for candidate in candidates)
+    return next((path.read_text() for path in lock_files if path.exists()), None)
 
 
 def resolve(
-    wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem, flags: list[str], report: Report
+    request: EnvironmentRequest, variant: Variant, python: str, system: HostSystem, flags: list[str], report: Report
 ) -> str:
-    """Makes and keeps the variant's lock with the job's requirements added. `flags` are uv's, for finding packages."""
+    """Make and cache the variant's lock with the job's requirements added. `flags` tell uv where to find packages."""
     report(Event("phase", "Locking the job's requirements"))
-    base, asked = locks.parse(variant.lock), locks.parse("\n".join(wanted.unlocked))
-    limits, sources = locks.parse("\n".join(wanted.constraints)), read_sources().with_options(wanted.source_options)
+    base, asked = locks.parse(variant.lock), locks.parse("\n".join(request.unlocked))
+    constraint_pins, sources = (
+        locks.parse("\n".join(request.constraints)),
+        read_sources().with_options(request.source_options),
+    )
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-        constraints.write("\n".join(pin.constraint for pin in [*base, *limits]))
+        constraints.write("\n".join(pin.constraint for pin in [*base, *constraint_pins]))
         constraints.flush()
         arguments = [
             *("pip", "compile", "-", "--constraints", Path(constraints.name).as_uri()),
@@ -54,24 +57,24 @@ def resolve(
         ]
         try:
             chosen = _from_own_indexes(arguments, sources, asked, system, report)
-            request = "\n".join(pin.constraint for pin in [*asked, *chosen])
-            resolved = _compile(arguments, sources, request, system, report)
+            lines = "\n".join(pin.constraint for pin in [*asked, *chosen])
+            resolved = _compile(arguments, sources, lines, system, report)
         except uv.UvError as error:
             raise InputError(
-                f"requirements: they cannot be locked for the {wanted.label} environment, for Python {python} on "
+                f"requirements: they cannot be locked for the {request.label} environment, for Python {python} on "
                 f"{system.platform} with {system.release_name}:\n{error}\n"
                 "Check their names and versions, or give the job an `environment` of its own."
             ) from None
-    pins = [_as_asked(pin, [*asked, *limits, *chosen]) for pin in locks.parse(resolved)]
+    pins = [_as_asked(pin, [*asked, *constraint_pins, *chosen]) for pin in locks.parse(resolved)]
     lock = locks.render(locks.extend(base, pins))
-    files.write_atomically(_path(wanted, variant, python, system), lock.encode())
+    files.write_atomically(_path(request, variant, python, system), lock.encode())
     return lock
 
 
 def _from_own_indexes(
     arguments: list[str], sources: PackageSources, asked: list[locks.Pin], system: HostSystem, report: Report
 ) -> list[locks.Pin]:
-    """Pins each package that has an index of its own, so that a newer release elsewhere cannot take its place."""
+    """Pin each package that has an index of its own, so that a newer release elsewhere cannot take its place."""
     chosen = []
     for index in dict.fromkeys(sources.own_indexes.values()):
         names = {name for name, own in sources.own_indexes.items() if own == index}
@@ -82,7 +85,10 @@ def _from_own_indexes(
 
 
 def _compile(arguments: list[str], sources: PackageSources, request: str, system: HostSystem, report: Report) -> str:
-    """Runs uv. It has no --prefer-binary, so for that option it is held to wheels wherever they are enough."""
+    """Run uv's resolver.
+
+    uv has no --prefer-binary. For that option, source builds are allowed only for packages that have no wheel.
+    """
 
     def run(*flags: str) -> str:
         return uv.run_here([*arguments, *flags], sources, request, variables=system.uv_variables)
@@ -92,16 +98,16 @@ def _compile(arguments: list[str], sources: PackageSources, request: str, system
         try:
             return run("--only-binary=:all:", *(f"--no-binary={name}" for name in sorted(from_source)))
         except uv.UvError as error:
-            if not (lacking := set(_LACKS_WHEELS.findall(str(error))) - from_source):
+            if not (without_wheels := set(_LACKS_WHEELS.findall(str(error))) - from_source):
                 resolved = run()
                 report(Event("warning", "--prefer-binary is not used: with it the requirements cannot be locked"))
                 return resolved
-            from_source |= lacking
+            from_source |= without_wheels
     return run()
 
 
 def _as_asked(pin: locks.Pin, asked: list[locks.Pin]) -> locks.Pin:
-    """Gives a resolved pin the hashes that the user wrote, and its git URL as written, since uv blanks a password."""
+    """Give a resolved pin the hashes that the user wrote, and its git URL as written, since uv blanks a password."""
     for given in asked:
         is_same = given.url == pin.url if given.url else given.name == pin.name and given.version in ("", pin.version)
         if is_same and given.hashes:
@@ -114,22 +120,23 @@ def _as_asked(pin: locks.Pin, asked: list[locks.Pin]) -> locks.Pin:
 
 
 def _repository(url: str) -> tuple[str, str]:
-    """A git URL's host and path."""
+    """Return a git URL's host and path."""
     parts = urllib.parse.urlsplit(locks.split_revision(expand_variables(url).partition("#")[0])[0])
     return parts.netloc.rpartition("@")[2], parts.path
 
 
-def is_kept_exactly(wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> bool:
-    return _path(wanted, variant, python, system).exists()
+def is_kept_exactly(request: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> bool:
+    """Return whether a lock is cached for exactly this system."""
+    return _path(request, variant, python, system).exists()
 
 
-def _folder(wanted: EnvironmentRequest, variant: Variant, platform: str) -> Path:
-    request = (variant.lock, wanted.unlocked, wanted.constraints, wanted.source_options, platform)
+def _folder(request: EnvironmentRequest, variant: Variant, platform: str) -> Path:
+    key = (variant.lock, request.unlocked, request.constraints, request.source_options, platform)
     # A variable may name a branch or an index, so another value is another request.
-    values = variables_in(" ".join([*wanted.unlocked, *wanted.constraints, *wanted.source_options]))
-    return paths.cache() / "locks" / hashlib.sha256(f"{request!r}{values or ''}".encode()).hexdigest()
+    values = variables_in(" ".join([*request.unlocked, *request.constraints, *request.source_options]))
+    return paths.cache() / "locks" / hashlib.sha256(f"{key!r}{values or ''}".encode()).hexdigest()
 
 
-def _path(wanted: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> Path:
+def _path(request: EnvironmentRequest, variant: Variant, python: str, system: HostSystem) -> Path:
     release = ".".join(map(str, system.release)) if system.release else "unknown"
-    return _folder(wanted, variant, system.platform) / f"{python}-{release}.txt"
+    return _folder(request, variant, system.platform) / f"{python}-{release}.txt"

@@ -18,7 +18,10 @@ from podlaunch_payload.helper import files, filesystem
 
 
 def sources_on(remote: Remote, sources: PackageSources, lock: str, report: Report) -> PackageSources:
-    """A folder that the host has too is used there. From any other, the lock's packages are sent."""
+    """Return the sources as a host must use them, after sending it the certificates and packages that it needs.
+
+    A local folder that the host also has is used there. From any other local folder, the lock's packages are sent.
+    """
     if remote.cluster.is_this_machine:
         return sources
     home, pins = remote.host.folders.package_sources, locks.parse(lock)
@@ -28,12 +31,14 @@ def sources_on(remote: Remote, sources: PackageSources, lock: str, report: Repor
         if (path := local_path(url)) and not remote.call(filesystem.kind_of, path=str(path))
     }
     packages = {package.name: package for path in absent.values() for package in _packages_in(path, pins)}
+    find_links = [url for url in sources.find_links if url not in absent]
     if absent:
+        find_links.append((home / "packages").as_uri())
         remote.call(filesystem.make_private_folder, path=str(home / "packages"))
         described = {files.describe_file(path, name): path for name, path in packages.items()}
         upload(remote, described, home / "packages", "packages", report)
 
-    def bring(path: str | None) -> str | None:
+    def send_certificate(path: str | None) -> str | None:
         if path is None:
             return None
         described = files.describe_file(Path(path), "")
@@ -47,15 +52,14 @@ def sources_on(remote: Remote, sources: PackageSources, lock: str, report: Repor
         # A private folder as the only index must not turn into the public one.
         no_index=sources.no_index or (sources.index in absent and not set(sources.extra_indexes) - absent.keys()),
         extra_indexes=[url for url in sources.extra_indexes if url not in absent],
-        find_links=[url for url in sources.find_links if url not in absent]
-        + [(home / "packages").as_uri()] * bool(absent),
-        cert=bring(sources.cert),
-        client_cert=bring(sources.client_cert),
+        find_links=find_links,
+        cert=send_certificate(sources.cert),
+        client_cert=send_certificate(sources.client_cert),
     )
 
 
 def pins_on(remote: Remote, pins: list[locks.Pin], report: Report) -> list[locks.Pin]:
-    """Sends the packages that are files of this machine, and returns the pins with the host's paths for them."""
+    """Send the packages that are files on this machine, and return the pins with the host's paths for them."""
 
     def send(pin: locks.Pin) -> locks.Pin:
         if (path := local_path(pin.url)) is None:
@@ -75,7 +79,7 @@ def pins_on(remote: Remote, pins: list[locks.Pin], report: Report) -> list[locks
 
 
 def pins_in(wheelhouse: Path, pins: list[locks.Pin]) -> list[locks.Pin]:
-    """Points the pins that are URLs at their copies in a host's folder of staged packages."""
+    """Return the pins, with each URL replaced by its copy in a host's folder of staged packages."""
 
     def staged(url: str) -> str:
         return (wheelhouse / urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])).as_uri()
@@ -84,15 +88,15 @@ def pins_in(wheelhouse: Path, pins: list[locks.Pin]) -> list[locks.Pin]:
 
 
 def _packages_in(source: Path, pins: list[locks.Pin]) -> list[Path]:
-    """`source` is a flat folder, a page of links, or an index with a folder a project."""
-    wanted = {(pin.name, pin.version) for pin in pins}
+    """Return the pins' files in `source`: a flat folder, a page of links, or an index with a folder per project."""
+    releases = {(pin.name, pin.version) for pin in pins}
     places = [source, *(source / pin.name for pin in pins)]
-    found = [path for place in places for path in place.glob("*")]
+    candidates = [path for place in places for path in place.glob("*")]
     for page in (source, *(place / "index.html" for place in places)):
         if page.is_file():
             links = re.findall(r"""href=["']([^"'#]+)""", page.read_text(errors="replace"))
-            found += filter(None, (local_path(urllib.parse.urljoin(page.as_uri(), link)) for link in links))
-    return [path for path in found if _release_of(path.name) in wanted and path.is_file()]
+            candidates += filter(None, (local_path(urllib.parse.urljoin(page.as_uri(), link)) for link in links))
+    return [path for path in candidates if _release_of(path.name) in releases and path.is_file()]
 
 
 def _release_of(filename: str) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""uv, on this machine and brought to the hosts at the same pinned version."""
+"""Runs uv on this machine, and sends the hosts a uv of the pinned version."""
 
 import os
 import subprocess
@@ -40,6 +40,7 @@ def version() -> str:
 
 
 def target_of(host_platform: str) -> str:
+    """Return uv's name for a host's platform."""
     if host_platform not in _TARGETS:
         raise InputError(f"hosts of the platform {host_platform} are not supported. Use one of {', '.join(_TARGETS)}.")
     return _TARGETS[host_platform]
@@ -52,7 +53,7 @@ def run_here(
     cwd: Path | None = None,
     variables: dict[str, str] | None = None,
 ) -> str:
-    """Runs uv on this machine with the user's pip settings and none of their uv settings, and returns its output."""
+    """Run uv on this machine with the user's pip settings and none of their uv settings, and return its output."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     own = {
         "UV_CACHE_DIR": str(paths.cache() / "uv-cache"),
@@ -60,16 +61,8 @@ def run_here(
         "UV_PYTHON_DOWNLOADS": "never",
     }
     try:
-        done = subprocess.run(
-            [
-                uv.find_uv_bin(),
-                *arguments,
-                *sources.flags,
-                "--python",
-                sys.executable,
-                "--quiet",
-                "--color=never",
-            ],
+        result = subprocess.run(
+            [uv.find_uv_bin(), *arguments, *sources.flags, "--python", sys.executable, "--quiet", "--color=never"],
             input=stdin,
             capture_output=True,
             text=True,
@@ -79,12 +72,13 @@ def run_here(
         )
     except subprocess.TimeoutExpired:
         raise UvError(f"uv did not finish within {_LONGEST_SECONDS} s. Check the package index.") from None
-    if done.returncode:
-        raise UvError(Masker([*sources.confidential, *variables_in(stdin).values()]).mask(done.stderr.strip()))
-    return done.stdout
+    if result.returncode:
+        raise UvError(Masker([*sources.confidential, *variables_in(stdin).values()]).mask(result.stderr.strip()))
+    return result.stdout
 
 
 def bring_to(hosts: list[Remote], sources: PackageSources, report: Report) -> None:
+    """Upload uv to the hosts that do not have it."""
     binary = binary_for(hosts[0].cluster.platform, sources)
     described = files.describe_file(binary, "uv")
     entry = files.Entry("uv", described.size, described.sha256, 0o755)
@@ -95,7 +89,7 @@ def bring_to(hosts: list[Remote], sources: PackageSources, report: Report) -> No
 
 
 def binary_for(host_platform: str, sources: PackageSources) -> Path:
-    """The one installed with podlaunch if it fits, else the one from the wheel that matches the lock's hash."""
+    """Return the path of a uv for the hosts: this machine's if it matches, or else one from the locked wheel."""
     installed = Path(uv.find_uv_bin())
     is_same_platform = host_platform == facts.platform_name()
     if is_same_platform and subprocess.check_output([installed, "--version"], text=True).split()[1] == version():
@@ -104,16 +98,7 @@ def binary_for(host_platform: str, sources: PackageSources) -> Path:
     if not binary.exists():
         binary.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=binary.parent) as folder:
-            fetch = [
-                "pip",
-                "install",
-                "--require-hashes",
-                "--no-build",
-                "-r",
-                str(lock_path()),
-                "--target",
-                folder,
-            ]
+            fetch = ["pip", "install", "--require-hashes", "--no-build", "-r", str(lock_path()), "--target", folder]
             try:
                 run_here([*fetch, "--python-platform", target_of(host_platform)], sources)
             except UvError as error:

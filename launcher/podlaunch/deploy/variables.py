@@ -1,4 +1,4 @@
-"""The variables of this machine that a job gets. They travel as data and are never stored."""
+"""The environment variables that a job gets from this machine. They are sent as data, and never stored."""
 
 import os
 from pathlib import Path
@@ -33,6 +33,7 @@ def unset(names: list[str]) -> list[str]:
 
 
 def secret_values(names: list[str]) -> dict[str, str]:
+    """Return the values of the job's secrets. Raise InputError if one is not set."""
     if missing := unset(names):
         raise InputError(
             f"secrets: {', '.join(missing)} {'is' if len(missing) == 1 else 'are'} not set in your environment. "
@@ -42,7 +43,7 @@ def secret_values(names: list[str]) -> dict[str, str]:
 
 
 def passed_on(cluster: Cluster) -> dict[str, str]:
-    """Returns the variables that the cluster's hosts get from this machine, without the job's secrets."""
+    """Return the variables that the cluster's hosts get from this machine, without the job's secrets."""
     names = (*_HUB, *(_THIS_MACHINE if cluster.is_this_machine else ()))
     variables = {
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -60,7 +61,7 @@ def passed_on(cluster: Cluster) -> dict[str, str]:
 
 
 def confidential(variables: dict[str, str], secret_names: list[str]) -> list[str]:
-    """The names whose values are masked: secrets, and URLs with a password."""
+    """Return the names of the variables whose values are masked: secrets, and URLs with a password."""
     return [name for name, value in variables.items() if name in secret_names or ("://" in value and "@" in value)]
 
 

@@ -15,7 +15,7 @@ from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch_payload.agent.masking import Masker
 
-# Ubuntu 22.04's, the oldest that a bundled stack has.
+# The minor version of Ubuntu 22.04's glibc, which is the oldest that a bundled stack has.
 _NEWEST_GLIBC = 35
 
 
@@ -24,11 +24,12 @@ class DownloadError(LaunchError):
 
 
 def gather(lock: str, python: str, platform: str, report: Report) -> bundles.Bundle:
+    """Download a lock's packages for the hosts' platform into the cache, and return them as a bundle."""
     system, _, machine = platform.partition("-")
     if system != "linux":
         raise DownloadError("`stage: [environment]` is for Linux hosts. Remove it.")
     folder = paths.cache() / "wheelhouses" / hashlib.sha256(f"{python} {platform} {lock}".encode()).hexdigest()[:24]
-    if not (done := folder.with_suffix(".done")).exists() or not folder.is_dir():
+    if not (done_mark := folder.with_suffix(".done")).exists() or not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
         host = {"python_version": python, "python_full_version": f"{python}.0", "platform_machine": machine}
         host |= {"sys_platform": "linux", "platform_system": "Linux"}
@@ -37,14 +38,14 @@ def gather(lock: str, python: str, platform: str, report: Report) -> bundles.Bun
             raise DownloadError(f"{', '.join(unhashed)} cannot be staged from a URL. Put a wheel in pip's find-links.")
         tags = [*(f"manylinux_2_{minor}" for minor in range(_NEWEST_GLIBC, 4, -1)), "manylinux2014", "linux"]
         target = ["--python-version", python, *(word for tag in tags for word in ("--platform", f"{tag}_{machine}"))]
-        # pip would hold the markers against this machine.
+        # The markers are left out, because pip would evaluate them for this machine.
         lines = [" ".join([pin.requirement, *pin.hashes]) for pin in pins]
         if pins:
             report(Event("phase", f"Downloading {len(pins)} packages for the hosts"))
             _download([*_pip_options(lock), *lines], ["--dest", str(folder), *target])
         if any(path.suffix != ".whl" for path in folder.iterdir()):
             _download(["setuptools", "wheel"], ["--dest", str(folder), *target], with_dependencies=True)
-        done.touch()
+        done_mark.touch()
     return bundles.of_input(folder)
 
 
@@ -57,7 +58,7 @@ def is_obtainable(lock: str, python: str, platform: str) -> bool:
 
 
 def _pip_options(lock: str) -> list[str]:
-    """The lock's options in pip's terms. Settings for builds are left to the hosts."""
+    """Return the lock's options as pip accepts them. Build settings are left out, since the hosts do the builds."""
     options = [line for line in locks.options(lock) if not line.startswith("--config-settings")]
     return [re.sub(rf"^{OWN_INDEX} ('?)[^=]+=", r"--extra-index-url \1", line) for line in options]
 
@@ -66,13 +67,15 @@ def _download(lines: list[str], flags: list[str], with_dependencies: bool = Fals
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as listed:
         listed.write("\n".join(lines))
         listed.flush()
-        how = "--only-binary=:all:" if with_dependencies else "--no-deps"
-        command = [sys.executable, "-P", "-m", "pip", "download", "--quiet", "--disable-pip-version-check", how]
-        done = subprocess.run(
+        mode = "--only-binary=:all:" if with_dependencies else "--no-deps"
+        command = [sys.executable, "-P", "-m", "pip", "download", "--quiet", "--disable-pip-version-check", mode]
+        result = subprocess.run(
             [*command, "-r", listed.name, *flags], capture_output=True, text=True, stdin=subprocess.DEVNULL
         )
-    if done.returncode:
-        said = Masker([*read_sources().confidential, *variables_in(" ".join(lines)).values()]).mask(
-            done.stderr.strip()[-2000:]
+    if result.returncode:
+        error_output = Masker([*read_sources().confidential, *variables_in(" ".join(lines)).values()]).mask(
+            result.stderr.strip()[-2000:]
         )
-        raise DownloadError(f"the environment could not be downloaded for staging:\n{said}\nCheck your pip settings.")
+        raise DownloadError(
+            f"the environment could not be downloaded for staging:\n{error_output}\nCheck your pip settings."
+        )

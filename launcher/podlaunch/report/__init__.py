@@ -1,1 +1,1 @@
-"""A run's curves, and the page that shows them. It knows of no run's record."""
+"""A run's curves and step lines, and the HTML report. Nothing here reads a run's record."""

@@ -13,7 +13,7 @@ from podlaunch.report import metric_lines
 Points = list[tuple[int, float]]
 
 TOKEN_RATE, STEP_RATE = "tokens_per_second", "steps_per_second"
-_KEPT = ("loss", "eval_loss", "learning_rate")
+_CHARTED = ("loss", "eval_loss", "learning_rate")
 _RECENT = 20
 
 
@@ -23,28 +23,28 @@ class Curves:
     def __init__(self, path: Path, on_record: Callable[[int, dict[str, Any]], None] = lambda *_: None) -> None:
         self._path = path
         self._on_record = on_record
-        self._start_over(0)
+        self._reset(0)
 
-    def _start_over(self, identity: int) -> None:
+    def _reset(self, inode: int) -> None:
         self.stages: dict[int, dict[str, Points]] = collections.defaultdict(lambda: collections.defaultdict(list))
         self.stage = 1  # the latest that has logged a loss
         self.max_steps: int | None = None
         self.loss: float | None = None  # the newest, which is NaN once the run has diverged
-        self._identity, self._offset = identity, 0
+        self._inode, self._offset = inode, 0
         self._last: dict[str, float] = {}
 
     @property
     def series(self) -> dict[str, Points]:
-        """The latest stage's points, by the name of the metric."""
+        """Return the latest stage's points, by the name of the metric."""
         return self.stages[self.stage]
 
     def refresh(self) -> "Curves":
-        """A later attempt replaces the file."""
+        """Read the new records. If a later attempt has replaced the file, read it from the start."""
         try:
             with self._path.open("rb") as file:
-                found = os.fstat(file.fileno())
-                if found.st_ino != self._identity or found.st_size < self._offset:
-                    self._start_over(found.st_ino)
+                status = os.fstat(file.fileno())
+                if status.st_ino != self._inode or status.st_size < self._offset:
+                    self._reset(status.st_ino)
                 file.seek(self._offset)
                 for line in file:
                     if line.endswith(b"\n"):
@@ -58,7 +58,7 @@ class Curves:
         return self
 
     def usual(self, name: str) -> float | None:
-        """The median of the latest values, which a save or an evaluation does not move."""
+        """Return the median of a metric's latest values, which a pause for a save or an evaluation does not move."""
         recent = [value for _, value in self.series[name][-_RECENT:]]
         return statistics.median(recent) if recent else None
 
@@ -67,28 +67,31 @@ class Curves:
         if "loss" in record and stage != self.stage:
             self.stage, self.max_steps, self._last = stage, None, {}
         if record.get("max_steps"):
+            # The record's own `step` and `max_steps` count from the start of its stage.
             self.max_steps = int(record["max_steps"] + step - record.get("step", step))
         record["step"] = step
         self.loss = record.get("loss", self.loss)
-        for name in record.keys() & _KEPT:
-            self.stages[stage][name] += [(step, record[name])] * math.isfinite(record[name])
+        for name in record.keys() & _CHARTED:
+            if math.isfinite(record[name]):
+                self.stages[stage][name].append((step, record[name]))
         if not record.keys() >= {"loss", "time"}:
             return
-        gained = {name: record[name] - self._last[name] for name in record.keys() & self._last.keys()}
-        if gained.get("time", 0) > 0 and gained["step"] > 0:
-            self.series[STEP_RATE].append((step, gained["step"] / gained["time"]))
-            if (tokens := gained.get("num_tokens") or gained.get("num_input_tokens_seen", 0)) > 0:
-                self.series[TOKEN_RATE].append((step, tokens / gained["time"]))
+        change = {name: record[name] - self._last[name] for name in record.keys() & self._last.keys()}
+        if change.get("time", 0) > 0 and change["step"] > 0:
+            self.series[STEP_RATE].append((step, change["step"] / change["time"]))
+            if (tokens := change.get("num_tokens") or change.get("num_input_tokens_seen", 0)) > 0:
+                self.series[TOKEN_RATE].append((step, tokens / change["time"]))
         self._last = record
 
 
 def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
+    """Return the record's numeric fields. A loss that is not a number becomes NaN."""
     usable = (name for name, value in fields.items() if type(value) in (int, float) and abs(value) < 1e100)
     return ({"loss": math.nan} if "loss" in fields else {}) | {name: float(fields[name]) for name in usable}
 
 
-def thinned(points: Points, most: int) -> Points:
-    """The means of equal runs of points."""
-    size = math.ceil(len(points) / most) or 1
-    runs = (points[start : start + size] for start in range(0, len(points), size))
-    return [(run[-1][0], statistics.fmean(value for _, value in run)) for run in runs]
+def thinned(points: Points, limit: int) -> Points:
+    """Return at most `limit` points, each the mean of a group of neighbouring points."""
+    size = math.ceil(len(points) / limit) or 1
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(group[-1][0], statistics.fmean(value for _, value in group)) for group in groups]

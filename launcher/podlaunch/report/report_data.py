@@ -1,4 +1,4 @@
-"""What a report says of one run."""
+"""The data that a report shows about one run."""
 
 from dataclasses import dataclass
 
@@ -7,27 +7,27 @@ from podlaunch.report.curves import Points
 
 @dataclass(frozen=True)
 class AttemptSummary:
-    """An attempt. `began` is when its job started, or 0 if it never did."""
+    """One attempt of a run. `began` is when its job started, or 0 if the job never started."""
 
     number: int
     began: float
     seconds: float
     first_step: int
     last_step: int
-    kept_step: int  # the steps after it were lost, or done again
+    kept_step: int  # the steps after it were lost, or trained again
     outcome: str
     message: str
 
     @property
     def useful_seconds(self) -> float:
-        """Its time is shared evenly among its steps."""
+        """Return the time spent on steps that were kept, taking all steps to be equally long."""
         if (steps := self.last_step - self.first_step) <= 0:
-            return self.seconds * (self.outcome in ("succeeded", "running", "collecting"))
+            return self.seconds if self.outcome in ("succeeded", "running", "collecting") else 0
         return self.seconds * min(1, max(0, self.kept_step - self.first_step) / steps)
 
 
 @dataclass(frozen=True)
-class Story:
+class RunReport:
     name: str
     state: str
     hardware: str
@@ -35,13 +35,13 @@ class Story:
     seconds: float
     cost: float
     loss: float | None
-    stages: dict[int, dict[str, Points]]  # each stage's curves
-    tries: list[AttemptSummary]
-    checkpoints: list[tuple[int, float]]  # steps, and when each was committed
+    stages: dict[int, dict[str, Points]]  # attempt stage's curves
+    attempts: list[AttemptSummary]
+    checkpoints: list[tuple[int, float]]  # steps, and when attempt was committed
     answers: list[tuple[str, str]]
     provenance: dict[str, str]
     job: str
 
     @property
     def useful_seconds(self) -> float:
-        return sum(each.useful_seconds for each in self.tries)
+        return sum(attempt.useful_seconds for attempt in self.attempts)

@@ -6,15 +6,21 @@ from podlaunch.cli import options, output, stack_summary
 
 @click.command()
 @click.argument("stack")
-@click.option("--hostfile", metavar="FILE", help="A host a line: [user@]host[:port] [slots=N].")
-@click.option(
-    "--tpu", metavar="NODE", help="In place of a hostfile: a TPU VM or pod. This machine's key is added to it."
-)
+@click.option("--hostfile", metavar="FILE", help="A file with one host on each line: [user@]host[:port] [slots=N].")
+@click.option("--tpu", metavar="NODE", help="Adopt this TPU VM or pod, and add this machine's SSH key to it.")
 @click.option("--zone", help="The TPU's zone.")
-@click.option("--project", help="The TPU's project. By default GOOGLE_PROJECT, else that of your credentials.")
-@click.option("--ssh-config", metavar="FILE", help="In place of ~/.ssh/config.")
-@click.option("--scratch", metavar="FOLDER", help="Where runs live on each host. By default its roomiest disk.")
-@click.option("--accept-new-keys", is_flag=True, help="Pin the keys that the hosts show now, after you rebuilt them.")
+@click.option("--project", help="The TPU's project. The default is GOOGLE_PROJECT, or else your credentials' project.")
+@click.option("--ssh-config", metavar="FILE", help="Read this file instead of ~/.ssh/config.")
+@click.option(
+    "--scratch",
+    metavar="FOLDER",
+    help="The folder for runs on each host. The default is on the disk with the most free space.",
+)
+@click.option(
+    "--accept-new-keys",
+    is_flag=True,
+    help="Trust the hosts' current SSH keys, for example after you rebuilt the hosts.",
+)
 @options.yes
 @options.as_json
 def command(
@@ -29,7 +35,9 @@ def command(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """The hosts are never destroyed. Run this again after changing the hostfile or your ssh_config."""
+    """STACK is the name that you give the new stack. podlaunch never destroys adopted hosts. Run this command again
+    after you change the hostfile or your ssh_config.
+    """
     adopted = api.adopt(
         stack,
         hostfile,

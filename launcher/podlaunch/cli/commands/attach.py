@@ -8,7 +8,9 @@ from podlaunch.cli import options, output, watching
 @options.run_name
 @options.as_json
 def command(name: str | None, as_json: bool) -> int:
-    """Exits as `launch run` would have. Ctrl-C only detaches."""
-    found = api.status(name)
-    with output.Reporter(as_json, since=found.created) as reporter:
-        return watching.watch(found, reporter, False, as_json)
+    """RUN defaults to the latest run. The exit code is the one that `launch run` would have had. Ctrl-C stops watching,
+    and the run continues.
+    """
+    run = api.status(name)
+    with output.Reporter(as_json, since=run.created) as reporter:
+        return watching.watch(run, reporter, False, as_json)

@@ -7,31 +7,35 @@ from podlaunch.progress import size_text
 
 @click.command()
 @options.run_name
-@click.option("--verify", is_flag=True, help="Hash every file again.")
+@click.option("--verify", is_flag=True, help="Check every file against its recorded hash.")
 @options.as_json
 def command(name: str | None, verify: bool, as_json: bool) -> int:
-    """A checkpoint is committed once every host's part of it is whole in the store."""
+    """RUN defaults to the latest run. A checkpoint is committed once the run's store (its folder or bucket) has all the
+    files of every host. A run resumes only from a committed checkpoint.
+    """
     with output.Reporter(stdout_is_taken=True) as reporter:
-        found = api.checkpoints(name, verify=verify, report=reporter)
+        checkpoints = api.checkpoints(name, verify=verify, report=reporter)
     if as_json:
-        output.as_json(found)
-    elif found:
-        _show(found)
+        output.as_json(checkpoints)
+    elif checkpoints:
+        _show(checkpoints)
     else:
         output.line("No checkpoint is committed.")
-    damaged = [checkpoint for checkpoint in found if checkpoint.damaged]
+    damaged = [checkpoint for checkpoint in checkpoints if checkpoint.damaged]
     for checkpoint in damaged:
-        output.error(f"checkpoint {checkpoint.step}: {checkpoint.damaged} fails its hash. A resume passes over it.")
+        output.error(
+            f"checkpoint {checkpoint.step}: {checkpoint.damaged} fails its hash. `launch resume` skips this checkpoint."
+        )
     return 1 if damaged else 0
 
 
-def _show(found: list[api.Checkpoint]) -> None:
-    columns: dict[str, list[object]] = {"STEP": [each.step for each in found]}
-    if any(each.stage > 1 for each in found):
-        columns["STAGE"] = [f"{each.stage}, step {each.stage_step}" for each in found]
-    if any(each.best for each in found):
-        columns["BEST"] = ["best" if each.best else "" for each in found]
-    columns["SIZE"] = [size_text(each.bytes) for each in found]
-    columns["ATTEMPT"] = [each.attempt for each in found]
-    columns["FOLDER"] = [each.path for each in found]
+def _show(checkpoints: list[api.Checkpoint]) -> None:
+    columns: dict[str, list[object]] = {"STEP": [checkpoint.step for checkpoint in checkpoints]}
+    if any(checkpoint.stage > 1 for checkpoint in checkpoints):
+        columns["STAGE"] = [f"{checkpoint.stage}, step {checkpoint.stage_step}" for checkpoint in checkpoints]
+    if any(checkpoint.best for checkpoint in checkpoints):
+        columns["BEST"] = ["best" if checkpoint.best else "" for checkpoint in checkpoints]
+    columns["SIZE"] = [size_text(checkpoint.bytes) for checkpoint in checkpoints]
+    columns["ATTEMPT"] = [checkpoint.attempt for checkpoint in checkpoints]
+    columns["FOLDER"] = [checkpoint.path for checkpoint in checkpoints]
     output.table(tuple(columns), list(zip(*columns.values(), strict=True)))

@@ -8,7 +8,9 @@ from podlaunch.cli import output
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:
-    """Put `eval "$(launch completion bash)"` in ~/.bashrc; for fish, `launch completion fish | source`."""
+    """For bash, put `eval "$(launch completion bash)"` in ~/.bashrc, and likewise for zsh. For fish, use `launch
+    completion fish | source`.
+    """
     completion = get_completion_class(shell)
     assert completion
     output.line(completion(context.find_root().command, {}, "launch", "_LAUNCH_COMPLETE").source())

@@ -6,20 +6,22 @@ import click
 from podlaunch import api
 from podlaunch.cli import options, output
 
-_BAR = 30
+_BAR_WIDTH = 30
 _LONGEST_SPAN = 1200
-_MOST_FILES = 30
-# Controls, and the marks that turn text around. The model sees them, so they are spelt out and not dropped.
+_MAX_FILES = 30
+# Control characters and text direction marks. The model sees them, so they are printed as escapes and not dropped.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @click.command()
 @options.job
-@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a key of the job.")
-@click.option("--show", type=click.IntRange(0), default=3, show_default=True, metavar="N", help="Rows to print.")
+@options.overrides
+@click.option("--show", type=click.IntRange(0), default=3, show_default=True, metavar="N", help="Print N rows.")
 @options.as_json
 def command(job: str | None, overrides: tuple[str, ...], show: int, as_json: bool) -> None:
-    """Every row is tokenized as in training, on this machine. Loss falls on the lines marked `trained`."""
+    """JOB is a job file or the name of a bundled recipe, and defaults to ./launch.yaml. Every row is tokenized on this
+    machine, as it would be in training. The model learns only from the lines marked `trained`.
+    """
     with output.Reporter(stdout_is_taken=True) as report:
         summary = api.inspect_data(job, overrides=overrides, show=show, report=report)
     if as_json:
@@ -38,7 +40,7 @@ def _print_row(row: api.ShownRow) -> None:
         text, half = span.text, _LONGEST_SPAN // 2
         if len(text) > _LONGEST_SPAN + 100:
             text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
-        text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+        text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
         for line in text.replace("\n", "\\n\n").removesuffix("\n").split("\n"):
             output.line(f"  {span.kind:>7} {'>' if span.kind == 'trained' else '|'} {line}")
     output.line("")
@@ -46,8 +48,8 @@ def _print_row(row: api.ShownRow) -> None:
 
 def _print_files(summary: api.DataSummary) -> None:
     names = [path.removeprefix(f"{summary.source}/") for path in summary.files]
-    if len(names) > _MOST_FILES:
-        names[_MOST_FILES:] = [f"and {len(names) - _MOST_FILES:,} more, which --json lists"]
+    if len(names) > _MAX_FILES:
+        names[_MAX_FILES:] = [f"and {len(names) - _MAX_FILES:,} more, which --json lists"]
     for index, name in enumerate(names):
         output.line(f"{'' if index else 'Files':<9}{name}")
 
@@ -71,5 +73,5 @@ def _print_counts(summary: api.DataSummary) -> None:
         f"99% within {lengths.p99:,}, longest {lengths.max:,}"
     )
     for longest, count in lengths.up_to.items():
-        bar = "#" * math.ceil(_BAR * count / max(lengths.up_to.values()))
-        output.line(f"  up to {longest:>7,}  {bar:<{_BAR}}  {count:,}")
+        bar = "#" * math.ceil(_BAR_WIDTH * count / max(lengths.up_to.values()))
+        output.line(f"  up to {longest:>7,}  {bar:<{_BAR_WIDTH}}  {count:,}")

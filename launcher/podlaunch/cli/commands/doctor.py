@@ -10,9 +10,11 @@ from podlaunch.cli import checklists, completing, options, output
 )
 @options.as_json
 def command(stack: str | None, as_json: bool) -> int:
-    """It makes no cloud host and installs nothing. It exits with 1 if a check fails, and with 3 if no host answers."""
+    """This command creates no cloud host and installs nothing. It exits with 1 if a check fails, and with 3 if no host
+    answers.
+    """
     with output.Reporter(stdout_is_taken=True) as report:
-        found = api.doctor(stack, report=report, ask_passphrase=options.ask_passphrase)
-    code = checklists.show(found, as_json, "Nothing has failed.")
-    logins = {check.status for check in found.checks if check.name == "SSH"}
+        checklist = api.doctor(stack, report=report, ask_passphrase=options.ask_passphrase)
+    code = checklists.show(checklist, as_json, "Nothing has failed.")
+    logins = {check.status for check in checklist.checks if check.name == "SSH"}
     return 3 if logins == {"failed"} else code

@@ -13,12 +13,18 @@ from podlaunch.cli import options, output
     type=click.IntRange(min=1),
     default=128,
     show_default=True,
-    help="The answer's longest.",
+    help="The longest answer, in tokens.",
 )
-@click.option("--on", type=click.Choice(["here", "stack"]), help="By default here, unless the model is too large.")
+@click.option(
+    "--on",
+    type=click.Choice(["here", "stack"]),
+    help="Where to load the model. The default is here, unless the model is too large.",
+)
 @options.as_json
 def command(words: tuple[str, ...], max_new_tokens: int, on: Literal["here", "stack"] | None, as_json: bool) -> None:
-    """The model is loaded afresh, on this machine's processors or on the run's stack, and decodes greedily."""
+    """RUN defaults to the latest run. The model is loaded in a new process, on this machine's CPU or on the run's
+    stack, and decodes greedily.
+    """
     if len(words) > 2:
         raise click.UsageError("put the question in quotes.")
     name, question = words if len(words) == 2 else (None, words[0])
@@ -28,4 +34,4 @@ def command(words: tuple[str, ...], max_new_tokens: int, on: Literal["here", "st
         (answer,) = api.generate(
             name, question, max_new_tokens=max_new_tokens, on=on, report=reporter, ask_passphrase=options.ask_passphrase
         )
-    output.as_json({"question": question, "answer": answer}) if as_json else output.line(answer)
+    output.result({"question": question, "answer": answer}, answer, as_json)

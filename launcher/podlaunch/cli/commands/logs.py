@@ -12,7 +12,7 @@ from podlaunch.cli import options, output
 @options.workers
 @options.as_json
 def command(name: str | None, follow: bool, workers: str | None, as_json: bool) -> None:
-    """Lines are prefixed by their worker, unless a single worker is chosen."""
+    """RUN defaults to the latest run. Each line starts with its worker's number, unless you choose a single worker."""
     events = api.logs(name, workers=workers, follow=follow)
     if as_json:
         output.as_json([{"worker": event.worker, "line": event.message} for event in events])

@@ -11,9 +11,11 @@ from podlaunch.cli import options, output, transfers
 @options.workers
 @options.as_json
 def command(source: str, destination: str, stack: str, workers: str | None, as_json: bool) -> int:
-    """SOURCE starts at each host's home. From several hosts, each copy goes into DESTINATION/worker-K/."""
+    """A relative SOURCE starts at each host's home folder. With several hosts, the copy from worker K goes into
+    DESTINATION/worker-K/.
+    """
     with output.Reporter(as_json) as reporter:
-        done = api.pull(
+        results = api.pull(
             source,
             destination,
             stack,
@@ -21,4 +23,4 @@ def command(source: str, destination: str, stack: str, workers: str | None, as_j
             report=reporter,
             ask_passphrase=options.ask_passphrase,
         )
-    return transfers.show(done, as_json)
+    return transfers.show(results, as_json)

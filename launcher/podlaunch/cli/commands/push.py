@@ -9,15 +9,18 @@ from podlaunch.cli import options, output, transfers
 @click.argument("destination", default=".")
 @options.stack
 @options.workers
-@click.option("--as-code", is_flag=True, help="Leave out what a run would: ignored files, .git, .env and runs/.")
+@click.option(
+    "--as-code", is_flag=True, help="Skip the files that `launch run` skips: ignored files, .git, .env and runs/."
+)
 @options.as_json
 def command(source: str, destination: str, stack: str, workers: str | None, as_code: bool, as_json: bool) -> int:
-    """DESTINATION starts at each host's home, and becomes the copy; ending in a slash, it receives it.
+    """A relative DESTINATION starts at each host's home folder. DESTINATION is the path of the copy or, if it ends in a
+    slash, the folder to put the copy in.
 
-    Only what differs is sent, and nothing is deleted.
+    Only files that differ are sent, and nothing is deleted.
     """
     with output.Reporter(as_json) as reporter:
-        done = api.push(
+        results = api.push(
             source,
             destination,
             stack,
@@ -26,4 +29,4 @@ def command(source: str, destination: str, stack: str, workers: str | None, as_c
             report=reporter,
             ask_passphrase=options.ask_passphrase,
         )
-    return transfers.show(done, as_json)
+    return transfers.show(results, as_json)

@@ -20,16 +20,18 @@ from podlaunch.cli import checklists, cloud_prompts, completing, options, output
     help="The stack that the job is meant for.",
 )
 @options.overrides
-@click.option("--on", metavar="STACK", help="An adopted stack to rehearse on, in place of this machine.")
-@click.option("--on-hosts", is_flag=True, help="Rehearse on the stack's own hosts and devices. It asks before paying.")
-@click.option("--minutes", type=click.FloatRange(0, min_open=True), default=10, help="Stop an attempt after so many.")
+@click.option("--on", metavar="STACK", help="Rehearse on this adopted stack instead of this machine.")
+@click.option("--on-hosts", is_flag=True, help="Rehearse on the stack's own hosts. Asks before creating any.")
+@click.option(
+    "--minutes", type=click.FloatRange(0, min_open=True), default=10, help="Stop an attempt after this many minutes."
+)
 @click.option("--down", is_flag=True, help="With --on-hosts: take the stack down afterwards, even if it was up before.")
 @click.option("--keep-up", is_flag=True, help="With --on-hosts: leave the stack up, even if it was down before.")
 @click.option(
     "--report",
     "report_file",
     metavar="FILE",
-    help="With --on-hosts: where the report goes. By default runs/rehearsal-STACK.json.",
+    help="With --on-hosts: the report's path. The default is runs/rehearsal-STACK.json.",
 )
 @options.retry_until_up
 @options.yes
@@ -48,11 +50,14 @@ def command(
     yes: bool,
     as_json: bool,
 ) -> int:
-    """It trains a miniature of the model on processors, with the stack's engine and strategy and the real data. It
-    saves, kills, resumes, compares, exports and reloads. The stack itself is not touched.
+    """JOB is a job file or the name of a bundled recipe, and defaults to ./launch.yaml. The command trains a tiny model
+    of the same architecture on this machine's CPU, with your data and the engine and strategy that the stack would use.
+    It kills and resumes the job, compares the result with an uninterrupted run, and exports and reloads the model. The
+    stack itself is not used.
 
-    With --on-hosts it does that on the stack's own devices instead, checks the hosts, and writes a report without
-    secrets that you can attach to a bug report."""
+    With --on-hosts, it does the same on the stack's own devices, checks the hosts, and writes a report without secrets
+    that you can attach to a bug report.
+    """
     if on and on_hosts:
         raise click.UsageError("--on and --on-hosts name different hosts to rehearse on. Give one of them.")
     if down and keep_up:
@@ -64,30 +69,30 @@ def command(
     with output.Reporter(stdout_is_taken=True) as report:
         settings: dict[str, Any] = {"overrides": overrides, "minutes": minutes, "report": report}
         settings["ask_passphrase"] = options.ask_passphrase
-        found: api.Checklist
+        checklist: api.Checklist
         if on_hosts:
             settings["down"] = down if down or keep_up else None
             settings |= {"report_file": report_file, "retry_until_up": retry_until_up}
             confirm = cloud_prompts.asker(report, yes)
-            found = cloud_prompts.with_pulumi(
+            checklist = cloud_prompts.with_pulumi(
                 lambda: api.rehearse_on_hosts(job, stack, confirm=confirm, **settings), yes
             )
         else:
-            found = api.rehearse(job, stack, on=on, **settings)
-    return checklists.show(found, as_json, "The rehearsal passed.")
+            checklist = api.rehearse(job, stack, on=on, **settings)
+    return checklists.show(checklist, as_json, "The rehearsal passed.")
 
 
 def _end_as_on_ctrl_c() -> None:
-    """Has TERM and a closed terminal interrupt the rehearsal, which then takes down the hosts that it made."""
-    signals = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+    """Make SIGTERM and a closed terminal act like Ctrl-C, so that the rehearsal takes down the hosts that it made."""
+    signals = [name for name in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(name) is signal.SIG_DFL]
 
     def interrupt(number: int, _frame: object) -> None:
-        for each in signals:  # a terminal and its shell both send HUP, and the second would end the clearing up
-            signal.signal(each, lambda *_: None)
+        for name in signals:  # a terminal and its shell both send HUP, and the second would interrupt the cleanup
+            signal.signal(name, lambda *_: None)
         if number == signal.SIGHUP:  # writing to the closed terminal would fail
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise KeyboardInterrupt
 
-    for each in signals:
-        signal.signal(each, interrupt)
+    for name in signals:
+        signal.signal(name, interrupt)

@@ -6,9 +6,16 @@ from podlaunch.cli import completing, options, output
 
 @click.command()
 @click.argument("names", metavar="[RUN]...", nargs=-1, shell_complete=completing.runs)
-@click.option("--to", type=click.Path(), metavar="FILE", help="By default runs/RUN/report.html, or runs/report.html.")
+@click.option(
+    "--to",
+    type=click.Path(),
+    metavar="FILE",
+    help="The file to write. The default is runs/RUN/report.html, or runs/report.html for several runs.",
+)
 @options.as_json
 def command(names: tuple[str, ...], to: str | None, as_json: bool) -> None:
-    """The page needs no other file and no network. Several runs are laid over each other."""
+    """RUN defaults to the latest run. The page is a single file that works offline. Several runs are drawn in the same
+    charts.
+    """
     path = api.write_report(names, to)
-    output.as_json({"path": str(path)}) if as_json else output.line(f"wrote {path}")
+    output.result({"path": str(path)}, f"wrote {path}", as_json)

@@ -8,16 +8,20 @@ from podlaunch.cli import cloud_prompts, completing, options, output, watching
 
 @click.command()
 @options.run_name
-@click.option("--step", type=click.IntRange(min=0), help="This checkpoint, abandoning later ones; 0 starts over.")
+@click.option(
+    "--step",
+    type=click.IntRange(min=0),
+    help="Resume from this step's checkpoint, and abandon later ones. 0 starts over.",
+)
 @click.option(
     "--stack",
     "-s",
     callback=options.remember_stack,
     shell_complete=completing.stacks,
-    help="Move it to this stack, as that is now.",
+    help="Move the run to this stack, with the hosts that the stack has now.",
 )
 @options.overrides
-@click.option("--sync", is_flag=True, help="Read the job file and the code again.")
+@click.option("--sync", is_flag=True, help="Use the job file and the code as they are now.")
 @options.force_fit
 @options.detach
 @options.down_after
@@ -41,7 +45,9 @@ def command(
     yes: bool,
     as_json: bool,
 ) -> int:
-    """The new attempt runs the last one's code, settings and environment. A change must fit the checkpoint."""
+    """RUN defaults to the latest run. By default the run continues from its newest checkpoint, with the same code,
+    settings and environment as before. Any change must be compatible with the checkpoint.
+    """
     if step is not None:
         steps = [checkpoint.step for checkpoint in api.checkpoints(name)]
         if (step == 0 or step in steps) and (later := [str(other) for other in steps if other > step]):

@@ -6,15 +6,17 @@ from podlaunch.cli import completing, options, output
 
 @click.command()
 @click.argument("name", metavar="RUN", shell_complete=completing.runs)
-@click.option("--force", is_flag=True, help="Stop it first, and go on whatever cannot be reached or read.")
+@click.option("--force", is_flag=True, help="Stop the run first, and skip whatever cannot be reached or read.")
 @options.yes
 @options.as_json
 def command(name: str, force: bool, yes: bool, as_json: bool) -> None:
-    """RUN is a name, or the URL of its store. Its model goes too, so export that first."""
+    """RUN is a run's name, or the URL of its store in a bucket. The run's model is deleted too, so export it first if
+    you need it.
+    """
 
-    def ask(doomed: api.Removal) -> None:
+    def ask(removal: api.Removal) -> None:
         options.confirm(
-            f"Delete run {doomed.name}, with its model and checkpoints, from {' and '.join(doomed.places)}?", yes
+            f"Delete run {removal.name}, with its model and checkpoints, from {' and '.join(removal.places)}?", yes
         )
 
     removed = api.remove(name, force=force, confirm=ask, ask_passphrase=options.ask_passphrase)

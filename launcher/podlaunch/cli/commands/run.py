@@ -13,10 +13,12 @@ from podlaunch.runs import controller_process
 @click.command()
 @options.job
 @options.stack
-@click.option("--name", help="The run's name. By default the job's, numbered if it is taken.")
+@click.option("--name", help="The run's name. The default is the job's name, with a number if that is taken.")
 @options.overrides
-@click.option("--resume-from", metavar="FOLDER", help="Start from a Trainer's checkpoint-N that was made elsewhere.")
-@click.option("--dry-run", is_flag=True, help="Check the job and print each host's plan, touching none.")
+@click.option(
+    "--resume-from", metavar="FOLDER", help="Start from a Trainer's checkpoint-N folder that was saved elsewhere."
+)
+@click.option("--dry-run", is_flag=True, help="Check the job and print what each host would run, without starting it.")
 @options.force_fit
 @options.detach
 @options.down_after
@@ -41,14 +43,19 @@ def command(
     yes: bool,
     as_json: bool,
 ) -> int:
-    """JOB is a file or a bundled recipe's name; by default ./launch.yaml, else the stack's own recipe.
+    """JOB is a job file or the name of a bundled recipe. It defaults to ./launch.yaml or, without that file, to the
+    stack's own recipe.
 
-    It offers to bring up a cloud stack that is down. Once the run has started, Ctrl-C only detaches: the run goes on.
+    If a cloud stack is down, the command shows its price and offers to bring it up. Once the run has started, Ctrl-C
+    only stops watching, and the run continues. `launch logs` has the job's full output.
     """
     if dry_run:
         with output.Reporter(as_json) as reporter:
             plan = api.dry_run(job, stack, name=name, overrides=overrides, force=force, report=reporter)
-        output.as_json(plan) if as_json else _print_plan(plan)
+        if as_json:
+            output.as_json(plan)
+        else:
+            _print_plan(plan)
         return 0
     with output.Reporter(as_json) as reporter, controller_process.standing_by():
         start = functools.partial(

@@ -6,5 +6,5 @@ from podlaunch.cli import output
 
 @click.command()
 def command() -> None:
-    """`launch init` saves it beside the job, where editors find it."""
+    """`launch init` saves this schema beside the job file, where editors use it to check and complete keys."""
     output.as_json(api.job_schema())

@@ -6,13 +6,17 @@ from podlaunch.cli import options, output
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.stack
-@click.option("--worker", "-w", type=click.IntRange(min=0), default=0, show_default=True, help="The host.")
+@click.option("--worker", "-w", type=click.IntRange(min=0), default=0, show_default=True, help="The host's number.")
 @click.argument("words", metavar="[-- COMMAND]", nargs=-1)
 def command(stack: str, worker: int, words: tuple[str, ...]) -> int:
-    """Exits with the command's own exit code, as ssh does."""
-    given = options.command_of(words) if words else None
+    """The exit code is that of the command on the host, as with ssh."""
+    remote_command = options.command_of(words) if words else None
     code = api.ssh(
-        given, stack, worker=worker, report=output.Reporter(stdout_is_taken=True), ask_passphrase=options.ask_passphrase
+        remote_command,
+        stack,
+        worker=worker,
+        report=output.Reporter(stdout_is_taken=True),
+        ask_passphrase=options.ask_passphrase,
     )
     output.settings.stack = None  # the host answered, whatever the command's code
     return code

@@ -19,7 +19,7 @@ from podlaunch.ssh import fanout
     metavar="SECONDS",
     help="End the command after this long.",
 )
-@click.option("--fold", is_flag=True, help="Print each distinct result once, when all have finished.")
+@click.option("--fold", is_flag=True, help="Wait for all hosts, then print identical results only once.")
 @click.option("--no-stdin", "-n", is_flag=True, help="Do not read standard input.")
 @options.as_json
 @click.argument("words", metavar="-- COMMAND", nargs=-1, required=True)
@@ -32,9 +32,9 @@ def command(
     as_json: bool,
     words: tuple[str, ...],
 ) -> int:
-    """One word is a shell line; several are an argument list, passed exactly.
+    """A COMMAND of one word, such as a quoted string, is run by the shell. Several words are passed as exact arguments.
 
-    Piped input goes to every host. Ctrl-C ends the command on all of them.
+    Piped input goes to every host. Ctrl-C ends the command on all hosts.
     """
     live = None if fold or as_json else LiveLines()
     try:
@@ -58,7 +58,8 @@ def command(
     return conclude(results, bool(live))
 
 
-def conclude_quick(command: fast_ssh_all.Command, failure: BaseException | None) -> int:
+def conclude_fast(command: fast_ssh_all.Command, failure: BaseException | None) -> int:
+    """Report a command that the fast path ran and that did not succeed, and return the exit code."""
     if failure:
         raise failure
     output.settings.stack = command.stack
@@ -66,12 +67,15 @@ def conclude_quick(command: fast_ssh_all.Command, failure: BaseException | None)
 
 
 def conclude(results: list[api.HostResult], is_live: bool) -> int:
+    """Print the hosts' failures, and return 3 if a host could not run the command, 1 if a command failed, or 0."""
     for result in results:
         if result.error:
             output.error(result.error)
         elif result.exit_code and is_live:
-            output.note(output.prefix(result.worker) + _ending(result))
-    return 3 if any(result.error for result in results) else int(any(result.exit_code for result in results))
+            output.note(output.prefix(result.worker) + _exit_text(result))
+    if any(result.error for result in results):
+        return 3
+    return 1 if any(result.exit_code for result in results) else 0
 
 
 def _read_input(size: int) -> bytes:
@@ -87,11 +91,12 @@ def _decoded(result: api.HostResult) -> dict[str, str]:
     }
 
 
-def _ending(result: api.HostResult) -> str:
+def _exit_text(result: api.HostResult) -> str:
     return "timed out" if result.timed_out else f"exit code {result.exit_code}"
 
 
 def _print_folded(results: list[api.HostResult]) -> None:
+    """Print each distinct result once, under the workers that gave it."""
     groups: dict[tuple[object, ...], list[api.HostResult]] = {}
     for result in results:
         if not result.error:
@@ -99,7 +104,7 @@ def _print_folded(results: list[api.HostResult]) -> None:
     for group in groups.values():
         first = group[0]
         output.line(
-            f"[{output.ranges([result.worker for result in group])}]{f' {_ending(first)}' if first.exit_code else ''}"
+            f"[{output.ranges([result.worker for result in group])}]{f' {_exit_text(first)}' if first.exit_code else ''}"
         )
         for text in filter(None, _decoded(first).values()):
             output.line(text.removesuffix("\n"))

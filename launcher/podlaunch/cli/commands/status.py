@@ -11,22 +11,22 @@ _PLAIN_SECONDS = 2
 
 @click.command()
 @options.run_name
-@click.option("--all", "every_run", is_flag=True, help="List every run of this machine.")
+@click.option("--all", "every_run", is_flag=True, help="List every run that this machine knows.")
 @click.option(
     "--stack",
     "-s",
     callback=options.remember_stack,
     shell_complete=completing.stacks,
-    help="List what its hosts are running, whoever started it.",
+    help="List the runs on this stack's hosts, including those started from other machines.",
 )
 @click.option("--watch", "-w", is_flag=True, help="Keep showing the run until it ends.")
 @options.as_json
 def command(name: str | None, every_run: bool, stack: str | None, watch: bool, as_json: bool) -> None:
-    """RUN is the latest run by default."""
+    """RUN defaults to the latest run."""
     if stack and (name or every_run):
-        raise click.UsageError("--stack goes with neither a run's name nor --all.")
+        raise click.UsageError("--stack cannot be combined with a run's name or --all.")
     if watch and (stack or every_run or as_json):
-        raise click.UsageError("--watch shows one run, and goes with none of --stack, --all and --json.")
+        raise click.UsageError("--watch shows one run, and cannot be combined with --stack, --all or --json.")
     if watch:
         _watch(api.status(name))
         return
@@ -51,7 +51,7 @@ def command(name: str | None, every_run: bool, stack: str | None, watch: bool, a
     output.table(("RUN", "STATE", "ATTEMPT", "STEP", "STACK", "CREATED"), rows)
     if not every_run:
         for state in dict.fromkeys(runs[0].hosts):
-            workers = [worker for worker, found in enumerate(runs[0].hosts) if found == state]
+            workers = [worker for worker, host_state in enumerate(runs[0].hosts) if host_state == state]
             output.line(f"workers {output.ranges(workers)}: {state}")
         output.line("\n".join(filter(None, [f"results: {runs[0].results}", runs[0].message])))
         for warning in runs[0].warnings:
@@ -66,8 +66,8 @@ def _watch(run: api.RunStatus) -> None:
         return
     shown = None
     for view in api.overviews(run.name):
-        if (news := (view.state, view.attempt, view.step, view.checkpoint)) != shown:
-            shown = news
+        if (current := (view.state, view.attempt, view.step, view.checkpoint)) != shown:
+            shown = current
             output.line(dashboard.summary(view))
         if view.state in ("succeeded", "failed", "stopped"):
             return

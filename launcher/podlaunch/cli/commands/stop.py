@@ -6,11 +6,13 @@ from podlaunch.cli import options, output, watching
 
 @click.command()
 @options.run_name
-@click.option("--force", is_flag=True, help="Wait neither for a last checkpoint nor for hosts that cannot be reached.")
+@click.option("--force", is_flag=True, help="Do not wait for a last checkpoint, or for hosts that cannot be reached.")
 @options.yes
 @options.as_json
 def command(name: str | None, force: bool, yes: bool, as_json: bool) -> int:
-    """The job saves first, if it can. Returns when no process of the run is left. `launch resume` goes on."""
+    """RUN defaults to the latest run. The job first saves a checkpoint, if it can. The command returns once no process
+    of the run is left. `launch resume` continues the run.
+    """
     events: list[api.Event] = []  # there are none unless the run was live
     with output.Reporter(as_json) as reporter:
 
