@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from podlaunch.deploy import locks, resolving
-from podlaunch.deploy.environment_request import EnvironmentRequest, Variant, read_wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, Variant, read_environment
 from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.errors import InputError
 from podlaunch.progress import ignore
@@ -98,7 +98,7 @@ def test_hosts_reuse_the_lock_that_was_made_for_their_image_unless_their_glibc_i
     machine = platform.machine()
     make_wheel(wheels, "tinylib", "1", tag=f"py3-none-manylinux_2_17_{machine}")
     make_wheel(wheels, "tinylib", "2", tag=f"py3-none-manylinux_2_31_{machine}")
-    wanted = read_wanted(str(launch.folder / "env"), f"linux-{machine}")
+    wanted = read_environment(str(launch.folder / "env"), f"linux-{machine}")
     resolving.resolve(wanted, wanted.variants[0], OWN_PYTHON, HostSystem(f"linux-{machine}", (2, 35)), [], ignore)
 
     getconf.with_suffix(".answer").write_text("glibc 2.36\n")
@@ -122,7 +122,7 @@ def test_hosts_reuse_the_lock_that_was_made_for_their_image_unless_their_glibc_i
     ],
 )
 def test_a_system_that_is_too_old_for_a_package_is_told_so_in_one_line(system, environment, expected):
-    lock = read_wanted(environment, system.platform).variants[-1].lock
+    lock = read_environment(environment, system.platform).variants[-1].lock
     if expected is None:
         assert system.check_can_run(lock, "the host") is None
     else:
@@ -131,18 +131,18 @@ def test_a_system_that_is_too_old_for_a_package_is_told_so_in_one_line(system, e
 
 
 def test_the_python_is_chosen_for_the_small_build_of_torch():
-    wanted = read_wanted("cpu", "linux-x86_64")
+    wanted = read_environment("cpu", "linux-x86_64")
     small, default = wanted.variants
     for on_the_host in ("3.12", "3.13", "3.14"):
         assert wanted.choose_python(small, on_the_host.__eq__) == "3.11"
         assert wanted.choose_python(default, on_the_host.__eq__) == on_the_host
-    assert len(read_wanted("cpu", "linux-aarch64").variants) == 1
+    assert len(read_environment("cpu", "linux-aarch64").variants) == 1
 
 
 def test_a_stored_run_keeps_its_environment_when_a_release_only_allows_more_pythons():
     stored = Definition.load(next(Path(__file__).parents[1].glob("project/format-1/**/definition.json")).parent).wanted
-    assert read_wanted(stored.label, "linux-x86_64").is_satisfied_by(stored)
-    today = read_wanted("cpu", "linux-x86_64")
+    assert read_environment(stored.label, "linux-x86_64").is_satisfied_by(stored)
+    today = read_environment("cpu", "linux-x86_64")
     variants = [Variant(variant.lock, variant.trial, variant.torch_backend) for variant in today.variants]
     earlier = EnvironmentRequest(
         "cpu", ["3.11", "3.12", "3.13"], variants, imports=today.imports, variables=today.variables

@@ -18,7 +18,7 @@ import uv
 from pip._internal.req import req_file
 
 from podlaunch.deploy import locks, requirements, resolving
-from podlaunch.deploy.environment_request import read_wanted
+from podlaunch.deploy.environment_request import read_environment
 from podlaunch.deploy.hostsystem import HostSystem
 from podlaunch.errors import InputError
 from podlaunch.progress import ignore
@@ -117,7 +117,7 @@ def lock(here, monkeypatch):
     def run(content):
         (here / "requirements.txt").write_text(content)
         system = HostSystem(f"linux-{platform.machine().replace('arm64', 'aarch64')}", (2, 35))
-        wanted = read_wanted(str(here / "requirements.txt"), system.platform)
+        wanted = read_environment(str(here / "requirements.txt"), system.platform)
         python = f"{sys.version_info.major}.{sys.version_info.minor}"
         made = resolving.resolve(wanted, wanted.variants[0], python, system, [], ignore)
         return {pin.name: pin for pin in locks.parse(made)}
@@ -282,7 +282,7 @@ def test_a_line_that_cannot_work_is_named_with_its_cause(lock, line, expected):
 
 def test_options_without_effect_are_named(here):
     (here / "r.txt").write_text("--use-feature=fast-deps\n-f absent\na --pre\ngit+http://127.0.0.1:9/Deep_Speed.git@v1")
-    wanted = read_wanted(str(here / "r.txt"), "linux-x86_64")
+    wanted = read_environment(str(here / "r.txt"), "linux-x86_64")
     assert [note.split()[1] for note in wanted.notes] == ["--use-feature", "--find-links", "--pre"]
     assert wanted.package_names == {"a", "deep-speed"}
 

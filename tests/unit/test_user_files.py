@@ -5,7 +5,7 @@ import os
 import pytest
 
 from podlaunch.deploy import code, locks, pipconfig
-from podlaunch.deploy.environment_request import read_wanted
+from podlaunch.deploy.environment_request import read_environment
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import select_workers
 from podlaunch.spec.hostfile import Destination, read_hostfile
@@ -58,14 +58,16 @@ def test_worker_selections():
 def test_requirements_files(here):
     main = "-r more.txt\n--constraint=limits.txt\n--extra-index-url https://index.invalid/x\n"
     main += "a>=1 ; os_name=='posix' # why\n"
-    wanted = read_wanted(str(write(here, {"r.txt": main, "more.txt": "b[x]\n", "limits.txt": "c<2\n"})), "linux-x86_64")
+    wanted = read_environment(
+        str(write(here, {"r.txt": main, "more.txt": "b[x]\n", "limits.txt": "c<2\n"})), "linux-x86_64"
+    )
     assert (wanted.unlocked, wanted.constraints) == (["b[x]", "a>=1 ; os_name=='posix'"], ["c<2"])
     assert wanted.source_options == ["--extra-index-url https://index.invalid/x"]
-    hashed = read_wanted(str(write(here, {"r.txt": "a==1 \\\n  --hash=sha256:00\n"})), "linux-x86_64")
+    hashed = read_environment(str(write(here, {"r.txt": "a==1 \\\n  --hash=sha256:00\n"})), "linux-x86_64")
     assert (hashed.unlocked, hashed.variants[0].lock) == ([], "a==1 \\\n    --hash=sha256:00\n")
     for bad in ("-e .", "./local.whl", "-i https://me:word@index.invalid", "-r r.txt"):
         with pytest.raises(InputError, match=r"r\.txt"):
-            read_wanted(str(write(here, {"r.txt": bad})), "linux-x86_64")
+            read_environment(str(write(here, {"r.txt": bad})), "linux-x86_64")
 
 
 def test_extras_keep_the_base_locks_hashes():

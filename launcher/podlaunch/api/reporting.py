@@ -39,5 +39,5 @@ def write_report(names: Sequence[str] = (), to: str | Path | None = None) -> Pat
         path /= reporting.FILE
     elif path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--to: {path} exists, and is not an HTML page. Choose another name.")
-    reporting.write([reporting.story_of(run, controller_process.catch_up(run)) for run in runs], path)
+    reporting.write([reporting.report_of(run, controller_process.catch_up(run)) for run in runs], path)
     return path.absolute()

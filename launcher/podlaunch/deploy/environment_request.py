@@ -68,7 +68,7 @@ class EnvironmentRequest:
         return set(earlier.pythons) <= set(self.pythons) and replace(self, pythons=earlier.pythons) == earlier
 
 
-def read_wanted(name_or_path: str, platform: str, job_folder: Path | None = None) -> EnvironmentRequest:
+def read_environment(name_or_path: str, platform: str, job_folder: Path | None = None) -> EnvironmentRequest:
     """Read a bundled environment, an environment's folder, a uv.lock or a requirements file.
 
     Local paths in a requirements file start from `job_folder`, or without it from the file's folder.

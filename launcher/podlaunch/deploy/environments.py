@@ -113,7 +113,7 @@ class Builder:
             self._look_up_builds(candidates)
         return next((pinned for pinned in candidates if pinned.name in self._build_ids), None)
 
-    def settle(self, request: EnvironmentRequest) -> Pinned:
+    def choose(self, request: EnvironmentRequest) -> Pinned:
         """Choose the variant, the Python and the lock. If the hosts have a matching build, no index is contacted."""
         for note in request.notes:
             self._report(Event("warning", note))

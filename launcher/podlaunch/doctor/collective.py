@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from podlaunch.checklist import Check
 from podlaunch.deploy import bundles, variables
-from podlaunch.deploy.environment_request import read_wanted
+from podlaunch.deploy.environment_request import read_environment
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import cluster_checks
 from podlaunch.engines import allreduce
@@ -65,7 +65,7 @@ def examine(hosts: list[Remote], installed: list[str], *, env: dict[str, str] | 
     if name is None:
         return [Check(NAME, "skipped", f"it needs one of these environments installed: {', '.join(libraries)}")]
     label = name.rpartition("-")[0]
-    pinned_variables = read_wanted(label, cluster.platform).variables
+    pinned_variables = read_environment(label, cluster.platform).variables
     first = hosts[0]
     (library,) = first.call(filesystem.glob, folder=str(first.host.folders.environments / name), pattern="lib/python3*")
     digest, python = bundles.of_payload().digest, library.rpartition("python")[2]

@@ -11,7 +11,7 @@ from typing import Any
 from podlaunch import paths
 from podlaunch.checklist import Check, Outcome
 from podlaunch.deploy import hostsystem, uv
-from podlaunch.deploy.environment_request import read_wanted
+from podlaunch.deploy.environment_request import read_environment
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import size_text
@@ -46,7 +46,7 @@ def examine_system(system: hostsystem.HostSystem) -> Check:
     """Check that this machine can train by itself. If it cannot, it can still launch jobs on other hosts."""
     try:
         uv.target_of(system.platform)
-        system.check_can_run(read_wanted("cpu", system.platform).variants[-1].lock, "this machine")
+        system.check_can_run(read_environment("cpu", system.platform).variants[-1].lock, "this machine")
     except InputError as error:
         remedy = "The `local` stack and `launch rehearse` need it. Cloud stacks and adopted hosts do not."
         return Check("system", "warning", str(error).partition(". ")[0], remedy)

@@ -25,7 +25,7 @@ def install(job: Job, environment: EnvironmentRequest, hosts: list[Remote], repo
     builder = Builder(hosts, report)
     if "environment" in job.stage:
         builder.supply = inputs.wheels_over_ssh(hosts, report)
-    pinned = builder.settle(environment)
+    pinned = builder.choose(environment)
     builder.build(pinned)
     return pinned
 

@@ -119,7 +119,7 @@ def miniature_of(
     """
     assert job.train
     builder, remote = Builder(hosts, report), hosts[0]
-    pinned = builder.settle(environment)
+    pinned = builder.choose(environment)
     builder.build(pinned)
     changes, trusts_code = job.train.config, job.train.trusts_code
     key = ascii((changes, trusts_code, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))

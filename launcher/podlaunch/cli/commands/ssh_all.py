@@ -103,8 +103,7 @@ def _print_folded(results: list[api.HostResult]) -> None:
             groups.setdefault((result.exit_code, result.stdout, result.stderr), []).append(result)
     for group in groups.values():
         first = group[0]
-        output.line(
-            f"[{output.ranges([result.worker for result in group])}]{f' {_exit_text(first)}' if first.exit_code else ''}"
-        )
+        workers = f"[{output.ranges([result.worker for result in group])}]"
+        output.line(f"{workers} {_exit_text(first)}" if first.exit_code else workers)
         for text in filter(None, _decoded(first).values()):
             output.line(text.removesuffix("\n"))

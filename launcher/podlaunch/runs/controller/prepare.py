@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from podlaunch.deploy import apt_setup, bundles, locks, variables
-from podlaunch.deploy.environment_request import EnvironmentRequest, read_wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, read_environment
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import preflight
@@ -52,7 +52,7 @@ class Preparation:
         """Put the code, environments, inputs and checkpoint on the hosts, and then each host's assignment."""
         began, max_seconds = time.monotonic(), seconds_left(self._job, self._cluster, self._progress)
         builder, payload = Builder(self._hosts, self._run.report), bundles.of_payload()
-        agent = read_wanted(AGENT, self._cluster.platform)
+        agent = read_environment(AGENT, self._cluster.platform)
         needs_cuda = self._job.environment == USUAL["gpu"] and self._cluster.accelerator == "gpu"
         run_concurrently(
             lambda: preflight.check_hosts(self._hosts, needs_cuda, self._run.report),
@@ -105,7 +105,7 @@ class Preparation:
         """Build the agent's environment, and return its name."""
         if "environment" in self._job.stage:
             builder.supply = wheels_over_ssh(self._hosts, self._run.report)
-        agent = builder.settle(request)
+        agent = builder.choose(request)
         builder.build(agent)
         return agent.name
 
@@ -116,7 +116,7 @@ class Preparation:
             builder.supply = placer.place_wheels
         # The first attempt pins the environment, so that every later attempt runs the same packages.
         pinned_path = self._run.pinned
-        pinned = records.load_if_present(Pinned, pinned_path) or builder.settle(self._definition.wanted)
+        pinned = records.load_if_present(Pinned, pinned_path) or builder.choose(self._definition.wanted)
         builds = builder.build(pinned)
         records.save(pinned_path, pinned)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.deploy import bundles, variables
-from podlaunch.deploy.environment_request import read_wanted
+from podlaunch.deploy.environment_request import read_environment
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines.plan import MODEL_INPUT, Deployment
@@ -88,8 +88,8 @@ def among(
 def here(session: Session, run: RunRecord, report: Report, model: Path | None = None) -> ModelHost:
     """Return a local host, with the `cpu` environment built, that reads the collected model in place."""
     remote = Remote(session, stacks.wake(stacks.describe("local")), 0)
-    builder, request = Builder([remote], report), read_wanted("cpu", remote.cluster.platform)
-    pinned = builder.settle(request)
+    builder, request = Builder([remote], report), read_environment("cpu", remote.cluster.platform)
+    pinned = builder.choose(request)
     builder.build(pinned)
     payload = bundles.of_payload()
     bundles.place_payload(remote, payload)

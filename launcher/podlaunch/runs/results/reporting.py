@@ -10,7 +10,7 @@ from pathlib import Path
 from podlaunch.deploy.environments import Pinned
 from podlaunch.progress import Event
 from podlaunch.report.curves import Curves
-from podlaunch.report.report_data import AttemptSummary, Story
+from podlaunch.report.report_data import AttemptSummary, RunReport
 from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
@@ -24,18 +24,18 @@ FILE = "report.html"
 EVENT_LOG = "logs/launch.log"
 
 
-def write(stories: list[Story], path: Path) -> None:
+def write(reports: list[RunReport], path: Path) -> None:
     """Write the HTML report of one or more runs."""
     from podlaunch.report import page  # slow to import
 
-    files.write_atomically(path, page.render(stories).encode(errors="replace"), durable=False)
+    files.write_atomically(path, page.render(reports).encode(errors="replace"), durable=False)
 
 
 def leave_report(run: RunRecord, progress: Progress) -> None:
     """Write the run's report into its results folder. A failure is only a warning."""
     try:
         if not run.header.is_rehearsal and run.results.is_dir():
-            write([story_of(run, progress)], run.results / FILE)
+            write([report_of(run, progress)], run.results / FILE)
             _write_event_log(run)
     except Exception as error:  # the run's outcome matters more
         run.report(Event("warning", f"{FILE} could not be written: {error}"))
@@ -50,14 +50,14 @@ def _write_event_log(run: RunRecord) -> None:
     files.write_atomically(run.results / EVENT_LOG, "".join(lines).encode(errors="replace"), durable=False)
 
 
-def story_of(run: RunRecord, progress: Progress) -> Story:
+def report_of(run: RunRecord, progress: Progress) -> RunReport:
     definition, events = (
         Definition.load(run.folder),
         filter(None, map(follow.event_of, follow.Tail(run.events).lines())),
     )
     checkpoints = [(event.step, event.time) for event in events if event.step is not None]
     curves = Curves(run.metrics).refresh()
-    return Story(
+    return RunReport(
         name=run.name,
         state=progress.state,
         hardware=hardware_of(definition.cluster),
@@ -66,7 +66,7 @@ def story_of(run: RunRecord, progress: Progress) -> Story:
         cost=progress.cost,
         loss=curves.loss,
         stages=dict(curves.stages),
-        tries=_attempt_summaries(progress, checkpoints),
+        attempts=_attempt_summaries(progress, checkpoints),
         checkpoints=checkpoints,
         answers=_answers(run),
         provenance=_provenance(run, definition),

@@ -1,7 +1,7 @@
 """Fills in a job's engine and environment for its stack, and refuses those that do not go together."""
 
 from podlaunch import engines
-from podlaunch.deploy.environment_request import EnvironmentRequest, read_wanted
+from podlaunch.deploy.environment_request import EnvironmentRequest, read_environment
 from podlaunch.engines.base import Trainer
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
@@ -20,7 +20,7 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Enviro
     job, document = job_file.job, job_file.document
     environment = job.environment or _usual_environment(job, cluster, document)
     build = _build_for(environment, cluster, document)
-    wanted = read_wanted(build, cluster.platform, job_file.folder).plus(job.requirements)
+    wanted = read_environment(build, cluster.platform, job_file.folder).plus(job.requirements)
     packages = wanted.package_names
     engine = engines.find(job.engine) if job.engine else engines.default_for(job, environment, packages)
     trainer = engine.trainer
