@@ -12,7 +12,8 @@ from podlaunch.spec.environment import expand
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import PLACEHOLDER
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
-from podlaunch_payload.agent.protocol import Action, BucketAccess, HostAssignment, Metadata, Peer
+from podlaunch_payload.agent.protocol import Action, HostAssignment, Peer
+from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE

@@ -5,10 +5,8 @@ from typing import Literal
 
 from podlaunch_payload import records
 from podlaunch_payload.helper.files import Entry
-from podlaunch_payload.store.access import BucketAccess as BucketAccess
-from podlaunch_payload.store.access import Metadata as Metadata
+from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_payload.store.base import Store
-from podlaunch_payload.store.commits import Manifest as Manifest
 from podlaunch_payload.store.commits import outcome_key
 
 Outcome = Literal["succeeded", "failed", "stopped"]

@@ -60,9 +60,8 @@ class StepUploader:
         if target is None and self._worker == 0:
             if not (candidates := self._uncommitted(sealed)):
                 return "done" if is_final else "waiting"
-            target = StepId(
-                self._attempt, self._choose(candidates) if self._may_skip and not has_time else candidates[0]
-            )
+            step = self._choose(candidates) if self._may_skip and not has_time else candidates[0]
+            target = StepId(self._attempt, step)
             self._pin(target)
             self._store.write(f"{target.prefix}/{_TARGET_MARK}", b"")
         if target is None or f"worker-{self._worker}.json" in stored_names:

@@ -32,7 +32,7 @@ def write(reports: list[RunReport], path: Path) -> None:
 
 
 def leave_report(run: RunRecord, progress: Progress) -> None:
-    """Write the run's report into its results folder. A failure is only a warning."""
+    """Write the report and the log of podlaunch's own messages into the results. A failure is only a warning."""
     try:
         if not run.header.is_rehearsal and run.results.is_dir():
             write([report_of(run, progress)], run.results / FILE)
