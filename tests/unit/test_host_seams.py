@@ -120,7 +120,7 @@ def test_a_new_kind_of_host_is_priced_sized_and_locked_for(rack):
 def test_a_new_kind_of_host_says_whether_it_is_spot_and_listens_to_its_own_cloud(rack, write_stack, monkeypatch):
     monkeypatch.setenv("LAUNCH_METADATA_URL", "made-up")
     assert spot.is_spot(rack)
-    assert isinstance(metadata.server_of(notices.source_of(rack)), metadata.GoogleServer)
+    assert isinstance(metadata.server_of(notices.metadata_to_watch(rack)), metadata.GoogleServer)
     write_stack(kind="rack")
     assert not spot.is_spot(rack)
 

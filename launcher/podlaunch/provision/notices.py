@@ -17,7 +17,7 @@ from podlaunch_payload.store.access import Metadata
 _MAINTENANCE_EVENT = "maintenance-event"
 
 
-def source_of(cluster: Cluster, report: Report = ignore) -> Metadata | None:
+def metadata_to_watch(cluster: Cluster, report: Report = ignore) -> Metadata | None:
     """Return the metadata server that the agents watch for notices, or None if no notice can come.
 
     On-demand hosts are watched too, since maintenance or the end of a Capacity Block stops them as well.

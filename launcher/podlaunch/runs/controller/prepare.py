@@ -191,7 +191,7 @@ class Preparation:
             resume_step=resume_step,
             max_seconds=max_seconds,
             first_ranks=self._definition.first_ranks,
-            notices=notices.source_of(self._cluster, self._run.report),
+            notices=notices.metadata_to_watch(self._cluster, self._run.report),
             down_after=self._progress.down_after,
             is_rehearsal=self._run.header.is_rehearsal,
         )
