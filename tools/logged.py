@@ -1,6 +1,6 @@
 """`logged.py LOG COMMAND...`: runs a command with its output appended to LOG, and exits with the command's code.
 
-It prints a sign of life every 30 seconds, the command's warnings, and the end of the output if the command fails.
+It prints a sign of life every 30 seconds, the command's first warning, and the end of the output if the command fails.
 It uses the standard library only, because the Makefile runs it before anything is installed.
 """
 
@@ -26,7 +26,11 @@ def run(log: Path, command: list[str], quiet_seconds: float = QUIET_SECONDS) -> 
     if process.returncode:
         shown = [*lines[-TAIL_LINES:], f"The installation failed. Its full output is in {log}."]
     else:
-        shown = [line for line in lines if line.lstrip().startswith(("WARNING", "ERROR"))]
+        # pip can repeat a warning for every package, as it does for a local index that lacks most of them.
+        warnings = [line for line in lines if line.lstrip().startswith(("WARNING", "ERROR"))]
+        shown = warnings[:1]
+        if len(warnings) > 1:
+            shown.append(f"  {log} has this warning and {len(warnings) - 1} more.")
     for line in shown:
         print(line, file=sys.stderr)
     return process.returncode

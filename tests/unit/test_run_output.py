@@ -175,8 +175,9 @@ def test_a_run_ends_with_the_loss_the_model_and_the_next_command(tmp_path, monke
 
 @pytest.mark.parametrize("code", [0, 3])
 def test_makes_install_is_quiet_unless_it_fails(tmp_path, capsys, code):
-    script = f"echo Collecting six; echo WARNING: old; sleep 0.2; exit {code}"
+    script = f"echo Collecting six; echo WARNING: old; echo WARNING: new; sleep 0.2; exit {code}"
     assert LOGGED["run"](tmp_path / "log", ["sh", "-c", script], quiet_seconds=0.05) == code
     shown = capsys.readouterr().err
     assert "still installing" in shown and "WARNING: old" in shown and ("Collecting" in shown) == bool(code)
-    assert (tmp_path / "log").read_text() == "Collecting six\nWARNING: old\n"
+    assert (tmp_path / "log").read_text() == "Collecting six\nWARNING: old\nWARNING: new\n"
+    assert ("and 1 more" in shown) == (not code)

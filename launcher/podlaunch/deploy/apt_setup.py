@@ -100,6 +100,7 @@ def _apt_get(remote: Remote, arguments: list[str], report: Report) -> None:
         *arguments,
     ]
     deadline = time.monotonic() + APT_LOCK_SECONDS
+    has_waited = False
     # First-boot upgrades hold the lock, and `update` has no option to wait for it.
     while (result := remote.run(command, timeout=3600)).exit_code:
         if not _APT_IS_LOCKED.search(result.text) or time.monotonic() > deadline:
@@ -107,5 +108,7 @@ def _apt_get(remote: Remote, arguments: list[str], report: Report) -> None:
                 f"apt-get {arguments[0]} failed on {remote.label}:\n{result.text[-2000:]}\n"
                 "Check the packages' names, and that the account has sudo without a password."
             )
-        report(Event("detail", "waiting for another program to release apt's lock", remote.worker, is_transient=True))
+        message = "waiting for another program to release apt's lock"
+        report(Event("detail", message, remote.worker, is_transient=has_waited))
+        has_waited = True
         time.sleep(2)
