@@ -242,7 +242,8 @@ class BucketCollector(AttemptCollector):
         if unfinished and now - self._reported_at > _REPORT_SECONDS:
             rate = size_text(max(0, sent - self._reported_bytes) / (now - self._reported_at))
             self._reported_at, self._reported_bytes = now, sent
-            self._run.report(Event("detail", f"the hosts are still uploading: {size_text(sent)} so far, {rate}/s"))
+            message = f"the hosts are still uploading: {size_text(sent)} so far, {rate}/s"
+            self._run.report(Event("detail", message, is_transient=True))
         if is_hurried and now - self._waiting_since > _HURRIED_SECONDS:
             return True
         # An uploader that reports no problem may only be slow, so it gets longer.
