@@ -26,6 +26,7 @@ def assert_as_if_unbroken(launch):
 def stopped_after_two_commits(launch, *flags, **keys):
     launch.job(env={"PLAN": json.dumps({"1:3": "pause", "1:5": "pause"})}, **keys)
     launch("run", "-d", *flags)
+    launch.heard("at-1:3-0")  # so that the costly polling is short
     wait_for(lambda: launch.steps() == [2])
     launch.allow("go-1:3")
     wait_for(lambda: launch.steps() == [2, 4])

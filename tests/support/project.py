@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 
 from podlaunch import paths
-from support.waiting import wait_for
+from support.forking import UNSET_ON_A_LAPTOP, ForkServer
+from support.waiting import is_alive, wait_for
 
 NO_CLOUD = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -29,12 +30,17 @@ LAUNCH = [sys.executable, "-P", "-m", "podlaunch"]
 SHARED_CACHE = paths.cache()
 _NOT_INHERITED = ("LAUNCH_", "SSH_", "PULUMI_", "AWS_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_")
 SCRIPTS = Path(__file__).parent / "scripts"
+_FORK_SERVER = ForkServer()
 
 
 class Project:
-    """A user's folder with a LAUNCH_HOME of its own, driven through the real command line."""
+    """A user's folder with a LAUNCH_HOME of its own, driven through the real command line.
 
-    def __init__(self, root):
+    With `forks`, commands start from support/forking.py where they can, which saves the time of their imports.
+    """
+
+    def __init__(self, root, forks=False):
+        self.forks = forks
         self.root = root
         self.folder = root / "my project"
         self.home = root / "state"
@@ -44,17 +50,20 @@ class Project:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env = inherited | {"LAUNCH_HOME": str(self.home), "LAUNCH_CACHE": str(SHARED_CACHE)} | NO_CLOUD
         self.env["PULUMI_HOME"] = str(root / "pulumi")
-        for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):  # as on a laptop
+        for name in UNSET_ON_A_LAPTOP:
             self.env.pop(name, None)
         self.command = LAUNCH
         self.sites = []
         self._spawned = []
 
-    def __call__(self, *words, expect=0, env=None, stdin="", **options):
-        done = subprocess.run(
-            [*self.command, *map(str, words)],
+    def __call__(self, *words, expect=0, env=None, stdin="", fork=False, **options):
+        words, env = list(map(str, words)), self.env | (env or {})
+        can_fork = self.command == LAUNCH and stdin == "" and options.keys() <= {"timeout"}
+        forked = _FORK_SERVER.run(words, self.folder, env, **options) if can_fork and (fork or self.forks) else None
+        done = forked or subprocess.run(
+            [*self.command, *words],
             cwd=self.folder,
-            env=self.env | (env or {}),
+            env=env,
             input=stdin,
             capture_output=True,
             text=isinstance(stdin, str),
@@ -112,7 +121,11 @@ class Project:
         return self.folder / "runs" / run
 
     def steps(self, run="r"):
-        return [checkpoint["step"] for checkpoint in self.json("checkpoints", run)]
+        return [checkpoint["step"] for checkpoint in self.json("checkpoints", run, fork=True)]
+
+    def wait_for_commit(self, step, run="r"):
+        """Wait until a run whose store is a folder has committed `step`. Unlike `steps`, this runs no command."""
+        wait_for((self.results(run) / f"checkpoints/checkpoint-{step}").exists, f"the commit of step {step}")
 
     def metrics(self, run="r"):
         return [json.loads(line) for line in (self.results(run) / "metrics.jsonl").read_text().splitlines()]
@@ -130,8 +143,9 @@ class Project:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 command = " ".join(process.cmdline())
-                is_ours = f"{self.root}/" in " ".join([command, *process.environ().values()])
-                if is_ours and naming in command and process.pid != os.getpid():
+                if naming not in command or process.pid == os.getpid():
+                    continue
+                if f"{self.root}/" in " ".join([command, *process.environ().values()]):
                     found.append(process)
         return found
 
@@ -149,10 +163,13 @@ class Project:
         try:
             used = [path.name for path in (*self.home.glob("stacks/*/*"), *self.home.glob("adopted/*"))]
             for stack in [name for name in used if not any(self.home.glob(f"stacks/*/{name}/known.json"))]:
-                self("down", "--stack", stack, "--force", "-y", expect=None)
+                self("down", "--stack", stack, "--force", "-y", expect=None, fork=True)
             for site in self.sites:
                 site.close()
             shutil.rmtree(self.home, ignore_errors=True)
+            # Watching the known processes is much cheaper than looking through all of the machine's again and again.
+            exiting = self.processes()
+            wait_for(lambda: not any(is_alive(each.pid) for each in exiting), "the processes to exit", seconds=30)
             wait_for(lambda: not self.processes(), "every process to exit", seconds=30)
         except AssertionError as error:
             raise AssertionError(f"left running: {[process.cmdline() for process in self.processes()]}") from error

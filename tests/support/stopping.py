@@ -33,6 +33,6 @@ def in_every_python(launch, source):
 
 def other_machine(launch, cloud=None):
     (launch.root / "other").mkdir()
-    launch.sites.insert(0, other := Project(launch.root / "other"))
+    launch.sites.insert(0, other := Project(launch.root / "other", launch.forks))
     other.env |= cloud.variables if cloud else {}
     return other

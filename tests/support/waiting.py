@@ -10,11 +10,12 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses somethi
 
 
 def wait_for(condition, what="the condition", seconds=120):
-    """The first true value of `condition`. The deadline only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    """Return the first true value of `condition`. The deadline only keeps a broken test from hanging."""
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.03)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.1)  # a long wait should not keep a core busy
     return value
 
 
