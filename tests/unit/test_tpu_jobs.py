@@ -149,7 +149,7 @@ def test_libpython_is_linked_where_torch_xla_looks(tmp_path, monkeypatch):
 
 
 def test_joining_shards_holds_less_than_a_layer_in_memory_and_splits_large_models(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_FILE_BYTES", 40 << 20)
+    monkeypatch.setattr(shards, "_MAX_FILE_BYTES", 40 << 20)
     whole = {f"layer.{n}": numpy.random.default_rng(n).random((1021, 4096), numpy.float32) for n in range(4)}
     about = shards.metadata({name: list(value.shape) for name, value in whole.items()})
     for rank in range(8):
