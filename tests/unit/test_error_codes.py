@@ -9,6 +9,7 @@ import pytest
 from podlaunch import errors
 from podlaunch.errors import Code
 from podlaunch.providers.failures import classify
+from podlaunch.runs import billing
 from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.verdict import ADVICE_PREFIX, judge
 from podlaunch.spec.cluster import Cluster, Host, Route
@@ -85,3 +86,9 @@ def test_a_code_reaches_the_verdict_through_a_jobs_output(tmp_path, monkeypatch)
 @pytest.mark.parametrize("code", [Code.NODE_PREEMPTED, Code.QUEUE_TIMEOUT])
 def test_a_code_comes_through_pulumis_output(code):
     assert classify(f"error: quite other words {code.tag}").cause == "capacity"
+
+
+def test_a_billing_notice_is_taken_out_whatever_its_words():
+    assert billing.without_notice("it failed\nquite other words", "quite other words", "s") == "it failed"
+    of_an_earlier_release = "it failed\nStack s is still up. `launch down --stack s` ends it."
+    assert billing.without_notice(of_an_earlier_release, "", "s") == "it failed"

@@ -117,9 +117,9 @@ def _status(run: RunRecord, progress: Progress) -> RunStatus:
         from podlaunch.provision import state_cache  # slow to import
         from podlaunch.runs import billing
 
-        known = state_cache.load(Path(run.header.state_folder))
-        if not (known and known.has_resources):
-            message, left_billing = billing.without_notice(message, run.header.stack), False
+        cached = state_cache.load(Path(run.header.state_folder))
+        if not (cached and cached.has_resources):
+            message, left_billing = billing.without_notice(message, progress.billing_notice, run.header.stack), False
     return RunStatus(
         name=run.name,
         state=progress.state,

@@ -8,7 +8,7 @@ from podlaunch.spec.offer import price_text
 def notice(cached: CachedStack) -> str:
     """Say what is billing, at what price, for how long, and which command ends it."""
     stack, cluster = cached.workspace.stack, cached.cluster
-    command = _last_sentence(stack)
+    command = f"`launch down --stack {stack}` ends it."
     if cluster is None:
         return f"Stack {stack} is partly up, and may bill. {command}"
     count = len(cluster.hosts)
@@ -25,10 +25,10 @@ def notice(cached: CachedStack) -> str:
     return f"Stack {stack} is still up, and bills: {hosts} at {price}, {until}. {command}"
 
 
-def without_notice(message: str, stack: str) -> str:
+def without_notice(message: str, added_notice: str, stack: str) -> str:
     """Return a run's message without the notice that was added to it."""
-    return "\n".join(line for line in message.split("\n") if not line.endswith(_last_sentence(stack)))
-
-
-def _last_sentence(stack: str) -> str:
-    return f"`launch down --stack {stack}` ends it."
+    lines = message.split("\n")
+    if added_notice:
+        return "\n".join(line for line in lines if line != added_notice)
+    # Earlier releases did not store the notice apart. This is their wording, whatever today's is.
+    return "\n".join(line for line in lines if not line.endswith(f"`launch down --stack {stack}` ends it."))

@@ -99,6 +99,7 @@ class Progress:
     controller_pid: int | None = None  # set once that controller has looked at the hosts
     has_made_hosts: bool = False  # the command that began these attempts brought the stack up
     left_billing: bool = False  # it failed before its first step, and the hosts that it made were still up
+    billing_notice: str = ""  # the line of `message` that says so
     taken_over_by: str = ""  # who has continued the run from another machine
 
     @property

@@ -335,8 +335,8 @@ class Controller:
         has_failed_early = verdict.state == "failed" and not progress.has_made_a_step
         if not (has_failed_early and progress.has_made_hosts and stack and stack.has_resources):
             return verdict
-        progress.left_billing = True
-        return dataclasses.replace(verdict, message=f"{verdict.message}\n{billing.notice(stack)}")
+        progress.left_billing, progress.billing_notice = True, billing.notice(stack)
+        return dataclasses.replace(verdict, message=f"{verdict.message}\n{progress.billing_notice}")
 
     def _take_down(self, verdict: Verdict) -> Verdict:
         """Destroy the stack. If it stays up, return the verdict with the reason and an exit code other than 0."""
