@@ -86,9 +86,9 @@ def test_a_new_engines_sharding_is_written_into_the_job_and_can_be_taken_out(che
     assert (sized.plan.fits, sized.plan.strategy.fsdp) == (True, "v2")
     assert sized.plan.passed_over[0].startswith("copied")
     assert sized.job.train.args["fsdp"] is True
-    written = plan_choices.unsettled(sized.job, sized.settings)
+    written = plan_choices.without_choices(sized.job, sized.settings)
     assert "fsdp" not in written.train.args
-    assert plan_choices.still_open(written, sized.settings) == sized.settings
+    assert plan_choices.open_choices(written, sized.settings) == sized.settings
     assert "fsdp" in sized.estimate.setting  # so that its speed is not taken for that of the other sharding
 
 

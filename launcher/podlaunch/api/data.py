@@ -1,4 +1,4 @@
-"""A job's rows as the model will see them, through the code that training uses. No torch, and no host."""
+"""Shows a job's rows as the model will see them, by the code that training uses. Needs no torch and no host."""
 
 import itertools
 import time
@@ -25,6 +25,8 @@ SpanKind = Literal["context", "trained", "cut"]
 
 @dataclass(frozen=True)
 class Span:
+    """A run of tokens that are all context, all trained on, or all cut off."""
+
     kind: SpanKind
     text: str
     tokens: int
@@ -32,7 +34,7 @@ class Span:
 
 @dataclass(frozen=True)
 class ShownRow:
-    """`input_ids` and `labels` are as the trainer sees them, after truncation."""
+    """One row after tokenizing. `input_ids` and `labels` are as the trainer sees them, after truncation."""
 
     place: str
     usable: bool
@@ -43,7 +45,7 @@ class ShownRow:
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of all rows, before truncation. `up_to` counts them in bands, each named by its longest length."""
+    """The lengths of all rows before truncation. `up_to` counts them in bands, each named by its longest length."""
 
     min: int
     median: int
@@ -55,7 +57,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class DataSummary:
-    """The counts cover `train.data.path`, rows held out included. Tokens are of usable rows, after truncation.
+    """The counts cover `train.data.path`, rows held_out out included. Tokens are of usable rows, after truncation.
 
     `files`, `skipped_files` and `unused_fields` cover the data for evaluation too. The last counts rows by field.
     """
@@ -82,7 +84,14 @@ class DataSummary:
 def inspect_data(
     job: str | Path | None = None, *, overrides: Sequence[str] = (), show: int = 3, report: Report = ignore
 ) -> DataSummary:
-    """Tokenize every row of a job. The first `show` rows are returned, and the first that is left out."""
+    """Tokenize every row of a job's data, and return a summary.
+
+    Args:
+        job: A job file or a bundled recipe's name. None is this folder's job, or the default recipe if there is none.
+        overrides: Changes to the job, each `key=value` as for --set.
+        show: How many of the first rows to return in full. The first row that is left out is returned too.
+        report: Called with each progress event.
+    """
     path = find_job(job)
     recipe = load_job(path, overrides).job.train
     if recipe is None:
@@ -94,25 +103,27 @@ def inspect_data(
     with data_checks.reaching_the_hub():
         tokenizer = precheck.load_tokenizer(recipe, None)
         stream = examples.stream(recipe.training_source(), tokenizer, max_length, tally, args=args)
-        for example in _reported(stream, report):
+        for example in _with_progress(stream, report):
             is_first_left_out = not example.is_usable and tally.rows - tally.usable_rows == 1
             if tally.rows <= show or (show and is_first_left_out):
-                shown += (_shown(example, sequence, tokenizer) for sequence in example.sequences)
+                shown += (_shown_row(example, sequence, tokenizer) for sequence in example.sequences)
         if source := recipe.evaluation_source():
-            for _ in _reported(examples.stream(source, tokenizer, max_length, eval_tally, args=args), report):
+            for _ in _with_progress(examples.stream(source, tokenizer, max_length, eval_tally, args=args), report):
                 pass
-    data_size.remember(given, data_size.DataSize(tally.usable_rows, tally.tokens, _kept(tally.lengths, max_length)))
-    held = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
+    data_size.remember(
+        given, data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length))
+    )
+    held_out = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
     return DataSummary(
         rows=tally.rows,
         usable_rows=tally.usable_rows,
         tokens=tally.tokens,
         trained_tokens=tally.trained_tokens,
         truncated_rows=tally.truncated_rows,
-        train_rows=tally.usable_rows - held,
-        eval_rows=held or eval_tally.usable_rows,
+        train_rows=tally.usable_rows - held_out,
+        eval_rows=held_out or eval_tally.usable_rows,
         max_length=max_length,
-        lengths=_spread(tally.lengths),
+        lengths=_summarize_lengths(tally.lengths),
         source=given.data.path,
         model=given.model,
         columns=tally.columns,
@@ -124,7 +135,7 @@ def inspect_data(
     )
 
 
-def _reported(stream: Iterator[Example], report: Report) -> Iterator[Example]:
+def _with_progress(stream: Iterator[Example], report: Report) -> Iterator[Example]:
     reported = time.monotonic()
     for count, example in enumerate(stream, 1):
         if time.monotonic() - reported > _PROGRESS_SECONDS:
@@ -133,7 +144,7 @@ def _reported(stream: Iterator[Example], report: Report) -> Iterator[Example]:
         yield example
 
 
-def _shown(example: Example, sequence: TokenSequence, tokenizer: Any) -> ShownRow:
+def _shown_row(example: Example, sequence: TokenSequence, tokenizer: Any) -> ShownRow:
     def kind_at(index: int) -> SpanKind:
         if index >= sequence.kept:
             return "cut"
@@ -148,11 +159,11 @@ def _shown(example: Example, sequence: TokenSequence, tokenizer: Any) -> ShownRo
     return ShownRow(place, example.is_usable, spans, sequence.input_ids[kept], sequence.labels[kept])
 
 
-def _kept(lengths: Counter[int], max_length: int | None) -> list[list[int]]:
+def _truncated_lengths(lengths: Counter[int], max_length: int | None) -> list[list[int]]:
     return [[min(length, max_length or length), count] for length, count in sorted(lengths.items())]
 
 
-def _spread(lengths: Counter[int]) -> Lengths:
+def _summarize_lengths(lengths: Counter[int]) -> Lengths:
     ordered = sorted(lengths)
     running = list(itertools.accumulate(lengths[length] for length in ordered))
 

@@ -34,7 +34,7 @@ _SECRET_PARTS = ("token", "secret_access_key")
 
 @dataclass(frozen=True)
 class Exported:
-    """`source` is the host that did the work, or "this machine"."""
+    """The result of an export. `source` is the host that did the work, or "this machine"."""
 
     run: str
     destination: str
@@ -55,36 +55,45 @@ def export(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> Exported:
-    """`to` is a folder, `s3://`, `gs://` or `hf://OWNER/NAME`. While the stack is up, a host does the work.
+    """Copy a run's model to a folder, a bucket or the Hub. While the stack is up, a host may do the work.
 
-    With `step`, it is the model of that checkpoint, which this machine puts together.
+    Args:
+        name: The run's name, or None for the latest run.
+        to: A folder, an `s3://` or `gs://` URL, or `hf://OWNER/NAME`.
+        step: Export the model of this checkpoint, which this machine assembles, and not the final model.
+        merge: Merge a LoRA adapter into its base model first.
+        public: Make the repository on the Hub public.
+        overwrite: Allow a destination that is not empty.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     run, destination = record.find_run(name), str(to)
     if public and not destination.startswith(sending.HUB):
         raise InputError("--public goes with hf://OWNER/NAME. Leave it out.")
     is_folder = "://" not in destination
     with Session(ask_passphrase) as session, _model_of(run, step, report) as model:
-        holder = _holder_of_uncollected(session, run, report) if step is None else None
-        if merge and not (holder.is_adapter if holder else (model / modelfolder.ADAPTER_CONFIG).exists()):
+        host = _host_with_uncollected_model(session, run, report) if step is None else None
+        if merge and not (host.is_adapter if host else (model / modelfolder.ADAPTER_CONFIG).exists()):
             raise InputError(f"--merge: the model of run {run.name} is whole, and no adapter. Leave it out.")
         if is_folder:
-            destination = str(_free_folder(Path(destination), run, overwrite))
+            destination = str(_checked_folder(Path(destination), run, overwrite))
         access = {} if is_folder else export_targets.open_destination(destination, public, overwrite)
         if step is None:
-            holder = holder or _holder(session, run, merge, is_folder, report)
+            host = host or _choose_host(session, run, merge, is_folder, report)
         elif merge:
-            holder = model_host.here(session, run, report, model)
-        source = holder.remote.label if holder and not holder.remote.cluster.is_this_machine else "this machine"
+            host = model_host.here(session, run, report, model)
+        source = host.remote.label if host and not host.remote.cluster.is_this_machine else "this machine"
         report(Event("phase", f"{'Merging and sending' if merge else 'Sending'} the model, from {source}"))
-        if holder:
-            sent = _from_host(holder, destination, access, merge, report)
+        if host:
+            sent = _send_from_host(host, destination, access, merge, report)
         else:
-            sent = _from_here(model, destination, access, report)
+            sent = _send_from_here(model, destination, access, report)
     return Exported(run.name, destination, sent["files"], sent["bytes"], merge, source)
 
 
 @contextlib.contextmanager
 def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path]:
+    """Yield the folder of the final model, or a temporary folder with the model of a checkpoint."""
     if step is None:
         yield run.results / "model"
         return
@@ -95,8 +104,8 @@ def _model_of(run: RunRecord, step: int | None, report: Report) -> Iterator[Path
         yield to_model.model_of_step(storage.store, mirror, step, Path(folder))
 
 
-def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
-    """Return the host that holds the model, or None if it is here. Raises with what to do if the run has none."""
+def _host_with_uncollected_model(session: Session, run: RunRecord, report: Report) -> ModelHost | None:
+    """Return the host that has the model, or None if the model is here. Raise RefusedError if the run has none."""
     try:
         return model_host.uncollected(session, run, report)
     except RefusedError:
@@ -116,7 +125,8 @@ def _holder_of_uncollected(session: Session, run: RunRecord, report: Report) -> 
     )
 
 
-def _holder(session: Session, run: RunRecord, merge: bool, is_folder: bool, report: Report) -> ModelHost | None:
+def _choose_host(session: Session, run: RunRecord, merge: bool, is_folder: bool, report: Report) -> ModelHost | None:
+    """Return the host that should do the export, or None if this process can simply copy the model."""
     stored = Definition.load(run.folder)
     has_tools = {"obstore", "peft"} <= stored.wanted.package_names
     is_worth_it = not stored.cluster.is_this_machine and (merge or not is_folder)
@@ -124,7 +134,8 @@ def _holder(session: Session, run: RunRecord, merge: bool, is_folder: bool, repo
     return on_stack or (model_host.here(session, run, report) if merge else None)
 
 
-def _free_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:
+def _checked_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:
+    """Return the absolute path of a destination folder. Refuse one that must not be written to."""
     folder = folder.expanduser().resolve()
     if folder.is_relative_to((run.results / "model").resolve()) or (folder.exists() and not folder.is_dir()):
         raise InputError(f"--to {folder}: that is a file, or the model itself. Name another folder.")
@@ -133,7 +144,7 @@ def _free_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:
     return folder
 
 
-def _from_here(model: Path, destination: str, access: dict[str, Any], report: Report) -> messages.ExportReply:
+def _send_from_here(model: Path, destination: str, access: dict[str, Any], report: Report) -> messages.ExportReply:
     if "://" not in destination:
         # Copied, not linked: the collected files are the store's, and must not change with these.
         shutil.copytree(model, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns(sending.PRIVATE))
@@ -147,30 +158,31 @@ def _from_here(model: Path, destination: str, access: dict[str, Any], report: Re
 
 
 def _remove_stale(folder: Path, sent: list[str]) -> None:
+    """Remove the files of an earlier model that would be mistaken for part of the one just sent."""
     for name in sending.stale([path.name for path in folder.iterdir() if path.is_file()], sent):
         (folder / name).unlink()
 
 
-def _from_host(
-    holder: ModelHost, destination: str, access: dict[str, Any], merge: bool, report: Report
+def _send_from_host(
+    host: ModelHost, destination: str, access: dict[str, Any], merge: bool, report: Report
 ) -> messages.ExportReply:
-    remote, is_folder = holder.remote, "://" not in destination
+    remote, is_folder = host.remote, "://" not in destination
     merged = remote.host.folders.root / f"merged-{secrets.token_hex(4)}"
     request: messages.ExportRequest = {
-        "model": str(holder.model),
-        "base": holder.base,
-        "revision": holder.revision,
+        "model": str(host.model),
+        "base": host.base,
+        "revision": host.revision,
         "merged": str(merged) if merge else None,
         "destination": None if is_folder else destination,
         "access": access,
-        "trust_remote_code": holder.trusts_remote_code,
+        "trust_remote_code": host.trusts_remote_code,
     }
-    hidden = [*holder.tasks.hidden, *(access[part] for part in _SECRET_PARTS if part in access)]
-    tasks = dataclasses.replace(holder.tasks, hidden=hidden)
+    hidden = [*host.tasks.hidden, *(access[part] for part in _SECRET_PARTS if part in access)]
+    tasks = dataclasses.replace(host.tasks, hidden=hidden)
     try:
         sent = tasks.call(remote, messages.EXPORT, request, "could not export the model")
         if is_folder:
-            source = str(merged if merge else holder.model)
+            source = str(merged if merge else host.model)
             listed = [Entry(**fields) for fields in remote.call(filesystem.describe, path=source)["entries"]]
             entries = [entry for entry in listed if Path(entry.path).name != sending.PRIVATE]
             Path(destination).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Finds a stack's hosts for a command: from the pool's memory, or else from the stack's files, which takes longer."""
+"""Finds a stack's hosts for a command."""
 
 import time
 
@@ -14,20 +14,22 @@ from podlaunch_payload.helper import change_detection
 
 
 def reach(session: Session, stack: str, workers: str | None, report: Report) -> list[Remote]:
+    """Return the selected hosts of a stack: from the pool's cache, or else from the stack's files, which is slower."""
     context = context_of(stack)
     if record := session.cached_cluster(context, workers):
         cluster = records.decode(Cluster, record.encode(), "the pool")
         return remotes(session, cluster, cluster.workers(workers))
     began = time.time_ns()
-    from podlaunch.provision import stacks
+    from podlaunch.provision import stacks  # slow to import
 
     cluster = stacks.describe(stack)
     chosen = cluster.workers(workers)
-    everyone = remotes(session, cluster := stacks.connect(session, cluster, report, for_a_run=False))
+    cluster = stacks.connect(session, cluster, report, for_a_run=False)
+    all_hosts = remotes(session, cluster)
     paths, until = stacks.cache_dependencies(stack, cluster)
-    if found := change_detection.since(paths, began):
-        targets, variables = [remote.target for remote in everyone], list(map(worker_variables, everyone))
+    if stamps := change_detection.since(paths, began):
+        targets, variables = [remote.target for remote in all_hosts], list(map(worker_variables, all_hosts))
         session.cache_cluster(
-            CachedCluster(context, records.encode(cluster).decode(), targets, variables, found, until)
+            CachedCluster(context, records.encode(cluster).decode(), targets, variables, stamps, until)
         )
-    return [everyone[worker] for worker in chosen]
+    return [all_hosts[worker] for worker in chosen]

@@ -1,4 +1,4 @@
-"""What runs have made: checkpoints, collected files, and the model's answers."""
+"""Gives access to what a run has made: its checkpoints, its files and its model's answers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +18,10 @@ from podlaunch_payload.store import commits
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`damaged` names a file that fails its hash; it is looked for only when verifying.
+    """A committed checkpoint.
 
     `step` counts through all the run's stages, and `stage_step` within `stage`. Each stage has at most one `best`.
+    `damaged` names a file that does not match its hash, and is set only when verifying.
     """
 
     step: int
@@ -34,7 +35,13 @@ class Checkpoint:
 
 
 def checkpoints(name: str | None = None, *, verify: bool = False, report: Report = ignore) -> list[Checkpoint]:
-    """The committed checkpoints, oldest first. `report` hears first what verifying a bucket's would cost."""
+    """Return a run's committed checkpoints, oldest first.
+
+    Args:
+        name: The run's name, the URL of its store, or None for the latest run.
+        verify: Check every file against its hash. That downloads the checkpoints that are in a bucket.
+        report: Called with a warning of what that download will cost.
+    """
     run = takeover.find(name, ignore)
     controller_process.catch_up(run)
     storage = storage_of(run)
@@ -65,9 +72,15 @@ def collect(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> RunStatus:
-    """Fetch what an ended run has on the hosts or in its bucket, and lay `runs/NAME/` out again.
+    """Fetch what an ended run has on its hosts or in its bucket, rebuild `runs/NAME/`, and return its status.
 
-    A bucket's checkpoints come only with `checkpoints`. A live run collects by itself.
+    A live run collects by itself, so nothing is done for one.
+
+    Args:
+        name: The run's name, the URL of its store, or None for the latest run.
+        checkpoints: Also download the checkpoints that are in a bucket.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     run = takeover.find(name, report)
     if not controller_process.catch_up(run, wait_for_collecting=True).is_final:
@@ -91,9 +104,16 @@ def generate(
     report: Report = ignore,
     ask_passphrase: AskPassphrase | None = None,
 ) -> list[str]:
-    """The model's answers, by greedy decoding through its chat template.
+    """Return the answers of a run's model, by greedy decoding through its chat template.
 
-    By default on this machine's processors, and on the run's stack if the model is too large for its memory.
+    Args:
+        name: The run's name, or None for the latest run.
+        questions: One question, or several.
+        max_new_tokens: The most tokens in each answer.
+        on: "here" for this machine's CPU, or "stack" for a host of the run. The default is this machine, unless the
+            model is too large for its memory or has not been collected.
+        report: Called with each progress event.
+        ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     run = record.find_run(name)
     controller_process.follow_move(run)
@@ -103,18 +123,16 @@ def generate(
     with Session(ask_passphrase) as session:
         if on == "here":
             controller_process.model_of(run)
-        if (held := model_host.uncollected(session, run, report)) is not None:
-            holder = held
-        elif on == "here" or (on is None and needed <= free):
-            holder = model_host.here(session, run, report)
-        elif (held := model_host.on_stack(session, run, report)) is not None:
-            holder = held
-        else:
-            lack = f"no host of stack {run.header.stack} holds it any more"
+        host = model_host.uncollected(session, run, report)
+        if host is None:
+            runs_here = on == "here" or (on is None and needed <= free)
+            host = model_host.here(session, run, report) if runs_here else model_host.on_stack(session, run, report)
+        if host is None:
+            gone = f"no host of stack {run.header.stack} holds it any more"
             raise RefusedError(
-                f"{lack}. Use `--on here`." if on else f"{too_large}; and {lack}. Add `--on here` to try all the same."
+                f"{gone}. Use `--on here`." if on else f"{too_large}; and {gone}. Add `--on here` to try all the same."
             )
-        report(Event("phase", f"Loading {holder.model} on {holder.remote.label}"))
+        report(Event("phase", f"Loading {host.model} on {host.remote.label}"))
         return answers.ask(
-            holder, stored.job, [questions] if isinstance(questions, str) else list(questions), max_new_tokens
+            host, stored.job, [questions] if isinstance(questions, str) else list(questions), max_new_tokens
         )

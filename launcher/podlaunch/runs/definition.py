@@ -1,4 +1,4 @@
-"""Everything that a run needs in order to be started again, fixed when it is submitted."""
+"""The stored definition of a run: everything that is needed to start another attempt."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,28 +20,32 @@ from podlaunch_payload.train.fields import FOR_TOKENIZING
 
 @dataclass(frozen=True)
 class Definition:
+    """A run's job, hosts, environment and files. It is written at submission, and changed only by `resume`."""
+
     job_fields: dict[str, Any]
     cluster: Cluster
-    wanted: EnvironmentRequest
+    wanted: EnvironmentRequest  # what the job's environment must contain
     code: Bundle
     inputs: dict[str, Bundle]
     job_file: str = ""
     overrides: list[str] = field(default_factory=list)
-    chose_environment: bool = True  # else it is the default for the stack
-    first_ranks: int = 0  # that the job's batch sizes were set for, once it has moved
+    chose_environment: bool = True  # false if the job leaves it to the stack's default
+    first_ranks: int = 0  # the ranks that the job's batch sizes were set for; 0 for those of `cluster`
     imported: Bundle | None = None  # the checkpoint of --resume-from
     imported_step: int = 0
-    first_attempt: int = 1  # of the job as it now is. What earlier ones saved belongs to another job.
-    chosen: dict[str, Any] = field(default_factory=dict)  # what the plan settled in `job_fields`
+    first_attempt: int = 1  # the first with this job. Earlier attempts' checkpoints belong to another job.
+    chosen: dict[str, Any] = field(default_factory=dict)  # the settings in `job_fields` that sizing chose
     estimate: Estimate | None = None
-    commit: str = ""  # of the job's folder, if git has it
+    commit: str = ""  # the git commit of the job's folder, if it has one
 
     @property
     def ranks_at_first(self) -> int:
+        """The number of ranks that the job's batch sizes were set for."""
         return self.first_ranks or ranks_on(self.cluster, self.job.engine)
 
     @cached_property
     def job(self) -> Job:
+        """The job, with the behaviour that it had under the release that began the run."""
         fields = self.job_fields
         if train := fields.get("train"):
             # A run from before `strict` existed may have dropped a field, and its checkpoints depend on that.
@@ -63,12 +67,12 @@ class Definition:
         return train is not None and "strict" not in train["data"]
 
     @property
-    def cargo(self) -> dict[str, Bundle]:
-        """What hosts need besides the code."""
+    def bundles_to_stage(self) -> dict[str, Bundle]:
+        """The files that hosts need besides the code."""
         return self.inputs | ({"--resume-from": self.imported} if self.imported else {})
 
     def layout_of(self, commit: Commit | None) -> Layout | None:
-        """Of what an attempt resumes from, if anything."""
+        """Return the layout of `commit`, or else of the --resume-from checkpoint, or None if there is neither."""
         if commit:
             return layouts.layout_of(entry.path for manifest in commit.manifests for entry in manifest.files)
         return layouts.layout_of(entry.path for entry in self.imported.entries) if self.imported else None

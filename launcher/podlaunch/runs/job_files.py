@@ -1,4 +1,4 @@
-"""What a job brings to its hosts: code, inputs and ops."""
+"""Finds what a job needs on its hosts: code, inputs and DeepSpeed's ops."""
 
 import contextlib
 import sys
@@ -20,29 +20,29 @@ BATCH_DEFAULTS = {BATCH: 8, ACCUMULATION: 1}
 
 
 def places_of(job: Job) -> dict[str, str]:
-    """The paths and URLs that are put on every host."""
-    named = dict(job.inputs)
+    """Return the paths and URLs that are put on every host, by the name of their input."""
+    places = dict(job.inputs)
     if job.train:
         own = {MODEL_INPUT: job.train.model, DATA_INPUT: job.train.data.path, EVAL_INPUT: job.train.data.eval}
         own[TEMPLATE_INPUT] = job.train.args.get(TEMPLATE_ARGUMENT)
-        named |= {
+        places |= {
             name: place for name, place in own.items() if isinstance(place, str) and (is_local(place) or is_url(place))
         }
-    return named
+    return places
 
 
 def select_code(job_file: JobFile) -> list[str]:
-    """The bundled payload needs none of the job's folder, unless a `setup` line does."""
+    """Return the files of the job's folder that are sent to hosts. A `train` job needs none, unless it has `setup`."""
     job = job_file.job
     if job.train and not job.setup:
         return []
-    kept_here = [
+    excluded = [
         paths.home(),
         paths.cache(),
         Path("runs"),
         *map(Path, filter(is_local, [job.checkpoints.store or "", *places_of(job).values()])),
     ]
-    chosen = code.select(job_file.folder, kept_here)
+    chosen = code.select(job_file.folder, excluded)
     for key, needed in (("script", job.script), ("setup", setup_script(job.setup or ""))):
         if needed and needed not in chosen:
             problem = f"{needed} would not be sent, since it is ignored or an input. Add `!{needed}` to .launchignore."
@@ -51,7 +51,7 @@ def select_code(job_file: JobFile) -> list[str]:
 
 
 def ops_needed(job: Job, code_folder: Path) -> list[str]:
-    """A script's are known from `ops`, and from any DeepSpeed configuration that its arguments name."""
+    """Return DeepSpeed's ops to build: the job's `ops`, its engine's, and those of files that its arguments name."""
     ops = {*job.ops, *(engines.find(job.engine).ops(job.train) if job.train else ())}
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
@@ -61,24 +61,27 @@ def ops_needed(job: Job, code_folder: Path) -> list[str]:
 
 
 def check_batch_divides(job: Job, ranks_before: int, ranks: int) -> None:
+    """Refuse a number of ranks on which a `train` job could not keep its global batch."""
     if job.train:
         args = BATCH_DEFAULTS | job.train.args
         rescaling.rescale(args[BATCH], args[ACCUMULATION], ranks_before, ranks)
 
 
 def bundle_inputs(job: Job, profile: str = "") -> dict[str, Bundle]:
+    """Hash the job's inputs. A Hub model that is to be staged is downloaded first."""
     places = places_of(job)
     if job.train and "model" in job.stage and MODEL_INPUT not in places:
         places[MODEL_INPUT] = _download(job.train)
-    found = bundle_places(places, profile)
-    if (model := found.get(MODEL_INPUT)) and "config.json" not in [entry.path for entry in model.entries]:
+    bundled = bundle_places(places, profile)
+    if (model := bundled.get(MODEL_INPUT)) and "config.json" not in [entry.path for entry in model.entries]:
         raise InputError(
             f"train.model: {places[MODEL_INPUT]} has no config.json. Name a folder written by save_pretrained."
         )
-    return found
+    return bundled
 
 
 def bundle_places(places: dict[str, str], profile: str) -> dict[str, Bundle]:
+    """Return the bundle of each path or URL."""
     return {
         name: bundles.of_url(name, place, profile) if is_url(place) else bundles.of_input(Path(place))
         for name, place in places.items()
@@ -94,13 +97,15 @@ def _download(recipe: Recipe) -> str:
     except InputError:
         raise
     except Exception as error:  # the Hub's client has no one error for being out of reach
-        said = str(error).strip().partition("\n")[0]
-        raise UnreachableError(f"{recipe.model} could not be downloaded for staging: {said}") from error
+        reason = str(error).strip().partition("\n")[0]
+        raise UnreachableError(f"{recipe.model} could not be downloaded for staging: {reason}") from error
 
 
 def refuse_written_secrets(job: Job, secrets: dict[str, str]) -> None:
+    """Raise InputError if the value of a secret appears in the job's variables, arguments or `setup`."""
     written = [*job.env.values(), *job.args, job.setup or ""]
     for name, value in secrets.items():
+        # A short value could appear by chance.
         if len(value) >= 8 and any(value in text for text in written):
             raise InputError(
                 f"the value of the secret {name} is written in the job, where it would be stored and shown in "

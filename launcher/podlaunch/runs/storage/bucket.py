@@ -189,12 +189,15 @@ class BucketStorage(RunStorage):
         from podlaunch.providers import buckets
 
         root = buckets.open_store(self._root, self.run.header.profile)
-        unused = {bundle.digest for bundle in definition.cargo.values()}
+        unused = {bundle.digest for bundle in definition.bundles_to_stage.values()}
         if not unused:
             return
         for name in root.children():
             if raw := root.read(key := f"{name}/{DEFINITION_KEY}"):
-                unused -= {bundle.digest for bundle in records.decode(Definition, raw, root.where(key)).cargo.values()}
+                unused -= {
+                    bundle.digest
+                    for bundle in records.decode(Definition, raw, root.where(key)).bundles_to_stage.values()
+                }
         for digest in unused:
             root.delete(f"{staged_inputs.STAGED}/{digest}")
 

@@ -1,4 +1,4 @@
-"""Changes to a run between attempts: its settings, its code and its hosts. Its checkpoint must still fit."""
+"""Changes a run between attempts: its settings, its code and its hosts. Its checkpoint must remain usable."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -24,13 +24,14 @@ from podlaunch_payload.train import strategy
 from podlaunch_payload.train.strategy import Strategy
 
 _PARTS_OF_STRATEGY = ("train.strategy.offload_", "train.strategy.zero_stage")
-_NEVER = ("name", "checkpoints.store")
-# A checkpoint either depends on anything else, or would silently overrule it, as it does the learning rate.
-_FREE = (
+_FIXED_FOR_A_RUN = ("name", "checkpoints.store")
+# What may change when a run resumes from a checkpoint. The checkpoint either depends on every other setting, or would
+# silently overrule it, as it does the learning rate.
+_CHANGEABLE = (
     *("requirements", "apt", "ops", "setup", "env", "secrets", "checkpoints.keep", "limits"),
     *("script", "module", "args", "inputs", "outputs", "train.ask", "train.data.strict", "train.strategy"),
 )
-_FREE_ARGUMENTS = (
+_CHANGEABLE_ARGUMENTS = (
     *(BATCH, ACCUMULATION, "max_length", "max_steps", "num_train_epochs", "max_grad_norm"),
     *("activation_", "gradient_checkpointing", "torch_empty_cache_steps", "use_liger_kernel", "loss_type"),
     *("eval_", "per_device_eval_", "save_", "logging_", "log_", "report_to", "run_name", "dataloader_num_workers"),
@@ -80,7 +81,7 @@ def _fit(
     if layout is None:
         return dataclasses.replace(changed, first_ranks=0), plan
     ranks = ranks_on(cluster, changed.job.engine)
-    is_same_size = layout.ranks == ranks if layout.ranks else _sizes(cluster) == _sizes(stored.cluster)
+    is_same_size = layout.ranks == ranks if layout.ranks else _slots(cluster) == _slots(stored.cluster)
     if not is_same_size:
         before = f"{layout.ranks} ranks" if layout.ranks else _size_text(stored.cluster)
         layout.refuse_other_size(
@@ -91,18 +92,16 @@ def _fit(
 
 
 def _sized_again(stored: Definition, has_checkpoint: bool) -> tuple[Definition, Plan]:
-    """A checkpoint depends on the strategy, and on nothing else that a plan chooses."""
+    """Size a changed job again. With a checkpoint the strategy is kept, as the only choice that it depends on."""
     kept = {name: value for name, value in stored.chosen.items() if has_checkpoint and name == "strategy"}
-    job = plan_choices.settled(plan_choices.unsettled(stored.job, stored.chosen), stored.wanted, kept)
+    job = plan_choices.with_choices(plan_choices.without_choices(stored.job, stored.chosen), stored.wanted, kept)
     sized = fit.for_a_run(job, stored.wanted, stored.cluster, stored.ranks_at_first if has_checkpoint else 0)
-    if sized.plan.fits is None:  # the earlier choices stand
+    if sized.plan.fits is None:  # it cannot be sized now, so the earlier choices stay
         earlier = {name: value for name, value in stored.chosen.items() if name != plan_choices.BATCH}
-        job = plan_choices.settled(sized.job, stored.wanted, earlier)
+        job = plan_choices.with_choices(sized.job, stored.wanted, earlier)
         sized = dataclasses.replace(sized, job=job, settings=earlier | sized.settings)
-    fields = sized.job.model_dump(mode="json")
-    return dataclasses.replace(
-        stored, job_fields=fields, chosen=kept | sized.settings, estimate=sized.estimate
-    ), sized.plan
+    fields, chosen = sized.job.model_dump(mode="json"), kept | sized.settings
+    return dataclasses.replace(stored, job_fields=fields, chosen=chosen, estimate=sized.estimate), sized.plan
 
 
 def _kind_of_host(cluster: Cluster) -> tuple[str, str, str]:
@@ -110,12 +109,13 @@ def _kind_of_host(cluster: Cluster) -> tuple[str, str, str]:
 
 
 def _hardware(cluster: Cluster) -> tuple[object, ...]:
-    return cluster.stack, cluster.device_name, _sizes(cluster)
+    return cluster.stack, cluster.device_name, _slots(cluster)
 
 
 def _with_job(
     stored: Definition, overrides: Sequence[str], sync: bool, layout: Layout | None
 ) -> tuple[Definition, JobFile | None]:
+    """Apply the overrides to the stored job, or with `sync` to its file. Also return that file if it was read."""
     if not stored.job_file:
         raise RefusedError("this run's record does not name its job file, so the job cannot be changed.")
     path = Path(stored.job_file)
@@ -123,23 +123,24 @@ def _with_job(
         job_file = jobfile.load_job(path, [*stored.overrides, *overrides])
     else:
         # A change to a part of the strategy starts from the one that the checkpoint has.
-        is_partial = layout and any(each.startswith(_PARTS_OF_STRATEGY) for each in overrides)
+        is_partial = layout is not None and any(override.startswith(_PARTS_OF_STRATEGY) for override in overrides)
         undone = {name: value for name, value in stored.chosen.items() if name != "strategy" or not is_partial}
-        kept = plan_choices.unsettled(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
+        kept = plan_choices.without_choices(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
         job_file = jobfile.amend_job(
             path, kept | ({} if stored.chose_environment else {"environment": None}), overrides
         )
-    every_override = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
-    job, wanted = defaults.choose_environment(job_file, stored.cluster)
-    before, written = (deepspeed_files.with_values_moved(each) for each in (stored.job, job))
+    all_overrides = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
+    job, environment = defaults.choose_environment(job_file, stored.cluster)
+    before, written = deepspeed_files.with_values_moved(stored.job), deepspeed_files.with_values_moved(job)
     if written.train and before.train and written.train.strategy != before.train.strategy:
-        deepspeed_files.check(job, wanted)
-    job = plan_choices.settled(written, wanted, stored.chosen)
-    job, every_override = _keeping_global_batch(before, job, every_override) if layout else (job, every_override)
+        deepspeed_files.check(job, environment)
+    job = plan_choices.with_choices(written, environment, stored.chosen)
+    if layout:
+        job, all_overrides = _keeping_global_batch(before, job, all_overrides)
     for key in _differences(before.model_dump(mode="json"), job.model_dump(mode="json")):
-        if key.startswith(_NEVER):
+        if key.startswith(_FIXED_FOR_A_RUN):
             raise InputError(f"{key} cannot change within a run. Leave it as it is, or start a new run.")
-        if layout and not _is_free(key, before, job):
+        if layout and not _is_changeable(key, before, job):
             raise RefusedError(f"{key} cannot change, since the checkpoint depends on it. Start over with --step 0.")
     is_moved = job_files.places_of(job) != job_files.places_of(stored.job)
     inputs = job_files.bundle_inputs(job, stored.cluster.profile) if sync or is_moved else stored.inputs
@@ -152,11 +153,11 @@ def _with_job(
     changed = dataclasses.replace(
         stored,
         job_fields=job.model_dump(mode="json"),
-        wanted=stored.wanted if wanted.is_satisfied_by(stored.wanted) else wanted,
+        wanted=stored.wanted if environment.is_satisfied_by(stored.wanted) else environment,
         inputs=inputs,
-        overrides=every_override,
+        overrides=all_overrides,
         chose_environment=job_file.job.environment is not None,
-        chosen=plan_choices.still_open(written, stored.chosen),
+        chosen=plan_choices.open_choices(written, stored.chosen),
         commit=commit_of(job_file.folder) if sync else stored.commit,
     )
     if not sync:
@@ -180,24 +181,28 @@ def _with_limits(stored: Definition, overrides: Sequence[str]) -> Definition:
 
 
 def _keeping_global_batch(before: Job, job: Job, overrides: list[str]) -> tuple[Job, list[str]]:
-    """The position in the data is counted in steps. So a smaller batch is made up for by accumulating more."""
+    """Change the accumulation steps to make up for a changed batch size, and add that to the overrides.
+
+    The position in the data is counted in steps, so a step must keep its number of rows.
+    """
     if not before.train or not job.train:
         return job, overrides
     old, new = BATCH_DEFAULTS | before.train.args, BATCH_DEFAULTS | job.train.args
-    whole = old[BATCH] * old[ACCUMULATION]
-    if new[BATCH] * new[ACCUMULATION] == whole:
+    batch_per_rank = old[BATCH] * old[ACCUMULATION]
+    if new[BATCH] * new[ACCUMULATION] == batch_per_rank:
         return job, overrides
-    if new[ACCUMULATION] != old[ACCUMULATION] or new[BATCH] < 1 or whole % new[BATCH]:
+    if new[ACCUMULATION] != old[ACCUMULATION] or new[BATCH] < 1 or batch_per_rank % new[BATCH]:
         raise RefusedError(
-            f"{BATCH} times {ACCUMULATION} has to stay {whole}, or the run would lose its place in the data. "
-            f"Set only the first, to a divisor of {whole}."
+            f"{BATCH} times {ACCUMULATION} has to stay {batch_per_rank}, or the run would lose its place in the data. "
+            f"Set only the first, to a divisor of {batch_per_rank}."
         )
-    accumulation = whole // new[BATCH]
+    accumulation = batch_per_rank // new[BATCH]
     train = job.train.model_copy(update={"args": job.train.args | {ACCUMULATION: accumulation}})
     return job.model_copy(update={"train": train}), [*overrides, f"train.args.{ACCUMULATION}={accumulation}"]
 
 
-def _is_free(key: str, before: Job, job: Job) -> bool:
+def _is_changeable(key: str, before: Job, job: Job) -> bool:
+    """Return whether a checkpoint of the job `before` still works after this change of `key`."""
     if key.startswith("train.strategy") and before.train and job.train:
         old, new = ((recipe.strategy or Strategy()).config() for recipe in (before.train, job.train))
         # DeepSpeed's Adam on the CPU can take over from torch's, which saves memory, but not the other way round.
@@ -205,8 +210,8 @@ def _is_free(key: str, before: Job, job: Job) -> bool:
         return _sharding(old) == _sharding(new) and (move[0] == move[1] or move == ("none", "cpu"))
     if key == "environment":
         return cpu_twin(before.environment or "") == cpu_twin(job.environment or "")
-    is_argument = key.startswith(tuple(f"train.args.{name}" for name in _FREE_ARGUMENTS))
-    return is_argument or any(key == free or key.startswith(f"{free}.") for free in _FREE)
+    is_argument = key.startswith(tuple(f"train.args.{name}" for name in _CHANGEABLE_ARGUMENTS))
+    return is_argument or any(key == prefix or key.startswith(f"{prefix}.") for prefix in _CHANGEABLE)
 
 
 def _sharding(config: dict[str, Any]) -> tuple[object, ...]:
@@ -215,6 +220,7 @@ def _sharding(config: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _differences(before: Any, after: Any, key: str = "") -> Iterator[str]:
+    """Yield the dotted keys at which two nested dictionaries differ."""
     if isinstance(before, dict) and isinstance(after, dict):
         for name in sorted(before.keys() | after.keys()):
             yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))
@@ -222,10 +228,10 @@ def _differences(before: Any, after: Any, key: str = "") -> Iterator[str]:
         yield key
 
 
-def _sizes(cluster: Cluster) -> list[int]:
+def _slots(cluster: Cluster) -> list[int]:
     return [host.slots for host in cluster.hosts]
 
 
 def _size_text(cluster: Cluster) -> str:
     hosts = len(cluster.hosts)
-    return f"{hosts} host{'s' * (hosts != 1)} with {sum(_sizes(cluster))} slots"
+    return f"{hosts} {'host' if hosts == 1 else 'hosts'} with {sum(_slots(cluster))} slots"

@@ -13,47 +13,51 @@ from podlaunch_payload.train.dsconfig import checking, matching
 from podlaunch_payload.train.dsconfig.table import table
 
 
-def check(job: Job, wanted: EnvironmentRequest) -> list[str]:
-    """Raises for what would fail on the hosts or change the training, and returns warnings of the rest."""
+def check(job: Job, environment: EnvironmentRequest) -> list[str]:
+    """Raise InputError for what would fail on the hosts or change the training. Return warnings about the rest."""
     if not job.train or not job.train.strategy:
         return []
     own, args = job.train.strategy.own_config(), job.train.args
-    found = list(checking.strategy_findings(job.train.strategy.config(), args))
+    findings = list(checking.strategy_findings(job.train.strategy.config(), args))
     if own is not None:
         args = args | matching.fixed_arguments(own, args)
-        found = [*checking.findings_under_trainer(own, args), *found]
+        findings = [*checking.findings_under_trainer(own, args), *findings]
     # Another version of DeepSpeed may take what the pinned one rejects.
-    fatal = ("dropped", "rejected") if _has_pinned_deepspeed(wanted) else ("dropped",)
+    fatal = ("dropped", "rejected") if _has_pinned_deepspeed(environment) else ("dropped",)
     place = "train.strategy" if own is None else "train.strategy.deepspeed"
-    if errors := [each.text for each in found if each.kind in fatal]:
+    if errors := [finding.text for finding in findings if finding.kind in fatal]:
         raise InputError(f"{place}: " + "\n  ".join(errors))
-    return [f"{place}: {each.text}" for each in found]
+    return [f"{place}: {finding.text}" for finding in findings]
 
 
-def script_warnings(job: Job, wanted: EnvironmentRequest, folder: Path) -> list[str]:
-    """Returns what is wrong with the DeepSpeed files among a script's arguments.
+def script_warnings(job: Job, environment: EnvironmentRequest, folder: Path) -> list[str]:
+    """Return what is wrong with the DeepSpeed files among a script's arguments.
 
     None of it is an error, since the script may change the configuration before DeepSpeed sees it.
     """
     warnings = []
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
-            if "zero_optimization" in (config := strategy.read_config(name, folder)) and _has_pinned_deepspeed(wanted):
-                warnings += [f"{name}: {each.text}" for each in checking.findings(config)]
+            if "zero_optimization" in (config := strategy.read_config(name, folder)) and _has_pinned_deepspeed(
+                environment
+            ):
+                warnings += [f"{name}: {finding.text}" for finding in checking.findings(config)]
     return warnings
 
 
-def _has_pinned_deepspeed(wanted: EnvironmentRequest) -> bool:
-    return plan_choices.version_of("deepspeed", wanted) == table()["version"]
+def _has_pinned_deepspeed(environment: EnvironmentRequest) -> bool:
+    return plan_choices.version_of("deepspeed", environment) == table()["version"]
 
 
 def own_config(job: Job) -> dict[str, Any]:
-    """Returns the job's own configuration, which is empty if it has none."""
-    return (job.train and job.train.strategy and job.train.strategy.own_config()) or {}
+    """Return the job's own DeepSpeed configuration, which is empty if it has none."""
+    if not job.train or not job.train.strategy:
+        return {}
+    return job.train.strategy.own_config() or {}
 
 
 def with_values_moved(job: Job) -> Job:
-    """Returns the job with the values that its DeepSpeed file shares with Trainer moved into `train.args`."""
+    """Return the job with the values that its DeepSpeed file shares with Trainer moved into `train.args`."""
     if not job.train or not (own := own_config(job)):
         return job
     config, args = matching.moved(own, job.train.args)
@@ -62,6 +66,6 @@ def with_values_moved(job: Job) -> Job:
 
 
 def batch_settings(job: Job, ranks: int) -> dict[str, Any]:
-    """Returns the settings, as `settling` takes them, that make up the file's global batch on this many ranks."""
+    """Return the settings, for `plan_choices`, that give the DeepSpeed file's global batch on this many ranks."""
     derived = matching.batch_arguments(own_config(job), job.train.args, ranks) if job.train else {}
     return {plan_choices.BATCH: derived} if derived else {}

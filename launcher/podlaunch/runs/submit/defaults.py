@@ -11,44 +11,44 @@ from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train import arguments, requisites
 from podlaunch_payload.yamlfile import Document
 
-_PAYLOAD_NEEDS = ("openpyxl", "pydantic", "ruamel-yaml")
+_PAYLOAD_PACKAGES = ("openpyxl", "pydantic", "ruamel-yaml")
 _TRACKERS = ("tensorboard", "wandb")
 
 
 def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, EnvironmentRequest]:
-    """The job with its engine and environment filled in, and what that environment is to hold."""
+    """Return the job with its engine and environment filled in, and what that environment must contain."""
     job, document = job_file.job, job_file.document
-    environment = job.environment or _usual_environment(job, cluster, document)
-    build = _build_for(environment, cluster, document)
-    wanted = read_environment(build, cluster.platform, job_file.folder).plus(job.requirements)
-    packages = wanted.package_names
-    engine = engines.find(job.engine) if job.engine else engines.default_for(job, environment, packages)
+    name = job.environment or _default_environment(job, cluster, document)
+    build = _build_for(name, cluster, document)
+    environment = read_environment(build, cluster.platform, job_file.folder).plus(job.requirements)
+    packages = environment.package_names
+    engine = engines.find(job.engine) if job.engine else engines.default_for(job, name, packages)
     trainer = engine.trainer
-    job = job.model_copy(update={"engine": engine.name, "environment": environment})
+    job = job.model_copy(update={"engine": engine.name, "environment": name})
     if job.train:
         job.train.check_engine(engine.name, document)
     # Only a complete lock shows what is absent; otherwise it may come in as a dependency.
-    if not wanted.unlocked:
+    if not environment.unlocked:
         for key, needed in (("engine", engine.package), ("train", trainer.package if job.train else None)):
             if needed and needed not in packages:
-                usual = _usual_environment(job, cluster, document)
-                problem = f"needs {needed}, which the environment lacks. Use `environment: {usual}`, or add it."
+                default = _default_environment(job, cluster, document)
+                problem = f"needs {needed}, which the environment lacks. Use `environment: {default}`, or add it."
                 raise document.error((key,), problem)
-    engines.check_job(job, wanted, cluster, document)
-    _check_platform(wanted, cluster, document)
+    engines.check_job(job, environment, cluster, document)
+    _check_platform(environment, cluster, document)
     if job.train:
         arguments.refuse_for(trainer.name, job.train.args, document)
-        _check_requisites(job, wanted, cluster, document)
+        _check_requisites(job, environment, cluster, document)
         if job.train.strategy and not engine.takes_strategy:
             problem = f"ZeRO needs `engine: deepspeed`, and this job has {engine.name}."
             raise document.error(("train", "strategy"), problem)
         quantizer = ["bitsandbytes"] if job.train.method == "qlora" else []
-        needs = (*_PAYLOAD_NEEDS, *trainer.added_packages, *quantizer, *_trackers(job, trainer, document))
-        wanted = wanted.plus([name for name in needs if name not in packages])
-    return job, wanted
+        needs = (*_PAYLOAD_PACKAGES, *trainer.added_packages, *quantizer, *_tracker_packages(job, trainer, document))
+        environment = environment.plus([package for package in needs if package not in packages])
+    return job, environment
 
 
-def _usual_environment(job: Job, cluster: Cluster, document: Document) -> str:
+def _default_environment(job: Job, cluster: Cluster, document: Document) -> str:
     if not job.engine:
         return USUAL[cluster.accelerator]
     engine = engines.find(job.engine)
@@ -61,16 +61,16 @@ def _usual_environment(job: Job, cluster: Cluster, document: Document) -> str:
     )
 
 
-def _check_requisites(job: Job, wanted: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
-    """Refuse arguments that need a package which the environment lacks, or a precision that cannot be had."""
+def _check_requisites(job: Job, environment: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
+    """Refuse arguments that need a package which the environment lacks, or a precision that the GPUs lack."""
     args = job.train.args if job.train else {}
     # A package may also come in as a dependency of an unlocked one, or by `setup`.
-    is_complete = not wanted.unlocked and not job.setup
+    is_complete = not environment.unlocked and not job.setup
     for name, package in requisites.packages(args):
-        if is_complete and package not in wanted.package_names:
+        if is_complete and package not in environment.package_names:
             problem = f"needs {package}, which the environment lacks. Add `requirements: [{package}]` to the job."
             raise document.error(("train", "args", name), problem)
-    # Only here, so that a trainer that lacks one of the two has said which to keep.
+    # This comes after the trainer's own checks, so that a trainer that lacks one of the two says which to keep.
     for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
         if args.get(first) and args.get(second):
             raise document.error(("train", "args", second), f"cannot go with {first}. Keep one of the two.")
@@ -79,8 +79,8 @@ def _check_requisites(job: Job, wanted: EnvironmentRequest, cluster: Cluster, do
         raise document.error(("train", "args", "tf32"), f"the GPUs of stack {cluster.stack} have no tf32. Remove it.")
 
 
-def _trackers(job: Job, trainer: Trainer, document: Document) -> tuple[str, ...]:
-    """The packages for `report_to`."""
+def _tracker_packages(job: Job, trainer: Trainer, document: Document) -> tuple[str, ...]:
+    """Return the packages that `report_to` needs. Refuse W&B without a key."""
     named = job.train.args.get("report_to") if job.train else None
     trackers = tuple(name for name in _TRACKERS if name in (named if isinstance(named, list) else [named]))
     is_online = job.env.get("WANDB_MODE", "online") == "online"
@@ -91,6 +91,7 @@ def _trackers(job: Job, trainer: Trainer, document: Document) -> tuple[str, ...]
 
 
 def _build_for(name: str, cluster: Cluster, document: Document) -> str:
+    """Return a family's build for the stack's accelerator. Any other environment's name is returned as it is."""
     if name not in FAMILIES:
         return name
     if (build := build_of(name, cluster.accelerator)) not in bundled_environments():
@@ -99,8 +100,8 @@ def _build_for(name: str, cluster: Cluster, document: Document) -> str:
     return build
 
 
-def _check_platform(wanted: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
-    if wanted.platforms and not is_among(cluster.platform, wanted.platforms):
-        places = " and ".join(wanted.platforms)
-        problem = f"{wanted.label} is built for {places} alone, and stack {cluster.stack} is {cluster.platform}."
+def _check_platform(environment: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
+    if environment.platforms and not is_among(cluster.platform, environment.platforms):
+        places = " and ".join(environment.platforms)
+        problem = f"{environment.label} is built for {places} alone, and stack {cluster.stack} is {cluster.platform}."
         raise document.error(("environment",), f"{problem} Choose another environment, or another stack.")

@@ -12,7 +12,7 @@ from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import pulumi_source, stacks
 from podlaunch.runs.submit import deepspeed_files, defaults
-from podlaunch.runs.submit.plan_choices import settled
+from podlaunch.runs.submit.plan_choices import with_choices
 from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, speed, suggestions
 from podlaunch.sizing.history import Estimate
 from podlaunch.sizing.job_inputs import JobInputs, UntrainableError
@@ -29,7 +29,7 @@ from podlaunch_payload.train.dsconfig import matching
 
 @dataclass(frozen=True)
 class Sized:
-    """`job` has the `settings` that were chosen for it."""
+    """A job with its plan. `settings` are what sizing chose, and have been written into `job`."""
 
     job: Job
     plan: Plan
@@ -39,180 +39,188 @@ class Sized:
 
 def size(
     job: Job,
-    wanted: EnvironmentRequest,
+    environment: EnvironmentRequest,
     cluster: Cluster,
     inputs: JobInputs | None,
     with_changes: bool = True,
     first_ranks: int = 0,
 ) -> Sized:
-    """Fits a job, which has its engine, to its DeepSpeed file and to the stack, and plans it.
+    """Fit a job, which has its engine, to its DeepSpeed file and to the stack, and plan it.
 
-    A run that has a checkpoint gives its `first_ranks`, for which its batch was set. Its DeepSpeed file has already
-    trained, and is not checked again. This raises where the model's config cannot be had.
+    `with_changes` also looks for a change that would make the job fit. For a run that has a checkpoint, `first_ranks`
+    is the number of ranks that its batch was set for. Such a run has already trained with its DeepSpeed file, so the
+    file is not checked again. This raises if the model's config cannot be read.
     """
-    warnings = [] if first_ranks else deepspeed_files.check(job, wanted)
+    warnings = [] if first_ranks else deepspeed_files.check(job, environment)
     if job.train and not first_ranks:
         warnings = [*warnings, *job.train.warnings(engines.find(job.engine).trainer.name)]
     fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
     job = deepspeed_files.with_values_moved(job)
     batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
-    sized = _size(settled(job, wanted, batch), wanted, cluster, inputs, with_changes, fixed)
+    sized = _size(with_choices(job, environment, batch), environment, cluster, inputs, with_changes, fixed)
     if not first_ranks:
         matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
-    made = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
-    return dataclasses.replace(sized, plan=made, settings=sized.settings | batch)
+    job_plan = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
+    return dataclasses.replace(sized, plan=job_plan, settings=sized.settings | batch)
 
 
 def _size(
     job: Job,
-    wanted: EnvironmentRequest,
+    environment: EnvironmentRequest,
     cluster: Cluster,
     inputs: JobInputs | None,
     with_changes: bool,
     fixed: dict[str, Any],
 ) -> Sized:
+    """Choose the sharding, and estimate memory and time. `fixed` are the arguments that the DeepSpeed file sets."""
     config, engine = _config_of(cluster), engines.find(job.engine)
-    used = hosts_used(cluster, job, wanted.variables)
-    device_kind = engine.device_kind(cluster, wanted.variables | job.env)
+    used = hosts_used(cluster, job, environment.variables)
+    device_kind = engine.device_kind(cluster, environment.variables | job.env)
     hardware = host_specs.of_stack(used, config, device_kind, engine.ranks(used))
-    bare = dataclasses.replace(_bare_plan(cluster), engine=engine.name)
+    base = dataclasses.replace(_base_plan(cluster), engine=engine.name)
     if not job.train or not inputs:
-        return Sized(job, dataclasses.replace(bare, reasons=["a script's memory is known only once it runs"]))
-    model, bare = inputs.model, dataclasses.replace(bare, model=job.train.model)
+        return Sized(job, dataclasses.replace(base, reasons=["a script's memory is known only once it runs"]))
+    model, base = inputs.model, dataclasses.replace(base, model=job.train.model)
     if isinstance(model, UncountableError):
-        return Sized(job, dataclasses.replace(bare, parameters=inputs.stored_parameters, reasons=[str(model)]))
+        return Sized(job, dataclasses.replace(base, parameters=inputs.stored_parameters, reasons=[str(model)]))
     engine.check_model_type(model.model_type)
     work = Workload(job.train, engine, model, inputs.data, hardware, fixed)
     options = choose_sharding.ranked(work)
     chosen = choose_sharding.choose(options)
-    made = dataclasses.replace(
-        plan.with_workload(bare, work, options, chosen),
+    job_plan = dataclasses.replace(
+        plan.with_workload(base, work, options, chosen),
         parameters=model.parameters,
         text_parameters=model.text_parameters,
         active_parameters=model.active_parameters,
-        notes=[*filter(None, (inputs.files.note, inputs.data.note)), *bare.notes],
+        notes=[*filter(None, (inputs.files.note, inputs.data.note)), *base.notes],
     )
-    if with_changes and (change := plan.change_for(work, made)):
-        made = dataclasses.replace(made, changes=[change])
+    if with_changes and (change := plan.change_for(work, job_plan)):
+        job_plan = dataclasses.replace(job_plan, changes=[change])
     sharding = chosen.sharding
-    settings = {} if made.fits is None else choose_sharding.settings_for(job.train, sharding)
+    settings = {} if job_plan.fits is None else choose_sharding.settings_for(job.train, sharding)
     seconds = list(speed.step_seconds(work, sharding))
-    peak, saved = chosen.needs.device.needed, (made.checkpoint_bytes or 0) * (made.saves != 0)
-    estimate = Estimate(history.setting_of(work, sharding), peak, seconds, saved)
-    return Sized(settled(job, wanted, settings), made, settings, estimate)
+    saved = 0 if job_plan.saves == 0 else job_plan.checkpoint_bytes or 0
+    estimate = Estimate(history.setting_of(work, sharding), chosen.needs.device.needed, seconds, saved)
+    return Sized(with_choices(job, environment, settings), job_plan, settings, estimate)
 
 
-def for_a_run(job: Job, wanted: EnvironmentRequest, cluster: Cluster, first_ranks: int = 0) -> Sized:
-    """A job that cannot be sized runs as it is written. Other checks say what is wrong with its model."""
+def for_a_run(job: Job, environment: EnvironmentRequest, cluster: Cluster, first_ranks: int = 0) -> Sized:
+    """Size a job that is about to run. If its model cannot be read, it runs as written, and other checks say why."""
     if not job.train:
         return as_written(job, cluster)
     inputs = JobInputs(job.train, cluster.profile)
     try:
-        _ = inputs.model
+        _ = inputs.model  # reads the model's config, which is then cached
     except UntrainableError:
         raise
     except (InputError, LaunchError, StoreError) as error:
-        sized = size(job, wanted, cluster, None, first_ranks=first_ranks)
+        sized = size(job, environment, cluster, None, first_ranks=first_ranks)
         return dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, reasons=[str(error).partition(". ")[0]]))
-    return size(job, wanted, cluster, inputs, first_ranks=first_ranks)
+    return size(job, environment, cluster, inputs, first_ranks=first_ranks)
 
 
 def as_written(job: Job, cluster: Cluster) -> Sized:
+    """Return the job unchanged, with an empty plan."""
     return Sized(job, Plan(cluster.stack, "", None))
 
 
-def admit(made: Plan, force: bool, report: Report) -> None:
-    """Refuses a job that does not fit, and otherwise says how it will run."""
-    for warning in made.warnings:
+def admit(job_plan: Plan, force: bool, report: Report) -> None:
+    """Refuse a job that does not fit, unless `force` is set. Otherwise report its warnings and its strategy."""
+    for warning in job_plan.warnings:
         report(Event("warning", warning))
-    if made.fits is False and force:
-        report(Event("warning", f"by its plan the job does not fit: {'; '.join(made.reasons)}"))
-    elif made.fits is None and made.reasons:
-        report(Event("warning", f"the job is not sized, and runs as it is written: {made.reasons[0]}"))
-    elif made.fits is False:
-        advice = "".join(f"\nIt would fit if you {each.description}: {each.flags}" for each in made.changes)
+    if job_plan.fits is False and force:
+        report(Event("warning", f"by its plan the job does not fit: {'; '.join(job_plan.reasons)}"))
+    elif job_plan.fits is None and job_plan.reasons:
+        report(Event("warning", f"the job is not sized, and runs as it is written: {job_plan.reasons[0]}"))
+    elif job_plan.fits is False:
+        advice = "".join(f"\nIt would fit if you {change.description}: {change.flags}" for change in job_plan.changes)
         raise RefusedError(
-            f"the job does not fit stack {made.stack}: {'; '.join(made.reasons)}.{advice}\n"
+            f"the job does not fit stack {job_plan.stack}: {'; '.join(job_plan.reasons)}.{advice}\n"
             "`launch plan` compares the stacks, and --force runs it all the same."
         )
-    if made.tight:
-        report(Event("warning", f"by its plan the job only just fits: {plan.tightness(made)}"))
-    if made.memory and made.strategy.chosen and made.fits is not None:
-        device = made.memory.device
+    if job_plan.tight:
+        report(Event("warning", f"by its plan the job only just fits: {plan.tightness(job_plan)}"))
+    if job_plan.memory and job_plan.strategy.chosen and job_plan.fits is not None:
+        device = job_plan.memory.device
         used = f"{needs.gib(device.needed)} of {needs.gib(device.available)} GiB on each device"
-        report(Event("phase", f"Strategy: {made.strategy.description}; about {used}"))
+        report(Event("phase", f"Strategy: {job_plan.strategy.description}; about {used}"))
 
 
-def cost_text(made: Plan) -> str:
-    if not made.hours or not made.cost:
+def cost_text(job_plan: Plan) -> str:
+    """Return a sentence on the planned time and cost, or "" if they are not known."""
+    if not job_plan.hours or not job_plan.cost:
         return ""
-    (least, most), (cheapest, dearest) = made.hours, made.cost
+    (least, most), (cheapest, dearest) = job_plan.hours, job_plan.cost
     return f"It should take {least:.1f} to {most:.1f} hours, for ${cheapest:,.2f} to ${dearest:,.2f}"
 
 
 def on_stack(job_file: JobFile, stack: str, inputs: JobInputs | None, with_changes: bool = True) -> Plan:
-    """What keeps a job from a stack altogether is a reason in its plan, and no error."""
+    """Return a job's plan for a stack. If the job cannot run there at all, the plan says why, and nothing is raised."""
     cluster, job = stacks.describe(stack, cached=True), job_file.job
     try:
-        suited, wanted = defaults.choose_environment(job_file, cluster)
-        hosts_used(cluster, suited, wanted.variables)
+        filled_in, environment = defaults.choose_environment(job_file, cluster)
+        hosts_used(cluster, filled_in, environment.variables)
     except InputError as error:
-        return _unsuited(job_file, cluster, inputs, str(error), with_changes)
+        return _plan_for_refused_job(job_file, cluster, inputs, str(error), with_changes)
     try:
-        made = size(suited, wanted, cluster, inputs if job.train else None, with_changes).plan
+        job_plan = size(filled_in, environment, cluster, inputs if job.train else None, with_changes).plan
     except matching.RanksError as error:
-        made = dataclasses.replace(_bare_plan(cluster), fits=False, reasons=[str(error).rstrip(".")])
-    return dataclasses.replace(made, stack=stack)
+        job_plan = dataclasses.replace(_base_plan(cluster), fits=False, reasons=[str(error).rstrip(".")])
+    return dataclasses.replace(job_plan, stack=stack)
 
 
-def _unsuited(job_file: JobFile, cluster: Cluster, inputs: JobInputs | None, refusal: str, with_changes: bool) -> Plan:
-    """Plans a job that cannot run on a stack as it is written, and tries the stack's own engine as a change."""
-    job, reason = job_file.job, refusal.partition(": ")[2].partition(". ")[0].rstrip(".")
+def _plan_for_refused_job(
+    job_file: JobFile, cluster: Cluster, inputs: JobInputs | None, refusal: str, with_changes: bool
+) -> Plan:
+    """Plan a job that cannot run on a stack as written, and try the stack's own engine as a change."""
+    # A refusal is the place, a colon, the cause and the next step. A plan shows the cause, and offers its own change.
+    job, problem = job_file.job, refusal.partition(": ")[2].rstrip(".")
+    reason = problem.partition(". ")[0].rstrip(".")
     train, overrides = job.train, []
-    what = ["use the stack's own engine"] if job.engine or job.environment or (train and train.strategy) else []
+    steps = ["use the stack's own engine"] if job.engine or job.environment or (train and train.strategy) else []
     if train and train.strategy:
         fixed = matching.fixed_arguments(deepspeed_files.own_config(job), train.args)
         train = train.model_copy(update={"args": train.args | fixed})
         lost, fields = suggestions.without_strategy(train, fixed)
-        train, overrides, what = (
-            train.model_copy(update={"strategy": None}),
-            suggestions.overrides_of(fields),
-            [what[0] + lost],
-        )
+        train = train.model_copy(update={"strategy": None})
+        overrides, steps = suggestions.overrides_of(fields), [steps[0] + lost]
     if train and train.method == "qlora" and cluster.accelerator == "tpu":
-        reason, what = "there is no bitsandbytes on a TPU, and QLoRA needs it", [*what, "tune with LoRA"]
+        reason, steps = "there is no bitsandbytes on a TPU, and QLoRA needs it", [*steps, "tune with LoRA"]
         train, overrides = train.model_copy(update={"method": "lora"}), [*overrides, "train.method=lora"]
-    made, changes = _bare_plan(cluster), []
+    job_plan, changes = _base_plan(cluster), []
     with contextlib.suppress(InputError):
-        freed = job.model_copy(update={"engine": None, "environment": None, "train": train})
-        suited, wanted = defaults.choose_environment(dataclasses.replace(job_file, job=freed), cluster)
-        made = size(suited, wanted, cluster, inputs, with_changes).plan
-        overrides += [f"{key}={getattr(suited, key)}" for key in ("engine", "environment") if getattr(job, key)]
-        first = Change(", and ".join(what), overrides)
-        changes = [first] if made.fits else [first.then(each) for each in made.changes]
+        relaxed = job.model_copy(update={"engine": None, "environment": None, "train": train})
+        filled_in, environment = defaults.choose_environment(dataclasses.replace(job_file, job=relaxed), cluster)
+        job_plan = size(filled_in, environment, cluster, inputs, with_changes).plan
+        overrides += [f"{key}={getattr(filled_in, key)}" for key in ("engine", "environment") if getattr(job, key)]
+        first = Change(", and ".join(steps), overrides)
+        changes = [first] if job_plan.fits else [first.then(change) for change in job_plan.changes]
     if not changes:  # then the refusal's own advice is all that there is
-        reason = refusal.partition(": ")[2].rstrip(".")
-    counts = {name: value for name, value in vars(made).items() if name in ("model", "parameters")}
-    return dataclasses.replace(_bare_plan(cluster), fits=False, reasons=[reason], changes=changes, **counts)
+        reason = problem
+    counts = {name: value for name, value in vars(job_plan).items() if name in ("model", "parameters")}
+    return dataclasses.replace(_base_plan(cluster), fits=False, reasons=[reason], changes=changes, **counts)
 
 
-def _bare_plan(cluster: Cluster) -> Plan:
+def _base_plan(cluster: Cluster) -> Plan:
+    """Return a plan that has only the stack's hardware and price."""
     config, hosts = _config_of(cluster), len(cluster.hosts)
     if isinstance(config, CloudConfig):
         offer = pulumi_source.offer_of(config)
         price = cluster.price_per_hour or offer.price_per_hour
         return Plan(cluster.stack, offer.summary, price, notes=offer.price_notes)
     devices = f"{cluster.hosts[0].slots} x {cluster.device_name or cluster.accelerator.upper()}"
-    where = " on this machine" * cluster.is_this_machine
-    price = cluster.price_per_hour or (None if config else 0)
-    return Plan(cluster.stack, f"{hosts} host{'s' * (hosts > 1)}{where} with {devices}{' each' * (hosts > 1)}", price)
+    where = " on this machine" if cluster.is_this_machine else ""
+    price = cluster.price_per_hour or (None if config else 0)  # a custom program's price is unknown
+    summary = f"{hosts} hosts{where} with {devices} each" if hosts > 1 else f"{hosts} host{where} with {devices}"
+    return Plan(cluster.stack, summary, price)
 
 
 def _config_of(cluster: Cluster) -> AnyConfig | None:
+    """Return the settings of a cloud stack, or None if it is another kind of stack or its file cannot be read."""
     if not stacks.source_of(cluster.kind).uses_pulumi:
         return None
-    known = stacks.cached_stack(cluster)
+    cached = stacks.cached_stack(cluster)
     with contextlib.suppress(InputError):
-        workspace = known.workspace if known and known.cluster else stacks.cloud_workspace(cluster.stack)
+        workspace = cached.workspace if cached and cached.cluster else stacks.cloud_workspace(cluster.stack)
         return workspace.config() if workspace else None
     return None

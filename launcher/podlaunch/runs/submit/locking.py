@@ -15,27 +15,27 @@ from podlaunch.spec.hardware import IMAGES, Image
 from podlaunch.spec.stackconfig import CloudConfig
 
 
-def lock_ahead(wanted: EnvironmentRequest, cluster: Cluster, report: Report) -> None:
-    """Raises InputError if the requirements can be locked for no image that the hosts may have.
+def lock_ahead(environment: EnvironmentRequest, cluster: Cluster, report: Report) -> None:
+    """Lock the requirements for each image that the hosts may have. Raise InputError if that works for none.
 
-    Local and adopted hosts are there already, and are asked what they have when the environment is built.
+    Local and adopted hosts exist already, so they are asked what they have when the environment is built.
     """
     is_in_a_cloud = stacks.source_of(cluster.kind).uses_pulumi
-    if not wanted.unlocked or not is_in_a_cloud or not cluster.platform.startswith("linux"):
+    if not environment.unlocked or not is_in_a_cloud or not cluster.platform.startswith("linux"):
         return
     images, failures = possible_images(cluster), []
     for image in images:
         try:
-            _lock_for(image, wanted, cluster.platform, report)
+            _lock_for(image, environment, cluster.platform, report)
         except InputError as error:
             failures.append(error)
-        report = ignore
+        report = ignore  # the other images would repeat the same progress
     if len(failures) == len(images):
         raise failures[0]
 
 
 def possible_images(cluster: Cluster) -> tuple[Image, ...]:
-    """The one image that a bundled stack has, or every known one for an image or a program of the user's own."""
+    """Return a bundled stack's one image, or every known image if the user has chosen the image or the program."""
     try:
         workspace = stacks.cloud_workspace(cluster.stack)
         config = workspace.config() if workspace else None
@@ -45,15 +45,15 @@ def possible_images(cluster: Cluster) -> tuple[Image, ...]:
     return (image,) if image else IMAGES
 
 
-def _lock_for(image: Image, wanted: EnvironmentRequest, platform: str, report: Report) -> None:
+def _lock_for(image: Image, environment: EnvironmentRequest, platform: str, report: Report) -> None:
     system = HostSystem(platform, image.glibc)
 
     def lock(variant: Variant, flags: list[str], report: Report) -> None:
-        python = wanted.choose_python(variant, lambda python: python == image.python)
-        if not resolving.is_kept_exactly(wanted, variant, python, system):
-            resolving.resolve(wanted, variant, python, system, flags, report)
+        python = environment.choose_python(variant, lambda python: python == image.python)
+        if not resolving.is_kept_exactly(environment, variant, python, system):
+            resolving.resolve(environment, variant, python, system, flags, report)
 
-    *preferred, default = wanted.variants
+    *preferred, default = environment.variants
     lock(default, [], report)
     for variant in preferred:
         try:

@@ -169,7 +169,7 @@ def _upload_inputs(run: RunRecord, stored: Definition, stack_store: str, profile
         storage.import_mirror(report)
         records.save(run.folder / "run.json", moved.header)
         run.header = moved.header
-    storage_of(run).stage(stored.cargo, report)
+    storage_of(run).stage(stored.bundles_to_stage, report)
 
 
 def _commit_to_resume(run: RunRecord, stored: Definition, step: int | None) -> commits.Commit | None:

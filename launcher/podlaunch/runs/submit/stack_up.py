@@ -80,13 +80,13 @@ class StackUp:
         """Return whether the stack is a cloud stack that is down, and there is a `confirm` to agree to its price."""
         if self.workspace is None:
             return False
-        stack = state_cache.current(self.workspace)
+        cached = state_cache.current(self.workspace)
         # The cache may list hosts that have since ended themselves, or been preempted.
-        if stack.cluster and not _any_host_answers(self.session, stack) and teardown.reconcile(stack, self.report):
-            stack = state_cache.current(self.workspace)
-        if stack.cluster and self.options.down_after:
-            takedown.check_possible(stack)
-        return stack.cluster is None and self.options.confirm is not None
+        if cached.cluster and not _any_host_answers(self.session, cached) and teardown.reconcile(cached, self.report):
+            cached = state_cache.current(self.workspace)
+        if cached.cluster and self.options.down_after:
+            takedown.check_possible(cached)
+        return cached.cluster is None and self.options.confirm is not None
 
     def preview(self) -> AbstractContextManager[StackUpdate]:
         """Lock the stack, and yield the update that would bring it up."""
@@ -113,16 +113,16 @@ class StackUp:
 
     def require_guards(self, job: Job) -> None:
         """Have the hosts prove that they can do without this machine. If they cannot, refuse an unattended run."""
-        stack = state_cache.current(self.workspace) if self.workspace else None
-        if stack is None or not guards.has_watchdog(stack):
+        cached = state_cache.current(self.workspace) if self.workspace else None
+        if cached is None or not guards.has_watchdog(cached):
             return
         options = self.options
-        cluster = ready.for_a_run(self.session, stack, self.report)
+        cluster = ready.for_a_run(self.session, cached, self.report)
         must_end_hosts = options.down_after or limits.allowed_seconds(job, cluster) is not None
         if not cluster.idle_minutes and not must_end_hosts:  # the user has chosen to end the hosts by hand
             return
-        stack = state_cache.current(stack.workspace)
-        checks = guards.examine(self.session, stack, self.report, 0 if options.allow_unguarded else None)
+        cached = state_cache.current(cached.workspace)
+        checks = guards.examine(self.session, cached, self.report, 0 if options.allow_unguarded else None)
         guards.warn(checks, self.report)
         failed = guards.failures(checks)
         has_own_bucket = staged_inputs.root_for(job, cluster.store) != f"{cluster.store.rstrip('/')}/runs"
@@ -141,7 +141,7 @@ class StackUp:
         advice = "Fix that and run this again, or add --allow-unguarded and keep this machine on until the run ends."
         lines = [problem, advice]
         if not self.has_brought_up:  # otherwise `__exit__` gives the notice
-            lines.append(billing.notice(state_cache.current(stack.workspace)))
+            lines.append(billing.notice(state_cache.current(cached.workspace)))
         raise UnguardedError("\n".join(lines))
 
     def _should_take_down(self, error: Exception, notice: str) -> bool:
@@ -163,9 +163,9 @@ def warn_of_lost_hosts(job: Job, cluster: Cluster, report: Report) -> None:
         report(Event("warning", "preempted hosts are replaced only while this machine is on, so do not let it sleep"))
 
 
-def _any_host_answers(session: Session, stack: CachedStack) -> bool:
+def _any_host_answers(session: Session, cached: CachedStack) -> bool:
     """Return whether any host answers, which is quicker to find out than asking the provider."""
-    hosts = remotes(session, stack.cluster) if stack.cluster and stack.is_ready else []
+    hosts = remotes(session, cached.cluster) if cached.cluster and cached.is_ready else []
     return not all(try_each(hosts, lambda remote: remote.call(activity.ping)))
 
 

@@ -13,9 +13,9 @@ from podlaunch_payload.locations import is_url
 def warn_of_saves(
     job: Job, plan: Plan, cluster: Cluster, workspace: Workspace | None, report: Report, bucket: str = ""
 ) -> None:
-    """Give a figure for the planned checkpoints on their way to the bucket, and from there to a mirror.
+    """Warn of the charges for sending the planned checkpoints to the bucket, and from there to a mirror.
 
-    `bucket` is the one that a run has already, and keeps.
+    `bucket` is given for a run that already has one, and keeps it.
     """
     host_kind = stacks.host_kind_of(cluster)
     if not plan.checkpoint_bytes or host_kind is None:
