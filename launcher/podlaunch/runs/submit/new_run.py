@@ -95,7 +95,7 @@ def submit(
 
 
 def upload_inputs(checked: Checked, inputs: HashedInputs, stack_store: str, profile: str, report: Report) -> None:
-    """If the run will be stored in a bucket, check that it can be written, and send it the inputs that it lacks."""
+    """Check that the run's bucket, if it will have one, can be written, and send it the inputs that it lacks."""
     job, platform = checked.job, checked.cluster.platform
     if not (root := staged_inputs.root_for(job, stack_store)):
         return
