@@ -79,6 +79,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check $(SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_seams.py
 
 docs: install
 	$(BIN)/python tools/reference.py
