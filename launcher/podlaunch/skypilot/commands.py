@@ -11,7 +11,8 @@ _CONDA = ("conda", "mamba", "micromamba")
 _CONDA_OPTIONS_WITH_VALUE = ("-n", "--name", "-p", "--prefix", "-c", "--channel", "-f", "--file", "--solver")
 _VENV_OPTIONS_WITH_VALUE = ("-p", "--python", "--prompt", "--python-preference")
 # conda's names that are not PyPI's.
-_ON_PYPI = {"pytorch": "torch", "pytorch-gpu": "torch", "opencv": "opencv-python", "matplotlib-base": "matplotlib"}
+_PYPI_NAMES = {"pytorch": "torch", "pytorch-gpu": "torch", "opencv": "opencv-python", "matplotlib-base": "matplotlib"}
+# conda packages that are programs or system libraries, which pip cannot install.
 _NOT_PYTHON = re.compile(
     r"cuda.*|.*-cuda|cudnn|nccl|cpuonly|lib.*(?<!rosa)|g(cc|xx).*|.*compilers?|ffmpeg|git|git-lfs|openmpi|mpich|make"
     r"|nodejs|rust|openjdk|ttyd|sox|tmux|htop|jq|wget|curl"
@@ -31,7 +32,7 @@ class Apt:
 
 @dataclass(frozen=True)
 class Packages:
-    """What a conda command installs: requirements for pip, and names that pip has no package for."""
+    """What a conda command installs: `requirements` for pip, and `others` that pip has no package for."""
 
     requirements: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
@@ -40,7 +41,7 @@ class Packages:
 
 @dataclass(frozen=True)
 class Create:
-    """Makes an environment. `name` is a conda environment's, or a virtual environment's path."""
+    """A command that creates an environment. `name` is a conda environment's name, or a venv's path."""
 
     name: str
     python: str
@@ -71,11 +72,12 @@ Action = PipInstall | Apt | Packages | Create | Activate | CondaRun | Housekeepi
 
 
 def recognise(command: Command) -> Action | None:
+    """Return what the command does, or None if it has nothing to do with packages or environments."""
     words = [word.value for word in command.arguments]
     skipped = 0
-    while words[skipped:] and (words[skipped] in ("sudo", "DEBIAN_FRONTEND=noninteractive", "-E", "-H")):
+    while skipped < len(words) and words[skipped] in ("sudo", "DEBIAN_FRONTEND=noninteractive", "-E", "-H"):
         skipped += 1
-    if not words[skipped:]:
+    if skipped == len(words):
         return None
     program, *rest = words[skipped:]
     name = program.rpartition("/")[2]
@@ -84,29 +86,35 @@ def recognise(command: Command) -> Action | None:
     if name in ("source", ".", "eval", "deactivate"):
         return _sourced(name, rest)
     if name in ("apt", "apt-get"):
-        plain = [word for word in rest if word not in ("-y", "--yes", "-q", "-qq", "-yq", "--no-install-recommends")]
-        return Apt(plain[0], plain[1:]) if plain[:1] in (["install"], ["update"]) else None
+        positional = [
+            word for word in rest if word not in ("-y", "--yes", "-q", "-qq", "-yq", "--no-install-recommends")
+        ]
+        return Apt(positional[0], positional[1:]) if positional[:1] in (["install"], ["update"]) else None
     return _python_tool(name, rest)
 
 
 def _python_tool(program: str, rest: list[str]) -> Action | None:
+    """Recognise `pip install`, `venv` and `virtualenv`, whether run directly, by `python -m` or by `uv`."""
     python = ""
-    if (found := _PYTHON.fullmatch(program)) and rest[:1] == ["-m"] and rest[1:]:
-        python, program, rest = found[1] if found[2] else "", rest[1], rest[2:]
+    is_python = _PYTHON.fullmatch(program)
+    if is_python and len(rest) > 1 and rest[0] == "-m":
+        python = _version(program)
+        _, program, *rest = rest
     if program == "uv" and rest:
         program, *rest = rest
     if re.fullmatch(r"pip(3(\.\d+)?)?", program) and "install" in rest:
-        place = rest.index("install")
-        return PipInstall(rest[:place] + rest[place + 1 :]) if all(w.startswith("-") for w in rest[:place]) else None
+        index = rest.index("install")
+        if all(word.startswith("-") for word in rest[:index]):  # otherwise "install" is another subcommand's argument
+            return PipInstall(rest[:index] + rest[index + 1 :])
     if program in ("venv", "virtualenv"):
         options, paths = _split_options(rest, _VENV_OPTIONS_WITH_VALUE)
-        return Create(
-            next(iter(paths), ".venv"), _version(options.get("--python") or options.get("-p") or python), False
-        )
+        version = _version(options.get("--python") or options.get("-p") or python)
+        return Create(paths[0] if paths else ".venv", version, is_conda=False)
     return None
 
 
 def _sourced(program: str, rest: list[str]) -> Action | None:
+    """Recognise a command that changes the current shell: activation, deactivation, or conda's shell hook."""
     if program == "deactivate" or rest[:1] == ["deactivate"]:
         return Housekeeping(deactivates=True)
     if re.search(r"(conda|mamba)(\.sh|.? shell[. ])", " ".join(rest)):
@@ -119,53 +127,60 @@ def _sourced(program: str, rest: list[str]) -> Action | None:
 
 
 def _conda(rest: list[str], offset: int) -> Action:
-    options, plain = _split_options(rest, _CONDA_OPTIONS_WITH_VALUE)
-    action, *specs = (plain[1:] if plain[:1] == ["env"] else plain) or [""]
+    """Recognise a conda command. `offset` is the index of `rest[0]` among the command's arguments."""
+    options, positional = _split_options(rest, _CONDA_OPTIONS_WITH_VALUE)
+    action, *specs = (positional[1:] if positional[:1] == ["env"] else positional) or [""]
     name = next((options[flag] for flag in ("-n", "--name", "-p", "--prefix") if flag in options), "")
-    file = options.get("-f") or options.get("--file") or "environment.yml" * (plain[:2] == ["env", "create"])
+    default_file = "environment.yml" if positional[:2] == ["env", "create"] else ""
+    file = options.get("-f") or options.get("--file") or default_file
     if action == "activate":
         return Activate(next(iter(specs), "base"), is_conda=True)
     if action == "run" and specs:
         first = next(
             i for i in range(1, len(rest)) if rest[i] == specs[0] and rest[i - 1] not in _CONDA_OPTIONS_WITH_VALUE
         )
+        # Options after the program's name are the program's own, so its `-n` does not name an environment.
         return CondaRun(_split_options(rest[:first], _CONDA_OPTIONS_WITH_VALUE)[0].get("-n", name), offset + first)
     if action == "create":
-        return Create(name, python_among(specs), True, conda_packages(specs, file))
+        return Create(name, _python_version(specs), True, conda_packages(specs, file))
     if action == "install" or (action == "update" and file):
         return conda_packages(specs, file)
     return Housekeeping(deactivates=action == "deactivate")
 
 
-def python_among(specs: list[str]) -> str:
+def _python_version(specs: list[str]) -> str:
     return next((_version(spec) for spec in specs if re.match(r"python\s*=", spec)), "")
 
 
 def conda_packages(specs: list[str], file: str = "") -> Packages:
-    """Translates conda's `CHANNEL::NAME=VERSION=BUILD`, in which `=1.2` means any 1.2.x."""
+    """Translate conda's `CHANNEL::NAME=VERSION=BUILD` for pip. To conda, `=1.2` means any 1.2.x."""
     requirements, others = [], []
     for spec in specs:
-        found = re.fullmatch(r"(?:.*::)?([\w.-]+)\s*(?:(=?=?)\s*(\d[\w.*]*)(?:=.*)?|([<>!~].*))?", spec)
-        if not found or _NOT_PYTHON.fullmatch(found[1]):
+        match = re.fullmatch(r"(?:.*::)?([\w.-]+)\s*(?:(=?=?)\s*(\d[\w.*]*)(?:=.*)?|([<>!~].*))?", spec)
+        if not match or _NOT_PYTHON.fullmatch(match[1]):
             others.append(spec)
-        elif found[1] not in ("python", "pip"):
-            is_open = found[2] != "==" and found[3] and not found[3].endswith("*")
-            versions = f"=={found[3]}{'.*' if is_open else ''}" if found[3] else found[4] or ""
-            requirements.append(_ON_PYPI.get(found[1], found[1]) + versions)
+            continue
+        name, operator, version, version_range = match.groups(default="")
+        if name in ("python", "pip"):
+            continue
+        if version and operator != "==" and not version.endswith("*"):
+            version += ".*"
+        requirements.append(_PYPI_NAMES.get(name, name) + (f"=={version}" if version else version_range))
     return Packages(requirements, others, file)
 
 
 def _split_options(words: list[str], with_value: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
-    options, plain, remaining = {}, [], iter(words)
+    """Return the values of the options in `with_value`, and the positional words. Drop all other options."""
+    options, positional, remaining = {}, [], iter(words)
     for word in remaining:
         flag, equals, value = word.partition("=")
         if not word.startswith("-"):
-            plain.append(word)
+            positional.append(word)
         elif flag in with_value:
             options[flag] = value if equals else next(remaining, "")
-    return options, plain
+    return options, positional
 
 
 def _version(text: str) -> str:
-    found = re.search(r"3\.\d+", text)
-    return found[0] if found else ""
+    match = re.search(r"3\.\d+", text)
+    return match[0] if match else ""

@@ -11,18 +11,24 @@ from podlaunch.deploy import localpackages, locks
 from podlaunch.skypilot import places
 from podlaunch_payload import text
 
-_WITHOUT_EFFECT = re.compile(
+# These options make no difference to what a lock contains.
+_IGNORED_OPTIONS = re.compile(
     r"-[Uqv]+|--(upgrade|quiet|verbose|no-cache(-dir)?|system|user|force-reinstall|reinstall|no-input"
     r"|break-system-packages|disable-pip-version-check|no-warn-script-location|root-user-action=.*)"
 )
-_SHARED_OPTIONS = {"-f": "--find-links"} | {
+# Options with a value that a requirements file also accepts, each with its long name.
+_FILE_OPTIONS = {"-f": "--find-links"} | {
     name: name for name in ("--find-links", "--extra-index-url", "--trusted-host", "--no-binary", "--only-binary")
 }
+# These compile against the torch that is installed, so they stay in the script.
 _BUILT_AGAINST_TORCH = ("flash-attn", "apex", "transformer-engine", "mamba-ssm", "causal-conv1d")
 
 
 class PipLines:
-    """`root` is the job's folder, which the paths in `lines` start from. `env` has the variables that are known."""
+    """The lines of a requirements file that installs what a script's pip commands would.
+
+    Paths in `lines` start from `root`, the job's folder. `env` has the variables whose values are known.
+    """
 
     def __init__(self, root: Path, workdir: Path, env: dict[str, str]) -> None:
         self.lines: list[str] = []
@@ -32,11 +38,11 @@ class PipLines:
         self._folder: Path | None = workdir  # where the script is, if that is known
 
     def go_to(self, folder: str | None) -> None:
-        """Follows the script's `cd`. None is a folder that cannot be known."""
+        """Follow the script's `cd`. None stands for a folder that cannot be known in advance."""
         self._folder = self.path(folder) if folder else None
 
     def add(self, arguments: list[str]) -> bool:
-        """Adds one command's arguments and returns True, unless a requirements file cannot say the same."""
+        """Add one command's arguments. Return False, and add nothing, if a requirements file cannot express them."""
         lines = self._lines_of(arguments)
         upgrades = any(re.fullmatch(r"-[qv]*U[qv]*|--upgrade", word) for word in arguments)
         for line in lines or ():
@@ -44,52 +50,56 @@ class PipLines:
         return lines is not None
 
     def path(self, written: str) -> Path | None:
-        """The file or folder in the job's folder that the script means, if it is there already."""
+        """Return the local path for a path in the script, if it exists inside the job's folder."""
         start = places.pattern_of(places.WORKDIR).match(written)
         folder, relative = (self._workdir, f".{written[start.end() :]}") if start else (self._folder, written)
-        path = Path(os.path.normpath(folder / relative)) if folder else None
-        return path if path and path.is_relative_to(self._root) and os.path.exists(path) else None
+        if folder is None:
+            return None
+        path = Path(os.path.normpath(folder / relative))
+        return path if path.is_relative_to(self._root) and os.path.exists(path) else None
 
     def _lines_of(self, arguments: list[str]) -> list[str] | None:
-        """The arguments of `pip install` as lines of a requirements file, or None if such lines cannot say the same."""
+        """Return pip's arguments as lines of a requirements file, or None if such lines cannot express them."""
         words = [re.sub(r"\$\{?(\w+)\}?", lambda name: self._env.get(name[1], name[0]), word) for word in arguments]
         remaining = iter(part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word]))
-        wanted, others, index = list[str | None](), list[str | None](), ""
+        options: list[str] = []
+        requirements: list[str] = []
+        index = ""
         for word in remaining:
             if word in ("-i", "--index-url", "--default-index"):
                 index = f" --index-url {shlex.quote(next(remaining, ''))}"
             elif word in ("-r", "--requirement", "-c", "--constraint"):
-                path = self.path(next(remaining, ""))
+                if not (path := self.path(next(remaining, ""))):
+                    return None
                 flag = "-r" if word in ("-r", "--requirement") else "-c"
-                others.append(f"{flag} {shlex.quote(os.path.relpath(path, self._root))}" if path else None)
-            elif word in _SHARED_OPTIONS:
-                others.append(f"{_SHARED_OPTIONS[word]} {shlex.quote(next(remaining, ''))}")
+                options.append(f"{flag} {shlex.quote(os.path.relpath(path, self._root))}")
+            elif word in _FILE_OPTIONS:
+                options.append(f"{_FILE_OPTIONS[word]} {shlex.quote(next(remaining, ''))}")
             elif word in ("--pre", "--prefer-binary"):
-                others.append(word)
-            elif word not in ("-e", "--editable") and not _WITHOUT_EFFECT.fullmatch(word):
-                wanted.append(self._requirement(word))
-        lines = [*others, *(line and line + index for line in wanted)]
-        has_password = any(re.search(r"://[^/\s]*@", line or "") and "--" in (line or "") for line in lines)
-        is_index_for_a_file = index and any((line or "").startswith("-r") for line in others)
-        if None in lines or has_password or is_index_for_a_file or re.search(r"[$`]", "".join(filter(None, lines))):
-            return None
-        return [line for line in lines if line]
+                options.append(word)
+            elif word not in ("-e", "--editable") and not _IGNORED_OPTIONS.fullmatch(word):
+                if (requirement := self._requirement(word)) is None:
+                    return None
+                requirements.append(requirement)
+        # The index goes on each requirement, since it must not apply to the packages of other commands.
+        lines = [*options, *(line + index for line in requirements if line)]
+        has_password = any("--" in line and re.search(r"://[^/\s]*@", line) for line in lines)
+        has_index_for_file = index and any(line.startswith("-r") for line in options)
+        needs_shell = re.search(r"[$`]", "".join(lines))
+        return None if has_password or has_index_for_file or needs_shell else lines
 
     def _requirement(self, word: str) -> str | None:
-        """Returns one argument as a line, which is empty for the installers themselves."""
+        """Return one argument as a line, or None if it cannot be locked. For pip and uv the line is empty."""
         if re.match(r"(git\+(https?|ssh)|https?)://", word):
             return word
-        name, bracket, extras = word.partition("[")
-        if (
-            word.startswith((".", "~", "$"))
-            or ("/" in word and "@" not in word)
-            or word.endswith((".whl", ".gz", ".zip"))
-        ):
-            path = self.path(name) if "://" not in word else None
-            if path and localpackages.is_package(path):
-                return f"./{os.path.relpath(path, self._root)}{bracket}{extras}".replace("./.", ".", path == self._root)
-            if "://" not in word:
+        is_path = word.startswith((".", "~", "$")) or ("/" in word and "@" not in word)
+        if (is_path or word.endswith((".whl", ".gz", ".zip"))) and "://" not in word:
+            name, bracket, extras = word.partition("[")
+            path = self.path(name)
+            if not path or not localpackages.is_package(path):
                 return None
+            relative = "." if path == self._root else f"./{os.path.relpath(path, self._root)}"
+            return relative + bracket + extras
         try:
             requirement = Requirement(word)
         except InvalidRequirement:
@@ -109,12 +119,13 @@ class PipLines:
         }
 
     def _add_line(self, line: str, upgrades: bool) -> None:
-        """Adds a line. As with pip, a later version or URL of a package takes the place of an earlier one."""
+        """Add a line. As with pip, a later version or URL of a package replaces an earlier one."""
         lines = self.lines
         if not line.startswith(("-", ".")) and (upgrades or re.search("[=<>:]", line)):
             name = locks.Pin(line.split(" --")[0]).name
-            for place, earlier in enumerate(lines):
+            for position, earlier in enumerate(lines):
                 if not earlier.startswith(("-", ".")) and locks.Pin(earlier.split(" --")[0]).name == name:
+                    # The earlier line loses its version, but its extras must still be installed.
                     with_extras = re.match(r"[\w.-]+\[.*?\]", earlier)
-                    lines[place] = with_extras[0] if with_extras else line
+                    lines[position] = with_extras[0] if with_extras else line
         self.lines = list(dict.fromkeys([*lines, line]))

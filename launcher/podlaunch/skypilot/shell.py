@@ -38,54 +38,57 @@ class Layout:
 
 
 def run_script(installs: Installs, layout: Layout, env: dict[str, str], notes: list[str]) -> str:
-    """What is left of `setup` runs before every attempt, since each has a fresh copy of the folder."""
+    """Return the text of the job's script, and add to `notes` what the user should check.
+
+    What is left of `setup` runs before every attempt, since each attempt has a fresh copy of the job's folder.
+    """
     variables = {places.WORKDIR: places.WORKDIR_VARIABLE, _BASHRC: "TASK_BASHRC"} | layout.inputs | layout.outputs
     parts = {part: places.with_variables(script, variables).strip("\n") for part, script in installs.scripts.items()}
     code = {part: syntax.parse(script).code for part, script in parts.items()}
-    everything = "\n".join(code.values())
+    all_code = "\n".join(code.values())
 
-    head = ["#!/usr/bin/env bash", *(f"export {name}={value}" for name, value in _VARIABLES.items())]
-    head += _folders(layout)
-    if layout.is_named_in_files or "sky_workdir" in re.sub(
-        r":/sky_workdir|\$\{?" + places.WORKDIR_VARIABLE, "", everything
-    ):
+    lines = ["#!/usr/bin/env bash", *(f"export {name}={value}" for name, value in _VARIABLES.items())]
+    lines += _folder_lines(layout)
+    if layout.is_named_in_files or "sky_workdir" in all_code.replace(":/sky_workdir", ""):
         notes.append(f"workdir: {places.WORKDIR} is named where it cannot be replaced, so the script makes it a link")
-        head.append(f'[ -d {places.WORKDIR} -a ! -L {places.WORKDIR} ] || ln -sfn "$PWD" {places.WORKDIR}')
-    moved = {name: places.value_with_variables(value, variables) for name, value in env.items()}
-    head += [f"export {name}={value}" for name, value in moved.items() if value]
-    if installs.python or _NEEDS_INSTALLERS.search(everything):
-        making = f"python -m podlaunch_payload.writable_environment {installs.python}".strip()
-        head += ["", "# The locked environment has no pip and must not change, so this makes a copy with pip and uv."]
-        head += [f'activation="$({making})" || exit', 'eval "$activation"']
-    head += [f"export {name}={value}" for name, value in _SET_IF_USED.items() if name in everything]
+        lines.append(f'[ -d {places.WORKDIR} -a ! -L {places.WORKDIR} ] || ln -sfn "$PWD" {places.WORKDIR}')
+    rewritten_env = {name: places.value_with_variables(value, variables) for name, value in env.items()}
+    lines += [f"export {name}={value}" for name, value in rewritten_env.items() if value]
+    if installs.python or _NEEDS_INSTALLERS.search(all_code):
+        command = f"python -m podlaunch_payload.writable_environment {installs.python}".strip()
+        lines += ["", "# The locked environment has no pip and must not change, so this makes a copy with pip and uv."]
+        lines += [f'activation="$({command})" || exit', 'eval "$activation"']
+    lines += [f"export {name}={value}" for name, value in _SET_IF_USED.items() if name in all_code]
 
     # SkyPilot starts `run` in a shell that reads ~/.bashrc, so tasks pass variables on from `setup` through it.
-    uses_bashrc = "TASK_BASHRC" in everything
+    uses_bashrc = "TASK_BASHRC" in all_code
     if uses_bashrc:
         notes.append(f"setup: {_BASHRC} is a file of the attempt's own, at $TASK_BASHRC, which is read before `run`")
-        head.append('export TASK_BASHRC="$LAUNCH_ATTEMPT_DIR/bashrc" && : > "$TASK_BASHRC"')
+        lines.append('export TASK_BASHRC="$LAUNCH_ATTEMPT_DIR/bashrc" && : > "$TASK_BASHRC"')
 
-    used = " ".join([everything, *filter(None, moved.values())])
+    used = " ".join([all_code, *filter(None, rewritten_env.values())])
     notes += [
         f"file_mounts: the script never names {path}. Code that opens it by that path must use ${variable} instead"
         for path, variable in (layout.inputs | layout.outputs).items()
         if variable not in used and not path.startswith(places.WORKDIR)
     ]
     for part, text in code.items():
-        notes += _left_over(part, text, layout.inputs | layout.outputs, env)
+        notes += _unsupported_notes(part, text, layout.inputs | layout.outputs, env)
     if any(command.text != ":" for command in syntax.parse(parts["setup"]).commands):
         # `( ... ) || exit` would turn off the setup's own `set -e`.
-        head += ["", "# The task's setup.", "(", parts["setup"], ")", 'status=$?; [ "$status" = 0 ] || exit "$status"']
-    return "\n".join([*head, *['source "$TASK_BASHRC"'] * uses_bashrc, "", parts["run"]]) + "\n"
+        lines += ["", "# The task's setup.", "(", parts["setup"], ")", 'status=$?; [ "$status" = 0 ] || exit "$status"']
+    if uses_bashrc:
+        lines.append('source "$TASK_BASHRC"')
+    return "\n".join([*lines, "", parts["run"]]) + "\n"
 
 
-def _folders(layout: Layout) -> list[str]:
+def _folder_lines(layout: Layout) -> list[str]:
+    """Return the lines that enter the workdir and export a variable for it and for each mount."""
     lines = [f"cd {shlex.quote(layout.workdir)} || exit"] if layout.workdir else []
     if layout.repository:
         url, *revision = (f'"{word}"' for word in layout.repository)
-        lines.append(
-            f"git clone {url} workdir && cd workdir{''.join(f' && git checkout {r}' for r in revision)} || exit"
-        )
+        steps = [f"git clone {url} workdir", "cd workdir", *(f"git checkout {ref}" for ref in revision)]
+        lines.append(" && ".join(steps) + " || exit")
     lines.append(f'export {places.WORKDIR_VARIABLE}="$PWD"')
     lines += [f'export {variable}="${{{number}}}"' for number, variable in enumerate(layout.inputs.values(), 1)]
     for variable in layout.outputs.values():
@@ -96,11 +99,12 @@ def _folders(layout: Layout) -> list[str]:
         if path.startswith(f"{places.WORKDIR}/"):
             link = shlex.quote(path.removeprefix(f"{places.WORKDIR}/"))
             lines.append(f'mkdir -p "$(dirname {link})" && rm -rf {link} && ln -s "${variable}" {link}')
+    # The inputs arrive as the script's arguments, and the task's own commands expect none.
     return [*lines, "set --"] if layout.inputs else lines
 
 
-def _left_over(part: str, code: str, mounts: dict[str, str], env: dict[str, str]) -> list[str]:
-    """Notes on what a script still names that a host does not have."""
+def _unsupported_notes(part: str, code: str, mounts: dict[str, str], env: dict[str, str]) -> list[str]:
+    """Return a note for each path, variable or program that the script still uses and hosts do not have."""
     notes = [
         f"{part}: {path} is now ${variable}. Change it where the shell does not expand variables"
         for path, variable in mounts.items()
@@ -108,8 +112,8 @@ def _left_over(part: str, code: str, mounts: dict[str, str], env: dict[str, str]
     ]
     unknown = set(re.findall(r"SKYPILOT_\w+", code)) - {*_VARIABLES, *_SET_IF_USED, *env}
     notes += [f"{part}: {name} is not set" for name in sorted(unknown)]
-    if found := re.search(r"(?m)(?:^|[(`\"';&|]) *((?:conda|mamba|sky) [a-z]+)", code):
-        notes.append(f"{part}: `{found[1]}` is kept, but hosts have no {found[1].split()[0]}. Remove it")
-    if found := re.search(r"~/sky_templates\S*", code):
-        notes.append(f"{part}: {found[0]} comes with SkyPilot, and is not on the hosts. Copy it into the job's folder")
+    if match := re.search(r"(?m)(?:^|[(`\"';&|]) *((?:conda|mamba|sky) [a-z]+)", code):
+        notes.append(f"{part}: `{match[1]}` is kept, but hosts have no {match[1].split()[0]}. Remove it")
+    if match := re.search(r"~/sky_templates\S*", code):
+        notes.append(f"{part}: {match[0]} comes with SkyPilot, and is not on the hosts. Copy it into the job's folder")
     return notes

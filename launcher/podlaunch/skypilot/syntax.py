@@ -1,6 +1,7 @@
 """Finds the commands of a bash script and how each character is quoted, so that parts of it can be rewritten safely.
 
-This is not a whole parser. It never fails: what it does not understand stays part of a word, and is left as it is.
+This is not a full parser. It never fails: what it does not understand stays part of a word, and is left as it is.
+`shlex` only removes a word's quotes, since it gives no positions and knows no here-documents or substitutions.
 """
 
 import re
@@ -27,6 +28,8 @@ class Quoting(Enum):
 
 @dataclass(frozen=True)
 class Word:
+    """One word of a command as it was written, with its position in the script."""
+
     start: int
     end: int
     raw: str
@@ -42,11 +45,11 @@ class Word:
 
 @dataclass
 class Command:
-    """A simple command. `blocks` number the branches, loops and groups that it is in, the outermost first."""
+    """A simple command. `blocks` identify the branches, loops and groups around it, the outermost first."""
 
     words: list[Word]
     blocks: tuple[int, ...]
-    operator: str  # that follows it
+    operator: str  # the operator that follows the command
 
     @property
     def start(self) -> int:
@@ -74,7 +77,7 @@ class Command:
 
 @dataclass
 class Script:
-    """`chains` are the commands that `&&`, `||` and `|` join. `quoting` has an entry for each character."""
+    """A parsed script. A chain is a list of commands joined by `&&`, `||` or `|`. `quoting` is by character."""
 
     text: str
     quoting: list[Quoting]
@@ -87,7 +90,9 @@ class Script:
     @property
     def code(self) -> str:
         """The text without its comments."""
-        return "".join(char for char, how in zip(self.text, self.quoting, strict=True) if how is not Quoting.COMMENT)
+        return "".join(
+            char for char, quoting in zip(self.text, self.quoting, strict=True) if quoting is not Quoting.COMMENT
+        )
 
 
 def parse(text: str) -> Script:
@@ -95,7 +100,7 @@ def parse(text: str) -> Script:
 
 
 def edited(text: str, edits: list[tuple[int, int, str]]) -> str:
-    """Replaces spans of the text, each given as its start, its end and what takes its place. None may overlap."""
+    """Replace spans of the text. Each edit is (start, end, replacement), and no two may overlap."""
     for start, end, replacement in sorted(edits, reverse=True):
         text = text[:start] + replacement + text[end:]
     return text
@@ -106,28 +111,29 @@ class _Scanner:
         self._text = text
         self._script = Script(text, [Quoting.NONE] * len(text))
         self._words: list[Word] = []
-        self._blocks: list[tuple[str, int]] = []  # each one's opening keyword, and the number of its current branch
-        self._heredocs: list[tuple[str, bool]] = []  # those that start at the next line: their ends, and if literal
+        self._blocks: list[tuple[str, int]] = []  # the open blocks: the keyword and position of each one's branch
+        self._heredocs: list[tuple[str, bool]] = []  # (delimiter, is literal) of those that start at the next line
         self._is_joined = False
 
     def scan(self) -> Script:
-        text, at = self._text, 0
-        while at < len(text):
-            if blank := _BLANK.match(text, at):
-                at = blank.end()
-            elif text[at] == "#":
-                at = self._mark(at, self._line_end(at), Quoting.COMMENT)
-            elif operator := _OPERATOR.match(text, at):
-                self._end_command(operator[0], at)
-                at = self._skip_heredocs(operator.end()) if operator[0] == "\n" else operator.end()
+        text, position = self._text, 0
+        while position < len(text):
+            if blank := _BLANK.match(text, position):
+                position = blank.end()
+            elif text[position] == "#":
+                position = self._mark(position, self._line_end(position), Quoting.COMMENT)
+            elif operator := _OPERATOR.match(text, position):
+                self._end_command(operator[0], position)
+                position = self._skip_heredocs(operator.end()) if operator[0] == "\n" else operator.end()
             else:
-                end = self._word_end(at)
-                self._add_word(Word(at, end, text[at:end]))
-                at = end
-        self._end_command("\n", at)
+                end = self._word_end(position)
+                self._add_word(Word(position, end, text[position:end]))
+                position = end
+        self._end_command("\n", position)
         return self._script
 
     def _add_word(self, word: Word) -> None:
+        """Add a word to the current command, unless it is a keyword that opens, continues or closes a block."""
         keyword = "" if self._words else word.raw
         if word.raw == "{" and self._words and self._words[0].raw == "function":
             self._words, keyword = [], "{"
@@ -140,7 +146,7 @@ class _Scanner:
         else:
             self._words.append(word)
 
-    def _end_command(self, operator: str, at: int) -> None:
+    def _end_command(self, operator: str, position: int) -> None:
         if self._words:
             if not self._is_joined or not self._script.chains:
                 self._script.chains.append([])
@@ -149,71 +155,77 @@ class _Scanner:
             self._is_joined = operator in _JOINING
         self._words = []
         if operator == "(":
-            self._blocks.append(("(", at))
+            self._blocks.append(("(", position))
         elif operator == ")" and self._blocks and self._blocks[-1][0] == "(":  # otherwise it ends a pattern of `case`
             self._blocks.pop()
 
-    def _word_end(self, at: int) -> int:
+    def _word_end(self, position: int) -> int:
         text = self._text
-        while at < len(text) and text[at] not in " \t":
-            if _OPERATOR.match(text, at) and not (text[at] == "&" and text[at - 1] in "<>"):
+        while position < len(text) and text[position] not in " \t":
+            # The `&` of a redirection such as `2>&1` is part of the word.
+            if _OPERATOR.match(text, position) and not (text[position] == "&" and text[position - 1] in "<>"):
                 break
-            at = self._step(at)
-        return min(at, len(text))
+            position = self._step(position)
+        return min(position, len(text))
 
-    def _step(self, at: int) -> int:
-        """Returns the end of the unquoted character, the quotation or the substitution that starts here."""
+    def _step(self, position: int) -> int:
+        """Return the end of the unquoted character, the quotation or the substitution that starts here."""
         text = self._text
-        if heredoc := _HEREDOC.match(text, at):
+        if heredoc := _HEREDOC.match(text, position):
             self._heredocs.append((heredoc[2], bool(heredoc[1])))
             return heredoc.end()
-        if text[at] == "'":
-            closing = text.find("'", at + 1)
-            return self._mark(at + 1, len(text) if closing < 0 else closing, Quoting.SINGLE) + 1
-        if text[at] == '"':
-            return self._double_quotes_end(at + 1)
-        if text.startswith(("$(", "<(", ">(", "=("), at):
-            return self._nested_end(at + 2, ")")
-        if text.startswith("${", at):
-            return self._nested_end(at + 2, "}")
-        if text[at] == "`":
-            return self._nested_end(at + 1, "`")
-        return at + (2 if text[at] == "\\" else 1)
+        if text[position] == "'":
+            closing = text.find("'", position + 1)
+            return self._mark(position + 1, len(text) if closing < 0 else closing, Quoting.SINGLE) + 1
+        if text[position] == '"':
+            return self._double_quotes_end(position + 1)
+        if text.startswith(("$(", "<(", ">(", "=("), position):
+            return self._nested_end(position + 2, ")")
+        if text.startswith("${", position):
+            return self._nested_end(position + 2, "}")
+        if text[position] == "`":
+            return self._nested_end(position + 1, "`")
+        return position + (2 if text[position] == "\\" else 1)
 
-    def _double_quotes_end(self, at: int) -> int:
+    def _double_quotes_end(self, position: int) -> int:
         text = self._text
-        while at < len(text) and text[at] != '"':
-            if text.startswith(("$(", "`"), at):
-                at = self._step(at)
+        while position < len(text) and text[position] != '"':
+            if text.startswith(("$(", "`"), position):
+                position = self._step(position)
             else:
-                at = self._mark(at, at + (2 if text[at] == "\\" else 1), Quoting.DOUBLE)
-        return at + 1
+                position = self._mark(position, position + (2 if text[position] == "\\" else 1), Quoting.DOUBLE)
+        return position + 1
 
-    def _nested_end(self, at: int, closing: str) -> int:
+    def _nested_end(self, position: int, closing: str) -> int:
         text = self._text
-        while at < len(text) and text[at] != closing:
-            if text[at] == "\n":
-                at = self._skip_heredocs(at + 1)
-            elif text[at] == "#" and text[at - 1].isspace() and closing == ")":
-                at = self._mark(at, self._line_end(at), Quoting.COMMENT)
+        while position < len(text) and text[position] != closing:
+            if text[position] == "\n":
+                position = self._skip_heredocs(position + 1)
+            elif text[position] == "#" and text[position - 1].isspace() and closing == ")":
+                position = self._mark(position, self._line_end(position), Quoting.COMMENT)
             else:
-                at = self._nested_end(at + 1, ")") if text[at] == "(" and closing == ")" else self._step(at)
-        return at + 1
+                position = (
+                    self._nested_end(position + 1, ")")
+                    if text[position] == "(" and closing == ")"
+                    else self._step(position)
+                )
+        return position + 1
 
-    def _skip_heredocs(self, at: int) -> int:
+    def _skip_heredocs(self, position: int) -> int:
         for delimiter, is_literal in self._heredocs:
-            last = re.compile(rf"^\t*{re.escape(delimiter)}$", re.MULTILINE).search(self._text, at)
-            at = self._mark(
-                at, last.end() if last else len(self._text), Quoting.LITERAL if is_literal else Quoting.DOUBLE
+            last = re.compile(rf"^\t*{re.escape(delimiter)}$", re.MULTILINE).search(self._text, position)
+            position = self._mark(
+                position, last.end() if last else len(self._text), Quoting.LITERAL if is_literal else Quoting.DOUBLE
             )
         self._heredocs = []
-        return at
+        return position
 
-    def _line_end(self, at: int) -> int:
-        end = self._text.find("\n", at)
+    def _line_end(self, position: int) -> int:
+        end = self._text.find("\n", position)
         return len(self._text) if end < 0 else end
 
     def _mark(self, start: int, end: int, quoting: Quoting) -> int:
+        """Record the quoting of a span, and return the span's end."""
         end = min(end, len(self._text))
         self._script.quoting[start:end] = [quoting] * (end - start)
         return end

@@ -1,4 +1,4 @@
-"""A whole task file, as the files of a project."""
+"""Converts a SkyPilot task file into the files of a podlaunch project."""
 
 import os
 import re
@@ -26,13 +26,15 @@ REQUIREMENTS_FILE = "launch-requirements.txt"
 _DOCUMENT_START = re.compile(r"(?m)^(?=---(?:\s|$))")
 _HEADER_KEYS = {"name", "execution", "primary_tasks", "termination_delay"}
 _CODE_FILES = (".py", ".sh", ".yaml", ".yml", ".json", ".toml")
-_WHY_NOT = {
+_UNSUPPORTED = {
     "service": "podlaunch runs jobs, and has no replicas or load balancer",
     "volumes": "no volume is mounted. Use `inputs`, and write to $LAUNCH_OUTPUT_DIR",
 }
 
 
 class Task(Section):
+    """The keys of a SkyPilot task that can be converted. Other keys are accepted, and each gets a note."""
+
     model_config = pydantic.ConfigDict(extra="allow")
 
     name: str = ""
@@ -48,7 +50,7 @@ class Task(Section):
 
 @dataclass(frozen=True)
 class Conversion:
-    """`stack` is None if no stack has such hosts."""
+    """The files to write, the new stack's name (None if no host matches the task), and notes for the user."""
 
     files: dict[str, str]
     stack: str | None
@@ -56,24 +58,16 @@ class Conversion:
 
 
 def convert(path: Path, root: Path) -> Conversion:
-    """`root` is to be the job's folder."""
+    """Convert the task file at `path` for a job whose folder is `root`. Nothing is written."""
     notes: list[str] = []
     source = _only_task(path, notes)
     document = Document(path, _is_text).load(source)
     # Only YAML's own types tell a variable without a value from an empty one.
     typed = Document(path).load(source).data
-    for key in ("envs", "secrets"):
-        given = typed.get(key) or {}
-        is_list_of_names = (
-            key == "secrets" and isinstance(given, list) and all(str(each).isidentifier() for each in given)
-        )
-        if not is_list_of_names and (
-            not isinstance(given, dict) or any(isinstance(v, dict | list) for v in given.values())
-        ):
-            raise document.error((key,), "write each as `NAME: value` on a line of its own.")  # a value is never echoed
+    _check_variables(document, typed)
     task = document.validate(Task)
     unset = [name for name, value in (typed.get("envs") or {}).items() if value is None]
-    notes += [f"{name}: {_WHY_NOT.get(name, 'podlaunch has no such setting')}" for name in task.model_extra or ()]
+    notes += [f"{name}: {_UNSUPPORTED.get(name, 'podlaunch has no such setting')}" for name in task.model_extra or ()]
     unaccented = unicodedata.normalize("NFKD", task.name or path.stem).encode("ascii", "ignore").decode()
     name = re.sub(r"[^a-z0-9]+", "-", unaccented.lower()).strip("-")[:40] or "task"
     root, layout = root.resolve(), shell.Layout()
@@ -93,23 +87,38 @@ def convert(path: Path, root: Path) -> Conversion:
         "args": [f"{{{key}}}" for key in inputs],
         "inputs": inputs,
     }
-    Document(path, data=(job := {key: value for key, value in job.items() if value})).validate(Job)
+    job = {key: value for key, value in job.items() if value}
+    Document(path, data=job).validate(Job)
     files[JOB_FILE] = yamlfile.dump(job)
     if config := _stack(task, notes):
         files[f"stacks/Pulumi.sky-{name}.yaml"] = yamlfile.dump({"config": config})
     return Conversion(files, f"sky-{name}" if config else None, list(dict.fromkeys(notes)))
 
 
+def _check_variables(document: Document, typed: dict[str, Any]) -> None:
+    """Reject malformed `envs` and `secrets` before validation does, since its errors would show their values."""
+    for key in ("envs", "secrets"):
+        given = typed.get(key) or {}
+        if isinstance(given, dict):
+            is_valid = not any(isinstance(value, dict | list) for value in given.values())
+        else:
+            is_valid = key == "secrets" and isinstance(given, list) and all(str(name).isidentifier() for name in given)
+        if not is_valid:
+            raise document.error((key,), "write each as `NAME: value` on a line of its own.")
+
+
 def _only_task(path: Path, notes: list[str]) -> str:
-    """Returns the text of the file's one task. Raises InputError for a pipeline of several."""
+    """Return the text of the file's one task. Raise InputError for a pipeline of several tasks."""
     content, next_line = text.read_small(path), 1
     tasks: list[tuple[str, str]] = []  # each one's name and text
     header: dict[str, Any] = {}
     parts = _DOCUMENT_START.split(content)
-    for part in parts if len(parts) > 1 else ():
+    if len(parts) == 1:
+        return content
+    for part in parts:
         line, next_line = next_line, next_line + part.count("\n")
         source = "\n" * (line - 1) + part  # so that errors name the file's own lines
-        if not re.sub(r"(?m)#.*|^---|^\.\.\.|^%.*", "", part).strip():
+        if not re.sub(r"(?m)#.*|^---|^\.\.\.|^%.*", "", part).strip():  # only comments and markers
             continue
         data = Document(path, _is_text).load(source).data
         if not tasks and not header and data.keys() <= _HEADER_KEYS:
@@ -130,7 +139,7 @@ def _only_task(path: Path, notes: list[str]) -> str:
 
 
 def _workdir(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> Path:
-    """Fills in the layout's workdir, and returns the folder of this machine in which the scripts start."""
+    """Fill in the layout's workdir, and return the local folder in which the scripts start."""
     if isinstance(task.workdir, dict):
         layout.repository = [str(task.workdir[key]) for key in ("url", "ref") if task.workdir.get(key)]
         notes.append("workdir: the script clones it in every attempt, so the hosts need git and access to it")
@@ -145,7 +154,7 @@ def _workdir(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> 
 
 
 def _names_workdir(folder: Path) -> bool:
-    """Whether any of the code or settings in the folder has SkyPilot's path for it."""
+    """Return whether any code or settings file in the folder mentions SkyPilot's workdir path."""
     try:
         paths = [folder / name for name in code.select(folder) if name.endswith(_CODE_FILES)]
         contents = (path.read_bytes() for path in paths)
@@ -156,7 +165,7 @@ def _names_workdir(folder: Path) -> bool:
 
 
 def _environment(lines: list[str], files: dict[str, str]) -> dict[str, Any]:
-    """The job's keys for these lines of a requirements file. Lines that no key can hold get a file, in `files`."""
+    """Return the job's keys for these requirement lines. If the keys cannot hold them, add a file to `files`."""
     included = [shlex.split(line)[1] for line in lines if line.startswith("-r ")]
     named = [line for line in lines if not line.startswith(("-", ".")) and " --" not in line]
     if len(included) <= 1 and len(included) + len(named) == len(lines):
@@ -183,7 +192,10 @@ def _stack(task: Task, notes: list[str]) -> dict[str, Any] | None:
 
 
 def _variables(task: Task, unset: list[str], notes: list[str]) -> dict[str, Any]:
-    """SkyPilot asks for a variable without a value at launch, which is what a secret is here."""
+    """Return the job's `env` and `secrets`.
+
+    SkyPilot asks for a variable without a value at launch, so such a variable becomes a secret.
+    """
     hidden = [name for name in task.envs if name in unset or secret_names.is_secret(name)]
     secrets = list(dict.fromkeys([*task.secrets, *hidden]))
     if secrets:
@@ -192,7 +204,7 @@ def _variables(task: Task, unset: list[str], notes: list[str]) -> dict[str, Any]
 
 
 def _mounts(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> dict[str, str]:
-    """Fills in the layout's inputs and outputs, and returns the job's `inputs`."""
+    """Fill in the layout's inputs and outputs, and return the job's `inputs`."""
 
     def expanded(value: str) -> str:
         return re.sub(r"\$\{?(\w+)\}?", lambda name: task.envs.get(name[1], name[0]), value)
@@ -201,30 +213,35 @@ def _mounts(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> d
     keys: list[str] = []
     for written, mount in task.file_mounts.items():
         settings = mount if isinstance(mount, dict) else {"source": mount, "mode": "COPY"}
-        source, place = settings.get("source") or "", _on_host(expanded(written))
-        if not isinstance(source, str) or re.match(r"(?!s3:|gs:)\w+://", expanded(source)) or not place.strip("/~"):
+        source, host_path = settings.get("source") or "", _on_host(expanded(written))
+        if not isinstance(source, str) or re.match(r"(?!s3:|gs:)\w+://", expanded(source)) or not host_path.strip("/~"):
             notes.append(f"file_mounts: {written} is left out: an input is one local path, or in S3 or Cloud Storage")
             continue
-        key = re.sub(r"^(?=\d|output_dir$)|\W+", "_", Path(place).name.lower(), flags=re.ASCII) or "input"
-        keys.append(key := key + f"_{len(keys)}" * (key in keys))
+        # The key is also part of a variable's name, so it holds only letters, digits and underscores.
+        key = re.sub(r"^(?=\d|output_dir$)|\W+", "_", Path(host_path).name.lower(), flags=re.ASCII) or "input"
+        if key in keys:
+            key += f"_{len(keys)}"
+        keys.append(key)
         if source := expanded(source):
-            is_placed = "://" in source or source.startswith(("/", "~"))
-            inputs[key] = source if is_placed else os.path.relpath(source, root)
-            layout.inputs[place] = f"INPUT_{key.upper()}"
-            kept = "; what is written there is not kept" * (str(settings.get("mode", "MOUNT")).upper() != "COPY")
-            note = f"{written} is a copy at $INPUT_{key.upper()}, which takes its place in the script{kept}"
+            is_absolute = "://" in source or source.startswith(("/", "~"))
+            inputs[key] = source if is_absolute else os.path.relpath(source, root)
+            layout.inputs[host_path] = f"INPUT_{key.upper()}"
+            note = f"{written} is a copy at $INPUT_{key.upper()}, which takes its place in the script"
+            if str(settings.get("mode", "MOUNT")).upper() != "COPY":
+                note += "; what is written there is not kept"
         else:
-            layout.outputs[place] = f"OUTPUT_{key.upper()}"
+            layout.outputs[host_path] = f"OUTPUT_{key.upper()}"
             note = (
                 f"{written} is not the bucket but $LAUNCH_OUTPUT_DIR/{key}, which starts empty on each host in each "
                 "attempt, and is collected. To read what the bucket holds, put its URL under `inputs`"
             )
-        unused = sorted(settings.keys() - {"source", "mode"})
-        notes.append(f"file_mounts: {note}" + f". Its {', '.join(unused)} settings are not used" * bool(unused))
+        if unused := sorted(settings.keys() - {"source", "mode"}):
+            note += f". Its {', '.join(unused)} settings are not used"
+        notes.append(f"file_mounts: {note}")
     return inputs
 
 
-def _on_host(place: str) -> str:
-    """Spells a mount's path with `~/` for the home folder. SkyPilot takes a relative path to be in the workdir."""
-    place = re.sub(r"^\$\{?HOME\}?/", "~/", place)
-    return os.path.normpath(place if place.startswith(("/", "~")) else f"{places.WORKDIR}/{place}")
+def _on_host(path: str) -> str:
+    """Return a mount's path with `~/` for the home folder. In SkyPilot a relative path is inside the workdir."""
+    path = re.sub(r"^\$\{?HOME\}?/", "~/", path)
+    return os.path.normpath(path if path.startswith(("/", "~")) else f"{places.WORKDIR}/{path}")
