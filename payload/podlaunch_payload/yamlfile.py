@@ -1,4 +1,8 @@
-"""Reads YAML that users write into plain data, remembering the line of every key."""
+"""Reads YAML that users write into plain data, and remembers the line of every key.
+
+ruamel.yaml parses the file into nodes, and pydantic validates the data. The step between the two is here, because
+ruamel.yaml's own constructor cannot keep chosen values as text, and puts no limit on what aliases expand to.
+"""
 
 import io
 import re
@@ -19,12 +23,13 @@ from podlaunch_payload.errors import InputError, nearest
 KeyPath = tuple[str | int, ...]
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
-_DEEPEST = 32
-_MOST_NODES = 50_000
-_MOST_WRITTEN = 10_000
+_MAX_DEPTH = 32
+_MAX_NODES = 50_000  # with aliases expanded
+_MAX_EVENTS = 10_000  # keys and values as they are written
 _UNUSABLE_CHARACTER = re.compile("[\\0\\ud800-\\udfff]")
 # Sections that may be written as their main value alone.
 _SHORTHANDS: dict[KeyPath, str] = {("train", "data"): "path"}
+# The first entry whose text occurs near a syntax error gives the advice.
 _SYNTAX_ADVICE = (
     ("```", "Remove the Markdown fence."),
     ("\xa0", "This line or the one above has a no-break space, as pasted text often does. Retype it."),
@@ -48,18 +53,21 @@ class Section(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if isinstance(value, bool) and bool not in _leaves(cls.model_fields[info.field_name or ""].annotation):
+    def _reject_misplaced_bool(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        # pydantic would otherwise accept `true` as the number 1.
+        if isinstance(value, bool) and bool not in _types_in(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("this is not a true-or-false setting")
         return value
 
 
 def setting(description: str, default: Any = ...) -> Any:
-    """A field whose description goes into the schema and the manual. Without a default it is required."""
+    """Return a field whose description goes into the schema and the manual. Without a default it is required."""
     return pydantic.Field(default, description=description)
 
 
 def matching(pattern: str, problem: str) -> pydantic.AfterValidator:
+    """Return a validator that reports `problem` unless the whole value matches `pattern`."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(problem)
@@ -70,22 +78,25 @@ def matching(pattern: str, problem: str) -> pydantic.AfterValidator:
 
 @dataclass
 class Document:
-    """`is_text` picks the keys whose values stay as typed: there `007` is not 7, nor `1.10` 1.1."""
+    """The data of a YAML file, with the location of each key for error messages.
+
+    `is_text` selects the keys whose values stay as they were typed: there `007` is not 7, and `1.10` is not 1.1.
+    """
 
     path: Path
     is_text: Callable[[KeyPath], bool] = lambda _: False
     data: dict[str, Any] = field(default_factory=dict)
-    _places: dict[KeyPath, str] = field(default_factory=dict)
+    _locations: dict[KeyPath, str] = field(default_factory=dict)
     _nodes: int = 0
 
     def load(self, source: str | None = None) -> "Document":
-        """Reads the file, or `source` in its place."""
+        """Read the file, or `source` in its place, and return this document."""
         data = self._parse(
             text.read_small(self.path) if source is None else source, (), lambda line: f"{self.path}:{line}"
         )
         if not isinstance(data, dict):
-            found = "is empty" if data is None else "is not a set of `key: value` lines"
-            raise InputError(f"{self.path} {found}. `launch init` writes an example.")
+            problem = "is empty" if data is None else "is not a set of `key: value` lines"
+            raise InputError(f"{self.path} {problem}. `launch init` writes an example.")
         self.data = data
         return self
 
@@ -99,24 +110,26 @@ class Document:
         for depth, key in enumerate(keys[:-1], 1):
             if section.get(key) is None:
                 section[key] = {}
-                self._places[keys[:depth]] = "--set"
+                self._locations[keys[:depth]] = "--set"
             if keys[:depth] in _SHORTHANDS and isinstance(section[key], str):
                 section[key] = {_SHORTHANDS[keys[:depth]]: section[key]}
             section = section[key]
             if not isinstance(section, dict):
                 parent = ".".join(keys[:depth])
                 raise InputError(f"--set {dotted}: {parent} has no keys here. Set {parent} as a whole.")
-        self._places = {path: place for path, place in self._places.items() if path[: len(keys)] != keys}
-        self._places[keys] = "--set"
+        self._locations = {path: location for path, location in self._locations.items() if path[: len(keys)] != keys}
+        self._locations[keys] = "--set"
         as_typed = self.is_text(keys) and not _takes_collection(model, keys)
         section[keys[-1]] = value if as_typed else self._parse(value, keys, lambda _: "--set")
 
     def error(self, keys: KeyPath, problem: str) -> InputError:
-        known = (keys[:depth] for depth in range(len(keys), 0, -1) if keys[:depth] in self._places)
-        place = self._places.get(next(known, ()), str(self.path))
-        return InputError(f"{place}: {_dotted(keys)}: {problem}" if keys else f"{place}: {problem}")
+        """Return an error that names the key, and the line of that key or of its nearest parent in the file."""
+        located = (keys[:depth] for depth in range(len(keys), 0, -1) if keys[:depth] in self._locations)
+        location = self._locations.get(next(located, ()), str(self.path))
+        return InputError(f"{location}: {_dotted(keys)}: {problem}" if keys else f"{location}: {problem}")
 
     def validate(self, model: type[Model], keys: KeyPath = ()) -> Model:
+        """Return the section at `keys` as `model`, or raise an InputError for its first problem."""
         section: Any = self.data
         for key in keys:
             section = section.get(key) or {}
@@ -124,65 +137,67 @@ class Document:
             return model.model_validate(section)
         except pydantic.ValidationError as failure:
             # A misspelt key is also a missing one, and the spelling is the better thing to report.
-            first = min(failure.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            first = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
             where = _existing_path(section, first["loc"], keep_last=first["type"] == "missing")
             raise self.error(keys + where, _explain(model, first)) from None
 
-    def _parse(self, source: str, keys: KeyPath, place: Callable[[int], str]) -> Any:
+    def _parse(self, source: str, keys: KeyPath, locate: Callable[[int], str]) -> Any:
+        """Return the data of `source`, which belongs at `keys`. `locate` gives the location of a line number."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                _refuse_if_endless(source, place)
+                _check_size(source, locate)
                 node = YAML(typ="safe", pure=True).compose(source)
         except RecursionError:
-            raise InputError(f"{place(1)}: nested too deeply. Flatten it.") from None
+            raise InputError(f"{locate(1)}: nested too deeply. Flatten it.") from None
         except MarkedYAMLError as error:
             line = error.problem_mark.line
             nearby = "".join(source.split("\n")[max(0, line - 1) : line + 1])
             advice = next(advice for sign, advice in _SYNTAX_ADVICE if sign in nearby)
-            raise InputError(f"{place(line + 1)}: not valid YAML: {error.problem}. {advice}") from None
+            raise InputError(f"{locate(line + 1)}: not valid YAML: {error.problem}. {advice}") from None
         except (YAMLError, AssertionError) as error:
             line = source.count("\n", 0, getattr(error, "position", 0)) + 1
-            raise InputError(f"{place(line)}: not valid YAML: {str(error).splitlines()[0]}.") from None
-        return None if node is None else self._convert(node, keys, place)
+            raise InputError(f"{locate(line)}: not valid YAML: {str(error).splitlines()[0]}.") from None
+        return None if node is None else self._convert(node, keys, locate)
 
-    def _convert(self, node: Any, keys: KeyPath, place: Callable[[int], str]) -> Any:
-        here = place(node.start_mark.line + 1)
+    def _convert(self, node: Any, keys: KeyPath, locate: Callable[[int], str]) -> Any:
+        location = locate(node.start_mark.line + 1)
         self._nodes += 1 + len(node.value) // 100  # an alias can repeat a long text as well as a long list
-        if len(keys) > _DEEPEST or self._nodes > _MOST_NODES:
-            raise InputError(f"{here}: nested or repeated too deeply. Flatten it.")
-        self._places.setdefault(keys, here if keys else str(self.path))
+        if len(keys) > _MAX_DEPTH or self._nodes > _MAX_NODES:
+            raise InputError(f"{location}: nested or repeated too deeply. Flatten it.")
+        self._locations.setdefault(keys, location if keys else str(self.path))
         if isinstance(node, MappingNode):
-            return self._mapping(node, keys, place)
+            return self._mapping(node, keys, locate)
         if isinstance(node, SequenceNode):
-            return [self._convert(item, (*keys, index), place) for index, item in enumerate(node.value)]
+            return [self._convert(item, (*keys, index), locate) for index, item in enumerate(node.value)]
         kind = str(node.tag).removeprefix(_STANDARD_TAG)
         if kind.startswith(("!", "python/")):
             raise self.error(keys, f"YAML reads {kind} as a tag. Put the value in quotes.")
         if _UNUSABLE_CHARACTER.search(node.value):
-            raise self.error(keys, "holds a NUL or half a character. Remove it.")
+            raise self.error(keys, "holds a NUL or an incomplete Unicode character. Remove it.")
         if kind == "null" and (len(keys) <= 1 or not self.is_text(keys)):
             return None
         return node.value if self.is_text(keys) else _typed(kind, node.value)
 
-    def _mapping(self, node: Any, keys: KeyPath, place: Callable[[int], str]) -> dict[str, Any]:
+    def _mapping(self, node: Any, keys: KeyPath, locate: Callable[[int], str]) -> dict[str, Any]:
+        """Convert a mapping. Its own keys override those merged in by `<<`, and earlier merges override later."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, here = key_node.value, place(key_node.start_mark.line + 1)
+            key, location = key_node.value, locate(key_node.start_mark.line + 1)
             if not isinstance(key, str):
-                raise InputError(f"{here}: a key must be plain text. Put a value with braces in quotes.")
+                raise InputError(f"{location}: a key must be plain text. Put a value with braces in quotes.")
             if key == "<<":
                 for base in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
-                    inherited = self._convert(base, (*keys, key), place)
+                    inherited = self._convert(base, (*keys, key), locate)
                     if not isinstance(inherited, dict):
-                        raise InputError(f"{here}: `<<` takes a mapping.")
-                    merged = self._mapping(base, keys, place) | merged
+                        raise InputError(f"{location}: `<<` takes a mapping.")
+                    merged = self._mapping(base, keys, locate) | merged
                 continue
             if key in own:
-                first = self._places[(*keys, key)]
-                raise InputError(f"{here}: {_dotted((*keys, key))} is set twice, first at {first}. Keep one.")
-            self._places[(*keys, key)] = here
-            own[key] = self._convert(value_node, (*keys, key), place)
+                first = self._locations[(*keys, key)]
+                raise InputError(f"{location}: {_dotted((*keys, key))} is set twice, first at {first}. Keep one.")
+            self._locations[(*keys, key)] = location
+            own[key] = self._convert(value_node, (*keys, key), locate)
         return merged | own
 
 
@@ -194,21 +209,28 @@ def dump(fields: dict[str, Any]) -> str:
     return written.getvalue()
 
 
-def _refuse_if_endless(source: str, place: Callable[[int], str]) -> None:
-    """Composing takes in the whole file before anything can be checked, and a megabyte takes it half a minute."""
+def _check_size(source: str, locate: Callable[[int], str]) -> None:
+    """Reject a file that is too long or too deep, before ruamel.yaml composes it.
+
+    Composing reads the whole file before anything can be checked, and takes half a minute for a megabyte.
+    """
     depth = 0
     for count, event in enumerate(YAML(typ="safe", pure=True).parse(source)):
-        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
-        if depth > _DEEPEST:
-            raise InputError(f"{place(event.start_mark.line + 1)}: nested too deeply. Flatten it.")
-        if count > _MOST_WRITTEN:
+        if isinstance(event, CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, CollectionEndEvent):
+            depth -= 1
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{locate(event.start_mark.line + 1)}: nested too deeply. Flatten it.")
+        if count > _MAX_EVENTS:
             raise InputError(
-                f"{place(event.start_mark.line + 1)}: over {_MOST_WRITTEN:,} keys and values, too many for a settings "
+                f"{locate(event.start_mark.line + 1)}: over {_MAX_EVENTS:,} keys and values, too many for a settings "
                 "file. Move long lists into a file of their own."
             )
 
 
 def _typed(kind: str, value: str) -> Any:
+    """Return a scalar as the number or boolean that YAML reads. Anything else, such as a date, stays text."""
     try:
         if kind == "int":
             return int(value, 0 if value.lstrip("+-")[:2] in ("0x", "0o", "0b") else 10)
@@ -224,7 +246,10 @@ def _dotted(keys: KeyPath) -> str:
 
 
 def _existing_path(data: Any, location: KeyPath, keep_last: bool) -> KeyPath:
-    """pydantic's locations also name the members of unions, which the user never wrote."""
+    """Return the keys of a pydantic error's location that exist in the data.
+
+    pydantic's locations also name the members of unions, which the user never wrote.
+    """
     path: list[str | int] = []
     for key in location:
         if (isinstance(data, dict) and key in data) or (isinstance(data, list) and isinstance(key, int)):
@@ -233,36 +258,41 @@ def _existing_path(data: Any, location: KeyPath, keep_last: bool) -> KeyPath:
     return (*path, location[-1]) if keep_last else tuple(path)
 
 
-def _leaves(annotation: Any) -> list[Any]:
-    return [annotation, *(leaf for argument in get_args(annotation) for leaf in _leaves(argument))]
+def _types_in(annotation: Any) -> list[Any]:
+    """Return the annotation and every type nested in it."""
+    return [annotation, *(inner for argument in get_args(annotation) for inner in _types_in(argument))]
 
 
 def _section_at(model: Any, location: KeyPath) -> Any:
+    """Return the model of the innermost section along these keys."""
     for key in location:
         if key in model.model_fields:
-            leaves = _leaves(model.model_fields[key].annotation)
-            model = next((leaf for leaf in leaves if hasattr(leaf, "model_fields")), model)
+            kinds = _types_in(model.model_fields[key].annotation)
+            model = next((kind for kind in kinds if hasattr(kind, "model_fields")), model)
     return model
 
 
 def _takes_collection(model: Any, keys: KeyPath) -> bool:
+    """Return whether the key is a field that holds a list or a mapping."""
     parent = _section_at(model, keys[:-1])
     is_field = keys[-1] in parent.model_fields and (len(keys) == 1 or parent is not _section_at(model, keys[:-2]))
     return is_field and get_origin(parent.model_fields[keys[-1]].annotation) in (list, dict)
 
 
 def _explain(model: Any, error: Any) -> str:
-    kind, location, found = error["type"], error["loc"], error["input"]
+    """Return one of pydantic's errors as a sentence for the user."""
+    kind, location, value = error["type"], error["loc"], error["input"]
     if kind == "extra_forbidden":
         return f"unknown key. {nearest(str(location[-1]), _section_at(model, location[:-1]).model_fields)}"
     if kind == "missing":
         return "this key is required. Add it."
     if kind == "value_error":
-        return f"{str(error['ctx']['error']).rstrip('.?')}{'?' if str(error['ctx']['error'])[-1] == '?' else '.'}"
+        message = str(error["ctx"]["error"])
+        return message.rstrip(".?") + ("?" if message.endswith("?") else ".")
     if kind == "literal_error":
         choices = [choice.strip("' ") for choice in error["ctx"]["expected"].replace(" or ", ",").split(",")]
-        return f"{found!r:.80} is not a choice. {nearest(str(found), choices)}"
-    wanted = error["msg"].removeprefix("Input should be ").partition(", unable")[0]
+        return f"{value!r:.80} is not a choice. {nearest(str(value), choices)}"
+    expected = error["msg"].removeprefix("Input should be ").partition(", unable")[0]
     if kind in ("model_type", "dict_type"):
-        wanted = "a set of `key: value` lines"
-    return f"expected {wanted}, found {found!r:.80}." if wanted != error["msg"] else f"{wanted}."
+        expected = "a set of `key: value` lines"
+    return f"expected {expected}, found {value!r:.80}." if expected != error["msg"] else f"{expected}."

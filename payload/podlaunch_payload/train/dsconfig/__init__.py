@@ -1,1 +1,1 @@
-"""A user's DeepSpeed configuration, read and checked without importing DeepSpeed, so that the launcher can do it."""
+"""Reads and checks a user's DeepSpeed configuration without importing DeepSpeed, so that the launcher can do it."""

@@ -16,13 +16,13 @@ AUTO = "auto"
 ZERO = "zero_optimization"
 GATHER = "stage3_gather_16bit_weights_on_model_save"
 OFFLOADS = ("offload_optimizer", "offload_param")
-_DEEPEST = 12
+_MAX_DEPTH = 12
 
 
 def read(given: str | dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns the normalized configuration. `given` is a path from `folder`, or the configuration itself."""
+    """Return the normalized configuration. `given` is a path relative to `folder`, or the configuration itself."""
     config = _parse(folder / Path(given).expanduser()) if isinstance(given, str) else given
-    if isinstance(config, dict) and _depth(config) <= _DEEPEST:
+    if isinstance(config, dict) and _depth(config) <= _MAX_DEPTH:
         config = normalized(config)
         if _has_known_form(config):
             return config
@@ -30,7 +30,10 @@ def read(given: str | dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> Any:
-    """Reads JSON, as Trainer does, or else Hjson, as DeepSpeed does: that also has comments and trailing commas."""
+    """Parse the file as JSON, as Trainer does, or else as Hjson, as DeepSpeed does.
+
+    Hjson also allows comments and trailing commas.
+    """
     source = text.read_small(path)
     try:
         return json.loads(source, object_pairs_hook=_without_duplicates)
@@ -45,13 +48,16 @@ def _parse(path: Path) -> Any:
     except hjson.HjsonDecodeError as error:
         if error.lineno > line and "eof" not in error.msg:  # JSON's parser stopped at a comment before the fault
             line, problem = error.lineno, error.msg
-    except (RecursionError, ValueError, IndexError, OverflowError):  # it has these for an unclosed comment, or 1e999
+    except (RecursionError, ValueError, IndexError, OverflowError):  # raised for an unclosed comment, or 1e999
         pass
-    raise InputError(f"{path}:{line}: not valid JSON: {problem}. Mend that line.")
+    raise InputError(f"{path}:{line}: not valid JSON: {problem}. Fix that line.")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """DeepSpeed refuses a key that is given twice, and Trainer would drop the first value in silence."""
+    """Build a section, and reject a key that has two different values.
+
+    DeepSpeed refuses a repeated key, and Trainer would silently drop the first value.
+    """
     section: dict[str, Any] = {}
     for name, value in pairs:
         if section.setdefault(name, value) is not value and section[name] != value:
@@ -60,23 +66,24 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _depth(value: Any, above: int = 0) -> int:
-    if above > _DEEPEST or not isinstance(value, dict | list):
+    if above > _MAX_DEPTH or not isinstance(value, dict | list):
         return above
-    return max((_depth(each, above + 1) for each in (value.values() if isinstance(value, dict) else value)), default=0)
+    children = value.values() if isinstance(value, dict) else value
+    return max((_depth(child, above + 1) for child in children), default=0)
 
 
 def _has_known_form(config: dict[str, Any]) -> bool:
-    """Whether it has a key of DeepSpeed's, and the sections that podlaunch itself looks into are sections."""
+    """Return whether the configuration has a key of DeepSpeed's, and the sections that podlaunch reads are mappings."""
     if config and not config.keys() & table()["keys"].keys():
         return False
     sections = [ZERO, *(f"{ZERO}.{name}" for name in OFFLOADS), "bf16", "fp16"]
     sections += ["optimizer", "optimizer.params", "scheduler", "scheduler.params"]
-    is_sound = all(isinstance(value_at(config, dotted), dict | None) for dotted in sections)
-    return is_sound and value_at(config, f"{ZERO}.stage") in (None, *range(4))
+    are_mappings = all(isinstance(value_at(config, dotted), dict | None) for dotted in sections)
+    return are_mappings and value_at(config, f"{ZERO}.stage") in (None, *range(4))
 
 
 def value_at(config: dict[str, Any], dotted: str) -> Any:
-    """Returns the value of a key such as `optimizer.params.lr`, or None."""
+    """Return the value of a dotted key such as `optimizer.params.lr`, or None."""
     value: Any = config
     for name in dotted.split("."):
         value = value.get(name) if isinstance(value, dict) else None
@@ -91,9 +98,9 @@ def set_value(config: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def normalized(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns a copy in the spellings and types that both DeepSpeed and Trainer understand, without nulls.
+    """Return a copy without nulls, in the spellings and types that both DeepSpeed and Trainer understand.
 
-    What is wrong stays as it is, for `checking` to name.
+    Invalid values stay as they are, so that `checking` can report them.
     """
     config = _without_nulls(copy.deepcopy(config))
     zero = config.get(ZERO)
@@ -102,14 +109,14 @@ def normalized(config: dict[str, Any]) -> dict[str, Any]:
         zero = config[ZERO] = {"stage": int(zero), **bucket}
     if isinstance(zero, dict) and "cpu_offload_params" in zero:  # as DeepSpeed spelt it before it had `offload_param`
         zero.setdefault("cpu_offload_param", zero.pop("cpu_offload_params"))
-    _respell(config, table()["keys"])
+    _apply_aliases(config, table()["keys"])
     if isinstance(zero, dict):
-        _fill_zero(zero)
+        _fill_zero_defaults(zero)
     return config
 
 
 def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
-    """A null means the default to DeepSpeed, but accelerate fails on one in the place of a section."""
+    """Drop nulls. To DeepSpeed a null means the default, but accelerate fails on a section that is null."""
     return {
         name: _without_nulls(value) if isinstance(value, dict) else value
         for name, value in section.items()
@@ -117,9 +124,10 @@ def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _respell(section: dict[str, Any], keys: dict[str, Key]) -> None:
+def _apply_aliases(section: dict[str, Any], keys: dict[str, Key]) -> None:
+    """Rename each key to its main spelling and convert its value, in place and in all nested sections."""
     for name, key in keys.items():
-        for spelling in (each for each in (name, *key.get("also", ())) if each in section):
+        for spelling in (alias for alias in (name, *key.get("also", ())) if alias in section):
             section[spelling] = _converted_if_valid(section[spelling], key)
             # Two spellings that disagree both stay.
             if spelling != name and section.setdefault(name, section[spelling]) == section[spelling]:
@@ -127,7 +135,7 @@ def _respell(section: dict[str, Any], keys: dict[str, Key]) -> None:
         if (switch := key.get("switch", "")) and switch in section:
             _replace_switch(section, switch, name)
         if "keys" in key and isinstance(section.get(name), dict):
-            _respell(section[name], key["keys"])
+            _apply_aliases(section[name], key["keys"])
 
 
 def _converted_if_valid(value: Any, key: Key) -> Any:
@@ -137,20 +145,24 @@ def _converted_if_valid(value: Any, key: Key) -> Any:
 
 
 def _replace_switch(section: dict[str, Any], switch: str, name: str) -> None:
-    """Turns `cpu_offload: true` into `offload_optimizer: {device: cpu}`, unless that says otherwise."""
+    """Turn `cpu_offload: true` into `offload_optimizer: {device: cpu}`.
+
+    A switch that contradicts the section stays, so that `checking` can report it.
+    """
     is_on = _converted_if_valid(section[switch], {"type": "bool"})
     if is_on is True:
         section.setdefault(name, {"device": "cpu"})
-    if is_on is ((value_at(section, f"{name}.device") or "none") != "none"):
+    is_offloaded = (value_at(section, f"{name}.device") or "none") != "none"
+    if is_on is is_offloaded:
         del section[switch]
 
 
-def _fill_zero(zero: dict[str, Any]) -> None:
+def _fill_zero_defaults(zero: dict[str, Any]) -> None:
     # accelerate needs a stage. It takes "auto" for stage 2 and for no offloading.
     zero["stage"] = 2 if zero.get("stage") == AUTO else zero.get("stage", 0)
-    pins = zero.pop("cpu_offload_use_pin_memory", None)
+    pin_memory = zero.pop("cpu_offload_use_pin_memory", None)
     for offload in (zero[name] for name in OFFLOADS if isinstance(zero.get(name), dict)):
         if offload.get("device") == AUTO:
             offload["device"] = "none"
-        if pins is not None:
-            offload.setdefault("pin_memory", pins)
+        if pin_memory is not None:
+            offload.setdefault("pin_memory", pin_memory)

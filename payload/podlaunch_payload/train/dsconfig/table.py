@@ -1,6 +1,7 @@
 """What the pinned DeepSpeed and Trainer accept in a configuration.
 
-`table.json` is what this module prints in the `cpu` environment, and a test holds it to that.
+`table.json` is what this module prints when it is run in the `cpu` environment, and a test checks that. The launcher
+only reads that file: `describe` and the code below it run only to write the file again.
 """
 
 import enum
@@ -49,7 +50,7 @@ def table() -> Table:
 
 
 def converted(value: Any, key: Key) -> Any:
-    """Returns the value as DeepSpeed's models convert it, such as 5e8 to an int. Raises pydantic's ValidationError."""
+    """Return the value as DeepSpeed's models convert it, such as 5e8 to an int. Raise ValidationError if invalid."""
     if "type" not in key:
         return value
     value = _adapter(key["type"], **key.get("bounds", {})).validate_python(value)
@@ -69,7 +70,7 @@ def _choice_adapter(*choices: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def describe() -> Table:
-    """Derives the table from the installed DeepSpeed, torch and transformers."""
+    """Derive the table from the installed DeepSpeed, torch and transformers."""
     config = importlib.import_module("deepspeed.runtime.config")
     removed = config._REMOVED_TOP_LEVEL_CONFIG_KEYS | {
         f"zero_optimization.{name}": message for name, message in config._REMOVED_ZERO_CONFIG_KEYS.items()
@@ -87,39 +88,39 @@ def describe() -> Table:
     }
 
 
-class _Recorder(dict[str, Any]):
+class _KeyRecorder(dict[str, Any]):
     """A configuration that notes which keys are looked up in it, since DeepSpeed has no list of them."""
 
     def __init__(self, **values: Any) -> None:
         super().__init__(values)
-        self.asked: set[str] = set()
+        self.looked_up: set[str] = set()
 
     def get(self, name: str, default: Any = None) -> Any:
-        self.asked.add(name)
+        self.looked_up.add(name)
         return super().get(name, default)
 
     def __contains__(self, name: object) -> bool:
-        self.asked.add(str(name))
+        self.looked_up.add(str(name))
         return super().__contains__(name)
 
     def keys(self) -> Any:
         return self
 
-    def __copy__(self) -> "_Recorder":
+    def __copy__(self) -> "_KeyRecorder":
         return self
 
 
 def _describe_keys(config: Any) -> dict[str, Key]:
     plain = ("aio", "checkpoint", "data_types", "flops_profiler", "torch_autocast")
-    sections = {name: _Recorder() for name in plain} | {
-        name: _Recorder(type="Any") for name in ("optimizer", "scheduler")
+    sections = {name: _KeyRecorder() for name in plain} | {
+        name: _KeyRecorder(type="Any") for name in ("optimizer", "scheduler")
     }
-    top = _Recorder(train_batch_size=1, **sections)
+    top = _KeyRecorder(train_batch_size=1, **sections)
     parsed = config.DeepSpeedConfig(top)
     # `deepspeed.initialize` reads the last two itself.
-    keys: dict[str, Key] = {name: {} for name in (*top.asked, "sequence_parallel_size", "data_parallel_size")}
+    keys: dict[str, Key] = {name: {} for name in (*top.looked_up, "sequence_parallel_size", "data_parallel_size")}
     for name, section in sections.items():
-        keys[name] = {"keys": {inner: {} for inner in sorted(section.asked)}, "is_strict": False}
+        keys[name] = {"keys": {inner: {} for inner in sorted(section.looked_up)}, "is_strict": False}
     models = {
         "zero_optimization": parsed.zero_config,
         "fp16": parsed.float16_config,
@@ -139,7 +140,10 @@ def _describe_keys(config: Any) -> dict[str, Key]:
 
 
 def _describe_model(model: Any) -> Key:
-    """Keys get their alias as their name, since Trainer and accelerate look only for that."""
+    """Describe one of DeepSpeed's pydantic models.
+
+    A key with an alias is named by the alias, since Trainer and accelerate look only for that.
+    """
     names = {name: field.alias or name for name, field in model.model_fields.items()}
     keys = {names[name]: _describe_field(field) for name, field in model.model_fields.items()}
     for name, field in model.model_fields.items():
@@ -159,7 +163,7 @@ def _describe_model(model: Any) -> Key:
 
 def _describe_field(field: Any) -> Key:
     is_union = typing.get_origin(field.annotation) in (typing.Union, types.UnionType)
-    kinds = [each for each in typing.get_args(field.annotation) if each is not type(None)] if is_union else []
+    kinds = [member for member in typing.get_args(field.annotation) if member is not type(None)] if is_union else []
     kind = kinds[0] if len(kinds) == 1 else field.annotation
     if hasattr(kind, "model_fields"):
         return _describe_model(kind)
@@ -172,39 +176,41 @@ def _describe_field(field: Any) -> Key:
     return {"type": kind.__name__, "bounds": bounds} if bounds else {"type": kind.__name__}
 
 
-def _parameters(made: Any) -> dict[str, bool]:
-    """Returns whether each parameter is required, without the first, which the engine gives."""
-    parameters = list(inspect.signature(made).parameters.values())[1:]
-    return {each.name: each.default is each.empty for each in parameters}
+def _parameters(cls: Any) -> dict[str, bool]:
+    """Return whether each parameter of a class is required, except the first, which DeepSpeed's engine passes."""
+    parameters = list(inspect.signature(cls).parameters.values())[1:]
+    return {parameter.name: parameter.default is parameter.empty for parameter in parameters}
 
 
 def _describe_optimizers(config: Any) -> dict[str, list[str]]:
-    """Leaves out those of DeepSpeed's own whose parameters it sorts out itself, such as Muon."""
+    """Return each optimizer's parameters. The list is empty where DeepSpeed sorts them out itself, as for Muon."""
     optim = importlib.import_module("torch.optim")
     adam, lamb, lion = (importlib.import_module(f"deepspeed.ops.{name}") for name in ("adam", "lamb", "lion"))
     classes = {
-        name: [made]
-        for name, made in vars(optim).items()
-        if inspect.isclass(made) and issubclass(made, optim.Optimizer) and made is not optim.Optimizer
+        name: [cls]
+        for name, cls in vars(optim).items()
+        if inspect.isclass(cls) and issubclass(cls, optim.Optimizer) and cls is not optim.Optimizer
     }
     classes |= {name: [] for name in config.DEEPSPEED_OPTIMIZERS}
     classes |= {name: [adam.FusedAdam, adam.DeepSpeedCPUAdam] for name in ("adam", "adamw")}
     classes |= {"lamb": [lamb.FusedLamb], "lion": [lion.FusedLion, lion.DeepSpeedCPULion], "adagrad": [optim.Adagrad]}
     return {
-        name: sorted({parameter for made in candidates for parameter in _parameters(made)})
+        name: sorted({parameter for cls in candidates for parameter in _parameters(cls)})
         for name, candidates in sorted(classes.items())
     }
 
 
 def _describe_schedulers() -> dict[str, dict[str, bool]]:
-    own, torchs = map(importlib.import_module, ("deepspeed.runtime.lr_schedules", "torch.optim.lr_scheduler"))
-    classes = {name: getattr(torchs, name) for name in torchs.__all__ if name != "LRScheduler"}
-    classes |= {name: getattr(own, name) for name in own.VALID_LR_SCHEDULES}
-    return {name: _parameters(made) for name, made in sorted(classes.items())}
+    deepspeed_module, torch_module = map(
+        importlib.import_module, ("deepspeed.runtime.lr_schedules", "torch.optim.lr_scheduler")
+    )
+    classes = {name: getattr(torch_module, name) for name in torch_module.__all__ if name != "LRScheduler"}
+    classes |= {name: getattr(deepspeed_module, name) for name in deepspeed_module.VALID_LR_SCHEDULES}
+    return {name: _parameters(cls) for name, cls in sorted(classes.items())}
 
 
 def _keys_of_trainer() -> tuple[list[str], list[str]]:
-    """Has Trainer go through a configuration, and returns the keys that it compares, and all those that it fills."""
+    """Let Trainer process a configuration, and return the keys that it compares and all the keys that it fills."""
     from unittest import mock
 
     integration = importlib.import_module("transformers.integrations.deepspeed")
@@ -221,13 +227,15 @@ def _keys_of_trainer() -> tuple[list[str], list[str]]:
     return compared, sorted([*compared, *(call.args[0] for call in filling.call_args_list)])
 
 
-def _written(value: Any, depth: int) -> str:
-    """Returns JSON with a line for each key that has no keys of its own, so that a new version's diff is readable."""
-    if not isinstance(value, dict) or (depth > 1 and not any(isinstance(each, dict) for each in value.values())):
+def _format_json(value: Any, depth: int) -> str:
+    """Return JSON with a line for each key that has no keys of its own, so that a new version's diff is readable."""
+    if not isinstance(value, dict) or (depth > 1 and not any(isinstance(child, dict) for child in value.values())):
         return json.dumps(value)
-    lines = [f"{' ' * (depth + 1)}{json.dumps(name)}: {_written(each, depth + 1)}" for name, each in value.items()]
+    lines = [
+        f"{' ' * (depth + 1)}{json.dumps(name)}: {_format_json(child, depth + 1)}" for name, child in value.items()
+    ]
     return "{\n" + ",\n".join(lines) + f"\n{' ' * depth}}}"
 
 
 if __name__ == "__main__":
-    sys.stdout.write(_written(describe(), 0) + "\n")
+    sys.stdout.write(_format_json(describe(), 0) + "\n")
