@@ -139,6 +139,12 @@ def test_installs_move_into_the_locked_environment(here, setup, expected):
     assert lines == expected and COPYING not in script and (done.returncode, done.stderr) == (0, "")
 
 
+def test_a_variable_with_a_default_is_left_to_the_shell(here):
+    setup = "pip install b --find-links ${WHEELS:-wheels}"
+    lines, script, _ = convert(here, setup=setup, envs={"WHEELS": "/opt/wheels"})
+    assert lines == [] and setup in script
+
+
 @pytest.mark.parametrize(
     "line",
     [

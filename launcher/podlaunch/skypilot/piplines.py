@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from string import Template
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -60,7 +61,7 @@ class PipLines:
 
     def _lines_of(self, arguments: list[str]) -> list[str] | None:
         """Return pip's arguments as lines of a requirements file, or None if such lines cannot express them."""
-        words = [re.sub(r"\$\{?(\w+)\}?", lambda name: self._env.get(name[1], name[0]), word) for word in arguments]
+        words = [Template(word).safe_substitute(self._env) for word in arguments]
         remaining = iter(part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word]))
         options: list[str] = []
         requirements: list[str] = []

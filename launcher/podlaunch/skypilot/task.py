@@ -6,6 +6,7 @@ import shlex
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import pydantic
@@ -207,7 +208,7 @@ def _mounts(task: Task, root: Path, layout: shell.Layout, notes: list[str]) -> d
     """Fill in the layout's inputs and outputs, and return the job's `inputs`."""
 
     def expanded(value: str) -> str:
-        return re.sub(r"\$\{?(\w+)\}?", lambda name: task.envs.get(name[1], name[0]), value)
+        return Template(value).safe_substitute(task.envs)
 
     inputs: dict[str, str] = {}
     keys: list[str] = []
