@@ -8,6 +8,7 @@ import pytest
 from podlaunch import api
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.runs import record
+from podlaunch.runs.controller.restore_point import RestorePoint
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
 from podlaunch.runs.results import collected, removal
 from podlaunch.runs.storage import ownership, table
@@ -129,3 +130,11 @@ def test_removing_a_run_empties_a_new_storage_and_passes_on_what_is_left(make_ru
     vault.write("run.json", b"{}")
     assert "The vault's backups." in removal.remove(None, run)
     assert not vault.root.exists() and not run.folder.exists()
+
+
+def test_a_later_attempt_without_a_checkpoint_says_that_it_starts_over(make_run):
+    run, events = make_run(), []
+    run.also_report = events.append
+    definition, pinned = SimpleNamespace(imported=None, estimate=None), SimpleNamespace(sha256="", lock="")
+    resume = RestorePoint(run, definition, Attempt(2, wanted_step=0), [], None, None).claim_and_restore(pinned)
+    assert resume.step is None and [event.message for event in events] == ["Starting from step 0, with no checkpoint"]

@@ -62,7 +62,7 @@ class RestorePoint:
             self._fit_to_ranks(None, step)
             restored.insert(0, Restored(step, Origin()))
         if not restored and self._attempt.number > 1:
-            self._phase("RestorePoint from step 0, with no checkpoint")
+            self._phase("Starting from step 0, with no checkpoint")
         inputs.check_room_for_saves(self._run, self._definition, self._hosts, commit)
         for checkpoint in chosen:
             self._fit_to_ranks(checkpoint, checkpoint.id.step)
