@@ -1,5 +1,7 @@
 """What a plan chose, when a run is resumed with changes."""
 
+import subprocess
+
 import pytest
 
 from podlaunch import api
@@ -7,7 +9,8 @@ from podlaunch.checkpoints.layouts import layout_of
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.provision import stacks
 from podlaunch.runs import definition, job_files
-from podlaunch.runs.submit import changes, checking
+from podlaunch.runs.record import Header, RunRecord
+from podlaunch.runs.submit import changes, checking, resumption
 from support.models import LLAMA_70B, write_job
 
 SHARDS = [f"global_step2/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(16)]
@@ -65,3 +68,19 @@ def test_a_refit_equals_amending_for_those_hosts(amend):
     amended = amend(*overrides, has_checkpoint=False)
     refitted = changes.refit(amended, stacks.describe("p4d"), overrides, False)
     assert refitted.definition == amend(*overrides, stack="p4d", has_checkpoint=False).definition != amended.definition
+
+
+def test_a_sync_records_the_commit_that_its_code_is_copied_from(amend, here, tmp_path):
+    def git(*words):
+        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words]
+        return subprocess.check_output(command, cwd=here, text=True).strip()
+
+    git("init", "-q")
+    git("commit", "--allow-empty", "-m", "before the hosts are asked for")
+    amended = amend(sync=True)
+    git("commit", "--allow-empty", "-m", "while they are being made")
+    folder = tmp_path / "record"
+    folder.mkdir()
+    run = RunRecord(folder, Header("r", "r-1", 0, "p4d-x2", "", 2, str(here), str(folder), str(folder / "store")))
+    resumption._save_definition(run, amended, 2)
+    assert definition.Definition.load(folder).commit == git("rev-parse", "HEAD")

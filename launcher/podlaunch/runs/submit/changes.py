@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch.checkpoints.layouts import Layout
-from podlaunch.deploy.code import commit_of
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.runs import job_files
@@ -158,7 +157,6 @@ def _with_job(
         overrides=all_overrides,
         chose_environment=job_file.job.environment is not None,
         chosen=plan_choices.open_choices(written, stored.chosen),
-        commit=commit_of(job_file.folder) if sync else stored.commit,
     )
     if not sync:
         return changed, None

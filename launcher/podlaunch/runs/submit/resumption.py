@@ -7,6 +7,7 @@ from pathlib import Path
 
 from podlaunch.checkpoints.restore import choose_commit
 from podlaunch.deploy import bundles, variables
+from podlaunch.deploy.code import commit_of
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import pulumi_source, stacks, state_cache, transfers
@@ -213,7 +214,7 @@ def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
         snapshot = run.folder / f"code-{attempt}"
         files.remove(snapshot)
         code = bundles.snapshot(job_file.folder, job_files.select_code(job_file), snapshot)
-        after = dataclasses.replace(after, code=code)
+        after = dataclasses.replace(after, code=code, commit=commit_of(job_file.folder))
     if after.wanted != before.wanted:
         run.pinned.unlink(missing_ok=True)
     if _base_model(after.job) != _base_model(before.job):
