@@ -21,7 +21,7 @@ def amend(here):
     write_job(here, LLAMA_70B, max_length=8192, per_device_train_batch_size=1, gradient_accumulation_steps=4)
     checked = checking.check(None, "p4d-x2", None, [])
     stored = definition.Definition(
-        *(checked.job.model_dump(mode="json"), checked.cluster, checked.wanted, Bundle("", [])),
+        *(checked.job.model_dump(mode="json"), checked.cluster, checked.environment, Bundle("", [])),
         *(job_files.bundle_inputs(checked.job), str(here / "launch.yaml"), [], False),
         chosen=checked.sized.settings,
     )

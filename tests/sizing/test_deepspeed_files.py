@@ -248,7 +248,7 @@ def test_a_rehearsal_may_cut_the_batch(write, here):
 def stored_run(here):
     checked = checking.check(None, "p4d", None, [])
     return definition.Definition(
-        *(checked.job.model_dump(mode="json"), checked.cluster, checked.wanted, Bundle("", [])),
+        *(checked.job.model_dump(mode="json"), checked.cluster, checked.environment, Bundle("", [])),
         *(job_files.bundle_inputs(checked.job), str(here / "launch.yaml"), [], False),
         chosen=checked.sized.settings,
     )

@@ -57,8 +57,9 @@ class Lengths:
 
 @dataclass(frozen=True)
 class DataSummary:
-    """The counts cover `train.data.path`, rows held_out out included. Tokens are of usable rows, after truncation.
+    """What a job's data holds.
 
+    The counts cover `train.data.path`, including held-out rows. Tokens are those of usable rows, after truncation.
     `files`, `skipped_files` and `unused_fields` cover the data for evaluation too. The last counts rows by field.
     """
 

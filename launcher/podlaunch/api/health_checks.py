@@ -29,7 +29,7 @@ def doctor(
     elif cluster:
         with Session(ask_passphrase) as session:
             hosts = remotes(session, stacks.connect(session, cluster, report, for_a_run=False))
-            checks += examine_hosts(hosts, report)
+            checks += check_hosts(hosts, report)
             if (cached := stacks.cached_stack(cluster)) and guards.has_watchdog(cached):
                 if any(check.name == "SSH" and check.status == "failed" for check in checks):
                     checks += guards.failed_endings(session, cached)
@@ -38,7 +38,7 @@ def doctor(
     return Checklist.of(checks)
 
 
-def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool = True) -> list[Check]:
+def check_hosts(hosts: list[Remote], report: Report, with_environments: bool = True) -> list[Check]:
     """Check each host, and then all of them together. `with_environments` adds checks of installed environments."""
     report(Event("phase", f"Checking {len(hosts)} host{'s' if len(hosts) > 1 else ''}"))
     try:
@@ -47,7 +47,7 @@ def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool =
         sources = PackageSources()
     live: set[str] = set()
 
-    def examine(remote: Remote) -> list[Check]:
+    def check_host(remote: Remote) -> list[Check]:
         runs = set(map(run_name_of, stack_busy.live_on(remote)))
         live.update(runs)
         own = [Check("SSH", "passed", "logged in"), *host.accelerators(remote, runs), host.disk(remote)]
@@ -55,7 +55,7 @@ def examine_hosts(hosts: list[Remote], report: Report, with_environments: bool =
         return [dataclasses.replace(check, worker=remote.worker) for check in own]
 
     checks, reached = [], []
-    for remote, outcome in zip(hosts, try_each(hosts, examine), strict=True):
+    for remote, outcome in zip(hosts, try_each(hosts, check_host), strict=True):
         if isinstance(outcome, LaunchError):
             checks.append(Check("SSH", "failed", str(outcome), _ssh_remedy(remote.cluster), remote.worker))
         else:

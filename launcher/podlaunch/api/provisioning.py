@@ -218,7 +218,7 @@ def down(
         _stop_runs(cluster)
         is_gone = has_hosts and teardown.take_down(session, cluster, report, unlock)
     if stacks.source_of(cluster.kind).destroys_hosts:
-        teardown.write_off(cluster)
+        teardown.record_lost_results(cluster)
     message = teardown.gone_message(cluster, is_gone)
     if cached and not has_hosts:
         message = f"Stack {stack} is not up: its state in {cached.backend} lists nothing."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.api import rehearsing
-from podlaunch.api.health_checks import examine_hosts
+from podlaunch.api.health_checks import check_hosts
 from podlaunch.checklist import Check, Checklist
 from podlaunch.deploy import bundles
 from podlaunch.doctor import collective
@@ -126,7 +126,7 @@ class _OnHosts:
     def _rehearse(self, folder: Path, confirm: Confirm | None, retry_until_up: bool) -> None:
         try:
             checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
-            locking.lock_ahead(checked.wanted, self._cluster, self._report)
+            locking.lock_ahead(checked.environment, self._cluster, self._report)
             source = self._check_data(folder)
             hosts = self._reach_hosts(checked, confirm, retry_until_up)
             if self._check_hosts(hosts) and self._check_devices(folder, hosts):
@@ -197,7 +197,7 @@ class _OnHosts:
         self._current_check = "SSH"
         self._report.add_hosts(hosts)
         job = self._job_file.job
-        self._checks += [_downgrade_if_harmless(check, job) for check in examine_hosts(hosts, self._report, False)]
+        self._checks += [_downgrade_if_harmless(check, job) for check in check_hosts(hosts, self._report, False)]
         all_answer = not any(check.name == "SSH" and check.status == "failed" for check in self._checks)
         if all_answer and (cached := stacks.cached_stack(self._cluster)):
             self._current_check = guards.SELF_DELETE
@@ -207,7 +207,7 @@ class _OnHosts:
     def _check_devices(self, folder: Path, hosts: list[Remote]) -> bool:
         self._current_check = "environment"
         checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
-        pinned = devices.install(checked.job, checked.wanted, hosts, self._report)
+        pinned = devices.install(checked.job, checked.environment, hosts, self._report)
         self._report.add_environment(pinned)
         detail = f"{checked.job.environment} installs and imports, on Python {pinned.python}"
         self._checks.append(Check("environment", "passed", detail))

@@ -51,7 +51,7 @@ def remove(
     ):
         if not relocation.is_in_place(run) and not relocation.is_deleted(run) and not run.header.is_rehearsal:
             raise RefusedError(f"{relocation.lost_message(run)}. To forget the run and leave them, add --force.")
-        if takeover.take_in_attempts(run):
+        if takeover.import_attempts(run):
             raise RefusedError(
                 f"another machine's attempt of run {run.name} has stored no outcome, and may be live. "
                 "Have it stopped there, or add --force."
@@ -65,7 +65,7 @@ def remove(
 def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphrase: AskPassphrase | None) -> Removal:
     try:
         run = takeover.find(name, ignore) if is_url(name) else record_repair.find_run(name)
-    except record_repair.UnsalvageableError as error:
+    except record_repair.UnrepairableError as error:
         planned = Removal(error.folder.name, [str(error.folder)])
         confirm(planned)
         files.remove(error.folder)
@@ -78,8 +78,8 @@ def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphra
     if not run.progress().is_final:
         with contextlib.suppress(LaunchError):  # the stop could not be recorded, as on a full disk
             forced_stop.stop(run)
-    with controller_process.seized(run), Session(ask_passphrase) as session:
-        relocation.gather_strays(run)
+    with controller_process.holding_by_force(run), Session(ask_passphrase) as session:
+        relocation.merge_old_path(run)
         return dataclasses.replace(planned, left=removal.remove(session, run, force=True))
 
 

@@ -18,7 +18,7 @@ def overviews(name: str | None = None) -> Iterator[Overview]:
     """
     run = record.find_run(name)
     controller_process.follow_move(run)
-    return iter(Observer(run).look, None)
+    return iter(Observer(run).overview, None)
 
 
 def write_report(names: Sequence[str] = (), to: str | Path | None = None) -> Path:

@@ -89,7 +89,7 @@ def collect(
     with controller_process.exclusive(run, "It collects by itself."), Session(ask_passphrase) as session:
         run.also_report = report
         relocation.require(run)
-        takeover.take_in_attempts(run)
+        takeover.import_attempts(run)
         Controller(run, session).collect_again(checkpoints)
         extra_files.fetch(run, session)
     return status(run.name)

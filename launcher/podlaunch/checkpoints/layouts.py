@@ -49,7 +49,7 @@ def layout_of(paths: Iterable[str]) -> Layout:
     return Layout(spmd_devices or len(shards) or len(rng_files) or 1, bool(shards), obstacle)
 
 
-def step_of_foreign(folder: Path) -> int:
+def step_of_imported(folder: Path) -> int:
     """Return the step of a --resume-from folder. Raises unless it is a Trainer's checkpoint that can be resumed."""
     if not folder.is_dir():
         raise InputError(f"--resume-from: {text.missing_path(folder) if not folder.exists() else 'name a folder.'}")

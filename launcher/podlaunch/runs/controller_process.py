@@ -55,7 +55,7 @@ def start_controller(folder: Path, log: Path, lock: int) -> None:
 
 
 def assigned_folder(argument: str) -> Path | None:
-    """Return the folder of the run that this controller is to drive, or None if it is given none.
+    """Return the folder of the run that this controller is given, or None if it gets no run.
 
     `argument` is that folder, or the number of the socket on which it will arrive.
     """
@@ -106,9 +106,9 @@ def ensure_controller(run: RunRecord) -> bool:
 def follow_move(run: RunRecord) -> None:
     """Point the run at its results if they have been moved. A controller, if there is one, finishes that itself."""
     relocation.follow(run)
-    if relocation.has_strays(run) and (lock := locks.acquire(run.lock, wait=False)) is not None:
+    if relocation.has_files_at_old_path(run) and (lock := locks.acquire(run.lock, wait=False)) is not None:
         try:
-            relocation.gather_strays(run)
+            relocation.merge_old_path(run)
         finally:
             os.close(lock)
 
@@ -146,7 +146,7 @@ def exclusive(run: RunRecord, advice: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def seized(run: RunRecord) -> Iterator[None]:
+def holding_by_force(run: RunRecord) -> Iterator[None]:
     """Take the run's lock in any state, killing a controller that holds it. After a few seconds, go on without it."""
     from podlaunch_payload.agent import processes  # slow to import
 
@@ -187,7 +187,7 @@ def model_of(run: RunRecord) -> Path:
     return run.results / "model"
 
 
-def write_off(run: RunRecord) -> None:
+def record_lost_results(run: RunRecord) -> None:
     """Record that nothing more can be collected, because the run's hosts were destroyed."""
     with exclusive(run, "Stop it."):
         progress = run.progress()

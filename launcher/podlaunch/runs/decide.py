@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from podlaunch_payload.agent.protocol import Status, Upload
 
 # Once an attempt is over anyway, a host that does not answer is waited for this long.
-PATIENCE_SECONDS = 30
+_UNREACHABLE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def decide(observations: Sequence[HostObservation], stop: bool, abandon: bool = 
     may_give_up = abandon or not all(host.unreachable for host in observations)
 
     def is_done(host: HostObservation) -> bool:
-        waited = abandon or host.unreachable_seconds > PATIENCE_SECONDS
+        waited = abandon or host.unreachable_seconds > _UNREACHABLE_SECONDS
         return host.is_over or (bool(host.unreachable) and may_give_up and waited)
 
     end = [host.worker for host in observations if not (host.unreachable or host.is_over or host.is_wiped)]

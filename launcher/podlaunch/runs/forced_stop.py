@@ -40,7 +40,7 @@ def stop(run: RunRecord) -> None:
         run.request_stop(run.progress().attempt.number, force=True)
         _wait_for_controller(run)
     if not run.progress().is_final:
-        with controller_process.seized(run):
+        with controller_process.holding_by_force(run):
             if not run.progress().is_final:
                 conclude(run, Verdict("stopped", 1, "Its controller did not end it, so it was ended directly."))
     elif "unreachable" in run.progress().hosts:
@@ -140,7 +140,7 @@ def _may_be_changing_hosts(run: RunRecord, progress: Progress) -> bool:
 
 def _try_hosts_again(run: RunRecord) -> None:
     """Try a new connection to hosts that the controller gave up on. Its own may have been all that was stuck."""
-    with controller_process.seized(run):
+    with controller_process.holding_by_force(run):
         if not (progress := run.progress()).is_final:
             return
         problems = end_job(run, progress)

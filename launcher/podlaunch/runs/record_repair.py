@@ -14,7 +14,7 @@ from podlaunch.runs.submit.run_name import store_of
 from podlaunch_payload import records
 
 
-class UnsalvageableError(InputError):
+class UnrepairableError(InputError):
     """Nothing says which run the record was of, so its hosts and its results cannot be found."""
 
     def __init__(self, folder: Path, damage: Exception) -> None:
@@ -44,7 +44,7 @@ def find_run(name: str | None) -> RunRecord:
     except records.NewerRecordError:
         raise
     except (records.RecordError, FileNotFoundError, TypeError):
-        with controller_process.seized(run):
+        with controller_process.holding_by_force(run):
             _replace(run.folder / "progress.json", _progress_from_deployments(run))
     return run
 
@@ -62,7 +62,7 @@ def _with_new_header(folder: Path, damage: Exception) -> RunRecord:
                 created = os.stat(folder / "token").st_mtime
                 _replace(folder / "run.json", Header(name, mark.run_id, created, *stack, *places, cluster.profile))
                 return RunRecord(folder)
-    raise UnsalvageableError(folder, damage)
+    raise UnrepairableError(folder, damage)
 
 
 def _progress_from_deployments(run: RunRecord) -> Progress:

@@ -98,12 +98,12 @@ def follow(run: RunRecord) -> None:
         run.use_header(header)
 
 
-def has_strays(run: RunRecord) -> bool:
+def has_files_at_old_path(run: RunRecord) -> bool:
     """Return whether a controller may have written files at a former path of the results."""
     return any(run.folder.glob(_FORMER_HEADERS))
 
 
-def gather_strays(run: RunRecord) -> None:
+def merge_old_path(run: RunRecord) -> None:
     """Bring over what a controller wrote at the old path before it knew of a move. The caller holds the run's lock."""
     for path in run.folder.glob(_FORMER_HEADERS):
         former = records.load(Header, path)
@@ -193,12 +193,12 @@ def _moved(path: str, before: Path, after: Path) -> str:
     return path
 
 
-def _merge(stray: Path, destination: Path) -> None:
+def _merge(old_folder: Path, destination: Path) -> None:
     """Move a tree's files into another. They are the newer ones, but a log that was begun again may be the shorter."""
-    if stray == destination or not stray.is_dir():
+    if old_folder == destination or not old_folder.is_dir():
         return
-    for relative in list(files.walk(stray)):
-        source, target = stray / relative, destination / relative
+    for relative in list(files.walk(old_folder)):
+        source, target = old_folder / relative, destination / relative
         is_log = target.suffix in (".log", ".jsonl") and target.exists()
         if source.is_dir():
             target.mkdir(parents=True, exist_ok=True)
@@ -206,8 +206,8 @@ def _merge(stray: Path, destination: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)  # it may be a hard link into the store
             shutil.move(source, target)
-    files.remove(stray)
-    for folder in stray.parents:  # that were made again only to hold it
+    files.remove(old_folder)
+    for folder in old_folder.parents:  # that were made again only to hold it
         if destination.is_relative_to(folder) or any(folder.iterdir()):
             break
         folder.rmdir()

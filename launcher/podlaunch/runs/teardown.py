@@ -65,10 +65,10 @@ def gone_message(cluster: Cluster, is_gone: bool) -> str:
     return stacks.source_of(cluster.kind).down_message(cluster.stack, is_gone)
 
 
-def write_off(cluster: Cluster) -> None:
+def record_lost_results(cluster: Cluster) -> None:
     """Record that the results which were still on the stack's hosts are lost."""
     for name in record.uncollected_runs(cluster.state_folder):
-        controller_process.write_off(record.find_run(name))
+        controller_process.record_lost_results(record.find_run(name))
 
 
 def _has_no_disks(cached: CachedStack) -> bool:

@@ -14,7 +14,7 @@ from podlaunch_payload.agent.protocol import Cause, Ending, Outcome
 # A failure that another attempt might get past: the job's own error, a fault of a process or a link, the loss of a
 # host, a host that the cloud stops for a while, or the end of a Capacity Block, which can be extended.
 Blame = Literal["", "job", "fault", "preemption", "maintenance", "reservation"]
-CLOUDS_DOING: tuple[Blame, ...] = ("reservation", "preemption", "maintenance")  # the first that applies is blamed
+CLOUD_CAUSES: tuple[Blame, ...] = ("reservation", "preemption", "maintenance")  # the first that applies is blamed
 MODEL_CODES = (Code.MODEL_INVALID, Code.WEIGHTS_EMPTY, Code.WEIGHTS_NOT_FINITE)  # the saved model failed its check
 ADVICE_PREFIX = "Next: "
 
@@ -104,7 +104,7 @@ def judge(
     has_failed_first = saw_failure or any(not ending.is_after_peer for _, ending in failures)
     is_at_limit = "deadline" in causes
     meant_to_stop = stop_requested or is_at_limit or ("request" in causes and not has_failed_first)
-    if meant_to_stop and all(_is_caused_by_peer(ending) or ending.cause in CLOUDS_DOING for _, ending in failures):
+    if meant_to_stop and all(_is_caused_by_peer(ending) or ending.cause in CLOUD_CAUSES for _, ending in failures):
         reason = ["It reached its limit of time or cost."] if is_at_limit else []
         return Verdict("stopped", 3 if unreachable else 1, "\n".join(reason + unreachable), is_at_limit=is_at_limit)
     if not failures:
@@ -125,7 +125,7 @@ def judge(
 
 
 def _blame(first: Ending, causes: set[Cause]) -> Blame:
-    for blame in CLOUDS_DOING:
+    for blame in CLOUD_CAUSES:
         if blame in causes:
             return blame
     if first.cause == "model":

@@ -32,7 +32,7 @@ def remember(run: RunRecord, url: str | None) -> None:
         files.write_atomically(run.webhook, url.encode())
 
 
-def tell(run: RunRecord, progress: Progress, event: str, message: str) -> None:
+def send(run: RunRecord, progress: Progress, event: str, message: str) -> None:
     """Post an event to the run's webhook, if it has one. A failure is only a warning, since the run matters more."""
     if not run.webhook.exists():
         return

@@ -25,7 +25,7 @@ _HEALTHY_SECONDS = 300  # a crash after this long is taken for a new problem, an
 
 
 def main(folder: Path, crashes: int = 0) -> None:
-    """Drive the run. After a crash, start over as a new process, and fail the run if that keeps happening."""
+    """Control the run. After a crash, start over as a new process, and fail the run if that keeps happening."""
 
     def exit_when_removed() -> None:
         while not threading.Event().wait(1):
@@ -35,7 +35,7 @@ def main(folder: Path, crashes: int = 0) -> None:
     threading.Thread(target=exit_when_removed, daemon=True).start()
     run, began = RunRecord(folder), time.monotonic()
     try:
-        _drive(run)
+        _control(run)
     except relocation.MovedError:
         _start_over(folder, crashes)
     except Exception as error:
@@ -49,14 +49,14 @@ def main(folder: Path, crashes: int = 0) -> None:
         _give_up(run, error)
 
 
-def _drive(run: RunRecord) -> None:
+def _control(run: RunRecord) -> None:
     relocation.follow(run)
-    relocation.gather_strays(run)
+    relocation.merge_old_path(run)
     with contextlib.suppress(OSError):
         os.chdir(run.header.working_folder)  # pip's settings may hold relative paths
     is_on_a_cloud = stacks.cached_stack(Definition.load(run.folder).cluster) is not None
     with Session() as session, prevent_sleep.kept_awake() if is_on_a_cloud else contextlib.nullcontext():
-        Controller(run, session).drive()
+        Controller(run, session).run_to_end()
 
 
 def _is_a_crash(error: Exception) -> bool:

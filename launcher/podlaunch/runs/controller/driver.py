@@ -33,7 +33,7 @@ from podlaunch_payload.store import commits
 
 
 class Controller:
-    """Drives one run. Whoever makes a Controller must hold the run's lock."""
+    """Controls one run. Whoever makes a Controller must hold the run's lock."""
 
     def __init__(self, run: RunRecord, session: Session) -> None:
         self._run = run
@@ -46,7 +46,7 @@ class Controller:
         self._notifier = ThreadPoolExecutor(1)  # one thread, so that notifications arrive in order
         self._notifications: dict[tuple[int, str], Future[None]] = {}
 
-    def drive(self) -> None:
+    def run_to_end(self) -> None:
         """Run attempts until the run ends, or until it has to wait for a secret."""
         progress = self._progress
         while True:
@@ -117,9 +117,9 @@ class Controller:
         storage.download_claims()
         if with_checkpoints:
             storage.download_checkpoints(run.mirror, run.report)
-        collected.lay_out(run, progress)
+        collected.rebuild_results(run, progress)
         earlier_model.set_aside(run, progress)
-        reporting.leave_report(run, progress)
+        reporting.save_report(run, progress)
 
     def _run_attempt(self) -> Verdict:
         """Prepare the current attempt, unless an earlier controller has, and watch it to its end."""
@@ -146,7 +146,7 @@ class Controller:
         """Record the run as ended, and write its report."""
         progress = self._progress
         progress.state, progress.exit_code, progress.message = verdict.state, verdict.exit_code, verdict.message
-        reporting.leave_report(self._run, progress)
+        reporting.save_report(self._run, progress)
         self._save()
 
     def _notify(self, event: str, message: str = "") -> Future[None]:
@@ -158,7 +158,7 @@ class Controller:
 
         def send(progress: Progress) -> None:
             if event not in attempt.told:
-                webhooks.tell(self._run, progress, event, message)
+                webhooks.send(self._run, progress, event, message)
                 attempt.told = [*attempt.told, event]
 
         if key not in self._notifications:
@@ -342,7 +342,7 @@ class Controller:
         """Destroy the stack. If it stays up, return the verdict with the reason and an exit code other than 0."""
         cluster, report = self._definition.cluster, self._run.report
         try:
-            if self._progress.attempt.succeeded and collected.is_empty_handed(self._run, self._progress.attempt):
+            if self._progress.attempt.succeeded and collected.left_nothing(self._run, self._progress.attempt):
                 raise RefusedError(
                     "the job left nothing to collect, and may have written elsewhere. Look with `launch ssh-all`, "
                     f"fetch with `launch pull`, then run `launch down --stack {cluster.stack}`."

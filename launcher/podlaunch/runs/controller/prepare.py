@@ -181,7 +181,7 @@ class Preparation:
             candidates = shuffled[remote.worker :: len(self._hosts)]
             return remote.call(facts.free_ports, address=remote.host.private_address, candidates=candidates, count=2)
 
-        # Two on each host: one for heartbeats, and one for the rendezvous, which only worker 0's is used for.
+        # Each host gives two ports: one for heartbeats, and one for the rendezvous. Only worker 0's second is used.
         ports = on_each(self._hosts, free_ports)
         spec = AttemptSpec(
             run_id=self._run.header.run_id,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from podlaunch.runs.record import Attempt
-from podlaunch.runs.verdict import CLOUDS_DOING
+from podlaunch.runs.verdict import CLOUD_CAUSES
 
 # The default for limits.max_restarts on a cloud, where hosts bill while a failed run waits for its owner.
 CLOUD_RESTARTS = 3
-MOST_FRUITLESS_PREEMPTIONS = 10  # in a row, with no checkpoint between them
+_MAX_PREEMPTIONS_WITHOUT_CHECKPOINT = 10  # in a row, with no checkpoint between them
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ def choose(attempts: Sequence[Attempt], max_restarts: int, is_spot: bool, is_blo
         return Choice(False)
     if blames[-1] == "reservation" and not is_block_extended:
         return Choice(False, "Extend the block and run `launch resume`, or move the run with `launch resume --stack`.")
-    if blames[-1] in CLOUDS_DOING:  # these do not count against limits.max_restarts
-        recent = series[-MOST_FRUITLESS_PREEMPTIONS:]
-        if len(recent) == MOST_FRUITLESS_PREEMPTIONS and not any(attempt.has_committed for attempt in recent):
+    if blames[-1] in CLOUD_CAUSES:  # these do not count against limits.max_restarts
+        recent = series[-_MAX_PREEMPTIONS_WITHOUT_CHECKPOINT:]
+        if len(recent) == _MAX_PREEMPTIONS_WITHOUT_CHECKPOINT and not any(attempt.has_committed for attempt in recent):
             return Choice(False, f"{len(recent)} attempts in a row ended before a checkpoint. Save more often.")
         if blames[-1] == "preemption" and not is_spot:
             return Choice(False, "Only spot and preemptible hosts are replaced automatically.")
         return Choice(True)
-    if sum(blame not in CLOUDS_DOING for blame in blames) > max_restarts:
+    if sum(blame not in CLOUD_CAUSES for blame in blames) > max_restarts:
         return Choice(
             False, f"It has used up its {max_restarts} restarts (limits.max_restarts)." if max_restarts else ""
         )

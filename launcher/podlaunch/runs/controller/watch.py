@@ -194,7 +194,7 @@ class Watch:
             unstored_steps = collected.report_unstored(run, attempt, observations, self._job.checkpoints.keep)
             collected.report_output(run, attempt, observations)
             lacks_model = attempt.succeeded and self._job.train and not collected.has_model(run, attempt)
-            left_nothing = attempt.succeeded and collected.is_empty_handed(run, attempt)
+            left_nothing = attempt.succeeded and collected.left_nothing(run, attempt)
         except ModelError as error:
             attempt.succeeded = False
             return Verdict("failed", 1, f"the saved model is unsound: {error}", code=error.code)

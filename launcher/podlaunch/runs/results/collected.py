@@ -25,7 +25,7 @@ def has_model(run: RunRecord, attempt: Attempt) -> bool:
     return any(entry.path.startswith("model/") for manifest in manifests for entry in manifest.files)
 
 
-def is_empty_handed(run: RunRecord, attempt: Attempt) -> bool:
+def left_nothing(run: RunRecord, attempt: Attempt) -> bool:
     """Return whether the attempt left no files, in the store or on the hosts, and the run has no checkpoint."""
     store = storage_of(run).store
     manifests = commits.read_whole(store, commits.results_prefix(attempt.number)) or []
@@ -79,7 +79,7 @@ def warn(run: RunRecord, attempt: Attempt, message: str) -> None:
         attempt.warnings = [*attempt.warnings, message][-_KEPT_WARNINGS:]
 
 
-def lay_out(run: RunRecord, progress: Progress) -> None:
+def rebuild_results(run: RunRecord, progress: Progress) -> None:
     """Rebuild `runs/NAME/` from the mirror alone."""
     workers, last = run.header.workers, progress.attempt.number
     result_folders.publish_checkpoints(run.mirror, run.results)

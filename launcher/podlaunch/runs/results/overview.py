@@ -53,7 +53,8 @@ class Observer:
         self._phase = ""
         self._checkpoint: tuple[int, float] | None = None  # the newest one's step and time
 
-    def look(self) -> Overview:
+    def overview(self) -> Overview:
+        """Return the run as it is now."""
         progress, curves = self._run.progress(), self._curves.refresh()
         for event in filter(None, map(follow.event_of, self._events.lines())):
             if event.kind in ("phase", "start"):

@@ -31,7 +31,7 @@ def write(reports: list[RunReport], path: Path) -> None:
     files.write_atomically(path, page.render(reports).encode(errors="replace"), durable=False)
 
 
-def leave_report(run: RunRecord, progress: Progress) -> None:
+def save_report(run: RunRecord, progress: Progress) -> None:
     """Write the report and the log of podlaunch's own messages into the results. A failure is only a warning."""
     try:
         if not run.header.is_rehearsal and run.results.is_dir():

@@ -73,11 +73,11 @@ def _take_over(location: str, report: Report) -> RunRecord:
             Header(name, stored_run.run_id, record.creation_time(), definition.cluster.stack, "", workers, *places),
         )
     run = RunRecord(folder)
-    take_in_attempts(run)
+    import_attempts(run)
     return run
 
 
-def take_in_attempts(run: RunRecord) -> bool:
+def import_attempts(run: RunRecord) -> bool:
     """Add other machines' attempts to the record, with their logs. Return whether the last may still be running."""
     storage = storage_of(run)
     if not storage.is_shared:
@@ -107,7 +107,7 @@ def take_in_attempts(run: RunRecord) -> bool:
     progress.state, progress.exit_code = ("succeeded", 0) if succeeded else ("stopped", 1)
     owner = None if all(outcomes) else ownership.successor(storage, progress.attempt)
     progress.taken_over_by, progress.message = (owner.name, ownership.message(run, owner)) if owner else ("", "")
-    collected.lay_out(run, progress)
+    collected.rebuild_results(run, progress)
     earlier_model.set_aside(run, progress)
     run.save(progress)
     return not all(outcomes)

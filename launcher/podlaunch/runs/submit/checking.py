@@ -33,7 +33,7 @@ class Checked:
 
     job_file: JobFile
     cluster: Cluster  # the hosts that the job uses
-    wanted: EnvironmentRequest
+    environment: EnvironmentRequest
     code: list[str]  # the files to send, relative to the job's folder
     name: str
     plans: list[HostPlan]  # with placeholders for what is known only on the hosts
@@ -83,7 +83,7 @@ def check_on(
     return Checked(
         job_file=job_file,
         cluster=cluster,
-        wanted=environment,
+        environment=environment,
         code=code,
         name=run_name,
         plans=_example_plans(sized.job, environment, cluster, run_name),
@@ -106,7 +106,7 @@ def refit(checked: Checked, stack: Cluster) -> Checked:
     plans = _example_plans(sized.job, environment, cluster, checked.name)
     idle_hosts = len(stack.hosts) - len(cluster.hosts)
     return dataclasses.replace(
-        checked, cluster=cluster, wanted=environment, plans=plans, idle_hosts=idle_hosts, sized=sized
+        checked, cluster=cluster, environment=environment, plans=plans, idle_hosts=idle_hosts, sized=sized
     )
 
 
@@ -120,7 +120,7 @@ def _example_plans(job: Job, environment: EnvironmentRequest, cluster: Cluster, 
 
 def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:
     """Do the slow checks: lock the job's requirements, hash its inputs, and check the `resume_from` checkpoint."""
-    locking.lock_ahead(checked.wanted, checked.cluster, report)
+    locking.lock_ahead(checked.environment, checked.cluster, report)
     check_patch_versions(checked, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     if job.train and (model := inputs.get(MODEL_INPUT)):
@@ -128,7 +128,7 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
     if resume_from is None:
         return HashedInputs(inputs)
     folder = Path(resume_from).expanduser().absolute()
-    step, bundle = layouts.step_of_foreign(folder), bundles.of_input(folder)
+    step, bundle = layouts.step_of_imported(folder), bundles.of_input(folder)
     layout, ranks = layouts.layout_of(entry.path for entry in bundle.entries), ranks_on(checked.cluster, job.engine)
     if layout.ranks != ranks:
         layout.refuse_other_size(str(folder), f"{layout.ranks} ranks", str(ranks))
@@ -148,7 +148,7 @@ def check_patch_versions(checked: Checked, report: Report) -> None:
     job = checked.job
     # `setup` may install other versions than the lock's, so such a job is never certain to fail.
     trainer = engines.find(job.engine).trainer.name if job.train and not job.setup else None
-    pins = patch_versions.known_pins(checked.wanted, checked.cluster.platform)
+    pins = patch_versions.known_pins(checked.environment, checked.cluster.platform)
     if warning := patch_versions.check(pins, checked.plans[0].order.env, trainer):
         report(Event("warning", warning))
 

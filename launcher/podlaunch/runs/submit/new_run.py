@@ -102,7 +102,7 @@ def upload_inputs(checked: Checked, inputs: HashedInputs, stack_store: str, prof
     # This refuses a name that is taken in the bucket. `record_run` makes the final choice.
     choose_name(checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile))
     to_upload = inputs.inputs | ({"--resume-from": inputs.imported} if inputs.imported else {})
-    environment = checked.wanted
+    environment = checked.environment
     if "environment" in job.stage and not environment.unlocked:
         python = environment.pythons[0]
         obtainable = (
@@ -126,9 +126,10 @@ def reserve_stack(session: Session, cluster: Cluster, report: Report) -> Iterato
 def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress: Progress) -> RunRecord:
     """Write everything that a controller needs to start the run, and claim the run's name in its store."""
     job, profile = checked.job, stack.profile
-    cluster = hosts_used(stack, job, checked.wanted.variables)
+    cluster = hosts_used(stack, job, checked.environment.variables)
     root = staged_inputs.root_for(job, cluster.store)
     # Waiting for hosts can take hours. Meanwhile another run may have taken the name, and files may have come or gone.
+    # The job and its inputs stay as they were checked and confirmed. The code is copied as it is now.
     name = choose_name(
         checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile) if root else None
     )
@@ -143,7 +144,7 @@ def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress:
         definition = Definition(
             job.model_dump(mode="json"),
             cluster,
-            checked.wanted,
+            checked.environment,
             code,
             inputs.inputs,
             job_file=str(checked.job_file.document.path.resolve()),

@@ -106,7 +106,7 @@ def _check(
     """Do every check that needs no host, and return the run's definition with the requested changes."""
     if storage_of(run).is_shared or request.step == 0:  # otherwise `_check_store` refuses a missing store
         relocation.require(run)
-    if takeover.take_in_attempts(run):
+    if takeover.import_attempts(run):
         report(Event("warning", "another machine's attempt has stored no outcome. If it is live, this ends it"))
     stored, progress = Definition.load(run.folder), run.progress()
     if progress.state == "succeeded" and request.step is None:

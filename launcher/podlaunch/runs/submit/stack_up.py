@@ -102,7 +102,7 @@ class StackUp:
         self.options.confirm(dataclasses.replace(proposal, purpose=purpose))
 
     def make_bucket(self, proposal: Proposal) -> tuple[str, str]:
-        """Make the stack's bucket ahead of its hosts. Return its URL, if that can be stack, and the AWS profile."""
+        """Make the stack's bucket ahead of its hosts. Return its URL, if that is known yet, and the AWS profile."""
         assert self.workspace
         return bucket.make(self.workspace, proposal.zones)
 
