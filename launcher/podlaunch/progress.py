@@ -36,6 +36,10 @@ def size_text(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def hosts_text(count: int) -> str:
+    return "1 host" if count == 1 else f"{count} hosts"
+
+
 def duration_text(seconds: float) -> str:
     """Format a duration in its two largest units, such as "2 min 05 s"."""
     minutes, seconds = divmod(round(seconds), 60)

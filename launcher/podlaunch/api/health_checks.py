@@ -6,7 +6,7 @@ from podlaunch.checklist import Check, Checklist
 from podlaunch.deploy.pipconfig import PackageSources, read_sources
 from podlaunch.doctor import cluster_checks, collective, host, machine
 from podlaunch.errors import InputError, LaunchError
-from podlaunch.progress import Event, Report, ignore
+from podlaunch.progress import Event, Report, hosts_text, ignore
 from podlaunch.provision import diagnosis, guards, stacks
 from podlaunch.runs import stack_busy
 from podlaunch.spec.cluster import Cluster
@@ -40,7 +40,7 @@ def doctor(
 
 def check_hosts(hosts: list[Remote], report: Report, with_environments: bool = True) -> list[Check]:
     """Check each host, and then all of them together. `with_environments` adds checks of installed environments."""
-    report(Event("phase", f"Checking {len(hosts)} host{'s' if len(hosts) > 1 else ''}"))
+    report(Event("phase", f"Checking {hosts_text(len(hosts))}"))
     try:
         sources = read_sources()
     except InputError:  # the checks of this machine report it

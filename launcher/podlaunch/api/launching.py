@@ -61,15 +61,9 @@ def dry_run(
         PlannedHost(plan.order.worker, host.name, plan.order.launcher, plan.order.program, plan.order.env, plan.files)
         for host, plan in zip(checked.cluster.hosts, checked.plans, strict=True)
     ]
-    return DryRun(
-        checked.name,
-        stack,
-        checked.job.engine or "",
-        checked.job.environment or "",
-        checked.job.secrets,
-        checked.code,
-        hosts,
-    )
+    filled_in = checked.job
+    engine, environment = filled_in.engine or "", filled_in.environment or ""
+    return DryRun(checked.name, stack, engine, environment, filled_in.secrets, checked.code, hosts)
 
 
 def run(

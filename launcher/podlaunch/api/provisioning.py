@@ -11,16 +11,7 @@ from podlaunch.api.monitoring import stop
 from podlaunch.checklist import Check
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.provision import (
-    adopted,
-    bringup,
-    diagnosis,
-    guards,
-    pulumi_cli,
-    stacks,
-    state_cache,
-    takedown,
-)
+from podlaunch.provision import adopted, bringup, diagnosis, guards, pulumi_cli, stacks, state_cache, takedown
 from podlaunch.provision import bucket as buckets
 from podlaunch.provision.bringup import Proposal
 from podlaunch.provision.bucket import Bucket

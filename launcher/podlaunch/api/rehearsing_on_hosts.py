@@ -230,13 +230,11 @@ class _OnHosts:
         self._current_check = attempts.NAMES[0]
         checked = checking.check_on(job_file, self._cluster, folder.name, folder, True)
         on_accelerators = self._cluster.accelerator != "cpu"
-        for check in attempts.Attempts(
-            self._session, checked, self._minutes * 60, self._report, on_accelerators
-        ).checks():
+        trial = attempts.Attempts(self._session, checked, self._minutes * 60, self._report, on_accelerators)
+        for check in trial.checks():
             self._checks.append(check)
-            self._current_check = next(
-                (later.name for later in rehearsing.unreached(self._checks, attempts.NAMES)), check.name
-            )
+            remaining = rehearsing.unreached(self._checks, attempts.NAMES)
+            self._current_check = remaining[0].name if remaining else check.name
 
     def _finish(self) -> None:
         """Take the stack down if it should go down, and write the report even after a second Ctrl-C."""

@@ -63,12 +63,8 @@ def forward(
         )
         remote.call(activity.ping)
         listeners = [opened.enter_context(forwarding.Forwarder(remote, *pair, report)) for pair in pairs]
-        on_ready(
-            [
-                Forwarded(remote.worker, port, listener.own_port)
-                for (_, port), listener in zip(pairs, listeners, strict=True)
-            ]
-        )
+        opened_ports = zip(pairs, listeners, strict=True)
+        on_ready([Forwarded(remote.worker, port, listener.own_port) for (_, port), listener in opened_ports])
         if remote.cluster.idle_minutes:
             report(Event("warning", "while a connection or the command is open, the hosts are not idle, and bill"))
         if not command:
@@ -101,7 +97,7 @@ def _host_of_run(session: Session, name: str, worker: int | None) -> tuple[Remot
     writers = [number for number in cluster.workers() if logs.size_of(logs.stored_metrics(run, attempt, number))]
     (chosen,) = select_workers(str(next(iter(writers), 0) if worker is None else worker), len(cluster.hosts))
     remote = Remote(session, cluster, chosen)
-    folder = remote.host.folders.attempt(run.header.run_id, chosen, attempt)
+    folder = run.folder_on(remote, attempt)
     env = worker_variables(remote) | deployment.job_variables(stored.job, cluster, remote.host)
     return remote, {"env": env, "cwd": str(folder.output), "path_first": str(deployment.python(remote.host).parent)}
 

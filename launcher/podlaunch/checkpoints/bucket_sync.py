@@ -28,23 +28,6 @@ def warn_of_download(bucket: "BucketStore", action: str, size: int, report: Repo
         report(Event("warning", f"{action} ({size_text(size)}) costs {cost}"))
 
 
-def download_claims(bucket: "BucketStore", mirror: FolderStore) -> None:
-    for claim in commits.claims(bucket):
-        mirror.write(commits.claim_key(claim.attempt), records.encode(claim))
-
-
-def download_checkpoints(
-    bucket: "BucketStore", mirror: FolderStore, report: Report, selects: FileFilter = all_files, step: int | None = None
-) -> None:
-    """Copy the claims and the committed checkpoints, newest first. With `step`, copy only that checkpoint."""
-    download_claims(bucket, mirror)
-    for commit in reversed(commits.committed(bucket)):
-        if step in (None, commit.id.step):
-            download_parts(
-                bucket, mirror, commit.id.prefix, commit.manifests, f"checkpoint {commit.id.step}", report, selects
-            )
-
-
 def download_parts(
     bucket: "BucketStore",
     mirror: FolderStore,
@@ -57,10 +40,8 @@ def download_parts(
     """Copy the selected files of each host's part. The mirror's manifest lists only the files that it has."""
     parts = []
     for manifest in manifests:
-        part, mirrored = (
-            commits.part_key(prefix, manifest.worker),
-            commits.read_manifest(mirror, prefix, manifest.worker),
-        )
+        part = commits.part_key(prefix, manifest.worker)
+        mirrored = commits.read_manifest(mirror, prefix, manifest.worker)
         present = set(mirrored.files) - set(mirror.missing_files(part, mirrored.files)) if mirrored else set()
         chosen = [entry for entry in manifest.files if entry in present or selects(entry.path)]
         parts.append((manifest, part, mirrored, chosen, [entry for entry in chosen if entry not in present]))
@@ -83,10 +64,3 @@ def download_appended(bucket: "BucketStore", mirror: FolderStore, key: str) -> N
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.writelines(bucket.blocks(key, remote_file, offset))
-
-
-def upload_store(mirror: FolderStore, bucket: "BucketStore", report: Report) -> None:
-    """Copy a run's folder store to its new bucket, except for run.json, which the bucket has already."""
-    entries = [entry for entry in files.describe(mirror.root) if entry.path != "run.json"]
-    bucket.on_bytes = Meter(report, "checkpoints", sum(entry.size for entry in entries), None).add
-    bucket.send(mirror.root, entries, "")

@@ -19,6 +19,7 @@ from podlaunch.runs.controller.agents import Agents
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.results import answers, follow, model_host
+from podlaunch.runs.storage.logs import size_of
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.submit import checking, new_run, resumption
 from podlaunch.runs.submit.stack_up import StartOptions
@@ -68,11 +69,11 @@ class Attempts:
 
     def _wait(self, until: Callable[[], bool] = lambda: False) -> Progress:
         """Wait for the attempt to end or for `until`. Stop it if it runs out of time, not counting installation."""
-        events = follow.Tail(self.run.events, self.run.events.stat().st_size if self.run.events.exists() else 0)
+        tail = follow.Tail(self.run.events, size_of(self.run.events))
         deadline = math.inf
         for _ in follow.until_final(self.run):
             progress = self.run.progress()
-            for event in filter(None, map(follow.event_of, events.lines())):
+            for event in tail.events():
                 if event.kind == "warning" or (progress.attempt.number == 1 and not progress.attempt.prepared):
                     self._report(dataclasses.replace(event, kind="detail" if event.kind != "warning" else "warning"))
             if progress.attempt.prepared and not progress.is_final:
@@ -97,12 +98,8 @@ class Attempts:
         if ended.attempt.verdict and ended.attempt.verdict.code in MODEL_CODES:
             name = "save"
         steps = len(evidence.series("loss"))
-        return Check(
-            name,
-            "failed",
-            f"after {steps} steps, {message}" if steps else message,
-            remedy or "Fix that, and rehearse again.",
-        )
+        detail = f"after {steps} steps, {message}" if steps else message
+        return Check(name, "failed", detail, remedy or "Fix that, and rehearse again.")
 
     def _check_unbroken(self, evidence: Evidence) -> Iterator[Check]:
         losses, evaluated = list(evidence.series("loss").values()), list(evidence.series("eval_loss").values())

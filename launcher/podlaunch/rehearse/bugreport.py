@@ -79,8 +79,8 @@ class BugReport:
             if path.exists():
                 self._logs[name] = path.read_text(errors="replace").splitlines()[-_LOG_LINES:]
         shown = {(event.time, event.message) for event in self._events}
-        own = filter(None, map(follow.event_of, follow.Tail(run.events, 0).lines()))
-        self._events += [event for event in own if (event.time, event.message) not in shown]
+        run_events = follow.Tail(run.events).events()
+        self._events += [event for event in run_events if (event.time, event.message) not in shown]
 
     def write(self, cluster: Cluster, checks: list[Check]) -> None:
         stack = {name: getattr(cluster, name) for name in _STACK_FACTS}

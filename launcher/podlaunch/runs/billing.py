@@ -1,5 +1,6 @@
 """Tells the user what a cloud stack that has been left up is costing."""
 
+from podlaunch.progress import hosts_text
 from podlaunch.provision import guards
 from podlaunch.provision.state_cache import CachedStack
 from podlaunch.spec.offer import price_text
@@ -11,8 +12,7 @@ def notice(cached: CachedStack) -> str:
     command = f"`launch down --stack {stack}` ends it."
     if cluster is None:
         return f"Stack {stack} is partly up, and may bill. {command}"
-    count = len(cluster.hosts)
-    hosts = "1 host" if count == 1 else f"{count} hosts"
+    hosts = hosts_text(len(cluster.hosts))
     if cluster.device_name:
         hosts += f" ({cluster.device_name})"
     proofs = [check for check in cached.guards if check.name == guards.SELF_DELETE]

@@ -163,7 +163,7 @@ def _leftover_messages(run: RunRecord, problems: list[str]) -> list[str]:
 
 def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -> None:
     """Return once no process of the attempt is left on that host."""
-    folder = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
+    folder = run.folder_on(remote, attempt)
     if not remote.call(filesystem.kind_of, path=str(folder.order)):
         return
     # Today's agent, since the run may have begun with one that does not kill what is frozen.

@@ -63,11 +63,6 @@ def fetched(run: RunRecord) -> Fetched | None:
     return records.load_if_present(Fetched, run.base_model)
 
 
-def forget(run: RunRecord) -> None:
-    """Delete the run's record of its base model, so that the next attempt looks the revision up again."""
-    run.base_model.unlink(missing_ok=True)
-
-
 def fetch_everywhere(run: RunRecord, recipe: Recipe, hosts: list[Remote], tasks: Tasks) -> dict[str, str]:
     """Have every host fetch the model, and return its folder by host name.
 

@@ -10,7 +10,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from podlaunch import paths
 from podlaunch.errors import InputError, nearest
@@ -20,6 +20,10 @@ from podlaunch_payload import records
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.store.base import FolderStore
+
+if TYPE_CHECKING:  # `launch status` reads records, and needs no SSH
+    from podlaunch.ssh.remote import Remote
+    from podlaunch_payload.agent.layout import AttemptFolder
 
 State = Literal["starting", "running", "recovering", "collecting", "succeeded", "failed", "stopped"]
 FINAL_STATES = ("succeeded", "failed", "stopped")
@@ -189,6 +193,10 @@ class RunRecord:
             if any((self.folder / f"{kind}-{n}").exists() for n in range(first, progress.attempt.number + 1)):
                 return kind
         return None
+
+    def folder_on(self, remote: "Remote", attempt: int) -> "AttemptFolder":
+        """Return an attempt's folder on one of the run's hosts."""
+        return remote.host.folders.attempt(self.header.run_id, remote.worker, attempt)
 
     def deployment(self, attempt: int) -> Path:
         return self.folder / f"deployment-{attempt}.json"

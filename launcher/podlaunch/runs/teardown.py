@@ -93,17 +93,14 @@ def _refuse_for_others(session: Session, cached: CachedStack, cluster: Cluster, 
             f"stack {cluster.stack} holds results of {run_name_of(run_id)}, started from another machine, that exist "
             "nowhere else. Have them collected there, or add --force to lose them."
         )
-    if (
-        not answered
-        and cached.output
-        and {*cached.output.public_keys, *cached.output.members} - {client_identity.public_key()}
-    ):
+    if answered:
+        return
+    if cached.output and {*cached.output.public_keys, *cached.output.members} - {client_identity.public_key()}:
         raise RefusedError(
             f"others can use stack {cluster.stack}, and no host answers to say whether they do. Run "
             f"`launch up --stack {cluster.stack}` to get in, or add --force."
         )
-    if not answered:
-        report(Event("warning", "no host answers, so only this machine's records were checked for runs"))
+    report(Event("warning", "no host answers, so only this machine's records were checked for runs"))
 
 
 def _uncollected_on(remote: Remote) -> set[str]:

@@ -36,18 +36,15 @@ def send(run: RunRecord, progress: Progress, event: str, message: str) -> None:
     """Post an event to the run's webhook, if it has one. A failure is only a warning, since the run matters more."""
     if not run.webhook.exists():
         return
-    text = f"Run {run.name} {_EVENT_PHRASES.get(event, event)} at step {progress.step}. {message}".strip()[
-        :_LONGEST_TEXT
-    ]
+    phrase = _EVENT_PHRASES.get(event, event)
+    text = f"Run {run.name} {phrase} at step {progress.step}. {message}".strip()[:_LONGEST_TEXT]
     body = {"event": event, "run": run.name, "stack": run.header.stack, "attempt": progress.attempt.number}
     body |= {"step": progress.step, "cost": round(progress.cost, 2), "message": message}
     # Slack reads `text` and Discord reads `content`. Neither must turn a job's output into a mention.
     slack = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     body |= {"text": slack, "content": text, "allowed_mentions": {"parse": []}}
     if problem := _post(run.webhook.read_text(), json.dumps(body).encode()):
-        run.report(
-            Event("warning", f"the webhook was not told that the run {_EVENT_PHRASES.get(event, event)}: {problem}")
-        )
+        run.report(Event("warning", f"the webhook was not told that the run {phrase}: {problem}"))
 
 
 def _post(url: str, body: bytes) -> str:

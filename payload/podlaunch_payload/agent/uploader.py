@@ -38,15 +38,11 @@ class Uploader:
     def __init__(self, folder: AttemptFolder, assignment: HostAssignment) -> None:
         assert assignment.store
         self._folder, self._assignment = folder, assignment
+        self._attempt, self._worker = assignment.attempt, assignment.worker
         self._store = open_store(assignment.store, folder)
         self._store.on_bytes = self._count
         self._steps = step_upload.StepUploader(
-            self._store,
-            folder,
-            assignment.attempt,
-            assignment.worker,
-            len(assignment.peers),
-            may_skip=not assignment.keep_first,
+            self._store, folder, self._attempt, self._worker, len(assignment.peers), may_skip=not assignment.keep_first
         )
         self._note = watchdog_note.Note(folder, assignment)
         self._upload, self._status = Upload(), Status()
@@ -115,9 +111,7 @@ class Uploader:
             self._send_results()
         if phase == "done":
             self._send_loose_steps()
-            self._store.write(
-                commits.outcome_key(self._assignment.attempt, self._assignment.worker), records.encode(status)
-            )
+            self._store.write(commits.outcome_key(self._attempt, self._worker), records.encode(status))
         return phase
 
     def _check_agent(self) -> None:
@@ -129,12 +123,12 @@ class Uploader:
         is_dead = not hostlock.is_held_for(self._assignment)
         if status.ungathered or (not status.ended and (is_frozen or is_dead or self._is_superseded)):
             subprocess.run([sys.executable, "-P", "-m", "podlaunch_payload.agent", "end", self._folder.root])
-        self._is_superseded = self._store.read(commits.superseded_key(self._assignment.attempt)) is not None
+        self._is_superseded = self._store.read(commits.superseded_key(self._attempt)) is not None
 
     def _prune(self) -> None:
         """Prune on worker 0, except after a failure, when the controller may be choosing a step to resume from."""
         ending = self._status.ending
-        is_due = self._assignment.worker == 0 and self._steps.committed > self._pruned_at
+        is_due = self._worker == 0 and self._steps.committed > self._pruned_at
         if is_due and (not ending or ending.outcome == "succeeded"):
             self._publish()
             commits.prune(self._store, self._assignment.keep)
@@ -146,9 +140,7 @@ class Uploader:
             return
         for path, key_of in ((self._folder.log, commits.log_key), (self._folder.metrics, commits.metrics_key)):
             if path.is_file() and (size := path.stat().st_size) != self._log_sizes.get(path):
-                self._store.put(
-                    key_of(self._assignment.attempt, self._assignment.worker), files.read_range(path, 0, size), size
-                )
+                self._store.put(key_of(self._attempt, self._worker), files.read_range(path, 0, size), size)
                 self._log_sizes[path] = size
         self._logged_at = time.monotonic()
 
@@ -156,7 +148,7 @@ class Uploader:
         if self._status.ungathered:
             raise OSError(self._status.ungathered)
         if self._folder.results.exists():  # else it was stopped before it started
-            step_upload.send_part(self._store, self._folder.results, commits.results_prefix(self._assignment.attempt))
+            step_upload.send_part(self._store, self._folder.results, commits.results_prefix(self._attempt))
         self._publish(has_results=True)
 
     def _send_loose_steps(self) -> None:
@@ -166,7 +158,7 @@ class Uploader:
         for step in step_upload.sealed_steps(self._folder):
             if step > self._steps.committed:
                 with contextlib.suppress(files.MismatchError):
-                    prefix = commits.loose_prefix(self._assignment.attempt, step)
+                    prefix = commits.loose_prefix(self._attempt, step)
                     step_upload.send_part(self._store, self._folder.sealed_step(step), prefix)
 
     def _has_succeeded(self) -> bool:

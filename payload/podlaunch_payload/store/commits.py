@@ -181,6 +181,12 @@ def has_results(store: Store, attempt: int) -> bool:
     return read_whole(store, results_prefix(attempt)) is not None
 
 
+def has_model(store: Store, attempt: int, workers: int) -> bool:
+    """Return whether the results that any host has stored for an attempt include a model."""
+    manifests = read_manifests(store, results_prefix(attempt), workers)
+    return any(entry.path.startswith("model/") for manifest in manifests for entry in manifest.files)
+
+
 def standing(store: Store) -> list[StepId]:
     """Return the steps that no later attempt has abandoned, complete or not, oldest first."""
     later = claims(store)

@@ -21,7 +21,6 @@ from podlaunch.runs.storage.table import storage_of_attempt
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock
-from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, Action, AgentSecrets, Status
 from podlaunch_payload.helper import filesystem
 
@@ -38,9 +37,7 @@ class Agents:
     def __init__(self, run: RunRecord, attempt: Attempt, hosts: list[Remote], stall_seconds: float = 0) -> None:
         self.hosts = hosts
         self.deployment = records.load(Deployment, run.deployment(attempt.number))
-        self.folders: list[AttemptFolder] = [
-            remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number) for remote in hosts
-        ]
+        self.folders = [run.folder_on(remote, attempt.number) for remote in hosts]
         self.storage = storage_of_attempt(run, self.deployment)
         self.mirror_error: OSError | None = None
         self._run = run
@@ -87,10 +84,8 @@ class Agents:
         """Have a host's agent end the job. This runs in the background, as cleaning up after a dead agent is slow."""
         began, ending = self._ending.get(worker, (0.0, None))
         if ending is None or (ending.done() and time.monotonic() - began > _END_AGAIN_SECONDS):
-            self._ending[worker] = (
-                time.monotonic(),
-                self._threads.submit(self._end, worker, "stop" if may_save else "end"),
-            )
+            action: Action = "stop" if may_save else "end"
+            self._ending[worker] = time.monotonic(), self._threads.submit(self._end, worker, action)
 
     def crash(self, remote: Remote) -> bool:
         """Kill the job on a host, for a rehearsal. Return False if it had no process left there."""
@@ -180,10 +175,7 @@ class Agents:
         """
         worker, folder, number = remote.worker, self.folders[remote.worker], self._attempt.number
         lock = remote.host.folders.live_lock(self._run.header.run_id, worker)
-        copies = (
-            logs.stored_log(self._run, number, worker),
-            logs.stored_metrics(self._run, number, worker),
-        )
+        copies = (logs.stored_log(self._run, number, worker), logs.stored_metrics(self._run, number, worker))
         while True:
             # The log is read on from the size of its copy, so no byte is lost or doubled after a crash.
             offsets = [

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from podlaunch.deploy import variables
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError, exit_code_of
-from podlaunch.progress import Event
+from podlaunch.progress import Event, hosts_text
 from podlaunch.provision import diagnosis, notices, spot, stacks
 from podlaunch.provision.state_cache import identities
 from podlaunch.runs import billing, controller_process, relocation, teardown, webhooks
@@ -48,7 +48,7 @@ class Controller:
 
     def run_to_end(self) -> None:
         """Run attempts until the run ends, or until it has to wait for a secret."""
-        progress = self._progress
+        progress, cluster = self._progress, self._definition.cluster
         while True:
             if progress.state == "recovering" and progress.attempt.restarts:
                 previous = progress.attempts[-2].verdict
@@ -59,9 +59,7 @@ class Controller:
                 return
             verdict = progress.attempt.verdict or self._run_attempt()
             # Maintenance that came with no notice first shows as hosts that fall silent.
-            if verdict.blame == "fault" and diagnosis.node_in_maintenance(
-                stacks.cached_stack(self._definition.cluster)
-            ):
+            if verdict.blame == "fault" and diagnosis.node_in_maintenance(stacks.cached_stack(cluster)):
                 verdict = dataclasses.replace(verdict, blame="maintenance")
             if verdict.state == "failed":  # perhaps only because the store was moved; a new controller then retries
                 relocation.raise_if_moved(self._run)
@@ -74,16 +72,14 @@ class Controller:
             choice = self._choose_restart()
             if not choice.restart:
                 break
-            self._run.report(
-                Event("warning", f"attempt {progress.attempt.number} failed; restarting.\n{verdict.message}")
-            )
             last = progress.attempt
+            self._run.report(Event("warning", f"attempt {last.number} failed; restarting.\n{verdict.message}"))
             progress.attempts.append(Attempt(last.number + 1, last.events_offset, restarts=last.restarts + 1))
             progress.state = "recovering"
             self._save()
         verdict = dataclasses.replace(verdict, message="\n".join(filter(None, [verdict.message, choice.why_not])))
         measurements.record(self._run, self._definition, progress.attempt.number)
-        stack = stacks.cached_stack(self._definition.cluster)
+        stack = stacks.cached_stack(cluster)
         if progress.down_after or (verdict.is_at_limit and stack):
             verdict = self._take_down(verdict)
         elif stack and {"lost", "gone"} & {*progress.hosts}:
@@ -172,12 +168,9 @@ class Controller:
         them.
         """
         progress = self._progress
-        has_to_start = (
-            len(progress.attempt.started) < len(self._definition.cluster.hosts) and not progress.attempt.verdict
-        )
-        progress.needs = (
-            variables.unset(self._definition.job.secrets) if has_to_start and not self._stop_request() else []
-        )
+        attempt, definition = progress.attempt, self._definition
+        has_to_start = len(attempt.started) < len(definition.cluster.hosts) and not attempt.verdict
+        progress.needs = variables.unset(definition.job.secrets) if has_to_start and not self._is_stopped() else []
         progress.message = controller_process.waiting_message(self._run, progress.needs) if progress.needs else ""
         self._save()
         return bool(progress.needs)
@@ -190,6 +183,9 @@ class Controller:
 
     def _stop_request(self) -> str | None:
         return self._run.stop_request(self._progress)
+
+    def _is_stopped(self) -> bool:
+        return self._stop_request() is not None
 
     def _prepare(self) -> Verdict | None:
         """Make the hosts ready for the attempt. Return None if it can start, and otherwise its verdict."""
@@ -223,8 +219,7 @@ class Controller:
         progress.attempt.instance_ids = [remote.host.instance_id for remote in hosts]
         progress.step = progress.attempt.resumed_step or 0
         self._save()
-        count = "1 host" if len(hosts) == 1 else f"{len(hosts)} hosts"
-        self._run.report(Event("start", f"Starting {self._definition.job.engine} on {count}"))
+        self._run.report(Event("start", f"Starting {self._definition.job.engine} on {hosts_text(len(hosts))}"))
         return None
 
     def _recover_hosts(self) -> Verdict | None:
@@ -239,12 +234,7 @@ class Controller:
             ownership.refuse_if_taken(self._storage, self._progress.attempt)
             seconds_left(self._definition.job, cluster, self._progress)  # before any host is paid for
             lost_hosts.recover(
-                self._session,
-                cluster,
-                will_be_preempted,
-                lambda: bool(self._stop_request()),
-                self._charge,
-                self._run.report,
+                self._session, cluster, will_be_preempted, self._is_stopped, self._charge, self._run.report
             )
         except ClosedError:
             return Verdict("stopped", 1)
@@ -272,7 +262,7 @@ class Controller:
 
         def cancel_on_request() -> None:
             while not done.wait(0.1):
-                if self._stop_request() or time.monotonic() > deadline:
+                if self._is_stopped() or time.monotonic() > deadline:
                     session.cancel_all()
                     return
 
@@ -300,10 +290,8 @@ class Controller:
             progress.state = "running"
         if progress.attempt.restarts and all(host.status and host.status.started for host in observations):
             self._notify("recovered")
-        had_unreachable_host, self._has_unreachable_host = (
-            self._has_unreachable_host,
-            any(host.unreachable for host in observations),
-        )
+        had_unreachable_host = self._has_unreachable_host
+        self._has_unreachable_host = any(host.unreachable for host in observations)
         if self._has_unreachable_host and not had_unreachable_host:
             threading.Thread(target=self._diagnose_unreachable_hosts, daemon=True).start()
         progress.step = progress.attempt.step = max(progress.step, step)
@@ -314,7 +302,7 @@ class Controller:
             self._save()
 
     def _choose_restart(self) -> restarts.Choice:
-        if self._stop_request():
+        if self._is_stopped():
             return restarts.Choice(False)
         cluster, limits = self._definition.cluster, self._definition.job.limits
         default_restarts = restarts.CLOUD_RESTARTS if stacks.cached_stack(cluster) else 0

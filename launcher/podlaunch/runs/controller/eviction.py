@@ -22,7 +22,7 @@ def end_earlier_attempt(run: RunRecord, job: Job, hosts: list[Remote], deploymen
     """End `attempt` if it is on these hosts, and return once it has saved, uploaded and exited."""
 
     def live_folders(remote: Remote) -> list[AttemptFolder]:
-        default_folder = remote.host.folders.attempt(run.header.run_id, remote.worker, attempt)
+        default_folder = run.folder_on(remote, attempt)
         return [
             AttemptFolder(Path(holder.folder)) if holder.folder else default_folder
             for holder in stack_busy.holders_on(remote)

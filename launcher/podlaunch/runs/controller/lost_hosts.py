@@ -110,11 +110,8 @@ def recover(
         elif waited > timeout:
             raise UnreachableError("\n".join([f"The hosts did not come back within {timeout:g} s.", *problems]))
         if not has_reported:
-            report(
-                Event(
-                    "phase", "Waiting for the hosts to answer" if problems else "Waiting for the preempted hosts to go"
-                )
-            )
+            awaited = "the hosts to answer" if problems else "the preempted hosts to go"
+            report(Event("phase", f"Waiting for {awaited}"))
             has_reported = True
         if problems and (stack := stacks.cached_stack(cluster)):
             addresses.refresh(stack)

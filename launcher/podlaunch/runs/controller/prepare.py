@@ -44,9 +44,7 @@ class Preparation:
         self._attempt = progress.attempt
         self._hosts = hosts
         self._cluster = hosts[0].cluster
-        self._folders = [
-            remote.host.folders.attempt(run.header.run_id, remote.worker, self._attempt.number) for remote in hosts
-        ]
+        self._folders = [run.folder_on(remote, self._attempt.number) for remote in hosts]
 
     def run(self) -> None:
         """Put the code, environments, inputs and checkpoint on the hosts, and then each host's assignment."""

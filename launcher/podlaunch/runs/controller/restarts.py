@@ -39,9 +39,8 @@ def choose(attempts: Sequence[Attempt], max_restarts: int, is_spot: bool, is_blo
             return Choice(False, "Only spot and preemptible hosts are replaced automatically.")
         return Choice(True)
     if sum(blame not in CLOUD_CAUSES for blame in blames) > max_restarts:
-        return Choice(
-            False, f"It has used up its {max_restarts} restarts (limits.max_restarts)." if max_restarts else ""
-        )
+        why_not = f"It has used up its {max_restarts} restarts (limits.max_restarts)." if max_restarts else ""
+        return Choice(False, why_not)
     if blames[-1] == "job" and not last.has_committed and len(series) > 1 and _symptom(series[-2]) == _symptom(last):
         return Choice(False, "It failed the same way twice with no checkpoint between, so it is not restarted again.")
     return Choice(True)

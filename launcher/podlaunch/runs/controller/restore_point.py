@@ -39,9 +39,7 @@ class RestorePoint:
         self._run, self._definition, self._attempt = run, definition, attempt
         self._storage = storage_of(run)
         self._hosts, self._fetcher, self._tasks = hosts, fetcher, tasks
-        self._folders = [
-            remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number) for remote in hosts
-        ]
+        self._folders = [run.folder_on(remote, attempt.number) for remote in hosts]
 
     def claim_and_restore(self, pinned: Pinned) -> Resume:
         """Claim the attempt's number, and return the checkpoints that were put on the hosts.
@@ -105,14 +103,8 @@ class RestorePoint:
                 f"the store of run {run.name} is not at {store.where()}, and the run does not start over without it. "
                 f"Put it back, or go to the project folder if that was moved. Then run `launch resume {run.name}`."
             )
-        claim = Claim(
-            number,
-            run.claimant,
-            len(self._hosts),
-            pinned.sha256,
-            commit.id if commit else None,
-            commit.origin.stage if commit else 1,
-        )
+        resumed_from, stage = (commit.id, commit.origin.stage) if commit else (None, 1)
+        claim = Claim(number, run.claimant, len(self._hosts), pinned.sha256, resumed_from, stage)
         if not commits.claim(store, claim):
             raise RefusedError(
                 f"attempt {number} in {store.where()} was claimed from another machine. Continue it there."
@@ -151,10 +143,8 @@ class RestorePoint:
 
     def _fit_to_ranks(self, commit: Commit | None, step: int) -> None:
         """Reshard a restored ZeRO checkpoint for this number of ranks. Refuse one that cannot be made to fit."""
-        layout, ranks = (
-            self._definition.layout_of(commit),
-            ranks_on(self._hosts[0].cluster, self._definition.job.engine),
-        )
+        layout = self._definition.layout_of(commit)
+        ranks = ranks_on(self._hosts[0].cluster, self._definition.job.engine)
         if layout and layout.ranks and layout.ranks != ranks:
             layout.refuse_other_size(f"checkpoint {step}", f"{layout.ranks} ranks", str(ranks))
         if layout and layout.is_zero and layout.ranks != ranks:

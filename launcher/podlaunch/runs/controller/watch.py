@@ -34,12 +34,7 @@ class Watch:
     """The loop for one attempt."""
 
     def __init__(
-        self,
-        run: RunRecord,
-        job: Job,
-        attempt: Attempt,
-        connect: Callable[[], list[Remote]],
-        save: Callable[[], None],
+        self, run: RunRecord, job: Job, attempt: Attempt, connect: Callable[[], list[Remote]], save: Callable[[], None]
     ) -> None:
         """Set up the loop. `connect` returns the hosts at their current addresses, and `save` stores `attempt`."""
         self._run = run
@@ -101,20 +96,16 @@ class Watch:
             for warning in host.status.warnings if host.status else ():
                 self._warn_of_results(f"{label}: {warning}")
             if host.upload and host.upload.problem:
-                self._warn(
-                    f"{label}: {host.upload.problem}. It keeps its newest checkpoints, and tries again.",
-                    f"{label} upload",
-                )
+                message = f"{label}: {host.upload.problem}. It keeps its newest checkpoints, and tries again."
+                self._warn(message, key=f"{label} upload")
         statuses = {host.worker: host.status for host in observations if host.status}
         if partial_save := self._partial_saves.warning(statuses, time.monotonic()):
             self._warn(partial_save)
         # An earlier controller may have died between starting an agent and recording it.
-        self._attempt.started = sorted({*self._attempt.started, *(host.worker for host in observations if host.status)})
+        self._attempt.started = sorted({*self._attempt.started, *statuses})
         self._attempt.saw_failure |= any(host.has_failed for host in observations)
         # Kept as it goes, since a host that is lost takes its own count with it.
-        self._attempt.seconds = max(
-            [self._attempt.seconds, *(host.status.seconds for host in observations if host.status)]
-        )
+        self._attempt.seconds = max([self._attempt.seconds, *(status.seconds for status in statuses.values())])
         if self._attempt.started_at and not self._attempt.verdict and any(host.loss for host in observations):
             # Nobody saw when it went, and it may have ended itself at the run's limit.
             start = (self._attempt.started_boot, self._attempt.started_uptime, self._attempt.started_at)

@@ -19,10 +19,7 @@ NOTHING_COLLECTED = (
 
 def has_model(run: RunRecord, attempt: Attempt) -> bool:
     """Return whether the attempt's results in the store include a model."""
-    manifests = commits.read_manifests(
-        storage_of(run).store, commits.results_prefix(attempt.number), run.header.workers
-    )
-    return any(entry.path.startswith("model/") for manifest in manifests for entry in manifest.files)
+    return commits.has_model(storage_of(run).store, attempt.number, run.header.workers)
 
 
 def left_nothing(run: RunRecord, attempt: Attempt) -> bool:

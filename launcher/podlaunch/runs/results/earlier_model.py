@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from podlaunch.runs.record import Attempt, Progress, RunRecord
+from podlaunch.runs.record import Progress, RunRecord
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
 
@@ -10,7 +10,8 @@ from podlaunch_payload.store import commits
 def set_aside(run: RunRecord, progress: Progress) -> Path | None:
     """Rename an earlier attempt's `model/` to `model-attempt-N/`, and its answers likewise. Return the new path."""
     succeeded = [past for past in progress.attempts if past.succeeded]
-    with_model = [past for past in succeeded if _has_model_here(run, past)] or succeeded
+    with_model = [past for past in succeeded if commits.has_model(run.mirror, past.number, run.header.workers)]
+    with_model = with_model or succeeded
     model = run.results / "model"
     if not with_model or with_model[-1] is progress.attempt or not model.is_dir():
         return None
@@ -20,8 +21,3 @@ def set_aside(run: RunRecord, progress: Progress) -> Path | None:
     if run.answers.exists():
         run.answers.replace(run.results / f"answers-attempt-{number}.jsonl")
     return target
-
-
-def _has_model_here(run: RunRecord, attempt: Attempt) -> bool:
-    manifests = commits.read_manifests(run.mirror, commits.results_prefix(attempt.number), run.header.workers)
-    return any(entry.path.startswith("model/") for manifest in manifests for entry in manifest.files)

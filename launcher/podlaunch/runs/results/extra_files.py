@@ -27,9 +27,7 @@ def fetch(run: RunRecord, session: Session) -> None:
 def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> None:
     target = run.results / "output"
     lost = set(attempt.left_on)
-    folders = [
-        remote.host.folders.attempt(run.header.run_id, remote.worker, attempt.number).left_behind for remote in hosts
-    ]
+    folders = [run.folder_on(remote, attempt.number).left_behind for remote in hosts]
     for remote, folder in zip(hosts, folders, strict=True):
         if not remote.call(filesystem.kind_of, path=str(folder)):
             continue

@@ -1,5 +1,6 @@
 """Reads a run's events and logs as they grow. Following never affects the run."""
 
+import contextlib
 import json
 import time
 from collections.abc import Iterator
@@ -50,6 +51,12 @@ class Tail:
             yield from (line.decode(errors="replace") for line in finished)
             if len(self._unfinished) > _BLOCK_BYTES:  # output without newlines must not fill the memory
                 yield from self.rest()
+
+    def events(self) -> Iterator[Event]:
+        """Yield the new lines of events.jsonl as events, except any that a dying controller left half written."""
+        for line in self.lines():
+            with contextlib.suppress(ValueError, TypeError, AttributeError):
+                yield records.build(Event, json.loads(line))
 
     def rest(self, after_seconds: float = 0) -> Iterator[str]:
         """Yield the unfinished last line, if it began at least `after_seconds` ago."""
@@ -105,10 +112,10 @@ def until_final(run: RunRecord, timeout: float | None = None) -> Iterator[None]:
 
 
 def _stream(
-    run: RunRecord, events: Tail | None, tails: dict[int, Tail], follow: bool, timeout: float | None = None
+    run: RunRecord, event_tail: Tail | None, tails: dict[int, Tail], follow: bool, timeout: float | None = None
 ) -> Iterator[Event]:
     for _ in until_final(run, timeout) if follow else [None]:
-        new_events = list(filter(None, map(event_of, events.lines()))) if events else []
+        new_events = list(event_tail.events()) if event_tail else []
         # What the controller reported before the job started comes before the job's output, and the rest after.
         start_index = next((index + 1 for index, event in enumerate(new_events) if event.kind == "start"), 0)
         yield from new_events[:start_index]
@@ -119,11 +126,3 @@ def _stream(
         yield from new_events[start_index:]
     for worker, log in tails.items():
         yield from (Event("log", line, worker) for line in log.rest())
-
-
-def event_of(line: str) -> Event | None:
-    """Return the event on a line of events.jsonl, or None if the line is damaged."""
-    try:
-        return records.build(Event, json.loads(line))
-    except (ValueError, TypeError, AttributeError):  # a controller died while it wrote the line
-        return None

@@ -70,7 +70,7 @@ def among(
     """Return the first of `hosts` that holds the attempt's whole model, or None."""
 
     def folder_on(remote: Remote) -> Path:
-        return remote.host.folders.attempt(run.header.run_id, remote.worker, attempt).results / "model"
+        return run.folder_on(remote, attempt).results / "model"
 
     collected = {path.name for path in (run.results / "model").glob("*")}
     listings = try_each(hosts, lambda remote: remote.call(filesystem.glob, folder=str(folder_on(remote)), pattern="*"))

@@ -48,7 +48,7 @@ class Observer:
     """Makes overviews of a run, reading only what has been added to its files since the last one."""
 
     def __init__(self, run: RunRecord) -> None:
-        self._run, self._events = run, follow.Tail(run.events)
+        self._run, self._tail = run, follow.Tail(run.events)
         self._curves = Curves(run.metrics)
         self._phase = ""
         self._checkpoint: tuple[int, float] | None = None  # the newest one's step and time
@@ -56,7 +56,7 @@ class Observer:
     def overview(self) -> Overview:
         """Return the run as it is now."""
         progress, curves = self._run.progress(), self._curves.refresh()
-        for event in filter(None, map(follow.event_of, self._events.lines())):
+        for event in self._tail.events():
             if event.kind in ("phase", "start"):
                 self._phase = event.message if event.kind == "phase" else ""
             elif event.step is not None:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from podlaunch.deploy.environments import Pinned
-from podlaunch.progress import Event
+from podlaunch.progress import Event, hosts_text
 from podlaunch.report.curves import Curves
 from podlaunch.report.report_data import AttemptSummary, RunReport
 from podlaunch.runs import models
@@ -44,17 +44,14 @@ def save_report(run: RunRecord, progress: Progress) -> None:
 def _write_event_log(run: RunRecord) -> None:
     """Write the run's events as text, including the installer's output, which `launch run` does not print."""
     lines = []
-    for event in filter(None, map(follow.event_of, follow.Tail(run.events).lines())):
+    for event in follow.Tail(run.events).events():
         worker = "" if event.worker is None else f"[{event.worker}] "
         lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event.time))} {worker}{event.message}\n")
     files.write_atomically(run.results / EVENT_LOG, "".join(lines).encode(errors="replace"), durable=False)
 
 
 def report_of(run: RunRecord, progress: Progress) -> RunReport:
-    definition, events = (
-        Definition.load(run.folder),
-        filter(None, map(follow.event_of, follow.Tail(run.events).lines())),
-    )
+    definition, events = Definition.load(run.folder), follow.Tail(run.events).events()
     checkpoints = [(event.step, event.time) for event in events if event.step is not None]
     curves = Curves(run.metrics).refresh()
     return RunReport(
@@ -76,7 +73,7 @@ def report_of(run: RunRecord, progress: Progress) -> RunReport:
 
 def hardware_of(cluster: Cluster) -> str:
     """Return a short description of a cluster, such as `local: 2 hosts, 2 x CPU`."""
-    hosts = "1 host" if len(cluster.hosts) == 1 else f"{len(cluster.hosts)} hosts"
+    hosts = hosts_text(len(cluster.hosts))
     device = cluster.device_name or cluster.accelerator.upper()
     return f"{cluster.stack}: {hosts}, {sum(host.slots for host in cluster.hosts)} x {device}"
 

@@ -43,10 +43,8 @@ def _take_over(location: str, report: Report) -> RunRecord:
     if not raw_run or not raw_definition:
         children = [f"{url}/{name}" for name in bucket.children() if not name.startswith(".")]
         raise InputError(f"{url} holds no run that has started. {nearest(url, children) or 'Check the URL.'}")
-    stored_run, definition = (
-        records.decode(StoredRun, raw_run, bucket.where("run.json")),
-        records.decode(Definition, raw_definition, url),
-    )
+    stored_run = records.decode(StoredRun, raw_run, bucket.where("run.json"))
+    definition = records.decode(Definition, raw_definition, url)
     name = paths.checked_name(stored_run.name, "run")
     folder, results = record.runs_folder() / name, Path("runs", name).absolute()
     with locks.holding(record.runs_folder() / ".lock"):
@@ -60,18 +58,15 @@ def _take_over(location: str, report: Report) -> RunRecord:
         for pin in PINNED_FILES:
             if content := bucket.read(f"record/{pin}"):
                 files.write_atomically(folder / pin, content)
-        dataclasses.replace(definition, code=dataclasses.replace(definition.code, root=str(folder / "code"))).save(
-            folder
-        )
+        code = dataclasses.replace(definition.code, root=str(folder / "code"))
+        dataclasses.replace(definition, code=code).save(folder)
         records.save(folder / "progress.json", Progress("stopped", [Attempt(1, collected=True)], exit_code=1))
         relocation.mark(results, stored_run.run_id)
         # run.json comes last, since a folder without it is not a run.
         workers = max([stored_run.workers, *(claim.workers for claim in commits.claims(bucket))])
         places = (os.getcwd(), str(results), str(results / "store"), url)
-        records.save(
-            folder / "run.json",
-            Header(name, stored_run.run_id, record.creation_time(), definition.cluster.stack, "", workers, *places),
-        )
+        header = Header(name, stored_run.run_id, record.creation_time(), definition.cluster.stack, "", workers, *places)
+        records.save(folder / "run.json", header)
     run = RunRecord(folder)
     import_attempts(run)
     return run

@@ -17,7 +17,7 @@ from podlaunch.checkpoints.bucket_sync import FileFilter, all_files
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, StoreError
-from podlaunch.progress import Event, Report, size_text
+from podlaunch.progress import Event, Meter, Report, size_text
 from podlaunch.providers.registry import cloud_at
 from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.definition import Definition
@@ -32,7 +32,7 @@ from podlaunch.ssh.remote import Remote
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import Upload, read_outcome
-from podlaunch_payload.helper.files import MismatchError
+from podlaunch_payload.helper import files
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.access import BucketAccess
@@ -72,7 +72,10 @@ class BucketStorage(RunStorage):
 
     def import_mirror(self, report: Report) -> None:
         if self.run.mirror.root.exists():
-            bucket_sync.upload_store(self.run.mirror, self.store, report)
+            # The bucket has its own run.json already.
+            entries = [entry for entry in files.describe(self.run.mirror.root) if entry.path != "run.json"]
+            self.store.on_bytes = Meter(report, "checkpoints", sum(entry.size for entry in entries), None).add
+            self.store.send(self.run.mirror.root, entries, "")
 
     def stage(self, bundles: dict[str, Bundle], report: Report) -> None:
         staged_inputs.stage(self._root, self.run.header.profile, bundles, report)
@@ -109,7 +112,11 @@ class BucketStorage(RunStorage):
         return records.decode(Upload, raw, f"{remote.label}: {folder.upload}") if raw else Upload(), is_alive
 
     def download_claims(self) -> None:
-        bucket_sync.download_claims(self.store, self.run.mirror)
+        self._copy_claims(self.run.mirror)
+
+    def _copy_claims(self, target: FolderStore) -> None:
+        for claim in commits.claims(self.store):
+            target.write(commits.claim_key(claim.attempt), records.encode(claim))
 
     def download_attempt(self, attempt: Attempt, max_bytes: float) -> None:
         run, number = self.run, attempt.number
@@ -140,7 +147,13 @@ class BucketStorage(RunStorage):
     def download_checkpoints(
         self, target: FolderStore, report: Report, selects: FileFilter = all_files, step: int | None = None
     ) -> FolderStore:
-        bucket_sync.download_checkpoints(self.store, target, report, selects, step)
+        self._copy_claims(target)  # they say which steps are abandoned
+        for commit in reversed(commits.committed(self.store)):
+            if step in (None, commit.id.step):
+                label = f"checkpoint {commit.id.step}"
+                bucket_sync.download_parts(
+                    self.store, target, commit.id.prefix, commit.manifests, label, report, selects
+                )
         return target
 
     def warn_of_download(self, action: str, size: int, report: Report) -> None:
@@ -194,10 +207,8 @@ class BucketStorage(RunStorage):
             return
         for name in root.children():
             if raw := root.read(key := f"{name}/{DEFINITION_KEY}"):
-                unused -= {
-                    bundle.digest
-                    for bundle in records.decode(Definition, raw, root.where(key)).bundles_to_stage.values()
-                }
+                other = records.decode(Definition, raw, root.where(key))
+                unused -= {bundle.digest for bundle in other.bundles_to_stage.values()}
         for digest in unused:
             root.delete(f"{staged_inputs.STAGED}/{digest}")
 
@@ -282,7 +293,7 @@ class BucketCollector(AttemptCollector):
         if self._mirrors_checkpoints:
             result_folders.unpublish_checkpoint(run.results, step)  # an earlier attempt's save of this step
             with self._warning_of_local_errors():
-                with contextlib.suppress(MismatchError):  # it was pruned meanwhile
+                with contextlib.suppress(files.MismatchError):  # it was pruned meanwhile
                     self._storage.download_checkpoints(run.mirror, run.report)
                 commits.prune(run.mirror, self._keep)
                 result_folders.publish_checkpoints(run.mirror, run.results)

@@ -9,6 +9,7 @@ from typing import Any
 from podlaunch.checkpoints.layouts import Layout
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, RefusedError
+from podlaunch.progress import hosts_text
 from podlaunch.runs import job_files
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
@@ -231,5 +232,4 @@ def _slots(cluster: Cluster) -> list[int]:
 
 
 def _size_text(cluster: Cluster) -> str:
-    hosts = len(cluster.hosts)
-    return f"{hosts} {'host' if hosts == 1 else 'hosts'} with {sum(_slots(cluster))} slots"
+    return f"{hosts_text(len(cluster.hosts))} with {sum(_slots(cluster))} slots"

@@ -38,9 +38,8 @@ def script_warnings(job: Job, environment: EnvironmentRequest, folder: Path) -> 
     warnings = []
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
-            if "zero_optimization" in (config := strategy.read_config(name, folder)) and _has_pinned_deepspeed(
-                environment
-            ):
+            config = strategy.read_config(name, folder)
+            if "zero_optimization" in config and _has_pinned_deepspeed(environment):
                 warnings += [f"{name}: {finding.text}" for finding in checking.findings(config)]
     return warnings
 

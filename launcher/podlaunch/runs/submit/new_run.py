@@ -175,11 +175,9 @@ def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress:
             is_rehearsal=checked.is_rehearsal,
         )
         run = RunRecord(folder, header)
-        storage = storage_of(run)
-        if not storage.store.create(
-            "run.json", records.encode(StoredRun(name, run_id, workers, definition.job_fields))
-        ):
-            raise RefusedError(f"{storage.store.where()} has just been taken by another run. Choose another --name.")
+        run_store = storage_of(run).store
+        if not run_store.create("run.json", records.encode(StoredRun(name, run_id, workers, definition.job_fields))):
+            raise RefusedError(f"{run_store.where()} has just been taken by another run. Choose another --name.")
         relocation.mark(results, run_id)
         records.save(folder / "run.json", header)  # last, since a folder without it is not a run
     return run

@@ -218,7 +218,7 @@ def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
     if after.wanted != before.wanted:
         run.pinned.unlink(missing_ok=True)
     if _base_model(after.job) != _base_model(before.job):
-        models.forget(run)
+        run.base_model.unlink(missing_ok=True)
     run.header = dataclasses.replace(
         run.header,
         stack=cluster.stack,
