@@ -1,1 +1,1 @@
-"""podlaunch beside its peers, on OpenSSH hosts on loopback. See docs/measurements.md."""
+"""Compares podlaunch's speed with other tools', on OpenSSH hosts on loopback. See docs/measurements.md."""

@@ -20,16 +20,16 @@ _PEERS = ("ssh", "scp", "rsync", "pdsh", "clush", "rclone")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(BY_NAME)}; by default all but the last"
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BY_NAME)}; by default all except the last"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="of the long ones; short ones get more")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of each long benchmark; short ones get more")
     options = parser.parse_args()
     if unknown := set(options.names) - BY_NAME.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")
     if missing := [name for name in _PEERS if not shutil.which(name)]:
         parser.error(f"{', '.join(missing)} not found. Install openssh-server, rsync, pdsh, clustershell and rclone.")
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 8192), hard_limit))
     with tempfile.TemporaryDirectory(prefix="bench-") as folder, Fleet(Path(folder), 256) as fleet:
         fleet.start()
         for benchmark in [BY_NAME[name] for name in options.names] or USUAL:

@@ -1,4 +1,4 @@
-"""`ssh-all`, warm and cold, up to 256 hosts; and the commands that touch none."""
+"""Times `ssh-all`, warm and cold, on up to 256 hosts, and the commands that contact no host."""
 
 import shutil
 import sys
@@ -59,13 +59,14 @@ def many(fleet: Fleet, rounds: int) -> None:
         first = seconds_of(Contender(command, fleet.cool), fleet.env)
         again = sorted(seconds_of(Contender(command), fleet.env) for _ in range(rounds))[rounds // 2]
         (pool,) = fleet.own_processes("podlaunch.ssh.pool")
-        where, megabytes = ", behind one jump host" * (way == "behind"), pool.memory_info().rss / 1e6
+        where = ", behind one jump host" if way == "behind" else ""
+        megabytes = pool.memory_info().rss / 1e6
         print(f"| {count} hosts{where} | {first:.3g} s cold, {again:.3g} s warm | pool {megabytes:.0f} MB |")
         fleet.cool()
 
 
 def start(fleet: Fleet, rounds: int) -> None:
-    """`status` is of a run that has ended."""
+    """Time `launch --help`, and `launch status` for a run that has ended."""
     (project := fleet.folder / "ended").mkdir()
     (project / "job.py").touch()
     (project / "launch.yaml").write_text("{script: job.py, engine: plain}")

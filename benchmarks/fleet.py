@@ -1,4 +1,4 @@
-"""OpenSSH hosts on loopback, each also behind a relay and behind a jump host, with one ssh_config for everybody."""
+"""OpenSSH hosts on loopback, each also behind a relay and behind a jump host, with one ssh_config for all tools."""
 
 import contextlib
 import getpass
@@ -15,7 +15,7 @@ import psutil
 ROUND_TRIP = 0.1
 # The first hosts have a server and a home each. One server listens on 16 addresses at most.
 SEPARATE, _SHARING = 8, 16
-# The quickest that OpenSSH has. Its default exchange of keys costs several times as much.
+# The fastest settings that OpenSSH has. Its default key exchange costs several times as much.
 _CLIENT = """
   User {user}
   IdentityFile {folder}/id
@@ -36,7 +36,7 @@ def _free_port() -> int:
 
 
 class Fleet(contextlib.ExitStack):
-    """Host K is `near-K`, `far-K` and `behind-K`."""
+    """The benchmark's hosts. Host K is reached directly as `near-K`, by the relay as `far-K`, and as `behind-K`."""
 
     def __init__(self, folder: Path, count: int) -> None:
         super().__init__()
@@ -72,6 +72,7 @@ class Fleet(contextlib.ExitStack):
         return self.folder / f"home-{host}"
 
     def stack(self, way: str, count: int) -> str:
+        """Return the name of a stack of `count` hosts that are reached this way, and adopt them if needed."""
         if (name := f"{way}-{count}") not in self._adopted:
             (hostfile := self.folder / f"{name}.hosts").write_text("\n".join(self.names(way, count)))
             options = ["--hostfile", str(hostfile), "--ssh-config", str(self.config), "--scratch", "scratch"]
@@ -87,23 +88,24 @@ class Fleet(contextlib.ExitStack):
         command = ["xargs", "-P8", "-I{}", "ssh", "-n", "-F", str(self.warm_config), "{}", "true"]
         subprocess.run(command, input="\n".join(names), text=True, check=True, stdout=subprocess.DEVNULL)
 
-    def own_processes(self, naming: str) -> list[psutil.Process]:
-        """Those that the commands of this benchmark have left, known by its unique folder."""
-        found = []
+    def own_processes(self, text: str) -> list[psutil.Process]:
+        """Return this benchmark's processes whose command line contains `text`. Its unique folder identifies them."""
+        matches = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 line = " ".join(process.cmdline())
-                if naming in line and f"{self.folder}/" in f"{line} {process.environ().get('LAUNCH_HOME')}":
-                    found.append(process)
-        return found
+                if text in line and f"{self.folder}/" in f"{line} {process.environ().get('LAUNCH_HOME')}":
+                    matches.append(process)
+        return matches
 
-    def end(self, naming: str) -> None:
-        for process in (found := self.own_processes(naming)):
+    def end(self, text: str) -> None:
+        for process in (matches := self.own_processes(text)):
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(found, 0.5)
+        psutil.wait_procs(matches, 0.5)
 
     def cool(self) -> None:
+        """Close podlaunch's pool and OpenSSH's master connections, so that the next command starts cold."""
         self.end("podlaunch.ssh.pool")
         self.end("[mux]")
         for master in self.folder.glob("master-*"):

@@ -1,4 +1,4 @@
-"""`python benchmarks/memory.py`: the plan's memory beside the peak of real runs, as the table in docs/measurements.md.
+"""`python benchmarks/memory.py` compares the plan's memory with real runs' peaks, for docs/measurements.md.
 
 With --stack it measures that stack instead, such as an adopted host with one GPU.
 """
@@ -78,12 +78,16 @@ def measure(case: Case, stack: str) -> str:
     ended = api.wait(api.run(stack=stack).name)
     if ended.state != "succeeded":
         raise SystemExit(ended.message)
-    account = json.loads(Path(ended.results, "sizing.json").read_text())
+    sizing = json.loads(Path(ended.results, "sizing.json").read_text())
     api.remove(ended.name)
-    planned, peak = (account[key]["peak_memory"] / _GIB for key in ("estimated", "measured"))
-    way = [f"ZeRO-{case.zero_stage}" if case.zero_stage else "torchrun", f"{case.ranks} rank{'s' * (case.ranks > 1)}"]
-    way += ["checkpointing"] * case.checkpointing
-    cells = ["GPT-2" if case.model == GPT2 else "SmolLM2-135M", case.method, ", ".join(way)]
+    planned, peak = (sizing[key]["peak_memory"] / _GIB for key in ("estimated", "measured"))
+    setup = [
+        f"ZeRO-{case.zero_stage}" if case.zero_stage else "torchrun",
+        "1 rank" if case.ranks == 1 else f"{case.ranks} ranks",
+    ]
+    if case.checkpointing:
+        setup.append("checkpointing")
+    cells = ["GPT-2" if case.model == GPT2 else "SmolLM2-135M", case.method, ", ".join(setup)]
     cells += [f"{case.batch} x {case.length}", f"{planned:.2f}", f"{peak:.2f}", f"{planned / peak - 1:+.0%}"]
     return f"| {' | '.join(cells)} |"
 
@@ -91,7 +95,7 @@ def measure(case: Case, stack: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stack", help="a stack with one device, in place of local hosts")
-    parser.add_argument("--held-out", action="store_true", help="only the cases that no constant was set on")
+    parser.add_argument("--held-out", action="store_true", help="only the cases that the estimate was not fitted to")
     options = parser.parse_args()
     given = options.stack
     with tempfile.TemporaryDirectory() as folder:

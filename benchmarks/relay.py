@@ -1,4 +1,4 @@
-"""`python -m benchmarks.relay SECONDS ADDRESS:PORT:TARGET_PORT...`: passes TCP on, with that round trip."""
+"""`python -m benchmarks.relay SECONDS ADDRESS:PORT:TARGET_PORT...`: forwards TCP with that round-trip time."""
 
 import contextlib
 import queue
@@ -15,7 +15,7 @@ def _spawn(work: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
-def _carry(source: socket.socket, target: socket.socket, delay: float) -> None:
+def _forward(source: socket.socket, target: socket.socket, delay: float) -> None:
     in_flight: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
 
     def deliver() -> None:
@@ -38,7 +38,7 @@ def _serve(listener: socket.socket, target: tuple[str, int], delay: float) -> No
         near, far = listener.accept()[0], socket.create_connection(target)
         for end, other in ((near, far), (far, near)):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _spawn(_carry, end, other, delay)
+            _spawn(_forward, end, other, delay)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `launch run` adds: before a script's first line, beside training, and to logs and checkpoints."""
+"""Measures the time that `launch run` adds: before a script starts, during training, and for logs and checkpoints."""
 
 import json
 import os
@@ -116,12 +116,15 @@ def checkpoints(fleet: Fleet, _: int) -> None:
         running = seconds_of(Contender([fleet.launch, "run", "-s", fleet.stack("near", 2)], cwd=project), fleet.env)
         listed = subprocess.run([fleet.launch, "checkpoints", "--json"], env=fleet.env, capture_output=True, check=True)
         verifying = seconds_of(Contender([fleet.launch, "checkpoints", "--verify"]), fleet.env)
-        said = f"{len(json.loads(listed.stdout))} committed; `checkpoints --verify` takes {verifying:.2g} s"
-        print(f"| {count} checkpoints on 2 hosts, five a second, all kept | {running:.3g} s | {said} |", flush=True)
+        summary = f"{len(json.loads(listed.stdout))} committed; `checkpoints --verify` takes {verifying:.2g} s"
+        print(f"| {count} checkpoints on 2 hosts, five a second, all kept | {running:.3g} s | {summary} |", flush=True)
 
 
 def training(fleet: Fleet, rounds: int) -> None:
-    """On one host with one thread, so that a second core stands for the machine that `launch` would have."""
+    """Compare training under `launch run` and under bare `deepspeed`.
+
+    The job has one host and one thread, so that a second core stands in for the machine that `launch` runs on.
+    """
     took = fleet.folder / "took"
     source = Path(__file__).with_name("trainer.py").read_text()
     variables = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "TOOK": str(took)}

@@ -13,7 +13,7 @@ US = "launch"
 
 @dataclass(frozen=True)
 class Contender:
-    """`before` and `check` are not timed."""
+    """A command to time. `before` prepares each run and `check` verifies it, and neither is timed."""
 
     command: Sequence[str]
     before: Callable[[], object] = lambda: None
@@ -37,13 +37,15 @@ def race(what: str, contenders: Mapping[str, Contender], env: Mapping[str, str],
     for _ in range(rounds):
         for name, contender in contenders.items():
             times[name].append(seconds_of(contender, env))
-    report(what, {name: statistics.median(each) for name, each in times.items()})
+    report(what, {name: statistics.median(samples) for name, samples in times.items()})
 
 
 def report(what: str, medians: Mapping[str, float]) -> None:
-    """A ratio above 1 is how many times faster podlaunch is."""
+    """Print a table row. Each ratio is the other tool's time over podlaunch's, so above 1 podlaunch is faster."""
     ours = medians[US]
-    peers = "; ".join(f"{name} {each:.3g} s ({each / ours:.2g}x)" for name, each in medians.items() if name != US)
+    peers = "; ".join(
+        f"{name} {seconds:.3g} s ({seconds / ours:.2g}x)" for name, seconds in medians.items() if name != US
+    )
     print(f"| {what} | {ours:.3g} s | {peers} |", flush=True)
 
 
@@ -52,7 +54,7 @@ def shell(line: str) -> list[str]:
 
 
 def in_parallel(lines: list[str]) -> list[str]:
-    """It fails if any of them does."""
+    """Return a command that runs the shell lines at the same time, and fails if any of them fails."""
     return shell(
         "".join(f'({line}) & all="$all $!"; ' for line in lines) + "for one in $all; do wait $one || exit 1; done"
     )

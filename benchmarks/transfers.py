@@ -1,4 +1,4 @@
-"""Large files each way, and a tree of small ones. Checkpoints move through the same code as `pull` and `push`."""
+"""Times copying large files each way, and a tree of small files. Checkpoints use the same code as `pull` and `push`."""
 
 import filecmp
 import functools
@@ -90,7 +90,7 @@ def near(fleet: Fleet, rounds: int) -> None:
 
 
 def write_tree(folder: Path, count: int) -> Path:
-    """Returns one of its files."""
+    """Write `count` small source files, and return the path of the last."""
     seeded = random.Random(0)
     for number in range(count):
         path = folder / f"package{number // 50}" / f"module{number}.py"
@@ -135,7 +135,7 @@ def tree(fleet: Fleet, rounds: int, count: int = 2000, ways: tuple[str, ...] = t
 
 
 def tenfold(fleet: Fleet, _: int) -> None:
-    """With the usual sizes too, so that both come from one machine in one state."""
+    """Time transfers ten times the usual size, and the usual size too, so that both are measured alike."""
     for way, is_upload in (("near", False), ("far", False), ("far", True)):
         for size in (GIB, 10 * GIB):
             _one_file(fleet, way, size, is_upload, [], 1)

@@ -1,4 +1,4 @@
-"""Tries two learning rates on one stack, and lays the runs over each other: `python sweep.py [JOB] [STACK]`."""
+"""Tries two learning rates on one stack, and compares the runs in one report: `python sweep.py [JOB] [STACK]`."""
 
 import sys
 
@@ -9,7 +9,7 @@ def sweep(job: str = "persona", stack: str = "local") -> None:
     plan = api.plan(job, stack)
     if plan.fits is False:
         sys.exit(f"It does not fit: {'; '.join(plan.reasons)}")
-    was_up = any(each.up for each in api.list_stacks() if each.name == stack)
+    was_up = any(listed.up for listed in api.list_stacks() if listed.name == stack)
     api.up(stack, confirm=lambda proposal: print(f"Making hosts: {proposal}"))
     try:
         print("Hosts:", *(result.stdout.strip() for result in api.ssh_all(["uname", "-m"], stack)))

@@ -48,22 +48,22 @@ def read_lock(path: Path, pythons: list[str], platforms: list[str]) -> Lock:
 
 
 def every_lock() -> tuple[list[Lock], list[str]]:
-    """Returns the locks, and notes on what is left out of them."""
-    found = [read_lock(path, PYTHONS, []) for path in [*sorted(ROOT.glob("requirements/*.txt")), uv.lock_path()]]
+    """Return every lock, and notes on the packages that are left out of the check."""
+    all_locks = [read_lock(path, PYTHONS, []) for path in [*sorted(ROOT.glob("requirements/*.txt")), uv.lock_path()]]
     notes = []
     for folder in environment.bundled_environments().values():
-        wants = environment.read_wants(folder)
-        if wants.wants:
-            found.append(read_lock(folder / environment.LOCK, wants.python, wants.platforms))
-        if preferred := wants.preferred:
-            lock = read_lock(folder / environment.PREFERRED_LOCK, preferred.python or wants.python, preferred.platforms)
-            found.append(lock.without([locks.Pin(want).name for want in preferred.wants]))
+        spec = environment.read_wants(folder)
+        if spec.wants:
+            all_locks.append(read_lock(folder / environment.LOCK, spec.python, spec.platforms))
+        if preferred := spec.preferred:
+            lock = read_lock(folder / environment.PREFERRED_LOCK, preferred.python or spec.python, preferred.platforms)
+            all_locks.append(lock.without([locks.Pin(requirement).name for requirement in preferred.wants]))
             notes.append(f"{', '.join(preferred.wants)} in {lock.name}: hosts that cannot get it use the other lock")
-    return found, notes
+    return all_locks, notes
 
 
 def is_offered(name: str, sources: PackageSources) -> bool:
-    """Whether the index has any release of the package."""
+    """Return whether the index has any release of the package."""
     try:
         uv.run_here(["pip", "compile", "-", "--no-deps", "--universal"], sources, name)
     except uv.UvError:
@@ -72,15 +72,15 @@ def is_offered(name: str, sources: PackageSources) -> bool:
 
 
 def problems_on(system: HostSystem, python: str, all_locks: list[Lock], sources: PackageSources) -> list[str]:
-    """Returns uv's complaint about each lock that claims this system and Python, and does not resolve there."""
+    """Return uv's error for each lock that claims this system and Python, and does not resolve there."""
     problems, resolved = [], set[locks.Pin]()
     for lock in all_locks:
         pins = [pin for pin in lock.pins if pin not in resolved]  # most pins are in several locks
         if not pins or not lock.claims(system, python):
             continue
-        with tempfile.TemporaryDirectory() as nowhere:
+        with tempfile.TemporaryDirectory() as target:
             arguments = [
-                *("pip", "sync", "-", "--dry-run", "--require-hashes", "--target", nowhere),
+                *("pip", "sync", "-", "--dry-run", "--require-hashes", "--target", target),
                 *("--python-version", python, "--python-platform", system.uv_target),
                 *("--only-binary", ":all:", *(f"--no-binary={name}" for name in SOURCE_ONLY)),
             ]
@@ -94,16 +94,16 @@ def problems_on(system: HostSystem, python: str, all_locks: list[Lock], sources:
 
 
 def check(all_locks: list[Lock], notes: list[str], sources: PackageSources) -> int:
-    """Prints what it finds, and returns the exit code."""
+    """Check the locks on every system and Python, print the results, and return the exit code."""
     withheld = [name for name in OFTEN_WITHHELD if not is_offered(name, sources)]
     for name in withheld:
-        holders = [lock.name for lock in all_locks if any(pin.name == name for pin in lock.pins)]
-        notes = [*notes, f"{name} in {', '.join(holders)}: this index offers no release of it"]
+        lock_names = [lock.name for lock in all_locks if any(pin.name == name for pin in lock.pins)]
+        notes = [*notes, f"{name} in {', '.join(lock_names)}: this index offers no release of it"]
     all_locks = [lock.without(withheld) for lock in all_locks]
     with ThreadPoolExecutor(4) as threads:
         targets = itertools.product(SYSTEMS, PYTHONS)
-        found = threads.map(lambda target: problems_on(target[0], target[1], all_locks, sources), targets)
-        problems = [problem for each in found for problem in each]
+        results = threads.map(lambda target: problems_on(target[0], target[1], all_locks, sources), targets)
+        problems = [problem for result in results for problem in result]
     for note in notes:
         print(f"NOT CHECKED: {note}")
     for problem in problems:

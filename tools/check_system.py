@@ -5,7 +5,7 @@ import sys
 
 
 def refusal(system: str, machine: str) -> str | None:
-    """Takes the values of `sys.platform` and `platform.machine()`."""
+    """Return why this system is not supported, or None. Takes `sys.platform` and `platform.machine()`."""
     if system in ("win32", "cygwin", "msys"):
         return "podlaunch runs on Linux and macOS. On Windows, clone and run it inside WSL."
     if (system, machine) == ("darwin", "x86_64"):

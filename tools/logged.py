@@ -1,6 +1,6 @@
 """`logged.py LOG COMMAND...`: runs a command with its output appended to LOG, and exits with the command's code.
 
-It prints a sign of life every 30 seconds, the command's first warning, and the end of the output if the command fails.
+It prints a progress line every 30 seconds, the command's first warning, and the end of the output if the command fails.
 It uses the standard library only, because the Makefile runs it before anything is installed.
 """
 

@@ -15,10 +15,11 @@ def _rows(section: dict[str, Any], sections: dict[str, Any], prefix: str) -> Ite
     for name, field in section["properties"].items():
         kinds = [field, *field.get("anyOf", ()), field.get("items", {})]
         choices = ", ".join(f"`{choice}`" for kind in kinds for choice in kind.get("enum", ()))
-        given = field.get("default")
-        default = (
-            "Required" if name in section.get("required", ()) else f"`{given}`" * isinstance(given, str | int | float)
-        )
+        default = ""
+        if name in section.get("required", ()):
+            default = "Required"
+        elif isinstance(field.get("default"), str | int | float):
+            default = f"`{field['default']}`"
         listed = f" Choices: {choices}." if choices else ""
         yield f"| `{prefix}{name}` | {default} | {field['description']}{listed} |\n"
         for inner in (kind["$ref"].rpartition("/")[2] for kind in kinds if "$ref" in kind):
@@ -26,6 +27,7 @@ def _rows(section: dict[str, Any], sections: dict[str, Any], prefix: str) -> Ite
 
 
 def with_table(page: str) -> str:
+    """Return the page with its table of keys written from the current schema."""
     schema = api.job_schema()
     table = "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(_rows(schema, schema["$defs"], ""))
     return _TABLE.sub(lambda _: table, page, count=1)

@@ -1,4 +1,4 @@
-"""Writes every lock anew: the hosts' environments, uv's, and the launcher's own. Run by `make lock`.
+"""Regenerates every lock: the hosts' environments, uv's, and the launcher's own. Run by `make lock`.
 
 Versions that are already locked stay unless --upgrade is given.
 """
@@ -20,7 +20,7 @@ OLDEST_PYTHON = "3.11"
 
 
 def compile_lock(
-    wants: list[str],
+    requirements: list[str],
     target: Path,
     sources: PackageSources,
     flags: list[str],
@@ -28,20 +28,22 @@ def compile_lock(
     python: str = OLDEST_PYTHON,
     left_out: Sequence[str] = (),
 ) -> None:
-    """One lock for every platform and Python. `within` is a lock whose versions this one must share."""
-    overridden = {locks.Pin(want).name for want in wants if "==" in want}
+    """Write one lock that covers every platform and Python. `within` is a lock whose versions this one shares."""
+    overridden = {locks.Pin(requirement).name for requirement in requirements if "==" in requirement}
     shared = [pin for pin in locks.parse(within.read_text()) if pin.name not in overridden] if within else []
     with tempfile.TemporaryDirectory() as folder:
         constraints, draft = Path(folder) / "constraints.txt", Path(folder) / "lock.txt"
         constraints.write_text("\n".join(pin.constraint for pin in shared))
-        (excluded := Path(folder) / "excluded.txt").write_text("\n".join(left_out))
+        excluded = Path(folder) / "excluded.txt"
+        excluded.write_text("\n".join(left_out))
+        # uv keeps the versions that it finds in its output file.
         draft.write_text(target.read_text() if target.exists() else "")
         arguments = [
             *("pip", "compile", "-", "--universal", "--python-version", python),
             *("--generate-hashes", "--no-header", "--no-annotate"),
             *("--constraints", str(constraints), "--excludes", str(excluded), "--output-file", str(draft), *flags),
         ]
-        uv.run_here(arguments, sources, "\n".join(wants))
+        uv.run_here(arguments, sources, "\n".join(requirements))
         pins = locks.parse(draft.read_text())
     if unhashed := [pin.requirement for pin in pins if not pin.hashes]:
         raise SystemExit(f"{target}: no hashes were found for {', '.join(unhashed)}")
@@ -49,19 +51,21 @@ def compile_lock(
     print(f"{target.relative_to(ROOT)}: {len(pins)} packages")
 
 
-def lock_environment(folder: Path, indexes: PackageSources, everything: PackageSources, flags: list[str]) -> None:
-    wants = environment.read_wants(folder)
+def lock_environment(folder: Path, indexes: PackageSources, with_links: PackageSources, flags: list[str]) -> None:
+    spec = environment.read_wants(folder)
     lock = folder / environment.LOCK
-    compile_here = functools.partial(compile_lock, python=min(wants.python), left_out=wants.leave_out)
-    if wants.wants:
-        base = environment.bundled_environments()[wants.extends] / environment.LOCK if wants.extends else None
-        compile_here(wants.wants, lock, indexes, flags, within=base)
-    if preferred := wants.preferred:
-        replaced = {locks.Pin(want).name for want in preferred.wants}
-        changed = [want for want in wants.wants if locks.Pin(want).name not in replaced] + preferred.wants
+    compile_here = functools.partial(compile_lock, python=min(spec.python), left_out=spec.leave_out)
+    if spec.wants:
+        base = environment.bundled_environments()[spec.extends] / environment.LOCK if spec.extends else None
+        compile_here(spec.wants, lock, indexes, flags, within=base)
+    if preferred := spec.preferred:
+        replaced = {locks.Pin(requirement).name for requirement in preferred.wants}
+        changed = [
+            requirement for requirement in spec.wants if locks.Pin(requirement).name not in replaced
+        ] + preferred.wants
         target = folder / environment.PREFERRED_LOCK
         try:
-            compile_here(changed, target, everything, flags, within=lock)
+            compile_here(changed, target, with_links, flags, within=lock)
         except uv.UvError:
             if not preferred.torch_backend:
                 raise
@@ -71,7 +75,7 @@ def lock_environment(folder: Path, indexes: PackageSources, everything: PackageS
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--upgrade", action="store_true")
-    parser.add_argument("only", nargs="*", metavar="ENVIRONMENT", help="lock these alone")
+    parser.add_argument("only", nargs="*", metavar="ENVIRONMENT", help="lock only these environments")
     options = parser.parse_args()
     flags = ["--upgrade"] if options.upgrade else []
     # A folder of wheels holds this machine's builds only, and would leave other platforms without hashes.
@@ -85,6 +89,7 @@ def main() -> None:
     folders = [
         folder for name, folder in environment.bundled_environments().items() if name in (options.only or [name])
     ]
+    # An environment that extends another needs that one's new lock, so it comes last.
     for folder in sorted(folders, key=lambda folder: bool(environment.read_wants(folder).extends)):
         lock_environment(folder, indexes, with_links, flags)
 
@@ -97,7 +102,9 @@ def lock_launcher(indexes: PackageSources, flags: list[str]) -> None:
     compile_lock([*runtime, *building], launcher_lock, indexes, flags)
     development = [*runtime, *building, *project["dependency-groups"]["dev"]]
     compile_lock(development, ROOT / "requirements/dev.txt", indexes, flags, within=launcher_lock)
-    compile_lock([want for want in runtime if locks.Pin(want).name == "uv"], uv.lock_path(), indexes, flags)
+    compile_lock(
+        [requirement for requirement in runtime if locks.Pin(requirement).name == "uv"], uv.lock_path(), indexes, flags
+    )
 
 
 if __name__ == "__main__":

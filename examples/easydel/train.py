@@ -30,7 +30,7 @@ by_rows = jax.NamedSharding(model.mesh, jax.P("fsdp"))
 
 
 def batch_of(step: int) -> jax.Array:
-    """It follows from the step alone, so a resumed run needs no place in the data. A host takes its own rows."""
+    """Return this host's rows of the step's batch. They depend only on the step, so a resumed run gets the same."""
     starts = np.random.default_rng(step).integers(len(tokens) - args.length, size=(args.batch, 1))
     rows = starts + np.arange(args.length + 1)
     return jax.make_array_from_callback(rows.shape, by_rows, lambda own: tokens[rows[own]])

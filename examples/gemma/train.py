@@ -28,7 +28,7 @@ optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, args.rate, args.st
 
 
 def batch_of(step: int) -> jax.Array:
-    """It follows from the step alone, so a resumed run needs no place in the data. A host takes its own rows."""
+    """Return this host's rows of the step's batch. They depend only on the step, so a resumed run gets the same."""
     starts = np.random.default_rng(step).integers(len(tokens) - args.length, size=(args.batch, 1))
     rows = starts + np.arange(args.length + 1)
     return jax.make_array_from_callback(rows.shape, kd.sharding.FIRST_DIM, lambda own: tokens[rows[own]])

@@ -1,4 +1,7 @@
-"""An action and an attempt's folder, as the controller calls them. Each can be repeated."""
+"""`python -m podlaunch_payload.agent ACTION FOLDER`: the actions that the controller runs on an attempt's folder.
+
+Every action is safe to repeat, since the controller may lose its connection before it sees the result.
+"""
 
 import contextlib
 import os
@@ -19,99 +22,107 @@ from podlaunch_payload.agent.protocol import BUSY_EXIT_CODE, AgentSecrets, Endin
 from podlaunch_payload.agent.supervisor import Supervisor
 
 _MODULE = "podlaunch_payload.agent"
-_ANSWER_SECONDS = 10  # for an agent that was told to end its job to show that it is at work
+_RESPONSE_SECONDS = 10  # how long an agent that was asked to end its job has to show a heartbeat
 
 
-def start(folder: AttemptFolder, order: HostAssignment) -> int:
-    confidences = records.decode(AgentSecrets, sys.stdin.buffer.read(), "the agent's input")
-    with hostlock.deciding(order):
-        if folder.status.exists():
+def start(folder: AttemptFolder, assignment: HostAssignment) -> int:
+    """Take the host and start the agent in the background. Exit with BUSY_EXIT_CODE if another attempt has the host."""
+    secrets = records.decode(AgentSecrets, sys.stdin.buffer.read(), "the agent's input")
+    with hostlock.exclusively(assignment):
+        if folder.status.exists():  # the attempt was started or stopped already, and must not start again
             return 0
-        if rival := hostlock.rival(order):
-            sys.stdout.buffer.write(records.encode(rival))
+        if holder := hostlock.other_holder(assignment):
+            sys.stdout.buffer.write(records.encode(holder))
             return BUSY_EXIT_CODE
-        hostlock.take(folder, order)
+        hostlock.take(folder, assignment)
         Heartbeat(folder).beat()
         records.save(folder.status, Status())
-    upload(folder, order)
+    upload(folder, assignment)
     if os.fork() == 0:
         _detach(folder)
-        _guard(folder, order, confidences)
+        _guard(folder, assignment, secrets)
     return 0
 
 
-def upload(folder: AttemptFolder, order: HostAssignment) -> int:
-    """Not below the agent, which ends all its descendants."""
-    if order.store:
+def upload(folder: AttemptFolder, assignment: HostAssignment) -> int:
+    """Start the uploader, if the store is a bucket.
+
+    The uploader must not be a descendant of the agent, which ends all its descendants.
+    """
+    if assignment.store:
         with folder.agent_log.open("ab") as log:
-            command, nothing = watchdog_note.uploader_command(folder), subprocess.DEVNULL
-            subprocess.Popen(command, cwd="/", stdin=nothing, stdout=log, stderr=log, start_new_session=True)
+            command, devnull = watchdog_note.uploader_command(folder), subprocess.DEVNULL
+            subprocess.Popen(command, cwd="/", stdin=devnull, stdout=log, stderr=log, start_new_session=True)
     return 0
 
 
-def stop(folder: AttemptFolder, order: HostAssignment) -> int:
-    """As `end`, but the job may save first."""
-    return end(folder, order, signal.SIGUSR1)
+def stop(folder: AttemptFolder, assignment: HostAssignment) -> int:
+    """End the job as `end` does, but let it save a checkpoint first."""
+    return end(folder, assignment, signal.SIGUSR1)
 
 
-def end(folder: AttemptFolder, order: HostAssignment, word: signal.Signals = signal.SIGTERM) -> int:
-    """Ask a live agent to stop, kill one that does not react, and clear up after one that is dead."""
+def end(folder: AttemptFolder, assignment: HostAssignment, signum: signal.Signals = signal.SIGTERM) -> int:
+    """Ask a live agent to stop, kill an agent that does not react, and clean up after an agent that is dead."""
     agents = processes.running(_MODULE, str(folder.root))
-    # Before it is woken, or a frozen agent would first take its peers for silent.
+    # Send the request before SIGCONT. Otherwise a suspended agent would wake and first report its peers as silent.
     status = records.load_if_present(Status, folder.status)
-    processes.signal_all([agent for agent in agents if status and agent.pid == status.pid], word)
+    processes.signal_all([agent for agent in agents if status and agent.pid == status.pid], signum)
     processes.signal_all([*agents, *processes.running(f"{_MODULE}.uploader", str(folder.root))], signal.SIGCONT)
-    with hostlock.deciding(order):
+    with hostlock.exclusively(assignment):
         if not folder.status.exists():
+            # This status also keeps a `start` that arrives late from running the job.
             ending = Ending("stopped", "request", time.time(), "stopped before it started")
             records.save(folder.status, Status(ending=ending, ended=True))
             return 0
-        if not (is_alive := hostlock.is_held_for(order)):
-            hostlock.take(folder, order)
+        is_alive = hostlock.is_held_for(assignment)
+        if not is_alive:
+            hostlock.take(folder, assignment)
     if is_alive:
-        # While the job saves, a slow disk can hold the agent up for longer than an answer is waited for.
-        if word != signal.SIGTERM or _is_at_work(folder, order):
+        # Never kill an agent whose job may be saving: a slow disk can delay its heartbeat for longer than we wait.
+        if signum != signal.SIGTERM or _is_responding(folder, assignment):
             return 0
-        _kill_agent(folder, order, f"the agent did not react for {_ANSWER_SECONDS} s, and was killed with its job")
+        _kill_agent(
+            folder, assignment, f"the agent did not react for {_RESPONSE_SECONDS} s, and was killed with its job"
+        )
     with Heartbeat(folder).in_background():
-        finish.after_agent_died(folder, order)
+        finish.after_agent_died(folder, assignment)
     return 0
 
 
-def kill(folder: AttemptFolder, order: HostAssignment) -> int:
+def kill(folder: AttemptFolder, assignment: HostAssignment) -> int:
     """Kill the agent and the job at once, and leave the results for `end` to seal. Exits with 1 on survivors."""
-    _kill_agent(folder, order, "the agent was killed by a forced stop")
-    if survivors := processes.end_all(order.marker):
+    _kill_agent(folder, assignment, "the agent was killed by a forced stop")
+    if survivors := processes.end_all(assignment.marker):
         sys.stdout.write(f"processes {survivors} survived SIGKILL.")
     return 1 if survivors else 0
 
 
-def crash(_: AttemptFolder, order: HostAssignment) -> int:
-    """Kills the job's processes, as a rehearsal of a failure. Exits with 1 if none was left."""
-    return 0 if processes.kill_marked(order.marker) else 1
+def crash(_: AttemptFolder, assignment: HostAssignment) -> int:
+    """Kill the job's processes, to rehearse a failure. Exits with 1 if there were none."""
+    return 0 if processes.kill_marked(assignment.marker) else 1
 
 
-def _is_at_work(folder: AttemptFolder, order: HostAssignment) -> bool:
-    """Wait for the agent to beat or to exit. False if it does neither."""
+def _is_responding(folder: AttemptFolder, assignment: HostAssignment) -> bool:
+    """Wait for the agent's heartbeat to change, or for the agent to exit. Return False if neither happens."""
     silence, first = heartbeat.Silence(longest_gap=1), heartbeat.read(folder)
-    while hostlock.is_held_for(order) and heartbeat.read(folder) == first:
-        if silence.seconds(first) > _ANSWER_SECONDS:
+    while hostlock.is_held_for(assignment) and heartbeat.read(folder) == first:
+        if silence.seconds(first) > _RESPONSE_SECONDS:
             return False
         time.sleep(0.02)
     return True
 
 
-def _kill_agent(folder: AttemptFolder, order: HostAssignment, warning: str) -> None:
-    """Kill the agent's processes, and take its place."""
-    agents = processes.with_file_open(processes.running(_MODULE, str(folder.root)), Path(order.live_lock))
-    # What the job started with a cleared environment is known only as the agent's descendant.
+def _kill_agent(folder: AttemptFolder, assignment: HostAssignment, warning: str) -> None:
+    """Kill the agent's processes, take over its locks, and record that the attempt was stopped."""
+    agents = processes.with_file_open(processes.running(_MODULE, str(folder.root)), Path(assignment.live_lock))
+    # Descendants go first: a process that cleared its environment has no marker, and is found only through the agent.
     processes.signal_all(processes.descendants(agents), signal.SIGKILL)
     processes.signal_all(agents, signal.SIGKILL)
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while hostlock.is_held_for(order) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _RESPONSE_SECONDS
+    while hostlock.is_held_for(assignment) and time.monotonic() < deadline:
         time.sleep(0.02)
-    with hostlock.deciding(order):
-        hostlock.take(folder, order)
+    with hostlock.exclusively(assignment):
+        hostlock.take(folder, assignment)
     status = records.load_if_present(Status, folder.status) or Status()
     status.ending = status.ending or Ending("stopped", "request", time.time(), "a stop was requested")
     status.warnings.append(warning)
@@ -127,13 +138,16 @@ def _detach(folder: AttemptFolder) -> None:
     os.dup2(log, 2)
 
 
-def _guard(folder: AttemptFolder, order: HostAssignment, confidences: AgentSecrets) -> None:
-    """Outlive the supervisor, so that its job ends with it even when the laptop is away."""
+def _guard(folder: AttemptFolder, assignment: HostAssignment, secrets: AgentSecrets) -> None:
+    """Run the supervisor in a child process, and clean up when it exits.
+
+    The job then ends with a supervisor that crashes, even while the controller is not connected.
+    """
     processes.adopt_orphans()
     supervisor = os.fork()
     if supervisor == 0:
         try:
-            Supervisor(folder, order, confidences).run()
+            Supervisor(folder, assignment, secrets).run()
         except Exception:
             traceback.print_exc()
         finally:
@@ -141,9 +155,9 @@ def _guard(folder: AttemptFolder, order: HostAssignment, confidences: AgentSecre
     os.waitpid(supervisor, 0)
     with contextlib.suppress(OSError):
         if not records.load(Status, folder.status).ending:
-            Peers(order.worker, order.peers, confidences.token).announce("failed")
+            Peers(assignment.worker, assignment.peers, secrets.token).announce("failed")
     with Heartbeat(folder).in_background():
-        finish.after_agent_died(folder, order)
+        finish.after_agent_died(folder, assignment)
 
 
 # One for each `protocol.Action`.
@@ -155,4 +169,4 @@ if __name__ == "__main__":
     _folder = AttemptFolder(Path(sys.argv[2]))
     _code = ACTIONS[sys.argv[1]](_folder, records.load(HostAssignment, _folder.order))
     sys.stdout.flush()
-    os._exit(_code)  # the controller is waiting, and nothing is left to clear up
+    os._exit(_code)  # the controller is waiting, and nothing needs cleaning up

@@ -11,15 +11,15 @@ from pathlib import Path
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.helper import files
 
-# For each host. A job that downloads its data into its own folder must not send all of it back unasked.
+# For each host. A job that downloads its data into its own folder must not send all of it back by default.
 MOST_BYTES = 2 * 10**9
 MOST_FILES = 10_000
 
 # Scripts that resume often go on writing beside the checkpoint that they were given.
 _RESTORED = "resumed-from/"
-_NO_RESULTS = {".git", "__pycache__"}
-# A folder with one of these is a Python environment, or says itself that it is a cache.
-_MARKS_OF_NO_RESULTS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+_SKIPPED_FOLDERS = {".git", "__pycache__"}
+# A folder with one of these is a Python environment, or a cache, and is not collected.
+_SKIP_MARKERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 
 def note_start(folder: AttemptFolder) -> None:
@@ -36,18 +36,18 @@ def written_by_job(folder: AttemptFolder) -> dict[str, int]:
         return {}
     except ValueError:  # cut short by a power failure, so any file may be the job's
         before = {}
-    found = _files_of(folder).items()
-    return {path: status.st_size for path, status in found if before.get(path) != _stamp(status)}
+    current = _files_of(folder).items()
+    return {path: status.st_size for path, status in current if before.get(path) != _stamp(status)}
 
 
 def source_of(folder: AttemptFolder, path: str) -> Path:
-    """Return where a file that `written_by_job` names lies."""
+    """Return the full path of a file that `written_by_job` lists."""
     restored = folder.restores / path.removeprefix(_RESTORED)
     return restored if path.startswith(_RESTORED) and restored.is_file() else folder.code / path
 
 
 def within_limit(sizes: Mapping[str, int]) -> set[str]:
-    """Return the files that fit the limit. Small folders go first, so that a large one crowds no result out."""
+    """Return the files that fit the limit. Small folders go first, so that a large folder does not displace them."""
     shares = {top: _share_of_limit(group) for top, group in by_top_folder(sizes).items()}
     chosen: set[str] = set()
     room = MOST_BYTES
@@ -86,14 +86,14 @@ def _files_of(folder: AttemptFolder) -> dict[str, os.stat_result]:
 
 def _files_in(root: Path) -> dict[str, os.stat_result]:
     """Return the regular files below `root`. Links are not followed: they lead to inputs, caches or these files."""
-    found = {}
+    statuses = {}
     for parent, folders, names in os.walk(root):
-        if parent != str(root) and _MARKS_OF_NO_RESULTS.intersection([*folders, *names]):
+        if parent != str(root) and _SKIP_MARKERS.intersection([*folders, *names]):
             folders.clear()
             continue
-        folders[:] = [name for name in folders if name not in _NO_RESULTS]
+        folders[:] = [name for name in folders if name not in _SKIPPED_FOLDERS]
         for path in (Path(parent, name) for name in names):
             with contextlib.suppress(OSError):
                 if stat.S_ISREG((status := path.lstat()).st_mode):
-                    found[path.relative_to(root).as_posix()] = status
-    return found
+                    statuses[path.relative_to(root).as_posix()] = status
+    return statuses

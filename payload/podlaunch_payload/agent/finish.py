@@ -1,4 +1,4 @@
-"""The end of an attempt on one host, whether its agent lived to see it or not."""
+"""Ends an attempt on one host: its processes, its results and its final status. It also works after the agent died."""
 
 import contextlib
 import os
@@ -14,8 +14,9 @@ from podlaunch_payload.helper import files
 
 
 def publish(folder: AttemptFolder, status: Status) -> None:
+    """Write the status for the controller. On a full disk, free the reserved space to do so."""
     if not folder.order.exists():
-        return  # the folder was removed under us, and must not come back half
+        return  # the attempt's folder was removed, and writing would create a part of it again
     try:
         # While checkpoints are being written, waiting for the disk would delay noticing a failure.
         records.save(folder.status, status, durable=status.ended)
@@ -24,19 +25,21 @@ def publish(folder: AttemptFolder, status: Status) -> None:
         records.save(folder.status, status)
 
 
-def end_processes(order: HostAssignment, status: Status) -> None:
-    if survivors := processes.end_all(order.marker):
+def end_processes(assignment: HostAssignment, status: Status) -> None:
+    """End every process of the job, and add a warning about any that survive."""
+    if survivors := processes.end_all(assignment.marker):
         status.warnings.append(
             f"processes {survivors} survived SIGKILL; they are stuck in a driver, or belong to another user"
         )
 
 
-def seal_results(folder: AttemptFolder, order: HostAssignment, status: Status) -> None:
+def seal_results(folder: AttemptFolder, assignment: HostAssignment, status: Status) -> None:
     """Gather and check the results, and mark the status as ended."""
     assert status.ending
     succeeded = status.ending.outcome == "succeeded"
-    left_out = _sort_checkpoints(folder, status, succeeded)
+    left_out = _classify_checkpoints(folder, status, succeeded)
     files.remove(folder.reserve)
+    # Offloaded state, tokenized data and copies of another host's files are not results.
     files.remove(folder.swap)
     files.remove(folder.rows)
     for copy in hardlinks.unchanged_copies(folder):
@@ -44,15 +47,16 @@ def seal_results(folder: AttemptFolder, order: HostAssignment, status: Status) -
     _end_last_metrics_line(folder)
     status.ungathered = ""
     try:
-        status.warnings += results.gather(folder, order.outputs, left_out)
-        status.unmatched_outputs = results.unmatched(folder, order.outputs)
+        status.warnings += results.gather(folder, assignment.outputs, left_out)
+        status.unmatched_outputs = results.unmatched(folder, assignment.outputs)
         status.has_left_files = folder.left_behind.exists()
-        sealing.seal(folder, folder.results, order)
+        sealing.seal(folder, folder.results, assignment)
         if succeeded:
             results.check(folder)
     except ModelError as error:
         status.ending = Ending("failed", "model", time.time(), f"the saved model is unsound: {error}", code=error.code)
     except OSError as error:
+        # The results are still on the disk, and a later `end` tries again.
         status.ungathered = str(error)
     status.ended = True
     publish(folder, status)
@@ -66,34 +70,39 @@ def _end_last_metrics_line(folder: AttemptFolder) -> None:
             file.write(b"\n")
 
 
-def _sort_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool) -> set[Path]:
-    """Return what is left out of the output: the files that were staged, and a save that was cut short."""
-    found = marks.survey(folder)
+def _classify_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool) -> set[Path]:
+    """Record which checkpoint folders were staged, and return the paths to leave out of the output.
+
+    Those are the files that were staged, and a save that was interrupted.
+    """
+    survey = marks.survey(folder)
     status.spent_steps = {
         str(path.relative_to(folder.root)): step
-        for path, step in found.staged.items()
+        for path, step in survey.staged.items()
         if path.is_relative_to(folder.root)
     }
     status.spent = sorted(status.spent_steps)
-    left_out, problems = {*found.staged, *found.staged_files}, found.problems
-    if found.unfinished:
-        # A job that was cut short may have been in mid-save; one that succeeded meant what it wrote.
-        problems.append(marks.unmarked_warning(folder, found.unfinished, is_kept_on_host=not succeeded))
-        left_out |= set() if succeeded else {found.unfinished}
+    left_out, problems = {*survey.staged, *survey.staged_files}, survey.problems
+    if survey.unfinished:
+        # A job that failed or was stopped may have been saving. A job that succeeded has finished writing.
+        problems.append(marks.unmarked_warning(folder, survey.unfinished, is_kept_on_host=not succeeded))
+        if not succeeded:
+            left_out.add(survey.unfinished)
     status.warnings += [problem for problem in problems if problem not in status.warnings]
     return left_out
 
 
-def after_agent_died(folder: AttemptFolder, order: HostAssignment) -> None:
+def after_agent_died(folder: AttemptFolder, assignment: HostAssignment) -> None:
+    """End the job's processes, and seal whatever checkpoints and results the agent has not sealed."""
     status = records.load_if_present(Status, folder.status) or Status()
-    end_processes(order, status)
+    end_processes(assignment, status)
     if (status.ended and not status.ungathered) or not folder.order.exists():
         return
     if not status.ending:
-        said = folder.agent_log.read_text(errors="replace")[-4000:] if folder.agent_log.exists() else ""
+        tail = folder.agent_log.read_text(errors="replace")[-4000:] if folder.agent_log.exists() else ""
         message = "the agent died: it was killed, or the host restarted"
-        status.ending = Ending("failed", "agent", time.time(), message, tail=said)
-    sealer = sealing.Sealer(folder, order, status.warnings.append)
+        status.ending = Ending("failed", "agent", time.time(), message, tail=tail)
+    sealer = sealing.Sealer(folder, assignment, status.warnings.append)
     sealer.finish()
     sealer.update(status)
-    seal_results(folder, order, status)
+    seal_results(folder, assignment, status)

@@ -1,6 +1,6 @@
-"""Hard-links a finished checkpoint out of reach of the job's own rotation, and records what was linked.
+"""Stages a finished checkpoint: hard-links it where the job cannot delete it, and records what was linked.
 
-The records decide what a host may delete: only a folder that still holds exactly the files that were linked from it.
+The records decide what a host may delete: only a folder that holds nothing except the files that were linked from it.
 The Trainer hook and JAX's `save` use this in the job's environment, and the agent does for other scripts.
 """
 
@@ -17,7 +17,7 @@ from podlaunch_payload.agent.layout import DONE, AttemptFolder
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.store.stages import Finished, Origin, Resume, Stage
 
-STAYS = "stays on the host (`launch pull` can fetch it until the stack goes down)"
+STAYS_ON_HOST = "stays on the host (`launch pull` can fetch it until the stack goes down)"
 
 Stamps = dict[str, list[int]]  # each file's size and time of change, by its path in the checkpoint
 
@@ -37,7 +37,7 @@ class Save:
 
 
 def stamps_of(checkpoint: Path) -> Stamps:
-    """Raises FileNotFoundError if the folder is removed meanwhile."""
+    """Return the stamp of each file in a folder. Raise FileNotFoundError if the folder is removed meanwhile."""
     paths = files.walk(checkpoint, skip=lambda path: path == DONE) if checkpoint.exists() else ()
     stats = ((path, (checkpoint / path).stat()) for path in paths)
     return {path: [] if path.endswith("/") else [stat.st_size, stat.st_mtime_ns] for path, stat in stats}
@@ -51,6 +51,7 @@ def draft(folder: AttemptFolder, checkpoint: Path, stamps: Stamps) -> Path:
 
 
 def link(checkpoint: Path, stamps: Stamps, target: Path) -> None:
+    """Link the listed files into the new folder `target`. On an error, remove that folder again."""
     target.mkdir(parents=True)
     try:
         for path in stamps:
@@ -61,16 +62,18 @@ def link(checkpoint: Path, stamps: Stamps, target: Path) -> None:
 
 
 def publish(folder: AttemptFolder, save: Save, drafted: Path) -> bool:
-    """Hand a draft to the agent, which writes its manifest.
+    """Move a draft to its step's folder, where the agent writes its manifest.
 
-    Returns False, and leaves the draft, unless its step is above all that were staged before. Hosts could not
-    agree on the newest checkpoint otherwise.
+    Return False, and leave the draft, unless its step is above all that were staged before. Otherwise the hosts could
+    not agree on the newest checkpoint.
     """
     with locks.holding(folder.staging_lock):
         if save.step <= max(saved_steps(folder), default=-1):
             return False
         # A copy on another disk may have less exact times than its source.
         staged = dataclasses.replace(save, stamps=stamps_of(drafted))
+        # The order matters. The step's record exists before the agent can see its folder, and the job's own folder may
+        # be deleted only once the staged one is in place.
         records.save(folder.save_record(save.step), staged, durable=False)
         drafted.rename(folder.sealed_step(save.step))
         remember_source(folder, save)
@@ -94,7 +97,7 @@ def remember_source(folder: AttemptFolder, save: Save) -> None:
 
 
 def save_from(folder: AttemptFolder, checkpoint: Path) -> Save | None:
-    """Return the latest save that was staged from a folder of the job's."""
+    """Return the latest save that was staged from this checkpoint folder of the job."""
     return _load(_source_record(folder, checkpoint))
 
 
@@ -103,7 +106,7 @@ def save_of(folder: AttemptFolder, step: int) -> Save | None:
 
 
 def sources(folder: AttemptFolder) -> list[Save]:
-    """Return the latest save of each folder of the job's that one was staged from."""
+    """Return the latest save that was staged from each of the job's checkpoint folders."""
     return [save for path in folder.saves.glob("source-*.json") if (save := _load(path))]
 
 
@@ -113,7 +116,7 @@ def saved_steps(folder: AttemptFolder) -> list[int]:
 
 
 def remove_if_unchanged(folder: AttemptFolder, checkpoint: Path) -> None:
-    """Remove a folder of the job's, unless it holds anything that was not staged."""
+    """Remove a checkpoint folder of the job, unless it holds anything that was not staged."""
     with contextlib.suppress(FileNotFoundError):
         if (save := save_from(folder, checkpoint)) and not save.has_changed(stamps_of(checkpoint)):
             files.remove(checkpoint)
@@ -139,13 +142,14 @@ def remember_copies(folder: AttemptFolder, root: Path, stamps: Stamps) -> None:
 
 
 def unchanged_copies(folder: AttemptFolder) -> set[Path]:
-    found: set[Path] = set()
+    """Return the files that `remember_copies` recorded, except those that the job has changed since."""
+    unchanged: set[Path] = set()
     for record in folder.saves.glob("copies-*.json"):
         with contextlib.suppress(OSError, records.RecordError):
             copies = records.load(_Copies, record)
             now = stamps_of(root := Path(copies.folder))
-            found |= {root / path for path, stamp in copies.stamps.items() if stamp and now.get(path) == stamp}
-    return found
+            unchanged |= {root / path for path, stamp in copies.stamps.items() if stamp and now.get(path) == stamp}
+    return unchanged
 
 
 def finished_stages(folder: AttemptFolder) -> Finished:
@@ -162,29 +166,29 @@ def script_origin(folder: AttemptFolder) -> Origin:
 
 
 def warn(folder: AttemptFolder, message: str) -> None:
-    """Leave a warning for the agent, which passes it on to the user. Any process of the job may."""
+    """Leave a warning for the agent, which passes it on to the user. Any process of the job may call this."""
     name = hashlib.sha256(content := os.fsencode(message)).hexdigest()
     with contextlib.suppress(OSError):
         files.write_atomically(folder.warnings / f"{name}.txt", content, durable=False)
 
 
-def left_warnings(folder: AttemptFolder, already_read: set[Path]) -> list[str]:
+def new_warnings(folder: AttemptFolder, already_read: set[Path]) -> list[str]:
     """Return the warnings that are new, and add their files to `already_read`."""
-    found = {path: os.fsdecode(path.read_bytes()) for path in set(folder.warnings.glob("*.txt")) - already_read}
-    already_read.update(found)
-    return sorted(found.values())
+    warnings = {path: os.fsdecode(path.read_bytes()) for path in set(folder.warnings.glob("*.txt")) - already_read}
+    already_read.update(warnings)
+    return sorted(warnings.values())
 
 
-def fate_of(folder: AttemptFolder, checkpoint: Path) -> str:
-    """Say what becomes of a folder that is not committed."""
+def describe_destination(folder: AttemptFolder, checkpoint: Path) -> str:
+    """Return the words of a warning that say where a folder ends up if it is not committed."""
     is_collected = checkpoint.is_relative_to(folder.output) or checkpoint.is_relative_to(folder.code)
-    return "is collected as output" if is_collected else STAYS
+    return "is collected as output" if is_collected else STAYS_ON_HOST
 
 
 def out_of_order_warning(folder: AttemptFolder, checkpoint: Path) -> str:
     return (
-        f"{checkpoint} is not above the steps that were saved before it, so it {fate_of(folder, checkpoint)} and "
-        "cannot be resumed. Give each save a higher step than the last."
+        f"{checkpoint} is not above the steps that were saved before it, so it "
+        f"{describe_destination(folder, checkpoint)} and cannot be resumed. Give each save a higher step than the last."
     )
 
 

@@ -27,38 +27,38 @@ class Request(TypedDict):
 
 
 def variables(environment: Path, given: Mapping[str, str], hosts: int) -> dict[str, str]:
-    """Returns what to set on top of the account's variables and the `given` ones, which are the job's.
+    """Return the variables to set on top of the account's and of the job's own, which are `given`.
 
     `environment` is the folder of the job's Python environment, and `hosts` the number of hosts in the job.
     """
     wheels = prepare_nvidia_libraries(environment)
-    # These two replace the account's. Older TPU images preload tcmalloc, which aborts torch_xla. And hosts that walk
-    # a set of names in different orders would run different programs.
-    found = {"PYTHONHASHSEED": "0"}
+    # These two override the account's values. With different hash seeds, hosts would iterate over a set in different
+    # orders, and so run different programs. Older TPU images preload tcmalloc, which aborts torch_xla.
+    env = {"PYTHONHASHSEED": "0"}
     if "LD_PRELOAD" in os.environ:
-        found["LD_PRELOAD"] = ""
-    found |= {name: value for name, value in _defaults(given, hosts).items() if name not in os.environ}
-    found = {name: value for name, value in found.items() if name not in given}
+        env["LD_PRELOAD"] = ""
+    env |= {name: value for name, value in _defaults(given, hosts).items() if name not in os.environ}
+    env = {name: value for name, value in env.items() if name not in given}
     # The image's folders hold its EFA plugin, but also CUDA libraries of other versions, so they come last.
     for name, own in (("LD_LIBRARY_PATH", wheels), ("LIBRARY_PATH", [])):
         folders = [*given.get(name, "").split(":"), *map(str, own), *os.environ.get(name, "").split(":")]
         if any(folders):
-            found[name] = ":".join(dict.fromkeys(filter(None, folders)))
-    return found
+            env[name] = ":".join(dict.fromkeys(filter(None, folders)))
+    return env
 
 
 def _defaults(given: Mapping[str, str], hosts: int) -> dict[str, str]:
-    found = {}
+    defaults = {}
     if facts.memory() >= _FAST_DOWNLOAD_BYTES:
-        found["HF_XET_HIGH_PERFORMANCE"] = "1"
-    # If its EFA plugin does not load, NCCL falls back to TCP without a word. With the network named, it fails.
+        defaults["HF_XET_HIGH_PERFORMANCE"] = "1"
+    # If its EFA plugin does not load, NCCL silently falls back to TCP. Naming the network makes that an error.
     if hosts > 1 and "NCCL_NET_PLUGIN" not in given and devices.efa_cards():
-        found["NCCL_NET"] = "Libfabric"
-    return found
+        defaults["NCCL_NET"] = "Libfabric"
+    return defaults
 
 
 def prepare_nvidia_libraries(environment: Path) -> list[Path]:
-    """Returns the library folders of the environment's NVIDIA wheels, after adding the names without a version.
+    """Add unversioned links to the libraries of the environment's NVIDIA wheels, and return their folders.
 
     The wheels have libcudart.so.13 but no libcudart.so, which is what the EFA plugin and the linker look for.
     """

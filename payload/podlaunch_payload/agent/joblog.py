@@ -1,4 +1,4 @@
-"""Turns a job's raw output into a readable log: secrets masked, progress bars thinned."""
+"""Turns a job's raw output into a readable log, with secrets masked and most redraws of progress bars removed."""
 
 import os
 import select
@@ -15,15 +15,16 @@ TAIL_LINES = 30
 
 
 class BarThinner:
-    """Of the redraws between two carriage returns, keeps the first and the last, and one per `release`."""
+    """Removes redraws of progress bars. It keeps a line's first and last redraw, and one for each `release`."""
 
     def __init__(self) -> None:
         self.held = b""
 
     def feed(self, data: bytes) -> bytes:
+        """Return the output that is ready to write. An unfinished line is held back."""
         lines, newline, rest = (self.held + data).rpartition(b"\n")
         if b"\r" in lines:
-            lines = b"\n".join(b"\n".join(self._ends(line)) for line in lines.split(b"\n"))
+            lines = b"\n".join(b"\n".join(self._first_and_last(line)) for line in lines.split(b"\n"))
         if rest.count(b"\r") > 2:
             first, *_, last_whole, unfinished = rest.split(b"\r")
             rest = b"\r".join((first, last_whole, unfinished))
@@ -31,18 +32,22 @@ class BarThinner:
         return lines + newline + (self.release() if len(rest) > LONGEST_HELD else b"")
 
     def release(self) -> bytes:
+        """Return the unfinished line that is held back, and forget it."""
         held, self.held = self.held, b""
-        return b"".join(line + b"\n" for line in self._ends(held)) if b"\r" in held else held
+        return b"".join(line + b"\n" for line in self._first_and_last(held)) if b"\r" in held else held
 
     @staticmethod
-    def _ends(line: bytes) -> list[bytes]:
+    def _first_and_last(line: bytes) -> list[bytes]:
         first, *redraws = line.split(b"\r")
         shown = [redraw for redraw in redraws if redraw.strip()]
-        return [first] * bool(first) + shown[-1:]
+        return [first, *shown[-1:]] if first else shown[-1:]
 
 
 class JobLog:
-    """Always drains the job's pipe, so that a slow or full disk is the only thing that can slow the job."""
+    """Writes the job's output to its log.
+
+    A thread always drains the job's pipe, so that only a slow or full disk can slow the job.
+    """
 
     def __init__(self, path: Path, masker: Masker) -> None:
         self.last_output = time.monotonic()
@@ -58,6 +63,7 @@ class JobLog:
         self._pump.start()
 
     def note(self, message: str) -> None:
+        """Write a message from podlaunch on a line of its own."""
         with self._lock:
             self._write(self._thinner.release())
             separator = b"\n" if self._recent[-1:] not in (b"", b"\n") else b""
@@ -78,6 +84,7 @@ class JobLog:
     def _drain(self) -> None:
         held_since = time.monotonic()
         while True:
+            # Read the flag before the pipe, so that output written just before `finish` is not lost.
             closing = self._closing.is_set()
             readable = select.select([self._pipe], [], [], 0 if closing else 0.1)[0]
             if closing and not readable:
@@ -90,7 +97,8 @@ class JobLog:
                     self.last_output = now
                     lines = self._thinner.feed(self._masker.feed(os.read(self._pipe, 1 << 20)))
                     self._write(lines)
-                    held_since = now if lines else held_since
+                    if lines:
+                        held_since = now
                 if now - held_since > UNFINISHED_LINE_SECONDS:
                     self._write(self._thinner.release())
 

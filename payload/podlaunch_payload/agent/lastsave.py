@@ -1,4 +1,8 @@
-"""The agents' side of the last save: they agree on a step by their heartbeats, and wait until all have it."""
+"""The agents' side of the last save before a job is ended. `request` is the ranks' side.
+
+Each agent holds its ranks at the end of their step, and votes for the highest step that they have reached. All ranks
+save at the step after the highest vote. The agents then wait until every host has staged that step.
+"""
 
 import contextlib
 import math
@@ -10,13 +14,13 @@ from podlaunch_payload.agent.protocol import Ending
 from podlaunch_payload.helper import files
 
 _VOTING_SECONDS = 3
-# Ranks that are silent for this many of their steps, and seconds more, are taken to be stuck.
+# Ranks that are silent for the time of this many steps, plus this many seconds, count as stuck.
 _SILENT_STEPS, _SILENT_SECONDS = 3, 5
 
 
 class LastSave:
     def __init__(self, folder: AttemptFolder, peers: Peers) -> None:
-        self.step: int | None = None  # 0 if there is to be none
+        self.step: int | None = None  # None until the vote is decided, and 0 if there will be no save
         self._folder = folder
         self._peers = peers
         self._ending: Ending | None = None
@@ -24,12 +28,15 @@ class LastSave:
         self._voted_at: float | None = None
 
     def end_after(self, ending: Ending, seconds: float) -> None:
-        """The first reason stands, and the nearest deadline."""
+        """End the job within `seconds`. Over several calls, the first ending and the earliest deadline apply."""
         self._ending = self._ending or ending
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def tick(self) -> Ending | None:
-        """The ending, once there is no more to wait for. A host that was not asked helps, and ends with the others."""
+        """Advance the last save, and return the ending once there is nothing more to wait for.
+
+        A host that was not asked to end still votes and saves. It ends when its peers do.
+        """
         if time.monotonic() >= self._deadline:
             return self._ending
         if not self._ending and not self._peers.votes():
@@ -41,18 +48,20 @@ class LastSave:
         if self.step is None:
             return None
         if self.step and not self._peers.has_saved and self._is_staged():
-            self._peers.tell_saved()
+            self._peers.announce_saved()
         return self._ending if not self.step or self._peers.all_have_saved() or self._is_stuck() else None
 
     def _agree(self) -> None:
         if self._voted_at is None:
+            # Set the hold before reading the steps, so that no rank can get more than one step past the vote.
             self._folder.hold.touch()
             self._voted_at = time.monotonic()
             self._peers.vote(max((step for step, _ in self._ranks()), default=0))
         votes = self._peers.votes()
-        is_whole = len(votes) == self._peers.count
-        if self.step is None and (is_whole or time.monotonic() - self._voted_at > _VOTING_SECONDS):
-            step = max(votes) + 1 if is_whole and max(votes) else 0
+        all_voted = len(votes) == self._peers.count
+        if self.step is None and (all_voted or time.monotonic() - self._voted_at > _VOTING_SECONDS):
+            # Without every host's vote, some rank could be past the step already, so there is no save.
+            step = max(votes) + 1 if all_voted and max(votes) else 0
             files.write_atomically(self._folder.last_step, str(step).encode(), durable=False)
             self.step = step
 
@@ -65,9 +74,10 @@ class LastSave:
         return bool(behind) and quiet > _SILENT_STEPS * max(behind) + _SILENT_SECONDS
 
     def _ranks(self) -> list[tuple[int, float]]:
-        found = []
+        """Return each rank's step, and the seconds that its next step is expected to take."""
+        ranks = []
         for path in self._folder.rank_steps.glob("*"):
             with contextlib.suppress(OSError, ValueError):  # not yet written
                 step, seconds = path.read_text().split()
-                found.append((int(step), float(seconds)))
-        return found
+                ranks.append((int(step), float(seconds)))
+        return ranks

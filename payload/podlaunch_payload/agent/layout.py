@@ -11,10 +11,13 @@ DONE = ".done"
 
 @dataclass(frozen=True)
 class AttemptFolder:
+    """The paths of one attempt on one host. Different releases read them, so the names on disk must not change."""
+
     root: Path
 
     @property
     def order(self) -> Path:
+        """The host's `HostAssignment`. If this file is gone, the attempt's folder has been removed."""
         return self.root / "order.json"
 
     @property
@@ -23,7 +26,7 @@ class AttemptFolder:
 
     @property
     def heartbeat(self) -> Path:
-        """A counter that goes up for as long as the agent is at work."""
+        """A file whose content keeps changing for as long as the agent is running."""
         return self.root / "heartbeat"
 
     @property
@@ -50,7 +53,7 @@ class AttemptFolder:
 
     @property
     def device_memory(self) -> Path:
-        """The bytes in use and in all, as a rank on a TPU last saw them."""
+        """The used and total bytes, as a rank on a TPU last saw them."""
         return self.root / "device-memory"
 
     @property
@@ -78,6 +81,7 @@ class AttemptFolder:
 
     @property
     def ranks(self) -> Path:
+        """A `RankReport` for each rank that has ended."""
         return self.root / "ranks"
 
     @property
@@ -114,11 +118,12 @@ class AttemptFolder:
 
     @property
     def sealed(self) -> Path:
+        """This host's part of each staged step. A step is sealed once its manifest is beside its folder."""
         return self.root / "sealed"
 
     @property
     def named_step(self) -> Path:
-        """The step that is being collected, as text. It is not pruned."""
+        """The step that is being copied to the store, as text. The agent does not delete that step."""
         return self.root / "named-step"
 
     @property
@@ -132,7 +137,7 @@ class AttemptFolder:
 
     @property
     def collected(self) -> Path:
-        """Tells those who share the host that the run's owner has everything."""
+        """Tells other users of the host that the run's owner has collected everything."""
         return self.root / "collected"
 
     @property
@@ -160,7 +165,7 @@ class AttemptFolder:
 
     @property
     def hashed(self) -> Path:
-        """Its time of change is when the agent last got further with hashing a checkpoint or the results."""
+        """Touched whenever the agent makes progress in hashing a checkpoint or the results."""
         return self.root / "hashed"
 
     @property
@@ -169,7 +174,7 @@ class AttemptFolder:
 
     @property
     def loans(self) -> Path:
-        """Keys to buckets, lent by the controller for as long as they are needed."""
+        """Credentials for buckets, which the controller leaves here for as long as they are needed."""
         return self.root / "loans"
 
     def sealed_step(self, step: int) -> Path:
@@ -179,20 +184,21 @@ class AttemptFolder:
         return self.saves / f"step-{step}.json"
 
     def staged_steps(self) -> list[int]:
-        """Oldest first, with or without their manifests."""
-        return sorted(int(path.name[5:]) for path in self.sealed.glob("step-*") if path.is_dir())
+        """Return the steps that are staged, with or without their manifests, oldest first."""
+        return sorted(int(path.name.removeprefix("step-")) for path in self.sealed.glob("step-*") if path.is_dir())
 
     def restored(self, step: int) -> Path:
         return self.restores / f"checkpoint-{step}"
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """Return the `checkpoint-N` folders in a folder, by step."""
     named = ((CHECKPOINT_NAME.fullmatch(path.name), path) for path in folder.glob("checkpoint-*"))
     return {int(name[1]): path for name, path in named if name and path.is_dir()}
 
 
 def manifest_of(part: Path) -> Path:
-    """A part's manifest lies beside its folder, where no file of the user's can clash with it."""
+    """Return the path of a part's manifest. It is beside the part, where no file of the user's can clash with it."""
     return part.with_name(part.name + ".json")
 
 
@@ -237,7 +243,7 @@ class HostFolders:
         return self.cache / "package-sources"
 
     def ops(self, environment: str) -> Path:
-        """Compiled for this very machine's processor."""
+        """Return the folder for compiled ops, which are specific to this machine's processor."""
         return self.cache / "ops" / self.machine / environment
 
     def uv(self, version: str) -> Path:
@@ -267,11 +273,11 @@ def run_id_of_lock(name: str) -> str:
 
 
 def run_name_of(run_id: str) -> str:
-    """A run's id is its name and a random suffix, since two people may choose one name."""
+    """Return the name in a run's id. The id adds a random suffix, since two people may choose the same name."""
     return run_id.rpartition("-")[0]
 
 
 def own_attempt() -> AttemptFolder | None:
-    """For a process of the job. None where it was started by hand."""
+    """Return the attempt that this process of the job belongs to, or None if podlaunch did not start it."""
     root = os.environ.get("LAUNCH_ATTEMPT_DIR")
     return AttemptFolder(Path(root)) if root else None

@@ -15,8 +15,9 @@ from podlaunch_payload.agent.hardlinks import Save
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME, DONE, AttemptFolder
 from podlaunch_payload.helper import files
 
+# How long to wait for a removal or rewrite that is under way to become visible.
 _REMOVAL_SHOWS_SECONDS = 0.5
-_MEANT_AS_CHECKPOINT = re.compile("checkpoint|ckpt|step", re.IGNORECASE)
+_LOOKS_LIKE_CHECKPOINT = re.compile("checkpoint|ckpt|step", re.IGNORECASE)
 _IN_MOVED_TO, _IN_CREATE = 0x80, 0x100
 _INOTIFY_EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie and the length of the name that follows
 
@@ -26,13 +27,13 @@ class Marks:
 
     def __init__(self, folder: AttemptFolder) -> None:
         self._folder = folder
-        self._seen: dict[str, int] = {}  # by name, with its place in the order of creation
-        self._creations: _Creations | None = None
+        self._seen: dict[str, int] = {}  # the folders that were handled, each with its place in the creation order
+        self._creations: _CreationOrder | None = None
 
     def watch(self) -> None:
-        """Call it before the job starts."""
+        """Start recording the order in which folders are created. Call this before the job starts."""
         if sys.platform == "linux":
-            self._creations = _Creations(self._folder.output)
+            self._creations = _CreationOrder(self._folder.output)
 
     def close(self) -> None:
         if self._creations:
@@ -45,6 +46,7 @@ class Marks:
                     self._seen[name] = created
 
     def _newly_marked(self) -> list[tuple[str, int]]:
+        """Return the name and creation order of each marked folder that is not yet handled, oldest first."""
         output = self._folder.output
         children = os.listdir(output) if output.is_dir() else []
         order = self._creations.order() if self._creations else {}
@@ -59,13 +61,14 @@ class Marks:
         return [(name, created) for created, *_, name in sorted(marked)]
 
     def _stage(self, checkpoint: Path) -> bool:
-        """Stage a marked folder, or warn of it. Returns False if it has to be looked at again."""
+        """Stage a marked folder, or warn about it. Return False if the folder has to be checked again."""
         folder, mark = self._folder, checkpoint / DONE
         if checkpoint == _being_saved(folder):
             return False
         if earlier := hardlinks.save_from(folder, checkpoint):  # by the Trainer hook, or under this name before
-            _compare(folder, checkpoint, earlier, found := Survey())
-            for problem in found.problems:
+            result = Survey()
+            _compare(folder, checkpoint, earlier, result)
+            for problem in result.problems:
                 hardlinks.warn(folder, problem)
             return True
         stamps = hardlinks.stamps_of(checkpoint)
@@ -75,8 +78,9 @@ class Marks:
             folders = {checkpoint, *(checkpoint / parent for path in stamps for parent in Path(path).parents)}
             marked_at = mark.stat().st_ctime_ns
             is_rewritten = any(stamp and stamp[1] > marked_at for stamp in stamps.values())
-            if is_rewritten or max(each.stat().st_mtime_ns for each in folders) > marked_at:
+            if is_rewritten or max(path.stat().st_mtime_ns for path in folders) > marked_at:
                 time.sleep(_REMOVAL_SHOWS_SECONDS)
+            # Publish only if nothing changed while the files were linked. Otherwise the draft could mix two saves.
             if not mark.exists() or hardlinks.stamps_of(checkpoint) != stamps:
                 return False
             save = Save(_step_of(checkpoint.name), hardlinks.script_origin(folder), str(checkpoint), stamps)
@@ -89,7 +93,7 @@ class Marks:
             files.remove(drafted)
 
 
-class _Creations:
+class _CreationOrder:
     """The order in which a folder's children are made, from inotify.
 
     Linux gives files that are written within a few milliseconds the same time, and the clock may be set back.
@@ -120,68 +124,69 @@ class _Creations:
 
 @dataclass
 class Survey:
-    """The job's checkpoint folders, sorted by whether their files were staged."""
+    """The job's checkpoint folders, grouped by whether their files were staged."""
 
-    staged: dict[Path, int] = field(default_factory=dict)  # wholly, with the step
-    staged_files: set[Path] = field(default_factory=set)  # of folders to which the job has added others since
+    staged: dict[Path, int] = field(default_factory=dict)  # folders whose files were all staged, each with its step
+    staged_files: set[Path] = field(default_factory=set)  # in folders to which the job has since added files
     unfinished: Path | None = None  # the folder that the job may still be writing
     problems: list[str] = field(default_factory=list)
 
 
 def survey(folder: AttemptFolder) -> Survey:
     """Compare the job's checkpoint folders with what was staged from them."""
-    found, saves = Survey(), {Path(save.source): save for save in hardlinks.sources(folder)}
+    result, saves = Survey(), {Path(save.source): save for save in hardlinks.sources(folder)}
     for checkpoint, save in saves.items():
         with contextlib.suppress(OSError):  # it is being removed, or cannot be read and so is kept
-            _compare(folder, checkpoint, save, found)
-    begun = _being_saved(folder)
-    candidates = {*folder.output.glob("checkpoint-*"), *([begun] if begun else [])} - saves.keys()
+            _compare(folder, checkpoint, save, result)
+    being_saved = _being_saved(folder)
+    candidates = {*folder.output.glob("checkpoint-*"), *([being_saved] if being_saved else [])} - saves.keys()
     unmarked = {}
     for path in candidates:
         with contextlib.suppress(OSError):
             if CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir() and not (path / DONE).exists():
                 unmarked[path] = (path.stat().st_mtime_ns, _step_of(path.name))
     newest = max(hardlinks.saved_steps(folder), default=-1)
-    pending = [path for path, (_, step) in unmarked.items() if step > newest or path == begun]
-    found.unfinished = found.unfinished or max(pending, key=unmarked.__getitem__, default=None)
-    found.problems += [unmarked_warning(folder, path) for path in sorted(unmarked.keys() - {found.unfinished})]
-    return found
+    pending = [path for path, (_, step) in unmarked.items() if step > newest or path == being_saved]
+    result.unfinished = result.unfinished or max(pending, key=unmarked.__getitem__, default=None)
+    result.problems += [unmarked_warning(folder, path) for path in sorted(unmarked.keys() - {result.unfinished})]
+    return result
 
 
-def _compare(folder: AttemptFolder, checkpoint: Path, save: Save, found: Survey) -> None:
+def _compare(folder: AttemptFolder, checkpoint: Path, save: Save, result: Survey) -> None:
+    """Add a checkpoint folder to `result`, according to how it has changed since it was staged."""
     if not checkpoint.exists():
         return
     now = hardlinks.stamps_of(checkpoint)
     if not save.has_changed(now):
-        found.staged[checkpoint] = save.step
+        result.staged[checkpoint] = save.step
     elif save.stamps.items() <= now.items():
-        found.staged_files |= {checkpoint / path for path, stamp in save.stamps.items() if stamp}
-        found.staged_files.add(checkpoint / DONE)
+        result.staged_files |= {checkpoint / path for path, stamp in save.stamps.items() if stamp}
+        result.staged_files.add(checkpoint / DONE)
         problem = f"files were added to {checkpoint} after it was saved, and are not part of checkpoint {save.step}"
-        found.problems.append(f"{problem}. Each {hardlinks.fate_of(folder, checkpoint)}.")
+        result.problems.append(f"{problem}. Each {hardlinks.describe_destination(folder, checkpoint)}.")
     elif checkpoint == _being_saved(folder):
-        found.unfinished = checkpoint
+        result.unfinished = checkpoint
     else:
-        found.problems.append(
+        result.problems.append(
             f"{checkpoint} was written again after it was saved. The later version "
-            f"{hardlinks.fate_of(folder, checkpoint)} and cannot be resumed. "
+            f"{hardlinks.describe_destination(folder, checkpoint)} and cannot be resumed. "
             "Give each save a higher step than the last."
         )
 
 
 def unmarked_warning(folder: AttemptFolder, checkpoint: Path, is_kept_on_host: bool = False) -> str:
-    fate = hardlinks.STAYS if is_kept_on_host else hardlinks.fate_of(folder, checkpoint)
+    fate = hardlinks.STAYS_ON_HOST if is_kept_on_host else hardlinks.describe_destination(folder, checkpoint)
     return f"{checkpoint} was not finished with a {DONE} file, so it {fate} and cannot be resumed"
 
 
 def misplaced(folder: AttemptFolder) -> set[Path]:
     """Return the folders that are marked as checkpoints, but under a name or in a place that is not read."""
-    homes = (folder.output, folder.code, folder.restores)
-    marked = {mark.parent for home in homes for depth in ("*", "*/*") for mark in home.glob(f"{depth}/{DONE}")}
+    roots = (folder.output, folder.code, folder.restores)
+    marked = {mark.parent for root in roots for depth in ("*", "*/*") for mark in root.glob(f"{depth}/{DONE}")}
     return {
         path
         for path in marked
-        if _MEANT_AS_CHECKPOINT.search(path.name) and not path.is_symlink() and not hardlinks.save_from(folder, path)
+        if _LOOKS_LIKE_CHECKPOINT.search(path.name) and not path.is_symlink() and not hardlinks.save_from(folder, path)
         if not (path.parent == folder.output and CHECKPOINT_NAME.fullmatch(path.name))
     }
 

@@ -19,14 +19,16 @@ class Masker:
     """
 
     def __init__(self, secrets: Iterable[str]) -> None:
+        # Longest first, so that a secret which contains another is masked whole.
         values = sorted({part for secret in secrets for part in _secret_parts(secret) if part}, key=len, reverse=True)
         self._whole = re.compile(b"|".join(map(_whole_pattern, values))) if values else None
         self._unfinished = re.compile(b"|".join(map(_unfinished_pattern, values)))
-        self._longest = max((sum(len(_spellings(each)[0]) for each in value) for value in values), default=0)
+        self._longest = max((sum(len(_spellings(character)[0]) for character in value) for value in values), default=0)
         self._held = b""
 
     @classmethod
     def from_environment(cls) -> "Masker":
+        """Return a masker for the secrets that the agent gave to this process."""
         return cls(os.environ.get(name, "") for name in os.environ.get(MASKED_NAMES, "").split())
 
     def mask(self, text: str) -> str:
@@ -39,6 +41,7 @@ class Masker:
         data = self._held + data
         unfinished = self._unfinished.search(data, max(0, len(data) - self._longest))
         cut = unfinished.start() if unfinished else len(data)
+        # Never cut inside a whole secret, since neither half would be masked.
         for match in self._whole.finditer(data):
             if match.start() < cut < match.end():
                 cut = match.start()

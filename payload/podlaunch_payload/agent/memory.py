@@ -1,4 +1,4 @@
-"""How full this host's devices are, for whoever watches the run."""
+"""Measures the memory in use on this host's devices, for the run's status."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ _EVERY_SECONDS = 5
 
 
 class MemoryGauge:
-    """`reading` is the bytes in use and in all, of the fullest device. For processors it is the job's own memory."""
+    """Keeps `reading` at the used and total bytes of the fullest device. On CPUs it counts the job's own memory."""
 
     def __init__(self, folder: AttemptFolder, accelerator: str) -> None:
         self.reading: list[int] = []

@@ -34,7 +34,10 @@ class Tensor:
 
 
 def check_model(folder: Path, expected: dict[str, list[int]]) -> None:
-    """`expected` may be empty, when the model did not come from a Trainer."""
+    """Raise ModelError unless the folder holds usable weights with the `expected` names and shapes.
+
+    `expected` is empty for a model that did not come from a Trainer.
+    """
     tensors = _tensors_in(folder)
     if not tensors:
         if (pickles := list(folder.glob(_PICKLES))) and all(file.stat().st_size for file in pickles):
@@ -62,8 +65,10 @@ def _read_header(file: Path) -> dict[str, Tensor]:
             header = json.loads(opened.read(min(length, _LONGEST_HEADER)))
         header.pop("__metadata__", None)
         tensors = {
-            name: Tensor(file, about["dtype"], about["shape"], *(8 + length + at for at in about["data_offsets"]))
-            for name, about in header.items()
+            name: Tensor(
+                file, entry["dtype"], entry["shape"], *(8 + length + offset for offset in entry["data_offsets"])
+            )
+            for name, entry in header.items()
         }
     except (struct.error, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{file.name} is not a safetensors file") from error
@@ -73,7 +78,7 @@ def _read_header(file: Path) -> dict[str, Tensor]:
 
 
 def check_index(folder: Path) -> None:
-    """Every tensor that an index names is in a shard. Reads headers only."""
+    """Raise ModelError if an index names a tensor that is in no shard. Only the headers are read."""
     for index in folder.rglob("*.safetensors.index.json"):
         tensors = _tensors_in(index.parent)
         try:
@@ -101,12 +106,13 @@ def _is_finite(tensor: Tensor) -> bool:
         return True
     width, exponent = _FLOATS[tensor.dtype]
     high_bits, low_bits = divmod(exponent, 256)
+    # `translate` and `find` scan the top byte of every value in C. Only values that match there are checked in Python.
     suspects = bytes(byte & high_bits == high_bits for byte in range(256))
     for block in read_range(tensor.file, tensor.start, tensor.end):
         flags = block[width - 1 :: width].translate(suspects)
-        at = flags.find(1)
-        while at != -1:
-            if block[at * width + width - 2] & low_bits == low_bits:
+        index = flags.find(1)
+        while index != -1:
+            if block[index * width + width - 2] & low_bits == low_bits:
                 return False
-            at = flags.find(1, at + 1)
+            index = flags.find(1, index + 1)
     return True

@@ -1,4 +1,4 @@
-"""Heartbeats between the agents of an attempt, so that they stop together without the laptop."""
+"""Heartbeats between the agents of an attempt, so that they stop together without the controller."""
 
 import contextlib
 import hmac
@@ -16,16 +16,21 @@ _SIGNATURE_BYTES = 32
 
 @dataclass(frozen=True)
 class PeerHeartbeat:
+    """The latest state that a peer has reported. Times are on this host's monotonic clock."""
+
     at: float
     outcome: Outcome | None
     last_progress: float
     vote: int | None
     has_saved: bool
-    ended_at: float  # on this host's monotonic clock. It means nothing without `outcome`.
+    ended_at: float  # meaningless without `outcome`
 
 
 class Peers:
-    """Datagrams are signed with the attempt's token, so an agent of another attempt counts as silent."""
+    """Exchanges heartbeats with the other hosts' agents over UDP.
+
+    Datagrams are signed with the attempt's token, so an agent of another attempt counts as silent.
+    """
 
     def __init__(self, worker: int, everyone: list[Peer], token: str) -> None:
         self.last_progress = time.monotonic()
@@ -36,7 +41,7 @@ class Peers:
         self._token = token.encode()
         self._outcome: Outcome | None = None
         self._ended_at = 0.0
-        self._heard: dict[int, PeerHeartbeat] = {}
+        self._latest: dict[int, PeerHeartbeat] = {}
         self._others = {number: peer for number, peer in enumerate(everyone) if number != worker}
         if self._others:
             own = everyone[worker]
@@ -46,60 +51,62 @@ class Peers:
             threading.Thread(target=self._keep_beating, daemon=True).start()
 
     def announce(self, outcome: Outcome, seconds_ago: float = 0) -> None:
+        """Tell the peers how the job ended on this host."""
         self._ended_at = time.monotonic() - seconds_ago
         self._outcome = outcome
         self.beat()
 
     def vote(self, step: int) -> None:
-        """Asks for a last save, or answers that, with the highest step that this host's ranks have reached."""
+        """Request a last save, or answer a request, with the highest step that this host's ranks have reached."""
         self._vote = step
         self.beat()
 
     def votes(self) -> list[int]:
-        everyones = [self._vote, *(heard.vote for heard in self._heard.copy().values())]
-        return [vote for vote in everyones if vote is not None]
+        votes = [self._vote, *(peer.vote for peer in self._latest.copy().values())]
+        return [vote for vote in votes if vote is not None]
 
-    def tell_saved(self) -> None:
+    def announce_saved(self) -> None:
         self.has_saved = True
         self.beat()
 
     def all_have_saved(self) -> bool:
-        return self.has_saved and all(heard.has_saved or heard.outcome for heard in self._heard.copy().values())
+        return self.has_saved and all(peer.has_saved or peer.outcome for peer in self._latest.copy().values())
 
     def beat(self) -> None:
         # Times travel as ages, since no two hosts' clocks agree.
         outcome, now = self._outcome, time.monotonic()
-        news = [self._worker, outcome, now - self.last_progress, self._vote, self.has_saved, now - self._ended_at]
-        body = json.dumps(news).encode()
+        fields = [self._worker, outcome, now - self.last_progress, self._vote, self.has_saved, now - self._ended_at]
+        body = json.dumps(fields).encode()
         for peer in self._others.values():
             with contextlib.suppress(OSError):
                 self._socket.sendto(self._sign(body) + body, (peer.address, peer.port))
 
-    def unheard(self) -> list[int]:
-        return [number for number in self._others if number not in self._heard]
+    def missing(self) -> list[int]:
+        """Return the peers that have not sent a heartbeat yet."""
+        return [number for number in self._others if number not in self._latest]
 
     def given_up(self) -> dict[int, Outcome]:
-        """The peers that failed or were stopped."""
+        """Return the outcome of each peer that failed or was stopped."""
         return {
-            number: heard.outcome
-            for number, heard in self._heard.copy().items()
-            if heard.outcome and heard.outcome != "succeeded"
+            number: peer.outcome
+            for number, peer in self._latest.copy().items()
+            if peer.outcome and peer.outcome != "succeeded"
         }
 
     def seconds_since_given_up(self) -> float:
         """Return how long ago the first peer failed or was stopped, or 0 if none has."""
         now = time.monotonic()
-        return max((now - self._heard[worker].ended_at for worker in self.given_up()), default=0)
+        return max((now - self._latest[worker].ended_at for worker in self.given_up()), default=0)
 
     def working(self) -> dict[int, float]:
-        """For each peer whose job has not ended, the seconds since it was heard."""
+        """Return the seconds since the last heartbeat of each peer whose job has not ended."""
         now = time.monotonic()
-        return {number: now - heard.at for number, heard in self._heard.copy().items() if not heard.outcome}
+        return {number: now - peer.at for number, peer in self._latest.copy().items() if not peer.outcome}
 
     def quiet_seconds(self) -> float:
-        """How long no host has made progress. Often only one rank prints."""
-        everyone = [self.last_progress, *(heard.last_progress for heard in self._heard.copy().values())]
-        return time.monotonic() - max(everyone)
+        """Return the seconds since any host made progress. All hosts count, since often only one rank prints."""
+        times = [self.last_progress, *(peer.last_progress for peer in self._latest.copy().values())]
+        return time.monotonic() - max(times)
 
     def _sign(self, body: bytes) -> bytes:
         return hmac.digest(self._token, body, "sha256")
@@ -115,17 +122,17 @@ class Peers:
                 datagram = self._socket.recv(1024)
                 signature, body = datagram[:_SIGNATURE_BYTES], datagram[_SIGNATURE_BYTES:]
                 if hmac.compare_digest(signature, self._sign(body)):
-                    self._hear(*json.loads(body))
+                    self._receive(*json.loads(body))
 
-    def _hear(
+    def _receive(
         self, worker: int, outcome: Outcome | None, quiet_seconds: float, vote: int | None, saved: bool, age: float = 0
     ) -> None:
-        before, now = self._heard.get(worker), time.monotonic()
+        before, now = self._latest.get(worker), time.monotonic()
         ended_at = before.ended_at if before and before.outcome else now - age
-        # Datagrams can overtake each other, and nothing that was said is taken back.
+        # Datagrams can arrive out of order, so a late one must not clear an outcome, a vote or a save.
         if before:
             outcome, saved = outcome or before.outcome, saved or before.has_saved
             vote = before.vote if vote is None else vote
-        self._heard[worker] = PeerHeartbeat(now, outcome, now - quiet_seconds, vote, saved, ended_at)
-        if before is None and not self.unheard():
+        self._latest[worker] = PeerHeartbeat(now, outcome, now - quiet_seconds, vote, saved, ended_at)
+        if before is None and not self.missing():
             self.beat()

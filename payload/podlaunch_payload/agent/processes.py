@@ -18,25 +18,28 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """On Linux, a descendant that daemonizes then stays a descendant."""
+    """Keep a process that daemonizes as a descendant of this process. This works only on Linux."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def reap_children() -> dict[int, int]:
-    """Exit codes by process id of the children that have ended, adopted ones included."""
+    """Reap the children that have ended, adopted ones included, and return their exit codes by process id."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+        while (result := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[result[0]] = os.waitstatus_to_exitcode(result[1])
     return ended
 
 
 def end_all(marker: str) -> list[int]:
-    """TERM, grace, KILL for our descendants and all that carry the marker. Returns those that survive."""
-    warned: set[psutil.Process] = set()
+    """End this process's descendants and all processes with the marker, and return the ids of any that survive.
+
+    Each gets SIGTERM, and SIGKILL after a grace period.
+    """
+    signalled: set[psutil.Process] = set()
     started = time.monotonic()
-    while alive := _find(marker, warned):
+    while alive := _find(marker, signalled):
         waited = time.monotonic() - started
         if waited > KILL_SECONDS:
             break
@@ -44,19 +47,20 @@ def end_all(marker: str) -> list[int]:
             with contextlib.suppress(psutil.Error):
                 if waited > GRACE_SECONDS:
                     process.kill()
-                elif process not in warned:
+                elif process not in signalled:
                     process.terminate()
-                    process.send_signal(signal.SIGCONT)
-        warned |= alive
+                    process.send_signal(signal.SIGCONT)  # a suspended process cannot handle SIGTERM
+        signalled |= alive
         time.sleep(0.05)
     reap_children()
     return sorted(process.pid for process in alive)
 
 
 def kill_marked(marker: str) -> bool:
-    doomed = _find(marker, set())
-    signal_all(doomed, signal.SIGKILL)
-    return bool(doomed)
+    """Kill this process's descendants and all processes with the marker, and return whether there were any."""
+    targets = _find(marker, set())
+    signal_all(targets, signal.SIGKILL)
+    return bool(targets)
 
 
 def running(module: str, argument: str | None = None) -> list[psutil.Process]:
@@ -65,30 +69,30 @@ def running(module: str, argument: str | None = None) -> list[psutil.Process]:
     A command line tells our process from one that has reused its id. A start time does not, since the system works that
     out from the wall clock.
     """
-    found = []
+    matches = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             words = process.cmdline()
             if module in words and argument in (None, *words) and process.pid != os.getpid():
-                found.append(process)
-    return found
+                matches.append(process)
+    return matches
 
 
 def with_file_open(candidates: Iterable[psutil.Process], path: Path) -> list[psutil.Process]:
-    found, wanted = [], os.path.realpath(path)
+    matches, real_path = [], os.path.realpath(path)
     for process in candidates:
         with contextlib.suppress(psutil.Error, OSError):
-            if any(file.path == wanted for file in process.open_files()):
-                found.append(process)
-    return found
+            if any(file.path == real_path for file in process.open_files()):
+                matches.append(process)
+    return matches
 
 
 def descendants(parents: Iterable[psutil.Process]) -> list[psutil.Process]:
-    found = []
+    children = []
     for parent in parents:
         with contextlib.suppress(psutil.Error):
-            found += parent.children(recursive=True)
-    return found
+            children += parent.children(recursive=True)
+    return children
 
 
 def signal_all(chosen: Iterable[psutil.Process], number: signal.Signals) -> None:
@@ -97,14 +101,14 @@ def signal_all(chosen: Iterable[psutil.Process], number: signal.Signals) -> None
             process.send_signal(number)
 
 
-def _find(marker: str, known: set[psutil.Process]) -> set[psutil.Process]:
+def _find(marker: str, seen_before: set[psutil.Process]) -> set[psutil.Process]:
     reap_children()
-    found = known | set(psutil.Process().children(recursive=True))
+    candidates = seen_before | set(psutil.Process().children(recursive=True))
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process not in found and process.environ().get(MARKER) == marker:
-                found |= {process, *process.children(recursive=True)}
-    return set(filter(_is_alive, found))
+            if process not in candidates and process.environ().get(MARKER) == marker:
+                candidates |= {process, *process.children(recursive=True)}
+    return set(filter(_is_alive, candidates))
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -1,4 +1,7 @@
-"""What the controller tells an agent, and what the agent and the ranks report."""
+"""The records that the controller sends to an agent, and that the agent and the ranks report.
+
+Different releases exchange these records, so a field must keep its name.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,9 +18,9 @@ Cause = Literal[
     "rank",  # a rank on this host failed
     "engine",  # the engine's launcher failed without a rank doing so
     "model",  # the saved model did not pass its check
-    "stall",
+    "stall",  # no host made progress
     "agent",  # the agent itself died or could not go on
-    "silence",  # a peer was not heard
+    "silence",  # a peer sent no heartbeat
     "peer",  # a peer failed or was stopped
     "deadline",
     "preemption",  # the cloud gave notice
@@ -48,14 +51,14 @@ class HostAssignment:
     launcher: list[str]  # the engine's command, which starts each rank's wrapper
     program: list[str]  # what a rank runs
     env: dict[str, str]
-    path_first: str
+    path_first: str  # the environment's bin folder, which goes first in PATH
     outputs: list[str]
     live_lock: str
     stall_seconds: float | None = None
     max_seconds: float | None = None
-    silence_seconds: float = 30
-    meeting_seconds: float = 120
-    save_seconds: float = 0
+    silence_seconds: float = 30  # how long a peer may send no heartbeat
+    meeting_seconds: float = 120  # how long to wait for each peer's first heartbeat
+    save_seconds: float = 0  # how long the last save may take
     notices: Metadata | None = None
     store: BucketAccess | None = None  # None for a folder, which the controller fills
     keep: int = 3
@@ -73,7 +76,7 @@ class HostAssignment:
 
 @dataclass(frozen=True)
 class AgentSecrets:
-    """Sent on the agent's standard input, and never written down."""
+    """The secrets of an attempt. They are sent on the agent's standard input, and never written to disk."""
 
     token: str
     env: dict[str, str]
@@ -82,6 +85,8 @@ class AgentSecrets:
 
 @dataclass(frozen=True)
 class Ending:
+    """How and why the job ended on one host."""
+
     outcome: Outcome
     cause: Cause
     time: float
@@ -95,6 +100,8 @@ class Ending:
 
 @dataclass
 class Status:
+    """The state of an attempt on one host, which the agent writes and the controller reads."""
+
     pid: int = 0
     started: bool = False
     ending: Ending | None = None
@@ -102,18 +109,18 @@ class Status:
     seconds: float = 0  # from the start until now, or until the ending
     step: int = 0
     sealed: list[int] = field(default_factory=list)
-    spent: list[str] = field(default_factory=list)  # the job's own checkpoint folders, below the attempt's
+    spent: list[str] = field(default_factory=list)  # the job's checkpoint folders that were staged, as relative paths
     spent_steps: dict[str, int] = field(default_factory=dict)  # the step of each of those
     saved: list[int] = field(default_factory=list)  # every step that the job finished here, still sealed or not
     needed: list[int] = field(default_factory=list)  # steps that a later one must not overtake, such as the best
     ungathered: str = ""  # why the results could not be sealed
-    has_left_files: bool = False  # the job wrote more into its own folder than is collected unasked
+    has_left_files: bool = False  # the job wrote more into its own folder than is collected by default
     unmatched_outputs: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    memory: list[int] = field(default_factory=list)  # bytes in use and in all, of the fullest device
+    memory: list[int] = field(default_factory=list)  # used and total bytes of the fullest device
 
 
-# Sending, waiting for the job or for other hosts, and through.
+# What the uploader is doing. It is "waiting" for the job or for other hosts.
 Phase = Literal["sending", "waiting", "done"]
 # The first argument of `python -m podlaunch_payload.agent`. A new launcher sends these to earlier releases' agents too.
 Action = Literal["start", "stop", "end", "kill", "crash", "upload"]
@@ -121,7 +128,7 @@ Action = Literal["start", "stop", "end", "kill", "crash", "upload"]
 
 @dataclass(frozen=True)
 class Upload:
-    """How far a host has got with a bucket."""
+    """The progress of one host's upload to a bucket."""
 
     phase: Phase = "sending"
     has_results: bool = False
@@ -132,7 +139,7 @@ class Upload:
 
 @dataclass(frozen=True)
 class Fetch:
-    """For a host to put the objects below each prefix into one folder. Without `target`, to try the bucket."""
+    """A request to download the objects below each prefix into `target`. Without `target`, it only tests access."""
 
     access: BucketAccess
     target: str = ""

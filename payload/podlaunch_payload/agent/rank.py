@@ -19,9 +19,12 @@ def own_rank() -> int:
 
 
 def main(attempt_folder: str) -> int:
-    """It goes by the layout and the order without importing them, since the rank would wait for that."""
-    with open(f"{attempt_folder}/order.json", "rb") as order:
-        program = json.load(order)["program"]
+    """Run the rank's program, record how it ended, and return its exit code.
+
+    The paths are spelt out here, because importing `layout` and `protocol` would delay the rank's start.
+    """
+    with open(f"{attempt_folder}/order.json", "rb") as file:
+        program = json.load(file)["program"]
     report_path = f"{attempt_folder}/ranks/{own_rank()}.json"
     code = subprocess.call(program, env={**os.environ, REPORT_TO: report_path})
     _report(report_path, code, time.time())

@@ -15,21 +15,25 @@ _own = threading.local()  # two ranks may be threads of one process
 
 
 def begin_stage() -> None:
-    """Forget this rank's file. A later stage clears them, since earlier stages' ranks would look stuck."""
+    """Close this rank's step file. Each later stage clears those files, or earlier stages' ranks would look stuck."""
     if hasattr(_own, "file"):
         os.close(_own.file)
         del _own.file
 
 
 def must_save(step: int, saves_anyway: bool = False) -> bool:
-    """Call it on every rank at the end of the same steps. It is true once, on all of them, when the run is to end."""
+    """Return True once, on all ranks at the same step, when the job must save because it is about to be ended.
+
+    Call this on every rank at the end of the same steps. Pass `saves_anyway` if the job saves at this step in any case,
+    so that the time for that save is not mistaken for a stuck rank.
+    """
     folder, now = own_attempt(), time.monotonic()
     if not folder or getattr(_own, "has_saved", False):
         return False
     if not hasattr(_own, "file"):
         folder.rank_steps.mkdir(exist_ok=True)
         _own.file = os.open(folder.rank_steps / str(threading.get_native_id()), os.O_WRONLY | os.O_CREAT, 0o600)
-    # How long it may be silent before its next step ends, for all that is known.
+    # The expected time until the next call. It is unknown at the first call, and when a save comes in between.
     seconds = float("inf") if saves_anyway else now - getattr(_own, "last_call", -float("inf"))
     os.pwrite(_own.file, f"{step:20} {seconds:20.3f}".encode(), 0)
     _own.last_call = now

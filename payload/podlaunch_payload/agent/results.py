@@ -32,9 +32,9 @@ MODEL_FILES = (
     "training_args.bin",
     "README.md",
 )
-# Where a file goes whose place in `output/` another file has.
+# The folder for a file whose path in `output/` is taken by another file.
 _CLASHES = "job-folder"
-_MOST_NAMED = 5
+_MAX_LISTED = 5
 
 
 def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> list[str]:
@@ -55,14 +55,14 @@ def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> li
     chosen = changes.within_limit(written)
     for path in sorted(chosen):
         tree.add_output(path, changes.source_of(folder, path))
-    too_much = {path: size for path, size in written.items() if path not in chosen}
+    over_limit = {path: size for path, size in written.items() if path not in chosen}
 
     files.remove(folder.left_behind)
     files.remove(folder.results)
     folder.results.mkdir()
     warnings = _link(tree.sources, folder.results)
-    warnings += _link({path: changes.source_of(folder, path) for path in too_much}, folder.left_behind)
-    return [*warnings, _too_much_warning(too_much)] if too_much else warnings
+    warnings += _link({path: changes.source_of(folder, path) for path in over_limit}, folder.left_behind)
+    return [*warnings, _over_limit_warning(over_limit)] if over_limit else warnings
 
 
 def unmatched(folder: AttemptFolder, outputs: list[str]) -> list[str]:
@@ -82,7 +82,7 @@ class _Tree:
         if source in self._in_model:
             return
         places = itertools.chain(["", f"{_CLASHES}/"], (f"{_CLASHES}-{number}/" for number in itertools.count(2)))
-        place = next(each for prefix in places if self._is_free(each := f"output/{prefix}{path}", source))
+        place = next(candidate for prefix in places if self._is_free(candidate := f"output/{prefix}{path}", source))
         self.sources.setdefault(place, source)
         self._folders.update(_folders_of(place))
 
@@ -124,7 +124,7 @@ def _matches(folder: AttemptFolder, pattern: str) -> list[Path]:
 
 
 def _link(sources: dict[str, Path], root: Path) -> list[str]:
-    """Link each source to its path below `root`. Returns a warning for each that cannot be read."""
+    """Link each source to its path below `root`, and return a warning for each source that cannot be read."""
     warnings = []
     for path, source in sources.items():
         if os.access(source, os.R_OK):
@@ -134,24 +134,24 @@ def _link(sources: dict[str, Path], root: Path) -> list[str]:
     return warnings
 
 
-def _too_much_warning(sizes: dict[str, int]) -> str:
+def _over_limit_warning(sizes: dict[str, int]) -> str:
     groups = sorted(changes.by_top_folder(sizes).items(), key=lambda group: -sum(group[1].values()))
     named = [
         f"{next(iter(group)) if len(group) == 1 else f'{len(group):,} files in {top}'} "
         f"({sum(group.values()) / 1e6:,.1f} MB)"
-        for top, group in groups[:_MOST_NAMED]
+        for top, group in groups[:_MAX_LISTED]
     ]
-    if len(groups) > _MOST_NAMED:
-        named.append(f"{len(groups) - _MOST_NAMED:,} more")
+    if len(groups) > _MAX_LISTED:
+        named.append(f"{len(groups) - _MAX_LISTED:,} more")
     return (
         f"the job wrote more into its own folder than the {changes.MOST_BYTES / 1e9:g} GB and {changes.MOST_FILES:,} "
-        f"files that are collected unasked. Left on this host: {', '.join(named)}. `launch collect` fetches that, "
-        "until the host ends. Next time, list it under `outputs`, or as '!PATH' there if it is no result."
+        f"files that are collected by default. Left on this host: {', '.join(named)}. `launch collect` fetches that, "
+        "until the host ends. Next time, list it under `outputs`, or exclude it there as '!PATH'."
     )
 
 
 def check(folder: AttemptFolder) -> None:
-    """Raises ModelError if the gathered model is unsound. A job need not make one."""
+    """Raise ModelError if the gathered model fails its check. A job need not save a model."""
     saved, model = _saved_models(folder), folder.results / "model"
     # Other scripts may save parts in folders of their own, or a shard on each host.
     parts = {path.parent for pattern in WEIGHT_FILES for path in model.rglob(pattern)}
@@ -169,11 +169,13 @@ def _saved_models(folder: AttemptFolder) -> list[SavedModel]:
 
 
 def _model_paths(saved: SavedModel) -> Iterator[str]:
-    def foreign(path: str) -> bool:
+    def is_other_file(path: str) -> bool:
         return "/" in path or not any(fnmatch.fnmatch(path, pattern) for pattern in MODEL_FILES)
 
     root = Path(saved.folder)
-    return files.walk(root, skip=lambda path: saved.shares_folder and foreign(path)) if root.is_dir() else iter(())
+    if not root.is_dir():
+        return iter(())
+    return files.walk(root, skip=lambda path: saved.shares_folder and is_other_file(path))
 
 
 def _walk(root: Path, left_out: set[Path]) -> Iterator[str]:

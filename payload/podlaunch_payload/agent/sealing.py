@@ -1,4 +1,8 @@
-"""Seals this host's part of each checkpoint, and keeps those that may still be committed."""
+"""Seals this host's part of each checkpoint, and keeps the parts that may still be committed.
+
+A part is staged when its files are linked into the agent's folder, and sealed when its manifest is written. Only sealed
+parts are copied to the store. docs/checkpoints.md describes the whole protocol.
+"""
 
 import contextlib
 import hashlib
@@ -21,41 +25,43 @@ from podlaunch_payload.store.commits import Manifest
 from podlaunch_payload.store.stages import Origin
 
 KEEP_NEWEST = 2
-_SAVES_AHEAD = 2
-_MARK_SECONDS = 1
+_FREE_SAVES = 2  # the number of further saves for which the disk should have room
+_PROGRESS_SECONDS = 1
 _INSPECT_SECONDS = 1
 # An inspection reads every checkpoint's folder, so it waits at least this many times as long as the last one took.
 _INSPECT_PAUSES = 20
 
 
-def seal(folder: AttemptFolder, part: Path, order: HostAssignment) -> None:
+def seal(folder: AttemptFolder, part: Path, assignment: HostAssignment) -> None:
     """Hash a part's files, and write its manifest."""
-    records.save(manifest_of(part), _manifest(folder, part, order))
+    records.save(manifest_of(part), _manifest(folder, part, assignment))
 
 
-def _manifest(folder: AttemptFolder, part: Path, order: HostAssignment, origin: Origin | None = None) -> Manifest:
-    """Hash a part's files.
+def _manifest(folder: AttemptFolder, part: Path, assignment: HostAssignment, origin: Origin | None = None) -> Manifest:
+    """Hash a part's files, and return its manifest.
 
-    A terabyte takes longer than the watchdog waits for a run that is past its limit, so it leaves signs of progress.
+    Hashing a terabyte takes longer than the watchdog waits for a run that is past its limit, so this shows progress by
+    touching `folder.hashed`.
     """
-    marked_at = -math.inf
+    touched_at = -math.inf
 
     def hash_of(path: Path | str, _: os.stat_result) -> str:
-        nonlocal marked_at
+        nonlocal touched_at
         digest = hashlib.sha256()
         with open(path, "rb", buffering=0) as file:
             while block := file.read(CHUNK):
                 digest.update(block)
-                if time.monotonic() - marked_at > _MARK_SECONDS:
-                    marked_at = time.monotonic()
+                if time.monotonic() - touched_at > _PROGRESS_SECONDS:
+                    touched_at = time.monotonic()
                     with contextlib.suppress(OSError):  # a full disk must not stop the sealing
                         folder.hashed.touch()
         return digest.hexdigest()
 
-    return Manifest(order.worker, len(order.peers), files.describe(part, hash_of), origin)
+    return Manifest(assignment.worker, len(assignment.peers), files.describe(part, hash_of), origin)
 
 
 def read_number(path: Path) -> int | None:
+    """Return the integer in a file, or None if the file cannot be read or holds no integer."""
     try:
         return int(path.read_text())
     except (OSError, ValueError):
@@ -63,14 +69,18 @@ def read_number(path: Path) -> int | None:
 
 
 class Sealer:
-    """Keeps the newest two steps, the one being collected, and each stage's last and best until their turn."""
+    """Seals staged steps in a background thread, and deletes the steps that can no longer be committed.
 
-    def __init__(self, folder: AttemptFolder, order: HostAssignment, warn: Callable[[str], None]) -> None:
+    It keeps the newest two steps, the step that is being copied, and each stage's last and best steps until they have
+    been copied.
+    """
+
+    def __init__(self, folder: AttemptFolder, assignment: HostAssignment, warn: Callable[[str], None]) -> None:
         self.sealed: list[int] = []
         self._saved: list[int] = []
         self._needed: list[int] = []
         self._folder = folder
-        self._order = order
+        self._assignment = assignment
         self._report = warn
         self._warned: set[str] = set()
         self._warning_files: set[Path] = set()
@@ -83,13 +93,13 @@ class Sealer:
         self._thread = threading.Thread(target=self._keep_sealing, daemon=True)
 
     def start(self) -> None:
-        """Call it before the job starts."""
+        """Start sealing. Call this before the job starts."""
         self._marks.watch()
         self._shipped = marks.misplaced(self._folder)
         self._thread.start()
 
     def finish(self) -> None:
-        """Seal what the job completed last."""
+        """Stop the background thread, and seal the steps that the job completed last."""
         self._finishing.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -100,17 +110,20 @@ class Sealer:
                 self._warn(marks.misplaced_warning(checkpoint))
 
     def update(self, status: Status) -> None:
-        # In this order, a step is never seen as sealed before the steps that must be committed ahead of it.
+        """Copy the lists of steps into the status."""
+        # Read `sealed` first, so that a step never shows as sealed before the steps that must be committed ahead of it.
         status.sealed, status.needed, status.saved = self.sealed, self._needed, self._saved
 
     def sweep(self) -> None:
+        """Stage newly marked folders, seal the steps that are kept, and delete the other staged steps."""
         try:
             for message in self._stage():
                 self._warn(message)
             staged = self._folder.staged_steps()
             if staged[-1:] != self._saved[-1:]:
-                self._note_saves()
+                self._record_saves()
             kept = self._choose_kept(staged)
+            # Unlist a step before deleting it. The list is replaced and not changed, since another thread reads it.
             self.sealed = [step for step in self.sealed if step in kept]
             for step in staged:
                 if step not in kept:
@@ -122,7 +135,7 @@ class Sealer:
             self._warn(f"a checkpoint could not be sealed in {self._folder.sealed}: {error.strerror or error}")
 
     def inspect(self) -> None:
-        """Warn of what breaks the checkpoint protocol. A problem must show twice, since the job may be in mid-save."""
+        """Warn about saves that break the protocol. A problem must show twice, since the job may still be saving."""
         problems = marks.survey(self._folder).problems
         problems += map(marks.misplaced_warning, sorted(marks.misplaced(self._folder) - self._shipped))
         for problem in problems:
@@ -131,14 +144,14 @@ class Sealer:
         self._suspected = set(problems)
 
     def _stage(self) -> list[str]:
-        """Stage what a script has marked, and return the warnings of all who stage."""
+        """Stage the folders that a script has marked, and return the new warnings from every process that stages."""
         try:
             self._marks.stage_new()
         except OSError as error:  # the steps that are staged already must still be sealed
             self._warn(f"a checkpoint could not be sealed in {self._folder.sealed}: {error.strerror or error}")
-        return hardlinks.left_warnings(self._folder, self._warning_files)
+        return hardlinks.new_warnings(self._folder, self._warning_files)
 
-    def _note_saves(self) -> None:
+    def _record_saves(self) -> None:
         self._saved = hardlinks.saved_steps(self._folder)
         resumed = hardlinks.resume_of(self._folder).step or 0
         if self._saved and self._saved[0] < resumed:
@@ -148,28 +161,28 @@ class Sealer:
             )
 
     def _choose_kept(self, staged: list[int]) -> set[int]:
+        """Return the steps that must stay on this host, and update the list of needed steps."""
         origins = {step: self._origins.get(step) or self._origin_of(step) for step in staged}
-        self._origins, named = origins, read_number(self._folder.named_step)
+        self._origins, target = origins, read_number(self._folder.named_step)
         needed: set[int] = set()
         for newest in staged[-KEEP_NEWEST:]:
             needed |= stages.lasting_steps({step: origins[step] for step in staged if step <= newest}) - {newest}
-        # Needed steps are named before any later one, so those below the named step have had their turn.
-        self._needed = sorted(step for step in needed if named is None or step >= named)
-        kept = {*staged[: self._order.keep_first], *staged[-KEEP_NEWEST:], *self._needed}
-        return kept if named is None else kept | {named}
+        # Needed steps are copied before any later step, so those below the target no longer have to wait.
+        self._needed = sorted(step for step in needed if target is None or step >= target)
+        kept = {*staged[: self._assignment.keep_first], *staged[-KEEP_NEWEST:], *self._needed}
+        return kept if target is None else kept | {target}
 
     def _origin_of(self, step: int) -> Origin:
         return save.origin if (save := hardlinks.save_of(self._folder, step)) else Origin()
 
     def _seal(self, step: int) -> bool:
-        """Write the step's manifest. Returns False if the job has written over its files, which are hard links."""
+        """Write the step's manifest. Return False if the job has overwritten its files, which are hard links."""
         part = self._folder.sealed_step(step)
         if manifest_of(part).exists():
             return True
-        manifest, save = (
-            _manifest(self._folder, part, self._order, self._origins[step]),
-            hardlinks.save_of(self._folder, step),
-        )
+        manifest = _manifest(self._folder, part, self._assignment, self._origins[step])
+        # Compare the stamps after hashing, so that a write during the hashing is noticed too.
+        save = hardlinks.save_of(self._folder, step)
         if save and save.has_changed(hardlinks.stamps_of(part)):
             self._warn(f"the files of checkpoint {step} were changed after it was saved, so it is not committed")
             self._drop(step)
@@ -179,18 +192,21 @@ class Sealer:
 
     def _drop(self, step: int) -> None:
         part = self._folder.sealed_step(step)
-        files.remove(manifest_of(part))
+        files.remove(manifest_of(part))  # first, so that a part with missing files never counts as sealed
         files.remove(part)
 
     def _make_room(self, step: int, kept: set[int]) -> None:
-        """A script may count on its older checkpoints, so they go only when the next save is in danger."""
+        """Delete a script's older checkpoint folders if the disk has no room for the next saves.
+
+        A script may rely on its older checkpoints, so they are deleted only then, and only if they are unchanged.
+        """
         part = self._folder.sealed_step(step)
         size = sum(entry.size for entry in records.load(Manifest, manifest_of(part)).files)
-        if shutil.disk_usage(part).free >= _SAVES_AHEAD * size:
+        if shutil.disk_usage(part).free >= _FREE_SAVES * size:
             return
         for save in sorted(hardlinks.sources(self._folder), key=lambda save: save.step):
             is_spare = save.step < step and save.step not in kept and not save.origin.stages[-1].trainer
-            if is_spare and shutil.disk_usage(part).free < _SAVES_AHEAD * size:
+            if is_spare and shutil.disk_usage(part).free < _FREE_SAVES * size:
                 hardlinks.remove_if_unchanged(self._folder, Path(save.source))
         if shutil.disk_usage(part).free < size:
             self._warn(f"{self._folder.root} has no room for another checkpoint of {size / 1e9:.1f} GB. Free some.")
@@ -199,7 +215,7 @@ class Sealer:
         while not self._finishing.wait(0.05):
             self.sweep()
             if (began := time.monotonic()) > self._inspect_at:
-                with contextlib.suppress(OSError):  # the job is changing its folders, and the next look will do
+                with contextlib.suppress(OSError):  # the job is changing its folders, so try again later
                     self.inspect()
                 self._inspect_at = began + max(_INSPECT_SECONDS, _INSPECT_PAUSES * (time.monotonic() - began))
 

@@ -26,35 +26,38 @@ from podlaunch_payload.errors import Code
 
 TICK_SECONDS = 0.05
 # After a failure anywhere, the rank that caused it gets this long to exit with its own code.
-SETTLE_SECONDS = 1.0
+RANK_EXIT_SECONDS = 1.0
 RESERVE_BYTES = 1024 * 1024
-_COUNTED_SECONDS = 10  # each change of the status is a write
+_ELAPSED_STEP_SECONDS = 10  # the elapsed time is rounded to this, since each change of the status is a write
 
 
 class Supervisor:
-    def __init__(self, folder: AttemptFolder, order: HostAssignment, confidences: AgentSecrets) -> None:
+    """Starts the job once every peer is present, and checks at each tick whether it has ended or must be ended."""
+
+    def __init__(self, folder: AttemptFolder, assignment: HostAssignment, secrets: AgentSecrets) -> None:
         self._folder = folder
-        self._order = order
-        self._env = job_environment(order, confidences)
+        self._assignment = assignment
+        self._env = job_environment(assignment, secrets)
         self._status = Status(pid=os.getpid())
         self._published = Status()
         self._heartbeat = Heartbeat(folder)
-        self._log = JobLog(folder.log, Masker(self._env.get(name, "") for name in confidences.masked))
-        self._peers = Peers(order.worker, order.peers, confidences.token)
-        self._sealer = Sealer(folder, order, self._warn)
+        self._log = JobLog(folder.log, Masker(self._env.get(name, "") for name in secrets.masked))
+        self._peers = Peers(assignment.worker, assignment.peers, secrets.token)
+        self._sealer = Sealer(folder, assignment, self._warn)
         self._last_save = LastSave(folder, self._peers)
-        self._notices = Notices(order.notices, order.save_seconds, self._warn)
-        self._memory = MemoryGauge(folder, order.accelerator)
+        self._notices = Notices(assignment.notices, assignment.save_seconds, self._warn)
+        self._memory = MemoryGauge(folder, assignment.accelerator)
         self._stop_requested = threading.Event()
         self._save_requested = threading.Event()
         self._launcher: subprocess.Popen[bytes] | None = None
-        self._born = time.monotonic()
-        self._written: list[int] = []
+        self._started_at = time.monotonic()
+        self._progress_times: list[int] = []
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._stop_requested.set())
         signal.signal(signal.SIGUSR1, lambda *_: self._save_requested.set())
         processes.adopt_orphans()
+        # Random bytes take up their full size even on a disk that compresses.
         self._folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))
         self._folder.output.mkdir(exist_ok=True)
         with self._heartbeat.in_background():
@@ -63,27 +66,29 @@ class Supervisor:
         self._notices.start()
         while not (ending := self._tick()):
             time.sleep(TICK_SECONDS)
+        # Announce first, so that the other hosts stop while this one cleans up.
         self._peers.announce(ending.outcome, _age_of(ending))
         with self._heartbeat.in_background():
             self._end_job(ending)
-            finish.seal_results(self._folder, self._order, self._status)
-            self._see_peers_out()
+            finish.seal_results(self._folder, self._assignment, self._status)
+            self._wait_for_peers()
 
     def _tick(self) -> Ending | None:
         self._heartbeat.beat()
-        self._note_progress()
+        self._update_progress()
         self._publish()
-        ending = self._job_ending() or self._outside_ending() or self._overdue_ending() or self._planned_ending()
-        if not ending and not self._launcher and not self._peers.unheard():
+        # The first cause wins, so a failure of this host's own job is reported in preference to any other.
+        ending = self._job_ending() or self._external_ending() or self._timeout_ending() or self._planned_ending()
+        if not ending and not self._launcher and not self._peers.missing():
             return self._start_job()
         return ending
 
     def _start_job(self) -> Ending | None:
-        if self._order.attempt > 1:
-            self._log.note(f"attempt {self._order.attempt}")
+        if self._assignment.attempt > 1:
+            self._log.note(f"attempt {self._assignment.attempt}")
         try:
             self._launcher = subprocess.Popen(
-                self._order.launcher,
+                self._assignment.launcher,
                 cwd=self._folder.code,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
@@ -108,10 +113,10 @@ class Supervisor:
             return failure
         if code is None:
             return None
-        # DeepSpeed's launcher exits with 0 when its child is killed, so its word is not enough.
-        if code == 0 and len(self._reports()) == self._order.ranks:
+        # DeepSpeed's launcher exits with 0 when its child is killed, so every rank must have reported too.
+        if code == 0 and len(self._reports()) == self._assignment.ranks:
             return self._ending("succeeded", "finished")
-        time.sleep(4 * TICK_SECONDS)  # its last words are still in the pipe
+        time.sleep(4 * TICK_SECONDS)  # the launcher's last output may still be in the pipe
         message = f"the engine's launcher exited with code {code} before every rank had finished"
         return Ending("failed", "engine", time.time(), message, exit_code=code, tail=self._log.tail())
 
@@ -126,11 +131,14 @@ class Supervisor:
         return Ending("failed", "rank", first.time, "", first.rank, first.exit_code, self._tail_for(first))
 
     def _tail_for(self, report: RankReport) -> str:
-        """Other ranks share the log, and may have pushed this one's last words out of its tail."""
-        tail, last_words = self._log.tail(), report.traceback.strip().rpartition("\n")[2]
-        return tail if self._order.ranks == 1 and last_words in tail else report.traceback or tail
+        """Return the output that explains a rank's failure.
 
-    def _outside_ending(self) -> Ending | None:
+        Other ranks share the log, and may have pushed this rank's error out of the log's tail.
+        """
+        tail, last_line = self._log.tail(), report.traceback.strip().rpartition("\n")[2]
+        return tail if self._assignment.ranks == 1 and last_line in tail else report.traceback or tail
+
+    def _external_ending(self) -> Ending | None:
         for worker, outcome in self._peers.given_up().items():
             return self._ending("stopped", "peer", f"worker {worker} {outcome}")
         if self._stop_requested.is_set():
@@ -141,29 +149,30 @@ class Supervisor:
             return self._ending("failed", "agent", f"the log cannot be written: {self._log.write_error}")
         return None
 
-    def _overdue_ending(self) -> Ending | None:
-        order, age = self._order, time.monotonic() - self._born
-        for worker in self._peers.unheard() if age > order.meeting_seconds else ():
-            peer = order.peers[worker]
+    def _timeout_ending(self) -> Ending | None:
+        assignment, age = self._assignment, time.monotonic() - self._started_at
+        if age > assignment.meeting_seconds and (missing := self._peers.missing()):
+            worker = missing[0]
+            peer = assignment.peers[worker]
             message = f"worker {worker} was never heard from {peer.address}, UDP port {peer.port}"
             return Ending("failed", "silence", time.time(), message, code=Code.PEER_UNREACHABLE)
         for worker, seconds in self._peers.working().items():
-            if seconds > order.silence_seconds:
+            if seconds > assignment.silence_seconds:
                 return self._ending("failed", "silence", f"worker {worker} has been silent for {seconds:.0f} s")
-        if self._launcher and order.stall_seconds and self._peers.quiet_seconds() > order.stall_seconds:
-            message = f"no host has shown output, a step or a checkpoint for {order.stall_seconds:g} s"
+        if self._launcher and assignment.stall_seconds and self._peers.quiet_seconds() > assignment.stall_seconds:
+            message = f"no host has shown output, a step or a checkpoint for {assignment.stall_seconds:g} s"
             return Ending("failed", "stall", time.time(), message, tail=self._log.tail(), code=Code.NO_PROGRESS)
         return None
 
     def _planned_ending(self) -> Ending | None:
-        """The job is well, so it may save first."""
-        order, last_save = self._order, self._last_save
-        seconds = order.save_seconds if self._launcher else 0
+        """Return the ending for a cloud's notice, a stop or a limit, once the job has had its chance to save."""
+        assignment, last_save = self._assignment, self._last_save
+        seconds = assignment.save_seconds if self._launcher else 0
         if notice := self._notices.notice:
             last_save.end_after(self._ending("failed", notice.cause, notice.message), min(seconds, notice.save_seconds))
         if self._save_requested.is_set():
             last_save.end_after(self._ending("stopped", "request", "a stop was requested"), seconds)
-        if order.max_seconds is not None and time.monotonic() - self._born > order.max_seconds:
+        if assignment.max_seconds is not None and time.monotonic() - self._started_at > assignment.max_seconds:
             last_save.end_after(
                 self._ending("stopped", "deadline", "the run reached its limit of time or cost"), seconds
             )
@@ -181,44 +190,50 @@ class Supervisor:
         return Ending(outcome, cause, time.time(), message)
 
     def _end_job(self, ending: Ending) -> None:
+        """Record the ending, end the job's processes, and seal its last checkpoints."""
         launcher = self._launcher
         if launcher and (ending.cause == "rank" or "failed" in self._peers.given_up().values()):
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(RANK_EXIT_SECONDS)
             ending = self._rank_failure() or ending
         ending = dataclasses.replace(ending, is_after_peer=self._peers.seconds_since_given_up() > _age_of(ending))
         self._status.ending = ending
-        self._status.seconds = time.monotonic() - self._born
+        self._status.seconds = time.monotonic() - self._started_at
         self._publish()
         if ending.outcome != "succeeded":
             self._log.note(f"stopping this host's ranks: {ending.message or f'rank {ending.rank} failed'}")
         if launcher and launcher.returncode is None:
             launcher.kill()  # it holds nothing of the user's, and would answer TERM with a traceback
-        finish.end_processes(self._order, self._status)
+        finish.end_processes(self._assignment, self._status)
         self._log.finish()
-        self._sealer.finish()
-        self._note_progress()
+        self._sealer.finish()  # after the processes have ended, so that no save is missed
+        self._update_progress()
 
-    def _see_peers_out(self) -> None:
-        """Keep beating for peers that still work: one lost datagram must not make a success look like death."""
-        while any(seconds < self._order.silence_seconds for seconds in self._peers.working().values()):
+    def _wait_for_peers(self) -> None:
+        """Keep sending heartbeats while peers still work.
+
+        Otherwise one lost datagram could make this host's success look like its death.
+        """
+        while any(seconds < self._assignment.silence_seconds for seconds in self._peers.working().values()):
             if self._stop_requested.is_set() or self._save_requested.is_set():
                 break
             time.sleep(TICK_SECONDS)
         self._peers.beat()
 
-    def _note_progress(self) -> None:
+    def _update_progress(self) -> None:
         status = self._status
-        before = (status.sealed, self._written)
+        before = (status.sealed, self._progress_times)
         self._sealer.update(status)
         status.memory = [] if status.ending else self._memory.reading
         if not status.ending:
-            status.seconds = (time.monotonic() - self._born) // _COUNTED_SECONDS * _COUNTED_SECONDS
+            status.seconds = (time.monotonic() - self._started_at) // _ELAPSED_STEP_SECONDS * _ELAPSED_STEP_SECONDS
         status.step = max(status.step, read_number(self._folder.step) or 0, *status.sealed)
         with contextlib.suppress(OSError):
-            signs = (self._folder.metrics, self._folder.step)
-            self._written = [sign.stat().st_mtime_ns for sign in signs if sign.exists()]
-        moved = before != (status.sealed, self._written)
-        self._peers.last_progress = max(self._peers.last_progress, time.monotonic() if moved else self._log.last_output)
+            paths = (self._folder.metrics, self._folder.step)
+            self._progress_times = [path.stat().st_mtime_ns for path in paths if path.exists()]
+        has_progressed = before != (status.sealed, self._progress_times)
+        self._peers.last_progress = max(
+            self._peers.last_progress, time.monotonic() if has_progressed else self._log.last_output
+        )
 
     def _publish(self) -> None:
         if self._status != self._published:
@@ -232,5 +247,5 @@ class Supervisor:
 
 
 def _age_of(ending: Ending) -> float:
-    """Return how long ago it came about. That is moments ago, unless this host's clock has been set since."""
-    return min(max(time.time() - ending.time, 0), 5 * SETTLE_SECONDS)
+    """Return the seconds since the ending. The result is capped, in case this host's clock has been set since."""
+    return min(max(time.time() - ending.time, 0), 5 * RANK_EXIT_SECONDS)
