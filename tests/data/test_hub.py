@@ -3,17 +3,21 @@
 import hashlib
 import http.server
 import io
+import itertools
 import json
 import os
 import re
-import subprocess
-import sys
 import threading
+import time
 import urllib.parse
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+
+from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.data import rows
+from support.hub import point_client_at
 
 COMMIT = "1" * 40
 DOLLY = [
@@ -54,25 +58,6 @@ SETS = {
         **{f"{name}/train.parquet": parquet([{"text": name}]) for name in ("one", "two")},
     },
 }
-# The clients read their endpoint once, on import, so they get a process of their own.
-READER = """
-import itertools, json, sys, time
-from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import rows
-
-time.sleep = lambda seconds: None
-
-def attempt(name, keys, wanted=None):
-    try:
-        if wanted == "warnings":
-            return rows.check(rows.Source(name, **keys)).warnings()
-        found = rows.read(rows.Source(name, **keys), only_the_start=bool(wanted))
-        return [each.row for each in itertools.islice(found, wanted)]
-    except (InputError, ConnectionError) as error:
-        return str(error)
-
-print(json.dumps([attempt(*case) for case in json.loads(sys.argv[1])]))
-"""
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -119,31 +104,46 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub():
+def hub(here, monkeypatch):
+    """The stand-in, with empty caches. Retries do not wait."""
+    import datasets  # slow to import
+
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.faults = [], {}
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        url, cache = f"http://127.0.0.1:{server.server_port}", here / "hf"
+        point_client_at(url, cache, monkeypatch)
+        settings = {
+            "HF_ENDPOINT": url,
+            "HUB_DATASETS_URL": url + "/datasets/{repo_id}/resolve/{revision}/{path}",
+            "HF_DATASETS_CACHE": cache / "datasets",
+            "DOWNLOADED_DATASETS_PATH": cache / "downloads",
+            "EXTRACTED_DATASETS_PATH": cache / "extracted",
+            "HF_HUB_OFFLINE": False,
+            "HF_UPDATE_DOWNLOAD_COUNTS": False,  # or `datasets` reports each load to a server of its own
+            "USE_PARQUET_EXPORT": True,  # the default, which the code under test has to turn off
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(datasets.config, name, value)
+        monkeypatch.setattr(time, "sleep", lambda _: None)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
 
-def read(hub, folder, cases):
-    """The rows or the error of each case: a set, its keys, and how many rows a check on the laptop wants."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HOME": str(folder / "hf"),
-        "HF_HUB_DISABLE_XET": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # or `datasets` reports each load to a server of its own
-        "NO_PROXY": "127.0.0.1",
-    }
-    command = [sys.executable, "-c", READER, json.dumps(cases)]
-    done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def read(name, keys, wanted=None):
+    """Return a set's rows, or the message of its error. With `wanted`, read only so many, as a plan does."""
+    try:
+        found = rows.read(rows.Source(name, **keys), only_the_start=bool(wanted))
+        return [each.row for each in itertools.islice(found, wanted)]
+    except (InputError, ConnectionError) as error:
+        return str(error)
 
 
-def test_hub_sets(hub, tmp_path):
+def warnings_of(name, **keys):
+    return rows.check(rows.Source(name, **keys)).warnings()
+
+
+def test_each_kind_of_set_gives_its_rows_or_says_what_is_wrong(hub):
     def chat(asked, said):
         return [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
 
@@ -163,33 +163,35 @@ def test_hub_sets(hub, tmp_path):
         ("me/wiki", {}, "['one', 'two']. Set train.data.subset."),
         ("me/absent", {}, "neither a file here nor a data set that the Hub lets you read"),
     ]
-    for (_, _, expected), found in zip(cases, read(hub, tmp_path, [case[:2] for case in cases]), strict=True):
+    for name, keys, expected in cases:
+        found = read(name, keys)
         assert expected in found if isinstance(expected, str) else expected == found
 
 
-def test_the_check_names_what_a_set_holds_besides_and_looks_past_its_first_row(hub, tmp_path):
-    cases = [("me/mixed", {}), ("me/shards", {"also_read": "test"}), ("me/dolly", {}), ("me/late", {})]
-    mixed, shards, dolly, late = read(hub, tmp_path, [(*case, "warnings") for case in cases])
+def test_the_check_names_what_a_set_holds_besides_and_looks_past_its_first_row(hub):
+    mixed = warnings_of("me/mixed")
     assert mixed[0].startswith("me/mixed: tools.jsonl belongs to none of the set's splits")
     assert mixed[1:] == ["not used in training: the split test of me/mixed"]
-    assert (shards, dolly) == ([], ["not used in training: 'category'"])
-    assert late.startswith("me/late: train, row 501: label: this marks an unwanted answer")
+    assert warnings_of("me/shards", also_read="test") == []
+    assert warnings_of("me/dolly") == ["not used in training: 'category'"]
+    with pytest.raises(InputError, match=r"^me/late: train, row 501: label: this marks an unwanted answer"):
+        warnings_of("me/late")
 
 
-def test_a_slice_is_read_without_the_rest_of_its_set(hub, tmp_path):
+def test_a_slice_is_read_without_the_rest_of_its_set(hub):
     def downloaded():
         return {request.removeprefix("GET shards/") for request in hub.requests if re.match("GET.*jsonl", request)}
 
     cases = [("train[:3]", None), ("train[8:12]+train[:1]", None), ("train[:50%]", 2), ("train[2:-5]", 2)]
-    found = read(hub, tmp_path, [("me/shards", {"split": split}, wanted) for split, wanted in cases])
+    found = [read("me/shards", {"split": split}, wanted) for split, wanted in cases]
     assert found == [numbered(0, 3), [*numbered(8, 12), "row 0"], numbered(0, 2), numbered(2, 4)]
     assert downloaded() == {"train-0.jsonl", "train-1.jsonl"}
     # Where this one starts depends on the length of its split, but not on the other splits.
-    assert read(hub, tmp_path, [("me/shards", {"split": "train[90%:]"}, 99)]) == [numbered(36, 40)]
+    assert read("me/shards", {"split": "train[90%:]"}, 99) == numbered(36, 40)
     assert "test.jsonl" not in downloaded()
 
 
-def test_a_slice_has_the_same_rows_whether_it_is_streamed_or_downloaded(hub, tmp_path):
+def test_a_slice_has_the_same_rows_whether_it_is_streamed_or_downloaded(hub):
     slices = {
         "train[:13%]": numbered(0, 5),
         "train[:-90%]": numbered(0, 4),
@@ -198,14 +200,14 @@ def test_a_slice_has_the_same_rows_whether_it_is_streamed_or_downloaded(hub, tmp
         "train[-2:] + test": [*numbered(38, 40), "held out"],
         "train[39:1_000]": ["row 39"],
     }
-    cases = [("me/shards", {"split": split}, wanted) for wanted in (99, None) for split in slices]
-    assert read(hub, tmp_path, cases) == [*slices.values()] * 2
+    for wanted in (99, None):
+        assert {split: read("me/shards", {"split": split}, wanted) for split in slices} == slices
 
 
-def test_passing_errors_are_ridden_out_and_no_row_comes_twice(hub, tmp_path):
+def test_temporary_errors_are_retried_and_no_row_comes_twice(hub):
     hub.faults = {"GET shards/info": [429], "GET shards/train-2.jsonl": [502] * 30, "GET dolly/dolly.jsonl": [503]}
     hub.faults["GET gozaru/info"] = [502] * 1000
     cases = [("me/shards", {"limit": 40}), ("me/dolly", {}), ("me/gozaru", {})]
-    shards, dolly, gozaru = read(hub, tmp_path, cases)
+    shards, dolly, gozaru = (read(name, keys) for name, keys in cases)
     assert shards == numbered(0, 40) and len(dolly) == 3 and "me/gozaru: the Hub does not answer" in gozaru
     assert [request for request, statuses in hub.faults.items() if statuses] == ["GET gozaru/info"]

@@ -1,10 +1,44 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 
+import pytest
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
+
+
+def point_client_at(url, cache, monkeypatch):
+    """Make the Hub's client in this process use a stand-in and an empty cache.
+
+    The client reads its variables once, on import, so its settings are changed in place. A look-up of any other
+    host fails the test, in case a later release of the client has a setting that is not changed here.
+    """
+    from huggingface_hub import HfFileSystem, constants, hf_api  # slow to import
+
+    settings = {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache / "hub"),
+        "HF_TOKEN_PATH": str(cache / "token"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_XET": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", url)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    HfFileSystem.clear_instance_cache()
+    look_up = socket.getaddrinfo
+
+    def look_up_loopback(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"the Hub's client tried to reach {host}")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up_loopback)
 
 
 class Hub:
