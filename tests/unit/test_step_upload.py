@@ -1,11 +1,13 @@
 """Hosts that commit and prune through a store, under any interleaving of their single operations on it."""
 
 import contextlib
+import os
 import random
 import tempfile
 import threading
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -116,28 +118,45 @@ class Host:
         self._stopped.release()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_fsync():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+def check_store(objects, workers, keep, newest):
+    """Check that no commit is lost or torn. Return `newest`, the last `keep` steps ever committed, updated."""
+    store = Memory(objects)
+    found = [commit.id.step for commit in commits.committed(store)]
+    newest = sorted({*newest, *found})[-keep:]
+    assert found[-keep:] == newest
+    for step in commits.steps(store):
+        if commits.manifest_names(workers) <= store.children(step.prefix):
+            assert all(objects[f"{step.prefix}/worker-{k}/b"] == b"%d %d" % (step.step, k) for k in range(workers))
+    return newest
+
+
 @settings(max_examples=60)
 @given(st.lists(st.integers(4, 6), min_size=1, max_size=3), st.integers(1, 2), st.floats(0.01, 0.4), st.integers())
 def test_no_interleaving_loses_a_commit_tears_one_or_leaves_a_host_waiting(last_steps, keep, saving, seed):
-    dice, objects, best = random.Random(seed), {}, []
+    dice, objects, checked, newest = random.Random(seed), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         hosts = [
             Host(Path(folder, str(k)), objects, k, len(last_steps), last, keep) for k, last in enumerate(last_steps)
         ]
         for _ in range(20_000):
             host = dice.choice(hosts)
-            host.save() if dice.random() < saving else host.move(kill=dice.random() < 0.01)
-            found = [commit.id.step for commit in commits.committed(Memory(objects))]
-            best = sorted({*best, *found})[-keep:]
-            assert found[-keep:] == best
-            for step in commits.steps(Memory(objects)):
-                if commits.manifest_names(len(hosts)) <= Memory(objects).children(step.prefix):
-                    assert all(
-                        objects[f"{step.prefix}/worker-{k}/b"] == b"%d %d" % (step.step, k) for k in range(len(hosts))
-                    )
-            assert all(len(step_upload.sealed_steps(each.folder)) <= 3 for each in hosts)
+            if dice.random() < saving:
+                host.save()
+                assert len(step_upload.sealed_steps(host.folder)) <= 3
+            else:
+                host.move(kill=dice.random() < 0.01)
+            if objects != checked:  # most operations only read
+                newest, checked = check_store(objects, len(hosts), keep, newest), dict(objects)
             if all(each.is_done for each in hosts):
                 break
         assert all(each.is_done for each in hosts)
-        common = set.intersection(*(set(step_upload.sealed_steps(each.folder)) for each in hosts))
-        assert max(best, default=0) >= max(common, default=0)
+        sealed = [set(step_upload.sealed_steps(each.folder)) for each in hosts]
+        assert all(len(steps) <= 3 for steps in sealed)
+        assert max(newest, default=0) >= max(set.intersection(*sealed), default=0)
