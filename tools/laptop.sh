@@ -16,7 +16,7 @@ else
 fi
 # Tests that have failed on a laptop, or that lean on paths, programs or the version of Python.
 SLICE="tests/hosts/test_laptops.py tests/unit/test_user_files.py \
-tests/hosts/test_quick.py::test_however_it_ends_so_do_the_commands \
+tests/hosts/test_fast_ssh_all.py::test_however_it_ends_so_do_the_commands \
 tests/hosts/test_other_programs.py::test_plain_ssh_and_rsync_reach_hosts_behind_a_jump_and_a_proxy_and_refuse_another_key \
 tests/runs/test_changes.py::test_a_strategy_that_cannot_work_is_refused \
 tests/runs/test_deploy.py::test_a_requirements_file_and_a_uv_lock_are_environments"
