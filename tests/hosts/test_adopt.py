@@ -7,11 +7,9 @@ import termios
 
 import pytest
 
-from support.sshd import make_key
+from support.sshd import Site, make_key
 from support.terminal import Terminal
 from support.waiting import require, wait_for
-
-QUICK = {"LAUNCH_SSH_TIMEOUT": "4"}
 
 
 def homes(launch, **options):
@@ -149,6 +147,17 @@ def test_a_proxy_command_runs_in_a_shell_and_its_complaint_is_shown(launch, site
     assert "token expired" in site.adopt(broken, expect=3).stderr
 
 
+@pytest.fixture(scope="module")
+def scripted_login(module_project):
+    """Return a site, its host `node`, and the script that the host runs in place of a login shell."""
+    module_project.sites.append(site := Site(module_project))
+    script = site.folder / "login"
+    script.touch(0o755)
+    site.name("node", server := site.server(force_command=script))
+    return site, server, script
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shell", "start_up"),
     [
@@ -161,12 +170,13 @@ def test_a_proxy_command_runs_in_a_shell_and_its_complaint_is_shown(launch, site
         ("tcsh", "echo hello"),
     ],
 )
-def test_any_login_shell_and_start_up_file_will_do(launch, site, shell, start_up):
-    script = site.folder / "login"
+def test_any_login_shell_and_start_up_file_will_do(shared, scripted_login, shell, start_up):
+    site, server, script = scripted_login
     script.write_text(f'#!/bin/bash\n{start_up}\nexec {require(shell)} -c "$SSH_ORIGINAL_COMMAND"\n')
-    script.chmod(0o755)
-    (server,) = site.adopt_new(1, force_command=script)
-    (result,) = launch.json("ssh-all", "-s", "site", "--", "pwd; sleep 0.2; cat", stdin="it's $exact\n")
+    logins = server.logins()
+    site.adopt("node", flags=["-y"])
+    assert server.logins() == logins + 1  # so this case's script has run
+    (result,) = shared.json("ssh-all", "-s", "site", "--", "pwd; sleep 0.2; cat", stdin="it's $exact\n")
     assert (result["stdout"], result["stderr"]) == (f"{server.home}\nit's $exact\n", "")
 
 
@@ -183,8 +193,9 @@ def test_a_dead_host_does_not_hide_the_others(launch, site):
     assert "worker 1 (node1) is unreachable" in results[1]["error"]
 
 
+@pytest.mark.heavy
 def test_a_frozen_link_meets_a_deadline_during_between_and_before_commands(launch, site):
-    launch.env |= QUICK
+    launch.env["LAUNCH_SSH_TIMEOUT"] = "4"
     relay = site.relay(site.server())
     site.adopt(site.name("steady", site.server()), site.name("frozen", relay))
     process = launch.spawn("ssh-all", "-s", "site", "--", "echo begun; [ $LAUNCH_WORKER = 0 ] || sleep 600")

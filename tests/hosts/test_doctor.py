@@ -1,3 +1,5 @@
+"""`launch doctor`, and the checks before a run."""
+
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -128,7 +130,7 @@ def test_gpus_must_all_reduce_before_the_job_starts_and_are_tried_once(launch, g
     assert (passed["request"]["kind"], passed["env"]["PYTHONHASHSEED"]) == ("gpu", launch.heard("started"))
 
 
-def test_a_port_that_is_shut_is_found_by_a_knock():
+def test_a_closed_port_is_reported():
     assert "refused" in network_checks.try_connect(None, "127.0.0.1", free_port(), 5)
 
 

@@ -1,3 +1,5 @@
+"""`push` and `pull`."""
+
 import os
 
 import psutil
@@ -5,6 +7,8 @@ import pytest
 
 from podlaunch_payload.helper import change_detection
 from support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def tree(root):
@@ -14,36 +18,36 @@ def tree(root):
     }
 
 
-def test_a_tree_comes_back_as_it_went_and_only_changes_travel(launch):
+def test_a_tree_comes_back_as_it_went_and_only_changes_travel(shared):
     for name in ("plain", "empty", "sub/with space", "sub/안녕 $x & 'q'", "-dash", "new\nline"):
-        launch.write(f"src/{name}", "" if name == "empty" else name).chmod(0o750 if name == "plain" else 0o644)
-    (launch.folder / "src/hollow").mkdir()
-    launch("push", "src", "far/away")
-    assert [each["bytes"] for each in launch.json("push", "src", "far/away")] == [0, 0]
-    launch.write("src/plain", "PLAIN")
-    assert [each["bytes"] for each in launch.json("push", "src", "far/away")] == [5, 5]
-    launch("pull", "far/away", "back")
+        shared.write(f"src/{name}", "" if name == "empty" else name).chmod(0o750 if name == "plain" else 0o644)
+    (shared.folder / "src/hollow").mkdir()
+    shared("push", "src", "far/away")
+    assert [each["bytes"] for each in shared.json("push", "src", "far/away")] == [0, 0]
+    shared.write("src/plain", "PLAIN")
+    assert [each["bytes"] for each in shared.json("push", "src", "far/away")] == [5, 5]
+    shared("pull", "far/away", "back")
     for worker in (0, 1):
-        assert tree(launch.folder / f"back/worker-{worker}/away") == tree(launch.folder / "src")
+        assert tree(shared.folder / f"back/worker-{worker}/away") == tree(shared.folder / "src")
 
 
-def test_where_things_land(launch):
-    launch.write("dir/a.txt", "a")
+def test_where_things_land(shared):
+    shared.write("dir/a.txt", "a")
     for words in (["dir/a.txt"], ["dir/a.txt", "b.txt"], ["dir/a.txt", "into/"], ["dir"], ["dir", "~/in/"]):
-        launch("push", "-w", "0", *words)
-    listed = launch("ssh", "--", "find . -type f | sort").stdout.split()
+        shared("push", "-w", "0", *words)
+    listed = shared("ssh", "--", "find . -type f | sort").stdout.split()
     assert listed == ["./a.txt", "./b.txt", "./dir/a.txt", "./in/dir/a.txt", "./into/a.txt"]
-    launch("pull", "-w", "0", "b.txt", "renamed.txt")
-    launch("pull", "-w", "0", "into")
-    assert (launch.folder / "renamed.txt").read_text() == (launch.folder / "into/a.txt").read_text() == "a"
+    shared("pull", "-w", "0", "b.txt", "renamed.txt")
+    shared("pull", "-w", "0", "into")
+    assert (shared.folder / "renamed.txt").read_text() == (shared.folder / "into/a.txt").read_text() == "a"
 
 
-def test_a_file_that_one_host_lacks_does_not_hide_the_others(launch):
-    launch("ssh", "-w", "1", "--", "echo only > note")
-    done = launch("pull", "note", "got", expect=1)
+def test_a_file_that_one_host_lacks_does_not_hide_the_others(shared):
+    shared("ssh", "-w", "1", "--", "echo only > note")
+    done = shared("pull", "note", "got", expect=1)
     assert "worker 0" in done.stderr and "note: No such file" in done.stderr
-    assert (launch.folder / "got/worker-1/note").read_text() == "only\n"
-    assert "Did you mean 'got'" in launch("push", "gott", expect=2).stderr
+    assert (shared.folder / "got/worker-1/note").read_text() == "only\n"
+    assert "Did you mean 'got'" in shared("push", "gott", expect=2).stderr
 
 
 def test_a_cut_transfer_resumes_in_both_directions(launch, site):
@@ -82,8 +86,8 @@ def test_no_partial_file_has_the_final_name(launch, site):
     assert os.listdir(launch.folder / "into") == ["big"]
 
 
-@pytest.mark.parametrize(("setting", "lanes"), [("AllowTcpForwarding yes", 12), ("AllowTcpForwarding no", 0)])
-def test_large_uploads_take_more_channels_where_the_server_allows(launch, site, setting, lanes):
+@pytest.mark.parametrize(("setting", "channels"), [("AllowTcpForwarding yes", 12), ("AllowTcpForwarding no", 0)])
+def test_large_uploads_take_more_channels_where_the_server_allows(launch, site, setting, channels):
     (server,) = site.adopt_new(1, more=[setting])
     (helper,) = launch.json("ssh-all", "--stack", "site", "echo $PPID")
     sockets = psutil.Process(int(helper["stdout"])).net_connections
@@ -91,7 +95,7 @@ def test_large_uploads_take_more_channels_where_the_server_allows(launch, site, 
         (launch.folder / name).write_bytes(content := os.urandom(40_000_000))
         launch("push", "--stack", "site", name)
         assert (server.home / name).read_bytes() == content
-        wait_for(lambda: [each.status for each in sockets()] == [psutil.CONN_ESTABLISHED] * lanes)
+        wait_for(lambda: [each.status for each in sockets()] == [psutil.CONN_ESTABLISHED] * channels)
     assert server.logins() == 1
 
 

@@ -7,6 +7,8 @@ import pickle
 import shutil
 from pathlib import Path
 
+import pytest
+
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.facts import platform_name
 from support.counter import assert_as_if_unbroken
@@ -34,6 +36,7 @@ def test_a_run_stored_in_format_1_opens_and_resumes(launch):
     assert [record["step"] for record in launch.metrics()] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.heavy
 def test_a_run_stored_in_a_bucket_in_format_1_resumes_from_its_url(launch, cloud):
     url = cloud.storage.make("s3://mine/r")
     for key in files.walk(STORED / "bucket"):

@@ -1,3 +1,5 @@
+"""The installed package, `init`, shell completion and the lock files."""
+
 import os
 import subprocess
 import sys
@@ -22,7 +24,7 @@ def built_wheel(folder):
 
 
 def git_url(folder):
-    """Of a repository with the working tree's files, whether or not they are committed."""
+    """Return the URL of a repository with the working tree's files, whether or not they are committed."""
     subprocess.run(["git", "init", "-q", folder], check=True)
     git = [
         "git",
@@ -107,9 +109,11 @@ assert not slow & sys.modules.keys()
 
 
 def test_locks_have_hashes_no_urls_and_the_versions_that_are_wanted():
-    for path in (*ROOT.glob("environments/**/*.txt"), *ROOT.glob("requirements/*.txt")):
+    paths = (*ROOT.glob("environments/**/*.txt"), *ROOT.glob("requirements/*.txt"))
+    pins_by_file = {path.resolve(): locks.parse(path.read_text()) for path in paths}
+    for path, pins in pins_by_file.items():
         assert "://" not in path.read_text()
-        assert all(pin.version and pin.hashes for pin in locks.parse(path.read_text()))
+        assert all(pin.version and pin.hashes for pin in pins)
     for folder in environment.bundled_environments().values():
         wants = environment.read_wants(folder)
         for names, lock in (
@@ -117,7 +121,7 @@ def test_locks_have_hashes_no_urls_and_the_versions_that_are_wanted():
             (wants.preferred and wants.preferred.wants, environment.PREFERRED_LOCK),
         ):
             for want in map(locks.parse_line, names or ()):
-                (pin,) = [pin for pin in locks.parse((folder / lock).read_text()) if pin.name == want.name]
+                (pin,) = [pin for pin in pins_by_file[(folder / lock).resolve()] if pin.name == want.name]
                 assert want.version in ("", pin.version)
     assert f'"uv=={pinned_uv.version()}"' in (ROOT / "pyproject.toml").read_text()
 

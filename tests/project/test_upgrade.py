@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.counter import assert_as_if_unbroken
-from support.waiting import require, wait_for
+from support.waiting import require
 
 ROOT = Path(__file__).parents[2]
 RELEASE = "ad8f108"
@@ -33,18 +33,19 @@ def paused_run(launch, release_variables):
     launch("run", "--detach", env=release_variables)
     for worker in (0, 1):
         launch.heard(f"at-1:3-{worker}")
-    wait_for(lambda: launch.json("checkpoints", "r", env=release_variables), "the first commit")
+    launch.wait_for_commit(2)
     # Only the release has this module, so the hosts really are running its payload.
     assert list(launch.home.glob("stacks/*/local/host-0/**/podlaunch_payload/agent/handin.py"))
 
 
+@pytest.mark.heavy
 def test_a_run_that_the_release_stopped_resumes(launch, release_variables, paused_run):
     launch("stop", env=release_variables)
     assert launch.json("resume", "r")["state"] == "succeeded"
     assert_as_if_unbroken(launch)
 
 
-@pytest.mark.parametrize("controller", ["still running", "gone"])
+@pytest.mark.parametrize("controller", [pytest.param("still running", marks=pytest.mark.heavy), "gone"])
 def test_a_run_that_the_release_left_running_finishes(launch, paused_run, controller):
     if controller == "gone":
         launch.kill("podlaunch.runs.controller")

@@ -1,0 +1,30 @@
+import pytest
+
+from podlaunch_payload.helper import files
+from support.project import Project
+
+
+@pytest.fixture
+def launch(launch):
+    launch.forks = True
+    return launch
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("shared"), forks=True)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def shared(module_project):
+    """Like `launch`, but the module's tests share the local hosts and the pool, which are slow to start.
+
+    The project's folder and the hosts' home folders start empty. A test that uses this must be marked `slow`.
+    """
+    yield module_project
+    homes = module_project.home.glob("stacks/*/local/host-*/home")
+    for folder in (module_project.folder, module_project.signals, *homes):
+        for path in folder.iterdir():
+            files.remove(path)

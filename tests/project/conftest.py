@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def launch(launch):
+    launch.forks = True
+    return launch
