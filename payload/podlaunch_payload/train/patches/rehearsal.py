@@ -3,6 +3,7 @@
 Loaded while transformers is being imported, so nothing here imports it at the top.
 """
 
+import copy
 import functools
 import hashlib
 import json
@@ -17,6 +18,7 @@ from typing import Any
 from podlaunch_payload.helper import locks
 from podlaunch_payload.train import xla
 from podlaunch_payload.train.tasks import miniature
+from podlaunch_payload.train.tasks.messages import MiniatureRequest
 
 VARIABLE = "LAUNCH_REHEARSAL"
 # Set on the stack's own hosts, where the job keeps its precision, its optimizer and its kernels.
@@ -159,12 +161,16 @@ def _miniature_of(model_class: Any, config: Any, trusts_code: bool) -> Path:
     with locks.holding(folder.with_suffix(".making")):
         if not folder.exists():
             source = folder.with_suffix(".source")
+            # The task builds the class that the config names, and the script may load another.
+            config = copy.deepcopy(config)
+            config.architectures = [model_class.__name__]
             config.save_pretrained(source)
-            request = {"source": str(source), "target": str(folder), "changes": {}, "trust_remote_code": trusts_code}
+            request = MiniatureRequest(
+                source=str(source), target=str(folder), changes={}, trust_remote_code=trusts_code
+            )
             # Without podlaunch's variables, the process does not get this patch itself.
             env = {name: value for name, value in os.environ.items() if not name.startswith("LAUNCH_")}
             env["USE_TORCH_XLA"] = "0"
             command = [sys.executable, "-P", "-m", miniature.__name__]
-            stdin = json.dumps(request | {"class": model_class.__name__}).encode()
-            subprocess.run(command, input=stdin, env=env, stdout=subprocess.DEVNULL, check=True)
+            subprocess.run(command, input=json.dumps(request).encode(), env=env, stdout=subprocess.DEVNULL, check=True)
     return folder
