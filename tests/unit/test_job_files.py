@@ -117,7 +117,7 @@ def test_files_from_windows(job, encoding):
     assert load_job(job((SCRIPT + "env: {A: 안녕}\n").replace("\n", "\r\n").encode(encoding))).job.env == {"A": "안녕"}
 
 
-def test_set(job):
+def test_values_given_with_set(job):
     path = job(TRAIN)
     changes = [
         "train.args.learning_rate=1e-4",

@@ -73,3 +73,9 @@ def test_a_secret_is_in_no_file_of_the_run(launch):
     assert {"worker-0.log", "progress.json", "report.html"} <= {path.name for path in kept}
     assert [path for path in kept if b"s3cret" in path.read_bytes()] == []
     assert "?key=***" in done.stderr and "s3cret" not in done.stdout + done.stderr
+
+
+def test_a_secret_is_masked_in_its_common_spellings():
+    secret = 'first-line/"quoted"\nsecond-line'
+    shown = Masker([secret]).mask(f"{secret!r} {json.dumps(secret)} second-line")
+    assert shown == "'***' \"***\" ***"

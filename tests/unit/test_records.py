@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pytest
 
 from podlaunch_payload import records
+from podlaunch_payload.store.commits import StepId
 from podlaunch_payload.store.stages import Origin
 
 
@@ -77,3 +78,11 @@ def test_nan_and_unknown_keys_are_accepted():
 @pytest.mark.parametrize("value", [None, 1, True])
 def test_a_checkpoint_opens_whatever_its_script_gave_as_load_best_model_at_end(value):
     assert decode(Origin, stages=[], loads_best=value).loads_best is value
+
+
+def test_records_take_new_fields_and_refuse_a_newer_format():
+    assert records.decode(StepId, b'{"format": 1, "attempt": 1, "step": 2, "later": 3}', "f") == StepId(1, 2)
+    with pytest.raises(records.RecordError, match="Upgrade podlaunch"):
+        records.decode(StepId, b'{"format": 2}', "f")
+    with pytest.raises(records.RecordError, match="damaged"):
+        records.decode(StepId, b'{"format": 1', "f")

@@ -18,7 +18,7 @@ from podlaunch.checkpoints.next_step import SealedSteps
 from podlaunch.progress import ignore
 from podlaunch_payload import records
 from podlaunch_payload.agent import finish, hardlinks, marks, sealing
-from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
+from podlaunch_payload.agent.layout import AttemptFolder, checkpoints_in, manifest_of
 from podlaunch_payload.agent.protocol import Ending, HostAssignment, Peer, Status
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
@@ -246,3 +246,20 @@ def test_a_host_that_is_only_slow_gets_time_before_its_missing_mark_is_reported(
     assert [partial.warning(statuses, now) for now in (0, 29)] == [None, None]
     assert "checkpoint 2 is finished on some hosts, but not on worker 1" in partial.warning(statuses, 31)
     assert partial.warning(statuses, 99) is None
+
+
+def test_a_scripts_older_checkpoints_give_way_only_when_the_disk_runs_short(tmp_path, monkeypatch):
+    folder, warnings = AttemptFolder(tmp_path), []
+    sealer = sealing.Sealer(folder, SimpleNamespace(worker=0, peers=[None], keep_first=0), warnings.append)
+
+    def save(step, free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+        (checkpoint := folder.output / f"checkpoint-{step}").mkdir(parents=True)
+        (checkpoint / "weights").write_bytes(bytes(100))
+        (checkpoint / ".done").touch()
+        sealer.sweep()
+        return sorted(checkpoints_in(folder.output))
+
+    assert [save(step, free=200) for step in (1, 2, 3)][-1] == [1, 2, 3]
+    assert save(4, free=199) == [3, 4] and not warnings
+    assert save(5, free=99) == [4, 5] and f"{tmp_path} has no room for another" in warnings[0]

@@ -1,11 +1,14 @@
-"""What keeps the watchdog from ending a host too soon, and what the agent hears from the cloud."""
+"""When the watchdog ends a host, and what the agent hears from the cloud."""
 
 import json
+import math
 import threading
 import time
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from werkzeug import Response
 from werkzeug.serving import make_server
 
@@ -16,9 +19,10 @@ from podlaunch_payload.agent.protocol import Ending, Status
 from podlaunch_payload.agent.sealing import Sealer
 from podlaunch_payload.store.access import Metadata
 from podlaunch_stacks.scripts import selfcheck, watchdog
+from podlaunch_stacks.scripts.watchdog import DEFAULTS, Report, reason_to_end
 from support.clouds import metadata as standin
 
-GRACE = watchdog.DEFAULTS["grace"]
+GRACE, IDLE = DEFAULTS["grace"], 600
 
 
 @pytest.fixture
@@ -186,3 +190,37 @@ def test_the_last_save_leaves_time_for_the_upload_before_a_capacity_block_ends(s
     clock.now += 2
     notices.poll()
     assert notices.notice.cause == "reservation"
+
+
+@pytest.mark.parametrize(
+    ("own", "peers", "ends"),
+    [
+        (Report(IDLE + 1), [], True),
+        (Report(IDLE + 1), [(Report(0), 1)], False),
+        (Report(IDLE + 1), [(Report(IDLE + 1), GRACE - 1)], False),
+        (Report(IDLE + 1), [(None, GRACE - 1)], False),
+        (Report(IDLE + 1), [(Report(0), GRACE + 1)], True),
+        (Report(IDLE + 1), [(Report(IDLE + 1, is_ending=True), 100)], True),
+        (Report(200), [(Report(200, patience=120), 1)], True),
+        (Report(IDLE + 1, is_waiting=True), [(Report(IDLE + 1), 1)], False),
+        (Report(GRACE + 1, is_waiting=True), [(None, GRACE + 1)], True),
+        (Report(0, overdue=GRACE - 1), [], False),
+        (Report(0, overdue=GRACE + 1), [(Report(0), 1)], True),
+        (Report(0, overdue=GRACE + 1), [(Report(0, unmoved=5), 1)], False),
+    ],
+)
+def test_when_hosts_end_themselves(own, peers, ends):
+    assert bool(reason_to_end(own, peers, IDLE, DEFAULTS)) == ends
+
+
+seconds = st.sampled_from([0, 100, IDLE + 1, GRACE + 1])
+reports = st.builds(
+    Report, seconds, st.booleans(), st.sampled_from([120, math.inf]), st.just(0), seconds, st.just(False)
+)
+
+
+@given(reports, st.lists(st.tuples(reports, seconds), max_size=3), st.sampled_from([0, IDLE]))
+def test_within_its_limit_no_stack_ends_while_a_host_may_be_busy(own, peers, idle):
+    if reason_to_end(own, peers, idle, DEFAULTS):
+        assert own.quiet and all(silent > GRACE or (silent == 0 and report.quiet) for report, silent in peers)
+        assert idle or any(report.patience == 120 for report in (own, *(report for report, _ in peers)))

@@ -1,0 +1,92 @@
+"""Which step is collected next, and what a store keeps of checkpoints and results."""
+
+import contextlib
+import math
+import tempfile
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from podlaunch.checkpoints import result_folders
+from podlaunch.checkpoints.next_step import SealedSteps, choose_step
+from podlaunch_payload import records
+from podlaunch_payload.helper import files
+from podlaunch_payload.store import commits
+from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.store.commits import Claim, Manifest, StepId
+
+shelves = st.lists(
+    st.builds(SealedSteps, st.lists(st.integers(1, 6), max_size=3), st.booleans()), min_size=1, max_size=3
+)
+
+
+@given(
+    shelves, st.integers(-1, 6), st.none() | st.integers(1, 6), st.sets(st.integers(1, 6), max_size=1), st.booleans()
+)
+def test_the_named_step_is_new_and_attainable_and_a_whole_one_is_never_missed(shelves, newest, named, void, keeping_up):
+    step = choose_step(shelves, newest, named, void, keeping_up)
+    whole = {each for each in range(newest + 1, 7) if all(each in shelf.sealed for shelf in shelves)} - void
+    if whole:
+        assert step == (min(whole) if keeping_up else max(whole))
+    elif step is not None:
+        assert step > newest and step not in void
+        assert all(
+            step in shelf.sealed or (not shelf.is_final and max(shelf.sealed, default=0) < step) for shelf in shelves
+        )
+
+
+def test_a_step_stays_named_while_a_slow_host_catches_up():
+    assert choose_step([SealedSteps([10, 19, 20], False), SealedSteps([3, 4], False)], 0, 10, (), True) == 10
+
+
+def put_part(store, prefix, worker, contents, workers=2):
+    for path, content in contents.items():
+        store.write(f"{commits.part_key(prefix, worker)}/{path}", content)
+    manifest = Manifest(worker, workers, files.describe(store.path(commits.part_key(prefix, worker))))
+    store.write(commits.manifest_key(prefix, worker), records.encode(manifest))
+
+
+class DyingStore(FolderStore):
+    deletions_left = math.inf
+
+    def delete(self, key):
+        self.deletions_left -= 1
+        if self.deletions_left < 0:
+            raise InterruptedError
+        super().delete(key)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from(["save", "save", "half", "resume", "prune"]), st.integers(0, 4)), max_size=14)
+)
+def test_no_history_loses_the_newest_commits_or_accepts_a_torn_one(history):
+    with tempfile.TemporaryDirectory() as folder:
+        store, attempt, step, kept = DyingStore(Path(folder)), 1, 0, []
+        for action, number in history:
+            if action in ("save", "half"):
+                step += 1
+                for worker in (0, 1) if action == "save" else (number % 2,):
+                    put_part(store, StepId(attempt, step).prefix, worker, {"shard": b"x"})
+                kept = [*kept, StepId(attempt, step)][-2:] if action == "save" else kept
+            elif action == "resume":
+                kept = kept[: number % 3]
+                attempt, step = attempt + 1, kept[-1].step if kept else 0
+                assert commits.claim(store, Claim(attempt, "us", 2, "", kept[-1] if kept else None))
+                assert not commits.claim(store, Claim(attempt, "them", 2, "", None))
+            else:
+                store.deletions_left = number
+                with contextlib.suppress(InterruptedError):
+                    commits.prune(store, keep=2)
+            found = commits.committed(store)
+            assert [commit.id for commit in found][-len(kept) :] == kept
+            assert all(len(commit.manifests) == 2 and not commits.first_damaged_file(store, commit) for commit in found)
+
+
+def test_a_file_on_one_host_and_a_folder_of_its_name_on_another_are_both_kept(tmp_path):
+    store = FolderStore(tmp_path / "store")
+    put_part(store, commits.results_prefix(1), 0, {"output/x": b"file", "output/y/in": b"0"})
+    put_part(store, commits.results_prefix(1), 1, {"output/x/in": b"1", "output/y": b"file"})
+    result_folders.publish_results(store, tmp_path, 1, 2, True)
+    assert list(files.walk(tmp_path / "output")) == ["worker-1/x/in", "worker-1/y", "x", "y/in"]

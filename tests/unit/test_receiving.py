@@ -1,0 +1,58 @@
+"""Files that arrive in blocks get their names only when they are whole and have the right hash."""
+
+import hashlib
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from podlaunch.ssh.transfer import Sources
+from podlaunch_payload.helper import files, receiving
+from podlaunch_payload.helper.frames import CHUNK
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([0, 1, 700, CHUNK // 2, CHUNK, CHUNK + 1, 2 * CHUNK + 5]), max_size=6), st.booleans())
+def test_files_that_share_frames_come_apart_again(sizes, is_upload):
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "source")).mkdir()
+        for index, size in enumerate(sizes):
+            (source / str(index)).write_bytes(random.Random(index).randbytes(size))
+        entries, target = files.describe(source), Path(folder, "target")
+        offsets = receiving.resume_offsets(target, entries)
+        if is_upload:
+            blocks = list(Sources({entry: source / entry.path for entry in entries}).blocks(entries, offsets))
+        else:
+            blocks = list(
+                files.packed(b for each in entries for b in files.read_range(source / each.path, 0, each.size))
+            )
+        assert all(0 < len(block) <= CHUNK for block in blocks)
+        target.mkdir()
+        receiving.receive_all(target, entries, offsets, iter(blocks))
+        assert files.describe(target) == entries
+
+
+def test_a_file_that_fails_its_hash_never_gets_its_name(tmp_path):
+    with pytest.raises(files.MismatchError):
+        receiving.receive(tmp_path, files.Entry("f", 3, "0" * 64), 0, iter([b"abc"]))
+    with pytest.raises(files.MismatchError):
+        receiving.receive_all(tmp_path, [files.Entry("f", 3, "0" * 64)], {"f": 0}, iter([b"abc"]))
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(OSError, match="leads out"):
+        receiving.receive(tmp_path, files.Entry("../f", 0, ""), 0, iter([]))
+
+
+def test_two_writers_of_one_file_do_not_disturb_each_other(tmp_path):
+    entry = files.Entry("f", 4, hashlib.sha256(b"abcd").hexdigest())
+
+    def interrupted_by_a_second_writer():
+        yield b"ab"
+        receiving.receive(tmp_path, entry, 0, iter([b"abcd"]))
+        assert (tmp_path / "f").read_bytes() == b"abcd"
+        yield b"cd"
+
+    receiving.receive(tmp_path, entry, 0, interrupted_by_a_second_writer())
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("f", b"abcd")]
