@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,17 @@ os.environ.update(NO_CLOUD)
 
 # `launch` runs the real command line, and the others run a job in a training environment.
 SLOW_FIXTURES = {"launch", "tiny", "twin", "reference"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the imported libraries. Scanning them takes seconds and frees little."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
