@@ -206,6 +206,7 @@ def test_reading_holds_a_small_part_of_the_file(save, name):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_checking_a_job_imports_no_heavy_library():
     code = "import sys, podlaunch_payload.train.data.datasource; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -70,6 +70,7 @@ def test_a_refit_equals_amending_for_those_hosts(amend):
     assert refitted.definition == amend(*overrides, stack="p4d", has_checkpoint=False).definition != amended.definition
 
 
+@pytest.mark.slow
 def test_a_sync_records_the_commit_that_its_code_is_copied_from(amend, here, tmp_path):
     def git(*words):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words]

@@ -1,7 +1,8 @@
+"""Counting a model's parameters from its config."""
+
 import dataclasses
 
 import pytest
-from transformers import CONFIG_MAPPING
 
 from podlaunch.sizing import configs
 from podlaunch.sizing.counting import shape_of
@@ -35,6 +36,8 @@ def test_changes_overrule_the_config_under_either_name():
 
 
 def test_the_defaults_are_those_of_transformers():
+    from transformers import CONFIG_MAPPING  # slow to import
+
     for model_type, ours in configs.defaults().items():
         theirs = {field.name: field.default for field in dataclasses.fields(CONFIG_MAPPING[model_type])}
         assert ours == {name: theirs[name] for name in ours}, model_type

@@ -113,6 +113,7 @@ def test_a_stop_on_one_host_is_no_failure_of_another_whatever_their_clocks_say(j
     assert judge(sights, CLUSTER, False).state == "stopped"
 
 
+@pytest.mark.slow
 def test_hosts_tell_each_other_how_long_ago_they_failed():
     everyone = [Peer("127.0.0.1", free_port()) for _ in range(2)]
     program = "import sys; from podlaunch_payload.agent.peers import *; ports = map(int, sys.argv[1:])\n"
@@ -127,6 +128,7 @@ def test_hosts_tell_each_other_how_long_ago_they_failed():
     assert 100 <= heard < 160 and unheard == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_a_leftover_pulumi_is_known_by_its_command_and_not_by_its_start_time(tmp_path, is_ours):
     log = tmp_path / ("pulumi-events.jsonl" if is_ours else "another")

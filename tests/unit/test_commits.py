@@ -5,6 +5,7 @@ import math
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,6 +58,7 @@ class DyingStore(FolderStore):
         super().delete(key)
 
 
+@pytest.mark.usefixtures("without_fsync")
 @settings(max_examples=60)
 @given(
     st.lists(st.tuples(st.sampled_from(["save", "save", "half", "resume", "prune"]), st.integers(0, 4)), max_size=14)

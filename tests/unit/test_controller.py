@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -58,6 +59,7 @@ def test_money_spent_at_another_price_counts_as_it_was_paid():
     assert limits.seconds_left(job, cluster, Progress(attempts=attempts)) == 6 * 3600
 
 
+@pytest.mark.slow
 def test_this_machine_is_kept_awake_for_just_as_long_as_asked(tmp_path, monkeypatch):
     for name in ("systemd-inhibit", "caffeinate"):
         (tmp_path / name).write_text(f"#!/bin/sh\necho $$ > '{tmp_path}/pid'\nread -r _\n")

@@ -64,7 +64,7 @@ class ThisMachine:
         return job_environment(order, AgentSecrets("", {}, []))
 
 
-@pytest.fixture(params=["of_a_job", "of_a_task"])
+@pytest.fixture(params=["of_a_job", pytest.param("of_a_task", marks=pytest.mark.slow)])
 def kind(request):
     return request.param
 

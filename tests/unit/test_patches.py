@@ -143,6 +143,7 @@ def test_the_tables_variables_are_those_that_the_engines_set():
     assert set(EVERY_VARIABLE) - {""} == named
 
 
+@pytest.mark.slow
 def test_a_version_that_only_locking_reveals_is_found_before_hosts_are_made(here, monkeypatch):
     make_wheel(wheels := here.parent / "wheels", "helper", "1", requires=["transformers<4.47"])
     make_wheel(wheels, "transformers", "4.46.3")

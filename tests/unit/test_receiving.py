@@ -14,6 +14,7 @@ from podlaunch_payload.helper import files, receiving
 from podlaunch_payload.helper.frames import CHUNK
 
 
+@pytest.mark.usefixtures("without_fsync")
 @settings(max_examples=40)
 @given(st.lists(st.sampled_from([0, 1, 700, CHUNK // 2, CHUNK, CHUNK + 1, 2 * CHUNK + 5]), max_size=6), st.booleans())
 def test_files_that_share_frames_come_apart_again(sizes, is_upload):

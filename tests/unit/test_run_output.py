@@ -173,6 +173,7 @@ def test_a_run_ends_with_the_loss_the_model_and_the_next_command(tmp_path, monke
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [0, 3])
 def test_makes_install_is_quiet_unless_it_fails(tmp_path, capsys, code):
     script = f"echo Collecting six; echo WARNING: old; echo WARNING: new; sleep 0.2; exit {code}"

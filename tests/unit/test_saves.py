@@ -87,12 +87,11 @@ def copy_part(host, part, store, prefix, *_):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def without_waiting():
+def without_waiting(without_fsync):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collector, "fetch_part", copy_part)
         patch.setattr(collector, "on_each", lambda hosts, act: list(map(act, hosts)))
         patch.setattr(marks, "_REMOVAL_SHOWS_SECONDS", 0)
-        patch.setattr(os, "fsync", lambda _: None)
         patch.setattr(finish, "end_processes", lambda *_: None)
         yield
 
@@ -157,6 +156,7 @@ class Attempt:
         return {other for other in marked if other > step}
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     st.lists(actions, min_size=3, max_size=14), st.integers(1, 4), st.sampled_from(["succeeded", "failed", "killed"])

@@ -1,7 +1,6 @@
 """Hosts that commit and prune through a store, under any interleaving of their single operations on it."""
 
 import contextlib
-import os
 import random
 import tempfile
 import threading
@@ -118,13 +117,6 @@ class Host:
         self._stopped.release()
 
 
-@pytest.fixture(autouse=True, scope="module")
-def without_fsync():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "fsync", lambda _: None)
-        yield
-
-
 def check_store(objects, workers, keep, newest):
     """Check that no commit is lost or torn. Return `newest`, the last `keep` steps ever committed, updated."""
     store = Memory(objects)
@@ -137,6 +129,8 @@ def check_store(objects, workers, keep, newest):
     return newest
 
 
+@pytest.mark.usefixtures("without_fsync")
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.integers(4, 6), min_size=1, max_size=3), st.integers(1, 2), st.floats(0.01, 0.4), st.integers())
 def test_no_interleaving_loses_a_commit_tears_one_or_leaves_a_host_waiting(last_steps, keep, saving, seed):

@@ -106,6 +106,7 @@ def test_a_count_of_cores_is_dropped_unless_the_script_reads_it(here, monkeypatc
     assert (found.path, found.args) == (str(here / "t.py"), args)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="TPU hosts run Linux")
 def test_a_live_holder_of_the_lock_is_named_and_a_dead_ones_lock_is_cleared(tmp_path):
     lock = tmp_path / "libtpu_lockfile"
