@@ -1,6 +1,6 @@
 """The launcher's errors, and their exit codes. Each message names the cause and the next step."""
 
-from podlaunch_payload.errors import Code, InputError, PodlaunchError, StoreError, nearest
+from podlaunch_payload.errors import Code, InputError, PodlaunchError, StoreError, closest, nearest
 
 __all__ = [
     "Code",
@@ -11,6 +11,7 @@ __all__ = [
     "RefusedError",
     "StoreError",
     "UnreachableError",
+    "closest",
     "exit_code_of",
     "nearest",
 ]

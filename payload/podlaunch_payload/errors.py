@@ -53,13 +53,18 @@ class StoreError(PodlaunchError, OSError):
     """A bucket could not be read or written."""
 
 
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the choice that `word` is probably a misspelling of, whatever its case, or None if none is close."""
+    by_lowercase = {name.lower(): name for name in sorted(choices)}
+    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[close[0]] if close else None
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a sentence that suggests the closest valid choice, or lists the choices if none is close."""
     names = sorted(choices)
-    by_lowercase = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=cutoff)
-    if close:
-        return f"Did you mean '{by_lowercase[close[0]]}'?"
+    if (intended := closest(word, names, cutoff)) is not None:
+        return f"Did you mean '{intended}'?"
     if not names:
         return ""
     return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."

@@ -52,6 +52,10 @@ def test_the_ops_task_keeps_its_last_line():
     assert missing.line() == line and messages.MissingPackages.parse(f"  {line}\n") == missing
 
 
+def test_the_tasks_keep_the_words_by_which_their_progress_is_recognised():
+    assert (messages.BUILDING_PREFIX, messages.FETCHED_SO_FAR) == ("building ", " GB so far, ")
+
+
 def test_the_agent_has_each_action_that_the_launcher_may_send():
     assert set(agent.ACTIONS) == set(get_args(protocol.Action)) == {"start", "stop", "end", "kill", "crash", "upload"}
 

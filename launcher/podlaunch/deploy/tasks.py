@@ -18,6 +18,8 @@ from podlaunch_payload.errors import LACKS_EXIT_CODE
 from podlaunch_payload.helper import builds, commands
 from podlaunch_payload.train.tasks import messages
 
+_FETCH_PROGRESS = rf"[\d.]+{re.escape(messages.FETCHED_SO_FAR)}"
+
 
 @dataclass(frozen=True)
 class Tasks:
@@ -68,7 +70,7 @@ class Tasks:
             if not event.message.startswith(("{", "[", '"')):
                 self.report(event)
 
-        relay = Relay(remote.worker, report_unless_json, self.hidden, routine=r"[\d.]+ GB so far, ")
+        relay = Relay(remote.worker, report_unless_json, self.hidden, routine=_FETCH_PROGRESS)
         options: commands.Options = {**self._options(remote, env), "timeout": timeout}
         done = remote.run(self._command(remote, module, arguments), stdin, on_output=relay, **options)
         tail = relay.tail()

@@ -209,7 +209,7 @@ def _targeting(urns: Iterable[str]) -> list[str]:
 
 
 def _progress_of(step: dict[str, Any], has_begun: bool) -> str | None:
-    """Return the line to show for a step, if any. Machines on_event minutes, so their start is shown too."""
+    """Return the line to show for a step, if any. Machines take minutes, so their start is shown too."""
     if has_begun and step["type"] == outputs.QUEUED_NODE_TYPE:
         return "waiting in the queue, which can take hours" if step["op"].startswith("create") else None
     if has_begun:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from podlaunch.errors import nearest
+from podlaunch.errors import closest
 from podlaunch.spec.cluster import HostCapacity
 
 PRICES_DATED = "December 2026"
@@ -288,6 +288,6 @@ def find_instance_type(name: str) -> InstanceType:
     if instance_type := INSTANCE_TYPES.get(name.lower()):
         return instance_type
     family = [other for other in INSTANCE_TYPES if other.partition(".")[0] == name.lower().partition(".")[0]]
-    guess = "" if family else nearest(name, INSTANCE_TYPES, cutoff=0.9)
-    choices = guess if guess.startswith("Did") else f"Choose from: {', '.join(family or INSTANCE_TYPES)}"
+    intended = None if family else closest(name, INSTANCE_TYPES, cutoff=0.9)
+    choices = f"Did you mean '{intended}'?" if intended else f"Choose from: {', '.join(family or INSTANCE_TYPES)}"
     raise ValueError(f"{name!r} is not among the types with NVIDIA GPUs and NVMe scratch disks. {choices}")

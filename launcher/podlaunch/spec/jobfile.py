@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
-from podlaunch.errors import InputError, nearest
+from podlaunch.errors import InputError, closest, nearest
 from podlaunch.spec import environment
 from podlaunch.spec.job import Job
 from podlaunch_payload import locations, text
@@ -174,8 +174,8 @@ def _check_placeholders(job: Job, document: Document) -> None:
     names = {"output_dir", *job.inputs}
     for index, argument in enumerate(job.args):
         for name in set(PLACEHOLDER.findall(argument)) - names:
-            if (suggestion := nearest(name, names, cutoff=0.8)).startswith("Did"):
-                raise document.error(("args", index), f"{{{name}}} is not an input. {suggestion}")
+            if intended := closest(name, names, cutoff=0.8):
+                raise document.error(("args", index), f"{{{name}}} is not an input. Did you mean '{intended}'?")
 
 
 def _resolve_location(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch import paths
-from podlaunch.errors import InputError, nearest
+from podlaunch.errors import InputError, closest, nearest
 from podlaunch.spec.stackconfig import KINDS, NAMESPACE, AnyConfig, CustomConfig, key_of
 from podlaunch_payload import text
 from podlaunch_payload.yamlfile import Document, KeyPath
@@ -94,7 +94,7 @@ def _model_of(given: dict[str, Any], document: Document) -> type[AnyConfig]:
     if kind is not None:
         raise document.error(("config", _KIND), f"{kind!r:.80} is not a choice. {nearest(str(kind), KINDS)}")
     for key in given:
-        if nearest(key, [_KIND], cutoff=0.9).startswith("Did") or (key == "kind" and given[key] in tuple(KINDS)):
+        if closest(key, [_KIND], cutoff=0.9) or (key == "kind" and given[key] in tuple(KINDS)):
             raise document.error(("config", key), f"unknown key. Did you mean '{_KIND}'?")
     if any(key.lower().startswith(NAMESPACE) for key in given):
         raise document.error(("config",), f"{_KIND} is required. Add it, as one of {', '.join(KINDS)}.")

@@ -174,7 +174,7 @@ def _print_progress(blobs: Path, done: threading.Event) -> None:
         with contextlib.suppress(OSError):  # a finished file has just been renamed
             size = _size(blobs)
             gained, before = size - before, size
-            print(f"{size / 1e9:.1f} GB so far, {gained / _REPORT_SECONDS / 1e6:.0f} MB/s", flush=True)
+            print(f"{size / 1e9:.1f}{messages.FETCHED_SO_FAR}{gained / _REPORT_SECONDS / 1e6:.0f} MB/s", flush=True)
 
 
 def _size(folder: Path) -> int:

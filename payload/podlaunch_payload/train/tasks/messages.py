@@ -115,6 +115,8 @@ class FetchReply(TypedDict):
 
 # The `ops` task prints this and an op's name when it starts to compile the op.
 BUILDING_PREFIX = "building "
+# The `fetch` task reports its progress in lines of a size, this, and a rate.
+FETCHED_SO_FAR = " GB so far, "
 
 
 class MissingPackages(NamedTuple):
