@@ -7,7 +7,8 @@ import pulumi_aws as aws
 
 from podlaunch.providers.aws import zones
 from podlaunch.providers.aws.ec2 import Ec2
-from podlaunch.spec import cloud_names, outputs
+from podlaunch.spec import outputs
+from podlaunch.spec.cloud_names import ID_LABEL
 from podlaunch.spec.stackconfig import Ec2Config
 from podlaunch_stacks import boot_script, bucket, ec2_access, ec2_boot, ec2_template, remembered
 from podlaunch_stacks.ssh_access import PRIVATE_RANGES, SshAccess
@@ -40,11 +41,7 @@ class Ec2Hosts(pulumi.ComponentResource):
             opts=Options(parent=self, depends_on=[identity]),
         )
         self._amazon = Options(parent=self, provider=provider)
-        self._tags: dict[str, Any] = {
-            **bucket.labels_of(config),
-            cloud_names.ID_LABEL: identity.value["name"],
-            "Name": name,
-        }
+        self._tags: dict[str, Any] = {**bucket.labels_of(config), ID_LABEL: identity.value["name"], "Name": name}
         zone = remembered.pin_zone(name, list(survey.subnets), as_child)
         image = remembered.Pin(name, "image", newest_image, as_child, basis=f"{login.region} {config.ami or ''}").value
         access = SshAccess(name, config, PRIVATE_RANGES, not config.security_groups, as_child)
@@ -58,10 +55,8 @@ class Ec2Hosts(pulumi.ComponentResource):
         placement = ec2_template.NetworkPlacement(zone, subnet, groups, profile)
         template = ec2_template.declare(name, config, survey, image, placement, self._tags, self._amazon)
         # Pinned, since new user data replaces the hosts, and a newer podlaunch or a colleague's key must not.
-        basis = ec2_boot.user_data_basis(config)
-        self._user_data = remembered.Pin(
-            name, "boot", ec2_boot.user_data(config, access.own_key), as_child, basis
-        ).value
+        user_data, basis = ec2_boot.user_data(config, access.own_key), ec2_boot.user_data_basis(config)
+        self._user_data = remembered.Pin(name, "boot", user_data, as_child, basis).value
         tags_reach_hosts = ec2_boot.tags_reach_hosts(config)
         key_tags = access.keys.apply(lambda keys: ec2_boot.key_tags(keys) if tags_reach_hosts else {})
         if not tags_reach_hosts:

@@ -80,9 +80,8 @@ def declare_profile(
     """Declare the role with which the hosts use their buckets, and return its instance profile."""
 
     def policy(*statements: dict[str, object]) -> str:
-        return json.dumps(
-            {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
-        )
+        allowed = [{"Effect": "Allow", **statement} for statement in statements]
+        return json.dumps({"Version": "2012-10-17", "Statement": allowed})
 
     def grant(actions: list[str], buckets: list[str]) -> dict[str, object]:
         arns = [f"arn:{_partition(config)}:s3:::{bucket}{suffix}" for bucket in buckets for suffix in ("", "/*")]

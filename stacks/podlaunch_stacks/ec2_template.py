@@ -42,24 +42,10 @@ def declare(
     group = _placement_group(name, config, survey, placement.zone, tags, opts)
     root_gb = image.apply(lambda described: max(config.root_gb or 0, int(described["root_gb"]) + _ROOT_HEADROOM_GB))
     shows_tags = ec2_boot.tags_reach_hosts(config)
-    chosen = [
-        config.type,
-        config.key_name,
-        config.efa_cards,
-        config.public_address,
-        config.capacity,
-        config.reservation,
-    ]
-    settings = [
-        *chosen,
-        shows_tags,
-        image["id"],
-        root_gb,
-        group,
-        placement.subnet,
-        placement.security_groups,
-        placement.profile,
-    ]
+    # The hash covers this list in this order, so any change to the list would replace every running host.
+    settings: list[Any] = [config.type, config.key_name, config.efa_cards, config.public_address, config.capacity]
+    settings += [config.reservation, shows_tags, image["id"], root_gb, group]
+    settings += [placement.subnet, placement.security_groups, placement.profile]
     digest = pulumi.Output.all(*settings).apply(
         lambda values: hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
     )

@@ -54,6 +54,7 @@ def run_setup(
     identity = ascii((setup, [(entry.path, entry.sha256) for entry in named_files], build_id))
     script = setup_script(setup)
     needs_shell = any(entry.path == script and not entry.mode & 0o100 for entry in named_files)
+    env = {**env, "VIRTUAL_ENV": str(environment)}
     relay = Relay(remote.worker, report, secrets)
     exit_code = remote.call_with(
         CallOptions(relay),
@@ -61,11 +62,7 @@ def run_setup(
         mark=str(remote.host.folders.setup_mark(hashlib.sha256(identity.encode()).hexdigest()[:24])),
         # A script that came through Windows or a zip file has lost its executable bit.
         command=f"set -e; {f'chmod +x {script}; ' if needs_shell else ''}{setup}",
-        options={
-            "cwd": str(code_folder),
-            "env": {**env, "VIRTUAL_ENV": str(environment)},
-            "path_first": str(environment / "bin"),
-        },
+        options={"cwd": str(code_folder), "env": env, "path_first": str(environment / "bin")},
     )
     tail = relay.tail()
     if exit_code:
@@ -89,16 +86,7 @@ def _missing(remote: Remote, packages: list[str]) -> list[str] | None:
 
 def _apt_get(remote: Remote, arguments: list[str], report: Report) -> None:
     as_root = [] if remote.run(["id", "-u"]).text == "0" else ["sudo", "-n"]
-    command = [
-        *as_root,
-        "env",
-        "DEBIAN_FRONTEND=noninteractive",
-        "LC_ALL=C",
-        "apt-get",
-        "-qq",
-        "-y",
-        *arguments,
-    ]
+    command = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "LC_ALL=C", "apt-get", "-qq", "-y", *arguments]
     deadline = time.monotonic() + APT_LOCK_SECONDS
     has_waited = False
     # First-boot upgrades hold the lock, and `update` has no option to wait for it.

@@ -62,9 +62,7 @@ class EnvironmentRequest:
         return next(filter(hosts_have, pythons), pythons[0])
 
     def is_satisfied_by(self, earlier: "EnvironmentRequest") -> bool:
-        """Return whether what was built for `earlier` still serves: nothing differs, except that more Pythons are
-        allowed.
-        """
+        """Return whether a build for `earlier` can be used: nothing differs, except that more Pythons are allowed."""
         return set(earlier.pythons) <= set(self.pythons) and replace(self, pythons=earlier.pythons) == earlier
 
 
@@ -94,13 +92,7 @@ def _from_folder(folder: Path, platform: str) -> EnvironmentRequest:
     label = re.sub(r"[^\w.-]", "-", folder.name)
     unlocked = [] if is_locked else spec.wants
     return EnvironmentRequest(
-        label,
-        spec.python,
-        variants,
-        unlocked,
-        imports=spec.imports,
-        variables=spec.variables,
-        platforms=spec.platforms,
+        label, spec.python, variants, unlocked, imports=spec.imports, variables=spec.variables, platforms=spec.platforms
     )
 
 

@@ -41,10 +41,7 @@ _STEP_FAILURES = (
         "has a Python {python} without the shared library that torch_xla needs",
         "Add `apt: [libpython{python}]` to the job.",
     ),
-    (
-        "installed the packages, but they do not import",
-        "Check the job's `requirements` against the error above.",
-    ),
+    ("installed the packages, but they do not import", "Check the job's `requirements` against the error above."),
 )
 
 
@@ -120,10 +117,8 @@ class Builder:
         if existing := self.find(request):
             return existing
         self._system.check_can_run(request.variants[-1].lock, self._where)
-        variant = next(
-            (variant for variant in request.variants[:-1] if self._is_obtainable(request, variant)),
-            request.variants[-1],
-        )
+        *preferred, default = request.variants
+        variant = next((variant for variant in preferred if self._is_obtainable(request, variant)), default)
         python = request.choose_python(variant, self._hosts_have)
         if not request.unlocked:
             return _pinned(request, variant, python, variant.lock)
@@ -162,17 +157,10 @@ class Builder:
     def _look_up_builds(self, candidates: list[Pinned]) -> None:
         """Record the build ids of the candidates that every host has."""
         names = [pinned.name for pinned in candidates]
-        built = on_each(
-            self._hosts,
-            lambda remote: remote.call(
-                builds.ready_environments, folder=str(remote.host.folders.environments), names=names
-            ),
-        )
-        self._build_ids |= {
-            name: [host_builds[name] for host_builds in built]
-            for name in names
-            if all(name in host_builds for host_builds in built)
-        }
+        built = on_each(self._hosts, lambda remote: _builds_on(remote, names))
+        for name in names:
+            if all(name in host_builds for host_builds in built):
+                self._build_ids[name] = [host_builds[name] for host_builds in built]
 
     def _ensure_uv(self) -> None:
         if not self._has_uv:
@@ -211,10 +199,7 @@ class Builder:
         """
 
         def works(label: str, flags: list[str]) -> list[str]:
-            on_each(
-                self._hosts,
-                lambda remote: self._build_on(remote, Pinned(label, python, trial), flags, ignore),
-            )
+            on_each(self._hosts, lambda remote: self._build_on(remote, Pinned(label, python, trial), flags, ignore))
             return flags
 
         try:
@@ -226,7 +211,7 @@ class Builder:
 
     def _build_on(self, remote: Remote, pinned: Pinned, flags: list[str], report: Report) -> str:
         folder = remote.host.folders.environments / pinned.name
-        if build := remote.call(builds.ready_environments, folder=str(folder.parent), names=[pinned.name]):
+        if build := _builds_on(remote, [pinned.name]):
             return build[pinned.name]
         hidden = [*self._sources_for(pinned).confidential, *variables_in(pinned.lock).values()]
         relay = Relay(remote.worker, report, hidden, _UV_PROGRESS)
@@ -235,9 +220,7 @@ class Builder:
         pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)
         with _reporting_disk_use(remote, folder.parent, pinned.label, report):
             lock = locks.exactly(locks.render(pins))
-            result = remote.call_with(
-                CallOptions(relay), builds.build_environment, path=str(folder), lock=lock, steps=steps
-            )
+            result = remote.call_with(CallOptions(relay), builds.build_environment, str(folder), lock, steps)
         if result["failed_step"] is not None:
             what, advice = (text.format(python=pinned.python) for text in _STEP_FAILURES[result["failed_step"]])
             raise BuildError(f"{remote.label} {what}:\n{relay.tail()}{advice}", result["failed_step"])
@@ -256,15 +239,7 @@ class Builder:
             sources = sources_on(remote, sources, pinned.lock, self._report)
         pins, python = locks.parse(pinned.lock), str(folder / "bin/python")
         install = [
-            *(
-                self._uv(remote),
-                "pip",
-                "sync",
-                f"{folder}.txt",
-                "--python",
-                python,
-                "--allow-empty-requirements",
-            ),
+            *(self._uv(remote), "pip", "sync", f"{folder}.txt", "--python", python, "--allow-empty-requirements"),
             # A git requirement has no hash, only its commit; the hashes that are there are still checked.
             *(["--require-hashes"] if all(pin.hashes for pin in pins) else []),
             *sources.flags,
@@ -275,17 +250,10 @@ class Builder:
             install if pins else [python, "-I", "-c", ""],
             [python, "-I", "-c", Path(libpython.__file__).read_text()],
             # Also compiles the bytecode that the job will need.
-            [
-                python,
-                "-I",
-                "-c",
-                "import importlib,sys;[*map(importlib.import_module,sys.argv[1:])]",
-                *pinned.imports,
-            ],
+            [python, "-I", "-c", "import importlib,sys;[*map(importlib.import_module,sys.argv[1:])]", *pinned.imports],
         ]
-        env = (
-            environment.expand(pinned.variables, folder, pinned.python) | self._uv_variables(remote) | sources.variables
-        )
+        env = environment.expand(pinned.variables, folder, pinned.python)
+        env |= self._uv_variables(remote) | sources.variables
         env |= variables_in(pinned.lock)  # uv expands them in URLs, so no password is written to the host's disk
         # Some libraries take the TPU or join the pod as they are imported, and would wait for hosts that do not build.
         # These two are for the build alone: the job gets the environment's own variables.
@@ -311,6 +279,11 @@ class Builder:
             "PYTHONPATH": "",
             "PYTHONHOME": "",
         }
+
+
+def _builds_on(remote: Remote, names: list[str]) -> dict[str, str]:
+    """Return the build id of each of these environments that a host has."""
+    return remote.call(builds.ready_environments, str(remote.host.folders.environments), names)
 
 
 @contextlib.contextmanager

@@ -77,10 +77,9 @@ def _pack(source: bundles.Bundle, folder: Path, settings: list[str]) -> Path:
         if (project / ".git").exists():  # for projects that take their version from git
             (copy / ".git").symlink_to(project / ".git")
         arguments = ["build", "--wheel", "--no-sources", "--out-dir", f"{scratch}/wheels", str(copy)]
+        arguments += [f"--config-setting={setting}" for setting in settings]
         try:
-            uv.run_here(
-                [*arguments, *(f"--config-setting={setting}" for setting in settings)], pipconfig.read_sources()
-            )
+            uv.run_here(arguments, pipconfig.read_sources())
         except uv.UvError as error:
             raise InputError(f"{project} cannot be built:\n{error}\nCheck that `pip wheel` can build it.") from None
         return Path(shutil.copy(next(Path(scratch, "wheels").glob("*.whl")), folder))
@@ -89,12 +88,9 @@ def _pack(source: bundles.Bundle, folder: Path, settings: list[str]) -> Path:
 def _name_of(file: Path, origin: Path) -> str:
     if file.suffix == ".whl":
         return locks.Pin(file.as_uri()).name
+    arguments = ["pip", "compile", "-", "--no-deps", "--no-header", "--no-annotate"]
     try:
-        listed = uv.run_here(
-            ["pip", "compile", "-", "--no-deps", "--no-header", "--no-annotate"],
-            pipconfig.read_sources(),
-            file.as_uri(),
-        )
+        listed = uv.run_here(arguments, pipconfig.read_sources(), file.as_uri())
     except uv.UvError as error:
         raise InputError(f"{origin} cannot be read as a package:\n{error}\nCheck that pip can install it.") from None
     return locks.parse(listed)[0].name

@@ -42,10 +42,8 @@ def resolve(
     """Make and cache the variant's lock with the job's requirements added. `flags` tell uv where to find packages."""
     report(Event("phase", "Locking the job's requirements"))
     base, asked = locks.parse(variant.lock), locks.parse("\n".join(request.unlocked))
-    constraint_pins, sources = (
-        locks.parse("\n".join(request.constraints)),
-        read_sources().with_options(request.source_options),
-    )
+    constraint_pins = locks.parse("\n".join(request.constraints))
+    sources = read_sources().with_options(request.source_options)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
         constraints.write("\n".join(pin.constraint for pin in [*base, *constraint_pins]))
         constraints.flush()

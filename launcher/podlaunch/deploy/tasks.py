@@ -114,13 +114,8 @@ class Tasks:
             self.report(event)
 
     def _command(self, remote: Remote, module: str, arguments: Sequence[str]) -> list[str]:
-        return [
-            str(self.deployment.python(remote.host)),
-            "-P",
-            "-m",
-            f"podlaunch_payload.train.tasks.{module}",
-            *arguments,
-        ]
+        python = str(self.deployment.python(remote.host))
+        return [python, "-P", "-m", f"podlaunch_payload.train.tasks.{module}", *arguments]
 
     def variables(self, remote: Remote) -> dict[str, str]:
         """Return the variables that the job gets on this host, without those of its engine and its attempt."""
@@ -132,11 +127,7 @@ class Tasks:
     def _ask_host(self, remote: Remote, given: dict[str, str]) -> dict[str, str]:
         """Return the variables that depend on what the host has."""
         python = self.deployment.python(remote.host)
-        request: hostenv.Request = {
-            "environment": str(python.parents[1]),
-            "given": given,
-            "hosts": len(remote.cluster.hosts),
-        }
+        request = hostenv.Request(environment=str(python.parents[1]), given=given, hosts=len(remote.cluster.hosts))
         command = [str(python), "-P", "-m", "podlaunch_payload.agent.hostenv"]
         done = remote.run(command, json.dumps(request).encode(), env=self.deployment.payload_variables(remote.host))
         if f"No module named {command[-1]}" in done.text:  # an earlier release sent this run's payload

@@ -55,11 +55,7 @@ def run_here(
 ) -> str:
     """Run uv on this machine with the user's pip settings and none of their uv settings, and return its output."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
-    own = {
-        "UV_CACHE_DIR": str(paths.cache() / "uv-cache"),
-        "UV_NO_CONFIG": "1",
-        "UV_PYTHON_DOWNLOADS": "never",
-    }
+    own = {"UV_CACHE_DIR": str(paths.cache() / "uv-cache"), "UV_NO_CONFIG": "1", "UV_PYTHON_DOWNLOADS": "never"}
     try:
         result = subprocess.run(
             [uv.find_uv_bin(), *arguments, *sources.flags, "--python", sys.executable, "--quiet", "--color=never"],
@@ -83,8 +79,7 @@ def bring_to(hosts: list[Remote], sources: PackageSources, report: Report) -> No
     described = files.describe_file(binary, "uv")
     entry = files.Entry("uv", described.size, described.sha256, 0o755)
     on_each(
-        hosts,
-        lambda remote: upload(remote, {entry: binary}, remote.host.folders.uv(version()).parent, "uv", report),
+        hosts, lambda remote: upload(remote, {entry: binary}, remote.host.folders.uv(version()).parent, "uv", report)
     )
 
 

@@ -21,11 +21,7 @@ _THIS_MACHINE = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "HF_HUB_OFFLINE"),
 )
 # A local host is in no cloud, so libraries have no metadata server to look for.
-_NO_CLOUD = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "NO_GCE_CHECK": "true",
-    "JAX_PLATFORMS": "cpu",
-}
+_NO_CLOUD = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "JAX_PLATFORMS": "cpu"}
 
 
 def unset(names: list[str]) -> list[str]:
@@ -45,10 +41,7 @@ def secret_values(names: list[str]) -> dict[str, str]:
 def passed_on(cluster: Cluster) -> dict[str, str]:
     """Return the variables that the cluster's hosts get from this machine, without the job's secrets."""
     names = (*_HUB, *(_THIS_MACHINE if cluster.is_this_machine else ()))
-    variables = {
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        **{name: os.environ[name] for name in names if name in os.environ},
-    }
+    variables = {"HF_HUB_DISABLE_TELEMETRY": "1", **{name: os.environ[name] for name in names if name in os.environ}}
     if cluster.is_this_machine:
         threads = max(1, (os.cpu_count() or 1) // sum(host.slots for host in cluster.hosts))
         # The user's cache of models but not their login, which a real host would not have either.

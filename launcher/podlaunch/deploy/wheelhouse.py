@@ -16,7 +16,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch_payload.agent.masking import Masker
 
 # The minor version of Ubuntu 22.04's glibc, which is the oldest that a bundled stack has.
-_NEWEST_GLIBC = 35
+_GLIBC_MINOR = 35
 
 
 class DownloadError(LaunchError):
@@ -36,7 +36,7 @@ def gather(lock: str, python: str, platform: str, report: Report) -> bundles.Bun
         pins = [pin for pin in locks.parse(lock) if not pin.marker or Marker(pin.marker).evaluate(host)]
         if unhashed := [pin.name for pin in pins if not pin.hashes]:
             raise DownloadError(f"{', '.join(unhashed)} cannot be staged from a URL. Put a wheel in pip's find-links.")
-        tags = [*(f"manylinux_2_{minor}" for minor in range(_NEWEST_GLIBC, 4, -1)), "manylinux2014", "linux"]
+        tags = [*(f"manylinux_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014", "linux"]
         target = ["--python-version", python, *(word for tag in tags for word in ("--platform", f"{tag}_{machine}"))]
         # The markers are left out, because pip would evaluate them for this machine.
         lines = [" ".join([pin.requirement, *pin.hashes]) for pin in pins]
@@ -73,9 +73,6 @@ def _download(lines: list[str], flags: list[str], with_dependencies: bool = Fals
             [*command, "-r", listed.name, *flags], capture_output=True, text=True, stdin=subprocess.DEVNULL
         )
     if result.returncode:
-        error_output = Masker([*read_sources().confidential, *variables_in(" ".join(lines)).values()]).mask(
-            result.stderr.strip()[-2000:]
-        )
-        raise DownloadError(
-            f"the environment could not be downloaded for staging:\n{error_output}\nCheck your pip settings."
-        )
+        masker = Masker([*read_sources().confidential, *variables_in(" ".join(lines)).values()])
+        output = masker.mask(result.stderr.strip()[-2000:])
+        raise DownloadError(f"the environment could not be downloaded for staging:\n{output}\nCheck your pip settings.")

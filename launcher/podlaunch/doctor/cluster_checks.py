@@ -38,9 +38,7 @@ def _listening(hosts: list[Remote]) -> Iterator[list[_Listener]]:
     def listen(remote: Remote) -> _Listener:
         token, address = tokens[remote], remote.host.private_address
         candidates = ports[hosts.index(remote) :: len(hosts)][:50]  # no other host tries these; addresses may be shared
-        return _Listener(
-            token, address, remote.call(network_checks.listen, token=token, address=address, candidates=candidates)
-        )
+        return _Listener(token, address, remote.call(network_checks.listen, token, address, candidates))
 
     try:
         yield on_each(hosts, listen)
@@ -55,12 +53,8 @@ def rendezvous(hosts: list[Remote]) -> list[Check]:
         return [Check(name, "skipped", "there is one host")]
     try:
         with _listening(hosts[:1]) as (listener,):
-            problems = on_each(
-                hosts[1:],
-                lambda remote: remote.call(
-                    network_checks.try_connect, listener.address, listener.port, _CONNECT_SECONDS
-                ),
-            )
+            target = (listener.address, listener.port, _CONNECT_SECONDS)
+            problems = on_each(hosts[1:], lambda remote: remote.call(network_checks.try_connect, *target))
     except HostError as error:
         return [Check(name, "failed", str(error), "Give its private address in the hostfile, as address=IP.")]
     remedy = f"Open all traffic between the hosts, at least {ports}, or give their private addresses in the hostfile."
@@ -77,9 +71,7 @@ def environments(hosts: list[Remote]) -> tuple[list[Check], list[str]]:
 
     A name ends in the hash of the environment's lock, so equal names mean equal packages.
     """
-    intact = on_each(
-        hosts, lambda remote: remote.call(health.environments, folder=str(remote.host.folders.environments))
-    )
+    intact = on_each(hosts, lambda remote: remote.call(health.environments, str(remote.host.folders.environments)))
     names = sorted({name for on_host in intact for name in on_host if not name.startswith(("trial", "agent-"))})
     shared = [name for name in names if all(on_host.get(name) for on_host in intact)]
     checks = [Check("environment", "passed", f"the same on every host: {', '.join(shared)}")] if shared else []
@@ -131,16 +123,8 @@ def all_reduce(hosts: list[Remote]) -> list[Check]:
         def take_part(remote: Remote) -> network_checks.RingTimes:
             place = hosts.index(remote)
             own, following = listeners[place], listeners[(place + 1) % len(hosts)]
-            return remote.call(
-                network_checks.time_ring,
-                own.token,
-                following.token,
-                following.address,
-                following.port,
-                place,
-                len(hosts),
-                _RING_BYTES,
-            )
+            onward = (following.token, following.address, following.port)
+            return remote.call(network_checks.time_ring, own.token, *onward, place, len(hosts), _RING_BYTES)
 
         outcomes = try_each(hosts, take_part)
     results = [outcome for outcome in outcomes if not isinstance(outcome, LaunchError)]

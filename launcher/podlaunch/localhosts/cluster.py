@@ -10,13 +10,12 @@ from pathlib import Path
 
 from podlaunch import daemons, paths
 from podlaunch.errors import UnreachableError
-from podlaunch.localhosts.folder import Listening, LocalHostFolder
+from podlaunch.localhosts.folder import ADDRESS, Listening, LocalHostFolder
 from podlaunch.spec.cluster import Cluster, Host, Route
 from podlaunch_payload import records
 from podlaunch_payload.helper import facts, files, locks
 
 KIND = "local"
-_ADDRESS = "127.0.0.1"
 _START_SECONDS = 60
 
 
@@ -66,8 +65,8 @@ def _host(folder: LocalHostFolder, name: str, slots: int) -> Host:
     return Host(
         name=name,
         instance_id="",
-        route=Route(_ADDRESS, 0, getpass.getuser(), (key,), identities_only=True, identity_agent=""),
-        private_address=_ADDRESS,
+        route=Route(ADDRESS, 0, getpass.getuser(), (key,), identities_only=True, identity_agent=""),
+        private_address=ADDRESS,
         machine=KIND,
         scratch=str(folder.scratch),
         # Shared, so that an environment is built once for this machine and not once a host.

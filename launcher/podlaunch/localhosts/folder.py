@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+ADDRESS = "127.0.0.1"  # local hosts differ only in their ports
+
 
 @dataclass(frozen=True)
 class Listening:

@@ -10,10 +10,9 @@ from pathlib import Path
 import asyncssh
 
 from podlaunch import daemons
-from podlaunch.localhosts.folder import Listening, LocalHostFolder
+from podlaunch.localhosts.folder import ADDRESS, Listening, LocalHostFolder
 from podlaunch_payload import records
 
-ADDRESS = "127.0.0.1"
 _BLOCK = 1024 * 1024
 
 

@@ -25,14 +25,10 @@ def public_key() -> str:
     path = key_path()
     with locks.holding(path.with_suffix(".lock")):
         if not path.exists():
-            private = Ed25519PrivateKey.generate()
+            form = (serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
             draft = files.temporary_beside(path)
             draft.touch(mode=0o600)
-            draft.write_bytes(
-                private.private_bytes(
-                    serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-                )
-            )
+            draft.write_bytes(Ed25519PrivateKey.generate().private_bytes(*form))
             draft.rename(path)
         public = serialization.load_ssh_private_key(path.read_bytes(), None).public_key()
         line = public.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)

@@ -32,14 +32,11 @@ class AdoptedSource(StackSource):
         if cluster.stack not in names():
             return cluster
         current = describe(cluster.stack)
-        is_same = [(host.name, host.scratch) for host in current.hosts] == [(h.name, h.scratch) for h in cluster.hosts]
-        if not is_same:
+        if [(host.name, host.scratch) for host in current.hosts] != [(h.name, h.scratch) for h in cluster.hosts]:
             return cluster
         # A run may use fewer slots than its hosts have.
-        hosts = [
-            dataclasses.replace(latest, slots=recorded.slots)
-            for latest, recorded in zip(current.hosts, cluster.hosts, strict=True)
-        ]
+        pairs = zip(current.hosts, cluster.hosts, strict=True)
+        hosts = [dataclasses.replace(latest, slots=recorded.slots) for latest, recorded in pairs]
         return dataclasses.replace(current, hosts=hosts, device_name=cluster.device_name)
 
     def down(self, cluster: Cluster, report: Report, unlock: bool) -> bool:
@@ -78,12 +75,7 @@ def resolve_hosts(lines: list[HostLine], ssh_config: Path | None) -> list[Host]:
 
 
 def survey(
-    session: Session,
-    stack: str,
-    lines: list[HostLine],
-    hosts: list[Host],
-    scratch: str | None,
-    accept_new_keys: bool,
+    session: Session, stack: str, lines: list[HostLine], hosts: list[Host], scratch: str | None, accept_new_keys: bool
 ) -> Cluster:
     """Log in to every host, and return the cluster with the hardware and scratch space that the hosts have."""
     cluster = Cluster(stack, KIND, str(state_folder(stack)), hosts)
@@ -95,27 +87,20 @@ def survey(
     facts = on_each(remotes(session, cluster), lambda remote: remote.call(collect_facts))
     _check_alike(lines, facts)
     share_loopback = len({host_facts["network_id"] for host_facts in facts}) == 1
-    cluster = dataclasses.replace(
-        cluster,
-        hosts=[
-            dataclasses.replace(
-                host,
-                private_address=line.private_address or private_address(line, host_facts, share_loopback),
-                machine=host_facts["hostname"],
-                scratch=str(Path(host_facts["home"]) / scratch.removeprefix("~/"))
-                if scratch
-                else choose_scratch(host_facts),
-                cache=f"{host_facts['home']}/.cache/podlaunch",
-                slots=line.slots or len(host_facts["tpu_chips"] or host_facts["gpus"]) or 1,
-            )
-            for host, line, host_facts in zip(hosts, lines, facts, strict=True)
-        ],
-        accelerator=_accelerator(facts[0]),
-        device_name=", ".join(
-            sorted({name for host_facts in facts for name in host_facts["tpu_chips"] or host_facts["gpus"]})
-        ),
-        platform=facts[0]["platform"],
-    )
+    hosts = [
+        dataclasses.replace(
+            host,
+            private_address=line.private_address or private_address(line, own, share_loopback),
+            machine=own["hostname"],
+            scratch=str(Path(own["home"]) / scratch.removeprefix("~/")) if scratch else choose_scratch(own),
+            cache=f"{own['home']}/.cache/podlaunch",
+            slots=line.slots or len(own["tpu_chips"] or own["gpus"]) or 1,
+        )
+        for host, line, own in zip(hosts, lines, facts, strict=True)
+    ]
+    devices = ", ".join(sorted({name for own in facts for name in own["tpu_chips"] or own["gpus"]}))
+    accelerator, platform = _accelerator(facts[0]), facts[0]["platform"]
+    cluster = dataclasses.replace(cluster, hosts=hosts, accelerator=accelerator, device_name=devices, platform=platform)
     free = min(on_each(remotes(session, cluster), _make_scratch))
     device, memory, cores = (min(host_facts[key] for host_facts in facts) for key in ("gpu_bytes", "memory", "cores"))
     return dataclasses.replace(cluster, room=HostCapacity(device, memory, free, cores))

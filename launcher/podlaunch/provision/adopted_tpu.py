@@ -39,7 +39,8 @@ def find(node_id: str, zone: str, project: str | None, ssh_config: Path | None, 
     path = tpu.path_of(provider)
     node = tpu.get_node(path)
     if node is None:
-        others = nearest(node_id, apis.node_ids(provider.project, zone)) or "Check --zone and --project."
+        node_ids = [other.name.rpartition("/")[2] for other in apis.nodes(provider.project, zone)]
+        others = nearest(node_id, node_ids) or "Check --zone and --project."
         raise InputError(f"{provider.project} has no TPU {node_id} in {zone}. {others}")
     if (machine := tpu.node_machine(path, node)).state != "running":
         raise RefusedError(f"{machine}. Adopt it once it is READY.")

@@ -152,9 +152,8 @@ class StackUpdate:
                 state_repair.remove(self._pulumi, self._before, lost, self._report)
             return self._keep_trying()
         except KeyboardInterrupt:
-            self._report(
-                Event("warning", f"interrupted. Hosts may exist, or be queued, and bill. {self._next_steps()}")
-            )
+            warning = f"interrupted. Hosts may exist, or be queued, and bill. {self._next_steps()}"
+            self._report(Event("warning", warning))
             raise
         finally:
             with contextlib.suppress(LaunchError, InputError):
@@ -173,7 +172,7 @@ class StackUpdate:
 
     def _keep_trying(self) -> CachedStack:
         """Try each zone in turn until the hosts are ready. With `retry_until_up`, start over if none has room."""
-        pause = _retry_seconds()
+        pause = retry_seconds()
         comparison = self._before
         for round_number in itertools.count(1):
             tried = self._zones(comparison)
@@ -211,7 +210,7 @@ class StackUpdate:
             except CloudError as error:
                 if error.cause != "propagation" or not retries_left:
                     raise
-            seconds = _retry_seconds()
+            seconds = retry_seconds()
             self._report(Event("phase", f"The hosts' new identity has not appeared yet. Trying again in {seconds:g} s"))
             time.sleep(seconds)
             state_repair.repair_state(self._pulumi, self._report)
@@ -235,12 +234,9 @@ class StackUpdate:
 
         A replaced TPU has its old id, so the time of creation is compared too.
         """
-        earlier = {(resource["id"], resource.get("created")) for resource in self._before.snapshot.machines}
-        same = {
-            resource["id"]
-            for resource in comparison.snapshot.machines
-            if (resource["id"], resource.get("created")) in earlier
-        }
+        earlier = {(machine["id"], machine.get("created")) for machine in self._before.snapshot.machines}
+        later = {(machine["id"], machine.get("created")) for machine in comparison.snapshot.machines}
+        same = {machine_id for machine_id, _ in earlier & later}
         usable = [{m.id for m in when.live if m.state != "stopped"} for when in (self._before, comparison)]
         return same.intersection(*usable)
 
@@ -267,8 +263,8 @@ class StackUpdate:
             zones = self._present_zone()
         where = list(filter(None, zones)) or self._allowed_zones[:1]
         notes = [*offer.price_notes, *transfers.price_notes(self._pulumi.workspace, where)]
-        price, idle = (offer.price_per_hour, notes), getattr(self._config, "idle_minutes", None)
-        return Proposal(self._stack, offer.summary, where, *price, changes, destroys, idle_minutes=idle)
+        price, idle = offer.price_per_hour, getattr(self._config, "idle_minutes", None)
+        return Proposal(self._stack, offer.summary, where, price, notes, changes, destroys, idle_minutes=idle)
 
     def _remove_new_hosts(self, cause: Exception, full_zone: str = "") -> StackComparison:
         """Remove the hosts that this command has made, since a part of a cluster bills and is of no use."""
@@ -311,7 +307,8 @@ class StackUpdate:
         return f"Run `launch up --stack {self._stack}` again, or `launch down --stack {self._stack}`."
 
 
-def _retry_seconds() -> float:
+def retry_seconds() -> float:
+    """Return the pause before a failed update is tried again."""
     return daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
 
 
@@ -322,12 +319,8 @@ def _lost(comparison: StackComparison) -> list[str]:
     """
     if not comparison.snapshot.provider:
         return []
-    states = {machine.id: machine.state for machine in comparison.machines}
-    lost = [
-        resource
-        for resource in comparison.snapshot.machines
-        if states.get(resource["id"], "dead") in ("dead", "stopped")
-    ]
-    # A queued request and its node go together.
-    names = {resource["id"].rpartition("/")[2] for resource in lost}
-    return [resource["urn"] for resource in comparison.snapshot.machines if resource["id"].rpartition("/")[2] in names]
+    usable = {machine.id for machine in comparison.machines if machine.state not in ("dead", "stopped")}
+    resources = comparison.snapshot.machines
+    # By name, since a queued request and its node go together.
+    lost = {state_repair.name_in(resource["id"]) for resource in resources if resource["id"] not in usable}
+    return [resource["urn"] for resource in resources if state_repair.name_in(resource["id"]) in lost]

@@ -36,6 +36,5 @@ class PartialZones:
         kind = kind_of(config)
         # Where capacity cannot be confirmed, all that can be done is to try the zone less often.
         if not kind.confirm_capacity(config, zone, report) and zone in recent:
-            raise CloudError(
-                f"{zone} lately had room for only some of the {kind.offer(config).hosts} hosts.", "capacity"
-            )
+            hosts = kind.offer(config).hosts
+            raise CloudError(f"{zone} lately had room for only some of the {hosts} hosts.", "capacity")

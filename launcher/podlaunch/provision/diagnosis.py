@@ -49,23 +49,18 @@ def exclusion(cached: CachedStack) -> Diagnosis:
     output, stack = cached.output, cached.workspace.stack
     if output is None:
         return Diagnosis()
-    own_keys = {
-        client_identity.public_key(),
-        *map(cluster_from_output.public_half, cluster_from_output.identity_files(cached.workspace, output)),
-    }
+    key_files = cluster_from_output.identity_files(cached.workspace, output)
+    own_keys = {client_identity.public_key(), *map(cluster_from_output.public_half, key_files)}
     if output.public_keys and not output.identity_file and not own_keys & {*output.public_keys}:
         return Diagnosis([f"The hosts do not have this machine's key. `launch up --stack {stack}` adds it."])
     with contextlib.suppress(LaunchError, ValueError):
-        if output.ssh_ranges and not client_identity.is_admitted(
-            address := client_identity.public_address(), output.ssh_ranges
-        ):
+        address = client_identity.public_address() if output.ssh_ranges else None
+        if address and not client_identity.is_admitted(address, output.ssh_ranges):
             finding = f"Your address is now {address}, and the firewall admits {', '.join(output.ssh_ranges)}."
-            with contextlib.suppress(InputError):
-                if getattr(cached.workspace.config(), "ssh_ranges", None):
-                    return Diagnosis(
-                        [f"{finding} Add it to podlaunch:ssh_ranges, then run {_firewall_command(stack)}."]
-                    )
-            return Diagnosis([f"{finding} {_firewall_command(stack)} lets you in, and changes nothing else."], address)
+            command, config = f"`launch up --stack {stack} --firewall-only`", cached.cloud_config()
+            if config and config.ssh_ranges:
+                return Diagnosis([f"{finding} Add it to podlaunch:ssh_ranges, then run {command}."])
+            return Diagnosis([f"{finding} {command} lets you in, and changes nothing else."], address)
     return Diagnosis()
 
 
@@ -83,13 +78,9 @@ def lost_machines(cached: CachedStack) -> list[str]:
     except (LaunchError, InputError):
         return []
     listed = {machine.id for machine in machines}
-    gone = [
-        name
-        for name in kind_of(cached.provider).machine_ids(cached.provider, cached.instance_ids)
-        if name not in listed
-    ]
+    expected = kind_of(cached.provider).machine_ids(cached.provider, cached.instance_ids)
     unusable = [str(machine) for machine in machines if machine.state in ("stopped", "dead")]
-    return [*unusable, *(f"{name} no longer exists" for name in gone)]
+    return [*unusable, *(f"{name} no longer exists" for name in expected if name not in listed)]
 
 
 def node_in_maintenance(cached: CachedStack | None) -> Machine | None:
@@ -100,7 +91,3 @@ def node_in_maintenance(cached: CachedStack | None) -> Machine | None:
         return next((machine for machine in existing_machines(cached) if machine.is_in_maintenance), None)
     except (LaunchError, InputError):
         return None
-
-
-def _firewall_command(stack: str) -> str:
-    return f"`launch up --stack {stack} --firewall-only`"

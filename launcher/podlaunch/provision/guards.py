@@ -114,12 +114,8 @@ def _bucket_request(cached: CachedStack) -> dict[str, str] | Check:
         return Check(BUCKET, "failed", str(error), kind.bucket_remedy)
     endpoint = kind.cloud.bucket_endpoint(access).rstrip("/")
     folder = urllib.parse.quote(cluster.store.partition("://")[2].rstrip("/"))
-    return {
-        "cloud": kind.cloud.metadata_name,
-        "metadata": metadata,
-        "folder_url": f"{endpoint}/{folder}/runs",
-        "region": access.region,
-    }
+    cloud, folder_url = kind.cloud.metadata_name, f"{endpoint}/{folder}/runs"
+    return {"cloud": cloud, "metadata": metadata, "folder_url": folder_url, "region": access.region}
 
 
 def _ask_hosts(
@@ -137,21 +133,16 @@ def _ask_hosts(
             break
         if not has_reported:
             rights = " and to ".join(_AWAITED[name] for name in sorted(awaited))
-            report(
-                Event(
-                    "phase",
-                    f"Waiting up to {seconds_left:.0f} s for the hosts' right to {rights}; IAM can take minutes",
-                )
-            )
+            message = f"Waiting up to {seconds_left:.0f} s for the hosts' right to {rights}; IAM can take minutes"
+            report(Event("phase", message))
             report(Event("detail", f"the answer so far: {next(iter(awaited.values())).text}"))
             has_reported = True
         time.sleep(min(pause, seconds_left))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-    if has_reported and all(
-        host_answers[name].passed for host_answers in answers for name in requests if name != WATCHDOG
-    ):
+    checks = [check for worker, answer in enumerate(answers) for check in _checks_of(cached, worker, answer)]
+    if has_reported and not failures(checks):
         report(Event("detail", "the hosts now have that right"))
-    return [check for worker, host_answers in enumerate(answers) for check in _checks_of(cached, worker, host_answers)]
+    return checks
 
 
 def _checks_of(cached: CachedStack, worker: int, answers: dict[str, selfcheck.Answer]) -> list[Check]:

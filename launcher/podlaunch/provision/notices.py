@@ -37,11 +37,10 @@ def is_block_extended(cluster: Cluster, save_seconds: float, report: Report) -> 
 def is_maintenance_announced(session: Session, cached: CachedStack | None) -> bool:
     """Return whether any worker that answers has notice of maintenance, which only its metadata server gives."""
     url = outputs.metadata_url()
-    if not (
-        url and cached and cached.cluster and cached.provider and kind_of(cached.provider).returns_from_maintenance
-    ):
+    provider = cached.provider if cached else None
+    if not (url and cached and cached.cluster and provider and kind_of(provider).returns_from_maintenance):
         return False
-    request = {_MAINTENANCE_EVENT: {"cloud": cloud_of(cached.provider).metadata_name, "metadata": url}}
+    request = {_MAINTENANCE_EVENT: {"cloud": cloud_of(provider).metadata_name, "metadata": url}}
     events = try_each(
         remotes(session, cached.cluster), lambda remote: selfcheck.run(remote, request)[_MAINTENANCE_EVENT].text
     )

@@ -74,23 +74,16 @@ def planned(workspace: Workspace, cached: CachedStack | None) -> Cluster:
         config = CustomConfig()
     offer = offer_of(config)
     profile = cloud_of(config).profile(config) if isinstance(config, CloudConfig) else None
-    hosts = [
-        Host(
-            f"{workspace.stack}-{worker}",
-            "",
-            Route("", 22, ""),
-            None,
-            f"<worker-{worker}>",
-            f"worker-{worker}",
-            slots=offer.slots,
-        )
-        for worker in range(offer.hosts)
-    ]
+    hosts = []
+    for worker in range(offer.hosts):
+        name, machine = f"{workspace.stack}-{worker}", f"worker-{worker}"
+        host = Host(name, "", Route("", 22, ""), private_address=f"<{machine}>", machine=machine, slots=offer.slots)
+        hosts.append(cluster_from_output.with_scratch(host, "/<scratch>"))
     return Cluster(
         stack=workspace.stack,
         kind=config.kind,
         state_folder=str(workspace.state_folder),
-        hosts=[cluster_from_output.with_scratch(host, "/<scratch>") for host in hosts],
+        hosts=hosts,
         accelerator=offer.accelerator,
         device_name=offer.device,
         platform="linux-x86_64",

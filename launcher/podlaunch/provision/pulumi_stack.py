@@ -131,10 +131,8 @@ class PulumiStack:
             if args[0] != "preview" and (message := _progress_of(step, bool(begun))):
                 self._report(Event("detail", message))
 
-        files = self.workspace.state_folder
-        if not pulumi_cli.run_watched(
-            self._command_line(*args), self._folder, self._environment(variables), files, on_event
-        ):
+        files, command = self.workspace.state_folder, self._command_line(*args)
+        if pulumi_cli.run_watched(command, self._folder, self._environment(variables), files, on_event) == 0:
             return steps
         output = "\n".join(dict.fromkeys(errors)) or (files / "pulumi.log").read_text(errors="replace")[-3000:]
         if may_unlock and _LOCKED.search(output) and _is_own_stale_lock(output):

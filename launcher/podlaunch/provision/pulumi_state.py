@@ -39,9 +39,8 @@ class Snapshot:
     @property
     def kept(self) -> list[Resource]:
         """Return the resources that `pulumi destroy` would not delete."""
-        return [
-            resource for resource in self.resources if any(map(resource.get, ("protect", "retainOnDelete", "external")))
-        ]
+        flags = ("protect", "retainOnDelete", "external")
+        return [resource for resource in self.resources if any(map(resource.get, flags))]
 
     @property
     def provider(self) -> outputs.Provider | None:

@@ -66,9 +66,8 @@ def wait(session: Session, cached: CachedStack, report: Report, seconds: float) 
             waiting = remotes(session, cached.require_cluster(), [remote.worker for remote in waiting])
         if is_late:
             reasons = [_why_not_ready(remote, outcomes[remote.worker]) for remote in waiting]
-            raise UnreachableError(
-                "\n".join([f"stack {cluster.stack} was not ready within {seconds:.0f} s.", *reasons])
-            )
+            headline = f"stack {cluster.stack} was not ready within {seconds:.0f} s."
+            raise UnreachableError("\n".join([headline, *reasons]))
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 
-from podlaunch import daemons
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.providers.failures import CloudError
@@ -106,7 +105,7 @@ def _keep_trying(attempt: Callable[[], object], deadline: float, report: Report)
             if error.cause not in (*_TRANSIENT, *_LINGERING) or now > min(deadline, lingering_until or deadline):
                 raise
             report(Event("detail", str(error).splitlines()[0]))
-        seconds = daemons.seconds_setting("LAUNCH_RETRY_SECONDS", 60)
+        seconds = bringup.retry_seconds()
         report(Event("phase", f"Trying again in {seconds:g} s"))
         time.sleep(seconds)
 

@@ -55,9 +55,7 @@ def names() -> list[str]:
     here = {*defined_in_files(), *adopted.names()}
     own_folders = {_workspace_of(name).state_folder for name in defined_in_files()}
     elsewhere = [cached.workspace for cached in state_cache.everything_up()]
-    here |= {
-        f"{workspace.project}/{workspace.stack}" for workspace in elsewhere if workspace.state_folder not in own_folders
-    }
+    here |= {f"{other.project}/{other.stack}" for other in elsewhere if other.state_folder not in own_folders}
     return sorted(here, key=lambda name: (name != "local", "/" in name, name))
 
 

@@ -116,10 +116,8 @@ def everything_up(or_unconfirmed: bool = False) -> list[CachedStack]:
 
     `or_unconfirmed` adds those whose state is empty, but whose machines may still exist.
     """
-    stacks = [load(path.parent) for path in sorted(paths.home().glob(f"stacks/*/*/{_FILE}"))]
-    return [
-        cached for cached in stacks if cached and (cached.has_resources or (or_unconfirmed and cached.is_unconfirmed))
-    ]
+    stacks = filter(None, (load(path.parent) for path in sorted(paths.home().glob(f"stacks/*/*/{_FILE}"))))
+    return [cached for cached in stacks if cached.has_resources or (or_unconfirmed and cached.is_unconfirmed)]
 
 
 def current(workspace: Workspace, afresh: bool = False) -> CachedStack:

@@ -67,10 +67,10 @@ def end(provider: Provider, machines: list[Machine], snapshot: Snapshot, report:
 
     A failure is only a warning, since Pulumi tries next and may have other credentials.
     """
-    kept = {_name_in(resource.get("id", "")) for resource in snapshot.kept}
-    if not (targets := [machine for machine in machines if _name_in(machine.id) not in kept]):
+    kept = {name_in(resource.get("id", "")) for resource in snapshot.kept}
+    if not (targets := [machine for machine in machines if name_in(machine.id) not in kept]):
         return
-    report(Event("phase", f"Ending {', '.join(dict.fromkeys(_name_in(machine.id) for machine in targets))}"))
+    report(Event("phase", f"Ending {', '.join(dict.fromkeys(name_in(machine.id) for machine in targets))}"))
     try:
         kind_of(provider).remove(provider, targets)
     except CloudError as error:
@@ -125,11 +125,11 @@ def repair_state(pulumi: PulumiStack, report: Report) -> StackComparison:
 
 
 def _strays(snapshot: Snapshot, machines: list[Machine]) -> list[Machine]:
-    tracked = {_name_in(resource["id"]) for resource in snapshot.machines}
-    return [machine for machine in machines if _name_in(machine.id) not in tracked]
+    tracked = {name_in(resource["id"]) for resource in snapshot.machines}
+    return [machine for machine in machines if name_in(machine.id) not in tracked]
 
 
-def _name_in(machine_id: str) -> str:
+def name_in(machine_id: str) -> str:
     """Return the last part of an id, which a queued request shares with the node that it is making."""
     return machine_id.rpartition("/")[2]
 

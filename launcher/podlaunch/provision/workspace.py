@@ -52,9 +52,8 @@ class Workspace:
         except InputError:
             config = None
         is_altered = (own / PROGRAM).exists() and (own / PROGRAM).read_bytes() != (bundled / PROGRAM).read_bytes()
-        if self.stack_file.exists() and (
-            is_altered or (isinstance(config, CustomConfig) and not (own / PROGRAM).exists())
-        ):
+        has_other_program = isinstance(config, CustomConfig) and not (own / PROGRAM).exists()
+        if self.stack_file.exists() and (is_altered or has_other_program):
             return own
         files.write_atomically(copy / PROJECT_FILE, project_file(self.project).encode(), durable=False)
         sources = {PROGRAM: bundled, INTERPRETER: bundled, **({self.stack_file.name: own} if config else {})}

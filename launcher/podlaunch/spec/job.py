@@ -53,8 +53,7 @@ VariableName = Annotated[
     matching(r"(?!LAUNCH_).*", "variables that start with LAUNCH_ are set by podlaunch. Choose another name"),
 ]
 InputName = Annotated[
-    str,
-    matching(r"(?!output_dir$)[A-Za-z_]\w*", "name an input with letters, digits and underscores, not output_dir"),
+    str, matching(r"(?!output_dir$)[A-Za-z_]\w*", "name an input with letters, digits and underscores, not output_dir")
 ]
 RunName = Annotated[str, AfterValidator(_check_run_name)]
 Package = Annotated[str, matching(r"[a-z0-9][a-z0-9+.:-]+", "not the name of a Debian package")]

@@ -93,13 +93,9 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     _check_placeholders(job, document)
     if script := setup_script(job.setup or ""):
         _existing_path(script, ("setup",), document)
-    resolved: dict[str, Any] = {
-        "environment": _locate_environment(job.environment, document),
-        "inputs": {
-            name: _resolve_location(value, ("inputs", name), document, _existing_path)
-            for name, value in job.inputs.items()
-        },
-    }
+    resolved: dict[str, Any] = {"environment": _locate_environment(job.environment, document), "inputs": {}}
+    for name, location in job.inputs.items():
+        resolved["inputs"][name] = _resolve_location(location, ("inputs", name), document, _existing_path)
     if job.script:
         resolved["script"] = _locate_script(job.script, document)
     if job.checkpoints.store:

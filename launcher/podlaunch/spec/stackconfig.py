@@ -136,10 +136,14 @@ class CloudConfig(PulumiConfig):
 
 
 class GoogleConfig(CloudConfig):
+    """The settings that every kind of host in Google Cloud has."""
+
     project: Annotated[str, matching(r"[a-z][-a-z0-9.:]+", "not a project's id, such as my-project-123")] | None = None
 
 
 class AwsConfig(CloudConfig):
+    """The settings that every kind of host in AWS has."""
+
     region: Annotated[str, matching(r"[a-z]+(-[a-z]+)+-\d+", "not a region, such as us-east-1")] | None = None
     profile: str | None = None
 

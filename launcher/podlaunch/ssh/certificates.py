@@ -50,10 +50,7 @@ class Certificate:
         return [principal.decode(errors="replace") for principal in self.parsed.valid_principals]
 
     def _principal_problem(self, name: str) -> str | None:
-        """Explain that the certificate is not for `name`.
-
-        Return None if it lists no principals, and so is for anyone.
-        """
+        """Explain that the certificate is not for `name`, or return None if it lists no one and so is for anyone."""
         return f"it is for {', '.join(self._principals)}, and not for {name}" if self._principals else None
 
     def _time_problem(self) -> str | None:

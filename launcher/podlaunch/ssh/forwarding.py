@@ -11,7 +11,6 @@ from podlaunch.progress import Event, Report
 from podlaunch.ssh.remote import CallOptions, Remote
 from podlaunch.ssh.session import ClosedError
 from podlaunch_payload.helper import tunnels
-from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
 
 
 def parse(ports: str) -> list[tuple[int | None, int]]:
@@ -38,9 +37,8 @@ class Forwarder(contextlib.AbstractContextManager["Forwarder"]):
             self._listener = socket.create_server(("127.0.0.1", local_port))
         except OSError as error:
             if own_port is not None or error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                raise InputError(
-                    f"port {local_port} cannot be opened here: {error.strerror}. Choose another."
-                ) from None
+                message = f"port {local_port} cannot be opened here: {error.strerror}. Choose another."
+                raise InputError(message) from None
             self._listener = socket.create_server(("127.0.0.1", 0))
         self.own_port: int = self._listener.getsockname()[1]
         if remote.cluster.is_this_machine and self.own_port == port:
@@ -59,18 +57,11 @@ class Forwarder(contextlib.AbstractContextManager["Forwarder"]):
                 threading.Thread(target=self._forward, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _forward(self, client: socket.socket) -> None:
-        def feed(stream: Stream) -> None:
-            with contextlib.suppress(OSError):
-                while (data := client.recv(CHUNK)) and stream.send(data):
-                    pass
-            stream.send_control(Kind.END_OF_DATA)
-
+        options = CallOptions(lambda data, _: client.sendall(data), lambda stream: stream.send_input(client.recv))
         with client, contextlib.suppress(OSError, ClosedError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:
-                self._remote.call_with(
-                    CallOptions(lambda data, _: client.sendall(data), feed), tunnels.tunnel, port=self._port
-                )
+                self._remote.call_with(options, tunnels.tunnel, port=self._port)
                 self._last_warning = ""
             except LaunchError as error:
                 self._warn(error)

@@ -142,9 +142,8 @@ class HelperConnection:
         except TimeoutError:
             self.close(self._with_unused_settings(f"no answer for {timeout:g} s"))
         except Exception as error:  # whatever it is, the calls have to fail
-            self.close(
-                self._with_unused_settings(getattr(error, "strerror", None) or str(error) or type(error).__name__)
-            )
+            reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            self.close(self._with_unused_settings(reason))
 
     def _with_unused_settings(self, failure: str) -> str:
         """Add the ssh_config settings that were not used to a failure to log in, since they may be its cause."""
@@ -188,8 +187,8 @@ def _open_bulk_channels(
 ) -> list[paramiko.Channel]:
     """Open more channels to the helper by port forwarding.
 
-    Return none unless the helper confirms all of them. Where forwarding is forbidden, the main channel carries all
-    data.
+    The list is empty unless the helper confirms all of them. Where forwarding is forbidden, the main channel carries
+    all the data.
     """
     tokens, channels = [secrets.token_hex(16) for _ in range(_BULK_CHANNELS)], dict[str, paramiko.Channel]()
     replies: queue.SimpleQueue[Frame] = queue.SimpleQueue()

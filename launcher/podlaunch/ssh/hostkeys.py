@@ -54,9 +54,8 @@ class Pin(paramiko.MissingHostKeyPolicy):
         rest = [name for name in supported if name not in preferred]
         if not self._authorities:
             return preferred + rest
-        return [
-            name + suffix for group in (preferred, rest) for suffix in (certificates.TYPE_SUFFIX, "") for name in group
-        ]
+        suffixes = (certificates.TYPE_SUFFIX, "")
+        return [name + suffix for group in (preferred, rest) for suffix in suffixes for name in group]
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         """Raise AuthenticationException unless the key is the host's. paramiko calls this before logging in."""

@@ -65,9 +65,8 @@ class Pool:
             connection = self._connections.get(target)
             if connection is None or not connection.is_usable:
                 fields, state_folder = json.loads(target)
-                connection = self._connections[target] = HelperConnection(
-                    records.build(Host, fields), Path(state_folder), self.dialer, caller
-                )
+                connection = HelperConnection(records.build(Host, fields), Path(state_folder), self.dialer, caller)
+                self._connections[target] = connection
             return connection
 
     def cache(self, cached: CachedCluster) -> None:
@@ -89,21 +88,19 @@ class Pool:
             workers = select_workers(selection, len(cached.targets))
         except InputError:
             return None
-        candidates = {worker: self._connections.get(cached.targets[worker].encode()) for worker in workers}
-        connections = {
-            worker: connection for worker, connection in candidates.items() if connection and connection.is_connected
-        }
-        return (cached, connections) if len(connections) == len(workers) else None
+        connections = {}
+        for worker in workers:
+            connection = self._connections.get(cached.targets[worker].encode())
+            if connection is None or not connection.is_connected:
+                return None
+            connections[worker] = connection
+        return cached, connections
 
     def disconnect(self, state_folder: str | None) -> None:
         """Close the connections to one stack's hosts, or to all hosts if `state_folder` is None."""
         with self._lock:
-            chosen = [
-                key
-                for key, connection in self._connections.items()
-                if state_folder in (None, str(connection.state_folder))
-            ]
-            connections = [self._connections.pop(key) for key in chosen]
+            folders = {key: str(connection.state_folder) for key, connection in self._connections.items()}
+            connections = [self._connections.pop(key) for key in folders if state_folder in (None, folders[key])]
         for connection in connections:
             connection.close("the connection was closed by another launch command")
 
@@ -150,8 +147,8 @@ class Client:
     def _run_on_stack(self, context: str, selection: str, *words: str) -> None:
         """Run a command on the selected workers of a cached cluster, for the fast path of `ssh-all`.
 
-        The first reply lists the workers and the cluster, and is empty if nothing was run. Worker K's call is number K
-        + 1.
+        The first reply lists the workers and the cluster, and is empty if nothing was run. Worker K's call has the
+        number K + 1.
         """
         if not (connected := self._pool.connected_cluster(context, selection)):
             self._writer.put(Frame(Kind.RUN_ON_STACK, 0))

@@ -23,11 +23,7 @@ OnOutput = Callable[[bytes, bool], object]  # the bytes, and whether they are st
 # A host whose disk hangs still sends heartbeats, so reading its files needs a time limit of its own.
 _PEEK_SECONDS = 300
 _CANCEL_SECONDS = 6
-_ADVICE = {
-    "ENOSPC": " Free some space there.",
-    "EDQUOT": " Free some space there.",
-    "EACCES": " Check its owner.",
-}
+_ADVICE = {"ENOSPC": " Free some space there.", "EDQUOT": " Free some space there.", "EACCES": " Check its owner."}
 
 
 class LoginRefusedError(UnreachableError):
@@ -151,13 +147,9 @@ class Remote:
     def peek(self, offsets: list[tuple[Path, int]], limit: int, lock: Path | None = None) -> tuple[list[bytes], bool]:
         """Return up to `limit` bytes of each file past its offset, and whether `lock` was held just before."""
         received = io.BytesIO()
-        result = self.call_with(
-            CallOptions(lambda data, _: received.write(data), within=_PEEK_SECONDS),
-            filesystem.peek,
-            lock=str(lock) if lock else None,
-            offsets=[(str(path), offset) for path, offset in offsets],
-            limit=limit,
-        )
+        options = CallOptions(lambda data, _: received.write(data), within=_PEEK_SECONDS)
+        starts = [(str(path), offset) for path, offset in offsets]
+        result = self.call_with(options, filesystem.peek, str(lock) if lock else None, starts, limit)
         received.seek(0)
         return [received.read(length) for length in result["lengths"]], result["held"]
 
@@ -171,22 +163,13 @@ class Remote:
         """Run a command and return all of its output, which therefore should be small."""
         output = {False: bytearray(), True: bytearray()}
 
-        def feed(stream: Stream) -> None:
-            stream.send(stdin)
-            stream.send_control(Kind.END_OF_DATA)
-
         def keep(data: bytes, is_error: bool) -> None:
             output[is_error].extend(data)
             if on_output:
                 on_output(data, is_error)
 
-        result = self.call_with(
-            CallOptions(keep, feed if stdin else None),
-            commands.run,
-            command=command,
-            with_input=bool(stdin),
-            **options,
-        )
+        feed = (lambda stream: stream.send_input(io.BytesIO(stdin).read)) if stdin else None
+        result = self.call_with(CallOptions(keep, feed), commands.run, command, with_input=bool(stdin), **options)
         return Completed(result["exit_code"], result["timed_out"], bytes(output[False]), bytes(output[True]))
 
 

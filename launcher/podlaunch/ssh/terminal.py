@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from podlaunch.ssh.fanout import worker_variables
 from podlaunch.ssh.remote import Remote
 from podlaunch_payload.helper import activity, commands
-from podlaunch_payload.helper.frames import CHUNK, Kind, Stream
+from podlaunch_payload.helper.frames import Kind, Stream
 
 
 def interact(remote: Remote, command: str | list[str] | None) -> int:
@@ -21,20 +21,13 @@ def interact(remote: Remote, command: str | list[str] | None) -> int:
     env = worker_variables(remote) | ({"TERM": os.environ.get("TERM", "xterm")} if has_terminal else {})
     call = remote.begin(commands.run, command=command, env=env, terminal=_size() if has_terminal else None)
     with _raw_terminal(call.stream) if has_terminal else contextlib.nullcontext():
-        threading.Thread(target=_feed, args=(call.stream,), daemon=True).start()
+        threading.Thread(target=call.stream.send_input, args=(lambda size: os.read(0, size),), daemon=True).start()
         return remote.finish(call, lambda data, is_error: commands.write_all(2 if is_error else 1, data))["exit_code"]
 
 
 def _size() -> list[int]:
     columns, rows = os.get_terminal_size(1)
     return [rows, columns]
-
-
-def _feed(stream: Stream) -> None:
-    with contextlib.suppress(OSError):
-        while (data := os.read(0, CHUNK)) and stream.send(data):
-            pass
-    stream.send_control(Kind.END_OF_DATA)
 
 
 @contextlib.contextmanager

@@ -73,9 +73,8 @@ def upload(
             call.stream.send_control(Kind.END_OF_DATA)
         remote.finish(call)
 
-    return _transfer_with_retries(
-        shared.entries, resume_offsets, move, lambda total: Meter(report, what, total, remote.worker)
-    )
+    meter_for = functools.partial(Meter, report, what, worker=remote.worker)
+    return _transfer_with_retries(shared.entries, resume_offsets, move, meter_for)
 
 
 def download(
@@ -109,12 +108,8 @@ def download(
         finally:
             stream.send_control(Kind.CANCEL)
 
-    return _transfer_with_retries(
-        entries,
-        lambda: receiving.resume_offsets(target, entries),
-        move,
-        lambda total: Meter(report, what, total, remote.worker),
-    )
+    meter_for = functools.partial(Meter, report, what, worker=remote.worker)
+    return _transfer_with_retries(entries, lambda: receiving.resume_offsets(target, entries), move, meter_for)
 
 
 def _transfer_with_retries(

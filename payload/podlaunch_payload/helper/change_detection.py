@@ -36,11 +36,9 @@ def is_reliable(stamp: Stamp, before_ns: int | None = None) -> bool:
 def since(paths: Iterable[object], began_ns: int) -> dict[str, Stamp] | None:
     """Return the stamps of paths, or None if one may have been changed, created or removed after `began_ns`."""
     stamps = {path: at(path) for path in (os.path.abspath(str(given)) for given in paths)}
-    return (
-        stamps
-        if all(is_reliable(stamp or _of_nearest_parent(path), began_ns) for path, stamp in stamps.items())
-        else None
-    )
+    # Removing a path changes its folder, so a missing path is judged by that.
+    are_reliable = all(is_reliable(stamp or _of_nearest_parent(path), began_ns) for path, stamp in stamps.items())
+    return stamps if are_reliable else None
 
 
 def _of_nearest_parent(path: str) -> Stamp:

@@ -107,9 +107,8 @@ def _argv(command: str | list[str] | None) -> list[str]:
 @functools.lru_cache(maxsize=1)
 def _shell() -> list[str]:
     candidates = (os.path.join(folder, "bash") for folder in os.get_exec_path())
-    return next(
-        ([bash, "--norc"] for bash in candidates if os.path.isfile(bash) and os.access(bash, os.X_OK)), ["/bin/sh"]
-    )
+    bash = next((path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+    return [bash, "--norc"] if bash else ["/bin/sh"]
 
 
 def _spawn(

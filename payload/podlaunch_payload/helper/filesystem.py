@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import os
 import shutil
 import stat
@@ -16,6 +17,7 @@ from podlaunch_payload.helper.files import Entry, EntryFields
 from podlaunch_payload.helper.frames import Kind, Stream
 
 _SET_PIPE_SIZE = 1031  # Linux's F_SETPIPE_SZ, which Python 3.8 does not name
+_MAX_CACHED_HASHES = 100_000
 
 
 class Listing(TypedDict):
@@ -34,28 +36,21 @@ class Space(TypedDict):
     needed: int
 
 
-class _HashCache:
-    """Remembers the hashes of files for as long as they stay unchanged. Transferred bytes are always hashed again."""
-
-    _MAX_ENTRIES = 100_000
-
-    def __init__(self) -> None:
-        self._by_stamp: dict[change_detection.Stamp, str] = {}
-
-    def __call__(self, path: Path | str, status: os.stat_result) -> str:
-        stamp = change_detection.of(status)
-        cached = self._by_stamp.get(stamp)
-        if cached:
-            return cached
-        is_reliable, digest = change_detection.is_reliable(stamp), files.sha256_of(path)
-        if len(self._by_stamp) >= self._MAX_ENTRIES:
-            self._by_stamp.clear()
-        if is_reliable:
-            self._by_stamp[stamp] = digest
-        return digest
+_hashes: dict[change_detection.Stamp, str] = {}
 
 
-_hashes = _HashCache()
+def _cached_hash(path: Path | str, status: os.stat_result) -> str:
+    """Return a file's hash, remembered for as long as the file is unchanged. Transferred bytes are always hashed."""
+    stamp = change_detection.of(status)
+    if cached := _hashes.get(stamp):
+        return cached
+    # Asked before reading, since the file may change again while it is hashed.
+    is_reliable, digest = change_detection.is_reliable(stamp), files.sha256_of(path)
+    if len(_hashes) >= _MAX_CACHED_HASHES:
+        _hashes.clear()
+    if is_reliable:
+        _hashes[stamp] = digest
+    return digest
 
 
 def on_host(path: str) -> Path:
@@ -75,29 +70,22 @@ def describe(_: Stream, path: str) -> Listing:
     """List a folder's files, or a single file, with their sizes and hashes."""
     resolved = on_host(path)
     if resolved.is_dir():
-        root, entries = resolved, files.describe(resolved, _hashes)
+        root, entries = resolved, files.describe(resolved, _cached_hash)
     else:
-        root, entries = resolved.parent, [files.describe_file(resolved, resolved.name, _hashes)]
-    return {
-        "root": str(root),
-        "is_folder": root == resolved,
-        "entries": [entry.fields() for entry in entries],
-    }
+        root, entries = resolved.parent, [files.describe_file(resolved, resolved.name, _cached_hash)]
+    return {"root": str(root), "is_folder": root == resolved, "entries": [entry.fields() for entry in entries]}
 
 
 def resume_offsets(_: Stream, root: str, entries: list[EntryFields]) -> dict[str, int]:
     """Return, for each entry that `root` does not hold, the offset at which its upload can resume."""
-    return receiving.resume_offsets(on_host(root), (Entry(**fields) for fields in entries), _hashes)
+    return receiving.resume_offsets(on_host(root), (Entry(**fields) for fields in entries), _cached_hash)
 
 
 def receive(stream: Stream, root: str, entries: list[EntryFields], offsets: dict[str, int]) -> None:
     """Write the call's input to these entries below `root`, each from its offset on."""
 
     def blocks() -> Iterator[bytes]:
-        while True:
-            frame = stream.receive()
-            if frame.kind != Kind.DATA:
-                return
+        while (frame := stream.receive()).kind == Kind.DATA:
             yield frame.body
 
     on_host(root).mkdir(parents=True, exist_ok=True)
@@ -110,10 +98,8 @@ def send(stream: Stream, root: str, ranges: list[tuple[str, int, int]]) -> None:
         with contextlib.suppress(OSError):  # a wide pipe wakes sshd less often
             fcntl.fcntl(1, _SET_PIPE_SIZE, 1 << 20)
     folder = on_host(root)
-    blocks = (
-        block for path, start, end in ranges for block in files.read_range(files.joined(folder, path), start, end)
-    )
-    for block in files.packed(blocks):
+    by_file = (files.read_range(files.joined(folder, path), start, end) for path, start, end in ranges)
+    for block in files.packed(itertools.chain.from_iterable(by_file)):
         if not stream.send(block):
             return
 

@@ -155,6 +155,13 @@ class Stream:
             self._writer.put(Frame(kind, self.call, piece))
         return True
 
+    def send_input(self, read: Callable[[int], bytes]) -> None:
+        """Send what `read` returns until it ends or fails, or the call ends, and then mark the end of the data."""
+        with contextlib.suppress(OSError):
+            while (data := read(CHUNK)) and self.send(data):
+                pass
+        self.send_control(Kind.END_OF_DATA)
+
     def send_control(self, kind: int, value: Any = None) -> None:
         """Send a frame with a JSON body, without waiting for room in the window."""
         self._writer.put(Frame.of(kind, self.call, value))

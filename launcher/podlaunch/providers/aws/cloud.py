@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from typing import Any
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from podlaunch.errors import InputError
@@ -66,10 +66,10 @@ class Aws(Cloud[AwsConfig]):
         """Make the bucket. Its settings are applied even if it exists, since an earlier try may have been cut short."""
         owned = {"Bucket": bucket, "ExpectedBucketOwner": provider.account}
         with client(provider, "s3", f"make the bucket {bucket}") as s3:
-            if not _exists(s3, owned):
+            if not _finds(s3.head_bucket, **owned):
                 location = {"CreateBucketConfiguration": {"LocationConstraint": provider.region}}
                 s3.create_bucket(Bucket=bucket, **({} if provider.region == "us-east-1" else location))
-            if not _has_lifecycle(s3, owned):
+            if not _finds(s3.get_bucket_lifecycle_configuration, **owned):
                 # The parts of an interrupted upload bill, and no listing shows them.
                 rule = {"Status": "Enabled", "Filter": {}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
                 s3.put_bucket_lifecycle_configuration(**owned, LifecycleConfiguration={"Rules": [rule]})
@@ -87,13 +87,12 @@ class Aws(Cloud[AwsConfig]):
                     return None
                 if "x-amz-bucket-region" not in answer["ResponseMetadata"]["HTTPHeaders"]:
                     raise
-            return str(
-                answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or s3.meta.region_name or ""
-            )
+            headers = answer["ResponseMetadata"]["HTTPHeaders"]
+            return str(headers.get("x-amz-bucket-region") or s3.meta.region_name or "")
 
     def bucket_usage(self, provider: Provider, bucket: str) -> BucketUsage | None:
         with client(provider, "s3", f"list the bucket {bucket}") as s3:
-            if not _exists(s3, {"Bucket": bucket}):
+            if not _finds(s3.head_bucket, Bucket=bucket):
                 return None
             pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
             sizes = [entry["Size"] for page in pages for entry in page.get("Contents", [])]
@@ -126,21 +125,14 @@ def _region_of(bucket: str, profile: str) -> str:
     return region
 
 
-def _has_lifecycle(s3: Any, owned: dict[str, str]) -> bool:
-    try:
-        s3.get_bucket_lifecycle_configuration(**owned)
-    except s3.exceptions.ClientError as error:
-        if error.response["Error"]["Code"] != "NoSuchLifecycleConfiguration":
-            raise
-        return False
-    return True
+def _finds(read: Callable[..., object], **arguments: str) -> bool:
+    """Call one of S3's read methods, and return whether the bucket or the setting exists."""
+    from botocore.exceptions import ClientError
 
-
-def _exists(s3: Any, bucket: dict[str, str]) -> bool:
     try:
-        s3.head_bucket(**bucket)
-    except s3.exceptions.ClientError as error:
-        if error.response["Error"]["Code"] in ("404", "NoSuchBucket"):
+        read(**arguments)
+    except ClientError as error:
+        if error.response["Error"]["Code"] in ("404", "NoSuchBucket", "NoSuchLifecycleConfiguration"):
             return False
         raise
     return True

@@ -189,9 +189,8 @@ def shutdown_behaviors(provider: Provider, instance_ids: Sequence[str]) -> dict[
 def reservation_end(provider: Provider, reservation_id: str) -> float | None:
     """Return the end of a Capacity Block as a Unix time. None for other reservations, whose instances outlive them."""
     with client(provider, "ec2", f"describe {reservation_id}") as ec2:
-        reservation = ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])[
-            "CapacityReservations"
-        ][0]
+        answer = ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])
+    reservation = answer["CapacityReservations"][0]
     if reservation.get("ReservationType") != "capacity-block" or "EndDate" not in reservation:
         return None
     return float(reservation["EndDate"].timestamp())

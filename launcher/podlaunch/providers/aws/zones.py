@@ -58,9 +58,8 @@ def image(provider: Provider, ami: str | None) -> dict[str, Any]:
     if ami is None:
         with api.client(provider, "ssm", "name the Deep Learning AMI (podlaunch:ami would name one)") as ssm:
             names = [IMAGE_PARAMETER.format(version) for version in _UBUNTUS]
-            by_name = {
-                parameter["Name"]: parameter["Value"] for parameter in ssm.get_parameters(Names=names)["Parameters"]
-            }
+            parameters = ssm.get_parameters(Names=names)["Parameters"]
+        by_name = {parameter["Name"]: parameter["Value"] for parameter in parameters}
         ami = next((by_name[name] for name in names if name in by_name), None)
         if ami is None:
             raise InputError(f"{provider.region} has no Deep Learning AMI at {names[0]}. Set podlaunch:ami.")
@@ -97,13 +96,9 @@ def _reservation(ec2: Any, config: Ec2Config) -> dict[str, Any]:
     reservation: dict[str, Any] = answer["CapacityReservations"][0]
     if reservation["InstanceType"] != config.type:
         raise InputError(f"{config.reservation} reserves {reservation['InstanceType']}. Set podlaunch:type to that.")
-    if reservation["State"] != "active":
-        advice = (
-            f"It starts at {reservation.get('StartDate')}."
-            if reservation["State"] == "scheduled"
-            else "Name an active one."
-        )
-        raise InputError(f"the reservation {config.reservation} is {reservation['State']}. {advice}")
+    if (state := reservation["State"]) != "active":
+        advice = f"It starts at {reservation.get('StartDate')}." if state == "scheduled" else "Name an active one."
+        raise InputError(f"the reservation {config.reservation} is {state}. {advice}")
     if reservation["TotalInstanceCount"] < config.hosts:
         raise InputError(f"{config.reservation} is for {reservation['TotalInstanceCount']}. Lower podlaunch:hosts.")
     return reservation
@@ -125,11 +120,8 @@ def _subnets(ec2: Any, config: Ec2Config) -> tuple[dict[str, str], str]:
         for table in ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]:
             has_gateway = any(route.get("GatewayId", "").startswith("igw-") for route in table["Routes"])
             is_public |= {link.get("SubnetId") or "main": has_gateway for link in table["Associations"]}
-        subnets = [
-            subnet
-            for subnet in subnets
-            if is_public.get(subnet["SubnetId"], is_public.get("main", False)) == config.public_address
-        ]
+        default = is_public.get("main", False)  # a subnet without a route table of its own uses the VPC's main one
+        subnets = [subnet for subnet in subnets if is_public.get(subnet["SubnetId"], default) == config.public_address]
     if not subnets:
         missing, other = ("public", "false") if config.public_address else ("private", "true")
         raise InputError(

@@ -72,10 +72,6 @@ def nodes(project: str, zone: str) -> list[tpu_v2.Node]:
         return list(tpu().list_nodes(parent=f"projects/{project}/locations/{zone}", **read_options()))
 
 
-def node_ids(project: str, zone: str) -> list[str]:
-    return [node.name.rpartition("/")[2] for node in nodes(project, zone)]
-
-
 @functools.cache
 def tpu() -> tpu_v2.TpuClient:
     from google.cloud import tpu_v2
@@ -94,6 +90,16 @@ def call(method: str, service: str, path: str, body: Any = None, **query: str) -
     if not answer.ok:
         raise requests.HTTPError(f"Error {answer.status_code}: {' '.join(answer.text.split())[:1000]}")
     return answer.json() if answer.content else {}
+
+
+def list_all(service: str, path: str, key: str, **query: str) -> Iterator[Any]:
+    """Yield the items under `key` of every page of a listing."""
+    while True:
+        page = call("GET", service, path, None, **query) or {}
+        yield from page.get(key, [])
+        if not page.get("nextPageToken"):
+            return
+        query["pageToken"] = page["nextPageToken"]
 
 
 def operate(method: str, path: str, message: Any = None, **query: str) -> None:

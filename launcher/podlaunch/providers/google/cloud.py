@@ -78,10 +78,4 @@ GOOGLE = Google()
 
 
 def _objects(bucket: str) -> Iterator[dict[str, str]]:
-    page_query: dict[str, str] = {}
-    while True:
-        page = call("GET", "storage", f"storage/v1/b/{bucket}/o", versions="true", **page_query) or {}
-        yield from page.get("items", [])
-        if "nextPageToken" not in page:
-            return
-        page_query = {"pageToken": page["nextPageToken"]}
+    return apis.list_all("storage", f"storage/v1/b/{bucket}/o", "items", versions="true")

@@ -27,10 +27,8 @@ def admit(project: str, path: str, node: tpu_v2.Node, public_key: str) -> str:
     if setting is None:
         with translating_errors(f"describe the project {project}"):
             described = call("GET", "compute", f"compute/v1/projects/{project}") or {}
-        shared = {
-            item["key"]: item.get("value") for item in described.get("commonInstanceMetadata", {}).get("items", [])
-        }
-        setting = shared.get("enable-oslogin")
+        shared = described.get("commonInstanceMetadata", {}).get("items", [])
+        setting = {item["key"]: item.get("value") for item in shared}.get("enable-oslogin")
     if (setting or "").lower() in ("true", "1", "y", "yes"):
         return os_login_user(project, public_key)
     present = node.metadata.get("ssh-keys", "").splitlines()

@@ -14,7 +14,6 @@ from podlaunch.progress import Event, Report
 from podlaunch.providers.base import SKIP_QUOTA_ADVICE
 from podlaunch.providers.failures import V4_ADVICE, CloudError
 from podlaunch.providers.google import apis
-from podlaunch.providers.google.apis import call, translating_errors
 from podlaunch.spec import hardware
 from podlaunch.spec.stackconfig import TpuConfig
 
@@ -80,10 +79,13 @@ def _limits(project: str, config: TpuConfig) -> dict[str, float]:
     """Return the limit in each of the stack's zones for which Google shows one."""
     prefix = config.slice.generation.prefix
     stem = f"{_SERVICE}/tpu-{_METRIC_STEMS.get(prefix, prefix)}"
+    path = f"v1beta1/projects/{project}/services/{_SERVICE}/consumerQuotaMetrics"
+    with apis.translating_errors(f"show the TPU quota of {project}"):
+        listed = list(apis.list_all("serviceusage", path, "metrics", view="FULL"))
     # A generation can have several metrics, such as one for pods and one for single hosts.
     metrics = [
         metric
-        for metric in _metrics(project)
+        for metric in listed
         if metric["metric"].startswith(stem)
         and ("preemptible" in metric["metric"]) == config.is_spot
         and "reserved" not in metric["metric"]
@@ -106,19 +108,6 @@ def _used_by(nodes: list[tpu_v2.Node], config: TpuConfig) -> int:
             # Pods and single hosts can have a quota each.
             used += other.devices if (other.hosts > 1) == (config.slice.hosts > 1) else 0
     return used
-
-
-def _metrics(project: str) -> list[dict[str, Any]]:
-    path = f"v1beta1/projects/{project}/services/{_SERVICE}/consumerQuotaMetrics"
-    metrics: list[dict[str, Any]] = []
-    page_query: dict[str, str] = {}
-    with translating_errors(f"show the TPU quota of {project}"):
-        while True:
-            page = call("GET", "serviceusage", path, view="FULL", **page_query) or {}
-            metrics += page.get("metrics", [])
-            if not page.get("nextPageToken"):
-                return metrics
-            page_query = {"pageToken": page["nextPageToken"]}
 
 
 def _limits_in(zone: str, metric: dict[str, Any]) -> Iterator[float]:

@@ -112,10 +112,9 @@ class Tpu(HostKind[TpuConfig]):
 
     def host_keys(self, provider: Provider, instance_ids: Sequence[str]) -> list[list[str]]:
         """Read the keys from the guest attributes, where the guest agent publishes them unless a policy forbids it."""
+        request = {"name": path_of(provider), "query_path": "hostkeys/"}
         with translating_errors("show the host keys"):
-            answer = tpu().get_guest_attributes(
-                {"name": path_of(provider), "query_path": "hostkeys/"}, **read_options()
-            )
+            answer = tpu().get_guest_attributes(request, **read_options())
         keys = [[f"{item.key} {item.value}" for item in worker.query_value.items] for worker in answer.guest_attributes]
         return keys if len(keys) == len(instance_ids) else [[] for _ in instance_ids]
 
