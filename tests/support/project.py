@@ -124,8 +124,23 @@ class Project:
         return [checkpoint["step"] for checkpoint in self.json("checkpoints", run, fork=True)]
 
     def wait_for_commit(self, step, run="r"):
-        """Wait until a run whose store is a folder has committed `step`. Unlike `steps`, this runs no command."""
-        wait_for((self.results(run) / f"checkpoints/checkpoint-{step}").exists, f"the commit of step {step}")
+        """Wait until the run has committed `step`, to a folder or a bucket. Unlike `steps`, this runs no command."""
+
+        def is_committed():
+            is_in_results = (self.results(run) / f"checkpoints/checkpoint-{step}").exists()
+            return is_in_results or any(event["step"] == step for event in self.events("checkpoint", run))
+
+        wait_for(is_committed, f"the commit of step {step}")
+
+    def events(self, kind, run="r"):
+        """Return the events of one kind that the run's controller has recorded so far."""
+        path = self.home / "runs" / run / "events.jsonl"
+        *whole_lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")
+        return [event for event in map(json.loads, whole_lines) if event["kind"] == kind]
+
+    def progress(self, run="r"):
+        """Return the run's stored progress. Polling this is much cheaper than polling `launch status`."""
+        return json.loads((self.home / "runs" / run / "progress.json").read_text())
 
     def metrics(self, run="r"):
         return [json.loads(line) for line in (self.results(run) / "metrics.jsonl").read_text().splitlines()]
@@ -155,11 +170,15 @@ class Project:
             victim.kill()
         wait_for(lambda: not set(victims) & set(self.processes(naming)))
 
-    def close(self):
-        """Taking the stacks down must leave nothing running."""
-        for process in self._spawned:
+    def end_spawned(self):
+        while self._spawned:
+            process = self._spawned.pop()
             process.kill()
             process.communicate()
+
+    def close(self):
+        """Take the stacks down, and fail if that leaves anything running."""
+        self.end_spawned()
         try:
             used = [path.name for path in (*self.home.glob("stacks/*/*"), *self.home.glob("adopted/*"))]
             for stack in [name for name in used if not any(self.home.glob(f"stacks/*/{name}/known.json"))]:
