@@ -12,10 +12,9 @@ from podlaunch_payload.store.access import BucketAccess
 from podlaunch_payload.store.bucket import BucketStore
 from support import lockstep
 from support.counter import assert_as_if_unbroken, stopped_after_two_commits
-from support.project import Project
+from support.stopping import other_machine
 from support.waiting import wait_for
 
-heavy = pytest.mark.heavy
 KEYS = {"access_key_id": "made-up", "secret_access_key": "made-up"}
 
 
@@ -24,14 +23,7 @@ def root(cloud):
     return cloud.storage.make("s3://mine/my runs")
 
 
-def other_machine(launch, cloud):
-    (launch.root / "other").mkdir()
-    launch.sites.insert(0, other := Project(launch.root / "other"))
-    other.env |= cloud.variables
-    return other
-
-
-@pytest.mark.parametrize("scheme", ["gs", pytest.param("s3", marks=[heavy, pytest.mark.long])])
+@pytest.mark.parametrize("scheme", ["gs", pytest.param("s3", marks=[pytest.mark.heavy, pytest.mark.long])])
 def test_another_machine_resumes_from_the_url_alone_past_a_damaged_step_and_removes_the_run(launch, cloud, scheme):
     root = cloud.storage.make(f"{scheme}://mine/my runs")
     launch.write("corpus/a", "text")
@@ -48,7 +40,7 @@ def test_another_machine_resumes_from_the_url_alone_past_a_damaged_step_and_remo
     done = other("resume", f"{root}/r", "--set", "limits.max_hours=2")
     assert "checkpoint 4 is damaged" in done.stderr and "resumed at 2" in done.stdout
     assert_as_if_unbroken(other)
-    assert other.steps()[-1] == 6 and len(other.steps()) == 2
+    assert len(steps := other.steps()) == 2 and steps[-1] == 6
     assert not cloud.storage.keys(f"{root}/r/attempt-1/step-4")
     assert "resumed at 6" in other("resume", "--step", "6").stdout
     other("collect", "--checkpoints")
@@ -63,7 +55,7 @@ def test_another_machine_resumes_from_the_url_alone_past_a_damaged_step_and_remo
     assert not list(launch.home.glob("stacks/**/attempt-1"))
 
 
-@heavy
+@pytest.mark.heavy
 @pytest.mark.long
 def test_a_run_that_is_live_elsewhere_is_not_removed_and_is_ended_by_a_resume(launch, cloud, root):
     lockstep.write_job(launch, checkpoints={"store": root})
@@ -117,6 +109,7 @@ def test_hosts_commit_and_prune_without_the_laptop_and_skip_steps_while_the_buck
     assert launch.steps() == [40] and (launch.results() / "output/weights-1").exists()
 
 
+@pytest.mark.heavy
 def test_results_that_the_bucket_refuses_stay_on_the_hosts_until_it_takes_them(launch, cloud, root):
     launch.job(checkpoints={"store": root})
     cloud.faults.add("store", "AccessDenied", where="user PUT")
@@ -132,6 +125,7 @@ def test_results_that_the_bucket_refuses_stay_on_the_hosts_until_it_takes_them(l
     assert_as_if_unbroken(launch)
 
 
+@pytest.mark.heavy
 def test_inputs_come_from_buckets_and_local_ones_are_staged_once(launch, cloud, root):
     large = os.urandom(17 << 20)
     cloud.storage.put(f"{root}/corpus/deep/100% 한글.bin", large)
@@ -156,7 +150,7 @@ def test_inputs_come_from_buckets_and_local_ones_are_staged_once(launch, cloud, 
     assert "no bucket s3://typo" in launch("run", "--set", "checkpoints.store=s3://typo", expect=2).stderr
 
 
-@heavy
+@pytest.mark.heavy
 def test_a_staged_environment_is_installed_on_hosts_without_an_index(launch, cloud, root, site):
     site.adopt_new(1)
     keys = {"requirements": ["six"], "stage": ["environment"], "checkpoints": {"store": root}}

@@ -39,7 +39,7 @@ def hub(launch):
     return launch.sites[-1]
 
 
-def test_resume_takes_settings_and_code_only_when_asked(launch):
+def test_resume_takes_settings_and_code_only_when_asked(launch, own_hosts):
     launch.job("VERSION = 1" + SAVING)
     launch("run", expect=1)
     launch.job("VERSION = 2" + SAVING)
@@ -61,7 +61,7 @@ def test_a_job_that_leaves_nothing_is_warned_of_and_holds_down(launch):
     assert launch.json("status")["state"] == "succeeded" and list(launch.home.glob("stacks/**/weights"))
 
 
-def test_a_gated_or_unknown_model_fails_before_any_host(launch, hub):
+def test_a_gated_or_unknown_model_fails_before_any_host(launch, own_hosts, hub):
     launch.write("data.jsonl", '{"text": "a"}\n')
     for model, expected in (
         ("org/gated", "is gated. Accept its terms"),
@@ -74,7 +74,7 @@ def test_a_gated_or_unknown_model_fails_before_any_host(launch, hub):
     assert not launch.processes() and not list(launch.home.glob("stacks/*/*"))
 
 
-def test_a_model_is_exported_to_a_folder_a_bucket_and_the_hub(launch, cloud, hub):
+def test_a_model_is_exported_to_a_folder_a_bucket_and_the_hub_also_from_its_host(launch, cloud, hub):
     launch.job(MODEL)
     launch("run")
     assert launch.json("export", "--to", "copy")["files"] == 2
@@ -112,15 +112,13 @@ def test_a_model_is_exported_to_a_folder_a_bucket_and_the_hub(launch, cloud, hub
     hub.repositories["me/open"] = {"private": False, "files": []}
     assert "is public" in launch("export", "--to", "hf://me/open", expect=2).stderr
 
-
-def test_a_model_that_is_not_on_this_machine_is_exported_from_its_host(launch):
-    launch.job(MODEL)
-    launch("run")
+    # A model that is not on this machine is exported from its host.
     shutil.rmtree(launch.results() / "model")
-    assert launch.json("export", "--to", "copy")["files"] == 2
-    assert {path.name for path in (launch.folder / "copy").iterdir()} == {"config.json", "model.safetensors"}
+    assert launch.json("export", "--to", "fetched")["files"] == 2
+    assert {path.name for path in (launch.folder / "fetched").iterdir()} == {"config.json", "model.safetensors"}
 
 
+@pytest.mark.heavy
 def test_a_checkpoint_is_not_given_to_a_job_that_was_changed_to_start_over(launch):
     launch.job("VERSION = 1" + SAVING)
     launch("run", expect=1)

@@ -3,8 +3,6 @@
 import json
 import shutil
 
-import pytest
-
 from support.counter import assert_as_if_unbroken, stopped_after_two_commits
 from support.waiting import wait_for
 
@@ -34,27 +32,30 @@ def test_resume_runs_the_same_code_on_a_wiped_host_and_prunes(launch):
     assert not list(launch.home.glob("stacks/**/shard-*.json"))
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda path: path.write_text(path.read_text().swapcase()),
-        lambda path: path.write_text(""),
-        lambda path: path.unlink(),
-    ],
-    ids=["flipped", "cut", "removed"],
-)
-def test_a_damaged_checkpoint_is_passed_over_aloud(launch, damage):
-    stopped_after_two_commits(launch)
-    damage(launch.results() / "store/attempt-1/step-4/worker-1/shard-1.json")
+def test_checkpoints_with_a_changed_a_cut_and_a_missing_file_are_skipped_with_a_warning(launch):
+    plan = {f"1:{step + 1}": "pause" for step in (2, 4, 6, 8)}
+    launch.job(env={"STEPS": "10", "PLAN": json.dumps(plan)}, checkpoints={"keep": 5})
+    launch("run", "-d")
+    for step in (2, 4, 6):
+        launch.wait_for_commit(step)
+        launch.allow(f"go-1:{step + 1}")
+    launch.wait_for_commit(8)
+    assert "continues from step 8" in launch("stop").stdout
+    changed, cut, missing = (launch.results() / f"store/attempt-1/step-{n}/worker-1/shard-1.json" for n in (4, 6, 8))
+    changed.write_text(changed.read_text().swapcase())
+    cut.write_text("")
+    missing.unlink()
+
     whole = [each["step"] for each in launch.json("checkpoints", "--verify", expect=None) if not each["damaged"]]
     assert whole == [2]
-    assert "checkpoint 4 is damaged" in launch("resume", "--step", "4", expect=2).stderr
+    for step in (4, 6, 8):
+        assert f"checkpoint {step} is damaged" in launch("resume", "--step", step, "-y", expect=2).stderr
     done = launch("resume")
-    assert "checkpoint 4 is damaged" in done.stderr and "resumed at 2" in done.stdout
-    assert_as_if_unbroken(launch)
+    assert all(f"checkpoint {step} is damaged" in done.stderr for step in (4, 6, 8)) and "resumed at 2" in done.stdout
+    assert_as_if_unbroken(launch, steps=10)
 
 
-def test_with_every_checkpoint_damaged_starting_over_takes_a_word(launch):
+def test_with_every_checkpoint_damaged_starting_over_must_be_asked_for(launch):
     stopped_after_two_commits(launch)
     for shard in launch.results().glob("store/*/step-*/worker-0/shard-0.json"):
         shard.write_text("")

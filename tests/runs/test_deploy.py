@@ -71,6 +71,7 @@ def test_a_requirements_file_and_a_uv_lock_are_environments(launch, wheels):
     assert (versions(launch, "r"), versions(launch, "r-2")) == (["1.0"] * 2, ["2.0"] * 2)
 
 
+@pytest.mark.heavy
 def test_a_package_that_fails_its_hash_or_its_import_is_never_used(launch, wheels):
     environment(launch, make_wheel(wheels, "tinylib", "1.0"))
     make_wheel(wheels, "tinylib", "1.0", source="# changed")
@@ -80,6 +81,7 @@ def test_a_package_that_fails_its_hash_or_its_import_is_never_used(launch, wheel
     assert not list((launch.root / "cache/environments").glob("env-*/")) and not list(launch.signals.iterdir())
 
 
+@pytest.mark.heavy
 def test_an_interrupted_or_altered_environment_is_built_again(launch, wheels):
     waits = f"import os,time\nopen({str(launch.signals / 'importing')!r},'w').close()\n"
     waits += f"while not os.path.exists({str(launch.signals / 'go')!r}): time.sleep(0.02)\n"
@@ -97,6 +99,7 @@ def test_an_interrupted_or_altered_environment_is_built_again(launch, wheels):
     assert installed.exists()
 
 
+@pytest.mark.heavy
 def test_the_preferred_build_is_used_only_when_it_can_be_had(launch, wheels):
     preferred = make_wheel(launch.root / "elsewhere", "tinylib", "1.0+cpu")
     environment(launch, make_wheel(wheels, "tinylib", "1.0"), preferred)
@@ -106,6 +109,7 @@ def test_the_preferred_build_is_used_only_when_it_can_be_had(launch, wheels):
     assert (versions(launch, "r"), versions(launch, "r-2")) == (["1.0"] * 2, ["2.0+cpu"] * 2)
 
 
+@pytest.mark.heavy
 def test_one_host_without_the_preferred_build_decides_for_all(launch, site, wheels):
     servers = site.adopt_new()
     environment(launch, make_wheel(wheels, "tinylib", "1.0"), make_wheel(launch.root / "one", "tinylib", "1.0+cpu"))
@@ -121,6 +125,7 @@ def test_one_host_without_the_preferred_build_decides_for_all(launch, site, whee
         assert brought.split()[1] == pinned_uv.version()
 
 
+@pytest.mark.heavy
 def test_a_private_index_is_reached_through_pips_proxy_and_its_password_is_not_stored(launch, wheels):
     make_wheel(launch.root / "served/simple/tinylib", "tinylib", "1.0")
     password = os.urandom(8).hex()
@@ -151,6 +156,7 @@ def test_a_private_index_is_reached_through_pips_proxy_and_its_password_is_not_s
     assert password not in done.stderr and not [path for path in kept if password.encode() in path.read_bytes()]
 
 
+@pytest.mark.heavy
 def test_wheels_and_certificates_are_sent_to_a_host_that_cannot_see_them(launch, site, wheels, monkeypatch):
     from podlaunch.provision import stacks
     from podlaunch.ssh.remote import Remote
@@ -180,6 +186,7 @@ def test_wheels_and_certificates_are_sent_to_a_host_that_cannot_see_them(launch,
     assert there.cert.startswith(str(server.home)) and pipconfig.Path(there.cert).read_text() == "certificate"
 
 
+@pytest.mark.slow
 def test_uv_for_another_platform_comes_from_the_locked_wheel(here, monkeypatch):
     monkeypatch.setenv("LAUNCH_CACHE", str(here / "cache"))
     binary = pinned_uv.binary_for(
@@ -195,14 +202,10 @@ def test_setup_runs_once_per_host_until_it_changes_and_a_failure_is_shown(launch
     launch("run"), launch("run")
     ran = sorted((launch.signals / "ran").read_text().splitlines())
     assert [line[0] for line in ran] == ["0", "1"] and all("/environments/minimal-" in line for line in ran)
-    launch.write("prepare.sh", "echo no good; exit 4\n")
+    launch.write("prepare.sh", "echo Downloaded 3 of 4 shards; exit 4\n")  # uv prints such lines too
     for _ in range(2):
-        assert "setup exited with code 4 on worker 0 (local-0):\n    no good" in launch("run", expect=1).stderr
-
-
-def test_setups_own_words_are_not_taken_for_uvs(launch):
-    launch.job("pass", setup="echo Downloaded 3 of 4 shards; exit 1")
-    assert "\n    Downloaded 3 of 4 shards\n" in launch("run", expect=1).stderr
+        said = launch("run", expect=1).stderr
+        assert "setup exited with code 4 on worker 0 (local-0):\n    Downloaded 3 of 4 shards\n" in said
 
 
 def test_local_only_checks_apt(launch):
@@ -211,6 +214,7 @@ def test_local_only_checks_apt(launch):
     assert "sudo apt-get install podlaunch-absent`" in launch("run", expect=2).stderr
 
 
+@pytest.mark.heavy
 def test_apt_waits_for_the_lock_and_installs_once(launch, site):
     tools = {
         "dpkg-query": '[ -e "$HOME/installed" ] && printf installed',

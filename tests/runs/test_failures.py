@@ -23,13 +23,21 @@ def started(launch, code=HANG, *flags, **keys):
     ("failure", "expected"),
     [
         ('raise ValueError("distinctive")', ["rank 1 failed with exit code 1", "ValueError: distinctive"]),
-        ('print("last words"); sys.exit(7)', ["rank 1 failed with exit code 7", "last words"]),
+        pytest.param(
+            'print("last words"); sys.exit(7)',
+            ["rank 1 failed with exit code 7", "last words"],
+            marks=pytest.mark.heavy,
+        ),
         ("os.kill(os.getpid(), 9)", ["rank 1 was killed by SIGKILL", "ran out of memory"]),
-        ("import threading; threading.Thread(target=pause).start(); 1 / 0", ["rank 1 failed", "ZeroDivisionError"]),
+        pytest.param(
+            "import threading; threading.Thread(target=pause).start(); 1 / 0",
+            ["rank 1 failed", "ZeroDivisionError"],
+            marks=pytest.mark.heavy,
+        ),
         pytest.param(
             'open("/dev/full", "wb", 0).write(b"x")',
             ["rank 1 failed", "Next: The disk is full", "host-1/scratch"],
-            marks=linux_only,
+            marks=[linux_only, pytest.mark.heavy],
         ),
     ],
 )
@@ -78,6 +86,7 @@ def test_a_killed_supervisor_takes_its_job_along_without_the_laptop(launch):
     assert "worker 1 (local-1): the agent died" in failure_of(launch("attach", expect=1))
 
 
+@pytest.mark.heavy
 def test_the_controller_clears_up_after_an_agent_that_is_wholly_gone(launch):
     pids = started(launch)
     agents = launch.processes(f"podlaunch_payload.agent start {launch.attempt_folder(1)}")
@@ -88,6 +97,7 @@ def test_the_controller_clears_up_after_an_agent_that_is_wholly_gone(launch):
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.heavy
 def test_a_frozen_rank_trips_the_stall_limit(launch):
     code = 'tell(f"pid-{WORKER}", os.getpid()); os.kill(os.getpid(), signal.SIGSTOP) if WORKER else pause()'
     pids = started(launch, code, limits={"stall_seconds": 3})
@@ -102,6 +112,7 @@ def test_max_hours_stops_the_run_and_counts_across_attempts(launch):
     assert "used up its limits" in launch("resume", expect=2).stderr
 
 
+@pytest.mark.heavy
 def test_a_wiped_host_fails_the_run_and_its_job_ends(launch):
     pids = started(launch)
     launch.attempt_folder(1).rename(launch.root / "gone")
@@ -134,6 +145,7 @@ def test_results_that_cannot_be_stored_stay_on_the_hosts_and_hold_down(launch):
     assert (launch.results() / "output/prize").read_text() == "kept"
 
 
+@pytest.mark.heavy
 def test_an_unreachable_host_is_not_taken_for_dead(launch, site):
     servers = site.adopt_new()
     pids = started(launch, 'tell(f"pid-{WORKER}", os.getpid()); pause("go"); print("done")', "--stack", "site")
@@ -143,7 +155,8 @@ def test_an_unreachable_host_is_not_taken_for_dead(launch, site):
     shutil.rmtree(launch.root / "other")
 
     servers[1].stop()
-    wait_for(lambda: launch.json("status")["hosts"] == ["running", "unreachable"])
+    wait_for(lambda: launch.progress()["hosts"] == ["running", "unreachable"])
+    assert launch.json("status")["hosts"] == ["running", "unreachable"]
     assert all(map(is_alive, pids))
     launch.allow("go")
     wait_for(lambda: not any(map(is_alive, pids)))
@@ -151,6 +164,7 @@ def test_an_unreachable_host_is_not_taken_for_dead(launch, site):
     assert "[1] done" in launch("attach").stdout
 
 
+@pytest.mark.heavy
 def test_stop_says_so_when_no_host_answers_and_takes_effect_when_one_does(launch, site):
     servers = site.adopt_new()
     pids = started(launch, HANG, "--stack", "site")

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 
 def test_files_in_the_jobs_folder_survive_down(launch):
     launch.job("os.mkdir('final'); Path('final/weights').write_text('kept')", setup="echo downloaded > corpus")
@@ -10,6 +12,7 @@ def test_files_in_the_jobs_folder_survive_down(launch):
     assert not list(launch.home.glob("stacks/**/weights"))
 
 
+@pytest.mark.heavy
 def test_too_much_for_one_go_keeps_the_stack_up_until_it_is_collected(launch):
     # A sparse file takes no room, and nothing reads it.
     launch.job(
@@ -30,6 +33,7 @@ def test_too_much_for_one_go_keeps_the_stack_up_until_it_is_collected(launch):
     launch("down", "-y")
 
 
+@pytest.mark.heavy
 def test_hosts_that_were_taken_down_by_force_hold_nothing_afterwards(launch):
     launch.job("open('weights', 'w').truncate(3 * 10**9)")
     assert "nothing to collect" not in launch("run").stderr
@@ -38,6 +42,7 @@ def test_hosts_that_were_taken_down_by_force_hold_nothing_afterwards(launch):
     launch("down", "-y")
 
 
+@pytest.mark.heavy
 def test_status_names_what_a_detached_run_replaced_or_could_not_find(launch):
     launch.job(
         """

@@ -190,10 +190,12 @@ def test_a_progress_bar_shows_in_time_without_flooding_the_log(launch):
         """
     )
     launch("run", "-d")
-    wait_for(lambda: "bar 50000" in launch("logs", "-w", "0").stdout)
+    log = launch.results() / "logs/worker-0.log"
+    wait_for(lambda: log.exists() and "bar 50000" in log.read_text())
+    assert "bar 50000" in launch("logs", "-w", "0").stdout
     launch.allow("go")
     assert "[0] red [bold]\n" in launch("attach").stdout
-    assert len((launch.results() / "logs/worker-0.log").read_text().splitlines()) < 100
+    assert len(log.read_text().splitlines()) < 100
 
 
 def test_the_api_does_what_the_cli_does(launch):

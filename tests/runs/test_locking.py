@@ -42,6 +42,7 @@ def weigh(folder, stack, requirement):
 @pytest.mark.parametrize(
     ("stack", "expected"), [("tpu-v4-32", {"3.11-2.35": ["runtime==2"]}), ("p4d", {"3.12-2.39": ["runtime==4"]})]
 )
+@pytest.mark.slow
 def test_a_cloud_stack_that_is_down_gets_the_newest_release_that_its_image_can_run(here, wheels, stack, expected):
     make_wheel(wheels, "runtime", "1", tag="py3-none-manylinux_2_28_x86_64")
     make_wheel(wheels, "runtime", "2", tag="cp311-cp311-manylinux_2_31_x86_64")
@@ -50,6 +51,7 @@ def test_a_cloud_stack_that_is_down_gets_the_newest_release_that_its_image_can_r
     assert weigh(here, stack, "runtime") == expected
 
 
+@pytest.mark.slow
 def test_requirements_that_cannot_be_locked_are_refused_before_hosts_are_made(here, wheels):
     make_wheel(wheels, "runtime", "1", tag="py3-none-manylinux_2_39_x86_64")
     with pytest.raises(
@@ -58,13 +60,15 @@ def test_requirements_that_cannot_be_locked_are_refused_before_hosts_are_made(he
         weigh(here, "tpu-v4-32", "runtime")
 
 
-def test_requirements_that_a_resume_adds_are_locked_before_hosts_are_made(launch):
+@pytest.mark.heavy
+def test_requirements_that_a_resume_adds_are_locked_before_hosts_are_made(launch, own_hosts):
     launch.job("raise SystemExit(1)")
     launch("run", expect=1)
     words = ["resume", "--stack", "p4d", "--set", "requirements=[absent]"]
     assert "cannot be locked" in launch(*words, env={"PIP_NO_INDEX": "1"}, expect=2).stderr
 
 
+@pytest.mark.slow
 def test_an_image_of_the_users_own_may_be_either_ubuntu(here, wheels):
     (here / "stacks").mkdir()
     (here / "stacks/Pulumi.yaml").write_text("name: mine")
@@ -77,6 +81,7 @@ def test_an_image_of_the_users_own_may_be_either_ubuntu(here, wheels):
 
 
 @pytest.mark.parametrize(("macos", "expected"), [(13, "1"), (14, "2"), (26, "2")])
+@pytest.mark.slow
 def test_a_mac_gets_the_wheels_of_its_own_macos(wheels, macos, expected):
     make_wheel(wheels, "tensors", "1", tag="py3-none-macosx_11_0_arm64")
     make_wheel(wheels, "tensors", "2", tag="py3-none-macosx_14_0_arm64")
@@ -86,7 +91,8 @@ def test_a_mac_gets_the_wheels_of_its_own_macos(wheels, macos, expected):
 
 
 @linux_only
-def test_hosts_reuse_the_lock_that_was_made_for_their_image_unless_their_glibc_is_older(launch, wheels):
+@pytest.mark.heavy
+def test_hosts_reuse_the_lock_that_was_made_for_their_image_unless_their_glibc_is_older(launch, own_hosts, wheels):
     launch.env |= {"PIP_FIND_LINKS": wheels.as_uri(), "LAUNCH_CACHE": str(launch.root / "cache")}
     for name in ("PIP_NO_INDEX", "PIP_CONFIG_FILE"):
         launch.env.pop(name, None)

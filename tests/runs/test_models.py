@@ -70,6 +70,7 @@ def test_a_download_rides_out_passing_errors(hub, request_pattern, status, times
     assert answer["revision"] == commit and contents(answer["folder"]) == FILES and hub.pauses
 
 
+@pytest.mark.slow
 def test_a_download_outwaits_the_rate_limits_window_and_then_says_so_in_one_line(hub, tmp_path):
     hub.publish(MODEL, FILES)
     hub.fail("", 429, FOR_EVER)

@@ -15,7 +15,8 @@ def paused_after_a_commit(launch):
     launch.write("corpus/a", "text")
     launch.job(env={"PLAN": PLAN}, limits={"max_restarts": 1}, inputs={"corpus": "corpus"})
     launch("run", "-d")
-    wait_for(lambda: launch.steps() == [2])
+    launch.wait_for_commit(2)
+    assert launch.steps() == [2]
     return launch.folder
 
 
@@ -39,7 +40,7 @@ def test_a_live_run_follows_its_renamed_project_folder_through_a_restart_and_is_
 def test_a_run_whose_store_cannot_be_found_does_not_start_over(launch):
     launch.job(env={"PLAN": json.dumps({"1:3": "crash", "2:3": "crash"})}, limits={"max_restarts": 3})
     launch("run", "-d")
-    wait_for(lambda: launch.steps() == [2])
+    launch.wait_for_commit(2)
     launch.kill("podlaunch.runs.controller")
     for worker in (0, 1):  # so that the store has the only copy
         shutil.rmtree(launch.attempt_folder(worker))
@@ -53,6 +54,7 @@ def test_a_run_whose_store_cannot_be_found_does_not_start_over(launch):
     assert not (launch.root / "my project").exists()
 
 
+@pytest.mark.heavy
 def test_a_failed_redo_has_no_model_and_keeps_the_earlier_one(launch):
     launch.job(
         """

@@ -3,10 +3,13 @@
 import json
 import re
 
+import pytest
+
 from podlaunch_payload.helper import files
 from support import lockstep
 
 
+@pytest.mark.heavy
 def test_a_stop_and_a_limit_each_save_the_step_that_the_job_has_reached(launch):
     lockstep.write_job(launch, env={"SAVE_EVERY": "1000000", "PACE": "0.02"})
     launch("run", "-d")
@@ -15,11 +18,12 @@ def test_a_stop_and_a_limit_each_save_the_step_that_the_job_has_reached(launch):
     (first,) = launch.steps()
     assert first >= 3 and f"saving at step {first} before the job is ended" in launch("logs").stdout
 
-    spent = json.loads((launch.home / "runs/r/progress.json").read_text())["attempts"][0]["seconds"]
+    spent = launch.progress()["attempts"][0]["seconds"]
     assert "reached its limit" in launch("resume", "--set", f"limits.max_hours={(spent + 6) / 3600}", expect=1).stderr
-    assert lockstep.resumed_at(launch, 2) == first < launch.steps()[-1]
+    second = launch.steps()[-1]
+    assert lockstep.resumed_at(launch, 2) == first < second
     assert "used up its limits" in launch("resume", expect=2).stderr
-    last = lockstep.finish_at(launch, launch.steps()[-1] + 3)
+    last = lockstep.finish_at(launch, second + 3)
     launch("resume", "--set", "limits.max_hours=1")
     lockstep.assert_as_if_unbroken(launch, last)
 
@@ -30,6 +34,7 @@ def test_the_same_error_twice_ends_the_restarts(launch):
     assert launch.json("status")["attempt"] == 2
 
 
+@pytest.mark.heavy
 def test_an_input_that_would_not_fit_is_refused_with_host_and_path(launch):
     launch.job()
     launch("run")

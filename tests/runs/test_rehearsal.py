@@ -11,6 +11,8 @@ from podlaunch_payload.helper import facts
 from podlaunch_payload.train.patches import rehearsal
 from support.rehearsed import SCRIPT
 
+pytestmark = pytest.mark.usefixtures("own_hosts")  # a rehearsal must leave no local host running
+
 
 def rehearse(launch, fault, *words, expect=0):
     launch.job(SCRIPT, env={"FAULT": fault}, checkpoints={"store": "s3://never-touched/runs"})
@@ -30,8 +32,8 @@ def test_a_sound_script_passes_and_the_stack_is_not_touched(launch):
     ("fault", "name", "said"),
     [
         ("crashes at save", "save", "cannot pickle the optimizer"),
-        ("drops state", "compare", "state.json in the last checkpoint"),
-        ("starts over", "resume", "it started over"),
+        pytest.param("drops state", "compare", "state.json in the last checkpoint", marks=pytest.mark.heavy),
+        pytest.param("starts over", "resume", "it started over", marks=pytest.mark.heavy),
     ],
 )
 def test_a_planted_fault_is_caught(launch, fault, name, said):
@@ -40,17 +42,20 @@ def test_a_planted_fault_is_caught(launch, fault, name, said):
     assert (launch.home / "rehearsal-logs/worker-0.log").exists()
 
 
+@pytest.mark.heavy
 def test_a_script_that_never_saves_is_warned_of(launch):
     checks = rehearse(launch, "never saves", "--stack", "g6")
     assert (checks["save"]["status"], checks["resume"]["status"]) == ("warning", "skipped")
 
 
+@pytest.mark.heavy
 def test_an_adopted_host_stands_in_for_this_machine(launch, site):
     site.adopt_new(1)
     assert rehearse(launch, "none", "--stack", "g6", "--on", "site")["compare"]["status"] == "passed"
     assert "not an adopted stack" in launch("rehearse", "--on", "g6", expect=2).stderr
 
 
+@pytest.mark.heavy
 def test_a_killed_rehearsal_is_cleared_by_the_next(launch):
     launch.job("tell('up', 1); pause()")
     rehearsing = launch.spawn("rehearse", "--stack", "g6")

@@ -10,7 +10,7 @@ from podlaunch.report import charts
 from podlaunch.report.curves import Curves
 from podlaunch.report.report_data import AttemptSummary
 from support.project import SCRIPTS
-from support.waiting import require, wait_for
+from support.waiting import require
 
 HOSTILE = "</pre><script>document.title='taken'</script><img src=x onerror=alert(1)> {{ 7 * 7 }}"
 
@@ -28,6 +28,7 @@ def browser(tmp_path, monkeypatch):
         yield driver
 
 
+@pytest.mark.heavy
 def test_a_browser_shows_two_runs_over_each_other_and_users_text_as_text(launch, browser):
     env = {"HOLD": "4", "FAIL": HOSTILE, "MY_API_KEY": "sesame", "DATABASE": "db://me:sesame@host"}
     args = ["--hf_token", "sesame", "--password=sesame", "--max_tokens", "77"]
@@ -36,7 +37,7 @@ def test_a_browser_shows_two_runs_over_each_other_and_users_text_as_text(launch,
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "A job"]):
         subprocess.run([*git, *words], check=True)
     launch("run", "-d")
-    wait_for(lambda: launch.steps() == [3])
+    launch.wait_for_commit(3)
     launch.allow("go")
     launch("attach")
     launch("run", "--name", "other", "--set", "env.HOLD=0", "--set", "env.LOSS=2")
@@ -54,7 +55,7 @@ def test_a_browser_shows_two_runs_over_each_other_and_users_text_as_text(launch,
     assert [each.split(" by ")[0] for each in texts("figcaption")] == ["Loss", "Learning rate", "Tokens a second"]
     higher, lower = (line.rect for line in browser.find_elements("css selector", "figure:first-child polyline"))
     assert higher["y"] < lower["y"] and higher["width"] == lower["width"] > 200
-    failed, succeeded = texts("#run-1 .tries tr:not(:first-child)")
+    failed, succeeded = texts("#run-1 .attempts tr:not(:first-child)")
     assert "0 to 4" in failed and HOSTILE in failed and "3 to 10" in succeeded
     assert len(texts("#run-1 .fault")) == 1 and texts("#run-1 .commit") and not texts("#run-2 .fault")
     commit = subprocess.run([*git, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()

@@ -125,6 +125,7 @@ def lock(here, monkeypatch):
     return run
 
 
+@pytest.mark.heavy
 def test_every_kind_of_line_is_installed_on_hosts_and_no_password_is_stored(launch, site, serve):
     served, plain, secure = launch.root / "served", serve(), serve(secure=True)
     commit(make_project(served / "private/tools", "tools", "1", ["indexed"]), "v1")
@@ -190,6 +191,7 @@ def test_staging_and_a_uv_lock_bring_urls_and_local_paths_to_the_hosts(launch, s
     assert (launch.heard("r"), launch.heard("r-2")) == ("1", "2")
 
 
+@pytest.mark.slow
 def test_a_files_index_replaces_that_of_pips_settings(lock, serve, tmp_path):
     make_wheel(tmp_path / "empty/tinylib", "tinylib", "9")
     (tmp_path / "empty/tinylib/index.html").write_text('<a href="tinylib-9-py3-none-any.whl">x</a>')
@@ -212,6 +214,7 @@ def test_a_files_index_replaces_that_of_pips_settings(lock, serve, tmp_path):
         ("-c limits.txt", "1"),
     ],
 )
+@pytest.mark.slow
 def test_options_choose_the_release_as_in_pip(lock, here, option, expected):
     make_wheel(here / "links", "tinylib", "1"), make_wheel(here / "links", "tinylib", "3rc1")
     make_sdist(here / "links", "tinylib", "2"), make_sdist(here / "links", "sourceonly", "1")
@@ -220,6 +223,7 @@ def test_options_choose_the_release_as_in_pip(lock, here, option, expected):
 
 
 @pytest.mark.parametrize("option", ["--only-binary=:all:", "--prefer-binary"])
+@pytest.mark.slow
 def test_a_source_that_a_url_names_is_built_even_where_wheels_are_asked_for(lock, here, serve, option):
     make_wheel(here / "links", "tinylib", "1"), make_sdist(here / "links", "tinylib", "2")
     make_sdist(here.parent / "served", "archived", "1")
@@ -227,6 +231,7 @@ def test_a_source_that_a_url_names_is_built_even_where_wheels_are_asked_for(lock
     assert pins["tinylib"].version == "1" and pins["archived"].hashes
 
 
+@pytest.mark.slow
 def test_a_hash_is_kept_beside_lines_that_have_none(lock, here):
     make_wheel(here / "links", "one", "1"), make_wheel(here / "links", "two", "1")
     digest = f"--hash=sha256:{'0' * 64}"
@@ -235,6 +240,7 @@ def test_a_hash_is_kept_beside_lines_that_have_none(lock, here):
         lock(f"--require-hashes\none==1 {digest}\ntwo")
 
 
+@pytest.mark.slow
 def test_extras_markers_variables_and_included_urls(lock, here, serve, monkeypatch):
     served, address = here.parent / "served", serve()
     commit(make_project(served / "tools", "tools"), "v1")
@@ -255,6 +261,7 @@ def test_extras_markers_variables_and_included_urls(lock, here, serve, monkeypat
     assert re.search(r"/tools/\.git@[0-9a-f]{40}", pins["tools"].url)
 
 
+@pytest.mark.slow
 def test_a_local_project_is_packed_again_only_when_it_changes(lock, here):
     make_project(here, "mine")
     first = lock("-e .")["mine"]

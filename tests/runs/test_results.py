@@ -1,4 +1,4 @@
-"""Nothing that a job wrote is lost without a word, and no unsound model passes."""
+"""Nothing that a job wrote is lost without a warning, and no unsound model passes."""
 
 import shutil
 
@@ -50,9 +50,13 @@ def test_a_later_attempt_replaces_an_earlier_ones_step_and_output(launch):
 @pytest.mark.parametrize(
     ("saving", "problem"),
     [
-        ('put("model/pytorch_model.bin", b"")', "holds no weights"),
+        pytest.param('put("model/pytorch_model.bin", b"")', "holds no weights", marks=pytest.mark.heavy),
         ('put("model/unet/m.safetensors", tensor("w", b"\\xff" * 4))', "w holds NaN"),
-        ('put("model/0.safetensors", tensor("t0")); put("model/m.safetensors.index.json", INDEX)', "t1 is missing"),
+        pytest.param(
+            'put("model/0.safetensors", tensor("t0")); put("model/m.safetensors.index.json", INDEX)',
+            "t1 is missing",
+            marks=pytest.mark.heavy,
+        ),
         ('put(f"model/{WORKER}.safetensors", tensor(f"t{WORKER}")); put("model/m.safetensors.index.json", INDEX)', ""),
     ],
 )
@@ -62,6 +66,7 @@ def test_any_scripts_model_is_checked_across_the_hosts(launch, saving, problem):
     assert (launch.results() / "model").exists() != bool(problem)
 
 
+@pytest.mark.heavy
 def test_results_that_a_host_could_not_seal_are_gathered_again(launch):
     launch.job(HELPERS + 'put("prize"); (OUTPUT.parent / "results.json/obstacle").mkdir(parents=True)')
     assert "launch collect r" in launch("run", expect=1).stderr
@@ -73,6 +78,7 @@ def test_results_that_a_host_could_not_seal_are_gathered_again(launch):
     launch("down", "-y")
 
 
+@pytest.mark.heavy
 def test_a_store_that_was_moved_does_not_pass_for_an_empty_one(launch):
     launch.job("sys.exit(2 - ATTEMPT)")
     launch("run", expect=1)
@@ -81,6 +87,7 @@ def test_a_store_that_was_moved_does_not_pass_for_an_empty_one(launch):
     launch("resume", "--step", "0")
 
 
+@pytest.mark.heavy
 def test_a_controller_that_dies_after_taking_the_hosts_down_leaves_the_outcome(launch):
     launch.job('(OUTPUT / "prize").touch()')
     launch("run", "--down")
@@ -90,11 +97,12 @@ def test_a_controller_that_dies_after_taking_the_hosts_down_leaves_the_outcome(l
     assert launch.json("attach")["state"] == "succeeded"
 
 
+@pytest.mark.heavy
 def test_a_restart_waits_for_a_terminal_that_has_the_secret(launch):
     launch.job('tell("begun"); pause("go"); sys.exit(2 - ATTEMPT)', secrets=["TOKEN"], limits={"max_restarts": 1})
     launch("run", "-d", env={"TOKEN": "made-up"})
     launch.heard("begun")
-    wait_for(lambda: launch.json("status")["hosts"] == ["running"] * 2)
+    wait_for(lambda: launch.progress()["hosts"] == ["running"] * 2)
     launch.kill("podlaunch.runs.controller")
     launch.allow("go")
     assert "needs the secret TOKEN" in launch("attach", expect=2).stderr
@@ -107,17 +115,17 @@ def test_output_without_a_newline_shows_while_it_keeps_coming(launch):
     assert launch.spawn("run").stdout.readline().endswith("..\n")
 
 
-@pytest.mark.parametrize(
-    ("saving", "advice"),
-    [
-        ('put("checkpoint-5/w"); put("checkpoint-5/.done")', "`--step 5`"),
-        ('put("notes")', "no model and no checkpoint"),
-        ('put("model/m.safetensors", tensor("w"))', "`launch collect r`"),
-    ],
-    ids=["checkpoints", "neither", "a model that was deleted here"],
-)
-def test_export_without_a_model_advises_what_can_work(launch, saving, advice):
-    launch.job(HELPERS + saving)
-    launch("run", "--down")
-    shutil.rmtree(launch.results() / "model", ignore_errors=True)
-    assert advice in launch("export", "r", "--to", "copy", expect=2).stderr
+@pytest.mark.heavy
+def test_export_without_a_model_advises_what_can_work(launch):
+    cases = {
+        "checkpoints": ('put("checkpoint-5/w"); put("checkpoint-5/.done")', "`--step 5`"),
+        "neither": ('put("notes")', "no model and no checkpoint"),
+        "deleted-here": ('put("model/m.safetensors", tensor("w"))', "`launch collect deleted-here`"),
+    }
+    for name, (saving, _) in cases.items():
+        launch.job(HELPERS + saving)
+        launch("run", "--name", name)
+    launch("down", "-y")
+    shutil.rmtree(launch.results("deleted-here") / "model")
+    for name, (_, advice) in cases.items():
+        assert advice in launch("export", name, "--to", "copy", expect=2).stderr

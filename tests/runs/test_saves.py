@@ -1,7 +1,5 @@
 """Saves that break the checkpoint protocol are reported while the job runs, and are never deleted unstored."""
 
-import json
-
 import pytest
 
 from support.waiting import wait_for
@@ -21,9 +19,7 @@ def checkpoints_key(request, store):
 
 
 def warnings_of(launch):
-    path = launch.home / "runs/r/events.jsonl"
-    events = map(json.loads, path.read_text().splitlines() if path.exists() else [])
-    return "\n".join(event["message"] for event in events if event["kind"] == "warning")
+    return "\n".join(event["message"] for event in launch.events("warning"))
 
 
 def output_of(launch):
@@ -38,7 +34,8 @@ def test_saves_that_cannot_be_committed_are_reported_at_once_and_collected(launc
         checkpoints=checkpoints_key(request, store),
     )
     launch("run", "-d")
-    wait_for(lambda: launch.steps()[-1:] == [200])
+    launch.wait_for_commit(200)
+    assert launch.steps()[-1] == 200
     launch.allow("again")
     expected = [
         *(f"checkpoint-{step} is not above the steps that were saved before it" for step in (10, 20, 30)),
@@ -69,7 +66,7 @@ def test_the_best_and_a_stages_last_are_committed_though_later_saves_overtake_th
     """Saves as the Trainer hook does, with no pause in which one could be copied."""
     launch.job(
         """
-        from podlaunch_payload.agent import layout, hardlinks
+        from podlaunch_payload.agent import hardlinks, layout
         from podlaunch_payload.store.stages import Origin, Stage
 
         folder, stages = layout.own_attempt(), [Stage(0, trainer="A"), Stage(9, trainer="B")]
@@ -79,8 +76,8 @@ def test_the_best_and_a_stages_last_are_committed_though_later_saves_overtake_th
             (checkpoint := Path(f"out/checkpoint-{step}").absolute()).mkdir(parents=True)
             (checkpoint / "weights").write_text(str(step))
             origin = Origin(stages[:1], min(step, 3)) if step <= 9 else Origin(stages, min(step, 12))
-            save = hardlinks.Save(step, origin, str(checkpoint), staging.stamps_of(checkpoint))
-            assert hardlinks.publish(folder, save, staging.draft(folder, checkpoint, save.stamps))
+            save = hardlinks.Save(step, origin, str(checkpoint), hardlinks.stamps_of(checkpoint))
+            assert hardlinks.publish(folder, save, hardlinks.draft(folder, checkpoint, save.stamps))
         tell(f"saved-{ATTEMPT}-{WORKER}"); pause(f"saved-{ATTEMPT}-{1 - WORKER}")
         sys.exit(2 - ATTEMPT)
         """,

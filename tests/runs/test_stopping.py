@@ -16,10 +16,6 @@ if "podlaunch.runs.controller" in sys.orig_argv:
 """
 
 
-def slow(test):
-    return pytest.mark.heavy(pytest.mark.long(test))
-
-
 def assert_stopped_by_force(launch, pids):
     stopped = launch.json("stop", "r", "--force", timeout=150)
     assert stopped["state"] == "stopped" and not any(map(is_alive, pids))
@@ -37,7 +33,8 @@ def test_frozen_agents_are_stopped_though_the_hosts_clocks_have_moved(launch):
     assert_stopped_by_force(launch, pids)
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_frozen_agents_are_a_stall(launch):
     code = 'tell(f"pid-1-{WORKER}", os.getpid())\nwhile True: print("at work"); time.sleep(0.2)'
     pids = waiting_job(launch, code=code, limits={"stall_seconds": 8})
@@ -46,7 +43,8 @@ def test_frozen_agents_are_a_stall(launch):
     assert launch.json("status")["state"] == "failed" and not any(map(is_alive, pids))
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_a_job_that_finished_under_frozen_agents_has_succeeded(launch):
     pids = waiting_job(launch, limits={"stall_seconds": 10})
     freeze(launch.processes(AGENT))
@@ -55,7 +53,8 @@ def test_a_job_that_finished_under_frozen_agents_has_succeeded(launch):
     assert launch.json("attach", timeout=150)["state"] == "succeeded"
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_an_agent_that_no_signal_wakes_is_killed(launch):
     # The agent blocks for good when it opens this pipe to read the step.
     code = f'os.mkfifo(Path(os.environ["LAUNCH_ATTEMPT_DIR"], "step")); signal.signal(15, signal.SIG_IGN); {WAIT}'
@@ -63,7 +62,8 @@ def test_an_agent_that_no_signal_wakes_is_killed(launch):
     assert "was killed" in launch.status_on_host(0)["warnings"][0]
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_frozen_daemons_on_this_machine_do_not_hold_up_a_stop(launch):
     pids = waiting_job(launch)
     for name in (CONTROLLER, "podlaunch.localhosts.server"):
@@ -72,7 +72,8 @@ def test_frozen_daemons_on_this_machine_do_not_hold_up_a_stop(launch):
     assert assert_stopped_by_force(launch, pids)["message"] == ""
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_a_frozen_helper_does_not_keep_the_job_running(launch):
     pids = waiting_job(launch)
     helpers = [child for server in launch.processes("podlaunch.localhosts.server") for child in server.children()]
@@ -101,23 +102,26 @@ def test_no_metrics_line_crashes_anything_that_reads_it(launch):
         launch(*command)
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_a_job_that_puts_a_pipe_or_a_folder_in_place_of_its_metrics_still_ends(launch):
     launch.job('(os.mkdir if WORKER else os.mkfifo)(os.environ["LAUNCH_METRICS"]); time.sleep(1)')
     assert launch.json("run", timeout=150)["state"] == "succeeded"
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_an_agent_that_hangs_after_the_job_is_killed_and_frees_the_stack(launch):
     # The agent reads this file only once the job has ended, and its heartbeat goes on meanwhile.
     pipe = 'Path(os.environ["LAUNCH_ATTEMPT_DIR"], "saved-models/0.json")'
     pids = waiting_job(launch, code=f"{pipe}.parent.mkdir(); os.mkfifo({pipe}); {WAIT}")
     launch.allow("go")
-    wait_for(lambda: launch.json("status")["state"] == "collecting")
+    wait_for(lambda: launch.progress()["state"] == "collecting")
     assert "unreachable" not in assert_stopped_by_force(launch, pids)["hosts"]
     assert launch.json("status", "--stack", "local") == []
 
 
+@pytest.mark.heavy
 def test_a_controller_that_keeps_crashing_fails_the_run_and_frees_the_stack(launch):
     pids = waiting_job(launch, code=f'(OUTPUT / "kept").touch(); {WAIT}')
     in_every_python(launch, BREAK_THE_CONTROLLER.format("1 / 0"))
@@ -129,9 +133,10 @@ def test_a_controller_that_keeps_crashing_fails_the_run_and_frees_the_stack(laun
     assert (launch.results() / "output/kept").exists()
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["time.sleep(3600)", "__import__('os')._exit(1)"])
-def test_a_controller_that_hangs_or_dies_without_a_word_is_passed_by(launch, fault):
+def test_a_controller_that_hangs_or_dies_silently_does_not_hold_up_a_forced_stop(launch, fault):
     pids = waiting_job(launch)
     in_every_python(launch, BREAK_THE_CONTROLLER.format(fault))
     launch.kill(CONTROLLER)
@@ -139,7 +144,8 @@ def test_a_controller_that_hangs_or_dies_without_a_word_is_passed_by(launch, fau
     assert not launch.processes(CONTROLLER)
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 @pytest.mark.parametrize("damaged", ["progress.json", "run.json", "definition.json", "deployment-1.json"])
 def test_a_live_run_with_a_damaged_record_is_stopped_and_removed(launch, damaged):
     pids = waiting_job(launch)
@@ -158,7 +164,8 @@ def test_a_record_that_is_past_repair_is_forgotten_with_a_warning(launch):
     assert "untouched" in said and "deleted" not in said and not folder.exists()
 
 
-@slow
+@pytest.mark.heavy
+@pytest.mark.long
 def test_rm_force_stops_a_live_run_and_names_the_host_that_it_could_not_reach(launch, site):
     servers = site.adopt_new()
     pids = waiting_job(launch, "--stack", "site")

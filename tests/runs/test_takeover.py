@@ -14,6 +14,7 @@ def adopt_too(other, site, scratch):
     other("adopt", "site", "--hostfile", hostfile, "--ssh-config", site.config, "--scratch", scratch)
 
 
+@pytest.mark.heavy
 def test_busy_hosts_say_whose_run_has_them_whichever_scratch_folder_it_uses(launch, site):
     site.adopt_new(1)
     (pid,) = waiting_job(launch, "--stack", "site", workers=1)

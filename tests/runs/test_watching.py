@@ -72,12 +72,13 @@ def receiver():
         server.shutdown()
 
 
+@pytest.mark.heavy
 def test_a_webhook_hears_of_a_fault_the_recovery_and_the_end_and_its_url_stays_here(launch, receiver):
     receiver.statuses = [503, 200, 200, 200, 404]
     measured_job(launch, env={"HOLD": "4", "FAIL": "<!channel>"}, limits={"max_restarts": 1})
     assert "not an http" in launch("run", "--webhook", "hooks.example/hush", expect=2).stderr
     launch("run", "-d", env={"LAUNCH_WEBHOOK": receiver.url})
-    wait_for(lambda: launch.steps() == [3])
+    launch.wait_for_commit(3)
     launch.allow("go")
     launch("attach")
     assert [(each["event"], each["attempt"]) for each in receiver.heard] == [
