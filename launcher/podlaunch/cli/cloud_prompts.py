@@ -7,7 +7,7 @@ import select
 import sys
 import termios
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 300
 
 
-def asker(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None]:
+def price_prompt(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None]:
     """Return a function that prints a proposal with its price, and raises unless the user or `yes` accepts it."""
 
     def ask(proposal: api.Proposal) -> None:
@@ -39,7 +39,7 @@ def asker(reporter: output.Reporter, yes: bool) -> Callable[[api.Proposal], None
     return ask
 
 
-def questioner(reporter: output.Reporter, is_unattended: bool) -> Callable[[str], bool] | None:
+def _yes_no_prompt(reporter: output.Reporter, is_unattended: bool) -> Callable[[str], bool] | None:
     """Return a function that asks a yes-or-no question while hosts bill, or None if nobody is there to answer."""
     if is_unattended or not (sys.stdin.isatty() and sys.stderr.isatty()):
         return None
@@ -57,9 +57,21 @@ def questioner(reporter: output.Reporter, is_unattended: bool) -> Callable[[str]
     return ask
 
 
+def start_run(
+    start: Callable[..., api.RunStatus], arguments: dict[str, Any], reporter: output.Reporter, yes: bool, detach: bool
+) -> api.RunStatus:
+    """Call `start`, which is `api.run` or `api.resume`, with `arguments` and every prompt that it may need."""
+    prompts = {
+        "confirm": price_prompt(reporter, yes),
+        "ask": _yes_no_prompt(reporter, is_unattended=yes or detach),
+        "ask_passphrase": options.ask_passphrase,
+    }
+    return with_pulumi(lambda: start(**arguments, **prompts, report=reporter), yes)
+
+
 def offer_to_take_down(ended: api.RunStatus, reporter: output.Reporter, is_unattended: bool) -> None:
     """Ask whether to take down hosts that a failed run has left billing. The run's message gives their cost."""
-    ask = questioner(reporter, is_unattended)
+    ask = _yes_no_prompt(reporter, is_unattended)
     if not (ended.left_billing and ask and ask(f"Take stack {ended.stack} down now?")):
         return
     try:

@@ -55,13 +55,8 @@ def _heading(run: Overview) -> Text:
     mark, colour = _STATES[run.state]
     attempt = f", attempt {run.attempt}" if run.attempt > 1 else ""
     phase = f"  {_one_line(run.phase)}" if run.phase else ""
-    return Text.assemble(
-        (f"{mark} {run.state}", f"bold {colour}"),
-        "  ",
-        (run.name, "bold"),
-        f" on {run.stack}{attempt}",
-        (phase, "cyan"),
-    )
+    state = (f"{mark} {run.state}", f"bold {colour}")
+    return Text.assemble(state, "  ", (run.name, "bold"), f" on {run.stack}{attempt}", (phase, "cyan"))
 
 
 def _facts(run: Overview) -> list[tuple[str, str]]:

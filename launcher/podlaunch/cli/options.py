@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import termios
+from collections.abc import Callable
 
 import click
 
@@ -42,24 +43,24 @@ workers = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else on stdout.")
 yes = click.option("--yes", "-y", is_flag=True, help="Answer yes to any question.")
-force_fit = click.option(
-    "--force", is_flag=True, help="Run the job even if `launch plan` estimates that it does not fit."
-)
-detach = click.option("--detach", "-d", is_flag=True, help="Return once the run has started, without watching it.")
-down_after = click.option("--down", is_flag=True, help="Take the stack down once the results are collected.")
-allow_unguarded = click.option(
-    "--allow-unguarded",
-    is_flag=True,
-    help="Run even if the hosts lack permission to shut themselves down or to write to the bucket.",
-)
-webhook = click.option(
-    "--webhook",
-    metavar="URL",
-    envvar="LAUNCH_WEBHOOK",
-    help="Post a notification to this URL when the run restarts, recovers or ends.",
-)
 run_name = click.argument("name", metavar="[RUN]", required=False, shell_complete=completing.runs)
 job = click.argument("job", required=False, shell_complete=completing.jobs)
+
+
+def for_starting(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the options that `run` and `resume` share."""
+    flags = {
+        "--force": "Run the job even if `launch plan` estimates that it does not fit.",
+        "--detach -d": "Return once the run has started, without watching it.",
+        "--down": "Take the stack down once the results are collected.",
+        "--allow-unguarded": "Run even if the hosts lack permission to shut themselves down or to write to the bucket.",
+    }
+    shared = [click.option(*names.split(), is_flag=True, help=text) for names, text in flags.items()]
+    webhook_help = "Post a notification to this URL when the run restarts, recovers or ends."
+    shared.append(click.option("--webhook", metavar="URL", envvar="LAUNCH_WEBHOOK", help=webhook_help))
+    for option in reversed([*shared, retry_until_up, yes, as_json]):  # decorators apply from the last to the first
+        command = option(command)
+    return command
 
 
 def command_of(words: tuple[str, ...]) -> str | list[str]:

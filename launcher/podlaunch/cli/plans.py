@@ -28,12 +28,9 @@ def show(plan: api.Plan) -> None:
     )
     if plan.memory:
         output.line("")
-        for label, need in (
-            ("Device", plan.memory.device),
-            ("Host", plan.memory.host),
-            ("Scratch", plan.memory.scratch),
-        ):
-            _draw(label, need)
+        _draw("Device", plan.memory.device)
+        _draw("Host", plan.memory.host)
+        _draw("Scratch", plan.memory.scratch)
         output.line("")
     output.fields(
         [

@@ -12,7 +12,7 @@ def show(stack: api.StackStatus, as_json: bool) -> None:
     traits = ", ".join(filter(None, [stack.device or stack.accelerator, stack.zone, price]))
     output.line(f"Stack {stack.name} is ready ({traits}).")
     if stack.guarded is not False and (idle := output.idle_text(stack.idle_minutes)):
-        output.line(f"T{idle[1:]}.")
+        output.line(f"{idle[0].upper()}{idle[1:]}.")
     rows = [
         (host.worker, host.host, host.address, host.private_address, host.slots, host.scratch) for host in stack.hosts
     ]

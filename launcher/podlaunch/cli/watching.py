@@ -21,10 +21,7 @@ def watch(started: api.RunStatus, reporter: output.Reporter, detach: bool, as_js
     name = started.name
     hint = f"`launch attach {name}` watches it, and `launch stop {name}` ends it."
     if detach:
-        if as_json:
-            output.as_json(started)
-        else:
-            output.line(f"Run {name} is started. {hint}")
+        output.result(started, f"Run {name} is started. {hint}", as_json)
         return 0
     try:
         ended = wait(started, reporter, output.can_redraw() and not as_json)
@@ -88,8 +85,10 @@ def _success_text(name: str, results: Path, folder: str) -> str:
     lines = [f"Run {name} succeeded. Its results are in {folder}."]
     if curves.loss is not None:
         losses = [f"{curves.loss:#.4g} at the last logged step"]
-        losses += [f"{loss:#.4g} at the first" for _, loss in curves.series["loss"][:-1][:1]]
-        losses += [f"{loss:#.4g} in the last evaluation" for _, loss in curves.series["eval_loss"][-1:]]
+        if len(logged := curves.series["loss"]) > 1:
+            losses.append(f"{logged[0][1]:#.4g} at the first")
+        if evaluated := curves.series["eval_loss"]:
+            losses.append(f"{evaluated[-1][1]:#.4g} in the last evaluation")
         lines.append(f"  Loss   {', '.join(losses)}")
     if (results / "model").is_dir():
         lines.append(f"  Model  {folder}/model")

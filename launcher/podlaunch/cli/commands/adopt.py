@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 
 from podlaunch import api
@@ -23,31 +25,10 @@ from podlaunch.cli import options, output, stack_summary
 )
 @options.yes
 @options.as_json
-def command(
-    stack: str,
-    hostfile: str | None,
-    tpu: str | None,
-    zone: str | None,
-    project: str | None,
-    ssh_config: str | None,
-    scratch: str | None,
-    accept_new_keys: bool,
-    yes: bool,
-    as_json: bool,
-) -> None:
+def command(yes: bool, as_json: bool, **arguments: Any) -> None:
     """STACK is the name that you give the new stack. podlaunch never destroys adopted hosts. Run this command again
     after you change the hostfile or your ssh_config.
     """
-    adopted = api.adopt(
-        stack,
-        hostfile,
-        tpu=tpu,
-        zone=zone,
-        project=project,
-        ssh_config=ssh_config,
-        scratch=scratch,
-        accept_new_keys=accept_new_keys,
-        report=output.Reporter(stdout_is_taken=True),
-        ask_passphrase=options.ask_passphrase,
-    )
+    reporter = output.Reporter(stdout_is_taken=True)
+    adopted = api.adopt(**arguments, report=reporter, ask_passphrase=options.ask_passphrase)
     stack_summary.show(adopted, as_json)

@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 
 from podlaunch import api
@@ -10,17 +12,10 @@ from podlaunch.cli import options, output, transfers
 @options.stack
 @options.workers
 @options.as_json
-def command(source: str, destination: str, stack: str, workers: str | None, as_json: bool) -> int:
+def command(as_json: bool, **arguments: Any) -> int:
     """A relative SOURCE starts at each host's home folder. With several hosts, the copy from worker K goes into
     DESTINATION/worker-K/.
     """
     with output.Reporter(as_json) as reporter:
-        results = api.pull(
-            source,
-            destination,
-            stack,
-            workers=workers,
-            report=reporter,
-            ask_passphrase=options.ask_passphrase,
-        )
+        results = api.pull(**arguments, report=reporter, ask_passphrase=options.ask_passphrase)
     return transfers.show(results, as_json)

@@ -37,18 +37,15 @@ from podlaunch.cli import checklists, cloud_prompts, completing, options, output
 @options.yes
 @options.as_json
 def command(
-    job: str | None,
-    stack: str,
-    overrides: tuple[str, ...],
     on: str | None,
     on_hosts: bool,
-    minutes: float,
     down: bool,
     keep_up: bool,
     report_file: str | None,
     retry_until_up: bool,
     yes: bool,
     as_json: bool,
+    **arguments: Any,
 ) -> int:
     """JOB is a job file or the name of a bundled recipe, and defaults to ./launch.yaml. The command trains a tiny model
     of the same architecture on this machine's CPU, with your data and the engine and strategy that the stack would use.
@@ -67,18 +64,14 @@ def command(
         raise click.UsageError(f"{given[0]} applies only with --on-hosts. Add that, or leave it out.")
     _end_as_on_ctrl_c()
     with output.Reporter(stdout_is_taken=True) as report:
-        settings: dict[str, Any] = {"overrides": overrides, "minutes": minutes, "report": report}
-        settings["ask_passphrase"] = options.ask_passphrase
+        arguments |= {"report": report, "ask_passphrase": options.ask_passphrase}
         checklist: api.Checklist
         if on_hosts:
-            settings["down"] = down if down or keep_up else None
-            settings |= {"report_file": report_file, "retry_until_up": retry_until_up}
-            confirm = cloud_prompts.asker(report, yes)
-            checklist = cloud_prompts.with_pulumi(
-                lambda: api.rehearse_on_hosts(job, stack, confirm=confirm, **settings), yes
-            )
+            arguments |= {"report_file": report_file, "retry_until_up": retry_until_up}
+            arguments |= {"down": down if down or keep_up else None, "confirm": cloud_prompts.price_prompt(report, yes)}
+            checklist = cloud_prompts.with_pulumi(lambda: api.rehearse_on_hosts(**arguments), yes)
         else:
-            checklist = api.rehearse(job, stack, on=on, **settings)
+            checklist = api.rehearse(**arguments, on=on)
     return checklists.show(checklist, as_json, "The rehearsal passed.")
 
 

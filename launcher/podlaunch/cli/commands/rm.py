@@ -20,9 +20,5 @@ def command(name: str, force: bool, yes: bool, as_json: bool) -> None:
         )
 
     removed = api.remove(name, force=force, confirm=ask, ask_passphrase=options.ask_passphrase)
-    if as_json:
-        output.as_json(removed)
-    elif removed.left:
-        output.line("\n".join([f"Run {removed.name} is forgotten, but some of it may be left:", *removed.left]))
-    else:
-        output.line(f"Run {removed.name} is deleted.")
+    outcome = "forgotten, but some of it may be left:" if removed.left else "deleted."
+    output.result(removed, "\n".join([f"Run {removed.name} is {outcome}", *removed.left]), as_json)

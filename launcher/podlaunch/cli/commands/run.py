@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-import functools
 import shlex
+from typing import Any
 
 import click
 
@@ -19,30 +19,8 @@ from podlaunch.runs import controller_process
     "--resume-from", metavar="FOLDER", help="Start from a Trainer's checkpoint-N folder that was saved elsewhere."
 )
 @click.option("--dry-run", is_flag=True, help="Check the job and print what each host would run, without starting it.")
-@options.force_fit
-@options.detach
-@options.down_after
-@options.allow_unguarded
-@options.webhook
-@options.retry_until_up
-@options.yes
-@options.as_json
-def command(
-    job: str | None,
-    stack: str,
-    name: str | None,
-    overrides: tuple[str, ...],
-    resume_from: str | None,
-    dry_run: bool,
-    force: bool,
-    detach: bool,
-    down: bool,
-    allow_unguarded: bool,
-    webhook: str | None,
-    retry_until_up: bool,
-    yes: bool,
-    as_json: bool,
-) -> int:
+@options.for_starting
+def command(dry_run: bool, detach: bool, yes: bool, as_json: bool, **arguments: Any) -> int:
     """JOB is a job file or the name of a bundled recipe. It defaults to ./launch.yaml or, without that file, to the
     stack's own recipe.
 
@@ -50,32 +28,16 @@ def command(
     only stops watching, and the run continues. `launch logs` has the job's full output.
     """
     if dry_run:
+        used = {name: arguments[name] for name in ("job", "stack", "name", "overrides", "force")}
         with output.Reporter(as_json) as reporter:
-            plan = api.dry_run(job, stack, name=name, overrides=overrides, force=force, report=reporter)
+            plan = api.dry_run(**used, report=reporter)
         if as_json:
             output.as_json(plan)
         else:
             _print_plan(plan)
         return 0
     with output.Reporter(as_json) as reporter, controller_process.standing_by():
-        start = functools.partial(
-            api.run,
-            job,
-            stack,
-            name=name,
-            overrides=overrides,
-            resume_from=resume_from,
-            force=force,
-            down=down,
-            webhook=webhook,
-            confirm=cloud_prompts.asker(reporter, yes),
-            retry_until_up=retry_until_up,
-            allow_unguarded=allow_unguarded,
-            ask=cloud_prompts.questioner(reporter, is_unattended=yes or detach),
-            report=reporter,
-            ask_passphrase=options.ask_passphrase,
-        )
-        started = cloud_prompts.with_pulumi(start, yes)
+        started = cloud_prompts.start_run(api.run, arguments, reporter, yes, detach)
         if not detach:
             reporter(api.Event("detail", f"the run is named {started.name}; Ctrl-C detaches and leaves it running"))
         return watching.watch(started, reporter, detach, as_json, yes)

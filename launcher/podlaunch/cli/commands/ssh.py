@@ -11,12 +11,7 @@ from podlaunch.cli import options, output
 def command(stack: str, worker: int, words: tuple[str, ...]) -> int:
     """The exit code is that of the command on the host, as with ssh."""
     remote_command = options.command_of(words) if words else None
-    code = api.ssh(
-        remote_command,
-        stack,
-        worker=worker,
-        report=output.Reporter(stdout_is_taken=True),
-        ask_passphrase=options.ask_passphrase,
-    )
+    reporter = output.Reporter(stdout_is_taken=True)
+    code = api.ssh(remote_command, stack, worker=worker, report=reporter, ask_passphrase=options.ask_passphrase)
     output.settings.stack = None  # the host answered, whatever the command's code
     return code

@@ -85,10 +85,7 @@ def _read_input(size: int) -> bytes:
 
 
 def _decoded(result: api.HostResult) -> dict[str, str]:
-    return {
-        "stdout": result.stdout.decode(errors="replace"),
-        "stderr": result.stderr.decode(errors="replace"),
-    }
+    return {"stdout": result.stdout.decode(errors="replace"), "stderr": result.stderr.decode(errors="replace")}
 
 
 def _exit_text(result: api.HostResult) -> str:

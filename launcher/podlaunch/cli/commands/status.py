@@ -37,17 +37,7 @@ def command(name: str | None, every_run: bool, stack: str | None, watch: bool, a
     if as_json:
         output.as_json(runs if every_run else runs[0])
         return
-    rows = [
-        (
-            run.name,
-            run.state,
-            run.attempt,
-            run.step,
-            run.stack,
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created)),
-        )
-        for run in runs
-    ]
+    rows = [(run.name, run.state, run.attempt, run.step, run.stack, _local_time(run.created)) for run in runs]
     output.table(("RUN", "STATE", "ATTEMPT", "STEP", "STACK", "CREATED"), rows)
     if not every_run:
         for state in dict.fromkeys(runs[0].hosts):
@@ -56,6 +46,10 @@ def command(name: str | None, every_run: bool, stack: str | None, watch: bool, a
         output.line("\n".join(filter(None, [f"results: {runs[0].results}", runs[0].message])))
         for warning in runs[0].warnings:
             output.note(f"warning: {warning}")
+
+
+def _local_time(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
 
 
 def _watch(run: api.RunStatus) -> None:

@@ -24,7 +24,7 @@ def command(stack: str, yes: bool, as_json: bool, **choices: bool) -> None:
     The local stack also comes up by itself whenever it is needed.
     """
     with output.Reporter(stdout_is_taken=True) as reporter:
-        confirm = cloud_prompts.asker(reporter, yes)
+        confirm = cloud_prompts.price_prompt(reporter, yes)
         status = cloud_prompts.with_pulumi(
             lambda: api.up(stack, confirm=confirm, report=reporter, ask_passphrase=options.ask_passphrase, **choices),
             yes,
