@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from podlaunch import api
+from podlaunch.deploy import patch_versions
 from podlaunch.provision import bringup, bucket, stacks, takedown
 from podlaunch.runs import controller_process
 from podlaunch.runs.definition import Definition
@@ -91,3 +92,13 @@ def test_a_refit_sizes_the_job_for_the_hosts_that_were_made(here):
     assert len(refitted.cluster.hosts) == len(refitted.plans) == 1
     assert refitted.sized.plan.memory != checked.sized.plan.memory
     assert checking.refit(checked, planned).job == checked.job
+
+
+def test_a_rehearsal_on_hosts_refuses_a_broken_version_before_hosts_bill(steps, monkeypatch):
+    def refuse_version(*_):
+        raise api.InputError("`train` cannot run with transformers 4.46.3")
+
+    monkeypatch.setattr(patch_versions, "check", refuse_version)
+    with pytest.raises(api.InputError, match="cannot run with transformers"):
+        api.rehearse_on_hosts(None, "p4d", confirm=lambda _: steps.append("confirm"))
+    assert steps == []
