@@ -21,9 +21,8 @@ from podlaunch.runs.results import collected, model_host
 from podlaunch.runs.results.model_host import ModelHost
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.ssh.session import AskPassphrase, Session
-from podlaunch.ssh.transfer import download
+from podlaunch.ssh.transfer import download, list_files
 from podlaunch_payload.helper import filesystem
-from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.train import modelfolder
@@ -183,8 +182,7 @@ def _send_from_host(
         sent = tasks.call(remote, messages.EXPORT, request, "could not export the model")
         if is_folder:
             source = str(merged if merge else host.model)
-            listed = [Entry(**fields) for fields in remote.call(filesystem.describe, path=source)["entries"]]
-            entries = [entry for entry in listed if Path(entry.path).name != sending.PRIVATE]
+            entries = [entry for entry in list_files(remote, source) if Path(entry.path).name != sending.PRIVATE]
             Path(destination).mkdir(parents=True, exist_ok=True)
             download(remote, source, entries, Path(destination), "the model", report)
             _remove_stale(Path(destination), [entry.path for entry in entries])

@@ -71,21 +71,14 @@ def _inputs_of(job_file: JobFile, profile: str = "") -> JobInputs | None:
 
 def _on_every_stack(job_file: JobFile, inputs: JobInputs | None) -> list[Plan]:
     plans = [fit.on_stack(job_file, name, inputs) for name in stacks.names()]
-    return sorted(plans, key=_by_cost_and_time)
+    return sorted(plans, key=lambda planned: _by_cost(planned, _HOUR_OF_WAITING))
 
 
-def _by_cost_and_time(planned: Plan) -> tuple[float, ...]:
-    """Return a sort key that counts the hours of waiting as a cost too."""
-    return _sort_key(planned, _HOUR_OF_WAITING)
+def _by_cost(planned: Plan, hour_of_waiting: float = 0) -> tuple[float, ...]:
+    """Return a sort key that puts plans that fit first. Among those, slow, tight and unpriced plans come last.
 
-
-def _by_cost(planned: Plan) -> tuple[float, ...]:
-    """Return a sort key that uses the run's hours only to break ties."""
-    return _sort_key(planned, 0)
-
-
-def _sort_key(planned: Plan, hour_of_waiting: float) -> tuple[float, ...]:
-    """Return a key that puts plans that fit first. Among those, slow, tight and unpriced plans come last."""
+    Each hour of the run adds `hour_of_waiting` dollars to its cost.
+    """
     price = planned.price_per_hour
     if not planned.fits:
         return 1, planned.fits is False, math.inf if price is None else price

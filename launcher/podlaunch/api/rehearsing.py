@@ -57,10 +57,8 @@ def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> t
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
     target = stacks.describe(stack, cached=True)
     sized = fit.for_a_run(*defaults.choose_environment(job_file, target), target)
-    checks = [
-        Check("job", "passed", f"engine {sized.job.engine}, environment {sized.job.environment}"),
-        _check_fit(sized.plan),
-    ]
+    chosen = f"engine {sized.job.engine}, environment {sized.job.environment}"
+    checks = [Check("job", "passed", chosen), _check_fit(sized.plan)]
     if sized.plan.warnings:
         checks.append(Check("fit", "warning", "\n".join(sized.plan.warnings)))
     if unset := variables.unset(sized.job.secrets):

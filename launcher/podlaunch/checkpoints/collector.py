@@ -66,8 +66,7 @@ class Collector:
         self._target: int | None = None
         self._skipped: set[int] = set()
         self._is_keeping_up = keep > 1
-        own_steps = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == attempt]
-        self._newest_commit = max(own_steps, default=-1)
+        self._newest_commit = max(commits.committed_steps(store, attempt), default=-1)
 
     def has_work(self, sealed: Sequence[SealedSteps]) -> bool:
         step = self._choose(sealed)

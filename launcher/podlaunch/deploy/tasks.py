@@ -8,9 +8,11 @@ from typing import cast
 
 from podlaunch.deploy import apt_setup
 from podlaunch.deploy.output_progress import Relay
+from podlaunch.deploy.variables import confidential, passed_on, secret_values
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Event, Report
+from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import CallOptions, Remote
 from podlaunch_payload.agent import hostenv
@@ -31,6 +33,12 @@ class Tasks:
     hidden: Sequence[str]  # values that are masked in what the commands print
     report: Report
     _from_host: dict[str, dict[str, str]] = field(default_factory=dict, init=False)  # by the host's name
+
+    @staticmethod
+    def with_secrets(job: Job, deployment: Deployment, cluster: Cluster, report: Report) -> "Tasks":
+        """Return tasks that get the job's secrets and this machine's variables, and mask the confidential ones."""
+        private = passed_on(cluster) | secret_values(job.secrets)
+        return Tasks(job, deployment, private, [private[name] for name in confidential(private, job.secrets)], report)
 
     def call(
         self,

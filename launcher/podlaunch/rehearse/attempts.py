@@ -139,7 +139,7 @@ class Attempts:
         def has_saved() -> bool:
             # A Trainer job pauses at HELD_STEP, so that it cannot finish before it is killed.
             is_held = not is_trainer or self.run.progress().step >= rehearsal.HELD_STEP
-            return is_held and any(commit.id.attempt == 2 for commit in commits.committed(storage_of(self.run).store))
+            return is_held and bool(commits.committed_steps(storage_of(self.run).store, 2))
 
         was_killed = not self._wait(has_saved).is_final and self._kill()
         ended = self._wait()

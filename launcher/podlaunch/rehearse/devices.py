@@ -2,7 +2,7 @@
 
 from podlaunch import engines
 from podlaunch.checklist import Check
-from podlaunch.deploy import apt_setup, bundles, locks, variables
+from podlaunch.deploy import apt_setup, bundles, locks
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
@@ -41,6 +41,4 @@ def all_reduce(job: Job, pinned: Pinned, hosts: list[Remote], report: Report) ->
     report(Event("phase", "Timing an all-reduce between the devices"))
     payload = bundles.of_payload().digest
     deployment = Deployment(pinned.name, "", payload, pinned.variables, python_version=pinned.python)
-    own = variables.passed_on(hosts[0].cluster) | variables.secret_values(job.secrets)
-    hidden = [own[name] for name in variables.confidential(own, job.secrets)]
-    return collective.measure(hosts, Tasks(job, deployment, own, hidden, ignore), library)
+    return collective.measure(hosts, Tasks.with_secrets(job, deployment, hosts[0].cluster, ignore), library)

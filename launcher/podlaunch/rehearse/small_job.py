@@ -20,7 +20,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
 from podlaunch.spec.job import Checkpoints, Job, Limits
 from podlaunch.ssh.remote import Remote
-from podlaunch.ssh.transfer import download
+from podlaunch.ssh.transfer import download, list_files
 from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.dsconfig import matching
@@ -31,6 +31,8 @@ from podlaunch_payload.train.tasks import fetch, messages, miniature
 _ROWS, _HELD_OUT_ROWS = 96, 2
 _LEAST_LENGTH = 128
 _KEPT_CHECKPOINTS = 50  # the rehearsal resumes from an early one
+_FULL_SIZE = "memory and speed at full size: `launch plan` estimates them"
+_REST_OF_SCRIPT = "what a script does besides loading with transformers and training with Trainer runs at full size"
 _ON_PROCESSORS = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
@@ -74,10 +76,9 @@ def with_few_rows(recipe: Recipe, model: Path, size: DataSize, ranks: int) -> Re
     length = recipe.args.get("max_length", 1024)
     lengths = [tokens for tokens, count in size.lengths or () for _ in range(min(count, 1000))]
     usual = lengths[len(lengths) // 4] if lengths else length
-    is_text_in_blocks = recipe.trainer_args.get("packing_strategy") == "wrapped"
-    enough = _LEAST_LENGTH if is_text_in_blocks else None
-    if usual and not is_text_in_blocks:
-        enough = max(_LEAST_LENGTH, usual)
+    enough = max(_LEAST_LENGTH, usual) if usual else None
+    if recipe.trainer_args.get("packing_strategy") == "wrapped":  # text is cut into blocks, so any length will do
+        enough = _LEAST_LENGTH
     data = recipe.data
     held = float(held_out) if isinstance(data.eval, float) and (size.rows or rows) > 4 * held_out else data.eval
     changes: dict[str, object] = {
@@ -137,9 +138,7 @@ def miniature_of(
             source=str(root / "source"), target=str(root / "model"), changes=changes, trust_remote_code=trusts_code
         )
         tasks.call(remote, messages.MINIATURE, request, "could not shrink the model")
-        entries = [
-            files.Entry(**fields) for fields in remote.call(filesystem.describe, path=request["target"])["entries"]
-        ]
+        entries = list_files(remote, request["target"])
         draft = files.temporary_beside(cached)
         draft.mkdir(parents=True)
         download(remote, request["target"], entries, draft, "the model", report)
@@ -155,7 +154,7 @@ def miniature_of(
 def untried(job: Job, target: Cluster, stand_in: Cluster) -> list[Check]:
     """Return a skipped check for each thing that a rehearsal on `stand_in` cannot show of a run on `target`."""
     ranks, own_ranks = (sum(host.slots for host in cluster.hosts) for cluster in (target, stand_in))
-    gaps = ["memory and speed at full size: `launch plan` estimates them"]
+    gaps = [_FULL_SIZE]
     gaps += engines.find(job.engine).not_rehearsed(target.accelerator, ranks, own_ranks)
     if target.accelerator == "gpu":
         gaps.append("CUDA, NCCL, 16-bit arithmetic, and optimizers and kernels that need a GPU")
@@ -164,17 +163,17 @@ def untried(job: Job, target: Cluster, stand_in: Cluster) -> list[Check]:
     if stacks.source_of(target.kind).uses_pulumi or (job.checkpoints.store and not target.is_this_machine):
         gaps.append("the bucket, and the cloud's quota and capacity: `launch doctor` checks your credentials")
     if not job.train:
-        gaps.append("what a script does besides loading with transformers and training with Trainer runs at full size")
+        gaps.append(_REST_OF_SCRIPT)
     return [Check("not rehearsed", "skipped", what) for what in gaps]
 
 
 def untried_on_hosts(job: Job, cluster: Cluster) -> list[Check]:
     """Return a skipped check for each thing that even a rehearsal on the real hosts cannot show."""
-    gaps = ["memory and speed at full size: `launch plan` estimates them"]
+    gaps = [_FULL_SIZE]
     if job.train:
         gaps.append("downloading the model's weights, and saving a checkpoint of full size")
     else:
-        gaps.append("what a script does besides loading with transformers and training with Trainer runs at full size")
+        gaps.append(_REST_OF_SCRIPT)
     if cluster.idle_minutes is not None:
         gaps.append("a preemption or maintenance, and the hosts' ending themselves: only their right to it is checked")
     return [Check("not rehearsed", "skipped", what) for what in gaps]

@@ -195,10 +195,9 @@ def _agent_environment(remote: Remote, run: RunRecord, attempt: int) -> str:
     """Return the name of the agent's environment, from the host itself if the record is damaged."""
     with contextlib.suppress(records.RecordError, FileNotFoundError):
         return records.load(Deployment, run.deployment(attempt)).agent_environment
-    for python in remote.call(
-        filesystem.glob, folder=str(remote.host.folders.environments), pattern=f"{AGENT}-*/bin/python"
-    ):
-        return Path(python).parts[0]
+    environments = str(remote.host.folders.environments)
+    if pythons := remote.call(filesystem.glob, folder=environments, pattern=f"{AGENT}-*/bin/python"):
+        return Path(pythons[0]).parts[0]
     raise LaunchError(f"{remote.label} has lost the agent's environment.")
 
 

@@ -36,13 +36,8 @@ def select_code(job_file: JobFile) -> list[str]:
     job = job_file.job
     if job.train and not job.setup:
         return []
-    excluded = [
-        paths.home(),
-        paths.cache(),
-        Path("runs"),
-        *map(Path, filter(is_local, [job.checkpoints.store or "", *places_of(job).values()])),
-    ]
-    chosen = code.select(job_file.folder, excluded)
+    store_and_inputs = map(Path, filter(is_local, [job.checkpoints.store or "", *places_of(job).values()]))
+    chosen = code.select(job_file.folder, [paths.home(), paths.cache(), Path("runs"), *store_and_inputs])
     for key, needed in (("script", job.script), ("setup", setup_script(job.setup or ""))):
         if needed and needed not in chosen:
             problem = f"{needed} would not be sent, since it is ignored or an input. Add `!{needed}` to .launchignore."

@@ -55,12 +55,11 @@ def _post(url: str, body: bytes) -> str:
     for attempt in range(_TRIES):
         time.sleep(attempt)
         try:
-            status = requests.post(
-                url, body, headers=headers, timeout=_TIMEOUT_SECONDS, allow_redirects=False
-            ).status_code
+            response = requests.post(url, body, headers=headers, timeout=_TIMEOUT_SECONDS, allow_redirects=False)
         except Exception as error:  # a bad host name or certificate file is no RequestException
             problem = f"it cannot be reached ({type(error).__name__})"
             continue
+        status = response.status_code
         problem = f"it answers with status {status}" if status >= 300 else ""
         if status < 500 and status != 429:
             break

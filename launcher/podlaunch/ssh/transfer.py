@@ -77,6 +77,11 @@ def upload(
     return _transfer_with_retries(shared.entries, resume_offsets, move, meter_for)
 
 
+def list_files(remote: Remote, root: Path | str) -> list[Entry]:
+    """Return the entries of the tree at `root` on the host, as `download` takes them."""
+    return [Entry(**fields) for fields in remote.call(filesystem.describe, path=str(root))["entries"]]
+
+
 def download(
     remote: Remote,
     root: Path | str,

@@ -198,6 +198,11 @@ def committed(store: Store) -> list[Commit]:
     return [commit for step in standing(store) if (commit := read_commit(store, step))]
 
 
+def committed_steps(store: Store, attempt: int) -> list[int]:
+    """Return the steps that one attempt has committed and that are not abandoned, oldest first."""
+    return [commit.id.step for commit in committed(store) if commit.id.attempt == attempt]
+
+
 def first_damaged_file(store: Store, commit: Commit) -> str | None:
     """Hash a commit's files, and return the key of the first that does not match."""
     for manifest in commit.manifests:

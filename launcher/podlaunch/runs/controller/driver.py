@@ -23,7 +23,7 @@ from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import LimitError, seconds_left
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import collected, earlier_model, reporting
+from podlaunch.runs.results import collected, reporting
 from podlaunch.runs.storage import ownership
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.verdict import Blame, Verdict
@@ -105,16 +105,14 @@ class Controller:
             if not attempt.collected:
                 raise LaunchError(verdict.message)
             if not commits.has_results(storage.store, attempt.number):
-                run.report(
-                    Event("warning", f"some of attempt {attempt.number}'s results are neither here nor on a host")
-                )
+                message = f"some of attempt {attempt.number}'s results are neither here nor on a host"
+                run.report(Event("warning", message))
         for attempt in progress.attempts:
             storage.download_attempt(attempt, math.inf)
-        storage.download_claims()
+        storage.download_claims(run.mirror)
         if with_checkpoints:
             storage.download_checkpoints(run.mirror, run.report)
         collected.rebuild_results(run, progress)
-        earlier_model.set_aside(run, progress)
         reporting.save_report(run, progress)
 
     def _run_attempt(self) -> Verdict:

@@ -6,7 +6,7 @@ import random
 import time
 from pathlib import Path
 
-from podlaunch.deploy import apt_setup, bundles, locks, variables
+from podlaunch.deploy import apt_setup, bundles, locks
 from podlaunch.deploy.environment_request import EnvironmentRequest, read_environment
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
@@ -113,17 +113,17 @@ class Preparation:
         if "environment" in self._job.stage:
             builder.supply = placer.place_wheels
         # The first attempt pins the environment, so that every later attempt runs the same packages.
-        pinned_path = self._run.pinned
-        pinned = records.load_if_present(Pinned, pinned_path) or builder.choose(self._definition.wanted)
+        request = self._definition.wanted
+        pinned = records.load_if_present(Pinned, self._run.pinned) or builder.choose(request)
         builds = builder.build(pinned)
-        records.save(pinned_path, pinned)
+        records.save(self._run.pinned, pinned)
 
         inputs = self._definition.inputs
         locations = {name: bundle.location for name, bundle in inputs.items()}
         deployment = dataclasses.replace(
             deployment,
             environment=pinned.name,
-            variables=self._definition.wanted.variables,
+            variables=request.variables,
             inputs=locations,
             python_version=pinned.python,
         )
@@ -136,9 +136,7 @@ class Preparation:
         preflight.check_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
         ops = job_files.ops_needed(self._job, Path(self._definition.code.root))
         # trl's loss is a Triton kernel on a GPU, and Triton compiles a helper at the first step.
-        uses_triton = (
-            self._job.train and self._cluster.accelerator == "gpu" and "triton" in self._definition.wanted.package_names
-        )
+        uses_triton = self._job.train and self._cluster.accelerator == "gpu" and "triton" in request.package_names
         if ops or uses_triton:
             self._phase(f"Making DeepSpeed's {', '.join(ops)} ready" if ops else "Checking the compiler")
             on_each(self._hosts, lambda remote: tasks.build_ops(remote, ops, builds[remote.worker]))
@@ -150,9 +148,7 @@ class Preparation:
         return deployment, pinned
 
     def _tasks(self, deployment: Deployment) -> Tasks:
-        environment = variables.passed_on(self._cluster) | variables.secret_values(self._job.secrets)
-        hidden = [environment[name] for name in variables.confidential(environment, self._job.secrets)]
-        return Tasks(self._job, deployment, environment, hidden, self._run.report)
+        return Tasks.with_secrets(self._job, deployment, self._cluster, self._run.report)
 
     def _run_setup(self, remote: Remote, deployment: Deployment, build_id: str) -> None:
         if not self._job.setup:

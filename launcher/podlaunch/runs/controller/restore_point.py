@@ -110,7 +110,7 @@ class RestorePoint:
                 f"attempt {number} in {store.where()} was claimed from another machine. Continue it there."
             )
         store.write("lock.txt", pinned.lock.encode())
-        self._storage.download_claims()
+        self._storage.download_claims(run.mirror)
         self._storage.publish_record(self._definition)
         result_folders.publish_checkpoints(run.mirror, run.results)
         return commit
@@ -150,7 +150,5 @@ class RestorePoint:
         if layout and layout.is_zero and layout.ranks != ranks:
             self._phase(f"Sharding checkpoint {step} anew, from {layout.ranks} ranks to {ranks}")
             quiet, failing = dataclasses.replace(self._tasks, report=ignore), "could not convert the checkpoint"
-            folders = [str(folder.restored(step)) for folder in self._folders]
-            on_each(
-                self._hosts, lambda remote: quiet.run(remote, "resharding", folders[remote.worker], failing=failing)
-            )
+            paths = [str(folder.restored(step)) for folder in self._folders]
+            on_each(self._hosts, lambda remote: quiet.run(remote, "resharding", paths[remote.worker], failing=failing))

@@ -163,11 +163,10 @@ class Watch:
     def _finish(self, observations: Sequence[HostObservation], stop_requested: bool) -> Verdict | None:
         """Collect and check the results, and return the verdict. Return None if this is to be tried again."""
         attempt, run = self._attempt, self._run
-        verdict = judge(
-            observations, self._agents.hosts[0].cluster, stop_requested or bool(attempt.problem), attempt.saw_failure
-        )
         if attempt.problem:
             verdict = Verdict("failed", attempt.problem_exit_code, attempt.problem)
+        else:
+            verdict = judge(observations, self._agents.hosts[0].cluster, stop_requested, attempt.saw_failure)
         if self._collecting:
             self._collecting.result()
         try:
@@ -179,9 +178,7 @@ class Watch:
                 run.mirror, run.results, attempt.number, len(observations), attempt.succeeded
             )
             self._metrics.show()
-            attempt.has_committed = any(
-                commit.id.attempt == attempt.number for commit in commits.committed(self._storage.store)
-            )
+            attempt.has_committed = bool(commits.committed_steps(self._storage.store, attempt.number))
             unstored_steps = collected.report_unstored(run, attempt, observations, self._job.checkpoints.keep)
             collected.report_output(run, attempt, observations)
             lacks_model = attempt.succeeded and self._job.train and not collected.has_model(run, attempt)

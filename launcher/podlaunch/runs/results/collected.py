@@ -1,6 +1,7 @@
 """Checks what an ended attempt has left in the store, and lays that out in `runs/NAME/`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from podlaunch.checkpoints import result_folders, unstored
 from podlaunch.progress import Event
@@ -8,6 +9,7 @@ from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.storage import logs
 from podlaunch.runs.storage.table import storage_of
+from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
 
 _KEPT_WARNINGS = 20
@@ -37,8 +39,7 @@ def report_unstored(run: RunRecord, attempt: Attempt, observations: Sequence[Hos
     store = storage_of(run).store
     if any(claim.attempt > attempt.number for claim in commits.claims(store)):
         return set()  # that attempt has abandoned or pruned this one's steps since
-    committed = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == attempt.number]
-    stored = {*committed, *commits.loose_steps(store, attempt.number)}
+    stored = {*commits.committed_steps(store, attempt.number), *commits.loose_steps(store, attempt.number)}
     steps = unstored.unstored_steps({host.worker: host.status for host in observations if host.status}, stored, keep)
     for message in unstored.warnings_of(steps):
         warn(run, attempt, message)
@@ -87,3 +88,23 @@ def rebuild_results(run: RunRecord, progress: Progress) -> None:
             run.log(worker).unlink(missing_ok=True)  # only a log that can be made again is deleted
         logs.update_log(run, last, worker)
     logs.Metrics(run, last).show()
+    set_aside_earlier_model(run, progress)
+
+
+def set_aside_earlier_model(run: RunRecord, progress: Progress) -> Path | None:
+    """Rename an earlier attempt's `model/` to `model-attempt-N/`, and its answers likewise. Return the new path.
+
+    `model/` holds only the last attempt's model, and only if that attempt succeeded.
+    """
+    succeeded = [past for past in progress.attempts if past.succeeded]
+    with_model = [past for past in succeeded if commits.has_model(run.mirror, past.number, run.header.workers)]
+    with_model = with_model or succeeded
+    model = run.results / "model"
+    if not with_model or with_model[-1] is progress.attempt or not model.is_dir():
+        return None
+    number = with_model[-1].number
+    files.remove(target := run.results / f"model-attempt-{number}")
+    model.rename(target)
+    if run.answers.exists():
+        run.answers.replace(run.results / f"answers-attempt-{number}.jsonl")
+    return target

@@ -8,9 +8,8 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, RunRecord
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import Session
-from podlaunch.ssh.transfer import download
+from podlaunch.ssh.transfer import download, list_files
 from podlaunch_payload.helper import files, filesystem
-from podlaunch_payload.helper.files import Entry
 
 
 def fetch(run: RunRecord, session: Session) -> None:
@@ -32,14 +31,14 @@ def _fetch_attempt(run: RunRecord, attempt: Attempt, hosts: list[Remote]) -> Non
         if not remote.call(filesystem.kind_of, path=str(folder)):
             continue
         lost.remove(remote.worker)
-        sources: dict[Entry, str] = {}
-        for entry in (Entry(**fields) for fields in remote.call(filesystem.describe, path=str(folder))["entries"]):
+        entries, source_paths = [], {}
+        for entry in list_files(remote, folder):
             # As in the rest of the output, a file that differs from the one in its place goes under `worker-K/`.
             is_taken = (place := files.below(target, entry.path)).exists() and not files.holds(place, entry)
             path = f"worker-{remote.worker}/{entry.path}" if is_taken else entry.path
-            sources[dataclasses.replace(entry, path=path)] = entry.path
-        source_paths = {entry.path: source for entry, source in sources.items()}
-        download(remote, folder, list(sources), target, "the job's files", run.report, source_paths, durable=True)
+            entries.append(dataclasses.replace(entry, path=path))
+            source_paths[path] = entry.path
+        download(remote, folder, entries, target, "the job's files", run.report, source_paths, durable=True)
     # Only now, so that a `collect` that is cut off finds all of them again.
     for remote, folder in zip(hosts, folders, strict=True):
         remote.call(filesystem.remove, folder=str(folder.parent), patterns=[folder.name])

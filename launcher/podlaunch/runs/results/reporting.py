@@ -87,11 +87,8 @@ def _attempt_summaries(progress: Progress, checkpoints: list[tuple[int, float]])
     for past in reversed(progress.attempts):
         first = past.resumed_step or 0
         outcome, message = (past.verdict.state, past.verdict.message) if past.verdict else (progress.state, "")
-        summaries.append(
-            AttemptSummary(
-                past.number, past.started_at, past.seconds, first, max(first, past.step), kept, outcome, message
-            )
-        )
+        steps = (first, max(first, past.step), kept)
+        summaries.append(AttemptSummary(past.number, past.started_at, past.seconds, *steps, outcome, message))
         kept = min(kept, first) if past.prepared else kept
     return summaries[::-1]
 

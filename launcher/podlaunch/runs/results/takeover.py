@@ -10,7 +10,7 @@ from podlaunch.progress import Event, Report
 from podlaunch.runs import controller_process, record, relocation
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
-from podlaunch.runs.results import collected, earlier_model
+from podlaunch.runs.results import collected
 from podlaunch.runs.storage import ownership
 from podlaunch.runs.storage.base import StoredRun
 from podlaunch.runs.storage.bucket import DEFINITION_KEY, PINNED_FILES
@@ -81,7 +81,7 @@ def import_attempts(run: RunRecord) -> bool:
     own_attempts = {past.number for past in progress.attempts if past.started}
     if not claims or claims[-1].claimant == run.claimant or claims[-1].attempt in own_attempts:
         return False
-    storage.download_claims()
+    storage.download_claims(run.mirror)
     attempts = {past.number: past for past in progress.attempts}
     price = Definition.load(run.folder).cluster.price_per_hour
     for claim in (claim for claim in claims if claim.claimant != run.claimant):
@@ -103,6 +103,5 @@ def import_attempts(run: RunRecord) -> bool:
     owner = None if all(outcomes) else ownership.successor(storage, progress.attempt)
     progress.taken_over_by, progress.message = (owner.name, ownership.message(run, owner)) if owner else ("", "")
     collected.rebuild_results(run, progress)
-    earlier_model.set_aside(run, progress)
     run.save(progress)
     return not all(outcomes)

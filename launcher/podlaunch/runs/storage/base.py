@@ -141,8 +141,8 @@ class RunStorage(ABC):
     def check_collectable(self, connect: Callable[[], list[Remote]]) -> None:
         """Raise if collecting needs the hosts and one of them does not answer."""
 
-    def download_claims(self) -> None:
-        """Copy every attempt's claim to `run.mirror`."""
+    def download_claims(self, target: FolderStore) -> None:
+        """Copy every attempt's claim to the folder `target`."""
 
     def download_attempt(self, attempt: Attempt, max_bytes: float) -> None:
         """Copy an attempt's logs to `run.mirror`, and its model and output if each is at most `max_bytes`."""
@@ -170,9 +170,8 @@ class RunStorage(ABC):
     def owns_store(self) -> bool:
         """Return whether the store's `run.json` names this run."""
         raw = self.store.read("run.json")
-        if not raw:
-            return False
-        return records.decode(StoredRun, raw, self.store.where("run.json")).run_id == self.run.header.run_id
+        stored = records.decode(StoredRun, raw, self.store.where("run.json")) if raw else None
+        return stored is not None and stored.run_id == self.run.header.run_id
 
 
 def store_timeout() -> float:

@@ -111,10 +111,7 @@ class BucketStorage(RunStorage):
         (raw,), is_alive = remote.peek([(folder.upload, 0)], -1, folder.upload_lock)
         return records.decode(Upload, raw, f"{remote.label}: {folder.upload}") if raw else Upload(), is_alive
 
-    def download_claims(self) -> None:
-        self._copy_claims(self.run.mirror)
-
-    def _copy_claims(self, target: FolderStore) -> None:
+    def download_claims(self, target: FolderStore) -> None:
         for claim in commits.claims(self.store):
             target.write(commits.claim_key(claim.attempt), records.encode(claim))
 
@@ -147,13 +144,11 @@ class BucketStorage(RunStorage):
     def download_checkpoints(
         self, target: FolderStore, report: Report, selects: FileFilter = all_files, step: int | None = None
     ) -> FolderStore:
-        self._copy_claims(target)  # they say which steps are abandoned
+        self.download_claims(target)  # they say which steps are abandoned
         for commit in reversed(commits.committed(self.store)):
             if step in (None, commit.id.step):
-                label = f"checkpoint {commit.id.step}"
-                bucket_sync.download_parts(
-                    self.store, target, commit.id.prefix, commit.manifests, label, report, selects
-                )
+                prefix, label = commit.id.prefix, f"checkpoint {commit.id.step}"
+                bucket_sync.download_parts(self.store, target, prefix, commit.manifests, label, report, selects)
         return target
 
     def warn_of_download(self, action: str, size: int, report: Report) -> None:
@@ -271,8 +266,7 @@ class BucketCollector(AttemptCollector):
         store, number = self._storage.store, self._attempt.number
         if not ownership.successor(self._storage, self._attempt):  # a machine that took over has its own `keep`
             commits.prune(store, self._keep)
-        own_steps = [commit.id.step for commit in commits.committed(store) if commit.id.attempt == number]
-        self._on_commit(max(own_steps, default=-1))
+        self._on_commit(max(commits.committed_steps(store, number), default=-1))
         max_bytes = math.inf if self._mirrors_checkpoints else AUTO_DOWNLOAD_BYTES
         with self._warning_of_local_errors():
             self._storage.download_attempt(self._attempt, max_bytes)

@@ -75,14 +75,10 @@ def refuse_without_room(remote: Remote, sizes: dict[str, int], label: str) -> No
 
 def check_room(hosts: list[Remote], inputs: dict[str, Bundle]) -> None:
     """Raise unless every host has room for the inputs."""
+    entries = [(bundle.digest, entry) for bundle in inputs.values() for entry in bundle.entries]
 
     def check(remote: Remote) -> None:
-        folder_of = remote.host.folders.input
-        sizes = {
-            str(folder_of(bundle.digest) / entry.path): entry.size
-            for bundle in inputs.values()
-            for entry in bundle.entries
-        }
+        sizes = {str(remote.host.folders.input(digest) / entry.path): entry.size for digest, entry in entries}
         refuse_without_room(remote, sizes, "the job and its inputs")
 
     on_each(hosts, check)

@@ -84,9 +84,8 @@ def _fit(
     is_same_size = layout.ranks == ranks if layout.ranks else _slots(cluster) == _slots(stored.cluster)
     if not is_same_size:
         before = f"{layout.ranks} ranks" if layout.ranks else _size_text(stored.cluster)
-        layout.refuse_other_size(
-            "the checkpoint", before, f"{ranks} on {_size_text(cluster)}" if layout.ranks else _size_text(cluster)
-        )
+        now = f"{ranks} on {_size_text(cluster)}" if layout.ranks else _size_text(cluster)
+        layout.refuse_other_size("the checkpoint", before, now)
     job_files.check_batch_divides(changed.job, changed.ranks_at_first, ranks)
     return changed, plan
 
@@ -126,9 +125,8 @@ def _with_job(
         is_partial = layout is not None and any(override.startswith(_PARTS_OF_STRATEGY) for override in overrides)
         undone = {name: value for name, value in stored.chosen.items() if name != "strategy" or not is_partial}
         kept = plan_choices.without_choices(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
-        job_file = jobfile.amend_job(
-            path, kept | ({} if stored.chose_environment else {"environment": None}), overrides
-        )
+        kept |= {} if stored.chose_environment else {"environment": None}  # so that another stack's default applies
+        job_file = jobfile.amend_job(path, kept, overrides)
     all_overrides = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
     job, environment = defaults.choose_environment(job_file, stored.cluster)
     before, written = deepspeed_files.with_values_moved(stored.job), deepspeed_files.with_values_moved(job)
@@ -171,12 +169,9 @@ def _changes_only_limits(overrides: Sequence[str]) -> bool:
 
 def _with_limits(stored: Definition, overrides: Sequence[str]) -> Definition:
     """Apply overrides of the limits without reading the job's files, which another machine does not have."""
-    job = jobfile.override_job(
-        Path(stored.job_file), stored.job.model_dump(mode="json", exclude_defaults=True), overrides
-    )
-    return dataclasses.replace(
-        stored, job_fields=job.model_dump(mode="json"), overrides=[*stored.overrides, *overrides]
-    )
+    written = stored.job.model_dump(mode="json", exclude_defaults=True)
+    fields = jobfile.override_job(Path(stored.job_file), written, overrides).model_dump(mode="json")
+    return dataclasses.replace(stored, job_fields=fields, overrides=[*stored.overrides, *overrides])
 
 
 def _keeping_global_batch(before: Job, job: Job, overrides: list[str]) -> tuple[Job, list[str]]:

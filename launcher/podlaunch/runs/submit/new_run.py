@@ -104,11 +104,9 @@ def upload_inputs(checked: Checked, inputs: HashedInputs, stack_store: str, prof
     to_upload = inputs.inputs | ({"--resume-from": inputs.imported} if inputs.imported else {})
     environment = checked.environment
     if "environment" in job.stage and not environment.unlocked:
-        python = environment.pythons[0]
-        obtainable = (
-            build for build in environment.variants if wheelhouse.is_obtainable(build.trial, python, platform)
-        )
-        variant = next(obtainable, environment.variants[-1])
+        python, variants = environment.pythons[0], environment.variants
+        obtainable = (variant for variant in variants if wheelhouse.is_obtainable(variant.trial, python, platform))
+        variant = next(obtainable, variants[-1])
         to_upload["the environment"] = wheelhouse.gather(variant.lock, python, platform, report)
     staged_inputs.stage(root, profile, to_upload, report)
 
@@ -130,9 +128,8 @@ def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress:
     root = staged_inputs.root_for(job, cluster.store)
     # Waiting for hosts can take hours. Meanwhile another run may have taken the name, and files may have come or gone.
     # The job and its inputs stay as they were checked and confirmed. The code is copied as it is now.
-    name = choose_name(
-        checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile) if root else None
-    )
+    in_bucket = names_in(root, profile) if root else None
+    name = choose_name(checked.given_name, job, checked.job_file, checked.results_in, in_bucket)
     code_files = job_files.select_code(checked.job_file) if progress.has_made_hosts else checked.code
     folder, results = record.runs_folder() / name, checked.results_in / name
     store = store_of(results, job)

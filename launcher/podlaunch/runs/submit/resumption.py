@@ -15,7 +15,7 @@ from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import controller_process, job_files, limits, models, relocation, webhooks
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Progress, RunRecord
-from podlaunch.runs.results import earlier_model, takeover
+from podlaunch.runs.results import collected, takeover
 from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import logs, staged_inputs
 from podlaunch.runs.storage.base import StoredRun
@@ -81,7 +81,7 @@ def resume(session: Session, run: RunRecord, request: ResumeRequest, options: St
 
             # Record, and start.
             _record_attempt(run, amended, request.step, options.down_after, stack.has_brought_up)
-            if earlier := earlier_model.set_aside(run, run.progress()):
+            if earlier := collected.set_aside_earlier_model(run, run.progress()):
                 report(Event("phase", f"The model that the run has made so far is kept in {earlier}"))
         controller_process.ensure_controller(run)  # only now, since the controller needs the run's lock
 
@@ -146,9 +146,8 @@ def _record_attempt(run: RunRecord, amended: Amended, step: int | None, down_aft
 
 
 def _earlier_release_warning(unused_arguments: Sequence[str]) -> str:
-    unused = (
-        f" It goes on without {', '.join(unused_arguments)} of train.args, as it began." if unused_arguments else ""
-    )
+    names = ", ".join(unused_arguments)
+    unused = f" It goes on without {names} of train.args, as it began." if names else ""
     return (
         "an earlier podlaunch began this run. Rows with a system prompt or with weights, and rows under some chat "
         f"templates, now give other tokens, so the result may not equal an unbroken run's.{unused} "
@@ -219,16 +218,11 @@ def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
         run.pinned.unlink(missing_ok=True)
     if _base_model(after.job) != _base_model(before.job):
         run.base_model.unlink(missing_ok=True)
-    run.header = dataclasses.replace(
-        run.header,
-        stack=cluster.stack,
-        state_folder=cluster.state_folder,
-        workers=max(run.header.workers, len(cluster.hosts)),
-    )
+    header, workers = run.header, max(run.header.workers, len(cluster.hosts))
+    run.header = dataclasses.replace(header, stack=cluster.stack, state_folder=cluster.state_folder, workers=workers)
     records.save(run.folder / "run.json", run.header)
-    storage_of(run).store.write(
-        "run.json", records.encode(StoredRun(run.name, run.header.run_id, len(cluster.hosts), after.job_fields))
-    )
+    stored_run = StoredRun(run.name, run.header.run_id, len(cluster.hosts), after.job_fields)
+    storage_of(run).store.write("run.json", records.encode(stored_run))
     after.save(run.folder)
 
 
