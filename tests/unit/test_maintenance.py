@@ -30,7 +30,7 @@ def wait_through(monkeypatch, *stages):
     monkeypatch.setattr(maintenance.notices, "is_maintenance_announced", lambda *_: minutes[clock.now // 60][0])
     monkeypatch.setattr(maintenance.diagnosis, "node_in_maintenance", lambda _: minutes[clock.now // 60][1])
     wait = maintenance.MaintenanceWait(None, SimpleNamespace(stack="pod"), charged.append, lambda _: None)
-    while wait.goes_on():
+    while wait.is_pending():
         clock.now += 60
     assert clock.now == sum(seconds for seconds, *_ in stages)
     return sum(charged)

@@ -33,9 +33,9 @@ def shown(folder, *attempts):
         for line in written:
             raw = line if isinstance(line, bytes) else json.dumps(line).encode()
             logs.append(logs.stored_metrics(run, number, 0), raw + b"\n")
-            metrics.show()
+            metrics.update()
     live = run.metrics.read_bytes()
-    logs.Metrics(run, len(attempts)).show()
+    logs.Metrics(run, len(attempts)).update()
     assert run.metrics.read_bytes() == live
     return [json.loads(line) for line in live.splitlines()]
 

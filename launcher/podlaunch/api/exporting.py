@@ -73,7 +73,7 @@ def export(
     with Session(ask_passphrase) as session, _model_of(run, step, report) as model:
         host = _host_with_uncollected_model(session, run, report) if step is None else None
         if merge and not (host.is_adapter if host else (model / modelfolder.ADAPTER_CONFIG).exists()):
-            raise InputError(f"--merge: the model of run {run.name} is whole, and no adapter. Leave it out.")
+            raise InputError(f"--merge: the model of run {run.name} is a whole model, with no adapter. Leave it out.")
         if is_folder:
             destination = str(_checked_folder(Path(destination), run, overwrite))
         access = {} if is_folder else export_targets.open_destination(destination, public, overwrite)

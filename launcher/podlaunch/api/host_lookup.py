@@ -13,7 +13,7 @@ from podlaunch_payload import records
 from podlaunch_payload.helper import change_detection
 
 
-def reach(session: Session, stack: str, workers: str | None, report: Report) -> list[Remote]:
+def find_hosts(session: Session, stack: str, workers: str | None, report: Report) -> list[Remote]:
     """Return the selected hosts of a stack: from the pool's cache, or else from the stack's files, which is slower."""
     context = context_of(stack)
     if record := session.cached_cluster(context, workers):

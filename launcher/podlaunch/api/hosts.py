@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch.api.host_lookup import reach
+from podlaunch.api.host_lookup import find_hosts
 from podlaunch.deploy.hashing import hash_of
 from podlaunch.errors import HostError, InputError, LaunchError, exit_code_of
 from podlaunch.progress import Report, ignore
@@ -66,7 +66,7 @@ def ssh_all(
     """
     read_input = io.BytesIO(stdin).read if isinstance(stdin, bytes) else stdin
     with Session(ask_passphrase) as session:
-        hosts = reach(session, stack, workers, report)
+        hosts = find_hosts(session, stack, workers, report)
         return fanout.run_everywhere(hosts, _checked_command(command), timeout, read_input, on_output)
 
 
@@ -88,7 +88,7 @@ def ssh(
         ask_passphrase: Asks the user for the passphrase of a locked SSH key.
     """
     with Session(ask_passphrase) as session:
-        (remote,) = reach(session, stack, str(worker), report)
+        (remote,) = find_hosts(session, stack, str(worker), report)
         return terminal.interact(remote, None if command is None else _checked_command(command))
 
 
@@ -217,6 +217,6 @@ def _transfer(
         return Transfer(remote.worker, remote.host.name, exit_code=exit_code_of(error), error=str(error))
 
     with Session(ask_passphrase) as session:
-        hosts = reach(session, stack, workers, report)
+        hosts = find_hosts(session, stack, workers, report)
         outcomes = zip(hosts, try_each(hosts, attempt), strict=True)
         return [failure(remote, done) if isinstance(done, LaunchError) else done for remote, done in outcomes]

@@ -71,7 +71,7 @@ def _check_fit(plan: Plan) -> Check:
         return Check("fit", "passed", f"on stack {plan.stack}: {plan.strategy.description}")
     if plan.fits is None:
         return Check("fit", "skipped", "; ".join(plan.reasons) or "a script's memory is known only once it runs")
-    remedy = "".join(f"It would if you {change.description}: {change.flags}" for change in plan.changes)
+    remedy = "".join(f"It would fit if you {change.description}: {change.flags}" for change in plan.changes)
     return Check("fit", "failed", "; ".join(plan.reasons), remedy or f"See `launch plan --stack {plan.stack}`.")
 
 

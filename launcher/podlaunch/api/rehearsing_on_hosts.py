@@ -29,7 +29,7 @@ from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
 
 # The time to allow for creating the hosts, installing, three short attempts and shutting down. It is not measured.
-_LEAST_MINUTES, _MOST_MINUTES = 15, 30
+_MIN_MINUTES, _MAX_MINUTES = 15, 30
 _ATTEMPTS = 3
 # After one of these has failed, the miniature would only fail too, and more slowly.
 _BLOCKING_CHECKS = ("SSH", "devices", "driver", "device holders", "scratch disk", "rendezvous", collective.NAME)
@@ -183,10 +183,10 @@ class _OnHosts:
 
     def _purpose(self, price: float | None, is_new: bool = False) -> str:
         """Return the words that tell the user what the hosts will be billed for, and for how long."""
-        allowance = f"Allow {_LEAST_MINUTES} to {_MOST_MINUTES} minutes"
+        allowance = f"Allow {_MIN_MINUTES} to {_MAX_MINUTES} minutes"
         limit = f"Each of its {_ATTEMPTS} attempts is stopped after {self._minutes:g} minutes"
         if price:
-            allowance += f", which is ${price * _LEAST_MINUTES / 60:,.2f} to ${price * _MOST_MINUTES / 60:,.2f}"
+            allowance += f", which is ${price * _MIN_MINUTES / 60:,.2f} to ${price * _MAX_MINUTES / 60:,.2f}"
             limit += f", so that a job which hangs adds at most ${price * _ATTEMPTS * self._minutes / 60:,.2f}"
         afterwards = "taken down" if self._goes_down(is_new) else "left up"
         return f"a rehearsal in miniature. {allowance}. {limit}. The stack is {afterwards} afterwards"

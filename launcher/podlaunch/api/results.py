@@ -130,7 +130,7 @@ def generate(
         if host is None:
             gone = f"no host of stack {run.header.stack} holds it any more"
             raise RefusedError(
-                f"{gone}. Use `--on here`." if on else f"{too_large}; and {gone}. Add `--on here` to try all the same."
+                f"{gone}. Use `--on here`." if on else f"{too_large}; and {gone}. Add `--on here` to try anyway."
             )
         report(Event("phase", f"Loading {host.model} on {host.remote.label}"))
         return answers.ask(

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from podlaunch.api.host_lookup import reach
+from podlaunch.api.host_lookup import find_hosts
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
@@ -59,7 +59,7 @@ def forward(
     pairs = forwarding.parse(ports)
     with Session(ask_passphrase) as session, contextlib.ExitStack() as opened:
         remote, place = (
-            _host_of_run(session, run, worker) if run else (reach(session, stack, str(worker or 0), report)[0], {})
+            _host_of_run(session, run, worker) if run else (find_hosts(session, stack, str(worker or 0), report)[0], {})
         )
         remote.call(activity.ping)
         listeners = [opened.enter_context(forwarding.Forwarder(remote, *pair, report)) for pair in pairs]
@@ -115,6 +115,6 @@ def ssh_config(stack: str = "local", *, report: Report = ignore, ask_passphrase:
     from podlaunch.ssh import openssh  # slow to import
 
     with Session(ask_passphrase) as session:
-        hosts = reach(session, stack, None, report)
+        hosts = find_hosts(session, stack, None, report)
         on_each(hosts, lambda remote: remote.call(activity.ping))
         return openssh.write_config(hosts[0].cluster)

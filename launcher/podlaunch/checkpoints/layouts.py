@@ -1,4 +1,4 @@
-"""What a checkpoint's file names tell of who wrote it, and on how many ranks it can be resumed."""
+"""Works out from a checkpoint's file names what wrote it, and on how many ranks it can be resumed."""
 
 import json
 import re
@@ -17,6 +17,8 @@ STATE_FILE = "trainer_state.json"
 
 @dataclass(frozen=True)
 class Layout:
+    """How a checkpoint is sharded."""
+
     ranks: int | None  # None unless a Trainer wrote it
     is_zero: bool
     obstacle: str  # why it fits only the ranks that wrote it; empty if it fits any
@@ -40,7 +42,7 @@ def layout_of(paths: Iterable[str]) -> Layout:
     rng_files = [name for name in names if re.fullmatch(r"rng_state(_\d+)?\.pth", name)]
     obstacle = ""
     if any("/offloaded_tensors/" in name for name in names):
-        obstacle = "Its optimizer is in NVMe swap files, which DeepSpeed cannot shard anew"
+        obstacle = "Its optimizer is in NVMe swap files, which DeepSpeed cannot reshard"
     elif any(re.match(r"rank\d+-of-|.*_fsdp|optimizer_0/", name) for name in names):
         obstacle = "It is sharded by FSDP"
     spmd_devices = next(
@@ -56,7 +58,7 @@ def step_of_imported(folder: Path) -> int:
     if not (folder / STATE_FILE).exists():
         inner = checkpoints_in(folder)
         advice = f"Did you mean {inner[max(inner)]}?" if inner else "To start from a model, name it as train.model."
-        raise InputError(f"--resume-from: {folder} has no {STATE_FILE}, so it is no Trainer's checkpoint. {advice}")
+        raise InputError(f"--resume-from: {folder} has no {STATE_FILE}, so Trainer did not save it. {advice}")
     if not any(folder.glob("*optimizer*")) and not any(folder.glob("global_step*/*optim_states.pt")):
         raise InputError(f"--resume-from: {folder} has no optimizer state. Name it as train.model instead.")
     try:

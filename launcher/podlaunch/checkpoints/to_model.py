@@ -45,5 +45,5 @@ def model_of_step(origin: Store, store: FolderStore, step: int, workspace: Path)
         modelcheck.check_model(model, {})
         modelcheck.check_index(model)
     except modelcheck.ModelError as error:
-        raise RefusedError(f"checkpoint {step} gives no sound model: {error}. Choose another --step.") from None
+        raise RefusedError(f"checkpoint {step} does not give a valid model: {error}. Choose another --step.") from None
     return model

@@ -29,7 +29,7 @@ from podlaunch_payload.train.recipe import Recipe, Strategy, is_local
 from podlaunch_payload.train.tasks import fetch, messages, miniature
 
 _ROWS, _HELD_OUT_ROWS = 96, 2
-_LEAST_LENGTH = 128
+_MIN_LENGTH = 128
 _KEPT_CHECKPOINTS = 50  # the rehearsal resumes from an early one
 _FULL_SIZE = "memory and speed at full size: `launch plan` estimates them"
 _REST_OF_SCRIPT = "what a script does besides loading with transformers and training with Trainer runs at full size"
@@ -76,9 +76,9 @@ def with_few_rows(recipe: Recipe, model: Path, size: DataSize, ranks: int) -> Re
     length = recipe.args.get("max_length", 1024)
     lengths = [tokens for tokens, count in size.lengths or () for _ in range(min(count, 1000))]
     usual = lengths[len(lengths) // 4] if lengths else length
-    enough = max(_LEAST_LENGTH, usual) if usual else None
+    enough = max(_MIN_LENGTH, usual) if usual else None
     if recipe.trainer_args.get("packing_strategy") == "wrapped":  # text is cut into blocks, so any length will do
-        enough = _LEAST_LENGTH
+        enough = _MIN_LENGTH
     data = recipe.data
     held = float(held_out) if isinstance(data.eval, float) and (size.rows or rows) > 4 * held_out else data.eval
     changes: dict[str, object] = {
@@ -103,7 +103,7 @@ def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> 
         raise
     except Exception as error:  # the Hub's client raises many kinds of error when it cannot connect
         reason = str(error).strip().partition("\n")[0]
-        raise UnreachableError(f"the Hub does not give {place}: {reason}") from error
+        raise UnreachableError(f"{place} could not be fetched from the Hub: {reason}") from error
     for name in fetch.needed(list(files.walk(source, lambda relative: Path(relative).name == ".git"))):
         if name.endswith(fetch.COMPANIONS):
             (into / name).parent.mkdir(parents=True, exist_ok=True)
@@ -175,5 +175,5 @@ def untried_on_hosts(job: Job, cluster: Cluster) -> list[Check]:
     else:
         gaps.append(_REST_OF_SCRIPT)
     if cluster.idle_minutes is not None:
-        gaps.append("a preemption or maintenance, and the hosts' ending themselves: only their right to it is checked")
+        gaps.append("a preemption or maintenance, and the hosts ending themselves: only their permission is checked")
     return [Check("not rehearsed", "skipped", what) for what in gaps]

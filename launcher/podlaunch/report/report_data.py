@@ -35,9 +35,9 @@ class RunReport:
     seconds: float
     cost: float
     loss: float | None
-    stages: dict[int, dict[str, Points]]  # attempt stage's curves
+    stages: dict[int, dict[str, Points]]  # each stage's curves
     attempts: list[AttemptSummary]
-    checkpoints: list[tuple[int, float]]  # steps, and when attempt was committed
+    checkpoints: list[tuple[int, float]]  # steps, and when each was committed
     answers: list[tuple[str, str]]
     provenance: dict[str, str]
     job: str

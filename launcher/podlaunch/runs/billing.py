@@ -30,5 +30,5 @@ def without_notice(message: str, added_notice: str, stack: str) -> str:
     lines = message.split("\n")
     if added_notice:
         return "\n".join(line for line in lines if line != added_notice)
-    # Earlier releases did not store the notice apart. This is their wording, whatever today's is.
+    # Earlier releases did not store the notice apart. This must keep matching their wording.
     return "\n".join(line for line in lines if not line.endswith(f"`launch down --stack {stack}` ends it."))

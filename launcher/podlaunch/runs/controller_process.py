@@ -19,7 +19,7 @@ MODULE = "podlaunch.runs.controller"
 _standbys: list[tuple[socket.socket, dict[str, str]]] = []
 _CATCH_UP_SECONDS = 20
 _EXIT_SECONDS = 10
-_SEIZE_SECONDS = 5
+_FORCE_SECONDS = 5
 
 
 def _environment() -> dict[str, str]:
@@ -150,7 +150,7 @@ def holding_by_force(run: RunRecord) -> Iterator[None]:
     """Take the run's lock in any state, killing a controller that holds it. After a few seconds, go on without it."""
     from podlaunch_payload.agent import processes  # slow to import
 
-    deadline = time.monotonic() + _SEIZE_SECONDS
+    deadline = time.monotonic() + _FORCE_SECONDS
     # A command that is watching the run starts another controller, and may be the quicker to take the lock.
     while (lock := locks.acquire(run.lock, wait=False)) is None and time.monotonic() < deadline:
         processes.signal_all(processes.with_file_open(processes.running(MODULE), run.lock), signal.SIGKILL)

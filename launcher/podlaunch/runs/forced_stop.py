@@ -166,7 +166,7 @@ def _end_on(remote: Remote, run: RunRecord, attempt: int, save_seconds: float) -
     folder = run.folder_on(remote, attempt)
     if not remote.call(filesystem.kind_of, path=str(folder.order)):
         return
-    # Today's agent, since the run may have begun with one that does not kill what is frozen.
+    # This release's agent is used, since the run may have begun with one that does not kill frozen processes.
     bundles.place_payload(remote, payload := bundles.of_payload())
     deployment = Deployment("", _agent_environment(remote, run, attempt), payload.digest)
 

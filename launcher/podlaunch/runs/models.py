@@ -45,7 +45,7 @@ def check_access(job: Job, report: Report) -> None:
         raise
     except Exception as error:  # the Hub's client has no one error for being out of reach
         reason = str(error).strip().partition("\n")[0]
-        report(Event("warning", f"the Hub could not say whether {job.train.model} can be had: {reason}"))
+        report(Event("warning", f"access to {job.train.model} could not be checked on the Hub: {reason}"))
 
 
 def check_folder(recipe: Recipe, names: list[str]) -> None:

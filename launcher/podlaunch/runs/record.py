@@ -157,7 +157,7 @@ class RunRecord:
 
     @property
     def claimant(self) -> str:
-        """The name in this machine's claims, which tells its attempts from another machine's."""
+        """This machine's name in the claims on attempt numbers, which tells its attempts from another machine's."""
         return hashlib.sha256(self.token.read_bytes()).hexdigest()[:16]
 
     def progress(self) -> Progress:
@@ -281,7 +281,7 @@ def uncollected_runs(state_folder: str, instance_ids: list[str] | None = None) -
     def is_replaced(past: Attempt) -> bool:
         return bool(instance_ids and past.instance_ids and not {*instance_ids} & {*past.instance_ids})
 
-    def is_held(progress: Progress) -> bool:
+    def is_on_hosts(progress: Progress) -> bool:
         last = progress.attempt
         # Files that were too large to collect automatically do not keep paid hosts up beyond the run's limits.
         must_end = bool(last.verdict and last.verdict.is_at_limit and last.price_per_hour)
@@ -291,4 +291,4 @@ def uncollected_runs(state_folder: str, instance_ids: list[str] | None = None) -
             if not is_replaced(past)
         )
 
-    return [run.name for run in all_runs() if run.header.state_folder == state_folder and is_held(run.progress())]
+    return [run.name for run in all_runs() if run.header.state_folder == state_folder and is_on_hosts(run.progress())]

@@ -61,7 +61,7 @@ _LOST_PEER_OUTPUT = re.compile(
 )
 
 # What the agents of earlier releases wrote, before an Ending had a code. Such an agent may still be running.
-# These stay as they are when today's messages are reworded.
+# These stay as they are when this release's messages are reworded.
 _EARLIER_RELEASES_MESSAGES = {
     Code.WEIGHTS_NOT_FINITE: r"holds NaN",
     Code.WEIGHTS_EMPTY: r"holds no weights|is empty \(shape",

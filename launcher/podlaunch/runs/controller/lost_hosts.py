@@ -91,7 +91,7 @@ def recover(
     began, timeout, has_reported = time.monotonic(), daemons.seconds_setting("LAUNCH_RECOVER_SECONDS", 600), False
     maintenance = MaintenanceWait(session, cluster, charge, report)
     while not is_stopped():
-        if maintenance.goes_on():
+        if maintenance.is_pending():
             began, timeout = time.monotonic(), max(timeout, ready.timeout_seconds())  # the hosts boot afterwards
             maintenance.pause(is_stopped)
             continue

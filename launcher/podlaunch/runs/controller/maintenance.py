@@ -23,7 +23,7 @@ class MaintenanceWait:
         self._since: dict[str, float] = {}
         self._seen_billing_at: float | None = None
 
-    def goes_on(self) -> bool:
+    def is_pending(self) -> bool:
         """Return whether maintenance is announced or under way. Raises UnreachableError if either takes too long."""
         stack = stacks.cached_stack(self._cluster)
         # The hosts are asked first and always, since being asked keeps their watchdogs from taking them for idle.

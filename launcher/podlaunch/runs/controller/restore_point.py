@@ -148,7 +148,7 @@ class RestorePoint:
         if layout and layout.ranks and layout.ranks != ranks:
             layout.refuse_other_size(f"checkpoint {step}", f"{layout.ranks} ranks", str(ranks))
         if layout and layout.is_zero and layout.ranks != ranks:
-            self._phase(f"Sharding checkpoint {step} anew, from {layout.ranks} ranks to {ranks}")
+            self._phase(f"Resharding checkpoint {step} from {layout.ranks} ranks to {ranks}")
             quiet, failing = dataclasses.replace(self._tasks, report=ignore), "could not convert the checkpoint"
             paths = [str(folder.restored(step)) for folder in self._folders]
             on_each(self._hosts, lambda remote: quiet.run(remote, "resharding", paths[remote.worker], failing=failing))

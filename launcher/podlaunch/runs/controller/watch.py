@@ -114,7 +114,7 @@ class Watch:
             with contextlib.suppress(LaunchError):  # the host may be at another address by now
                 self._agents.hosts = self._connect()
         try:
-            self._metrics.show()
+            self._metrics.update()
         except OSError as error:
             self._warn(f"the metrics cannot be written here: {error}")
         return observations
@@ -177,7 +177,7 @@ class Watch:
             result_folders.publish_results(
                 run.mirror, run.results, attempt.number, len(observations), attempt.succeeded
             )
-            self._metrics.show()
+            self._metrics.update()
             attempt.has_committed = bool(commits.committed_steps(self._storage.store, attempt.number))
             unstored_steps = collected.report_unstored(run, attempt, observations, self._job.checkpoints.keep)
             collected.report_output(run, attempt, observations)

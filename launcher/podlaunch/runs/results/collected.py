@@ -87,7 +87,7 @@ def rebuild_results(run: RunRecord, progress: Progress) -> None:
         if any(logs.stored_log(run, number, worker).exists() for number in range(1, last + 1)):
             run.log(worker).unlink(missing_ok=True)  # only a log that can be made again is deleted
         logs.update_log(run, last, worker)
-    logs.Metrics(run, last).show()
+    logs.Metrics(run, last).update()
     set_aside_earlier_model(run, progress)
 
 

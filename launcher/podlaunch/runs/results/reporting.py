@@ -1,4 +1,4 @@
-"""Gathers what a run's report says from its record and its results."""
+"""Builds a run's report from its record and its results, and writes it."""
 
 import contextlib
 import hashlib

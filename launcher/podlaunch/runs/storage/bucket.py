@@ -301,7 +301,7 @@ class BucketCollector(AttemptCollector):
             raise
         except OSError as error:
             advice = f"The bucket has it. Fix that, then run `launch collect {self._run.name}`"
-            self._run.report(Event("warning", f"not all could be copied to this machine: {error}. {advice}"))
+            self._run.report(Event("warning", f"some files could not be copied to this machine: {error}. {advice}"))
 
 
 def _unfinished_uploads(observations: Sequence[HostObservation]) -> dict[int, Upload]:

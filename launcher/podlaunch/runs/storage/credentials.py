@@ -42,7 +42,7 @@ class KeyLender:
         if "token" not in json.loads(self._keys[access.scheme][1]):
             return "They are your own, and do not expire"
         longest = cloud_at(access.url).lent_keys_lifetime
-        return f"They have all your rights, and without it last {longest} at most"
+        return f"They have all your rights, and last {longest} at most unless it renews them"
 
     def recall(self, hosts: list[Remote]) -> None:
         """Delete the keys from every host that answers."""

@@ -37,7 +37,7 @@ class HostFetch:
             refusal = next(filter(None, try_each(hosts, lambda remote: self._run(remote, own))), None)
             if not isinstance(refusal, HostError):
                 return own.access
-            self._report(Event("detail", f"the hosts' own identity is not let in, so they borrow yours. {refusal}"))
+            self._report(Event("detail", f"the bucket refuses the hosts' own keys, so they borrow yours. {refusal}"))
         on_each(hosts, lambda remote: self._run(remote, Fetch(lent, for_writing=for_writing)))
         if not hosts[0].cluster.is_this_machine and lent.scheme not in self._warned_schemes:
             self._warned_schemes.add(lent.scheme)

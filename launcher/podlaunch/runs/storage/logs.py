@@ -64,7 +64,7 @@ class Metrics:
         self._history = _History()
         self.last_step = 0
 
-    def show(self) -> None:
+    def update(self) -> None:
         """Append the attempt's new records to metrics.jsonl. The first call rebuilds it from earlier attempts."""
         source = self._written_by(self._attempt)
         if source != self._source or not self._path.exists():

@@ -136,7 +136,7 @@ def admit(job_plan: Plan, force: bool, report: Report) -> None:
         advice = "".join(f"\nIt would fit if you {change.description}: {change.flags}" for change in job_plan.changes)
         raise RefusedError(
             f"the job does not fit stack {job_plan.stack}: {'; '.join(job_plan.reasons)}.{advice}\n"
-            "`launch plan` compares the stacks, and --force runs it all the same."
+            "`launch plan` compares the stacks, and --force runs it anyway."
         )
     if job_plan.tight:
         report(Event("warning", f"by its plan the job only just fits: {plan.tightness(job_plan)}"))
