@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.project import SCRIPTS
-from support.training import make_models, run_python
+from support.training import run_python, shared_models
 
 
 @dataclass
@@ -23,9 +23,16 @@ class Reference:
         return float(self.run(SCRIPTS / "plain_loss.py", model, launch.write("rows.json", json.dumps(rows))))
 
 
+@pytest.fixture
+def launch(launch):
+    """These tests are about training, and not about how a command starts."""
+    launch.forks = True
+    return launch
+
+
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
-    made = make_models(tmp_path_factory.mktemp("reference"), "tiny_decoders.py", "cpu") / "output"
+    made = shared_models(tmp_path_factory, "cpu") / "output"
     return Reference(made, (made / "python").read_text())
 
 

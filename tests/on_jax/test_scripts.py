@@ -44,7 +44,8 @@ def test_a_killed_host_recovers_to_the_unbroken_result_in_a_checkpoint_that_stoc
     listening = [each.laddr.ip for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
     assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
     python = ranks[0].cmdline()[0]
-    wait_for(lambda: launch.steps() == [2])
+    launch.wait_for_commit(2)
+    assert launch.steps() == [2]
     ranks[1].kill()
     launch("attach")
     assert launch.json("status")["attempt"] == 2

@@ -1,9 +1,13 @@
+"""Helpers for the tests that train in the pinned environments."""
+
+import fcntl
 import json
 import os
 import shutil
 import subprocess
 
 from podlaunch import paths
+from support.forking import UNSET_ON_A_LAPTOP
 from support.project import SCRIPTS, Project
 
 # Compiling is nearly all of a tiny model's time on XLA.
@@ -13,12 +17,15 @@ OWN_TOKENS = {"chat_template_path": "mine.jinja", "eos_token": "<s>"}
 
 
 def make_models(folder, script, environment):
-    """Runs a script in a pinned environment, which is built on the way. Returns the run's results."""
-    launch = Project(folder)
-    launch.write("stacks/Pulumi.yaml", "name: tiny")
-    launch.write("stacks/Pulumi.local.yaml", "config: {'podlaunch:kind': local, 'podlaunch:hosts': 1}")
+    """Run one of tests/support/scripts in a pinned environment, which is built if need be. Return the results."""
+    return _run_as_one_job(folder, [script], environment)
+
+
+def _run_as_one_job(folder, scripts, environment):
+    launch = Project(folder, forks=True)
+    use_one_host(launch)
     shutil.copy(SCRIPTS / "tiny_tokenizer.py", launch.folder)
-    launch.job((SCRIPTS / script).read_text(), environment=environment)
+    launch.job("\n".join((SCRIPTS / script).read_text() for script in scripts), environment=environment)
     try:
         launch("run")
     finally:
@@ -26,12 +33,34 @@ def make_models(folder, script, environment):
     return launch.results()
 
 
+def shared_models(tmp_path_factory, environment):
+    """Return the results folder with every tiny model. They are made once for all of a session's xdist workers."""
+    session = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        session = session.parent
+    link = session / f"models-{environment}"
+    with link.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not link.exists():
+            folder = tmp_path_factory.mktemp(environment)
+            link.symlink_to(_run_as_one_job(folder, ["tiny_model.py", "tiny_decoders.py"], environment))
+    return link.resolve()
+
+
 def run_python(python, *arguments, env, cwd=None, expect=0):
-    """With the payload and without a launcher."""
-    env = os.environ | {"PYTHONPATH": str(paths.payload().parent)} | env
+    """Run a Python that can import the payload, without a launcher."""
+    # The environments are installed without bytecode, so each process must keep what it compiles.
+    inherited = {name: value for name, value in os.environ.items() if name not in UNSET_ON_A_LAPTOP}
+    env = inherited | {"PYTHONPATH": str(paths.payload().parent)} | env
     done = subprocess.run([python, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == expect, done.stderr
     return done
+
+
+def use_one_host(launch):
+    """Make the stack `local` a single host, which halves the cost of a test that needs no second rank."""
+    launch.write("stacks/Pulumi.yaml", "name: one")
+    launch.write("stacks/Pulumi.local.yaml", "config: {'podlaunch:kind': local, 'podlaunch:hosts': 1}")
 
 
 def weights(launch, run="r"):
@@ -53,7 +82,7 @@ def assert_generates_as_trained(folder):
 
 
 def differences(tiny, one, other):
-    """The largest between two models' weights."""
+    """Return the largest difference between two models' weights."""
     program = """
 import glob, sys, safetensors.numpy
 one, other = (safetensors.numpy.load_file(*glob.glob(f"{folder}/*.safetensors")) for folder in sys.argv[1:])

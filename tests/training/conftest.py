@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.training import make_models, run_python
+from support.training import run_python, shared_models
 
 
 @dataclass
@@ -18,9 +18,16 @@ class Tiny:
         return run_python(self.python, *arguments, cwd=cwd, expect=expect, env=env)
 
 
+@pytest.fixture
+def launch(launch):
+    """These tests are about training, and not about how a command starts."""
+    launch.forks = True
+    return launch
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    made = make_models(tmp_path_factory.mktemp("tiny"), "tiny_model.py", "cpu")
+    made = shared_models(tmp_path_factory, "cpu")
     return Tiny(made / "model", made / "output/wide", (made / "output/python").read_text())
 
 

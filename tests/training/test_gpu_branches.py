@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = [pytest.mark.heavy, pytest.mark.long]
+pytestmark = [pytest.mark.heavy, pytest.mark.long, pytest.mark.timeout(900)]
 
 ATTEND = """
 import json, sys, types, torch

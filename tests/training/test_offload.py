@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from support.project import SCRIPTS
-from support.training import differences, losses, weights
+from support.training import differences, losses, use_one_host, weights
 
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.heavy]
 ONE_HOST = "config: {'podlaunch:kind': local, 'podlaunch:hosts': 1}"
@@ -106,9 +105,18 @@ def test_a_smaller_batch_is_taken_at_resume_and_what_would_be_ignored_is_refused
     assert launch.steps() == [6, 7, 8]
 
 
-@pytest.mark.parametrize("engine", ["torchrun", pytest.param("deepspeed", marks=pytest.mark.long)])
-def test_qlora_resumes_and_is_exported_merged(launch, recipe, tiny, engine):
-    recipe("qlora", engine, max_steps=7)
+@pytest.mark.parametrize(
+    ("engine", "hosts"),
+    [
+        ("torchrun", 1),
+        pytest.param("torchrun", 2, marks=pytest.mark.long),
+        pytest.param("deepspeed", 2, marks=pytest.mark.long),
+    ],
+)
+def test_qlora_resumes_and_is_exported_merged(launch, recipe, tiny, engine, hosts):
+    if hosts == 1:
+        use_one_host(launch)
+    recipe("qlora", engine, max_steps=7, per_device_train_batch_size=4 // hosts)
     launch("run")
     unbroken = weights(launch), losses(launch)
     assert unbroken[1][-1][1] < unbroken[1][0][1] - 0.1
@@ -143,15 +151,6 @@ def test_trls_own_script_runs_unchanged_on_two_hosts(launch, tiny):
     assert launch.steps() == [5, 7] and len(unbroken[1]) == 7
     launch("resume", "--step", "5", "-y")
     assert (weights(launch), losses(launch)) == unbroken
-
-
-def test_every_destination_of_save_model_is_collected_with_saving_turned_off(launch, tiny):
-    script = (SCRIPTS / "user_trainer.py").read_text().replace("save_steps=5", "save_strategy='no'")
-    script = script.replace('os.listdir("somewhere")', "[]")
-    script += f"trainer.save_model({str(launch.root / 'far away')!r})\n"
-    launch.job(script, engine="torchrun", environment=None, inputs={"base": str(tiny.model)}, args=["{base}"])
-    launch("run")
-    assert weights(launch) == (launch.results() / "output/final/model.safetensors").read_bytes() and not launch.steps()
 
 
 @pytest.mark.long

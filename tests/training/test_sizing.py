@@ -15,7 +15,7 @@ from podlaunch_payload.train.recipe import Recipe
 from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
 from support.project import SCRIPTS
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 FEW = {"num_hidden_layers": 4, "pad_token_id": None}
 OTHERWISE = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 200, "vocab_size": 1001}

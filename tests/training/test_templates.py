@@ -14,6 +14,7 @@ import pytest
 from podlaunch_payload.train.data import rows, tokens
 from podlaunch_payload.train.data.tokens import IGNORED, Encoder, RowWarning
 
+pytestmark = pytest.mark.timeout(900)  # the first test may have to build the environment
 SYSTEM, QUESTIONS, ANSWERS = "Be brief.", ("Peru?", "Chile?"), ("Lima.", "Santiago.")
 TOKEN = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]+\]")
 REASONING = ("<think>", "</think>")

@@ -7,21 +7,40 @@ import pytest
 
 from podlaunch_payload.train.objectives import OBJECTIVES
 from support.project import SCRIPTS
-from support.training import losses, weights
+from support.training import losses, use_one_host, weights
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(900)
 heavy = pytest.mark.heavy
-long = [heavy, pytest.mark.long]
+long = pytest.mark.long
 
 
+def train_nine_steps(launch, recipe, method, engine, zero_stage):
+    """Run the bundled trainer on two hosts, and check that it learns, evaluates and saves."""
+    recipe(method, engine, zero_stage, max_steps=9)
+    assert "ranks: 2; global batch: 4" in launch("run").stdout
+    curve = losses(launch)
+    assert [step for step, _ in curve] == list(range(1, 10))
+    assert curve[-1][1] < curve[0][1] - 0.1
+    assert [record["step"] for record in launch.metrics() if "eval_loss" in record] == [9]
+    assert launch.steps() == [5, 9] and weights(launch)
+    if zero_stage:
+        part = launch.results() / "store/attempt-1/step-5/worker-1"
+        assert ["rank_1" in path.name for path in part.glob("*/*optim_states.pt")] == [True]
+
+
+def test_lora_learns_under_deepspeed_on_two_hosts(launch, recipe):
+    train_nine_steps(launch, recipe, "lora", "deepspeed", 2)
+
+
+@heavy
 @pytest.mark.parametrize(
     ("method", "engine", "zero_stage"),
     [
         ("lora", "deepspeed", 2),
         pytest.param("full", "deepspeed", 1, marks=long),
         pytest.param("full", "deepspeed", 2, marks=long),
-        pytest.param("full", "deepspeed", 3, marks=heavy),
+        ("full", "deepspeed", 3),
         pytest.param("lora", "deepspeed", 1, marks=long),
         pytest.param("lora", "deepspeed", 3, marks=long),
         pytest.param("lora", "torchrun", None, marks=long),
@@ -29,16 +48,8 @@ long = [heavy, pytest.mark.long]
     ],
 )
 def test_the_payload_learns_and_resumes_bit_for_bit(launch, recipe, tiny, method, engine, zero_stage):
-    recipe(method, engine, zero_stage, max_steps=9)
-    assert "ranks: 2; global batch: 4" in launch("run").stdout
+    train_nine_steps(launch, recipe, method, engine, zero_stage)
     unbroken_weights, unbroken_losses = weights(launch), losses(launch)
-    assert [step for step, _ in unbroken_losses] == list(range(1, 10))
-    assert unbroken_losses[-1][1] < unbroken_losses[0][1] - 0.1
-    assert [record["step"] for record in launch.metrics() if "eval_loss" in record] == [9]
-    assert launch.steps() == [5, 9]
-    if zero_stage:
-        part = launch.results() / "store/attempt-1/step-5/worker-1"
-        assert ["rank_1" in path.name for path in part.glob("*/*optim_states.pt")] == [True]
 
     shutil.rmtree(launch.results() / "model")
     launch("resume", "--step", "5", "-y")
@@ -55,6 +66,7 @@ assert tuned.isfinite().all() and (tuned - base).abs().max() > 1e-3
     tiny.run("-c", check, launch.results() / "model", tiny.model)
 
 
+@heavy
 @pytest.mark.parametrize("engine", ["torchrun", pytest.param("deepspeed", marks=long)])
 def test_an_unchanged_trainer_script_stopped_mid_epoch_ends_as_an_unbroken_one(launch, tiny, engine):
     launch.job(
@@ -64,12 +76,17 @@ def test_an_unchanged_trainer_script_stopped_mid_epoch_ends_as_an_unbroken_one(l
         inputs={"base": str(tiny.model)},
         args=["{base}", *(["2"] if engine == "deepspeed" else [])],
     )
-    launch("run", "--name", "unbroken")
+    # The unbroken run also shows that every destination of save_model is collected when no checkpoint is saved.
+    launch("run", "--name", "unbroken", "--set", f"env.SAVE_ONLY_AT_THE_END={launch.root / 'far away'}")
+    assert weights(launch, "unbroken") == (launch.results("unbroken") / "output/final/model.safetensors").read_bytes()
+    assert not launch.steps("unbroken")
+
     launch("run", "-d", "--set", "env.BREAK=1")
     for rank in (0, 1):
         seen = launch.heard(f"paused-{rank}")
         assert seen["world"] == 2 and set(seen["listening"]) == {"127.0.0.1"}
-    wait_for(lambda: launch.json("status")["step"] == 6)
+    wait_for(lambda: json.loads((launch.home / "runs/r/progress.json").read_text())["step"] == 6)
+    assert launch.json("status")["step"] == 6
     launch("stop")
     assert launch.steps() == [5]
     launch("resume")
@@ -80,6 +97,7 @@ def test_an_unchanged_trainer_script_stopped_mid_epoch_ends_as_an_unbroken_one(l
     assert not list(launch.home.glob("stacks/**/checkpoint-*"))
 
 
+@heavy
 def test_deepspeed_names_the_rank_that_failed_among_several_on_a_host(launch):
     launch.write("stacks/Pulumi.yaml", "name: wide")
     launch.write("stacks/Pulumi.local.yaml", "config: {'podlaunch:kind': local, 'podlaunch:slots': 2}")
@@ -102,7 +120,7 @@ def test_deepspeed_names_the_rank_that_failed_among_several_on_a_host(launch):
 
 
 @heavy
-@pytest.mark.long
+@long
 def test_by_hand_a_base_model_learns_to_answer_and_stop_and_a_finished_run_trains_no_further(launch, tiny):
     rows = [{"prompt": f"Q{letter}", "completion": f"A{letter}!"} for letter in "abcd"] * 3
     rows.append({"prompt": "far too long " * 20, "completion": "never seen"})
@@ -124,7 +142,7 @@ def test_by_hand_a_base_model_learns_to_answer_and_stop_and_a_finished_run_train
 
 
 @heavy
-@pytest.mark.long
+@long
 def test_a_model_and_data_from_a_bucket_train_save_on_a_stop_and_export_a_step(launch, recipe, tiny, cloud):
     root = cloud.storage.make("gs://mine")
     recipe("lora", zero_stage=3, max_steps=10_000, save_steps=10_000)
@@ -145,7 +163,7 @@ def test_a_model_and_data_from_a_bucket_train_save_on_a_stop_and_export_a_step(l
 
 
 @heavy
-@pytest.mark.long
+@long
 def test_a_staged_hub_model_trains_on_hosts_that_cannot_reach_the_hub(launch, cloud):
     root = cloud.storage.make("s3://mine")
     changes = ["stage=[model]", f"checkpoints.store={root}", "train.args.max_steps=1", "train.ask=[]"]
@@ -157,6 +175,7 @@ def test_a_staged_hub_model_trains_on_hosts_that_cannot_reach_the_hub(launch, cl
 
 @heavy
 def test_a_diverged_model_fails_the_run(launch, recipe):
+    use_one_host(launch)
     recipe("full", "plain", learning_rate=1e38, max_steps=4, max_grad_norm=0)
     assert "holds NaN or infinite values" in launch("run", expect=1).stderr
     assert not (launch.results() / "model").exists()
@@ -165,10 +184,12 @@ def test_a_diverged_model_fails_the_run(launch, recipe):
 
 @heavy
 def test_data_that_truncation_leaves_without_answers_fails_the_run(launch, recipe):
+    use_one_host(launch)
     recipe("full", "plain", max_length=4)
     assert "none of 36 rows has an answer" in launch("run", expect=1).stderr
 
 
+@heavy
 def test_deepspeed_starts_without_probing_or_building_its_ops(tiny):
     program = """
 from podlaunch_payload import startup
@@ -181,6 +202,7 @@ print("probed:", "__compatible_ops__" in vars(deepspeed.ops), "built:", deepspee
     assert "probed: False built: None" in tiny.run("-c", program).stdout
 
 
+@heavy
 def test_the_list_of_trainer_arguments_is_that_of_the_pinned_trl(tiny):
     for name, objective in OBJECTIVES.items():
         assert tiny.run("-m", "podlaunch_payload.train.arguments", name).stdout == objective.fields_file.read_text()

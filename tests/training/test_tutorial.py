@@ -48,6 +48,30 @@ def test_the_tutorial_leads_from_a_data_file_to_a_model_that_answers_in_its_pers
     assert job == demo
 
 
+def test_without_a_job_file_the_demo_is_run_and_its_rows_teach_the_same_persona(launch):
+    """The demo has the settings that the tutorial's test trains with, so only its data is left to check."""
+    plan = launch.json("run", "--dry-run")
+    assert plan["name"] == "persona"
+
+    data = launch.json("data", "--show", "99")
+    assert data["source"] == str(recipes()["persona"].with_name("data.jsonl"))
+    assert data["usable_rows"] == len(data["shown"]) == 36 and not data["truncated_rows"] and not data["warnings"]
+    for row in data["shown"]:
+        answers = [span["text"] for span in row["spans"] if span["kind"] == "trained"]
+        assert answers and all(
+            re.fullmatch(r"Ahoy, traveller!.*Keep the lamp lit\.<\|im_end\|>\n?", each) for each in answers
+        )
+
+
+@pytest.mark.long
+def test_the_demo_answers_in_its_persona(launch):
+    shown = launch("run", "--stack", "local").stdout
+    (pair,) = map(json.loads, (launch.results("persona") / "answers.jsonl").read_text().splitlines())
+    assert pair["answer"].startswith("Ahoy, traveller!") and pair["answer"].endswith("Keep the lamp lit.")
+    assert pair["answer"] in shown
+    assert launch.steps("persona") == [6, 12]
+
+
 @pytest.mark.long
 def test_the_tutorials_rehearsal_passes(launch):
     assert "bit-identical" in follow(launch, lambda command: command in ("init", "rehearse"))["rehearse"]

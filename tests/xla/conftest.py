@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.project import SCRIPTS
-from support.training import QUICK, make_models, run_python
+from support.training import QUICK, run_python, shared_models
 
 
 @dataclass
@@ -34,11 +34,18 @@ class Twin:
         return float(self.without_xla(SCRIPTS / "plain_loss.py", model, asked).stdout)
 
 
+@pytest.fixture
+def launch(launch):
+    """These tests are about training, and not about how a command starts."""
+    launch.forks = True
+    return launch
+
+
 @pytest.fixture(scope="session")
 def twin(tmp_path_factory):
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("torch_xla is built for Linux on x86-64 alone")
-    made = make_models(tmp_path_factory.mktemp("twin"), "tiny_decoders.py", "xla-cpu") / "output"
+    made = shared_models(tmp_path_factory, "xla-cpu") / "output"
     return Twin(made, (made / "python").read_text())
 
 

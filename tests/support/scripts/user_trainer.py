@@ -9,10 +9,13 @@ import transformers
 from kit import ATTEMPT, pause, tell
 
 model_folder, *zero_stage = sys.argv[1:]
+# A second destination for the model. A run that has one saves no checkpoints.
+extra_destination = os.environ.get("SAVE_ONLY_AT_THE_END")
 automatic = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
 args = transformers.TrainingArguments(
     "somewhere",
     max_steps=12,
+    save_strategy="no" if extra_destination else "steps",
     save_steps=5,
     save_total_limit=1,
     logging_steps=1,
@@ -40,6 +43,9 @@ trainer = transformers.Trainer(
 )
 trainer.train()
 trainer.save_model("final")
-tell(f"kept-{args.process_index}", os.listdir("somewhere"))
+if not extra_destination:
+    tell(f"kept-{args.process_index}", os.listdir("somewhere"))
 if args.process_index == 0:
     transformers.AutoTokenizer.from_pretrained(model_folder).save_pretrained("final")
+if extra_destination:
+    trainer.save_model(extra_destination)
