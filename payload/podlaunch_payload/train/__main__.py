@@ -7,7 +7,7 @@ from pathlib import Path
 
 from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import recipe
+from podlaunch_payload.train import importing, recipe
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.yamlfile import Document
 
@@ -43,11 +43,13 @@ def main() -> None:
     # The trainers are slow to import, so that waits until the job has passed its checks.
     model_name = options.model_name or validated.model
     if options.keras:
-        from podlaunch_payload.train.keras import loop
+        with importing.without_garbage_collection():
+            from podlaunch_payload.train.keras import loop
 
         loop.train(validated, options.output, model_name)
     else:
-        from podlaunch_payload.train import trl_training
+        with importing.without_garbage_collection():
+            from podlaunch_payload.train import trl_training
 
         trl_training.train(validated, options.output, options.deepspeed, model_name)
 

@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 from types import ModuleType
 
+from podlaunch_payload.train import importing
+
 
 def is_keras() -> bool:
     """Return whether the environment has keras-hub instead of peft."""
@@ -12,4 +14,5 @@ def is_keras() -> bool:
 
 def import_module(name: str) -> ModuleType:
     """Import a module of this package, or the module of the same name in `train.keras` if Keras is used."""
-    return importlib.import_module(f"podlaunch_payload.train.{'keras' if is_keras() else 'tasks'}.{name}")
+    with importing.without_garbage_collection():
+        return importlib.import_module(f"podlaunch_payload.train.{'keras' if is_keras() else 'tasks'}.{name}")

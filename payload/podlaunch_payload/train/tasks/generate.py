@@ -2,6 +2,7 @@
 
 import transformers
 
+from podlaunch_payload.train import importing
 from podlaunch_payload.train.data import tokens
 from podlaunch_payload.train.tasks import frameworks, messages
 
@@ -9,7 +10,8 @@ from podlaunch_payload.train.tasks import frameworks, messages
 def main(request: messages.GenerateRequest) -> list[str]:
     transformers.logging.disable_progress_bar()
     trusts_code = request["trust_remote_code"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(request["model"], trust_remote_code=trusts_code)
+    with importing.without_garbage_collection():  # transformers imports most of itself, and torch, at its first use
+        tokenizer = transformers.AutoTokenizer.from_pretrained(request["model"], trust_remote_code=trusts_code)
     generate = frameworks.import_module("reloading").load_generator(request)
 
     def answer(question: str) -> str:
