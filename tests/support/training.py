@@ -12,8 +12,15 @@ from support.project import SCRIPTS, Project
 
 # Compiling is nearly all of a tiny model's time on XLA.
 QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
+FAST_IMPORTS = SCRIPTS.parent / "fast_imports"
 OWN_TEMPLATE = "{% for m in messages %}{{ m.content ~ (eos_token if m.role == 'assistant' else '=') }}{% endfor %}"
 OWN_TOKENS = {"chat_template_path": "mine.jinja", "eos_token": "<s>"}
+
+
+def source_of(*scripts):
+    """Return the source of one job that runs these files of tests/support/scripts, with fast imports."""
+    files = [FAST_IMPORTS / "sitecustomize.py", *(SCRIPTS / script for script in scripts)]
+    return "\n".join(file.read_text() for file in files)
 
 
 def make_models(folder, script, environment):
@@ -25,7 +32,7 @@ def _run_as_one_job(folder, scripts, environment):
     launch = Project(folder, forks=True)
     use_one_host(launch)
     shutil.copy(SCRIPTS / "tiny_tokenizer.py", launch.folder)
-    launch.job("\n".join((SCRIPTS / script).read_text() for script in scripts), environment=environment)
+    launch.job(source_of(*scripts), environment=environment)
     try:
         launch("run")
     finally:
@@ -51,7 +58,7 @@ def run_python(python, *arguments, env, cwd=None, expect=0):
     """Run a Python that can import the payload, without a launcher."""
     # The environments are installed without bytecode, so each process must keep what it compiles.
     inherited = {name: value for name, value in os.environ.items() if name not in UNSET_ON_A_LAPTOP}
-    env = inherited | {"PYTHONPATH": str(paths.payload().parent)} | env
+    env = inherited | {"PYTHONPATH": f"{paths.payload().parent}:{FAST_IMPORTS}"} | env
     done = subprocess.run([python, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == expect, done.stderr
     return done

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from podlaunch_payload.train.objectives import OBJECTIVES
-from support.project import SCRIPTS
-from support.training import losses, use_one_host, weights
+from support.training import losses, source_of, use_one_host, weights
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(900)
@@ -70,7 +69,7 @@ assert tuned.isfinite().all() and (tuned - base).abs().max() > 1e-3
 @pytest.mark.parametrize("engine", ["torchrun", pytest.param("deepspeed", marks=long)])
 def test_an_unchanged_trainer_script_stopped_mid_epoch_ends_as_an_unbroken_one(launch, tiny, engine):
     launch.job(
-        (SCRIPTS / "user_trainer.py").read_text(),
+        source_of("user_trainer.py"),
         engine=engine,
         environment=None,
         inputs={"base": str(tiny.model)},
