@@ -32,13 +32,13 @@ check-locks: install
 	$(BIN)/python tools/check_locks.py
 
 test-heavy: $(VENV)/dev.installed
-	$(BIN)/pytest -m "heavy and not long and not lifelike" --ignore tests/stacks
+	$(BIN)/pytest -n 2 --dist worksteal -m "heavy and not long and not lifelike" --ignore tests/stacks
 
 test-long: $(VENV)/dev.installed
 	$(BIN)/pytest -m long
 
 test-stacks: $(VENV)/dev.installed
-	$(BIN)/pytest -n 2 -m "heavy and not long and not drill and not lifelike" tests/stacks
+	$(BIN)/pytest -n 2 --dist worksteal -m "heavy and not long and not drill and not lifelike" tests/stacks
 
 test-lifelike: $(VENV)/dev.installed
 	$(BIN)/pytest -m "lifelike and not long"
