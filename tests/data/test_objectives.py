@@ -140,3 +140,9 @@ def test_an_engine_that_the_objective_lacks_is_refused(here, pairwise):
     refused = plan(here, "pairwise", "lora", engine="deepspeed")
     assert refused.fits is False
     assert "engine: `objective: pairwise` does not run under deepspeed. Use torchrun" in refused.reasons[0]
+
+
+def test_the_schema_accepts_the_values_of_every_objective_for_a_field_that_they_share(pairwise, monkeypatch):
+    monkeypatch.setattr(Pairwise, "pinned_fields", lambda _: {"loss_type": {"types": ["list"], "choices": ["hinge"]}})
+    loss_type = schema.job_schema()["$defs"]["Recipe"]["properties"]["args"]["properties"]["loss_type"]
+    assert loss_type == {"type": ["string", "array"], "examples": ["nll", "dft", "chunked_nll", "hinge"]}

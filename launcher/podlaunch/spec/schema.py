@@ -46,10 +46,13 @@ def job_schema() -> dict[str, Any]:
 
 def _trainer_arguments() -> dict[str, Any]:
     """Return the schema of each field of `train.args`. Other names are allowed, since other trl versions differ."""
-    fields = {name: spec for objective in OBJECTIVES.values() for name, spec in objective.pinned_fields().items()}
-    return {
-        name: {"type": [_JSON_TYPES.get(kind, kind) for kind in spec["types"]]}
-        | ({"examples": spec["choices"]} if spec["choices"] else {})
-        for name, spec in fields.items()
-        if name not in RESERVED
-    }
+    schemas: dict[str, dict[str, list[Any]]] = {}
+    for objective in OBJECTIVES.values():
+        for name, spec in objective.pinned_fields().items():
+            # Two trainers may have a field of the same name, and an editor must accept the values of both.
+            schema = schemas.setdefault(name, {})
+            types = [_JSON_TYPES.get(kind, kind) for kind in spec["types"]]
+            for key, values in (("type", types), ("examples", spec["choices"])):
+                if values:
+                    schema[key] = list(dict.fromkeys([*schema.get(key, ()), *values]))
+    return {name: schema for name, schema in schemas.items() if name not in RESERVED}
