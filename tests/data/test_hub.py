@@ -133,7 +133,7 @@ def hub(here, monkeypatch):
 def read(name, keys, wanted=None):
     """Return a set's rows, or the message of its error. With `wanted`, read only so many, as a plan does."""
     try:
-        found = rows.read(rows.Source(name, **keys), only_the_start=bool(wanted))
+        found = rows.read(rows.Source(name, **keys), may_stop_early=bool(wanted))
         return [each.row for each in itertools.islice(found, wanted)]
     except (InputError, ConnectionError) as error:
         return str(error)

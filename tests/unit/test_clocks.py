@@ -120,8 +120,8 @@ def test_hosts_tell_each_other_how_long_ago_they_failed():
     program += (
         "first, second = (Peers(n, all, 't') for all in [[Peer('127.0.0.1', p) for p in ports]] for n in (0, 1))\n"
     )
-    program += "first.announce('failed', 100)\nwhile not second.given_up(): time.sleep(0.01)\n"
-    program += "print(second.seconds_since_given_up(), first.seconds_since_given_up())"
+    program += "first.announce('failed', 100)\nwhile not second.failed_or_stopped(): time.sleep(0.01)\n"
+    program += "print(second.seconds_since_failed_or_stopped(), first.seconds_since_failed_or_stopped())"
     # In a process of its own, since their threads never end.
     said = subprocess.check_output([sys.executable, "-c", program, *(str(peer.port) for peer in everyone)], timeout=60)
     heard, unheard = map(float, said.split())

@@ -76,7 +76,7 @@ def test_the_default_engine_follows_from_the_environment(fields, environment, pa
 
 def test_a_new_engine_is_launched_and_gets_its_fastest_sharding_that_fits(check):
     checked = check(SMALL, "p4d")
-    assert (checked.job.environment, checked.plans[0].order.launcher[0]) == ("cuda", "made-up-launcher")
+    assert (checked.job.environment, checked.plans[0].assignment.launcher[0]) == ("cuda", "made-up-launcher")
     assert (checked.sized.plan.fits, checked.sized.plan.strategy.description) == (True, "copied")
     assert "fsdp" not in checked.job.train.args
 

@@ -25,7 +25,7 @@ def contents(root):
 def folder(tmp_path):
     folder = AttemptFolder(tmp_path)
     put(folder.code, "train.py", "notes.txt", "from-setup/data")
-    changes.note_start(folder)
+    changes.record_initial_files(folder)
     return folder
 
 
@@ -69,8 +69,8 @@ def test_earlier_models_in_folders_of_one_name_are_all_gathered(folder):
 
 
 def test_what_is_over_the_limit_is_named_and_crowds_no_result_out(folder, monkeypatch):
-    monkeypatch.setattr(changes, "MOST_BYTES", 100)
-    monkeypatch.setattr(changes, "MOST_FILES", 4)
+    monkeypatch.setattr(changes, "MAX_BYTES", 100)
+    monkeypatch.setattr(changes, "MAX_FILES", 4)
     put(folder.code, "final/weights", "listed", content="x" * 101)
     put(folder.code, "final/config.json", "scores.json", content="x" * 40)
     put(folder.code, *(f"shards/{number}" for number in range(9)))

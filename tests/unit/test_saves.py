@@ -91,7 +91,7 @@ def without_waiting(without_fsync):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collector, "fetch_part", copy_part)
         patch.setattr(collector, "on_each", lambda hosts, act: list(map(act, hosts)))
-        patch.setattr(marks, "_REMOVAL_SHOWS_SECONDS", 0)
+        patch.setattr(marks, "_SETTLE_SECONDS", 0)
         patch.setattr(finish, "end_processes", lambda *_: None)
         yield
 

@@ -146,7 +146,9 @@ def _checked_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:
 def _send_from_here(model: Path, destination: str, access: dict[str, Any], report: Report) -> messages.ExportReply:
     if "://" not in destination:
         # Copied, not linked: the collected files are the store's, and must not change with these.
-        shutil.copytree(model, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns(sending.PRIVATE))
+        shutil.copytree(
+            model, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns(sending.PICKLED_ARGUMENTS)
+        )
         _remove_stale(Path(destination), sending.names_in(model))
     else:
         try:
@@ -182,7 +184,9 @@ def _send_from_host(
         sent = tasks.call(remote, messages.EXPORT, request, "could not export the model")
         if is_folder:
             source = str(merged if merge else host.model)
-            entries = [entry for entry in list_files(remote, source) if Path(entry.path).name != sending.PRIVATE]
+            entries = [
+                entry for entry in list_files(remote, source) if Path(entry.path).name != sending.PICKLED_ARGUMENTS
+            ]
             Path(destination).mkdir(parents=True, exist_ok=True)
             download(remote, source, entries, Path(destination), "the model", report)
             _remove_stale(Path(destination), [entry.path for entry in entries])

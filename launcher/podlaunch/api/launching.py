@@ -58,7 +58,14 @@ def dry_run(
     data_checks.warn_of_unused(checked.job, report)
     checking.check_patch_versions(checked, report)
     hosts = [
-        PlannedHost(plan.order.worker, host.name, plan.order.launcher, plan.order.program, plan.order.env, plan.files)
+        PlannedHost(
+            plan.assignment.worker,
+            host.name,
+            plan.assignment.launcher,
+            plan.assignment.program,
+            plan.assignment.env,
+            plan.files,
+        )
         for host, plan in zip(checked.cluster.hosts, checked.plans, strict=True)
     ]
     filled_in = checked.job

@@ -16,7 +16,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import CallOptions, Remote
 from podlaunch_payload.agent import hostenv
-from podlaunch_payload.errors import LACKS_EXIT_CODE
+from podlaunch_payload.errors import MISSING_PACKAGES_EXIT_CODE
 from podlaunch_payload.helper import builds, commands
 from podlaunch_payload.train.tasks import messages
 
@@ -102,7 +102,7 @@ class Tasks:
             tail = relay.tail()
             if not code:
                 return
-            if code != LACKS_EXIT_CODE:
+            if code != MISSING_PACKAGES_EXIT_CODE:
                 raise LaunchError(f"{remote.label} could not build DeepSpeed's {', '.join(ops)}:\n{tail.rstrip()}")
             missing = messages.MissingPackages.parse(tail.strip().rpartition("\n")[2])
             need = f"DeepSpeed needs for {', '.join(ops)}" if ops else "Triton needs for its kernels"

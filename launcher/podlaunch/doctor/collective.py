@@ -190,7 +190,7 @@ def _against_floor(
 ) -> Check:
     """Judge a measured bus bandwidth against the job's own floor, or else the default for the hardware."""
     given = allreduce.own_floor(own)
-    floor = allreduce.usual_floor(cluster.device_name, hosts, efa_cards) if given is None else given
+    floor = allreduce.default_floor(cluster.device_name, hosts, efa_cards) if given is None else given
     detail = f"{took}: a bus bandwidth of {speed:,.2f} GB/s, where the floor is {floor:g}"
     if speed >= floor:
         return Check(NAME, "passed", detail)

@@ -9,10 +9,10 @@ from podlaunch.spec import hardware
 FLOOR_VARIABLE = "PODLAUNCH_ALL_REDUCE_FLOOR"
 # Floors are bus bandwidths, as nccl-tests defines them, in GB a second. Each is far below what healthy hosts reach, and
 # is meant to catch a fallback to a slower link. Two to four p4d hosts are reported at 30 to 57 over their 4 cards.
-_FLOOR_OF_AN_EFA_CARD = 2.0
-_FLOOR_OF_TCP = 0.1
-_SHARE_OF_A_HOSTS_LINKS = 1 / 8
-_FLOOR_OF_AN_UNKNOWN_GPU = 0.5
+_FLOOR_PER_EFA_CARD = 2.0
+_TCP_FLOOR = 0.1
+_FLOOR_SHARE_OF_LINK_SPEED = 1 / 8
+_UNKNOWN_GPU_FLOOR = 0.5
 
 
 def is_off(job_variables: Mapping[str, str]) -> bool:
@@ -38,13 +38,13 @@ def own_floor(job_variables: Mapping[str, str]) -> float | None:
     return floor
 
 
-def usual_floor(device_name: str, hosts: int, efa_cards: int) -> float:
+def default_floor(device_name: str, hosts: int, efa_cards: int) -> float:
     """Return the default floor for this hardware. `efa_cards` is the number that NCCL may use on one host."""
     gpu = hardware.find_gpu(device_name)
-    within_a_host = gpu.link_gbps * _SHARE_OF_A_HOSTS_LINKS if gpu else _FLOOR_OF_AN_UNKNOWN_GPU
+    within_a_host = gpu.link_gbps * _FLOOR_SHARE_OF_LINK_SPEED if gpu else _UNKNOWN_GPU_FLOOR
     if hosts == 1:
         return within_a_host
-    return min(within_a_host, efa_cards * _FLOOR_OF_AN_EFA_CARD if efa_cards else _FLOOR_OF_TCP)
+    return min(within_a_host, efa_cards * _FLOOR_PER_EFA_CARD if efa_cards else _TCP_FLOOR)
 
 
 def bus_bandwidth(size: int, ranks: int, seconds: float) -> float:

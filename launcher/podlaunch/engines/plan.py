@@ -84,7 +84,7 @@ class AttemptSpec:
 class HostPlan:
     """What one host's agent is to run, and the files to write first, as content by path."""
 
-    order: HostAssignment
+    assignment: HostAssignment
     files: dict[str, str]
 
 
@@ -116,7 +116,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
 
     # An engine with interpreter flags has a start module, which must run first even for a shell script.
     is_bare_shell = job.is_shell and not launch.interpreter_flags
-    order = HostAssignment(
+    assignment = HostAssignment(
         run_id=attempt.run_id,
         attempt=attempt.number,
         worker=worker,
@@ -148,7 +148,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         keep_first=job.checkpoints.keep // 2 if attempt.is_rehearsal else 0,
         accelerator=cluster.accelerator,
     )
-    return HostPlan(order, files)
+    return HostPlan(assignment, files)
 
 
 def _launch_variables(

@@ -71,8 +71,8 @@ def with_few_rows(recipe: Recipe, model: Path, size: DataSize, ranks: int) -> Re
 
     `max_length` becomes the length that a quarter of the rows fit in, or 128 tokens if that is more.
     """
-    rows = max(_ROWS, rehearsal.STEPS * rehearsal.MOST_BATCH**2 * ranks)
-    held_out = _HELD_OUT_ROWS if ranks <= _HELD_OUT_ROWS else rehearsal.MOST_BATCH * ranks
+    rows = max(_ROWS, rehearsal.STEPS * rehearsal.MAX_BATCH**2 * ranks)
+    held_out = _HELD_OUT_ROWS if ranks <= _HELD_OUT_ROWS else rehearsal.MAX_BATCH * ranks
     length = recipe.args.get("max_length", 1024)
     lengths = [tokens for tokens, count in size.lengths or () for _ in range(min(count, 1000))]
     usual = lengths[len(lengths) // 4] if lengths else length

@@ -9,7 +9,7 @@ from podlaunch.sizing.workload import Workload
 from podlaunch_payload.train.recipe import Lora
 
 # trl computes the loss in tiles of this many tokens and vocabulary entries.
-_TILE_TOKENS, _TILE_WORDS = 4096, 32768
+_TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768
 # Without trl's GPU kernel, each operation on a tile makes a 32-bit copy of it.
 _CPU_TILE_COPIES = 6
 
@@ -36,7 +36,7 @@ def logits(work: Workload) -> float:
     model, tokens = work.model, work.sequences * work.length
     if not work.trainer.tiles_logits or not work.cost.has_tiled_loss:
         return tokens * model.vocabulary * (work.width + 8)  # the logits, and their softmax and its gradient in 32 bits
-    tile = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_WORDS)
+    tile = min(tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_VOCABULARY)
     copies = _CPU_TILE_COPIES if work.specs.accelerator == "cpu" else 0
     # The head's gradient is summed over the tiles in 32 bits.
     head_gradient = 0 if work.recipe.is_adapter else model.head_size * _fp32_and_cast(work)

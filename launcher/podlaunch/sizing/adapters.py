@@ -13,7 +13,7 @@ _EXPERT_NAMES = {
     "down_proj": ("down_proj", "w2"),
 }
 # The families whose experts and routers peft does not adapt.
-_UNCONVERTED = ("gpt_oss",)
+_EXPERTS_NOT_ADAPTED = ("gpt_oss",)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def adapted(model: ModelShape, rank: int, targets: str | tuple[str, ...], only_t
 
 def _names_of(weight: Weight, model: ModelShape) -> list[str]:
     """Return the module names by which `target_modules` can select this weight."""
-    if weight.kind in ("experts", "router") and model.model_type in _UNCONVERTED:
+    if weight.kind in ("experts", "router") and model.model_type in _EXPERTS_NOT_ADAPTED:
         return []
     parent, _, own = weight.module.rpartition(".")
     return [f"{parent}.{name}" for name in _EXPERT_NAMES[own]] if weight.kind == "experts" else [weight.module]

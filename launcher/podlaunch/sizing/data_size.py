@@ -24,7 +24,7 @@ _READ_CHARACTERS, _READ_ROWS = 16_000_000, 20_000
 _TOKENIZED_CHARACTERS = 400_000
 _LONGEST_ROWS = 8
 # Changes to remote data cannot be seen from here, so its cached counts expire.
-_REMOTE_SECONDS = 24 * 3600
+_REMOTE_CACHE_SECONDS = 24 * 3600
 _HOW_TO_COUNT = "`launch data` counts them all, for later plans too"
 
 
@@ -43,7 +43,7 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> DataSize:
     """Return the data's size from the cache, or estimate it from a sample. Errors in reading the rows are raised."""
     with contextlib.suppress(OSError, records.RecordError):
         path = _cache_path(recipe)
-        if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_SECONDS:
+        if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_CACHE_SECONDS:
             return records.load(DataSize, path)
     place = bucket_cache.of_data("train.data", recipe.data.path, profile, ignore, bucket_cache.CHECKED_BYTES)
     source = dataclasses.replace(recipe.training_source(), location=place)
@@ -91,7 +91,7 @@ def _cache_path(recipe: Recipe) -> Path:
 def _first_rows(source: rows.Source) -> tuple[list[list[Row]], bool]:
     """Return the sequences of each of the first rows, and whether those rows are the whole data set."""
     sample, characters = list[list[Row]](), 0
-    for located in rows.read(source, only_the_start=True):
+    for located in rows.read(source, may_stop_early=True):
         if characters > _READ_CHARACTERS or len(sample) == _READ_ROWS:
             return sample, False
         sample.append(source.objective.sequences(located.row))

@@ -13,7 +13,7 @@ from podlaunch_payload import records
 
 # A run says little about steps that are longer or shorter than its own by more than this factor.
 _MAX_SCALE = 4
-_LARGEST = 1e18
+_MAX_MEASUREMENT = 1e18
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def measure(metrics: Path) -> Measurement | None:
 
 def _amount(value: Any) -> float | None:
     """Return the value if it is a plausible measurement, or else None."""
-    return float(value) if isinstance(value, int | float) and 0 < value < _LARGEST else None
+    return float(value) if isinstance(value, int | float) and 0 < value < _MAX_MEASUREMENT else None
 
 
 def remember(run_id: str, past: EstimateAndActual) -> None:

@@ -71,7 +71,7 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks
         )
     if cluster.accelerator == "tpu":
         specs = _with_tpu(specs, name, host.scratch_in_memory)
-    return specs if accelerator == "tpu" else _on_processors(specs)
+    return specs if accelerator == "tpu" else _on_cpus(specs)
 
 
 def _with_tpu(specs: HostSpecs, name: str, scratch_in_memory: int) -> HostSpecs:
@@ -89,7 +89,7 @@ def _with_tpu(specs: HostSpecs, name: str, scratch_in_memory: int) -> HostSpecs:
     return dataclasses.replace(specs, room=room, flops=flops)
 
 
-def _on_processors(specs: HostSpecs) -> HostSpecs:
+def _on_cpus(specs: HostSpecs) -> HostSpecs:
     """Return the specs for a job on CPUs, where a rank's "device" is its share of the host."""
     sharing = specs.devices if specs.is_one_machine else specs.devices_per_host
     room = dataclasses.replace(specs.room, device=specs.room.memory // sharing)

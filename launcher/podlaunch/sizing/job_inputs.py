@@ -10,7 +10,7 @@ from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch_payload.train.recipe import Recipe
 
 # Trainer refuses to train weights that are stored in these formats. It trains only adapters on them.
-_ONLY_FOR_ADAPTERS = ("bitsandbytes", "gptq", "awq")
+_ADAPTER_ONLY_QUANTIZATIONS = ("bitsandbytes", "gptq", "awq")
 
 
 class UntrainableError(InputError):
@@ -48,7 +48,7 @@ class JobInputs:
                 f"train.method: the weights of {self._recipe.model} are stored quantized with {method!s:.40}, and "
                 "QLoRA cannot quantize them again. Set `method: lora`, or name a model that is not quantized."
             )
-        if self._recipe.method == "full" and method in _ONLY_FOR_ADAPTERS:
+        if self._recipe.method == "full" and method in _ADAPTER_ONLY_QUANTIZATIONS:
             raise UntrainableError(
                 f"train.method: the weights of {self._recipe.model} are stored quantized with {method}, and Trainer "
                 "trains only an adapter on those. Set `method: lora`, or name the model that they were made from."

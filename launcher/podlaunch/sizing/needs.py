@@ -8,15 +8,15 @@ from podlaunch.sizing.host_specs import GB, GIB
 from podlaunch.sizing.workload import Workload
 
 # The most checkpoints that a host's disk holds at once.
-SAVES_ON_A_HOST = 4
+MAX_SAVES_PER_HOST = 4
 # Overhead on a device: Python and its libraries; CUDA's context, its workspaces and NCCL; XLA's compiled program.
 _RUNTIME = {"cpu": 0.85 * GIB, "gpu": 1.0 * GIB, "tpu": 0.75 * GIB}
 # The share of an accelerator that a plan leaves free, since its allocator cannot use every gap between tensors.
 _MARGIN = 0.05
 # On CPUs, estimates have been up to 11% too low, so a job that fills more than this share is a tight fit.
-_TIGHT = 0.9
+_TIGHT_SHARE = 0.9
 _REUSE_DISTANCE = 1e9  # DeepSpeed's default for stage3_max_reuse_distance, in parameters
-_RANK_ON_HOST = 2.5 * GIB  # the host memory of each accelerator's process
+_HOST_BYTES_PER_RANK = 2.5 * GIB  # the host memory of each accelerator's process
 # The disk space of a Python environment.
 _ENVIRONMENT = {"cpu": 2 * GB, "gpu": 8 * GB, "tpu": 8 * GB}
 
@@ -42,7 +42,7 @@ class Need:
     @property
     def is_tight(self) -> bool:
         """Whether the job fits, but with less to spare than the estimate may be wrong by."""
-        return bool(self.available and not self.short and self.needed > _TIGHT * self.available)
+        return bool(self.available and not self.short and self.needed > _TIGHT_SHARE * self.available)
 
     def __str__(self) -> str:
         margin = f", less a margin of {gib(self.margin)}" if self.margin else ""
@@ -145,7 +145,7 @@ def _host(work: Workload, sharding: Sharding, states: state_bytes.States, device
         return _need({"ranks": ranks * device.needed}, specs.room.memory)
     # At a save, ZeRO-3 gathers the whole model on the first host.
     saving = state_bytes.loaded_bytes(work, sharding) if sharding.zero_stage == 3 else 0
-    parts = {"model states": states.host, "saving": saving, "runtime": ranks * _RANK_ON_HOST}
+    parts = {"model states": states.host, "saving": saving, "runtime": ranks * _HOST_BYTES_PER_RANK}
     # DeepSpeed's figure includes a margin, which the other two parts may use.
     has_margin = sharding.zero_stage and not work.recipe.is_adapter
     bare = states.host / state_bytes.HOST_MARGIN if has_margin else states.host
@@ -155,7 +155,7 @@ def _host(work: Workload, sharding: Sharding, states: state_bytes.States, device
 def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
     specs = work.specs
     hosts_per_disk = specs.hosts if specs.is_one_machine else 1
-    saves = SAVES_ON_A_HOST if work.saves is None else min(work.saves, SAVES_ON_A_HOST)
+    saves = MAX_SAVES_PER_HOST if work.saves is None else min(work.saves, MAX_SAVES_PER_HOST)
     disks_per_checkpoint = specs.hosts / hosts_per_disk if sharding.shards_checkpoints else 1
     parts = {
         "environment": _ENVIRONMENT[specs.accelerator] if specs.is_rented else 0,

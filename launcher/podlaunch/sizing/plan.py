@@ -84,7 +84,7 @@ def describe(sharding: Sharding) -> str:
     return ", ".join(parts)
 
 
-def tightness(plan: Plan) -> str:
+def tight_fit_warning(plan: Plan) -> str:
     """Return the warning for a plan that is `tight`."""
     assert plan.memory
     device = plan.memory.device
@@ -138,7 +138,7 @@ def _with_duration(plan: Plan, work: Workload, sharding: Sharding) -> Plan:
         step = (seconds * _MEASURED_SPREAD[0], seconds * _MEASURED_SPREAD[1])
         pace = f"the speed that run {measured_in} measured, {seconds:.3g} s a step"
     else:
-        best, worst = speed.use_of_peak(work)
+        best, worst = speed.utilization(work)
         peak = f"{specs.flops / 1e12:.3g} TFLOP/s"
         pace = f"{worst:.0%} to {best:.0%} of each device's {peak}, and the time that traffic and offloading take"
     fixed = _RENTED_SECONDS if specs.is_rented else _OTHER_SECONDS

@@ -7,7 +7,7 @@ from podlaunch.sizing.workload import Workload
 
 # These constants are assumptions, and not measurements.
 # The shares of its peak speed that a device reaches, at best and at worst.
-_USE = {"gpu": (0.45, 0.2), "tpu": (0.5, 0.15), "cpu": (0.9, 0.25)}
+_UTILIZATION = {"gpu": (0.45, 0.2), "tpu": (0.5, 0.15), "cpu": (0.9, 0.25)}
 _QLORA_SLOWDOWN = 1.4  # every pass has to dequantize the weights
 _HOST_LINK = 8 * GB  # bytes a second between host memory and each pair of devices
 _ADAM_VALUES_PER_CORE = 25e6  # a second, for an offloaded optimizer
@@ -15,9 +15,9 @@ _ADAM_VALUES_PER_CORE = 25e6  # a second, for an offloaded optimizer
 _SPREAD = 1.5
 
 
-def use_of_peak(work: Workload) -> tuple[float, float]:
+def utilization(work: Workload) -> tuple[float, float]:
     """Return the share of its peak speed that a device is assumed to reach, as (best, worst)."""
-    best, worst = _USE[work.specs.accelerator]
+    best, worst = _UTILIZATION[work.specs.accelerator]
     slowdown = _QLORA_SLOWDOWN if work.recipe.method == "qlora" else 1
     return best / slowdown, worst / slowdown
 
@@ -26,7 +26,7 @@ def step_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
     """Estimate one step's seconds, as (best, worst)."""
     computing = _operations(work, sharding) / work.specs.flops * sharding.slowdown
     moving = _traffic(work, sharding) + _offloading(work, sharding)
-    best, worst = use_of_peak(work)
+    best, worst = utilization(work)
     return computing / best + moving / _SPREAD, computing / worst + moving * _SPREAD
 
 

@@ -15,7 +15,7 @@ from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import checking, matching
 from podlaunch_payload.train.recipe import Recipe
 
-_SHORTEST_LENGTH = 256  # in tokens
+_MIN_LENGTH = 256  # in tokens
 _METHODS = {"lora": "tune with LoRA", "qlora": "tune with QLoRA"}
 
 
@@ -167,7 +167,7 @@ def _lengths(work: Workload) -> Iterator[_Step]:
     yield _Step()
     below = 2 ** ((work.length - 1).bit_length() - 1) if work.length > 1 else 0
     for length in (below, below // 2):
-        if length >= _SHORTEST_LENGTH:
+        if length >= _MIN_LENGTH:
             yield _Step(f"cut rows at {length:,} tokens", (("args.max_length", length),), loses_quality=True)
 
 

@@ -13,7 +13,7 @@ from podlaunch_payload.train.data.turns import Row
 
 BYTES_PER_TOKEN = 4
 # An allowance for the role and the markers of a chat turn, when no template can be applied.
-_TOKENS_AROUND_A_TURN = 6
+_EXTRA_TOKENS_PER_TURN = 6
 
 
 class TokenCounter:
@@ -43,7 +43,7 @@ class TokenCounter:
             for name, token in [*settings.items(), *args.items()]
             if token and name in ("bos_token", "eos_token", "pad_token")
         }
-        source = own_template(args) or _models_template(files, settings) or templates.PLAIN_TEMPLATE
+        source = own_template(args) or _template_of_model(files, settings) or templates.PLAIN_TEMPLATE
         added = {token.content: token.special for token in self._tokenizer.get_added_tokens_decoder().values()}
         template = templates.Template(templates.compiled(source, special))
         self._writer = transcript.Writer(template, added, special.get("eos_token"))
@@ -64,10 +64,10 @@ class TokenCounter:
             if self._writer:
                 turns, rendered = self._writer.template.accepted(row)
                 return self._writer.write(turns, rendered).text if turns[-1]["role"] == "assistant" else rendered, 0
-        return "\n".join(turn["content"] for turn in row), _TOKENS_AROUND_A_TURN * len(row)
+        return "\n".join(turn["content"] for turn in row), _EXTRA_TOKENS_PER_TURN * len(row)
 
 
-def _models_template(files: ModelFiles, settings: dict[str, Any]) -> str | None:
+def _template_of_model(files: ModelFiles, settings: dict[str, Any]) -> str | None:
     """Return the model's chat template. As in transformers, a file comes first, and then the one named default."""
     if path := files.find("chat_template.jinja"):
         return path.read_text(encoding="utf-8")

@@ -12,8 +12,8 @@ from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.helper import files
 
 # For each host. A job that downloads its data into its own folder must not send all of it back by default.
-MOST_BYTES = 2 * 10**9
-MOST_FILES = 10_000
+MAX_BYTES = 2 * 10**9
+MAX_FILES = 10_000
 
 # Scripts that resume often go on writing beside the checkpoint that they were given.
 _RESTORED = "resumed-from/"
@@ -22,7 +22,7 @@ _SKIPPED_FOLDERS = {".git", "__pycache__"}
 _SKIP_MARKERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 
-def note_start(folder: AttemptFolder) -> None:
+def record_initial_files(folder: AttemptFolder) -> None:
     """Record what the job's folder holds before the job starts: its code, and whatever `setup` has made."""
     stamps = {path: _stamp(status) for path, status in _files_of(folder).items()}
     files.write_atomically(folder.files_at_start, json.dumps(stamps).encode(), durable=False)
@@ -50,9 +50,9 @@ def within_limit(sizes: Mapping[str, int]) -> set[str]:
     """Return the files that fit the limit. Small folders go first, so that a large folder does not displace them."""
     shares = {top: _share_of_limit(group) for top, group in by_top_folder(sizes).items()}
     chosen: set[str] = set()
-    room = MOST_BYTES
+    room = MAX_BYTES
     for path in sorted(sizes, key=lambda path: (shares[_top_of(path)], sizes[path], path)):
-        if sizes[path] <= room and len(chosen) < MOST_FILES:
+        if sizes[path] <= room and len(chosen) < MAX_FILES:
             chosen.add(path)
             room -= sizes[path]
     return chosen
@@ -71,7 +71,7 @@ def _top_of(path: str) -> str:
 
 
 def _share_of_limit(sizes: Mapping[str, int]) -> float:
-    return max(sum(sizes.values()) / MOST_BYTES, len(sizes) / MOST_FILES)
+    return max(sum(sizes.values()) / MAX_BYTES, len(sizes) / MAX_FILES)
 
 
 def _stamp(status: os.stat_result) -> list[int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from podlaunch_payload.agent.masking import Masker
 
 UNFINISHED_LINE_SECONDS = 2.0
-LONGEST_HELD = 64 * 1024
+MAX_HELD_BYTES = 64 * 1024
 TAIL_BYTES = 16 * 1024
 TAIL_LINES = 30
 
@@ -29,7 +29,7 @@ class BarThinner:
             first, *_, last_whole, unfinished = rest.split(b"\r")
             rest = b"\r".join((first, last_whole, unfinished))
         self.held = rest
-        return lines + newline + (self.release() if len(rest) > LONGEST_HELD else b"")
+        return lines + newline + (self.release() if len(rest) > MAX_HELD_BYTES else b"")
 
     def release(self) -> bytes:
         """Return the unfinished line that is held back, and forget it."""
@@ -58,7 +58,7 @@ class JobLog:
         self._recent = b""
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._pipe, self.job_end = os.pipe()
+        self._pipe, self.write_end = os.pipe()
         self._pump = threading.Thread(target=self._drain, daemon=True)
         self._pump.start()
 

@@ -16,7 +16,7 @@ from podlaunch_payload.agent.layout import CHECKPOINT_NAME, DONE, AttemptFolder
 from podlaunch_payload.helper import files
 
 # How long to wait for a removal or rewrite that is under way to become visible.
-_REMOVAL_SHOWS_SECONDS = 0.5
+_SETTLE_SECONDS = 0.5
 _LOOKS_LIKE_CHECKPOINT = re.compile("checkpoint|ckpt|step", re.IGNORECASE)
 _IN_MOVED_TO, _IN_CREATE = 0x80, 0x100
 _INOTIFY_EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie and the length of the name that follows
@@ -79,7 +79,7 @@ class Marks:
             marked_at = mark.stat().st_ctime_ns
             is_rewritten = any(stamp and stamp[1] > marked_at for stamp in stamps.values())
             if is_rewritten or max(path.stat().st_mtime_ns for path in folders) > marked_at:
-                time.sleep(_REMOVAL_SHOWS_SECONDS)
+                time.sleep(_SETTLE_SECONDS)
             # Publish only if nothing changed while the files were linked. Otherwise the draft could mix two saves.
             if not mark.exists() or hardlinks.stamps_of(checkpoint) != stamps:
                 return False

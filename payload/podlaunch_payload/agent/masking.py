@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 MASK = b"***"
 MASKED_NAMES = "LAUNCH_MASKED"
-_SHORTEST_LINE = 8
+_MIN_LINE_LENGTH = 8
 
 
 class Masker:
@@ -58,7 +58,7 @@ class Masker:
 
 def _secret_parts(secret: str) -> set[str]:
     """Return the secret, and those parts of it that programs print alone: its longer lines, and a URL's password."""
-    lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE}
+    lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= _MIN_LINE_LENGTH}
     parts = {secret, secret.strip(), *lines}
     if password := re.search(r"://(?:[^/@:]*:)?([^/@]+)@", secret):
         parts |= {password[1], urllib.parse.unquote(password[1])}

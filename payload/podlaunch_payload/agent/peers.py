@@ -85,7 +85,7 @@ class Peers:
         """Return the peers that have not sent a heartbeat yet."""
         return [number for number in self._others if number not in self._latest]
 
-    def given_up(self) -> dict[int, Outcome]:
+    def failed_or_stopped(self) -> dict[int, Outcome]:
         """Return the outcome of each peer that failed or was stopped."""
         return {
             number: peer.outcome
@@ -93,10 +93,10 @@ class Peers:
             if peer.outcome and peer.outcome != "succeeded"
         }
 
-    def seconds_since_given_up(self) -> float:
+    def seconds_since_failed_or_stopped(self) -> float:
         """Return how long ago the first peer failed or was stopped, or 0 if none has."""
         now = time.monotonic()
-        return max((now - self._latest[worker].ended_at for worker in self.given_up()), default=0)
+        return max((now - self._latest[worker].ended_at for worker in self.failed_or_stopped()), default=0)
 
     def working(self) -> dict[int, float]:
         """Return the seconds since the last heartbeat of each peer whose job has not ended."""

@@ -11,7 +11,7 @@ import sys
 import time
 
 REPORT_TO = "LAUNCH_RANK_REPORT"
-_AGENT_REACTS_SECONDS = 5
+_WAIT_FOR_AGENT_SECONDS = 5
 
 
 def own_rank() -> int:
@@ -45,7 +45,7 @@ def _report(report_path: str, code: int, ended: float) -> None:
         records.save(Path(report_path), report, durable=False)
         if code:
             # Let the agent stop the job before the engine buries the failure under its own traceback.
-            time.sleep(_AGENT_REACTS_SECONDS)
+            time.sleep(_WAIT_FOR_AGENT_SECONDS)
 
 
 if __name__ == "__main__":

@@ -11,14 +11,14 @@ import time
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.agent.sealing import read_number
 
-_own = threading.local()  # two ranks may be threads of one process
+_rank_state = threading.local()  # two ranks may be threads of one process
 
 
 def begin_stage() -> None:
     """Close this rank's step file. Each later stage clears those files, or earlier stages' ranks would look stuck."""
-    if hasattr(_own, "file"):
-        os.close(_own.file)
-        del _own.file
+    if hasattr(_rank_state, "file"):
+        os.close(_rank_state.file)
+        del _rank_state.file
 
 
 def must_save(step: int, saves_anyway: bool = False) -> bool:
@@ -28,18 +28,18 @@ def must_save(step: int, saves_anyway: bool = False) -> bool:
     so that the time for that save is not mistaken for a stuck rank.
     """
     folder, now = own_attempt(), time.monotonic()
-    if not folder or getattr(_own, "has_saved", False):
+    if not folder or getattr(_rank_state, "has_saved", False):
         return False
-    if not hasattr(_own, "file"):
+    if not hasattr(_rank_state, "file"):
         folder.rank_steps.mkdir(exist_ok=True)
-        _own.file = os.open(folder.rank_steps / str(threading.get_native_id()), os.O_WRONLY | os.O_CREAT, 0o600)
+        _rank_state.file = os.open(folder.rank_steps / str(threading.get_native_id()), os.O_WRONLY | os.O_CREAT, 0o600)
     # The expected time until the next call. It is unknown at the first call, and when a save comes in between.
-    seconds = float("inf") if saves_anyway else now - getattr(_own, "last_call", -float("inf"))
-    os.pwrite(_own.file, f"{step:20} {seconds:20.3f}".encode(), 0)
-    _own.last_call = now
+    seconds = float("inf") if saves_anyway else now - getattr(_rank_state, "last_call", -float("inf"))
+    os.pwrite(_rank_state.file, f"{step:20} {seconds:20.3f}".encode(), 0)
+    _rank_state.last_call = now
     if not folder.hold.exists():
         return False
     while (last_step := read_number(folder.last_step)) is None:
         time.sleep(0.01)
-    _own.has_saved = 0 < last_step <= step
-    return bool(_own.has_saved)
+    _rank_state.has_saved = 0 < last_step <= step
+    return bool(_rank_state.has_saved)

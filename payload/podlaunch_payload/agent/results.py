@@ -144,7 +144,7 @@ def _over_limit_warning(sizes: dict[str, int]) -> str:
     if len(groups) > _MAX_LISTED:
         named.append(f"{len(groups) - _MAX_LISTED:,} more")
     return (
-        f"the job wrote more into its own folder than the {changes.MOST_BYTES / 1e9:g} GB and {changes.MOST_FILES:,} "
+        f"the job wrote more into its own folder than the {changes.MAX_BYTES / 1e9:g} GB and {changes.MAX_FILES:,} "
         f"files that are collected by default. Left on this host: {', '.join(named)}. `launch collect` fetches that, "
         "until the host ends. Next time, list it under `outputs`, or exclude it there as '!PATH'."
     )

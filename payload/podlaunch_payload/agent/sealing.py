@@ -29,7 +29,7 @@ _FREE_SAVES = 2  # the number of further saves for which the disk should have ro
 _PROGRESS_SECONDS = 1
 _INSPECT_SECONDS = 1
 # An inspection reads every checkpoint's folder, so it waits at least this many times as long as the last one took.
-_INSPECT_PAUSES = 20
+_INSPECT_PAUSE_FACTOR = 20
 
 
 def seal(folder: AttemptFolder, part: Path, assignment: HostAssignment) -> None:
@@ -86,7 +86,7 @@ class Sealer:
         self._warning_files: set[Path] = set()
         self._marks = marks.Marks(folder)
         self._origins: dict[int, Origin] = {}
-        self._shipped: set[Path] = set()  # marked folders that came with the job's code
+        self._marked_at_start: set[Path] = set()  # marked folders that came with the job's code
         self._suspected: set[str] = set()
         self._inspect_at = 0.0
         self._finishing = threading.Event()
@@ -95,7 +95,7 @@ class Sealer:
     def start(self) -> None:
         """Start sealing. Call this before the job starts."""
         self._marks.watch()
-        self._shipped = marks.misplaced(self._folder)
+        self._marked_at_start = marks.misplaced(self._folder)
         self._thread.start()
 
     def finish(self) -> None:
@@ -106,7 +106,7 @@ class Sealer:
         self.sweep()
         self._marks.close()
         with contextlib.suppress(OSError):
-            for checkpoint in sorted(marks.misplaced(self._folder) - self._shipped):
+            for checkpoint in sorted(marks.misplaced(self._folder) - self._marked_at_start):
                 self._warn(marks.misplaced_warning(checkpoint))
 
     def update(self, status: Status) -> None:
@@ -137,7 +137,7 @@ class Sealer:
     def inspect(self) -> None:
         """Warn about saves that break the protocol. A problem must show twice, since the job may still be saving."""
         problems = marks.survey(self._folder).problems
-        problems += map(marks.misplaced_warning, sorted(marks.misplaced(self._folder) - self._shipped))
+        problems += map(marks.misplaced_warning, sorted(marks.misplaced(self._folder) - self._marked_at_start))
         for problem in problems:
             if problem in self._suspected:
                 self._warn(problem)
@@ -217,7 +217,7 @@ class Sealer:
             if (began := time.monotonic()) > self._inspect_at:
                 with contextlib.suppress(OSError):  # the job is changing its folders, so try again later
                     self.inspect()
-                self._inspect_at = began + max(_INSPECT_SECONDS, _INSPECT_PAUSES * (time.monotonic() - began))
+                self._inspect_at = began + max(_INSPECT_SECONDS, _INSPECT_PAUSE_FACTOR * (time.monotonic() - began))
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

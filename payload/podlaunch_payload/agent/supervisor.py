@@ -61,7 +61,7 @@ class Supervisor:
         self._folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))
         self._folder.output.mkdir(exist_ok=True)
         with self._heartbeat.in_background():
-            changes.note_start(self._folder)
+            changes.record_initial_files(self._folder)
         self._sealer.start()
         self._notices.start()
         while not (ending := self._tick()):
@@ -92,8 +92,8 @@ class Supervisor:
                 cwd=self._folder.code,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
-                stdout=self._log.job_end,
-                stderr=self._log.job_end,
+                stdout=self._log.write_end,
+                stderr=self._log.write_end,
                 start_new_session=True,
             )
         except OSError as error:
@@ -139,7 +139,7 @@ class Supervisor:
         return tail if self._assignment.ranks == 1 and last_line in tail else report.traceback or tail
 
     def _external_ending(self) -> Ending | None:
-        for worker, outcome in self._peers.given_up().items():
+        for worker, outcome in self._peers.failed_or_stopped().items():
             return self._ending("stopped", "peer", f"worker {worker} {outcome}")
         if self._stop_requested.is_set():
             return self._ending("stopped", "request", "a stop was requested")
@@ -192,10 +192,12 @@ class Supervisor:
     def _end_job(self, ending: Ending) -> None:
         """Record the ending, end the job's processes, and seal its last checkpoints."""
         launcher = self._launcher
-        if launcher and (ending.cause == "rank" or "failed" in self._peers.given_up().values()):
+        if launcher and (ending.cause == "rank" or "failed" in self._peers.failed_or_stopped().values()):
             time.sleep(RANK_EXIT_SECONDS)
             ending = self._rank_failure() or ending
-        ending = dataclasses.replace(ending, is_after_peer=self._peers.seconds_since_given_up() > _age_of(ending))
+        ending = dataclasses.replace(
+            ending, is_after_peer=self._peers.seconds_since_failed_or_stopped() > _age_of(ending)
+        )
         self._status.ending = ending
         self._status.seconds = time.monotonic() - self._started_at
         self._publish()

@@ -21,12 +21,12 @@ from podlaunch_payload.store import commits
 from podlaunch_payload.store.commits import Manifest
 
 _TICK_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 2
+_MAX_PAUSE_SECONDS = 2
 _RETRY_SECONDS = 3
 _CHECK_SECONDS = 10
 _FROZEN_SECONDS = 300
 # A log is sent whole, and so the more rarely the longer it is.
-_LOG_SECONDS, _LOG_BYTES_A_SECOND = 20, 100_000
+_LOG_SECONDS, _LOG_BYTES_PER_SECOND = 20, 100_000
 # A last checkpoint goes ahead of the results, unless the other hosts are this slow to ask for it.
 _RESULTS_WAIT_SECONDS = 2
 _GIVE_UP_SECONDS = 6 * 3600
@@ -67,7 +67,7 @@ class Uploader:
             elif self._upload.phase == "waiting":
                 # Each round asks the bucket, so rounds get rarer while nothing changes on this host.
                 has_changed = self._sleep_until_change(pause, before)
-                pause = _TICK_SECONDS if has_changed else min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+                pause = _TICK_SECONDS if has_changed else min(1.5 * pause, _MAX_PAUSE_SECONDS)
         files.remove(self._folder.loans)
         self._note.write(self._status, "done", self._has_output())
 
@@ -135,7 +135,7 @@ class Uploader:
             self._pruned_at = self._steps.committed
 
     def _send_logs(self) -> None:
-        seconds = max(_LOG_SECONDS, sum(self._log_sizes.values()) / _LOG_BYTES_A_SECOND)
+        seconds = max(_LOG_SECONDS, sum(self._log_sizes.values()) / _LOG_BYTES_PER_SECOND)
         if not self._status.ended and time.monotonic() - self._logged_at < seconds:
             return
         for path, key_of in ((self._folder.log, commits.log_key), (self._folder.metrics, commits.metrics_key)):

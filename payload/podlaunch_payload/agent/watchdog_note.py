@@ -54,39 +54,40 @@ def uploader_command(folder: AttemptFolder) -> list[str]:
 class Note:
     """Writes an attempt's note."""
 
-    def __init__(self, folder: AttemptFolder, order: HostAssignment) -> None:
+    def __init__(self, folder: AttemptFolder, assignment: HostAssignment) -> None:
         self.moved = 0.0  # when the bucket last took something
-        self._folder, self._order = folder, order
+        self._folder, self._assignment = folder, assignment
         self._began = folder.order.stat().st_mtime
 
-    def write(self, status: Status, phase: Phase, has_made_something: bool = True) -> None:
+    def write(self, status: Status, phase: Phase, has_output: bool = True) -> None:
         """Update the note, if the host has a watchdog. `phase` is the upload's."""
-        order, ending = self._order, status.ending
-        if not order.has_watchdog:
+        assignment, ending = self._assignment, status.ending
+        if not assignment.has_watchdog:
             return
         is_at_limit = bool(ending and ending.cause == "deadline")
         afterwards: Afterwards
         if status.has_left_files and not is_at_limit:
             afterwards = "stay"
         elif ending and (ending.outcome == "failed" or ending.cause == "peer"):
-            afterwards = "after a grace" if order.down_after else "stay"  # the controller may restart it
+            afterwards = "after a grace" if assignment.down_after else "stay"  # the controller may restart it
         else:
             # A job without results may have written them elsewhere on the host's disk.
-            afterwards = "end" if is_at_limit or (order.down_after and has_made_something) else "stay"
-        has_deadline = order.max_seconds is not None and (phase != "done" or is_at_limit)
+            afterwards = "end" if is_at_limit or (assignment.down_after and has_output) else "stay"
+        has_deadline = assignment.max_seconds is not None and (phase != "done" or is_at_limit)
+        deadline = self._began + (assignment.max_seconds or 0) + assignment.save_seconds
         note: AttemptNote = {
             "format": 1,
             "began": self._began,
             "phase": phase if status.ended or phase == "done" else "training",
             "afterwards": afterwards,
-            "deadline": self._began + (order.max_seconds or 0) + order.save_seconds if has_deadline else None,
+            "deadline": deadline if has_deadline else None,
             "moved": max(self.moved, self._last_hashed()),
             "progress": [self.moved, self._last_hashed()],
             "lock": str(self._folder.upload_lock),
             "revive": uploader_command(self._folder),
             "env": {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "PODLAUNCH_ROOT") if name in os.environ},
         }
-        path = Path(activity.notes(), f"{order.run_id}.{order.attempt}.run")
+        path = Path(activity.notes(), f"{assignment.run_id}.{assignment.attempt}.run")
         if phase == "done":  # on a full disk, no note is better than one that keeps the host busy
             path.unlink(missing_ok=True)
         files.write_if_room(path, json.dumps(note).encode())

@@ -70,7 +70,7 @@ def _with_deepspeed_values(loaded: recipe.Recipe) -> recipe.Recipe:
     own_config = loaded.strategy.own_config() if loaded.strategy else None
     if not own_config:
         return loaded
-    config, args = matching.moved(own_config, loaded.args)
+    config, args = matching.move_to_arguments(own_config, loaded.args)
     args |= matching.batch_arguments(config, args, int(os.environ.get("WORLD_SIZE", "1")))
     return loaded.model_copy(update={"strategy": recipe.Strategy(deepspeed=config), "args": args})
 

@@ -38,7 +38,7 @@ def four_bit(dtype: Any, device: Any) -> dict[str, Any]:
     return {"quantization_config": quantization, "dtype": dtype, "device_map": {"": device}}
 
 
-def refuse_spill(model: Any, device: Any) -> None:
+def require_on_device(model: Any, device: Any) -> None:
     """Raise InputError if any weight is on another kind of device, which happens when the model does not fit."""
     for name, parameter in model.named_parameters():
         if parameter.device.type != device.type:

@@ -19,7 +19,7 @@ def append(step: int, values: Mapping[str, object]) -> None:
             file.write(json.dumps({**record, "time": round(time.time(), 3)}, default=str) + "\n")
 
 
-def note_step(step: int) -> None:
+def report_step(step: int) -> None:
     """Write the current step and the device's memory for the agent.
 
     The file's modification time also tells the agent that a long, silent evaluation is not a stall.

@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
-_NOT_FOR_A_WHOLE_MODEL = (ADAPTER_CONFIG, "adapter_model.safetensors", "README.md", "training_args.bin")
+_ADAPTER_ONLY_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "README.md", "training_args.bin")
 
 
 def copy_companions(adapter: Path, merged: Path) -> None:
     """Copy the files that a merged model needs from its adapter's folder, such as the tokenizer's."""
     for path in adapter.iterdir():
-        if path.is_file() and path.name not in _NOT_FOR_A_WHOLE_MODEL:
+        if path.is_file() and path.name not in _ADAPTER_ONLY_FILES:
             shutil.copyfile(path, merged / path.name)

@@ -34,7 +34,7 @@ class StepClock:
             self._seconds.append(time.monotonic() - self._began)
         self._is_warm = True
 
-    def usual(self) -> float | None:
+    def median_seconds(self) -> float | None:
         """Return the median seconds of the recent steps."""
         return round(statistics.median(self._seconds), 4) if self._seconds else None
 

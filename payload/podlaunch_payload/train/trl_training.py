@@ -62,7 +62,7 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
     if recipe.lora:
         architecture.check_targets(trainer.model, recipe.lora.target_modules)
     _check_length(config, trainer.model.config)
-    tokens.stop_where_trained_to(trainer.model.generation_config, tokenizer)
+    tokens.add_trained_stop_tokens(trainer.model.generation_config, tokenizer)
     for adapter in getattr(trainer.model, "peft_config", {}).values():
         adapter.base_model_name_or_path = model_name
     if not trainer.is_world_process_zero():
@@ -125,7 +125,7 @@ def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any)
         **options,
     )
     if recipe.method == "qlora":
-        devices.refuse_spill(trainer.model, config.device)
+        devices.require_on_device(trainer.model, config.device)
     return trainer
 
 
@@ -133,9 +133,9 @@ def load_xla_model(recipe: Recipe, config: Any) -> Any:
     """Load the model for XLA, and add the adapter if the recipe has one."""
     from podlaunch_payload.train.xla import trainer, workarounds
 
-    with workarounds.BUILDING:  # every rank must draw the same weights
+    with workarounds.BUILD_LOCK:  # every rank must draw the same weights
         transformers.set_seed(config.seed)
-        model = _load_model(recipe, trainer.loading(recipe) | (config.model_init_kwargs or {}))
+        model = _load_model(recipe, trainer.loading_options(recipe) | (config.model_init_kwargs or {}))
         architecture.freeze_all_but_text(model)
         if recipe.is_adapter:
             lora = recipe.lora or Lora()

@@ -13,10 +13,10 @@ from pathlib import Path
 def install():
     from podlaunch_payload.train import metrics
 
-    note_step = metrics.note_step
+    report_step = metrics.report_step
 
     def tell_and_hold(step):
-        note_step(step)
+        report_step(step)
         if step != int(os.environ["HOLD"]):
             return
         records = map(json.loads, Path(os.environ["LAUNCH_METRICS"]).read_text().splitlines())
@@ -31,4 +31,4 @@ def install():
         while attempt == "1":
             signal.pause()
 
-    metrics.note_step = tell_and_hold
+    metrics.report_step = tell_and_hold

@@ -47,7 +47,7 @@ def raises(action, words):
     return False
 
 
-def leave_hub_kernels_out():
+def disable_hub_kernels():
     return raises(lambda: load("llama", use_kernels=None).to("xla").train(), "Unsupported device type 'xla'")
 
 

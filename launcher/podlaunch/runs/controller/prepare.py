@@ -194,8 +194,8 @@ class Preparation:
         def write(remote: Remote) -> None:
             plan = plans[remote.worker]
             account_locks = stack_busy.account_locks(remote)
-            account_lock = str(account_locks / Path(plan.order.live_lock).name) if account_locks else ""
-            assignment = dataclasses.replace(plan.order, owner=stack_busy.own_name(), account_lock=account_lock)
+            account_lock = str(account_locks / Path(plan.assignment.live_lock).name) if account_locks else ""
+            assignment = dataclasses.replace(plan.assignment, owner=stack_busy.own_name(), account_lock=account_lock)
             remote.write({**plan.files, str(self._folders[remote.worker].order): records.encode(assignment).decode()})
 
         on_each(self._hosts, write)

@@ -11,7 +11,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.runs.storage.table import storage_of
-from podlaunch.sizing.needs import SAVES_ON_A_HOST
+from podlaunch.sizing.needs import MAX_SAVES_PER_HOST
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.locations import is_url
@@ -92,7 +92,7 @@ def check_room_for_saves(run: RunRecord, definition: Definition, hosts: list[Rem
         return
     places = [f"{remote.label}, under {remote.host.folders.root}," for remote in hosts]
     free = on_each(hosts, lambda remote: remote.free_bytes(remote.host.folders.root))
-    disks = [(place, room, size // len(hosts), SAVES_ON_A_HOST) for place, room in zip(places, free, strict=True)]
+    disks = [(place, room, size // len(hosts), MAX_SAVES_PER_HOST) for place, room in zip(places, free, strict=True)]
     if folder := storage_of(run).checkpoint_folder:
         # A new checkpoint arrives before the oldest is pruned. The one being resumed is there already.
         more = definition.job.checkpoints.keep if commit else definition.job.checkpoints.keep + 1

@@ -149,7 +149,7 @@ def check_patch_versions(checked: Checked, report: Report) -> None:
     # `setup` may install other versions than the lock's, so such a job is never certain to fail.
     trainer = engines.find(job.engine).trainer.name if job.train and not job.setup else None
     pins = patch_versions.known_pins(checked.environment, checked.cluster.platform)
-    if warning := patch_versions.check(pins, checked.plans[0].order.env, trainer):
+    if warning := patch_versions.check(pins, checked.plans[0].assignment.env, trainer):
         report(Event("warning", warning))
 
 

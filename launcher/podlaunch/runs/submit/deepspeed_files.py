@@ -59,7 +59,7 @@ def with_values_moved(job: Job) -> Job:
     """Return the job with the values that its DeepSpeed file shares with Trainer moved into `train.args`."""
     if not job.train or not (own := own_config(job)):
         return job
-    config, args = matching.moved(own, job.train.args)
+    config, args = matching.move_to_arguments(own, job.train.args)
     changes = {"strategy": strategy.Strategy(deepspeed=config), "args": args}
     return job.model_copy(update={"train": job.train.model_copy(update=changes)})
 

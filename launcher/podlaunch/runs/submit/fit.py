@@ -139,7 +139,7 @@ def admit(job_plan: Plan, force: bool, report: Report) -> None:
             "`launch plan` compares the stacks, and --force runs it anyway."
         )
     if job_plan.tight:
-        report(Event("warning", f"by its plan the job only just fits: {plan.tightness(job_plan)}"))
+        report(Event("warning", f"by its plan the job only just fits: {plan.tight_fit_warning(job_plan)}"))
     if job_plan.memory and job_plan.strategy.chosen and job_plan.fits is not None:
         device = job_plan.memory.device
         used = f"{needs.gib(device.needed)} of {needs.gib(device.available)} GiB on each device"

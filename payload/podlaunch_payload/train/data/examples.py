@@ -78,7 +78,7 @@ def stream(
     max_length: int | None,
     tally: Tally,
     token: str | None = None,
-    only_the_start: bool = False,
+    may_stop_early: bool = False,
     args: Mapping[str, Any] | None = None,
 ) -> Iterator[Example]:
     """Yield every row, usable or not, and count it in `tally`. At the end, raise InputError if none was usable.
@@ -87,7 +87,7 @@ def stream(
     """
     encode = source.objective.encoder(tokenizer, args or {}, max_length)
     shortest_lost = None  # the length of the shortest row that truncation made unusable
-    for located in rows.read(source, token, only_the_start, tally.unused):
+    for located in rows.read(source, token, may_stop_early, tally.unused):
         try:
             encoded = encode(located.row, located.layout)
         except InputError as error:

@@ -31,7 +31,7 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
     for source in recipe.sources():
         tally, token_budget = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
         stream = examples.stream(
-            source, tokenizer, max_length, tally, token, only_the_start=True, args=recipe.trainer_args
+            source, tokenizer, max_length, tally, token, may_stop_early=True, args=recipe.trainer_args
         )
         if any(tally.tokens > token_budget for _ in stream):  # stops reading as soon as this is true
             warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]

@@ -59,18 +59,18 @@ def is_local(location: str) -> bool:
 
 
 def read(
-    source: Source, token: str | None = None, only_the_start: bool = False, unused: Unused | None = None
+    source: Source, token: str | None = None, may_stop_early: bool = False, unused: Unused | None = None
 ) -> Iterator[LocatedRow]:
     """Yield the rows, and record in `unused` everything else that the data holds.
 
-    `only_the_start` says that the caller may not read to the end, so a Hub data set is streamed and not downloaded.
+    `may_stop_early` says that the caller may not read to the end, so a Hub data set is streamed and not downloaded.
     """
     unused = Unused() if unused is None else unused
     context = ParseContext(source.columns, IgnoreList(source.ignore), source.strict, unused)
     # Any row may omit an optional field, so a misspelt name under `columns` is certain only after the last row.
     unseen, fields = dict(source.columns), None
     first_uses: dict[tuple[str, str], str] = {}
-    for place, fields in itertools.islice(_records(source, token, only_the_start, unused), source.limit):
+    for place, fields in itertools.islice(_records(source, token, may_stop_early, unused), source.limit):
         try:
             if not isinstance(fields, dict):
                 raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
@@ -150,12 +150,14 @@ def _check_consistent_use(layout: Columns, place: str, first_uses: dict[tuple[st
             )
 
 
-def _records(source: Source, token: str | None, only_the_start: bool, unused: Unused) -> Iterator[Record]:
+def _records(source: Source, token: str | None, may_stop_early: bool, unused: Unused) -> Iterator[Record]:
     is_header = functools.partial(source.objective.is_header, columns=source.columns)
     options = Options(is_header, unused.note, unused.warn, source.encoding, source.sheet)
     if not is_local(source.location):
-        name = hub.HubSet(source.location, source.split, source.subset, source.revision, token, source.also_read or "")
-        yield from hub.read(name, options, only_the_start or source.limit is not None, is_check=only_the_start)
+        hub_set = hub.HubSet(
+            source.location, source.split, source.subset, source.revision, token, source.also_read or ""
+        )
+        yield from hub.read(hub_set, options, may_stop_early or source.limit is not None, is_check=may_stop_early)
         return
     selection = _selection(source)
     _report_files(source, selection, unused)

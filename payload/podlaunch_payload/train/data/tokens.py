@@ -103,7 +103,7 @@ def stop_token(tokenizer: Any) -> int | None:
     return stop
 
 
-def stop_where_trained_to(generation_config: Any, tokenizer: Any) -> None:
+def add_trained_stop_tokens(generation_config: Any, tokenizer: Any) -> None:
     """Make generation stop at the tokens that end answers and plain text in training."""
     listed = generation_config.eos_token_id
     stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]

@@ -110,7 +110,7 @@ def _check_precision(fixed: dict[str, Any], args: dict[str, Any]) -> None:
                 raise error(f"{name}.enabled is {_json(fixed[name])}, but train.args.{argument} is true. {_ADVICE}")
 
 
-def moved(config: dict[str, Any], args: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def move_to_arguments(config: dict[str, Any], args: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the configuration and the arguments, with the file's values moved into the arguments."""
     fixed = fixed_arguments(config, args)
     config, args = copy.deepcopy(config), args | fixed

@@ -10,6 +10,6 @@ def log(step: int, **values: object) -> None:
 
     The values are numbers, or arrays of which every host has a whole copy.
     """
-    metrics.note_step(int(step))
+    metrics.report_step(int(step))
     if jax.process_index() == 0:
         metrics.append(int(step), values)

@@ -27,7 +27,7 @@ def main(words: list[str]) -> None:
         runpy.run_path(os.path.abspath(words[0]), run_name="__main__")
 
 
-def _fail_at_once(code: int, message: object = None) -> None:
+def _exit_immediately(code: int, message: object = None) -> None:
     """Exit with no clean-up. JAX's own would wait for the other hosts to exit, while they wait for this host."""
     if message is not None:
         print(message, file=sys.stderr)
@@ -39,9 +39,9 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1:])
     except InputError as error:
-        _fail_at_once(2, f"error: {error}")
+        _exit_immediately(2, f"error: {error}")
     except SystemExit as ending:
         if ending.code and isinstance(ending.code, int):
-            _fail_at_once(ending.code)
+            _exit_immediately(ending.code)
         elif ending.code:  # sys.exit("message")
-            _fail_at_once(1, ending.code)
+            _exit_immediately(1, ending.code)

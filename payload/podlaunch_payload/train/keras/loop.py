@@ -19,7 +19,7 @@ from podlaunch_payload.train.keras.adapter import Adapter
 from podlaunch_payload.train.keras.settings import Settings, steps_of
 from podlaunch_payload.train.keras.steps import Batches, Learner, rate_after
 from podlaunch_payload.train.keras.trackers import Trackers
-from podlaunch_payload.train.metrics import note_step
+from podlaunch_payload.train.metrics import report_step
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import Lora, Recipe
 
@@ -35,7 +35,7 @@ def _settings_of(recipe: Recipe) -> Settings:
     """Return the recipe's settings, rescaled so that a run keeps its global batch on another number of devices."""
     args, devices = Settings(**recipe.args), jax.device_count()
     if rehearsal.is_on():
-        args = args.model_copy(update=rehearsal.shortened(args.model_dump()))
+        args = args.model_copy(update=rehearsal.keras_overrides(args.model_dump()))
     first_devices = int(os.environ.get(rescaling.FIRST_RANKS_VARIABLE) or devices)
     sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
     batch, accumulation = rescaling.rescale(*sizes, first_devices, devices)
@@ -83,12 +83,12 @@ class TrainingLoop:
             loss, norm, tokens_read = self._learner.step(rows, rate)
             totals = _Totals(totals.tokens + tokens_read, totals.loss + loss, totals.steps + 1)
             clock.end()
-            note_step(step)
+            report_step(step)
             if self._is_due(step, "steps", args.logging_steps):
                 values = {"loss": totals.loss / totals.steps, "grad_norm": norm, "learning_rate": rate}
                 values |= {"epoch": step / self._order.epoch_steps, "num_tokens": totals.tokens}
                 stats = {
-                    "step_seconds": clock.usual(),
+                    "step_seconds": clock.median_seconds(),
                     "peak_memory": step_stats.peak_memory(),
                     "max_steps": self._steps,
                 }
@@ -116,7 +116,7 @@ class TrainingLoop:
     def _generation_config(self) -> Any:
         name = "generation_config.json" if (self._base / "generation_config.json").exists() else "config.json"
         generation = transformers.GenerationConfig.from_pretrained(self._base, name)
-        tokens.stop_where_trained_to(generation, self._tokenizer)
+        tokens.add_trained_stop_tokens(generation, self._tokenizer)
         return generation
 
     def _checkpoint(self, step: int, totals: "_Totals") -> dict[str, Any]:
@@ -149,7 +149,7 @@ class TrainingLoop:
     def _evaluate(self, step: int, rows: Any) -> None:
         def with_progress(eval_batches: Batches) -> Batches:
             for batch in eval_batches:
-                note_step(step)
+                report_step(step)
                 yield batch
 
         eval_batches = self._feed(rows, range(len(rows)), self._args.per_device_eval_batch_size)

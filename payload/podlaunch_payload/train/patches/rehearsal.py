@@ -26,7 +26,7 @@ ON_HOSTS_VARIABLE = "PODLAUNCH_REHEARSAL_ON_HOSTS"
 STEPS, SAVE_STEPS = 6, 2
 # This attempt waits at the end of this step, one past a save, to be killed.
 HELD_ATTEMPT, HELD_STEP = 2, 5
-MOST_BATCH = 2  # the limit on both the batch of one device and the accumulation steps
+MAX_BATCH = 2  # the limit on both the batch of one device and the accumulation steps
 _EVALUATED_ROWS = 8
 _SPEED_UPS = ("use_liger_kernel", "torch_compile", "activation_offloading", "dataloader_pin_memory")
 _PRECISIONS = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval")
@@ -66,18 +66,18 @@ def shorten(arguments: Any, has_global_batch: bool) -> None:
     for name, value in changes.items():
         if hasattr(arguments, name):
             setattr(arguments, name, value)
-    max_batch = MOST_BATCH * int(os.environ[xla.DEVICES_VARIABLE]) if has_global_batch else MOST_BATCH
+    max_batch = MAX_BATCH * int(os.environ[xla.DEVICES_VARIABLE]) if has_global_batch else MAX_BATCH
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         setattr(arguments, name, min(getattr(arguments, name), max_batch))
-    arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, MOST_BATCH)
+    arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, MAX_BATCH)
 
 
-def shortened(settings: dict[str, Any]) -> dict[str, Any]:
+def keras_overrides(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the changes to the Keras trainer's settings that make its run a rehearsal."""
     sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
     changes = {"max_steps": STEPS, "logging_steps": 1, "save_strategy": "steps", "save_steps": SAVE_STEPS}
     precision = {} if _is_on_hosts() else {"bf16": False}
-    return changes | precision | {name: min(settings[name], MOST_BATCH) for name in sizes}
+    return changes | precision | {name: min(settings[name], MAX_BATCH) for name in sizes}
 
 
 def hold_after(step: int) -> None:
@@ -104,7 +104,7 @@ def prepare(trainer: Any) -> None:
     if hasattr(rows, "select"):
         # At least one whole batch, since `dataloader_drop_last` would leave nothing of a smaller one.
         ranks = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
-        trainer.eval_dataset = rows.select(range(min(len(rows), max(_EVALUATED_ROWS, MOST_BATCH * ranks))))
+        trainer.eval_dataset = rows.select(range(min(len(rows), max(_EVALUATED_ROWS, MAX_BATCH * ranks))))
 
 
 def patch_models(module: ModuleType) -> None:

@@ -40,7 +40,7 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(train)
     def train_or_resume(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        workarounds.train_no_further_when_complete(self)
+        workarounds.skip_epoch_when_complete(self)
         if not (folder := own_attempt()):  # started by hand
             return train(self, os.environ.get("LAUNCH_RESUME_FROM") or resume_from_checkpoint, *args, **kwargs)
         if kwargs.get("trial", args[0] if args else None) is not None:
@@ -101,7 +101,7 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if state.is_world_process_zero:
-            stats = {"step_seconds": self._clock.usual(), "peak_memory": step_stats.peak_memory()}
+            stats = {"step_seconds": self._clock.median_seconds(), "peak_memory": step_stats.peak_memory()}
             stats["max_steps"] = state.max_steps
             values = logs | (stats if logs.keys() & {"loss", "train_loss"} else {})
             place = self.place or _place_before_training()
@@ -118,7 +118,7 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_local_process_zero:
-            metrics.note_step(state.global_step + (self.place.start if self.place else 0))
+            metrics.report_step(state.global_step + (self.place.start if self.place else 0))
 
 
 def _place_before_training() -> Place:

@@ -71,10 +71,10 @@ def lock_builds_by_flock(file_baton: Any) -> None:
 def patch_rendezvous(distributed: Any) -> None:
     if hasattr(distributed, "TCPStore"):  # a torch that was built without distributed support has none
         _keep_rendezvous_on_loopback(distributed)
-        _keep_process_groups_apart(distributed)
+        _separate_store_keys(distributed)
 
 
-def _keep_process_groups_apart(distributed: Any) -> None:
+def _separate_store_keys(distributed: Any) -> None:
     """Give each process that a rank starts its own keys in torchrun's store.
 
     The store outlives them, so a shell script's second stage would read the first one's addresses, and hang.
@@ -84,14 +84,14 @@ def _keep_process_groups_apart(distributed: Any) -> None:
     if connect is None:
         return
 
-    def connect_apart(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+    def connect_with_own_keys(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
         store = connect(hostname, port, rank, *args, **kwargs)
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return store
         count = store.add(f"podlaunch/connections-of-rank-{rank}", 1)
         return store if count == 1 else distributed.PrefixStore(f"podlaunch/turn-{count}", store)
 
-    rendezvous["_create_c10d_store"] = connect_apart
+    rendezvous["_create_c10d_store"] = connect_with_own_keys
 
 
 def _keep_rendezvous_on_loopback(distributed: Any) -> None:
@@ -116,7 +116,7 @@ def _keep_rendezvous_on_loopback(distributed: Any) -> None:
     vars(sys.modules["torch.distributed.rendezvous"])["TCPStore"] = TCPStore
 
 
-def train_no_further_when_complete(trainer: Any) -> None:
+def skip_epoch_when_complete(trainer: Any) -> None:
     """Keep a Trainer from taking a step when it has reached `max_steps`, or has been told to stop.
 
     A Trainer that resumes in the middle of an epoch takes one step before it checks either condition.

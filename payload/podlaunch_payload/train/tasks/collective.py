@@ -83,7 +83,7 @@ def _with_xla(request: messages.CollectiveRequest) -> list[messages.RankTimes]:
 
     seconds = _best_seconds(reduce, lambda: torch_xla.sync(wait=True))
     is_right = bool(sums[0].cpu().eq(count).all())
-    hosts.leave()
+    hosts.disconnect()
     return [{"computing": 0, "seconds": seconds, "is_right": is_right}]
 
 

@@ -120,7 +120,7 @@ FETCHED_SO_FAR = " GB so far, "
 
 
 class MissingPackages(NamedTuple):
-    """The last line of the `ops` task when it exits with LACKS_EXIT_CODE."""
+    """The last line of the `ops` task when it exits with MISSING_PACKAGES_EXIT_CODE."""
 
     problem: str  # such as "lacks OpenMP and libaio"
     packages: list[str]  # Debian's names

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from podlaunch_payload import startup
-from podlaunch_payload.errors import LACKS_EXIT_CODE
+from podlaunch_payload.errors import MISSING_PACKAGES_EXIT_CODE
 from podlaunch_payload.train.tasks import messages
 
 BUILDERS = {"cpu_adam": "CPUAdamBuilder", "async_io": "AsyncIOBuilder", "fused_adam": "FusedAdamBuilder"}
@@ -51,7 +51,7 @@ def build(ops: list[str]) -> None:
 def main(ops: list[str]) -> None:
     if missing := missing_packages(ops):
         print(messages.MissingPackages(f"lacks {' and '.join(missing.values())}", list(missing)).line())
-        sys.exit(LACKS_EXIT_CODE)
+        sys.exit(MISSING_PACKAGES_EXIT_CODE)
     if ops:
         build(ops)
 

@@ -12,7 +12,7 @@ from podlaunch_payload.train.tasks import messages
 
 HUB = "hf://"
 # Trainer pickles its arguments into this, a Hub token among them.
-PRIVATE = "training_args.bin"
+PICKLED_ARGUMENTS = "training_args.bin"
 # Left over from an earlier export, these would be loaded with the new model, or instead of it.
 _WEIGHTS_AND_CONFIGS = ("adapter_*", "model*.safetensors*", "pytorch_model*", "config.json")
 
@@ -27,7 +27,7 @@ def send(folder: Path, destination: str, access: dict[str, Any], report: Callabl
             repo_id=destination.removeprefix(HUB),
             folder_path=folder,
             commit_message="Add the model",
-            ignore_patterns=[f"*{PRIVATE}"],
+            ignore_patterns=[f"*{PICKLED_ARGUMENTS}"],
             delete_patterns=list(_WEIGHTS_AND_CONFIGS),
         )
         return
@@ -47,7 +47,7 @@ def send(folder: Path, destination: str, access: dict[str, Any], report: Callabl
 
 def names_in(folder: Path) -> list[str]:
     """Return the relative paths of the files that are exported from a model's folder."""
-    return [name for name in files.walk(folder) if not name.endswith("/") and Path(name).name != PRIVATE]
+    return [name for name in files.walk(folder) if not name.endswith("/") and Path(name).name != PICKLED_ARGUMENTS]
 
 
 def stale(present: list[str], sent: list[str]) -> set[str]:

@@ -41,7 +41,7 @@ class _Barrier:
                 )
 
     def close(self) -> None:
-        """Leave the barrier. Worker 0 serves the store, so it waits until the other hosts have left."""
+        """Stop using the barrier. Worker 0 serves the store, so it waits until the other hosts have stopped too."""
         self._store.set(f"left/{self._worker}", "")
         if self._worker == 0:
             self._store.wait([f"left/{worker}" for worker in self._workers])
@@ -64,8 +64,8 @@ def wait_for_all(place: str) -> None:
         barrier.wait(place)
 
 
-def leave() -> None:
-    """Wait until this host may exit."""
+def disconnect() -> None:
+    """Wait until every host has finished the job, and close the connection. This host may exit afterwards."""
     wait_for_all("the end of the job")
     while _barriers:
         _barriers.pop().close()

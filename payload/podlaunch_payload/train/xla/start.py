@@ -16,7 +16,7 @@ from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, SPMD, hosts, program, workarounds
 
 # This torch_xla cannot load a program from its compile cache, on a TPU or on the CPU.
-_NEVER_READS_ITS_CACHE = "2.9."
+_VERSION_WITH_BROKEN_CACHE = "2.9."
 
 
 def main(words: list[str]) -> None:
@@ -28,7 +28,7 @@ def main(words: list[str]) -> None:
     if is_first:
         for note in job.notes:
             print(f"podlaunch: {note}", file=sys.stderr)
-    workarounds.leave_hub_kernels_out()
+    workarounds.disable_hub_kernels()
     startup.apply_patches("xla-start")
     if len(devices) > 1:
         _run_in_threads(job, devices)
@@ -38,7 +38,7 @@ def main(words: list[str]) -> None:
     except SystemExit as ending:
         if ending.code:  # a host that fails does not wait, since the agents then stop the others
             raise
-    hosts.leave()
+    hosts.disconnect()
 
 
 def join(local_rank: int, processes: int) -> list[str]:
@@ -49,7 +49,7 @@ def join(local_rank: int, processes: int) -> list[str]:
         cache = Path(folder, str(local_rank))  # two processes cannot write to one cache
         cache.mkdir(parents=True, exist_ok=True)
         # What cannot be loaded would only fill the disk, and cost a warning for each program in the next attempt.
-        xr.initialize_cache(str(cache), readonly=torch_xla.__version__.startswith(_NEVER_READS_ITS_CACHE))
+        xr.initialize_cache(str(cache), readonly=torch_xla.__version__.startswith(_VERSION_WITH_BROKEN_CACHE))
     is_spmd = os.environ[MODE_VARIABLE] == SPMD
     if is_spmd:
         xr.use_spmd()

@@ -22,7 +22,7 @@ def is_bf16(recipe: Recipe) -> bool:
     return bool(recipe.args.get("bf16", xr.device_type() == "TPU"))
 
 
-def loading(recipe: Recipe) -> dict[str, Any]:
+def loading_options(recipe: Recipe) -> dict[str, Any]:
     """Return the arguments for from_pretrained."""
     # Trained weights keep 32 bits, and FSDP v1 takes no other. XLA has no fused attention, nor autocast for it.
     loads_bf16 = is_bf16(recipe) and recipe.is_adapter and xr.is_spmd()

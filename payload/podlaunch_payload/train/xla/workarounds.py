@@ -19,7 +19,7 @@ import torch_xla.runtime as xr
 from podlaunch_payload.train.xla import sharding
 
 # Held while a model is built, where two devices are threads of one process.
-BUILDING = threading.RLock()
+BUILD_LOCK = threading.RLock()
 
 
 def fix_trainer(trainer_class: Any) -> None:
@@ -34,7 +34,7 @@ def fix_trainer(trainer_class: Any) -> None:
     )  # it ties weights again
 
 
-def leave_hub_kernels_out() -> None:
+def disable_hub_kernels() -> None:
     """Turn off the Hub's kernels. transformers uses them by default, and fails on a device that has none."""
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
@@ -200,7 +200,7 @@ def build_models_one_at_a_time(modeling_utils: Any) -> None:
 def _with_building_lock(build: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(build)
     def locked(*args: Any, **kwargs: Any) -> Any:
-        with BUILDING:
+        with BUILD_LOCK:
             return build(*args, **kwargs)
 
     return locked

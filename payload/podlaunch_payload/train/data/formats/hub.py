@@ -28,17 +28,17 @@ class HubSet:
     other_splits: str = ""
 
 
-def read(source: HubSet, options: Options, only_the_start: bool, is_check: bool) -> Iterator[Record]:
+def read(source: HubSet, options: Options, may_stop_early: bool, is_check: bool) -> Iterator[Record]:
     """Yield a data set's rows. Raise ConnectionError if the Hub is unreachable.
 
-    With `only_the_start`, rows are streamed where possible, and not downloaded. With `is_check`, there are fewer
+    With `may_stop_early`, rows are streamed where possible, and not downloaded. With `is_check`, there are fewer
     retries.
     """
     import datasets
 
     retries = retrying.FOR_A_CHECK if is_check else _FOR_ALL_ROWS
     try:
-        yield from _records_with_retries(source, options, only_the_start, retries)
+        yield from _records_with_retries(source, options, may_stop_early, retries)
     except InputError:
         raise
     except datasets.exceptions.DatasetNotFoundError as error:
@@ -58,14 +58,14 @@ def read(source: HubSet, options: Options, only_the_start: bool, is_check: bool)
 
 
 def _records_with_retries(
-    source: HubSet, options: Options, only_the_start: bool, retries: retrying.Retries
+    source: HubSet, options: Options, may_stop_early: bool, retries: retrying.Retries
 ) -> Iterator[Record]:
     """Yield the rows. After a temporary error, start again and skip the rows that were already yielded."""
     yielded = failures = 0
     while True:
         yielded_before = yielded
         try:
-            for record in itertools.islice(_records(source, options, only_the_start), yielded, None):
+            for record in itertools.islice(_records(source, options, may_stop_early), yielded, None):
                 yielded += 1
                 yield record
             return
@@ -77,7 +77,7 @@ def _records_with_retries(
             failures += 1
 
 
-def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator[Record]:
+def _records(source: HubSet, options: Options, may_stop_early: bool) -> Iterator[Record]:
     import datasets
 
     builder = _builder(source)
@@ -89,7 +89,7 @@ def _records(source: HubSet, options: Options, only_the_start: bool) -> Iterator
     if not parts:
         yield from _downloaded(source, builder, source.split)
     for part in parts:
-        needs_few_rows = only_the_start or part.has_fixed_end
+        needs_few_rows = may_stop_early or part.has_fixed_end
         if builder.name == "csv" and _has_header_rows(builder.config, files[part.split]):
             yield from part.cut(functools.partial(_read_tables, source, files[part.split], options))
         elif not (needs_few_rows and files) or datasets.config.HF_HUB_OFFLINE:
