@@ -8,11 +8,18 @@ from podlaunch.errors import InputError
 from podlaunch.providers.failures import explained
 from podlaunch.spec.outputs import Provider
 
+_model_loaders: dict[str | None, Any] = {}  # by profile, since a profile can name a folder of models
+
 
 def session(profile: str | None, region: str | None = None) -> Any:
+    """Return a new session, which reads the credentials again but shares the API models, which load slowly."""
     import boto3  # slow to import
+    import botocore.session
 
-    return boto3.Session(profile_name=profile or None, region_name=region or None)
+    core = botocore.session.get_session()
+    made = boto3.Session(botocore_session=core, profile_name=profile or None, region_name=region or None)
+    core.register_component("data_loader", _model_loaders.setdefault(profile, core.get_component("data_loader")))
+    return made
 
 
 @contextlib.contextmanager
