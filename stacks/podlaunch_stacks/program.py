@@ -1,5 +1,6 @@
 """The program of podlaunch's Pulumi projects: from the stack's file to its `cluster` output."""
 
+import gc
 import pkgutil
 from pathlib import Path
 
@@ -9,12 +10,15 @@ from podlaunch.errors import InputError, LaunchError
 from podlaunch.spec import cloud_names, outputs
 from podlaunch.spec.stack import read_config, stack_files
 
+_GC_THRESHOLD = 50_000  # importing a cloud's resources makes many objects and no garbage
+
 
 def export_cluster() -> None:
     """Declare the hosts that the stack's file asks for, and export them as `cluster`.
 
     The settings are read from the file, as `launch` reads them, so that the two cannot disagree.
     """
+    gc.set_threshold(_GC_THRESHOLD)
     stack = pulumi.get_stack()
     try:
         path = stack_files(Path()).get(stack)
