@@ -86,4 +86,5 @@ class Stacks:
 @pytest.fixture
 def stacks(launch, cloud):
     require("pulumi")
+    launch.forks = True
     return Stacks(launch, cloud)

@@ -12,6 +12,7 @@ from support.sshd import plain_ssh
     ("stack", "hosts"), [pytest.param("tpu-v4-32", 4, marks=[pytest.mark.heavy, pytest.mark.long]), ("p4d-x2", 2)]
 )
 def test_stock_pulumi_up_then_ssh_all_then_a_run_that_takes_the_stack_down(stacks, launch, stack, hosts):
+    launch.forks = False  # since this test looks at what `ssh-all` imports
     began = time.time()
     stacks.log_in()
     stacks.pulumi("stack", "init", stack)
@@ -32,6 +33,7 @@ def test_stock_pulumi_up_then_ssh_all_then_a_run_that_takes_the_stack_down(stack
     assert "is down. Bring it up" in stacks.ssh(stack, expect=2).stderr
 
 
+@pytest.mark.heavy
 def test_stock_pulumi_runs_the_local_stack_and_refuses_a_bad_one(stacks, launch):
     stacks.log_in()
     stacks.pulumi("stack", "init", "local")
@@ -48,6 +50,7 @@ def test_stock_pulumi_runs_the_local_stack_and_refuses_a_bad_one(stacks, launch)
     assert "there is no v4-33. Choose from" in said and "Traceback" not in said and stacks.is_empty()
 
 
+@pytest.mark.heavy
 def test_a_run_asks_before_paying_and_the_bucket_outlives_the_stack(stacks, launch, cloud):
     launch.job("print(1)", secrets=["MADE_UP"])
     assert "MADE_UP is not set" in launch("run", "--stack", "g6", "-y", expect=2).stderr

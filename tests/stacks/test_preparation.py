@@ -11,6 +11,7 @@ from podlaunch_stacks import boot_script, ec2_boot
 from support.clouds.machine import Machine
 from support.waiting import require
 
+pytestmark = pytest.mark.slow
 STACKS = Path(__file__).parents[2] / "stacks"
 KEY, LONG_KEY = "ssh-ed25519 AAAAfirst", "ssh-rsa " + "AbC+/9" * 120
 

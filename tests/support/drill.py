@@ -81,7 +81,7 @@ class Drill:
         self.host().sshd.stop()
         self._await_commits()
         self.host().sshd.start()
-        wait_for(lambda: self.progress()["hosts"] == ["running"] * 2, "the link to mend")
+        wait_for(lambda: self.progress()["hosts"] == ["running"] * 2, "the link to recover")
 
     def freeze_link(self):
         server = psutil.Process(self.host().sshd.process.pid)

@@ -24,6 +24,7 @@ from support.clouds.storage import HOST_KEY
 
 ACCOUNT, REGION = "123456789012", "us-east-1"
 _MOTO = DomainDispatcherApplication(create_backend_app)
+_SESSION = boto3.Session("administrator", "made-up", region_name=REGION)  # shared, so that it loads each API once
 # The keys of the tests' own client, and of a host that shuts down. They stand for AWS itself, and need no rights.
 _OWN_KEYS = ("administrator", "any")
 # They need no permission: docs.aws.amazon.com/STS/latest/APIReference, at each action.
@@ -54,7 +55,6 @@ class Amazon:
         self._spot_requests = {}
         self._launching = threading.Lock()
         BackendDict.reset()
-        self._session = boto3.Session("administrator", "made-up", region_name=REGION)
         self._clients = {}
         self._has_image = False
         self._answers = {}
@@ -62,7 +62,7 @@ class Amazon:
     def client(self, service):
         with self.world.lock:
             if service not in self._clients:
-                self._clients[service] = self._session.client(service, endpoint_url=self.world.urls["aws"])
+                self._clients[service] = _SESSION.client(service, endpoint_url=self.world.urls["aws"])
         return self._clients[service]
 
     def release_image(self, ami):
@@ -212,13 +212,13 @@ class Amazon:
         return self._answers[call](environ, start_response)
 
     def _serve(self, environ, start_response):
-        with self.world.lock:
-            if not self._has_image:
-                self.release_image("ami-00000000000000001")
         body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         environ["wsgi.input"] = io.BytesIO(body)
         if "/s3/aws4_request" in environ.get("HTTP_AUTHORIZATION", ""):
             return self.world.storage(environ, start_response)
+        with self.world.lock:
+            if not self._has_image:
+                self.release_image("ami-00000000000000001")
         asked = dict(urllib.parse.parse_qsl(body.decode(errors="replace")))
         if "HTTP_X_AMZ_TARGET" in environ:
             return self._json_answer(environ, body)(environ, start_response)

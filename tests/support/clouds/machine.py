@@ -9,9 +9,17 @@ import sys
 
 from support.project import SCRIPTS
 
-FAKED = "lsblk blkid mount mountpoint mkfs.ext4 mdadm sleep apt-get curl chown getent nvidia-smi"
+FAKED = "lsblk blkid mount mountpoint mkfs.ext4 mdadm apt-get curl getent nvidia-smi"
 FAKED += " systemctl systemd-run busctl"
 HARMLESS = "bash cat chmod cut grep id mkdir mv rm sort tail touch wc"
+_PYTHON = f"#!{os.path.realpath(sys.executable)} -IS"
+
+
+def _install_script(path, text):
+    """Write an executable from another process. Linux refuses to run a file that a fork of this one has open."""
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text(text)
+    subprocess.run(["install", "-m", "755", draft, path], check=True)
 
 
 class Machine:
@@ -30,11 +38,13 @@ class Machine:
             folder.mkdir(parents=True)
         for name in HARMLESS.split():
             (self.tools / name).symlink_to(shutil.which(name))
-        fake = self.tools / "fake"
-        fake.write_text(f"#!{os.path.realpath(sys.executable)} -IS\n{(SCRIPTS / 'fake_system.py').read_text()}")
-        subprocess.run(["install", "-m", "755", fake, self.tools / "faked"], check=True)  # not open here when it runs
+        _install_script(self.tools / "faked", f"{_PYTHON}\n{(SCRIPTS / 'fake_system.py').read_text()}")
+        _install_script(self.tools / "nothing", "#!/bin/sh\n")
         for name in FAKED.split():
             (self.tools / name).symlink_to("faked")
+        # The scripts sleep up to 120 times. Starting Python for that is needed only while a mount is still to come.
+        (self.tools / "sleep").symlink_to("faked" if image_mounts_after else "nothing")
+        (self.tools / "chown").symlink_to("nothing")
         (root / "sbin").mkdir()
         (root / "sbin/shutdown").symlink_to(self.tools / "faked")
         for card in range(efa):
@@ -111,9 +121,8 @@ class Machine:
         request = f"Action=TerminateInstances&InstanceId.1={instance}&Version=2016-11-15".encode()
         headers = {"Authorization": "AWS4-HMAC-SHA256 Credential=any/20260101/us-east-1/ec2/aws4_request"}
         source = f"from urllib.request import *; urlopen(Request({url!r}, {request!r}, {headers!r}))"
-        (self.root / "shutdown.py").write_text(f"#!{os.path.realpath(sys.executable)} -IS\n{source}\n")
         (self.root / "sbin/shutdown").unlink()
-        subprocess.run(["install", "-D", self.root / "shutdown.py", self.root / "sbin/shutdown"], check=True)
+        _install_script(self.root / "sbin/shutdown", f"{_PYTHON}\n{source}\n")
 
     def calls(self, name):
         lines = (self.root / "calls").read_text().splitlines()

@@ -45,7 +45,7 @@ class World:
         self._servers = {name: make_server("127.0.0.1", 0, app, threaded=True) for name, app in apps.items()}
         self.urls = {name: f"http://127.0.0.1:{server.port}" for name, server in self._servers.items()}
         for server in self._servers.values():
-            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         self._grpc = grpc.server(self._threads)
         provider_pb2_grpc.add_ResourceProviderServicer_to_server(self.provider, self._grpc)
         port = self._grpc.add_insecure_port("127.0.0.1:0")
@@ -66,6 +66,7 @@ class World:
             "LAUNCH_ADDRESS_URL": self.urls["address"],
             "LAUNCH_METADATA_URL": self.urls["metadata"],
             "LAUNCH_RETRY_SECONDS": "0.1",
+            "GOGC": "800",  # Pulumi and OpenTofu are written in Go, and start faster if they collect garbage less often
         }
 
     def _tell_address(self, environ, start_response):

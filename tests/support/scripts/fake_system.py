@@ -1,14 +1,16 @@
-"""Stands in, under their names, for the commands with which host preparation changes a machine."""
+"""Stands in, under their names, for the commands with which host preparation changes a machine.
+
+One boot can start this a hundred times, so slow imports are left to the commands that need them.
+"""
 
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
-root = Path(os.environ["PODLAUNCH_ROOT"])
-name, words = Path(sys.argv[0]).name, sys.argv[1:]
-system = json.loads((root / "system.json").read_text())
+root = os.environ["PODLAUNCH_ROOT"]
+name, words = os.path.basename(sys.argv[0]), sys.argv[1:]
+with open(f"{root}/system.json") as file:
+    system = json.load(file)
 disks = {disk["name"]: disk for disk in system["disks"]}
 
 
@@ -76,7 +78,10 @@ def curl():
 def systemctl():
     """logind reads its settings when it starts, and again on SIGHUP."""
     if words[0] == "kill" and words[-1] == "systemd-logind" and any("HUP" in word for word in words):
-        system["logind"] = "".join(path.read_text() for path in sorted(root.glob("etc/systemd/logind.conf.d/*.conf")))
+        from pathlib import Path
+
+        files = sorted(Path(root).glob("etc/systemd/logind.conf.d/*.conf"))
+        system["logind"] = "".join(path.read_text() for path in files)
     return words[0] == "is-enabled" and system["image_mounts_after"] is None
 
 
@@ -91,7 +96,9 @@ def busctl():
 def systemd_run():
     """Of the services, only the watchdog is really started, and only on a machine that is a running host."""
     if system.get("starts_watchdog") and "podlaunch-watchdog" in words:
-        with (root / "var/log/podlaunch-watchdog.log").open("a") as log:
+        import subprocess
+
+        with open(f"{root}/var/log/podlaunch-watchdog.log", "a") as log:
             command = [sys.executable, *words[words.index("/usr/bin/python3") + 1 :]]
             subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
 
@@ -110,15 +117,15 @@ commands = {
     "systemd-run": systemd_run,
     "busctl": busctl,
     "shutdown": lambda: None,
-    "chown": lambda: None,
     "getent": lambda: print(f"{words[1]}:x:0:0::{system['home']}:/bin/sh"),
     "nvidia-smi": lambda: print(*(f"GPU {index}: stand-in" for index in range(system["gpus"])), sep="\n"),
 }
 before = json.dumps(system)
 code = int(commands[name]() or 0)
-with (root / "calls").open("a") as calls:
+with open(f"{root}/calls", "a") as calls:
     print(name, *words, file=calls)
 if json.dumps(system) != before:
-    (root / "system.new").write_text(json.dumps(system))
-    (root / "system.new").replace(root / "system.json")
+    with open(f"{root}/system.new", "w") as file:
+        json.dump(system, file)
+    os.replace(f"{root}/system.new", f"{root}/system.json")
 sys.exit(code)
