@@ -30,14 +30,17 @@ def hcl(fields):
 def tofu(launch, cloud):
     program, folder = require("tofu"), launch.root / "terraform"
     plugins = Path(program).resolve().parents[1] / "plugins"
-    if not any(plugins.glob("*/hashicorp/aws")):
-        lacking("terraform-provider-aws")
+    provider = next(plugins.glob("*/hashicorp/aws/*/*"), None) or lacking("terraform-provider-aws")
     folder.mkdir()
     endpoints = dict.fromkeys(("ec2", "iam", "sts"), cloud.urls["aws"])
     settings = hcl({"region": "us-east-1", "skip_metadata_api_check": "true", "max_retries": 5, "endpoints": endpoints})
     source = f"{next(plugins.iterdir()).name}/hashicorp/aws"
     preamble = f'terraform {{\nrequired_providers {{\naws = {{ source = "{source}" }}\n}}\n}}\n'
     preamble += f'provider "aws" {{\n{settings}\n}}\n'
+    # An override needs no `tofu init`, and spares every command the checksum of a provider of over a gigabyte.
+    override = f'dev_overrides {{\n"{source}" = {json.dumps(str(provider))}\n}}'
+    (folder / "cli.tfrc").write_text(f"provider_installation {{\n{override}\n}}\n")
+    env = launch.env | {"CHECKPOINT_DISABLE": "1", "TF_CLI_CONFIG_FILE": str(folder / "cli.tfrc")}
 
     def run(made, *words):
         declared = [
@@ -45,9 +48,6 @@ def tofu(launch, cloud):
         ]
         blocks = [f'resource "{kind}" "{name}" {{\n{hcl(inputs)}\n}}\n' for kind, name, inputs in declared]
         (folder / "main.tf").write_text(preamble + "".join(blocks))
-        env = launch.env | {"CHECKPOINT_DISABLE": "1", "TF_CLI_CONFIG_FILE": "/dev/null"}
-        if not (folder / ".terraform").exists():
-            subprocess.run([program, "init", f"-plugin-dir={plugins}"], cwd=folder, env=env, check=True)
         done = subprocess.run([program, *words, "-no-color"], cwd=folder, env=env, capture_output=True, text=True)
         return done.returncode, done.stdout + done.stderr
 
