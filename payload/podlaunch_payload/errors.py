@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from enum import StrEnum
 
-MISSING_PACKAGES_EXIT_CODE = 3  # of a command whose last line ends in the system packages that it lacks
+MISSING_PACKAGES_EXIT_CODE = 3  # the command's last line then lists the system packages to install
 
 
 class Code(StrEnum):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from podlaunch_payload.errors import InputError, nearest
+from podlaunch_payload.errors import InputError, closest
 
 # What `json.detect_encoding` returns for a file that starts with a byte-order mark.
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
@@ -27,8 +27,9 @@ SMALL_FILE_CHARACTERS = 1_000_000
 
 def missing_path(path: Path) -> str:
     """Return the message for a path that does not exist. It suggests a similar name from the same folder."""
-    suggestion = nearest(path.name, (neighbour.name for neighbour in path.parent.glob("*")))
-    return f"{path} does not exist. {suggestion if suggestion.startswith('Did') else 'Check the path.'}"
+    intended = closest(path.name, (neighbour.name for neighbour in path.parent.glob("*")))
+    advice = f"Did you mean '{intended}'?" if intended else "Check the path."
+    return f"{path} does not exist. {advice}"
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def test_comments_and_trailing_commas_are_read(write):
 def test_the_older_offload_key_is_planned_and_has_its_op_built(write, here):
     write(zero(cpu_offload=True))
     assert api.plan(stack="p4d").strategy.offload_optimizer == "cpu"
-    assert strategy.ops_for(strategy.read_config("ds.json", here)) == ["cpu_adam"]
+    assert strategy.ops_for(reading.read("ds.json", here)) == ["cpu_adam"]
 
 
 def test_every_value_that_trainer_compares_is_handled():

@@ -11,8 +11,9 @@ from podlaunch.errors import InputError
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
+from podlaunch_payload.train import arguments
 from podlaunch_payload.train.recipe import Recipe
-from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, PORT_VARIABLE, SPAWN, SPMD, unsupported
+from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, PORT_VARIABLE, SPAWN, SPMD
 from podlaunch_payload.yamlfile import Document
 
 PACKAGE = "torch-xla"
@@ -81,7 +82,7 @@ class _Xla(Engine):
         if job.is_shell:
             raise document.error(("script",), f"{self.name} runs Python. Name the script that this one starts.")
         if job.train:
-            unsupported.check(job.train, document)
+            _check_recipe(job.train, document)
 
     def not_rehearsed(self, accelerator: str, ranks: int, rehearsed_ranks: int) -> list[str]:
         return ["XLA runs as one process here, so nothing crosses between chips or hosts"]
@@ -150,3 +151,15 @@ def _check_stack(environment: Environment, cluster: Cluster, document: Document)
         raise document.error(("engine",), f"{problem} Adopt a Linux host for it.")
     if environment.variables.get("PJRT_DEVICE") == "TPU" and cluster.accelerator != "tpu":
         raise document.error(("environment",), f"stack {cluster.stack} has no TPUs. Use xla-cpu, or leave this out.")
+
+
+def _check_recipe(recipe: Recipe, document: Document) -> None:
+    """Refuse what the bundled trainer cannot do on XLA."""
+    args = recipe.args
+    if recipe.method == "qlora":
+        raise document.error(("train", "method"), "bitsandbytes does not run on XLA. Use `method: lora`.")
+    arguments.refuse_for("xla", args, document)
+    if args.get("max_length", 1) is None:
+        raise document.error(("train", "args", "max_length"), "XLA needs rows of one length. Give a number of tokens.")
+    if any(word in str(args.get("optim")) for word in ("8bit", "4bit", "paged", "fused", "bnb")):
+        raise document.error(("train", "args", "optim"), "does not run on XLA. Use adamw_torch or adafactor.")

@@ -13,6 +13,7 @@ from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile, setup_script
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import rescaling, strategy
+from podlaunch_payload.train.dsconfig import reading
 from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe, is_local
 
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
@@ -50,7 +51,7 @@ def ops_needed(job: Job, code_folder: Path) -> list[str]:
     ops = {*job.ops, *(engines.find(job.engine).ops(job.train) if job.train else ())}
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
-            if "zero_optimization" in (config := strategy.read_config(name, code_folder)):
+            if "zero_optimization" in (config := reading.read(name, code_folder)):
                 ops.update(strategy.ops_for(config))
     return sorted(ops)
 

@@ -54,10 +54,8 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks
         # These figures are nvidia-smi's, which counts the memory that the driver keeps.
         host = hardware.HostHardware(dataclasses.replace(room, device=hardware.without_drivers_share(room.device)))
     network = host.network_rate
-    specs = HostSpecs(
-        "cpu", "CPU", hosts, per_host, host.room, 0, network, host.disk_rate, True, cluster.is_this_machine
-    )
-    specs = dataclasses.replace(specs, is_rented=config is not None)
+    specs = HostSpecs("cpu", "CPU", hosts, per_host, host.room, flops=0, link=network, disk_rate=host.disk_rate)
+    specs = dataclasses.replace(specs, is_one_machine=cluster.is_this_machine, is_rented=config is not None)
     if accelerator == "gpu":
         gpu = hardware.find_gpu(name) or _UNKNOWN_GPU
         link = min(gpu.link_gbps * GB, network) if hosts > 1 else gpu.link_gbps * GB

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import struct
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.progress import ignore
 from podlaunch_payload import text
+from podlaunch_payload.agent import modelcheck
 from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import Recipe, is_local
 
-_LONGEST_HEADER = 100_000_000
 _TUNING_SUFFIX = r"-(instruct|it|pt)$"
 
 
@@ -126,8 +125,5 @@ def _bundled_config(model: str) -> dict[str, Any] | None:
 
 
 def _count_values(file: Path) -> int:
-    with file.open("rb") as opened:
-        # A safetensors file starts with the length of its JSON header.
-        (length,) = struct.unpack("<Q", opened.read(8))
-        header = json.loads(opened.read(min(length, _LONGEST_HEADER)))
+    header, _ = modelcheck.read_header(file)
     return sum(prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")

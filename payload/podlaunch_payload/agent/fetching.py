@@ -22,7 +22,7 @@ def open_store(access: BucketAccess, folder: AttemptFolder) -> BucketStore:
 
     def keys() -> dict[str, str]:
         if access.identity:
-            return metadata.own_keys(access.identity)
+            return metadata.server_of(access.identity).own_keys()
         return dict(json.loads((folder.loans / access.scheme).read_bytes()))
 
     return BucketStore(access, keys)

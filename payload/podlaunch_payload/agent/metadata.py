@@ -103,11 +103,6 @@ def server_of(metadata: Metadata) -> MetadataServer:
     return SERVERS[metadata.cloud](metadata.url)
 
 
-def own_keys(metadata: Metadata) -> dict[str, str]:
-    """Return the keys to buckets of this host's own identity."""
-    return server_of(metadata).own_keys()
-
-
 class Notices:
     """Watches for the cloud's notice that it will stop this host. `notice` is the most urgent one so far."""
 

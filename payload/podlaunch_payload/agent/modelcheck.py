@@ -2,9 +2,9 @@
 
 import json
 import math
-import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from podlaunch_payload.errors import Code, PodlaunchError
 from podlaunch_payload.helper.files import read_range
@@ -13,7 +13,7 @@ from podlaunch_payload.helper.files import read_range
 _FLOATS = {"F16": (2, 0x7C00), "BF16": (2, 0x7F80), "F32": (4, 0x7F80), "F64": (8, 0x7FF0)}
 _PICKLES = "*model*.bin"
 WEIGHT_FILES = ("*.safetensors", _PICKLES)
-_LONGEST_HEADER = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 
 
 class ModelError(PodlaunchError):
@@ -52,25 +52,28 @@ def check_model(folder: Path, expected: dict[str, list[int]]) -> None:
             raise ModelError(f"{name} holds NaN or infinite values", Code.WEIGHTS_NOT_FINITE)
 
 
+def read_header(file: Path) -> tuple[dict[str, Any], int]:
+    """Return a safetensors file's header, and the offset at which its tensors start. Raise ValueError if damaged."""
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        return json.loads(opened.read(min(length, _MAX_HEADER_BYTES))), 8 + length
+
+
 def _tensors_in(folder: Path) -> dict[str, Tensor]:
     return {
-        name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in _read_header(file).items()
+        name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in _tensors_in_file(file).items()
     }
 
 
-def _read_header(file: Path) -> dict[str, Tensor]:
+def _tensors_in_file(file: Path) -> dict[str, Tensor]:
     try:
-        with file.open("rb") as opened:
-            (length,) = struct.unpack("<Q", opened.read(8))
-            header = json.loads(opened.read(min(length, _LONGEST_HEADER)))
+        header, data_start = read_header(file)
         header.pop("__metadata__", None)
         tensors = {
-            name: Tensor(
-                file, entry["dtype"], entry["shape"], *(8 + length + offset for offset in entry["data_offsets"])
-            )
+            name: Tensor(file, entry["dtype"], entry["shape"], *(data_start + at for at in entry["data_offsets"]))
             for name, entry in header.items()
         }
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{file.name} is not a safetensors file") from error
     if any(tensor.end > file.stat().st_size for tensor in tensors.values()):
         raise ModelError(f"{file.name} is cut short")

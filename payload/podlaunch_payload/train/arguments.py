@@ -5,7 +5,6 @@ saved as `objectives/OBJECTIVE_fields.json`, and a test checks that the file is 
 """
 
 import dataclasses
-import difflib
 import enum
 import json
 import sys
@@ -14,7 +13,7 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any
 
-from podlaunch_payload.errors import nearest
+from podlaunch_payload.errors import closest, nearest
 from podlaunch_payload.train import fields, objectives, requisites
 from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.yamlfile import Document, KeyPath
@@ -109,10 +108,8 @@ def _advice_for_unknown(name: str, pinned: Mapping[str, Any]) -> str:
     if name in _REPLACED:
         return _REPLACED[name]
     # Many fields share a word, so a loose match would offer one that means something else.
-    close = difflib.get_close_matches(
-        _RENAMED.get(name, name).lower(), pinned.keys() - fields.RESERVED, n=1, cutoff=0.75
-    )
-    return f"Did you mean '{close[0]}'?" if close else "Remove it, or look its name up in trl's manual."
+    intended = closest(_RENAMED.get(name, name), pinned.keys() - fields.RESERVED, cutoff=0.75)
+    return f"Did you mean '{intended}'?" if intended else "Remove it, or look its name up in trl's manual."
 
 
 def refuse_for(trainer: fields.Trainer, args: Mapping[str, Any], document: Document) -> None:

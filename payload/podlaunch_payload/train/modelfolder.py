@@ -1,10 +1,27 @@
 """The files of a saved model or adapter."""
 
+import json
 import shutil
 from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_ONLY_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "README.md", "training_args.bin")
+
+
+def base_name_of(adapter: Path) -> str:
+    """Return the name or path of the base model that an adapter records."""
+    name: str = json.loads((adapter / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+    return name
+
+
+def copy_configs(base: Path, merged: Path) -> None:
+    """Copy the base model's configs and its index of shards, for a model that was merged shard by shard."""
+    for path in (
+        base / "config.json",
+        *base.glob("generation_config.json"),
+        *base.glob("model.safetensors.index.json"),
+    ):
+        shutil.copyfile(path, merged / path.name)
 
 
 def copy_companions(adapter: Path, merged: Path) -> None:

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from podlaunch_payload.agent import modelcheck
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper.files import read_range
+from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
 
 FORMAT = "1"
 _NAME = re.compile(r"rank(\d+)-of-(\d+)-model\.safetensors")
@@ -68,16 +70,13 @@ def consolidate(checkpoint: Path, target: Path) -> None:
             yield from read_range(path, start, min(end, start + remaining))
             remaining -= min(remaining, end - start)
 
-    write_model(target, tensors, map(blocks, tensors), is_adapter=(target / "adapter_config.json").exists())
+    write_model(target, tensors, map(blocks, tensors), is_adapter=(target / ADAPTER_CONFIG).exists())
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """Return a safetensors file's header, and the offset at which its tensors start."""
     try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            return json.loads(file.read(min(length, path.stat().st_size))), 8 + length
-    except (FileNotFoundError, ValueError, struct.error):
+        return modelcheck.read_header(path)
+    except (FileNotFoundError, ValueError):
         raise InputError(f"{path} is missing or damaged. Choose another checkpoint.") from None
 
 

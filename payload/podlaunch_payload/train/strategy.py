@@ -109,7 +109,7 @@ def validate(strategy: Strategy, document: Document) -> Strategy:
         if strategy != Strategy(deepspeed=strategy.deepspeed):
             raise document.error((*_KEYS, "deepspeed"), "decides the whole strategy. Remove the other keys here.")
         try:
-            strategy = Strategy(deepspeed=read_config(strategy.deepspeed, document.path.parent))
+            strategy = Strategy(deepspeed=reading.read(strategy.deepspeed, document.path.parent))
         except InputError as error:
             raise document.error((*_KEYS, "deepspeed"), str(error)) from None
     config = strategy.config()
@@ -119,8 +119,3 @@ def validate(strategy: Strategy, document: Document) -> Strategy:
             keys = (*_KEYS, key) if strategy.deepspeed is None else (*_KEYS, "deepspeed", ZERO, key)
             raise document.error(keys, f"{place} needs ZeRO stage 3. Set that, or remove this.")
     return strategy
-
-
-def read_config(given: str | dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Return a DeepSpeed configuration with one spelling for each setting."""
-    return reading.read(given, folder)

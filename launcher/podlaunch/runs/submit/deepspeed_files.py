@@ -9,7 +9,7 @@ from podlaunch.errors import InputError
 from podlaunch.runs.submit import plan_choices
 from podlaunch.spec.job import Job
 from podlaunch_payload.train import strategy
-from podlaunch_payload.train.dsconfig import checking, matching
+from podlaunch_payload.train.dsconfig import checking, matching, reading
 from podlaunch_payload.train.dsconfig.table import table
 
 
@@ -38,7 +38,7 @@ def script_warnings(job: Job, environment: EnvironmentRequest, folder: Path) -> 
     warnings = []
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
-            config = strategy.read_config(name, folder)
+            config = reading.read(name, folder)
             if "zero_optimization" in config and _has_pinned_deepspeed(environment):
                 warnings += [f"{name}: {finding.text}" for finding in checking.findings(config)]
     return warnings

@@ -1,13 +1,12 @@
 """Merges an adapter into its base, a shard at a time, on a host without torch."""
 
-import shutil
 from pathlib import Path
 
 import safetensors
 import safetensors.numpy
 
 from podlaunch_payload.train.keras.weights import Weights
-from podlaunch_payload.train.modelfolder import copy_companions
+from podlaunch_payload.train.modelfolder import copy_companions, copy_configs
 
 
 def merge(adapter: Path, base: Path, target: Path, _trust_remote_code: bool) -> None:
@@ -18,10 +17,5 @@ def merge(adapter: Path, base: Path, target: Path, _trust_remote_code: bool) -> 
             stored = safetensors.numpy.load_file(shard)
             tensors = {name: weights.adapted(name, tensor) for name, tensor in stored.items()}
             safetensors.numpy.save_file(tensors, target / shard.name, metadata={"format": "pt"})
-    for path in (
-        base / "config.json",
-        *base.glob("generation_config.json"),
-        *base.glob("model.safetensors.index.json"),
-    ):
-        shutil.copyfile(path, target / path.name)
+    copy_configs(base, target)
     copy_companions(adapter, target)

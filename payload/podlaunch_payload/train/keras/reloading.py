@@ -1,6 +1,5 @@
 """Loads a saved model or adapter afresh with keras-hub, to generate text where there is no torch."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 import transformers
 
 from podlaunch_payload.train.keras import gemma, weights
-from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
+from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, base_name_of
 from podlaunch_payload.train.tasks import fetch, messages
 
 
@@ -18,8 +17,7 @@ def load_generator(request: messages.GenerateRequest) -> Callable[[list[int]], l
     base = folder = Path(request["model"])
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     if is_adapter:
-        base_name = request["base"] or json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
-        base = fetch.folder_of(base_name, request["revision"])
+        base = fetch.folder_of(request["base"] or base_name_of(folder), request["revision"])
     with weights.Weights(base, folder if is_adapter else None) as stored:
         backbone = gemma.load(weights.config_of(base).get_text_config(), stored, "float32")
     model = keras_hub.models.Gemma3CausalLM(preprocessor=None, backbone=backbone)

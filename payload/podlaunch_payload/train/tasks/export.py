@@ -3,12 +3,12 @@
 Its request comes on standard input, so that credentials stay off its command line.
 """
 
-import json
 import sys
 from pathlib import Path
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import files
+from podlaunch_payload.train.modelfolder import base_name_of
 from podlaunch_payload.train.tasks import messages
 from podlaunch_payload.train.tasks.sending import measure, send
 
@@ -18,10 +18,8 @@ def main(request: messages.ExportRequest) -> messages.ExportReply:
     if request["merged"]:
         from podlaunch_payload.train.tasks import fetch, frameworks
 
-        base_name = (
-            request["base"] or json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
-        )
-        base, merge = fetch.folder_of(base_name, request["revision"]), frameworks.import_module("merge").merge
+        base = fetch.folder_of(request["base"] or base_name_of(folder), request["revision"])
+        merge = frameworks.import_module("merge").merge
         files.remove(Path(request["merged"]))
         merge(folder, base, Path(request["merged"]), request["trust_remote_code"])
         folder = Path(request["merged"])

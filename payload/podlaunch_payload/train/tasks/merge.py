@@ -10,7 +10,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from podlaunch_payload.train.modelfolder import copy_companions
+from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, copy_companions, copy_configs
 from podlaunch_payload.train.tasks import reloading
 
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
@@ -23,16 +23,12 @@ def merge(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> N
     Plain LoRA is merged one shard at a time. Any other adapter needs peft, which loads the whole model.
     """
     target.mkdir(parents=True)
-    settings = json.loads((adapter / "adapter_config.json").read_text())
+    settings = json.loads((adapter / ADAPTER_CONFIG).read_text())
     shards = sorted(base.glob("model*.safetensors"))
     if (pairs := _plain_pairs(adapter, settings, shards)) is not None:
         _merge_shards(pairs, settings, shards, target)
-        for path in (
-            base / "config.json",
-            *base.glob("generation_config.json"),
-            *base.glob("model.safetensors.index.json"),
-            *base.glob("*.py"),
-        ):
+        copy_configs(base, target)
+        for path in base.glob("*.py"):
             shutil.copyfile(path, target / path.name)
     else:
         model = reloading.load(adapter, str(base), on_gpu=False, dtype="auto", trust_remote_code=trust_remote_code)

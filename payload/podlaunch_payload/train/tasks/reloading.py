@@ -1,6 +1,5 @@
 """Loads a saved model or adapter with torch."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import transformers
 
 from podlaunch_payload.train import devices
+from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, base_name_of
 from podlaunch_payload.train.tasks import messages
 
 
@@ -20,12 +20,11 @@ def load(folder: Path, base: str | None, on_gpu: bool | None = None, four_bit: b
     on_gpu = devices.has_gpu() if on_gpu is None else on_gpu
     placement: dict[str, Any] = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}
     loading = devices.without_hub_kernels() | loading
-    adapter_config = folder / "adapter_config.json"
-    if not adapter_config.exists():
+    if not (folder / ADAPTER_CONFIG).exists():
         return transformers.AutoModelForCausalLM.from_pretrained(folder, **placement | loading)
     import peft  # a job without adapters need not have it
 
-    base = base or json.loads(adapter_config.read_text())["base_model_name_or_path"]
+    base = base or base_name_of(folder)
     if on_gpu and four_bit:
         placement = devices.four_bit(torch.bfloat16 if devices.has_bf16() else torch.float16, 0)
     base_model = transformers.AutoModelForCausalLM.from_pretrained(base, **placement | loading)

@@ -1,4 +1,4 @@
-"""All that is specific to torch_xla. The launcher imports this module, `unsupported` and `libpython`."""
+"""All that is specific to torch_xla. The launcher imports this module and `libpython`."""
 
 SPAWN, SPMD = "xla-spawn", "xla-spmd"
 MODE_VARIABLE = "LAUNCH_XLA_ENGINE"

@@ -29,9 +29,8 @@ def fix_trainer(trainer_class: Any) -> None:
     checkpoint_through_fsdp(trainer_class)
     report_from_worker_0_only(trainer_class)
     build_masks_without_reading()
-    trainer_class._move_model_to_device = _with_building_lock(
-        trainer_class._move_model_to_device
-    )  # it ties weights again
+    # Moving a model ties its weights again, which needs the lock as building it does.
+    trainer_class._move_model_to_device = _with_building_lock(trainer_class._move_model_to_device)
 
 
 def disable_hub_kernels() -> None:
