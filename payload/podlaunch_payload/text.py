@@ -53,7 +53,7 @@ def open_text(path: Path, encoding: str | None = None, advice: str = "Save it as
     except FileNotFoundError as error:
         raise InputError(missing_path(path)) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file: {error}. Copy or compress it again.") from error
+        raise InputError(f"{path} is a damaged or incomplete gzip file: {error}. Copy or compress it again.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name a readable file.") from error
 

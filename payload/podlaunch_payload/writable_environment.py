@@ -33,7 +33,7 @@ def main(python: str | None = None) -> None:
         # uv's output goes to standard error, since the shell evaluates this program's standard output.
         code = subprocess.run([uv, "--quiet", *arguments], env=os.environ | variables, stdout=sys.stderr).returncode
         if code:
-            sys.stderr.write("podlaunch: no environment with pip could be made. Check this host's internet.\n")
+            sys.stderr.write("podlaunch: cannot create an environment with pip. Check this host's internet access.\n")
             sys.exit(code)
 
     files.remove(folder)

@@ -100,7 +100,7 @@ BAD = [
     ("d.csv", "prompt,completion\n", "d.csv has no rows"),
     ("d.csv", "", "d.csv has no rows"),
     ("d.csv", SAVED["clean.xlsx"], "d.csv is not text but a workbook"),
-    ("d.csv.gz", SAVED["packed.csv.gz"][:-20], "not a whole gzip file"),
+    ("d.csv.gz", SAVED["packed.csv.gz"][:-20], "incomplete gzip file"),
     ("d.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}', "d.jsonl:3: not valid JSON"),
     ("d.jsonl", "{'text': 'a'}", "d.jsonl:1: not valid JSON at column 2"),
     ("d.jsonl", '{"text": ' + "[" * 100_000, "d.jsonl:1: nested too deeply"),

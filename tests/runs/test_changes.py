@@ -65,7 +65,7 @@ def test_a_gated_or_unknown_model_fails_before_any_host(launch, own_hosts, hub):
     launch.write("data.jsonl", '{"text": "a"}\n')
     for model, expected in (
         ("org/gated", "is gated. Accept its terms"),
-        ("org/absent", "shows no org/absent"),
+        ("org/absent", "org/absent was not found on the Hub"),
         ("org/forbidden", "refuses org/forbidden"),
     ):
         launch.write_job({"train": {"model": model, "data": "data.jsonl"}})

@@ -92,4 +92,4 @@ def test_a_resume_that_leaves_a_weight_unloaded_fails(launch, twin, engine):
     job(launch, twin, engine, AS_MAIN, "gpt2", {}, ["v1"] * (engine == "xla-spawn"))
     launch("run")
     said = launch("resume", "--step", "5", "-y", "--set", f"inputs.base={twin.models / 'llama'}", expect=1).stderr
-    assert "model.embed_tokens.weight" in said and "Resume the model that it is of" in said
+    assert "model.embed_tokens.weight" in said and "Resume with the model that saved it" in said

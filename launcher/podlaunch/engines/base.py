@@ -118,7 +118,7 @@ class Engine(ABC):
 
     def not_rehearsed(self, accelerator: str, ranks: int, rehearsed_ranks: int) -> list[str]:
         """Return what a rehearsal on CPUs cannot show of how the engine runs on the real stack."""
-        gaps = [f"all {ranks} ranks: {rehearsed_ranks} stand for them"] if ranks > rehearsed_ranks else []
+        gaps = [f"all {ranks} ranks: the rehearsal uses {rehearsed_ranks}"] if ranks > rehearsed_ranks else []
         if accelerator == "tpu":
             gaps.append("the TPU's runtime and compiler, and 16-bit arithmetic")
         return gaps

@@ -82,7 +82,7 @@ class Jax(Engine):
             raise InputError(settings.WRONG_MODEL.format(model_type))
 
     def check_resume_from(self, folder: Path, is_zero: bool) -> None:
-        raise InputError("--resume-from: Keras cannot go on from a Trainer's checkpoint. Choose another engine.")
+        raise InputError("--resume-from: Keras cannot resume from a Trainer's checkpoint. Choose another engine.")
 
 
 def coordinator_address(address: str, port: int) -> str:

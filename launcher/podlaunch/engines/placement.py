@@ -36,7 +36,7 @@ class Placement:
         if len(set(slots)) > 1:
             raise InputError(
                 f"engine: {engine} needs the same slots on every host, and stack {self.cluster.stack} has "
-                f"{', '.join(map(str, slots))}. Even them out in the hostfile{alternative}."
+                f"{', '.join(map(str, slots))}. Make them equal in the hostfile{alternative}."
             )
 
 

@@ -80,7 +80,9 @@ class _Xla(Engine):
     def check_job(self, job: Job, environment: Environment, cluster: Cluster, document: Document) -> None:
         _check_stack(environment, cluster, document)
         if job.is_shell:
-            raise document.error(("script",), f"{self.name} runs Python. Name the script that this one starts.")
+            raise document.error(
+                ("script",), f"{self.name} cannot run a shell script. Name the Python script that it starts."
+            )
         if job.train:
             _check_recipe(job.train, document)
 
@@ -142,7 +144,9 @@ def check_under_other_engine(job: Job, environment: Environment, cluster: Cluste
     """Check a job whose environment has torch_xla, although its engine is neither of these two."""
     _check_stack(environment, cluster, document)
     if job.train:
-        raise document.error(("engine",), f"beside torch_xla, `train` needs {SPAWN} or {SPMD}. Choose one.")
+        raise document.error(
+            ("engine",), f"in an environment with torch_xla, `train` needs {SPAWN} or {SPMD}. Choose one."
+        )
 
 
 def _check_stack(environment: Environment, cluster: Cluster, document: Document) -> None:

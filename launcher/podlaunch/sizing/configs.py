@@ -47,7 +47,7 @@ class Config:
         value = default if self.get(name) is None else self.get(name)
         maximum = _MAX_LAYERS if name == "num_hidden_layers" else 2**31
         if not isinstance(value, int) or isinstance(value, bool) or not minimum <= value <= maximum:
-            raise UncountableError(f"its config has {value!r:.40} for {name}, where a size belongs")
+            raise UncountableError(f"its config has {value!r:.40} for {name}, which is not a valid size")
         return value
 
     def part(self, name: str, default_type: str) -> "Config":

@@ -35,7 +35,7 @@ class ModelFiles:
             bundled = _bundled_config(self._model)
             if bundled is None or self._revision:
                 raise
-            self.note = f"the Hub does not hand over {self._model}, so its published dimensions are used"
+            self.note = f"the config of {self._model} cannot be downloaded, so its published dimensions are used"
             return bundled
 
     def find(self, name: str) -> Path | None:
@@ -110,8 +110,8 @@ class ModelFiles:
             pass
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         return UnreachableError(
-            f"the Hub does not give the config of {self._model}: {reason}. Check the network, or set train.model to a "
-            "folder that holds its config.json."
+            f"the config of {self._model} cannot be downloaded from the Hub: {reason}. Check the network, or set "
+            "train.model to a folder that holds its config.json."
         )
 
 

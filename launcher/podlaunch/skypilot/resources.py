@@ -8,8 +8,8 @@ from podlaunch.spec.stackconfig import KINDS, key_of
 
 _SUPPORTED = "accelerators accelerator_args instance_type infra cloud region zone use_spot labels autostop cpus memory"
 _UNSUPPORTED = {
-    "ports": "no port is opened to the world; use `launch forward`",
-    "image_id": "hosts use the cloud's image. Add the packages that the task takes from its own to `requirements`",
+    "ports": "no port is opened to the internet; use `launch forward`",
+    "image_id": "hosts use the cloud's image. Add the packages that the task needs from its image to `requirements`",
     "disk_size": "scratch space is the instance's NVMe disks, or a TPU's `scratch_disk_gb`",
     "job_recovery": "recovery is always on; see `limits.max_restarts`",
 }

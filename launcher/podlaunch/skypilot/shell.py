@@ -63,7 +63,9 @@ def run_script(installs: Installs, layout: Layout, env: dict[str, str], notes: l
     # SkyPilot starts `run` in a shell that reads ~/.bashrc, so tasks pass variables on from `setup` through it.
     uses_bashrc = "TASK_BASHRC" in all_code
     if uses_bashrc:
-        notes.append(f"setup: {_BASHRC} is a file of the attempt's own, at $TASK_BASHRC, which is read before `run`")
+        notes.append(
+            f"setup: {_BASHRC} is replaced by $TASK_BASHRC, which is new in each attempt and read before `run`"
+        )
         lines.append('export TASK_BASHRC="$LAUNCH_ATTEMPT_DIR/bashrc" && : > "$TASK_BASHRC"')
 
     used = " ".join([all_code, *filter(None, rewritten_env.values())])

@@ -209,7 +209,9 @@ class Sealer:
             if is_spare and shutil.disk_usage(part).free < _FREE_SAVES * size:
                 hardlinks.remove_if_unchanged(self._folder, Path(save.source))
         if shutil.disk_usage(part).free < size:
-            self._warn(f"{self._folder.root} has no room for another checkpoint of {size / 1e9:.1f} GB. Free some.")
+            self._warn(
+                f"{self._folder.root} has no room for another checkpoint of {size / 1e9:.1f} GB. Free some space."
+            )
 
     def _keep_sealing(self) -> None:
         while not self._finishing.wait(0.05):

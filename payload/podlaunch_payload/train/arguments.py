@@ -115,7 +115,9 @@ def _advice_for_unknown(name: str, pinned: Mapping[str, Any]) -> str:
 def refuse_for(trainer: fields.Trainer, args: Mapping[str, Any], document: Document) -> None:
     """Raise InputError for the first argument that the trainer refuses."""
     for name, reason in fields.of_kind("refused", args, trainer).items():
-        supported = f" It follows {', '.join(fields.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
+        supported = (
+            f" It supports {', '.join(fields.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
+        )
         raise document.error(("train", "args", name), reason + supported)
 
 

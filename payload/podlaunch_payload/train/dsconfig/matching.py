@@ -172,7 +172,7 @@ def check_steps(config: dict[str, Any], steps: int | None) -> None:
     """Reject a schedule of fixed length in a job that counts epochs, unless the run has exactly that many steps."""
     total = value_at(config, TOTAL_STEPS)
     if total not in (None, AUTO, steps):
-        count = f"{steps:,} steps" if steps else "a number of steps that cannot be told from here"
+        count = f"{steps:,} steps" if steps else "a number of steps that is not known before the run"
         raise error(
             f"{TOTAL_STEPS} is {_json(total)}, but train.args.num_train_epochs makes {count}. {_ADVICE}",
             RanksError,

@@ -90,8 +90,8 @@ def _require_equal_local_values(tree: Any) -> None:
             digest = zlib.crc32(np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf).tobytes(), digest)
     if len(set(multihost_utils.process_allgather(np.uint32(digest)).ravel().tolist())) > 1:
         raise InputError(
-            "checkpoints.save: a value that is not spread over the hosts differs between them. Derive it from the step "
-            "and jax.process_index(), or write it with `add_files`."
+            "checkpoints.save: a value that is not sharded over the hosts differs between them. Derive it from the "
+            "step and jax.process_index(), or write it with `add_files`."
         )
 
 

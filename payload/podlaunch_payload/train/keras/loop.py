@@ -130,7 +130,8 @@ class TrainingLoop:
         now = self._checkpoint(step, _Totals())["data"]
         if saved != now:
             raise InputError(
-                f"checkpoint {step} is at {saved} in the data, and this job at {now}. Resume with --step 0."
+                f"the data or the batch size has changed: checkpoint {step} is at {saved} in the data, and this job "
+                f"would be at {now}. Resume with --step 0."
             )
 
     def _log(self, step: int, values: dict[str, float], more: dict[str, Any]) -> None:

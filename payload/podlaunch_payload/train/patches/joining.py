@@ -66,7 +66,7 @@ def _refuse_to_step_alone(*_: Any) -> None:
         raise InputError(
             f"the job's {_world_size()} ranks never joined, so each would train a model of its own on all the data. "
             "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel, or use "
-            "accelerate or Trainer. If they are meant to train apart, use `engine: plain`, or have the script set "
+            "accelerate or Trainer. If they are meant to train separately, use `engine: plain`, or have the script set "
             "WORLD_SIZE to 1."
         )
 

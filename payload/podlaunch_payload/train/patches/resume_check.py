@@ -37,7 +37,8 @@ def require_every_weight(module: ModuleType) -> None:
         if unloaded := _still_marked(self.model, trained):
             raise InputError(
                 f"{checkpoint} leaves {len(unloaded)} of {len(trained)} trained weights unloaded or NaN, among them "
-                f"{unloaded[0]}. Resume the model that it is of, or an earlier checkpoint with `launch resume --step`."
+                f"{unloaded[0]}. Resume with the model that saved it, or from an earlier checkpoint with "
+                "`launch resume --step`."
             )
 
     trainer_class._load_from_checkpoint = load_and_check

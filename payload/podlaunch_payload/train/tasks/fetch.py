@@ -47,7 +47,7 @@ def resolve(model: str, revision: str | None, token: str | bool | None) -> str:
         raise InputError(f"train.revision: {model} has no revision {revision}. Name a branch, tag or commit.") from None
     except RepositoryNotFoundError:
         raise InputError(
-            f"train.model: the Hub shows no {model}. Check its spelling. If it is private: {token_advice}"
+            f"train.model: {model} was not found on the Hub. Check its spelling. If it is private: {token_advice}"
         ) from None
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 403):
@@ -87,10 +87,10 @@ def check_weights(model: str, names: list[str]) -> None:
     others = [name for name in names if name.endswith(_OTHER_WEIGHTS)]
     held = f", only {others[0]}" if others else ""
     if len(others) > 1:
-        held += " and the like"
+        held += " and similar files"
     raise InputError(
         f"train.model: {model} has no weights that transformers can train{held}. Name a model with model.safetensors "
-        "or pytorch_model.bin, such as the one that this was made from, or say `method: scratch`."
+        "or pytorch_model.bin, such as the one that this was made from, or set `method: scratch`."
     )
 
 
@@ -195,4 +195,4 @@ if __name__ == "__main__":
         if not retrying.is_unreachable(error):
             raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        sys.exit(f"the Hub stays out of reach: {cause}. Try `launch resume` later, or add `stage: [model]` to the job.")
+        sys.exit(f"the Hub cannot be reached: {cause}. Try `launch resume` later, or add `stage: [model]` to the job.")

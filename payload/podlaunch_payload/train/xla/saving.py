@@ -142,7 +142,9 @@ def load_shard(trainer: Any, folder: Path) -> None:
         for name, value in _saved_tensors(trainer.model).items():
             key = _stored_name(name, is_adapter)
             if key not in names or (saved := stored.get_tensor(key)).shape != value.shape:
-                raise InputError(f"{path} has no {key} of shape {list(value.shape)}. Resume the model that it is of.")
+                raise InputError(
+                    f"{path} has no {key} of shape {list(value.shape)}. Resume with the model that saved it."
+                )
             value.copy_(saved.to(value.device))
     torch_xla.sync()
 
