@@ -140,7 +140,11 @@ def _saves(plan: api.Plan) -> str:
     size = f"{size_text(plan.checkpoint_bytes)} each"
     if plan.saves is None:
         return size
-    return f"{size}; {plan.saves:,} in the run" if plan.saves else f"{size}; none are saved"
+    return (
+        f"{size}; {plan.saves:,} in the run"
+        if plan.saves
+        else f"none in the run; one would be {size_text(plan.checkpoint_bytes)}"
+    )
 
 
 def _work(plan: api.Plan) -> str:

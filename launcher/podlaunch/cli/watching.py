@@ -105,4 +105,4 @@ def _effect_of_resume(name: str) -> str:
         return "continues it, once its store can be read"
     if checkpoints:
         return f"continues from step {checkpoints[-1].step}"
-    return "starts it again, with the same code and settings"
+    return "starts it again with the same code and settings. Add --sync to take your edits"

@@ -13,8 +13,8 @@ from podlaunch.progress import size_text
 from podlaunch_payload import text
 from podlaunch_payload.helper import files
 
-MOST_BYTES = 200_000_000
-MOST_FILES = 20_000
+MAX_BYTES = 200_000_000
+MAX_FILES = 20_000
 IGNORE_FILES = (".gitignore", ".launchignore")
 
 _NEVER = pathspec.GitIgnoreSpec.from_lines([".git", ".env", ".env.*", "__pycache__/", "/runs/"])
@@ -65,9 +65,9 @@ def select(root: Path, left_out: Collection[Path] = ()) -> list[str]:
     sizes: dict[str, int] = {}
     for relative in files.walk(root, Ignores(root, left_out)):
         sizes[relative] = 0 if relative.endswith("/") else (root / relative).stat().st_size
-        if len(sizes) > 5 * MOST_FILES:
+        if len(sizes) > 5 * MAX_FILES:
             break  # enough to say what is big
-    if sum(sizes.values()) > MOST_BYTES or len(sizes) > MOST_FILES:
+    if sum(sizes.values()) > MAX_BYTES or len(sizes) > MAX_FILES:
         raise InputError(_too_big(root, sizes))
     return list(sizes)
 
@@ -93,15 +93,15 @@ def _too_big(root: Path, sizes: dict[str, int]) -> str:
     groups: dict[str, list[int]] = collections.defaultdict(list)
     for relative, size in sizes.items():
         top, slash, _ = relative.partition("/")
-        groups[relative if size > MOST_BYTES / 4 else top + slash].append(size)
-    biggest = sorted(groups.items(), key=lambda group: -max(sum(group[1]) / MOST_BYTES, len(group[1]) / MOST_FILES))
+        groups[relative if size > MAX_BYTES / 4 else top + slash].append(size)
+    biggest = sorted(groups.items(), key=lambda group: -max(sum(group[1]) / MAX_BYTES, len(group[1]) / MAX_FILES))
     listing = "".join(
         f"    {name}  {size_text(sum(members))}{f', {len(members):,} files' if name.endswith('/') else ''}\n"
         for name, members in biggest[:5]
     )
     return (
         f"{root} is too big to send as code: {size_text(sum(sizes.values()))} in {len(sizes):,} files, where the "
-        f"limit is {size_text(MOST_BYTES)} and {MOST_FILES:,} files. The largest parts:\n{listing}"
+        f"limit is {size_text(MAX_BYTES)} and {MAX_FILES:,} files. The largest parts:\n{listing}"
         "List them in .launchignore, or under the job's `inputs` if the script needs them."
     )
 

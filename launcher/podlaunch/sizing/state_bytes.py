@@ -156,7 +156,11 @@ def checkpoint_bytes(work: Workload, sharding: Sharding) -> int:
     # stores it a second time.
     module = work.width * work.trained if work.recipe.is_adapter else loaded_bytes(work, sharding)
     swapped_gradients = 4 * work.trained if sharding.offload_optimizer == "nvme" else 0
-    return round(trained_state + swapped_gradients + module * (1 if sharding.zero_stage == 3 else 2))
+    if sharding.zero_stage == 3:
+        return round(trained_state + swapped_gradients + module)
+    # DeepSpeed leaves out frozen weights by name, and misses the second name of an embedding that is tied to the head.
+    tied_head = work.width * work.model.head_size if work.recipe.is_adapter and work.model.is_tied else 0
+    return round(trained_state + swapped_gradients + 2 * module + tied_head)
 
 
 def model_bytes(work: Workload, sharding: Sharding) -> int:

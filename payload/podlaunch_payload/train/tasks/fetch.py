@@ -51,7 +51,8 @@ def resolve(model: str, revision: str | None, token: str | bool | None) -> str:
         ) from None
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 403):
-            raise InputError(f"train.model: the Hub refuses {model}. {token_advice}") from None
+            problem = f"train.model: the Hub refuses {model}. Check its spelling. If it is private: {token_advice}"
+            raise InputError(problem) from None
         if error.response.status_code == 404:
             raise InputError(f"train.model: {model} has no config.json. Name a whole transformers model.") from None
         raise
