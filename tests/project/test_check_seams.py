@@ -1,6 +1,7 @@
 """tools/check_seams.py finds shared code that tells variants apart, and ignores code that only looks alike."""
 
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -18,11 +19,11 @@ def tool():
 
 @pytest.fixture
 def check(tool, tmp_path, monkeypatch, capsys):
-    """Run the tool on a source tree that has one file, and return its exit code and the lines that it printed."""
+    """Return a function that adds a file to an empty tree, runs the tool, and returns its exit code and lines."""
     monkeypatch.setattr(tool, "ROOT", tmp_path)
 
     def run(source, name=SHARED_FILE):
-        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
         return tool.main(), capsys.readouterr().out.splitlines()
 
@@ -101,10 +102,30 @@ def test_code_that_only_looks_like_a_leak_passes(check, source):
         ("launcher/podlaunch/engines/plan.py", 'engine == "xla-spmd"', 1),
         ("payload/podlaunch_payload/example.py", 'engine == "xla-spmd"', 1),
         ("stacks/podlaunch_stacks/example.py", 'kind == "ec2"', 1),
+        ("tests/test_example.py", 'kind == "ec2"', 0),
     ],
 )
 def test_only_a_seams_own_files_may_tell_its_variants_apart(check, name, source, code):
     assert check(source, name)[0] == code
+
+
+def test_every_leak_of_every_file_is_reported(check):
+    other = "stacks/podlaunch_stacks/example.py"
+    check('kind == "ec2"', other)
+    code, (*findings, _advice) = check('def f():\n    if engine == "jax":\n        return scheme == "s3"\n')
+    assert code == 1
+    assert findings == [
+        f"{SHARED_FILE}:2: `engine == 'jax'` depends on the engine",
+        f"{SHARED_FILE}:3: `scheme == 's3'` depends on the cloud",
+        f"{other}:1: `kind == 'ec2'` depends on the kind of host",
+    ]
+
+
+def test_every_class_that_the_tool_names_exists(tool):
+    """If a class were renamed, the tool would stop finding its uses and still pass."""
+    sources = [path.read_text() for folder in tool.SOURCES for path in (tool.ROOT / folder).rglob("*.py")]
+    defined = set(re.findall(r"(?m)^class (\w+)", "\n".join(sources)))
+    assert not {name for seam in tool.SEAMS for name in seam.classes} - defined
 
 
 def test_every_file_that_the_tool_names_exists(tool):

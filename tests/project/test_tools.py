@@ -1,5 +1,6 @@
 """The scripts that make and CI run."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from podlaunch.deploy.pipconfig import PackageSources
 from support.waiting import require
 from support.wheels import make_wheel
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 HASHES = (f"--hash=sha256:{'0' * 64}",)
 
@@ -20,6 +23,14 @@ def test_the_shell_scripts_pass_shellcheck():
     scripts = [ROOT / ".ci/run", *ROOT.glob("tools/*.sh"), *ROOT.glob("tests/**/*.sh")]
     done = subprocess.run([require("shellcheck"), *scripts], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_tests_that_the_laptop_script_names_exist():
+    named = re.findall(r"(tests/[\w/]+\.py)(?:::(\w+))?", (ROOT / "tools/laptop.sh").read_text())
+    assert named
+    for file, function in named:
+        source = (ROOT / file).read_text()
+        assert not function or f"def {function}(" in source, f"{file} has no {function}"
 
 
 @pytest.mark.parametrize(("system", "machine", "words"), [("darwin", "x86_64", "Intel Macs"), ("msys", "AMD64", "WSL")])
