@@ -1,7 +1,11 @@
+import os
+import subprocess
+
 import pytest
 
 from podlaunch_payload.helper import files
 from support.project import Project
+from support.waiting import require, wait_for
 
 
 @pytest.fixture
@@ -28,3 +32,14 @@ def shared(module_project):
     for folder in (module_project.folder, module_project.signals, *homes):
         for path in folder.iterdir():
             files.remove(path)
+
+
+@pytest.fixture
+def agent():
+    """Start an empty ssh-agent, and return the path of its socket."""
+    path = f"/tmp/podlaunch-test-agent-{os.getpid()}"  # a test's own folder can be too long for a socket's path
+    process = subprocess.Popen([require("ssh-agent"), "-D", "-a", path], stdout=subprocess.DEVNULL)
+    wait_for(lambda: os.path.exists(path))
+    yield path
+    process.terminate()
+    process.wait()

@@ -7,24 +7,13 @@ import termios
 
 import pytest
 
-from support.sshd import Site, make_key
+from support.sshd import Site, make_key, ssh_add
 from support.terminal import Terminal
-from support.waiting import require, wait_for
+from support.waiting import require
 
 
 def homes(launch, **options):
     return [result["stdout"].strip() for result in launch.json("ssh-all", "-s", "site", "--", "pwd", **options)]
-
-
-@pytest.fixture
-def agent(launch):
-    path = f"/tmp/podlaunch-test-agent-{os.getpid()}"
-    process = subprocess.Popen([require("ssh-agent"), "-D", "-a", path], stdout=subprocess.DEVNULL)
-    wait_for(lambda: os.path.exists(path))
-    launch.env["SSH_AUTH_SOCK"] = path
-    yield lambda key: subprocess.run(["ssh-add", "-q", key], env=launch.env, check=True)
-    process.terminate()
-    process.wait()
 
 
 def test_names_resolve_through_includes_and_known_hosts_is_never_written(launch, site):
@@ -84,9 +73,8 @@ def test_first_contact_heeds_the_users_known_hosts(launch, site):
 
 
 def test_the_right_key_is_found_in_a_crowded_agent(launch, site, agent):
-    for index in range(8):
-        agent(make_key(site.folder / f"spare{index}"))
-    agent(site.key)
+    launch.env["SSH_AUTH_SOCK"] = agent
+    ssh_add(agent, *(make_key(site.folder / f"spare{index}") for index in range(8)), site.key)
     server = site.server()
     site.key.unlink()
     site.adopt(site.name("node", server))
@@ -104,17 +92,30 @@ def test_a_passphrase_is_asked_for_once(launch, site):
     assert (launch.signals / "asked").read_text() == "asked\n"
 
 
-def test_a_passphrase_is_typed_unseen_and_ctrl_c_gives_the_echo_back(launch, site):
+@pytest.mark.parametrize(
+    ("typed", "exit_code"),
+    [
+        pytest.param(b"open sesame\n", 0, id="passphrase"),
+        # Heavy, since after Ctrl-C the command waits some seconds for the host's thread, which is still at the prompt.
+        pytest.param(b"\x03", 130, id="ctrl-c", marks=pytest.mark.heavy),
+    ],
+)
+def test_the_echo_is_off_at_the_passphrase_prompt_and_on_again_afterwards(launch, site, typed, exit_code):
     make_key(site.key, "open sesame")
     hostfile = launch.write("hosts", site.name("node", site.server()))
-    for typed, exit_code in ((b"\x03", 130), (b"open sesame\n", 0)):
-        words = ("--hostfile", hostfile, "--ssh-config", site.config, "--scratch", "scratch")
+    words = ("--hostfile", hostfile, "--ssh-config", site.config, "--scratch", "scratch")
+    terminal = Terminal(launch, "adopt", "site", *words)
+    terminal.expect(b"Passphrase for")
+    assert not termios.tcgetattr(terminal.master)[3] & termios.ECHO
+    terminal.type(typed)
+    assert terminal.process.wait() == exit_code
+    assert termios.tcgetattr(terminal.master)[3] & termios.ECHO
+    os.close(terminal.master)
+    if exit_code:  # the interrupted attempt must not get in the way of the next
         terminal = Terminal(launch, "adopt", "site", *words)
         terminal.expect(b"Passphrase for")
-        assert not termios.tcgetattr(terminal.master)[3] & termios.ECHO
-        os.write(terminal.master, typed)
-        assert terminal.process.wait() == exit_code
-        assert termios.tcgetattr(terminal.master)[3] & termios.ECHO
+        terminal.type(b"open sesame\n")
+        assert terminal.process.wait() == 0
         os.close(terminal.master)
 
 
@@ -126,11 +127,8 @@ def test_a_refused_login_names_the_keys_that_were_tried(site):
 
 def test_jump_hosts_are_chained_in_order_and_shared(launch, site):
     own_key = make_key(site.folder / "outer-key")
-    outer, inner, targets = site.server(key=own_key), site.server(), [site.server(), site.server()]
-    outer.stop()
-    with (outer.folder / "sshd_config").open("a") as config:
-        config.write(f"PermitOpen 127.0.0.1:{inner.port}\n")
-    outer.start()
+    inner, targets = site.server(), [site.server(), site.server()]
+    outer = site.server(key=own_key, more=[f"PermitOpen 127.0.0.1:{inner.port}"])
     site.name("outer", outer, IdentityFile=own_key)
     site.name("inner", inner)
     site.adopt(*(site.name(f"node{index}", each, ProxyJump="outer,inner") for index, each in enumerate(targets)))

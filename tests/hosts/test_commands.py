@@ -104,6 +104,8 @@ def test_the_pool_is_shared_private_and_replaced_when_killed(shared):
 @pytest.mark.heavy
 def test_pool_and_hosts_exit_when_idle_and_come_back_unasked(launch):
     launch("ssh-all", "--", "echo kept > file", env={"LAUNCH_IDLE_SECONDS": "3"})
+    started = launch.processes()  # watching these is much cheaper than searching all processes again and again
+    wait_for(lambda: not any(is_alive(process.pid) for process in started))
     wait_for(lambda: not launch.processes())
     assert launch("ssh-all", "--fold", "--", "cat file").stdout == "[0-1]\nkept\n"
 

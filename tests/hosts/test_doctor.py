@@ -24,7 +24,10 @@ case $1 in --query-gpu=*) cat "$state/gpus" ;; *) cat "$state/holders" ;; esac
 
 @pytest.fixture
 def doctor(launch):
-    """The index and the Hub are one server on loopback, which refuses every token. The cache is empty."""
+    """Return a function that runs `launch doctor`, and returns each check's status and detail by name and worker.
+
+    The index and the Hub are one server on loopback, which refuses every token. The cache is empty.
+    """
     server = make_server("127.0.0.1", 0, Response(status=401), threaded=True)
     threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     url = f"http://127.0.0.1:{server.port}"
@@ -75,6 +78,7 @@ def test_sound_hosts_pass_and_an_unreachable_index_is_named(doctor):
     assert found["package index", 1][0] == "failed" and "hunter2" not in str(found)
 
 
+@pytest.mark.heavy
 def test_a_dead_host_hides_no_other_and_a_changed_environment_shows(doctor, launch, site):
     servers = site.adopt_new(3)
     launch.job("pass")

@@ -15,6 +15,7 @@ from podlaunch.ssh.login import Keyring, LockedKeyError
 from podlaunch_payload.helper import files
 
 
+@pytest.mark.slow
 def test_windows_is_sent_to_wsl_in_one_line():
     windows = "import sys; sys.platform = 'win32'; sys.modules.update(fcntl=None, termios=None)"
     program = f"{windows}; from podlaunch.cli.entry import main; main()"

@@ -2,7 +2,6 @@
 
 import contextlib
 import getpass
-import os
 import subprocess
 from pathlib import Path
 
@@ -15,20 +14,14 @@ from podlaunch.ssh import config
 from podlaunch.ssh.dialer import Dialer
 from podlaunch.ssh.hostkeys import Pin
 from podlaunch.ssh.pool_messages import Caller
-from support.sshd import make_key, plain_ssh
-from support.waiting import require, wait_for
+from support.sshd import make_key, plain_ssh, ssh_add
+from support.waiting import require
 
 ME = getpass.getuser()
 
 
-def new_key(path, kind):
-    size = ["-b", "2048"] if kind == "rsa" else []
-    subprocess.run([require("ssh-keygen"), "-q", "-t", kind, *size, "-N", "", "-f", path], check=True)
-    return path
-
-
 def sign(authority, key, *flags, principal=ME, to=None):
-    """Returns the certificate, which lies beside the key unless `to` names another place."""
+    """Sign a key, and return the certificate, which is beside the key unless `to` names another place."""
     subprocess.run(
         ["ssh-keygen", "-q", "-s", authority, "-I", "test", "-n", principal, *flags, f"{key}.pub"], check=True
     )
@@ -36,7 +29,7 @@ def sign(authority, key, *flags, principal=ME, to=None):
 
 
 def log_in(site, server, agent=None, **settings):
-    """Logs in from this process, and raises whatever the login raises."""
+    """Log in from this process, and raise whatever the login raises."""
     site.config.write_text("")
     route = config.resolve(Destination(site.name("node", server, **settings)), site.config)
     pins, caller = site.folder / "pins", Caller({"SSH_AUTH_SOCK": agent} if agent else {}, 30)
@@ -57,22 +50,8 @@ def authority(site):
 
 @pytest.fixture
 def server(site, authority):
-    """It admits certificates from the authority, and no bare key but `authorized`."""
+    """Return a server that admits certificates from the authority, and no bare key but `authorized`."""
     return site.server(key=make_key(site.folder / "authorized"), more=[f"TrustedUserCAKeys {authority}.pub"])
-
-
-@pytest.fixture
-def agent():
-    path = f"/tmp/podlaunch-test-agent-{os.getpid()}"
-    process = subprocess.Popen([require("ssh-agent"), "-D", "-a", path], stdout=subprocess.DEVNULL)
-    wait_for(lambda: os.path.exists(path))
-    yield path
-    process.terminate()
-    process.wait()
-
-
-def ssh_add(agent, *words):
-    subprocess.run(["ssh-add", "-q", *words], env=os.environ | {"SSH_AUTH_SOCK": agent}, check=True)
 
 
 def test_a_certificate_file_logs_in_also_at_a_jump_host(launch, site, server, authority):
@@ -91,7 +70,7 @@ def test_a_certificate_file_logs_in_also_at_a_jump_host(launch, site, server, au
 
 @pytest.mark.parametrize("kind", ["ed25519", "ecdsa", "rsa"])
 def test_a_certificate_is_found_beside_its_key_and_in_the_agent(site, server, authority, agent, kind):
-    key = new_key(site.folder / kind, kind)
+    key = make_key(site.folder / kind, kind=kind)
     certificate = sign(authority, key)
     log_in(site, server, IdentityFile=key)
     log_in(site, server, IdentityFile=certificate)
@@ -106,7 +85,7 @@ def test_a_certificate_is_found_beside_its_key_and_in_the_agent(site, server, au
 
 
 def test_an_agent_may_hold_a_certificate_without_its_bare_key(site, server, authority, agent):
-    key = new_key(site.folder / "short-lived", "rsa")
+    key = make_key(site.folder / "short-lived", kind="rsa")
     certificate = sign(authority, key)
     ssh_add(agent, key)
     certificate.unlink()
@@ -152,7 +131,7 @@ def test_a_host_that_wants_more_than_a_key_is_told_apart_from_a_wrong_user(site,
 @pytest.mark.parametrize("kind", ["ed25519", "rsa"])
 def test_a_host_is_trusted_by_its_certificate_even_after_its_key_changes(site, authority, kind):
     def certified(name, signer, *flags, principal="127.0.0.1"):
-        key = new_key(site.folder / name, kind)
+        key = make_key(site.folder / name, kind=kind)
         certificate = sign(signer, key, "-h", *flags, principal=principal)
         algorithm = "rsa-sha2-512" if kind == "rsa" else "ssh-ed25519"
         only = f"HostKeyAlgorithms {algorithm}-cert-v01@openssh.com,{algorithm}"

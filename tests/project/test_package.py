@@ -91,6 +91,7 @@ def test_bad_input_exits_with_2_and_touches_no_host(launch):
     assert not launch.processes() and not (launch.folder / "runs").exists()
 
 
+@pytest.mark.slow
 def test_no_command_imports_fabric_itself_and_help_imports_no_command():
     program = """
 import sys

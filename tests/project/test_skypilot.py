@@ -1,3 +1,5 @@
+"""`init --from` converts a SkyPilot task into a job and a stack."""
+
 import json
 
 import pytest

@@ -18,7 +18,7 @@ COPYING = "podlaunch_payload.writable_environment"
 
 
 def convert(folder, **task):
-    """Returns the job's requirements, with those of a file that was written for it, then its script and the notes."""
+    """Convert a task, and return the job's requirements (or those of its requirements file), script and notes."""
     (folder / "task.yaml").write_text(json.dumps({"run": "true", **task}))
     notes, job = api.init_from("task.yaml").notes, load_job(folder / "launch.yaml").job
     written = folder / "launch-requirements.txt"
@@ -33,6 +33,7 @@ def run_script(folder, *arguments):
     return subprocess.run(["bash", "launch-run.sh", *arguments], cwd=folder, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.heavy
 def test_a_converted_task_runs_with_installs_that_are_locked_and_installs_that_cannot_be(launch):
     index, links = launch.root / "index", launch.root / "links"
     make_wheel(index / "tinylib", "tinylib", "1"), make_wheel(links, "tinyapp", "1")

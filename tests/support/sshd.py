@@ -1,3 +1,5 @@
+"""Real OpenSSH servers on loopback, their keys, and a TCP relay that can fail."""
+
 import contextlib
 import getpass
 import os
@@ -10,11 +12,17 @@ import psutil
 from support.waiting import require, wait_for
 
 
-def make_key(path, passphrase=""):
+def make_key(path, passphrase="", kind="ed25519"):
+    """Write a key pair, replacing any that is at `path`, and return `path`."""
     for old in (path, path.with_name(path.name + ".pub")):
         old.unlink(missing_ok=True)
-    subprocess.run([require("ssh-keygen"), "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
+    size = ["-b", "2048"] if kind == "rsa" else []  # the default size is slow to generate
+    subprocess.run([require("ssh-keygen"), "-q", "-t", kind, *size, "-N", passphrase, "-f", path], check=True)
     return path
+
+
+def ssh_add(agent, *words):
+    subprocess.run(["ssh-add", "-q", *words], env=os.environ | {"SSH_AUTH_SOCK": agent}, check=True)
 
 
 def free_port():
@@ -68,7 +76,7 @@ class Sshd:
         assert self.process.poll() is None, log.read_text()
 
     def stop(self):
-        """Ends the server and its sessions, as a cut network would, and nothing that they started."""
+        """Kill the server and its sessions, but nothing that they started, as when the network is cut."""
         if self.process.poll() is None:
             server = psutil.Process(self.process.pid)
             for process in (*server.children(recursive=True), server):
@@ -88,7 +96,7 @@ class Sshd:
 
 
 class Relay:
-    """Passes TCP on to a local port, and can freeze or cut the link, also after so many bytes."""
+    """Forwards TCP to a local port. It can freeze or cut the link, at once or after a number of bytes."""
 
     def __init__(self, target_port):
         self.flowing = threading.Event()
@@ -170,7 +178,7 @@ class Site:
         return alias
 
     def adopt(self, *lines, flags=(), **options):
-        """As the stack `site`. The scratch folder is named, so that no other disk of this machine is chosen."""
+        """Adopt hosts as the stack `site`. Naming the scratch folder keeps it off this machine's other disks."""
         hostfile = self.project.write("hosts", "\n".join(lines) + "\n")
         words = ("--hostfile", hostfile, "--ssh-config", self.config, "--scratch", "scratch", *flags)
         return self.project("adopt", "site", *words, **options)
@@ -186,7 +194,7 @@ class Site:
 
 
 def plain_ssh(launch, stack, *words):
-    """OpenSSH's client, with nothing but what `launch ssh-config` gives it."""
+    """Run OpenSSH's client with only the configuration from `launch ssh-config`, and return its output."""
     config = launch.root / "own_config"  # ProxyJump fails on a path with a space
     config.write_text(launch("ssh-config", "--stack", stack).stdout)
     command = [require("ssh"), "-n", "-o", "BatchMode=yes", "-F", config, *words]
