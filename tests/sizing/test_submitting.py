@@ -94,6 +94,7 @@ def test_a_refit_sizes_the_job_for_the_hosts_that_were_made(here):
     assert checking.refit(checked, planned).job == checked.job
 
 
+@pytest.mark.slow
 def test_a_rehearsal_on_hosts_refuses_a_broken_version_before_hosts_bill(steps, monkeypatch):
     def refuse_version(*_):
         raise api.InputError("`train` cannot run with transformers 4.46.3")
