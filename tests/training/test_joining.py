@@ -36,3 +36,20 @@ def test_ranks_may_train_apart_on_purpose(launch, engine, joining):
     launch.job(ONE_STEP.format(joining=joining), engine=engine, environment="cpu")
     launch("run")
     assert launch.heard("weights-0") != launch.heard("weights-1")
+
+
+def test_a_rank_without_a_trainer_is_not_aborted_at_exit_by_a_gloo_thread(tiny):
+    program = """
+import sys, time
+from podlaunch_payload import startup
+startup.install()
+import torch
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+# Keep the GIL until the exit, so that gloo's thread is still waiting for it to free the tensor.
+sys.setswitchinterval(0.1)
+torch.distributed.all_reduce(torch.ones(1_000_000), async_op=True)
+end = time.monotonic() + 0.05
+while time.monotonic() < end:
+    pass
+"""
+    assert "terminate called" not in tiny.run("-c", program).stderr

@@ -60,6 +60,7 @@ PATCHES = (
     Patch("deepspeed", "patches.workarounds:patch_deepspeed", *_DEEPSPEED),
     Patch("torch.utils.file_baton", "patches.workarounds:lock_builds_by_flock", *_TORCH),
     Patch("torch.distributed", "patches.workarounds:patch_rendezvous", *_TORCH),
+    Patch("torch.distributed", "patches.workarounds:wait_for_gloo_at_exit", *_TORCH),
     Patch("torch.optim.optimizer", "patches.joining:require_joined_ranks", *_TORCH, variable="LAUNCH_RANKS_MUST_JOIN"),
     Patch(
         "torch_xla._internal.pjrt", "xla.workarounds:spawn_in_place", *_TORCH_XLA, variable=_ON_XLA, trigger="xla-start"

@@ -1,6 +1,5 @@
 """Gives any transformers Trainer metrics, sealed checkpoints, resume and a collected model."""
 
-import atexit
 import functools
 import hashlib
 import os
@@ -28,7 +27,6 @@ def patch_trainer(module: ModuleType) -> None:
     trainer_class = module.Trainer
     if not hasattr(trainer_class, "whole_parameters"):  # the XLA patch, which comes first, has its own
         trainer_class.whole_parameters = _whole_parameters
-    atexit.register(_wait_for_gloo_threads)
     construct, train, save_model = trainer_class.__init__, trainer_class.train, trainer_class.save_model
 
     @functools.wraps(construct)
@@ -75,16 +73,6 @@ def _begin_stage(trainer: Any, folder: AttemptFolder) -> Saving:
             callback.place = saving.place
     trackers.continue_one_run(trainer, saving.place.number)
     return saving
-
-
-def _wait_for_gloo_threads() -> None:
-    """Pause at exit, so that gloo's threads can free their last tensors.
-
-    They take the GIL to do so, and a thread that asks for the GIL once Python is shutting down aborts the rank.
-    """
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_initialized() and "gloo" in str(distributed.get_backend()):
-        time.sleep(0.5)
 
 
 class Metrics(transformers.TrainerCallback):  # type: ignore[misc]

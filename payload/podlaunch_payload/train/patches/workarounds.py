@@ -3,9 +3,11 @@
 Loaded while those libraries are being imported, so nothing here imports them at the top.
 """
 
+import atexit
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -72,6 +74,18 @@ def patch_rendezvous(distributed: Any) -> None:
     if hasattr(distributed, "TCPStore"):  # a torch that was built without distributed support has none
         _keep_rendezvous_on_loopback(distributed)
         _separate_store_keys(distributed)
+
+
+def wait_for_gloo_at_exit(distributed: Any) -> None:
+    """Pause at exit, so that gloo's threads can free their last tensors.
+
+    They take the GIL to do so, and a thread that asks for the GIL once Python is shutting down aborts the rank.
+    """
+
+    @atexit.register
+    def wait() -> None:
+        if distributed.is_available() and distributed.is_initialized() and "gloo" in str(distributed.get_backend()):
+            time.sleep(0.5)
 
 
 def _separate_store_keys(distributed: Any) -> None:
