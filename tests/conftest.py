@@ -14,8 +14,8 @@ settings.load_profile("seeded")
 
 os.environ.update(NO_CLOUD)
 
-# `launch` runs the real command line, and the others run a job in a training environment.
-SLOW_FIXTURES = {"launch", "tiny", "twin", "reference"}
+# `launch` and `shared` run the real command line, and the others run a job in a training environment.
+SLOW_FIXTURES = {"launch", "shared", "tiny", "twin", "reference"}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def launch(tmp_path):
-    project = Project(tmp_path)
+    project = Project(tmp_path, forks=True)
     yield project
     project.close()
 

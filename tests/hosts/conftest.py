@@ -8,12 +8,6 @@ from support.project import Project
 from support.waiting import require, wait_for
 
 
-@pytest.fixture
-def launch(launch):
-    launch.forks = True
-    return launch
-
-
 @pytest.fixture(scope="module")
 def module_project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("shared"), forks=True)
@@ -25,7 +19,7 @@ def module_project(tmp_path_factory):
 def shared(module_project):
     """Like `launch`, but the module's tests share the local hosts and the pool, which are slow to start.
 
-    The project's folder and the hosts' home folders start empty. A test that uses this must be marked `slow`.
+    The project's folder and the hosts' home folders start empty.
     """
     yield module_project
     homes = module_project.home.glob("stacks/*/local/host-*/home")

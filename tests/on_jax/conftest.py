@@ -23,13 +23,6 @@ class Reference:
         return float(self.run(SCRIPTS / "plain_loss.py", model, launch.write("rows.json", json.dumps(rows))))
 
 
-@pytest.fixture
-def launch(launch):
-    """These tests are about training, and not about how a command starts."""
-    launch.forks = True
-    return launch
-
-
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
     made = shared_models(tmp_path_factory, "cpu") / "output"

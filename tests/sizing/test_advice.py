@@ -24,7 +24,6 @@ def with_file(**config):
 
 
 def test_the_table_shows_every_shortage_by_one_rule(launch):
-    launch.forks = True
     write_job(launch.folder, QWEN_32B, method="lora", train=RANK_32, **LONG)
     shortages = launch("plan").stdout.partition("DEVICE MEMORY")[2].splitlines()
     rows = {cells[0]: cells[1:4] for cells in (re.split(r"  +", line) for line in shortages)}

@@ -37,7 +37,6 @@ def test_70b_goes_on_nvme_on_one_p4d_and_on_the_cpu_on_two(here):
 
 
 def test_the_command_says_by_how_much_and_run_refuses_unless_forced(launch):
-    launch.forks = True
     write_job(launch.folder, LLAMA_70B, **LONG)
     plan = launch.json("plan", "--stack", "g6", expect=1)
     assert (plan["fits"], plan["parameters"], plan["changes"][-1]["stack"]) == (False, 70_553_706_496, "p4d")
@@ -137,7 +136,6 @@ def test_a_misspelt_lora_target_is_a_reason(here):
 
 
 def test_an_unknown_architecture_is_said_so_and_runs_as_written(launch):
-    launch.forks = True
     write_job(launch.folder, {"model_type": "novel", "hidden_size": 8})
     done = launch("plan", "--stack", "p4d", "--json", expect=2)
     plan = json.loads(done.stdout)
@@ -174,7 +172,6 @@ def test_a_job_that_leaves_a_gpu_no_margin_does_not_fit(here):
 
 
 def test_a_tight_fit_is_called_so_and_chosen_only_where_nothing_is_roomier(here, launch):
-    launch.forks = True
     tight = LONG | {"max_length": 7168}
     write_job(launch.folder, LLAMA_70B, train={"strategy": {"offload_optimizer": "nvme"}}, **tight)
     assert launch.json("plan", "--stack", "p4d")["tight"] is True

@@ -86,5 +86,4 @@ class Stacks:
 @pytest.fixture
 def stacks(launch, cloud):
     require("pulumi")
-    launch.forks = True
     return Stacks(launch, cloud)

@@ -141,7 +141,7 @@ class Drill:
         return psutil.Process(self.launch.heard(f"r-began-{self.attempt}-{self.worker}")[0])
 
     def progress(self):
-        progress = json.loads((self.launch.home / "runs/r/progress.json").read_text())
+        progress = self.launch.progress()
         assert progress["state"] not in ("failed", "stopped"), progress["message"]
         return progress
 

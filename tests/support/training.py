@@ -1,12 +1,12 @@
 """Helpers for the tests that train in the pinned environments."""
 
-import fcntl
 import json
 import os
 import shutil
 import subprocess
 
 from podlaunch import paths
+from podlaunch_payload.helper import locks
 from support.forking import UNSET_ON_A_LAPTOP
 from support.project import SCRIPTS, Project
 
@@ -46,8 +46,7 @@ def shared_models(tmp_path_factory, environment):
     if "PYTEST_XDIST_WORKER" in os.environ:
         session = session.parent
     link = session / f"models-{environment}"
-    with link.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locks.holding(link.with_suffix(".lock")):
         if not link.exists():
             folder = tmp_path_factory.mktemp(environment)
             link.symlink_to(_run_as_one_job(folder, ["tiny_model.py", "tiny_decoders.py"], environment))

@@ -18,13 +18,6 @@ class Tiny:
         return run_python(self.python, *arguments, cwd=cwd, expect=expect, env=env)
 
 
-@pytest.fixture
-def launch(launch):
-    """These tests are about training, and not about how a command starts."""
-    launch.forks = True
-    return launch
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     made = shared_models(tmp_path_factory, "cpu")

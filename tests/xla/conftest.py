@@ -34,13 +34,6 @@ class Twin:
         return float(self.without_xla(SCRIPTS / "plain_loss.py", model, asked).stdout)
 
 
-@pytest.fixture
-def launch(launch):
-    """These tests are about training, and not about how a command starts."""
-    launch.forks = True
-    return launch
-
-
 @pytest.fixture(scope="session")
 def twin(tmp_path_factory):
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):

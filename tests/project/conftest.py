@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def launch(launch):
-    launch.forks = True
-    return launch
