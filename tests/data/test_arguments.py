@@ -48,7 +48,7 @@ def trained():
 def test_the_table_has_every_pinned_field_once():
     named = [name for group in fields.TABLE for name in group.names.split()]
     assert sorted(named) == sorted(OBJECTIVES["sft"].pinned_fields())
-    assert set(fields.used_by("keras")) == set(Settings.model_fields)
+    assert set(fields.Rules().used_by("keras")) == set(Settings.model_fields)
 
 
 def test_the_template_and_the_end_token_reach_the_preview_the_plan_and_training(job, save):

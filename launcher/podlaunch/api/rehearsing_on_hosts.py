@@ -12,7 +12,6 @@ from podlaunch.checklist import Check, Checklist
 from podlaunch.deploy import bundles
 from podlaunch.doctor import collective
 from podlaunch.engines import allreduce
-from podlaunch.engines.plan import MODEL_INPUT
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import guards, stacks
@@ -27,6 +26,7 @@ from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.offer import price_text
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
+from podlaunch_payload.train.recipe import MODEL_INPUT
 
 # The time to allow for creating the hosts, installing, three short attempts and shutting down. It is not measured.
 _MIN_MINUTES, _MAX_MINUTES = 15, 30

@@ -15,11 +15,8 @@ from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
 from podlaunch_payload.agent.protocol import Action, HostAssignment, Peer
 from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_payload.train.patches import rehearsal
-from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe
+from podlaunch_payload.train.recipe import MODEL_INPUT, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
-
-MODEL_INPUT, DATA_INPUT, EVAL_INPUT = "train.model", "train.data", "train.eval"
-TEMPLATE_INPUT = "train.args.chat_template_path"
 
 
 @dataclass(frozen=True)
@@ -184,10 +181,6 @@ def _launch_variables(
 
 def _recipe_on_host(recipe: Recipe, deployment: Deployment, host: Host) -> str:
     """Return the recipe as JSON, with the paths that its model and data have on this host."""
-    fields = recipe.model_dump(exclude={"revision"})  # the host has downloaded that revision already
-    fields["model"] = deployment.input(host, MODEL_INPUT, recipe.model)
-    fields["data"]["path"] = deployment.input(host, DATA_INPUT, recipe.data.path)
-    fields["data"]["eval"] = deployment.input(host, EVAL_INPUT) or recipe.data.eval
-    if template := deployment.input(host, TEMPLATE_INPUT):
-        fields["args"][TEMPLATE_ARGUMENT] = template
+    moved = {name: deployment.input(host, name, location) for name, location in recipe.locations().items()}
+    fields = recipe.with_locations(moved).model_dump(exclude={"revision"})  # the host has downloaded that revision
     return json.dumps({"train": fields}, ensure_ascii=False, indent=2)

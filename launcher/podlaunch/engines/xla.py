@@ -162,7 +162,7 @@ def _check_recipe(recipe: Recipe, document: Document) -> None:
     args = recipe.args
     if recipe.method == "qlora":
         raise document.error(("train", "method"), "bitsandbytes does not run on XLA. Use `method: lora`.")
-    arguments.refuse_for("xla", args, document)
+    arguments.refuse_for("xla", recipe.objective_entry, args, document)
     if args.get("max_length", 1) is None:
         raise document.error(("train", "args", "max_length"), "XLA needs rows of one length. Give a number of tokens.")
     if any(word in str(args.get("optim")) for word in ("8bit", "4bit", "paged", "fused", "bnb")):

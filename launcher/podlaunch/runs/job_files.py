@@ -7,14 +7,13 @@ from pathlib import Path
 from podlaunch import engines, paths
 from podlaunch.deploy import bundles, code
 from podlaunch.deploy.bundles import Bundle
-from podlaunch.engines.plan import DATA_INPUT, EVAL_INPUT, MODEL_INPUT, TEMPLATE_INPUT
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile, setup_script
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import rescaling, strategy
 from podlaunch_payload.train.dsconfig import reading
-from podlaunch_payload.train.recipe import TEMPLATE_ARGUMENT, Recipe, is_local
+from podlaunch_payload.train.recipe import MODEL_INPUT, Recipe, is_local
 
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 BATCH_DEFAULTS = {BATCH: 8, ACCUMULATION: 1}
@@ -24,11 +23,7 @@ def places_of(job: Job) -> dict[str, str]:
     """Return the paths and URLs that are put on every host, by the name of their input."""
     places = dict(job.inputs)
     if job.train:
-        own = {MODEL_INPUT: job.train.model, DATA_INPUT: job.train.data.path, EVAL_INPUT: job.train.data.eval}
-        own[TEMPLATE_INPUT] = job.train.args.get(TEMPLATE_ARGUMENT)
-        places |= {
-            name: place for name, place in own.items() if isinstance(place, str) and (is_local(place) or is_url(place))
-        }
+        places |= {name: place for name, place in job.train.locations().items() if is_local(place) or is_url(place)}
     return places
 
 

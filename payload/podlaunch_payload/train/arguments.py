@@ -97,7 +97,7 @@ def check(args: dict[str, Any], objective: Objective, document: Document, agains
                 raise document.error(keys, str(error)) from None
         if name in _MAPPINGS and isinstance(value, str) and not value.startswith("/"):
             checked[name] = _parse_mapping(value, keys, document)
-    refuse_for("torch", checked, document)  # what this trainer refuses, every trainer refuses
+    refuse_for("torch", objective, checked, document)  # what this trainer refuses, every trainer refuses
     if against_pinned:
         for name, problem in requisites.conflicts(checked):
             raise document.error(("train", "args", name), problem)
@@ -112,23 +112,22 @@ def _advice_for_unknown(name: str, pinned: Mapping[str, Any]) -> str:
     return f"Did you mean '{intended}'?" if intended else "Remove it, or look its name up in trl's manual."
 
 
-def refuse_for(trainer: fields.Trainer, args: Mapping[str, Any], document: Document) -> None:
+def refuse_for(trainer: fields.Trainer, objective: Objective, args: Mapping[str, Any], document: Document) -> None:
     """Raise InputError for the first argument that the trainer refuses."""
-    for name, reason in fields.of_kind("refused", args, trainer).items():
-        supported = (
-            f" It supports {', '.join(fields.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
-        )
+    rules = objective.field_rules
+    for name, reason in rules.of_kind("refused", args, trainer).items():
+        supported = f" It supports {', '.join(rules.used_by(trainer))}." if reason == fields.NOT_IN_KERAS.reason else ""
         raise document.error(("train", "args", name), reason + supported)
 
 
-def without_effect(args: Mapping[str, Any], trainer: fields.Trainer) -> dict[str, str]:
+def without_effect(objective: Objective, args: Mapping[str, Any], trainer: fields.Trainer) -> dict[str, str]:
     """Return the arguments that change nothing, each with the reason."""
     unmet = {
         name: f"it needs {' or '.join(needed)}"
         for name, needed in _NEEDS.items()
         if args.get(name) is not None and all(args.get(other) in (None, False, "none") for other in needed)
     }
-    return unmet | fields.of_kind("no effect", args, trainer)
+    return unmet | objective.field_rules.of_kind("no effect", args, trainer)
 
 
 def _parse_mapping(value: str, keys: KeyPath, document: Document) -> Any:

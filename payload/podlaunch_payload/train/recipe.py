@@ -1,8 +1,11 @@
 """The job's `train` section, called a recipe. It imports no heavy library: the launcher loads it with every job."""
 
 import dataclasses
+import functools
 import json
+import operator
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,9 +23,12 @@ from podlaunch_payload.train.objectives.base import Objective
 from podlaunch_payload.train.strategy import Strategy
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
-__all__ = ["TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "validate"]
+__all__ = ["MODEL_INPUT", "TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "validate"]
 
 TEMPLATE_ARGUMENT = "chat_template_path"
+# The names under which a recipe's files are put on the hosts. Stored runs hold them, so they cannot change.
+MODEL_INPUT, DATA_INPUT, EVAL_INPUT = "train.model", "train.data", "train.eval"
+TEMPLATE_INPUT = "train.args.chat_template_path"
 # Arguments that have no effect without evaluation data.
 _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best_model")
 
@@ -115,6 +121,28 @@ class Recipe(Section):
     def changes_tokens(self) -> bool:
         return bool(self.token_args)
 
+    def locations(self) -> dict[str, str]:
+        """Return every path, URL or Hub name that the recipe reads, by the name of its input."""
+        dumped: Any = self.model_dump()
+        found = {name: functools.reduce(operator.getitem, keys, dumped) for name, keys in self._inputs()}
+        return {name: location for name, location in found.items() if isinstance(location, str)}
+
+    def with_locations(self, moved: Mapping[str, str]) -> "Recipe":
+        """Return the recipe with other locations for some of its inputs, such as their copies on a host."""
+        dumped: Any = self.model_dump()
+        for name, (*parents, key) in self._inputs():
+            if name in moved:
+                functools.reduce(operator.getitem, parents, dumped)[key] = moved[name]
+        return Recipe.model_validate(dumped)
+
+    def _inputs(self) -> Iterator[tuple[str, KeyPath]]:
+        """Yield the name of each input, and the keys under which the recipe gives its location."""
+        yield MODEL_INPUT, ("model",)
+        yield DATA_INPUT, ("data", "path")
+        yield EVAL_INPUT, ("data", "eval")
+        if TEMPLATE_ARGUMENT in self.args:
+            yield TEMPLATE_INPUT, ("args", TEMPLATE_ARGUMENT)
+
     def training_source(self) -> rows.Source:
         return self.data.training(self.objective_entry)
 
@@ -136,7 +164,7 @@ class Recipe(Section):
 
         An argument that has no effect with the default trainer has none with any other, or is refused there.
         """
-        reasons = arguments.without_effect(self.trainer_args, trainer)
+        reasons = arguments.without_effect(self.objective_entry, self.trainer_args, trainer)
         if self.data.eval is None:
             reasons |= {name: "there is no train.data.eval" for name in _NEED_EVALUATION if self.args.get(name)}
         field = self.args.get("dataset_text_field")
@@ -184,7 +212,8 @@ def validate(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
     data = datasource.validate(data, objective, document, check_rows, check_keys)
-    return recipe.model_copy(update={"model": model, "data": data, "args": args, "strategy": chosen})
+    checked = recipe.model_copy(update={"model": model, "data": data, "args": args, "strategy": chosen})
+    return objective.validate(checked, document)
 
 
 def _locate_template(location: str, document: Document) -> str:

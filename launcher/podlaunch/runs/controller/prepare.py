@@ -12,7 +12,7 @@ from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import preflight
 from podlaunch.engines.placement import PORTS
-from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, plan_attempt
+from podlaunch.engines.plan import AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
 from podlaunch.runs import job_files, models, stack_busy
@@ -30,6 +30,7 @@ from podlaunch.ssh.remote import Remote, on_each, run_concurrently
 from podlaunch_payload import records
 from podlaunch_payload.agent.watchdog_note import RunNote
 from podlaunch_payload.helper import activity, facts, filesystem
+from podlaunch_payload.train.recipe import MODEL_INPUT
 
 
 class Preparation:

@@ -5,7 +5,7 @@ import json
 
 import psutil
 
-from podlaunch.engines.plan import MODEL_INPUT, Deployment
+from podlaunch.engines.plan import Deployment
 from podlaunch.errors import InputError, LaunchError
 from podlaunch.progress import Event, ignore
 from podlaunch.runs import models
@@ -18,6 +18,7 @@ from podlaunch.ssh.remote import Remote
 from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.helper import files
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
+from podlaunch_payload.train.recipe import MODEL_INPUT
 from podlaunch_payload.train.tasks import messages
 
 MAX_NEW_TOKENS = 128

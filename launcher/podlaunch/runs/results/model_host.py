@@ -9,7 +9,7 @@ from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.environment_request import read_environment
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
-from podlaunch.engines.plan import MODEL_INPUT, Deployment
+from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Report
 from podlaunch.provision import stacks
@@ -24,6 +24,7 @@ from podlaunch_payload import records
 from podlaunch_payload.helper import filesystem
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG
+from podlaunch_payload.train.recipe import MODEL_INPUT
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from podlaunch.deploy import bundles, patch_versions, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.engines import hosts_used, ranks_on
-from podlaunch.engines.plan import MODEL_INPUT, AttemptSpec, Deployment, HostPlan, plan_attempt
+from podlaunch.engines.plan import AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
@@ -25,6 +25,7 @@ from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch_payload.helper import files
 from podlaunch_payload.train.dsconfig import matching
+from podlaunch_payload.train.recipe import MODEL_INPUT
 
 
 @dataclass(frozen=True)

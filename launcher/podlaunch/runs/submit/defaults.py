@@ -37,7 +37,7 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Enviro
     engines.check_job(job, environment, cluster, document)
     _check_platform(environment, cluster, document)
     if job.train:
-        arguments.refuse_for(trainer.name, job.train.args, document)
+        arguments.refuse_for(trainer.name, job.train.objective_entry, job.train.args, document)
         _check_requisites(job, environment, cluster, document)
         if job.train.strategy and not engine.takes_strategy:
             problem = f"ZeRO needs `engine: deepspeed`, and this job has {engine.name}."

@@ -29,10 +29,11 @@ class Example:
     place: str
     sequences: list[TokenSequence]
     columns: Mapping[str, Any]
+    needs_answer: bool = True
 
     @property
     def is_usable(self) -> bool:
-        return all(sequence.trained for sequence in self.sequences)
+        return all(sequence.trained if self.needs_answer else sequence.kept for sequence in self.sequences)
 
     @property
     def length(self) -> int:
@@ -93,7 +94,7 @@ def stream(
         except InputError as error:
             raise InputError(f"{located.place}: {error}") from None
         sequences = [_truncated(name, sequence, max_length) for name, sequence in encoded.sequences.items()]
-        example = Example(located.place, sequences, encoded.columns)
+        example = Example(located.place, sequences, encoded.columns, source.objective.rows_have_answers)
         tally.columns = {**located.layout, **tally.columns}
         _count(tally, example, source.objective.sequences(located.row))
         if example.is_usable:

@@ -66,7 +66,7 @@ def check(recipe: Recipe, document: Document) -> None:
     """Refuse a recipe that the Keras trainer cannot follow."""
     if recipe.method != "lora":
         raise document.error(("train", "method"), "`engine: jax` tunes with LoRA. Set `method: lora`.")
-    arguments.refuse_for("keras", recipe.args, document)
+    arguments.refuse_for("keras", recipe.objective_entry, recipe.args, document)
     document.validate(Settings, ("train", "args"))
     lora = recipe.lora or Lora()
     if lora.dropout not in (0, Lora().dropout):  # the default is let through, since the user did not ask for it

@@ -5,13 +5,18 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train import fields
 from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.tokens import Encoded
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unused import IgnoreList, Unused
+from podlaunch_payload.yamlfile import Document
+
+if TYPE_CHECKING:
+    from podlaunch_payload.train.recipe import Recipe
 
 # The default of trl's configs.
 _DEFAULT_MAX_LENGTH = 1024
@@ -65,6 +70,10 @@ class Objective(abc.ABC):
     token_arguments: tuple[str, ...]
     # "module:function". The function takes `trl_training.TrainerInputs`, and returns a transformers Trainer.
     trainer: str
+    # What each trainer does with each of `train.args`.
+    field_rules = fields.Rules()
+    # False if a row is only a prompt, and the model generates the answers that it learns from.
+    rows_have_answers = True
 
     def __repr__(self) -> str:
         return self.name  # cache keys are made from this, so it must be the same in every process
@@ -93,6 +102,10 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
         """Return the work that one row causes in a job with these `train.args`."""
+
+    def validate(self, recipe: "Recipe", document: Document) -> "Recipe":
+        """Refuse settings that the objective cannot train with, and return the recipe with its own paths absolute."""
+        return recipe
 
     def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
         """Return the trainer arguments whose defaults differ from trl's, for a job with these `train.args`."""
