@@ -44,16 +44,39 @@ class EncodedRow:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """How the model generates the completions that it is trained on. A device's batch then counts completions."""
+
+    max_tokens: int  # of one completion
+    completions_per_prompt: int = 1
+    # How many batches each device generates at once. A job gives either that number, or the completions of all
+    # devices together. If it gives neither, they are the batches of one step.
+    batches: int | None = None
+    completions: int | None = None
+    uses: int = 1  # how often each completion is trained on
+    gathers_weights: bool = True  # whether ZeRO-3 gathers the whole model on each device while it generates
+
+
+@dataclass(frozen=True)
 class Cost:
     """The work that one row causes. Sizing computes memory and time from it."""
 
     sequences_per_row: int = 1
-    # The trained model, and each frozen copy of it, such as a reference model.
+    # The trained model, and each frozen copy of it, such as a reference model. A teacher is not a copy.
     model_copies: int = 1
-    # Forward passes without gradients. An adapter's reference model needs such a pass, but no copy.
+    # Forward passes without gradients, each time that a sequence is trained on. An adapter's reference model needs
+    # such a pass, but no copy. A teacher's pass is not among them.
     extra_forward_passes: int = 0
+    # Those that a sequence needs only once: before training or, for a completion, after it is generated.
+    single_forward_passes: int = 0
     # Whether the loss is computed a tile at a time, so that the logits of a whole batch never exist at once.
     has_tiled_loss: bool = False
+    generation: Generation | None = None
+    # Whether the reference model follows the trained one, so that checkpoints hold it too.
+    has_moving_reference: bool = False
+    # Whether the loss compares the rows of a device's batch, so that a smaller batch with more accumulation changes it.
+    depends_on_batch: bool = False
+    min_batch: int = 1  # the fewest rows that a device's batch may have
 
 
 class Objective(abc.ABC):
