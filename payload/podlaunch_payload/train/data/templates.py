@@ -27,7 +27,7 @@ _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # The sets of roles whose text a template may expect as a list of parts. The likeliest set comes first.
 _ROLES_WITH_PARTS = ((), ("system", "user", "assistant"), ("user", "assistant"), ("system", "user"), ("user",))
 
-# Takes the keywords `messages` and `add_generation_prompt`.
+# Takes the keywords `messages` and `add_generation_prompt`, and any other variables of the template.
 Render = Callable[..., str]
 
 
@@ -42,11 +42,15 @@ class Template:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Template":
-        def render(messages: list[Any], add_generation_prompt: bool) -> str:
-            options = {"add_generation_prompt": add_generation_prompt, "strftime_now": _DATE.strftime}
-            return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        def render(messages: list[Any], **variables: Any) -> str:
+            options = {"tokenize": False, "strftime_now": _DATE.strftime}
+            return str(tokenizer.apply_chat_template(messages, **options, **variables))
 
         return cls(render)
+
+    def inputs(self, turns: list[Turn]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Return a conversation as `apply_chat_template` takes it: the messages, and the keyword arguments."""
+        return [_message(turn, self._roles_with_parts) for turn in turns], _variables(turns)
 
     def render(self, turns: list[Turn], as_prompt: bool = False) -> str:
         """Return the text of a conversation. With `as_prompt`, the text ends by opening the next answer."""
@@ -97,11 +101,18 @@ class Template:
         return len(shown)
 
     def _render_with_parts(self, turns: list[Turn], as_prompt: bool, roles_with_parts: Collection[str]) -> str:
-        messages = [
-            {"role": role, "content": [{"type": "text", "text": content}] if role in roles_with_parts else content}
-            for role, content in ((turn["role"], turn["content"]) for turn in turns)
-        ]
-        return self._render(messages=messages, add_generation_prompt=as_prompt)
+        messages = [_message(turn, roles_with_parts) for turn in turns]
+        return self._render(messages=messages, add_generation_prompt=as_prompt, **_variables(turns))
+
+
+def _message(turn: Turn, roles_with_parts: Collection[str]) -> dict[str, Any]:
+    role, content = turn["role"], turn["content"]
+    return {"role": role, "content": [{"type": "text", "text": content}] if role in roles_with_parts else content}
+
+
+def _variables(turns: list[Turn]) -> dict[str, Any]:
+    tools = {"tools": turns[0]["tools"]} if "tools" in turns[0] else {}
+    return tools | turns[0].get("chat_template_kwargs", {})
 
 
 def prepare(tokenizer: Any) -> None:

@@ -129,6 +129,10 @@ class Encoder:
         """
         return self._plain_text(row) if isinstance(row, str) else self._conversation(row, is_pair)
 
+    def prompt(self, turns: list[Turn]) -> str:
+        """Return the text that asks the model for the next answer. It already has the template's special tokens."""
+        return self._writer.template.accepted(turns, as_prompt=True)[1]
+
     def _plain_text(self, text: str) -> Encoded:
         if self._loss.assistant_only:
             raise InputError(

@@ -28,17 +28,37 @@ _WEIGHT_KEYS = frozenset(
 _MASKED_KEY = "masked"
 
 
+class Call(TypedDict):
+    """One call of a tool."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: NotRequired[str]
+
+
 class Turn(TypedDict):
     """One message of a conversation.
 
     `weight` is 0 on an assistant turn that is only context, and absent from every other turn. `in_prompt` says that the
     turn is context only because it lies inside a `prompt` field.
+
+    The first turn also holds the `tools` and the `chat_template_kwargs` of the whole conversation. So any prompt that
+    is cut from the start of a conversation keeps them.
     """
 
     role: str
     content: str
     weight: NotRequired[int]
     in_prompt: NotRequired[bool]
+    # On an assistant turn:
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[Call]]
+    # On a tool's result, whose role is `tool`:
+    name: NotRequired[str]
+    tool_call_id: NotRequired[str]
+    # On the first turn:
+    tools: NotRequired[list[dict[str, Any]]]
+    chat_template_kwargs: NotRequired[dict[str, Any]]
 
 
 # A conversation, or plain text.
@@ -95,13 +115,14 @@ class _RowParser:
         return turns
 
     def _pair(self) -> list[Turn]:
-        """Return the turns of a row that has a prompt and a completion, and perhaps a history and a context."""
+        """Return the turns of a row that has a prompt, and perhaps a completion, a history and a context."""
         turns = self._history(*self._parts["history"]) if "history" in self._parts else []
         for turn in self._as_turns(*self._parts["prompt"], "user"):
             if turn["role"] == "assistant" and "weight" not in turn:  # as in trl, these are only context
                 turn["weight"], turn["in_prompt"] = 0, True
             turns.append(turn)
-        before, after = _split_around_prompt(turns, self._as_turns(*self._parts["completion"], "assistant"))
+        completion = self._as_turns(*self._parts["completion"], "assistant") if "completion" in self._parts else []
+        before, after = _split_around_prompt(turns, completion)
         if context := _context(*self._parts.get("context", (None, ""))):
             if not turns:
                 raise InputError(f"{self._parts['prompt'][1]}: has no turns for the context to follow. Add one.")
