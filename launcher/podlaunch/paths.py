@@ -29,6 +29,11 @@ def cache() -> Path:
     return platformdirs.user_cache_path("podlaunch")
 
 
+def tokenized() -> Path:
+    """Return the folder for tokenized data. Local hosts keep theirs in it too."""
+    return cache() / "tokenized"
+
+
 def stack_state(project: str, stack: str) -> Path:
     return home() / "stacks" / project / stack
 

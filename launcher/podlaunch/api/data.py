@@ -1,20 +1,22 @@
 """Shows a job's rows as the model will see them, by the code that training uses. Needs no torch and no host."""
 
+import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from podlaunch import paths
 from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs.submit import data_checks
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
-from podlaunch_payload.train.data import examples, precheck, tokens
+from podlaunch_payload.train.data import examples, precheck, tokenized, tokens
 from podlaunch_payload.train.data.examples import Example, Tally, TokenSequence
 from podlaunch_payload.train.data.unused import Unused
 
@@ -99,18 +101,22 @@ def inspect_data(
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)
     data, max_length = recipe.data, recipe.length_limit
-    args, unused = recipe.trainer_args, Unused()
-    tally, eval_tally, shown = Tally(unused=unused), Tally(unused=unused), list[ShownRow]()
     with data_checks.reaching_the_hub():
         tokenizer = precheck.load_tokenizer(recipe, None)
-        stream = examples.stream(recipe.training_source(), tokenizer, max_length, tally, args=args)
-        for example in _with_progress(stream, report):
-            is_first_left_out = not example.is_usable and tally.rows - tally.usable_rows == 1
-            if tally.rows <= show or (show and is_first_left_out):
-                shown += (_shown_row(example, sequence, tokenizer) for sequence in example.sequences)
-        if source := recipe.evaluation_source():
-            for _ in _with_progress(examples.stream(source, tokenizer, max_length, eval_tally, args=args), report):
-                pass
+        load = functools.partial(
+            tokenized.of,
+            tokenizer=tokenizer,
+            max_length=max_length,
+            args=recipe.trainer_args,
+            cache=paths.tokenized(),
+            progress=_progress(report),
+        )
+        training = load(recipe.training_source(), show=show)
+        eval_tally = load(source).tally if (source := recipe.evaluation_source()) else Tally()
+    tally, unused = training.tally, Unused()
+    unused.update(tally.unused)
+    unused.update(eval_tally.unused)
+    shown = [_shown_row(example, sequence, tokenizer) for example in training.shown for sequence in example.sequences]
     data_size.remember(
         given, data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length))
     )
@@ -136,13 +142,16 @@ def inspect_data(
     )
 
 
-def _with_progress(stream: Iterator[Example], report: Report) -> Iterator[Example]:
+def _progress(report: Report) -> Callable[[int], None]:
     reported = time.monotonic()
-    for count, example in enumerate(stream, 1):
+
+    def note(count: int) -> None:
+        nonlocal reported
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
             report(Event("detail", f"{count:,} rows so far; --set train.data.limit=N looks at the first N"))
-        yield example
+
+    return note
 
 
 def _shown_row(example: Example, sequence: TokenSequence, tokenizer: Any) -> ShownRow:
