@@ -100,7 +100,7 @@ def inspect_data(
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)
-    data, max_length = recipe.data, recipe.length_limit
+    data, max_length = recipe.mixture[0], recipe.length_limit
     with data_checks.reaching_the_hub():
         tokenizer = precheck.load_tokenizer(recipe, None)
         load = functools.partial(
@@ -111,14 +111,16 @@ def inspect_data(
             cache=paths.tokenized(),
             progress=_progress(report),
         )
-        training = load(recipe.training_source(), show=show)
-        eval_tally = load(source).tally if (source := recipe.evaluation_source()) else Tally()
+        training = load(recipe.training_sources()[0], show=show)
+        eval_tally = load(source).tally if (source := next(iter(recipe.evaluation_sources()), None)) else Tally()
     tally, unused = training.tally, Unused()
     unused.update(tally.unused)
     unused.update(eval_tally.unused)
     shown = [_shown_row(example, sequence, tokenizer) for example in training.shown for sequence in example.sequences]
     data_size.remember(
-        given, data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length))
+        given,
+        given.training_sources()[0],
+        data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length)),
     )
     held_out = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
     return DataSummary(
@@ -131,7 +133,7 @@ def inspect_data(
         eval_rows=held_out or eval_tally.usable_rows,
         max_length=max_length,
         lengths=_summarize_lengths(tally.lengths),
-        source=given.data.path,
+        source=given.mixture[0].path,
         model=given.model,
         columns=tally.columns,
         warnings=given.warnings() + tally.warnings() + eval_tally.warnings() + unused.warnings(),

@@ -38,10 +38,12 @@ def of_data(name: str, location: Any, profile: str, report: Report, most_bytes: 
 
 def of_recipe(recipe: Recipe, profile: str, report: Report, most_bytes: float = math.inf) -> Recipe:
     """Return the recipe with local copies in place of its buckets' URLs."""
-    data = recipe.data
-    locations = {
-        "path": of_data("train.data", data.path, profile, report, most_bytes),
-        "eval": of_data("train.data.eval", data.eval, profile, report, most_bytes),
-    }
-    model = of_model(recipe.model, profile, report)
-    return recipe.model_copy(update={"model": model, "data": data.model_copy(update=locations)})
+    sources = []
+    for data, keys in zip(recipe.mixture, recipe.mixture_keys, strict=True):
+        name = ".".join(map(str, keys))
+        locations = {
+            "path": of_data(name, data.path, profile, report, most_bytes),
+            "eval": of_data(f"{name}.eval", data.eval, profile, report, most_bytes),
+        }
+        sources.append(data.model_copy(update=locations))
+    return recipe.with_mixture(sources).model_copy(update={"model": of_model(recipe.model, profile, report)})

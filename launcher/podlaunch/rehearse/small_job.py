@@ -1,6 +1,7 @@
 """Shrinks a job so that it takes a few minutes, on CPUs or on its real hosts, and lists what that leaves untested."""
 
 import hashlib
+import itertools
 import math
 import shutil
 from pathlib import Path
@@ -79,19 +80,20 @@ def with_few_rows(recipe: Recipe, model: Path, size: DataSize, ranks: int) -> Re
     enough = max(_MIN_LENGTH, usual) if usual else None
     if recipe.trainer_args.get("packing_strategy") == "wrapped":  # text is cut into blocks, so any length will do
         enough = _MIN_LENGTH
-    data = recipe.data
-    held = float(held_out) if isinstance(data.eval, float) and (size.rows or rows) > 4 * held_out else data.eval
+    sources = []
+    for data, count in itertools.zip_longest(recipe.mixture, size.source_rows):
+        held = float(held_out) if isinstance(data.eval, float) and (count or rows) > 4 * held_out else data.eval
+        sources.append(data.model_copy(update={"limit": min(data.limit or rows, rows), "eval": held}))
     changes: dict[str, object] = {
         "model": str(model),
         "revision": None,
         "config": {},
         "ask": [],
-        "data": data.model_copy(update={"limit": min(data.limit or rows, rows), "eval": held}),
         "args": recipe.args | {"max_length": min(filter(None, (length, enough)), default=None)},
     }
     if recipe.strategy and (own := recipe.strategy.own_config()):
         changes["strategy"] = Strategy(deepspeed=matching.for_any_size(own))
-    return recipe.model_copy(update=changes)
+    return recipe.with_mixture(sources).model_copy(update=changes)
 
 
 def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> bundles.Bundle:

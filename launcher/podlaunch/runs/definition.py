@@ -49,7 +49,7 @@ class Definition:
         fields = self.job_fields
         if train := fields.get("train"):
             # A run from before `strict` existed may have dropped a field, and its checkpoints depend on that.
-            data = {"strict": False} | train["data"]
+            data = {"strict": False} | train["data"] if self.predates_token_checks else train["data"]
             args = {name: value for name, value in train.get("args", {}).items() if name not in self.unused_arguments}
             fields = fields | {"train": train | {"data": data, "args": args}}
         return Job.model_validate(fields)
@@ -64,7 +64,7 @@ class Definition:
     def predates_token_checks(self) -> bool:
         """Whether this is a recipe that the first release began. That release had no `train.data.strict`."""
         train = self.job_fields.get("train")
-        return train is not None and "strict" not in train["data"]
+        return train is not None and isinstance(train["data"], dict) and "strict" not in train["data"]
 
     @property
     def bundles_to_stage(self) -> dict[str, Bundle]:

@@ -30,23 +30,58 @@ _HOW_TO_COUNT = "`launch data` counts them all, for later plans too"
 
 @dataclass(frozen=True)
 class DataSize:
-    """The size of the training rows and the held-out rows together, after truncation. It is stored in the cache."""
+    """The size of an epoch's rows and the held-out rows together, after truncation. Each source's is cached."""
 
     rows: int | None = None
     tokens: int | None = None
     lengths: list[list[int]] | None = None  # pairs of a length and how many rows have it, shortest first
     knows_longest: bool = True  # False if only the first rows were read
     note: str = ""
+    held_out: int = 0  # how many of `rows` are held out
+    source_rows: list[int] = dataclasses.field(default_factory=list)  # of each source, before repeating; 0 if unknown
 
 
 def survey(recipe: Recipe, files: ModelFiles, profile: str) -> DataSize:
     """Return the data's size from the cache, or estimate it from a sample. Errors in reading the rows are raised."""
+    return _of_epoch(recipe, [_survey_source(recipe, source, files, profile) for source in recipe.training_sources()])
+
+
+def _of_epoch(recipe: Recipe, sizes: list[DataSize]) -> DataSize:
+    """Combine the sizes of the recipe's sources, each counted as often as an epoch draws it."""
+    totals = [size.rows or 0 for size in sizes]
+    held = [min(total, data.held_out(total)) for data, total in zip(recipe.mixture, totals, strict=True)]
+    is_counted = all(totals)
+    if is_counted:
+        drawn = recipe.rows_drawn([total - count for total, count in zip(totals, held, strict=True)])
+        counts = [training + count for training, count in zip(drawn, held, strict=True)]
+    else:  # only the shares matter then, for the lengths
+        counts = recipe.rows_drawn([_READ_ROWS] * len(sizes))
+    lengths, tokens = collections.Counter[int](), 0.0
+    for size, count in zip(sizes, counts, strict=True):
+        tokens += (size.tokens or 0) * count / (size.rows or 1)
+        # A single source keeps the counts of its sample.
+        scale = count / sum(number for _, number in size.lengths) if size.lengths and len(sizes) > 1 else 1
+        for length, number in size.lengths or ():
+            lengths[length] += max(1, round(number * scale))
+    return DataSize(
+        rows=sum(counts) if is_counted else None,
+        tokens=round(tokens) if is_counted else None,
+        lengths=[list(pair) for pair in sorted(lengths.items())],
+        knows_longest=all(size.knows_longest for size in sizes),
+        note="; ".join(dict.fromkeys(size.note for size in sizes if size.note)),
+        held_out=sum(held) if is_counted else 0,
+        source_rows=totals,
+    )
+
+
+def _survey_source(recipe: Recipe, given: rows.Source, files: ModelFiles, profile: str) -> DataSize:
+    """Return the size of one source, with each of its rows counted once."""
     with contextlib.suppress(OSError, records.RecordError):
-        path = _cache_path(recipe)
-        if is_local(recipe.data.path) or time.time() - path.stat().st_mtime < _REMOTE_CACHE_SECONDS:
+        path = _cache_path(recipe, given)
+        if is_local(given.location) or time.time() - path.stat().st_mtime < _REMOTE_CACHE_SECONDS:
             return records.load(DataSize, path)
-    place = bucket_cache.of_data("train.data", recipe.data.path, profile, ignore, bucket_cache.CHECKED_BYTES)
-    source = dataclasses.replace(recipe.training_source(), location=place)
+    place = bucket_cache.of_data("train.data", given.location, profile, ignore, bucket_cache.CHECKED_BYTES)
+    source = dataclasses.replace(given, location=place)
     sample, is_whole = _first_rows(source)
     count = TokenCounter(files, recipe.args)
     lengths, is_sampled = _lengths(sample, count)
@@ -67,19 +102,18 @@ def survey(recipe: Recipe, files: ModelFiles, profile: str) -> DataSize:
         note=note if total else f"the Hub does not say how many rows {source.location} has; {_HOW_TO_COUNT}",
     )
     if count.has_tokenizer:
-        remember(recipe, size)
+        remember(recipe, given, size)
     return size
 
 
-def remember(recipe: Recipe, size: DataSize) -> None:
-    """Cache the data's size for later plans."""
+def remember(recipe: Recipe, source: rows.Source, size: DataSize) -> None:
+    """Cache the size of one of the recipe's sources for later plans."""
     with contextlib.suppress(OSError):
-        records.save(_cache_path(recipe), size, durable=False)
+        records.save(_cache_path(recipe, source), size, durable=False)
 
 
-def _cache_path(recipe: Recipe) -> Path:
+def _cache_path(recipe: Recipe, source: rows.Source) -> Path:
     """Return a path whose name changes with the data, the tokenizer and the settings that affect tokens."""
-    source = recipe.training_source()
     read = rows.local_files(source) if is_local(source.location) else []
     read += sorted(Path(recipe.model).glob("*.j*")) if is_local(recipe.model) else []
     stats = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in read]

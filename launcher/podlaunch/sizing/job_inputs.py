@@ -66,8 +66,9 @@ class JobInputs:
         except bucket_cache.TooLargeError as error:
             reason = f"{error} is too large to be read for a plan"
         except (InputError, StoreError, LaunchError, ConnectionError):
-            if self._recipe.data.path.startswith("/"):
+            remote = [data.path for data in self._recipe.mixture if not data.path.startswith("/")]
+            if not remote:
                 raise
-            reason = f"{self._recipe.data.path} cannot be read from here (`launch data` says why)"
+            reason = f"{' or '.join(remote)} cannot be read from here (`launch data` says why)"
         note = f"{reason}, so every row is taken to be max_length long"
         return data_size.DataSize(note=note)

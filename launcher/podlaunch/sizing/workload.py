@@ -11,7 +11,6 @@ from podlaunch.sizing import adapters
 from podlaunch.sizing.data_size import DataSize
 from podlaunch.sizing.host_specs import HostSpecs
 from podlaunch.sizing.model_shape import ModelShape
-from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.objectives.base import Cost
 from podlaunch_payload.train.recipe import Lora, Recipe
 
@@ -144,8 +143,7 @@ class Workload:
 
     @property
     def _training_rows(self) -> int:
-        total, share = self.data.rows or 0, self.recipe.data.eval
-        return max(0, total - rows.held_out(share, total)) if isinstance(share, float) else total
+        return (self.data.rows or 0) - self.data.held_out
 
     @cached_property
     def epoch_steps(self) -> int | None:

@@ -31,7 +31,8 @@ def job_schema() -> dict[str, Any]:
     )
     for field in (job["name"], train["revision"], data["subset"], data["revision"], data["sheet"]):
         field["anyOf"] = [_SCALAR, {"type": "null"}]
-    train["data"]["anyOf"] = [{"type": "string"}, {"$ref": train["data"].pop("$ref")}]
+    source = [{"type": "string"}, train["data"].pop("oneOf")[0]]
+    train["data"]["anyOf"] = [*source, {"type": "array", "items": {"anyOf": source}, "minItems": 1}]
     train["objective"]["enum"] = list(OBJECTIVES)
     column_keys = dict.fromkeys(part for objective in OBJECTIVES.values() for part in objective.parts)
     data["columns"]["propertyNames"] = {"enum": list(column_keys)}

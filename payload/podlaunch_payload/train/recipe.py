@@ -5,7 +5,7 @@ import functools
 import json
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,7 +16,7 @@ from podlaunch_payload import text
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import arguments, fields, objectives, strategy
-from podlaunch_payload.train.data import datasource, rows, templates
+from podlaunch_payload.train.data import datasource, mixture, rows, templates
 from podlaunch_payload.train.data.datasource import Data
 from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
@@ -51,7 +51,9 @@ class Recipe(Section):
     revision: str | None = setting(
         "The model's branch, tag or commit on the Hub. The default is the newest commit.", None
     )
-    data: Data = setting("The training data. `data: FILE` is short for `data: {path: FILE}`.")
+    data: datasource.OneOrMore = setting(
+        "The training data: one source, or a list of sources to mix. `FILE` is short for `{path: FILE}`."
+    )
     objective: str = setting(
         "What the model is trained to do. It decides the format of the rows, the loss and the fields of `args`. "
         "`sft` is supervised fine-tuning.",
@@ -74,6 +76,13 @@ class Recipe(Section):
     )
     ask: list[str] = setting("Questions to ask the finished model. The answers are saved in `answers.jsonl`.", [])
 
+    @pydantic.field_validator("data")
+    @classmethod
+    def _check_has_source(cls, data: Data | list[Data]) -> Data | list[Data]:
+        if not data:
+            raise ValueError("the list is empty. Add a source")
+        return data
+
     @pydantic.field_validator("objective")
     @classmethod
     def _check_objective(cls, name: str) -> str:
@@ -92,6 +101,30 @@ class Recipe(Section):
     @property
     def objective_entry(self) -> Objective:
         return objectives.OBJECTIVES[self.objective]
+
+    @property
+    def mixture(self) -> list[Data]:
+        """The sources of `data`. A single source is a list of one."""
+        return self.data if isinstance(self.data, list) else [self.data]
+
+    @property
+    def mixture_keys(self) -> list[KeyPath]:
+        """The keys under which the job has each source of `mixture`."""
+        if isinstance(self.data, list):
+            return [("train", "data", index) for index in range(len(self.data))]
+        return [("train", "data")]
+
+    @property
+    def has_evaluation(self) -> bool:
+        return any(data.eval is not None for data in self.mixture)
+
+    def with_mixture(self, sources: list[Data]) -> "Recipe":
+        """Return the recipe with each source replaced by the one at its place in `sources`."""
+        return self.model_copy(update={"data": sources if isinstance(self.data, list) else sources[0]})
+
+    def rows_drawn(self, sizes: Sequence[int]) -> list[int]:
+        """Return how many rows an epoch draws from each source, given the sources' numbers of training rows."""
+        return mixture.rows_drawn(sizes, [data.weight for data in self.mixture])
 
     @property
     def is_adapter(self) -> bool:
@@ -138,19 +171,27 @@ class Recipe(Section):
     def _inputs(self) -> Iterator[tuple[str, KeyPath]]:
         """Yield the name of each input, and the keys under which the recipe gives its location."""
         yield MODEL_INPUT, ("model",)
-        yield DATA_INPUT, ("data", "path")
-        yield EVAL_INPUT, ("data", "eval")
+        if isinstance(self.data, list):
+            for index in range(len(self.data)):
+                yield f"{DATA_INPUT}.{index}", ("data", index, "path")
+                yield f"{DATA_INPUT}.{index}.eval", ("data", index, "eval")
+        else:
+            yield DATA_INPUT, ("data", "path")
+            yield EVAL_INPUT, ("data", "eval")
         if TEMPLATE_ARGUMENT in self.args:
             yield TEMPLATE_INPUT, ("args", TEMPLATE_ARGUMENT)
 
-    def training_source(self) -> rows.Source:
-        return self.data.training(self.objective_entry)
+    def training_sources(self) -> list[rows.Source]:
+        """Return the rows of each source of `mixture`, including those that are held out."""
+        return [data.training(self.objective_entry) for data in self.mixture]
 
-    def evaluation_source(self) -> rows.Source | None:
-        return self.data.evaluation(self.objective_entry)
+    def evaluation_sources(self) -> list[rows.Source]:
+        """Return the files and splits that are named as `eval`. One that several sources name is returned once."""
+        named = [source for data in self.mixture if (source := data.evaluation(self.objective_entry))]
+        return [source for index, source in enumerate(named) if source not in named[:index]]
 
     def sources(self) -> list[rows.Source]:
-        return list(filter(None, (self.training_source(), self.evaluation_source())))
+        return self.training_sources() + self.evaluation_sources()
 
     def check_engine(self, engine: str, document: Document) -> None:
         """Raise InputError if the objective does not run under this engine."""
@@ -165,15 +206,16 @@ class Recipe(Section):
         An argument that has no effect with the default trainer has none with any other, or is refused there.
         """
         reasons = arguments.without_effect(self.objective_entry, self.trainer_args, trainer)
-        if self.data.eval is None:
+        if not self.has_evaluation:
             reasons |= {name: "there is no train.data.eval" for name in _NEED_EVALUATION if self.args.get(name)}
         field = self.args.get("dataset_text_field")
-        if field and self.data.columns.get("text") != field:
+        if field and all(data.columns.get("text") != field for data in self.mixture):
             reasons["dataset_text_field"] = (
                 f"rows are read by their own fields. If '{field}' is plain text to train on, set train.data.columns to "
                 f"{{text: {field}}}"
             )
-        return [f"train.args.{name} has no effect: {why}" for name, why in reasons.items() if name in self.args]
+        found = [f"train.args.{name} has no effect: {why}" for name, why in reasons.items() if name in self.args]
+        return found + mixture.weight_warnings([data.weight for data in self.mixture])
 
 
 def is_text(keys: KeyPath) -> bool:
@@ -196,10 +238,13 @@ def validate(
     args = arguments.check(recipe.args, objective, document, check_arguments)
     if args.get(TEMPLATE_ARGUMENT) is not None:
         args[TEMPLATE_ARGUMENT] = _locate_template(str(args[TEMPLATE_ARGUMENT]), document)
-    data = _with_text_field(recipe.data, objective, args.get("dataset_text_field"), document)
-    if args.get("eval_strategy", "no") != "no" and data.eval is None:
+    sources = [
+        (_with_text_field(data, keys, objective, args.get("dataset_text_field"), document), keys)
+        for data, keys in zip(recipe.mixture, recipe.mixture_keys, strict=True)
+    ]
+    if args.get("eval_strategy", "no") != "no" and not recipe.has_evaluation:
         raise document.error(("train", "args", "eval_strategy"), "there is no data for it. Set train.data.eval.")
-    if args.get("eval_on_start") and data.eval is None:
+    if args.get("eval_on_start") and not recipe.has_evaluation:
         raise document.error(("train", "args", "eval_on_start"), "there is no data for it. Set train.data.eval.")
     model = datasource.locate(recipe.model, ("train", "model"), document)
     if is_local(model):
@@ -211,8 +256,8 @@ def validate(
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
-    data = datasource.validate(data, objective, document, check_rows, check_keys)
-    checked = recipe.model_copy(update={"model": model, "data": data, "args": args, "strategy": chosen})
+    located = [datasource.validate(data, keys, objective, document, check_rows, check_keys) for data, keys in sources]
+    checked = recipe.with_mixture(located).model_copy(update={"model": model, "args": args, "strategy": chosen})
     return objective.validate(checked, document)
 
 
@@ -234,7 +279,7 @@ def _locate_template(location: str, document: Document) -> str:
     return str(path)
 
 
-def _with_text_field(data: Data, objective: Objective, field: str | None, document: Document) -> Data:
+def _with_text_field(data: Data, keys: KeyPath, objective: Objective, field: str | None, document: Document) -> Data:
     """Return `data` with `dataset_text_field` mapped as the column that holds plain text."""
     if field is None or data.columns.get("text") == field:
         return data
@@ -242,15 +287,15 @@ def _with_text_field(data: Data, objective: Objective, field: str | None, docume
     if field in ("text", "messages", "conversations"):
         # Many jobs set one of these although their rows are chats, and trl then ignores the setting. So the field is
         # mapped only if the first row really has text in it.
-        return mapped if not data.columns and _has_local_rows(mapped, objective, document) else data
+        return mapped if not data.columns and _has_local_rows(mapped, keys, objective, document) else data
     if data.columns:
         problem = "cannot go with train.data.columns, which names other fields. Keep one of the two."
         raise document.error(("train", "args", "dataset_text_field"), problem)
     return mapped
 
 
-def _has_local_rows(data: Data, objective: Objective, document: Document) -> bool:
-    source = datasource.validate(data, objective, document, check_rows=False).training(objective)
+def _has_local_rows(data: Data, keys: KeyPath, objective: Objective, document: Document) -> bool:
+    source = datasource.validate(data, keys, objective, document, check_rows=False).training(objective)
     try:
         return is_local(source.location) and bool(rows.count(dataclasses.replace(source, limit=1)))
     except InputError:

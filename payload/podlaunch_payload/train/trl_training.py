@@ -179,7 +179,7 @@ def _build_config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
         "fp16": has_gpu and not has_bf16 and not recipe.args.get("bf16"),
         "dataloader_pin_memory": has_gpu,
         **({} if has_gpu else {"pad_to_multiple_of": None}),  # on a GPU, trl's default suits its own version
-        "eval_strategy": "steps" if recipe.data.eval and recipe.args.get("eval_steps") else "no",
+        "eval_strategy": "steps" if recipe.has_evaluation and recipe.args.get("eval_steps") else "no",
         "disable_tqdm": "LAUNCH_RUN" in os.environ,
         "report_to": "none",
         **{name: value for name, value in recipe.trainer_args.items() if name not in withheld},

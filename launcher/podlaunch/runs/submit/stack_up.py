@@ -172,7 +172,7 @@ def _any_host_answers(session: Session, cached: CachedStack) -> bool:
 def _describe(job: Job) -> str:
     if job.train:
         how = "training from scratch of" if job.train.method == "scratch" else f"{job.train.method} tuning of"
-        work = f"{how} {job.train.model} on {job.train.data.path}"
+        work = f"{how} {job.train.model} on {', '.join(data.path for data in job.train.mixture)}"
     else:
         work = " on ".join(filter(None, [job.script or job.module, ", ".join(job.inputs.values())]))
     return f"job {job.name}: {work}" if job.name else work

@@ -3,6 +3,7 @@
 import array
 import os
 import random
+from collections.abc import Sequence
 from typing import Any
 
 from podlaunch_payload.train.data import examples, rows, tokenized
@@ -22,12 +23,35 @@ def build(recipe: Recipe, tokenizer: Any, max_length: int | None, seed: int) -> 
                 print(f"warning: {warning}", flush=True)
         return found.dataset()
 
-    training = load(recipe.training_source())
-    if source := recipe.evaluation_source():
-        return training, load(source)
-    if not isinstance(recipe.data.eval, float):
-        return training, None
-    held_count = examples.held_out(recipe.data.eval, len(training))
-    order = array.array("q", range(len(training)))
-    random.Random(seed).shuffle(order)
-    return training.select(order[held_count:]), training.select(order[:held_count])
+    training, evaluation = [], []
+    for data, source in zip(recipe.mixture, recipe.training_sources(), strict=True):
+        whole = load(source)
+        if isinstance(data.eval, float):
+            held_count = examples.held_out(data.eval, len(whole))
+            order = array.array("q", range(len(whole)))
+            random.Random(seed).shuffle(order)
+            evaluation.append(whole.select(order[:held_count]))
+            whole = whole.select(order[held_count:])
+        training.append(whole)
+    evaluation += map(load, recipe.evaluation_sources())
+    drawn = _joined(training)
+    if len(training) > 1:
+        sizes = list(map(len, training))
+        drawn = drawn.select(_draw(sizes, recipe.rows_drawn(sizes), seed))
+    return drawn, _joined(evaluation) if evaluation else None
+
+
+def _joined(parts: list[Any]) -> Any:
+    import datasets
+
+    return parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts)
+
+
+def _draw(sizes: Sequence[int], counts: Sequence[int], seed: int) -> Any:
+    import numpy
+
+    generator, parts, start = numpy.random.RandomState(seed), [], 0
+    for size, count in zip(sizes, counts, strict=True):
+        parts.append(numpy.resize(generator.permutation(size), count) + start)
+        start += size
+    return generator.permutation(numpy.concatenate(parts))

@@ -1,6 +1,7 @@
 """The job's `train.data` section. It imports no heavy library, because the launcher loads it with every job."""
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +10,9 @@ import pydantic
 from pydantic import Field, PositiveInt
 
 from podlaunch_payload import text
-from podlaunch_payload.errors import nearest
+from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.locations import checked_url, is_url
-from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.data import globs, rows
 from podlaunch_payload.train.data.columns import conflicting_parts, fold
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
@@ -23,7 +24,12 @@ _TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding", "ignore")
 
 
 class Data(Section):
-    path: str = setting("Where the data is: a file, a folder, a bucket URL or the id of a data set on the Hub.")
+    path: str = setting("Where the data is: a file, a folder, a glob, a bucket URL or the id of a data set on the Hub.")
+    weight: Annotated[float, Field(gt=0)] | None = setting(
+        "In a list of sources, this one's share of the rows drawn, relative to the other weights. Without any "
+        "weights, every row is drawn once in an epoch.",
+        None,
+    )
     split: str = setting("The split to train on, for a Hub data set or a folder.", "train")
     subset: str | None = setting(
         "The configuration to use from a Hub data set, or the subfolder to use from a folder.", None
@@ -48,8 +54,8 @@ class Data(Section):
     )
     limit: PositiveInt | None = setting("Use only this many rows, from the start of the data.", None)
     eval: Annotated[Annotated[float, Field(gt=0)] | str | None, Field(union_mode="left_to_right")] = setting(
-        "The evaluation data: a fraction or a number of rows to hold out, a file, or a Hub split. It is evaluated "
-        "every `eval_steps` and at the end, which gives `eval_loss` and `eval_perplexity`.",
+        "The evaluation data: a fraction or a number of rows to hold out, a file, a glob, or a Hub split. It is "
+        "evaluated every `eval_steps` and at the end, which gives `eval_loss` and `eval_perplexity`.",
         None,
     )
 
@@ -77,6 +83,15 @@ class Data(Section):
         except (LookupError, UnicodeError):
             raise ValueError(f"'{name}' is not an encoding. Usual ones are cp949, cp932, gbk and cp1252") from None
         return name
+
+    @pydantic.model_serializer(mode="wrap")
+    def _omit_missing_weight(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """Leave out a weight that is not set, so that releases without the key can still read a stored run."""
+        return {key: value for key, value in serialize(self).items() if key != "weight" or value is not None}
+
+    def held_out(self, total: int) -> int:
+        """Return how many of this source's `total` rows are held out for evaluation."""
+        return rows.held_out(self.eval, total) if isinstance(self.eval, float) else 0
 
     def training(self, objective: Objective) -> rows.Source:
         return rows.Source(
@@ -116,15 +131,28 @@ class Data(Section):
         )
 
 
+# With a discriminator, pydantic reports only the errors of the form that the user wrote.
+OneOrMore = Annotated[
+    Annotated[Data, pydantic.Tag("one source")] | Annotated[list[Data], pydantic.Tag("a list")],
+    pydantic.Discriminator(lambda value: "a list" if isinstance(value, list) else "one source"),
+]
+
+
 def is_text(keys: KeyPath) -> bool:
     """Return whether a key's value is kept as typed, and not converted to a number or a boolean."""
-    return keys[:2] == ("train", "data") and len(keys) > 2 and keys[2] in _TEXT_KEYS
+    names = [key for key in keys[2:] if not str(key).isdecimal()]  # without a source's place in the list
+    return keys[:2] == ("train", "data") and bool(names) and names[0] in _TEXT_KEYS
 
 
 def validate(
-    data: Data, objective: Objective, document: Document, check_rows: bool = True, check_keys: bool = True
+    data: Data,
+    keys: KeyPath,
+    objective: Objective,
+    document: Document,
+    check_rows: bool = True,
+    check_keys: bool = True,
 ) -> Data:
-    """Check the section, and return it with absolute local paths.
+    """Check the source that the job has at `keys`, and return it with absolute local paths.
 
     `check_rows` reads every local row, and `check_keys` refuses keys that have no effect. Ranks on a host do neither:
     the launcher has done both, or else the run began under a release that allowed more.
@@ -132,21 +160,21 @@ def validate(
     for part in data.columns:
         if part not in objective.parts:
             problem = f"{part!r:.80} is not a choice. {nearest(part, objective.parts)}"
-            raise document.error(("train", "data", "columns", part), problem)
+            raise document.error((*keys, "columns", part), problem)
     if isinstance(data.eval, float) and data.eval > 1 and not data.eval.is_integer():
-        raise document.error(("train", "data", "eval"), "give a fraction below 1, or a whole number of rows.")
-    located: dict[str, Any] = {"path": locate(data.path, ("train", "data", "path"), document)}
+        raise document.error((*keys, "eval"), "give a fraction below 1, or a whole number of rows.")
+    located: dict[str, Any] = {"path": _locate_rows(data.path, (*keys, "path"), document)}
     path = located["path"]
-    is_file = bool(files.reader_of(path)) if is_url(path) else is_local(path) and not Path(path).is_dir()
-    # `eval` names a split, unless the data is a single file or `eval` looks like a path.
-    if isinstance(data.eval, str) and (is_file or "/" in data.eval or files.reader_of(data.eval)):
-        located["eval"] = locate(data.eval, ("train", "data", "eval"), document, must_be_local=True)
+    is_file = _names_files(path)
+    # `eval` names a split, unless the data is a file or a glob, or `eval` looks like a path.
+    if isinstance(data.eval, str) and (is_file or re.search(r"[/*]", data.eval) or files.reader_of(data.eval)):
+        located["eval"] = _locate_rows(data.eval, (*keys, "eval"), document, must_be_local=True)
     validated = data.model_copy(update=located)
     if check_keys:
-        _check_keys_apply(validated, is_file, document)
-        _check_columns(validated, document)
+        _check_keys_apply(validated, keys, is_file, document)
+        _check_columns(validated, keys, document)
     if check_rows:
-        _check_rows(validated, objective, document)
+        _check_rows(validated, keys, objective, document)
     return validated
 
 
@@ -169,35 +197,55 @@ def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool
     return location
 
 
-def _check_keys_apply(data: Data, is_file: bool, document: Document) -> None:
+def _locate_rows(location: str, keys: KeyPath, document: Document, must_be_local: bool = False) -> str:
+    """Like `locate`, but the location may also be a glob, which must match a data file."""
+    path = str((document.path.parent / os.path.expanduser(location)).absolute())
+    if is_url(location) or not (glob := globs.of_path(path)):
+        return locate(location, keys, document, must_be_local)
+    try:
+        globs.select(glob)
+    except InputError as error:
+        raise document.error(keys, str(error)) from None
+    return path
+
+
+def _names_files(location: str) -> bool:
+    """Return whether a location is a file or a glob, and so has no splits."""
+    if is_url(location):
+        return bool(files.reader_of(location)) or "*" in location
+    return is_local(location) and not Path(location).is_dir()
+
+
+def _check_keys_apply(data: Data, keys: KeyPath, is_file: bool, document: Document) -> None:
     """Refuse a key that has no effect on this kind of source."""
     is_on_hub = not is_local(data.path) and not is_url(data.path)
+    may_be_workbook = files.is_workbook(data.path) or not files.reader_of(data.path)
     for key, is_given, applies, needed in (
         ("revision", data.revision, is_on_hub, "a Hub set"),
         ("subset", data.subset, not is_file, "a Hub set or a folder"),
         ("split", data.split != "train", not is_file, "a Hub set or a folder (`limit` takes a file's first rows)"),
-        ("sheet", data.sheet, files.is_workbook(data.path) if is_file else not is_on_hub, "a workbook"),
+        ("sheet", data.sheet, may_be_workbook if is_file else not is_on_hub, "a workbook"),
     ):
         if is_given and not applies:
-            raise document.error(("train", "data", key), f"has an effect only on {needed}. Remove it.")
+            raise document.error((*keys, key), f"has an effect only on {needed}. Remove it.")
 
 
-def _check_columns(data: Data, document: Document) -> None:
+def _check_columns(data: Data, keys: KeyPath, document: Document) -> None:
     """Refuse a mapping that no row could follow."""
     for part, name in data.columns.items():
         if fold(name) in map(fold, data.ignore):
-            raise document.error(("train", "data", "ignore"), f"'{name}' is also columns.{part}. Keep one of the two.")
+            raise document.error((*keys, "ignore"), f"'{name}' is also columns.{part}. Keep one of the two.")
     if conflict := conflicting_parts(data.columns):
         raise document.error(
-            ("train", "data", "columns", conflict[0]),
+            (*keys, "columns", conflict[0]),
             f"has no effect beside columns.{conflict[1]}. Remove one of the two.",
         )
 
 
-def _check_rows(data: Data, objective: Objective, document: Document) -> None:
+def _check_rows(data: Data, keys: KeyPath, objective: Objective, document: Document) -> None:
     if (evaluation := data.evaluation(objective)) and is_local(evaluation.location):
         rows.check(evaluation)
     if is_local(data.path):
         total = rows.check(data.training(objective)).rows
-        if isinstance(data.eval, float) and rows.held_out(data.eval, total) >= total:
-            raise document.error(("train", "data", "eval"), f"leaves none of {total} rows to train on. Lower it.")
+        if data.held_out(total) >= total:
+            raise document.error((*keys, "eval"), f"leaves none of {total} rows to train on. Lower it.")

@@ -3,6 +3,7 @@
 If the Hub does not answer, these functions raise ConnectionError.
 """
 
+import itertools
 import os
 from typing import Any
 
@@ -22,13 +23,13 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
 
     Large data and Hub data sets are read only up to the first usable row, and the warnings cover only those rows.
     """
-    data, max_length, warnings = recipe.data, recipe.length_limit, []
+    max_length, warnings = recipe.length_limit, []
     if recipe.trainer_args.get("packing") and recipe.args.get("max_length", 1) is None:
         raise InputError("train.args.max_length: packing makes rows of one length. Give a number of tokens.")
     tokenizer = load_tokenizer(recipe, token)
     if recipe.config:
         architecture.config_of(recipe, token)  # raises InputError if `train.config` does not suit the model
-    for source in recipe.sources():
+    for source, data in itertools.zip_longest(recipe.sources(), recipe.mixture):
         tally, token_budget = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
         stream = examples.stream(
             source, tokenizer, max_length, tally, token, may_stop_early=True, args=recipe.trainer_args
@@ -37,7 +38,7 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
             warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
             continue
         warnings += tally.warnings()
-        if isinstance(data.eval, float):
+        if data and isinstance(data.eval, float):
             examples.held_out(data.eval, tally.usable_rows)
     return warnings
 

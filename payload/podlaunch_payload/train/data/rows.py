@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import objectives
+from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.formats import files, folders, hub
 from podlaunch_payload.train.data.formats.base import Options, Record
@@ -28,8 +29,8 @@ _checked: dict[str, Unused] = {}
 class Source:
     """One set of rows, and how to read it. Most fields are the keys of `train.data`.
 
-    `location` is an absolute path or a Hub id. `also_read` is the other split or path that the same job reads, so that
-    it is not reported as skipped.
+    `location` is an absolute path or glob, or a Hub id. `also_read` is the other split or path that the same job reads,
+    so that it is not reported as skipped.
     """
 
     location: str
@@ -130,6 +131,8 @@ def _version_of(path: Path) -> tuple[int, ...] | None:
 
 
 def _selection(source: Source) -> folders.Selection:
+    if glob := globs.of_path(source.location):
+        return globs.select(glob)
     path = Path(source.location)
     return folders.select(path / (source.subset or ""), source.split) if path.is_dir() else folders.Selection([path])
 
@@ -182,7 +185,7 @@ def _report_files(source: Source, selection: folders.Selection, unused: Unused) 
         if not evaluated_ids or _name_and_size(path) not in evaluated_ids:
             unused.skipped_files[str(path)] = reason
     for path in selection.others:
-        unused.note(str(path.relative_to(source.location)))
+        unused.note(str(path).removeprefix(f"{source.location}/"))
     for path in sorted(set(evaluated).intersection(selection.chosen)):
         unused.warn(f"{path} is read for both training and evaluation. Give train.data.eval rows of its own")
     if source.sheet and not any(files.is_workbook(path.name) for path in selection.chosen):

@@ -1,6 +1,7 @@
 """Chooses the files of a folder that make up a split, and records why each other file is skipped."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,13 +39,11 @@ def select(folder: Path, split: str) -> Selection:
     if re.search(r"[\[+]", split):
         raise InputError(f"{folder}: only a Hub set takes a split such as '{split}'. Name one split, and set `limit`.")
     selection, words_of = Selection(), dict[Path, set[str]]()
-    for relative in _files_below(folder):
+    for relative in files_below(folder):
         path = folder / relative
-        if _NOT_DATA.fullmatch(path.name.lower()):
-            selection.others.append(path)
-        elif not reader_of(path.name):
-            selection.skipped[path] = f"only {READABLE} files are read. Save any rows as one of those"
-        elif any(part.startswith((".", "__")) for part in relative.parts):
+        if not sort_out(path, selection):
+            continue
+        if any(part.startswith((".", "__")) for part in relative.parts):
             selection.skipped[path] = "a name that starts with . or __ is taken as hidden. Rename it to have it read"
         else:
             words_of[path] = _words(str(relative))
@@ -52,6 +51,15 @@ def select(folder: Path, split: str) -> Selection:
         raise InputError(f"{folder} holds no data file. Name a file, or a folder of {READABLE} files.")
     _sort_by_split(folder, split, words_of, selection)
     return selection
+
+
+def sort_out(path: Path, selection: Selection) -> bool:
+    """Return whether a file is a data file. If it is not, record it in `selection`."""
+    if _NOT_DATA.fullmatch(path.name.lower()):
+        selection.others.append(path)
+    elif not reader_of(path.name):
+        selection.skipped[path] = f"only {READABLE} files are read. Save any rows as one of those"
+    return may_hold_rows(path.name)
 
 
 def _sort_by_split(folder: Path, split: str, words_of: dict[Path, set[str]], selection: Selection) -> None:
@@ -86,13 +94,13 @@ def may_hold_rows(name: str) -> bool:
     return bool(reader_of(name)) and not _NOT_DATA.fullmatch(Path(name).name.lower())
 
 
-def _files_below(folder: Path) -> list[Path]:
-    """Return the relative paths of a folder's files.
+def files_below(folder: Path, skip: Callable[[str], bool] = lambda _: False) -> list[Path]:
+    """Return the relative paths of a folder's files, without those that `skip` selects as it does for `walk`.
 
     Links are followed, as they are when the folder is sent to hosts.
     """
     try:
-        paths = walk(folder, lambda relative: bool(_TOOL_FILES.fullmatch(Path(relative).name)))
+        paths = walk(folder, lambda relative: bool(_TOOL_FILES.fullmatch(Path(relative).name)) or skip(relative))
         return [Path(relative) for relative in paths if not relative.endswith("/")]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}. Make it readable, or move it.") from error
