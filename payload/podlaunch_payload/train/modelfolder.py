@@ -4,8 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_ONLY_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "README.md", "training_args.bin")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ADAPTER_ONLY_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "README.md", "training_args.bin")
 
 
 def base_name_of(adapter: Path) -> str:

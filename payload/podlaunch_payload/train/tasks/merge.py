@@ -1,69 +1,106 @@
 """Merges a LoRA adapter into its base model, a shard at a time, so that a host with little memory can do it."""
 
+import collections
 import json
 import math
 import shutil
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 
-from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, copy_companions, copy_configs
+from podlaunch_payload.train import vocabulary
+from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, copy_companions, copy_configs
 from podlaunch_payload.train.tasks import reloading
 
-_PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
-_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "target_parameters")
+_PREFIX = "base_model.model."
+# The endings of the names in an adapter's file. Any other tensor replaces the base model's tensor of the same name.
+_DOWN, _UP, _MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_WHOLE = ""
+_VARIANTS = ("rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "target_parameters")
+
+# The adapter's tensors for one of the base model's, by the endings of their names.
+Change = dict[str, torch.Tensor]
 
 
 def merge(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> None:
     """Write the base model with the adapter merged into it to `target`.
 
-    Plain LoRA is merged one shard at a time. Any other adapter needs peft, which loads the whole model.
+    The adapters that podlaunch trains are merged one shard at a time. Other kinds need peft, which loads the whole
+    model.
     """
     target.mkdir(parents=True)
     settings = json.loads((adapter / ADAPTER_CONFIG).read_text())
-    shards = sorted(base.glob("model*.safetensors"))
-    if (pairs := _plain_pairs(adapter, settings, shards)) is not None:
-        _merge_shards(pairs, settings, shards, target)
+    shards = vocabulary.shards_of(base)
+    shapes = vocabulary.stored_shapes(shards)
+    if (changes := _changes(adapter, settings, shapes)) is None:
+        model = reloading.load(adapter, str(base), on_gpu=False, dtype="auto", trust_remote_code=trust_remote_code)
+        model.merge_and_unload().save_pretrained(target)
+    else:
         copy_configs(base, target)
         for path in base.glob("*.py"):
             shutil.copyfile(path, target / path.name)
-    else:
-        model = reloading.load(adapter, str(base), on_gpu=False, dtype="auto", trust_remote_code=trust_remote_code)
-        model.merge_and_unload().save_pretrained(target)
+        lengths: dict[str, int] = {}
+        if any(change.keys() & {_WHOLE, _TOKEN_ROWS} for change in changes.values()):
+            old_rows = vocabulary.size_of(base, trust_remote_code)
+            tables = vocabulary.token_tables(shapes, old_rows)
+            if (rows := reloading.rows_needed(adapter, tables)) > old_rows:
+                lengths = dict.fromkeys(tables, rows)
+                vocabulary.write_config(base, target, rows, trust_remote_code)
+        for shard in shards:
+            _merge_shard(shard, changes, lengths, settings, target)
     copy_companions(adapter, target)
 
 
-def _plain_pairs(adapter: Path, settings: dict[str, Any], shards: list[Path]) -> dict[str, Any] | None:
-    """Return the two LoRA matrices of each weight, by the weight's name.
+def _changes(adapter: Path, settings: dict[str, Any], shapes: dict[str, list[int]]) -> dict[str, Change] | None:
+    """Return the change to each of the base model's tensors, by the tensor's name.
 
-    Return None unless the adapter is plain LoRA and uses the names that the base model's shards use.
+    Return None for another kind of adapter, or if the base model's shards use other names than the adapter.
     """
-    file = adapter / "adapter_model.safetensors"
+    file = adapter / ADAPTER_WEIGHTS
     if settings["peft_type"] != "LORA" or any(map(settings.get, _VARIANTS)) or not file.exists():
         return None
     if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
         return None  # PiSSA and its like are relative to a base that peft changes as it loads
-    tensors = safetensors.torch.load_file(file)
-    stems = [name.removesuffix(_DOWN) for name in tensors if name.endswith(_DOWN)]
-    pairs = {f"{stem.removeprefix(_PREFIX)}.weight": (tensors[stem + _DOWN], tensors[stem + _UP]) for stem in stems}
-    stored: set[str] = set()
-    for shard in shards:
-        with safetensors.safe_open(shard, "pt") as opened:
-            stored.update(opened.keys())
-    return pairs if 2 * len(pairs) == len(tensors) and pairs.keys() <= stored else None
+    changes: dict[str, Change] = collections.defaultdict(dict)
+    for name, tensor in safetensors.torch.load_file(file).items():
+        ending = next(filter(name.endswith, (_DOWN, _UP, _MAGNITUDE, _TOKEN_ROWS, _WHOLE)), _WHOLE)
+        stem = name.removeprefix(_PREFIX).removesuffix(ending)
+        changes[f"{stem}.weight" if ending else stem][ending] = tensor
+    # A head that is tied to the embedding is not in the shards, and follows the embedding.
+    for tied in settings.get("modules_to_tie") or ():
+        if f"{tied}.weight" not in shapes:
+            changes.pop(f"{tied}.weight", None)
+    return changes if changes.keys() <= shapes.keys() else None
 
 
-def _merge_shards(pairs: dict[str, Any], settings: dict[str, Any], shards: list[Path], target: Path) -> None:
+def _merge_shard(
+    shard: Path, changes: dict[str, Change], lengths: dict[str, int], settings: dict[str, Any], target: Path
+) -> None:
+    """Write one merged shard. `lengths` has the new number of rows of each tensor that new tokens lengthen."""
+    print(f"merging {shard.name}", flush=True)
+    tensors = safetensors.torch.load_file(shard)
+    for name in tensors.keys() & lengths.keys():
+        tensors[name] = vocabulary.lengthened(tensors[name], lengths[name])
+    for name in tensors.keys() & changes.keys():
+        tensors[name] = _changed(name, tensors[name], changes[name], settings).to(tensors[name].dtype).contiguous()
+    safetensors.torch.save_file(tensors, target / shard.name, metadata={"format": "pt"})
+
+
+def _changed(name: str, weight: torch.Tensor, change: Change, settings: dict[str, Any]) -> torch.Tensor:
+    if _WHOLE in change:
+        return change[_WHOLE]
+    if _TOKEN_ROWS in change:  # despite their name, these are the rows themselves
+        ids = settings["trainable_token_indices"]
+        if isinstance(ids, dict):
+            ids = next(ids[module] for module in ids if f".{name}".endswith(f".{module}.weight"))
+        return weight.index_copy(0, torch.tensor(ids), change[_TOKEN_ROWS].to(weight.dtype))
     scale = settings["lora_alpha"] / (math.sqrt(settings["r"]) if settings.get("use_rslora") else settings["r"])
-    for shard in shards:
-        print(f"merging {shard.name}", flush=True)
-        tensors = safetensors.torch.load_file(shard)
-        for name in tensors.keys() & pairs.keys():
-            down, up = pairs[name]
-            change = up.float() @ down.float() * scale
-            change = change.T if settings.get("fan_in_fan_out") else change
-            tensors[name] = (tensors[name].to(torch.float32) + change).to(tensors[name].dtype).contiguous()
-        safetensors.torch.save_file(tensors, target / shard.name, metadata={"format": "pt"})
+    is_transposed = settings.get("fan_in_fan_out")
+    merged: torch.Tensor = (weight.T if is_transposed else weight).float()
+    merged = merged + change[_UP].float() @ change[_DOWN].float() * scale
+    if _MAGNITUDE in change:  # DoRA learns the length of each output's row apart from its direction
+        merged = merged * (change[_MAGNITUDE].float() / merged.norm(dim=1))[:, None]
+    return merged.T if is_transposed else merged

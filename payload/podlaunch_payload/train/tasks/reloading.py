@@ -1,14 +1,15 @@
 """Loads a saved model or adapter with torch."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from podlaunch_payload.train import devices
-from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, base_name_of
+from podlaunch_payload.train import devices, vocabulary
+from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_name_of
 from podlaunch_payload.train.tasks import messages
 
 
@@ -28,10 +29,26 @@ def load(folder: Path, base: str | None, on_gpu: bool | None = None, four_bit: b
     if on_gpu and four_bit:
         placement = devices.four_bit(torch.bfloat16 if devices.has_bf16() else torch.float16, 0)
     base_model = transformers.AutoModelForCausalLM.from_pretrained(base, **placement | loading)
+    embedding = base_model.get_input_embeddings()
+    names = [f"{name}.weight" for name, module in base_model.named_modules() if module is embedding]
+    if (rows := rows_needed(folder, names)) > len(embedding.weight):
+        base_model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter has the new rows
     model = peft.PeftModel.from_pretrained(base_model, str(folder))
     if (folder / "generation_config.json").exists():
         model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model
+
+
+def rows_needed(adapter: Path, tables: Collection[str]) -> int:
+    """Return how many tokens an adapter needs embeddings for, or 0 if it holds none. `tables` name the embeddings.
+
+    The tokenizer's length would not do: some tokenizers have tokens that their own model has no embedding for.
+    """
+    indices = json.loads((adapter / ADAPTER_CONFIG).read_text()).get("trainable_token_indices") or []
+    lists = indices.values() if isinstance(indices, dict) else [indices]
+    shapes = vocabulary.stored_shapes(list(adapter.glob(ADAPTER_WEIGHTS)))
+    whole = [shape[0] for name, shape in shapes.items() if name.replace(".base_layer", "").endswith(tuple(tables))]
+    return max([0, *whole, *(max(ids) + 1 for ids in lists if ids)])
 
 
 def load_generator(request: messages.GenerateRequest) -> Callable[[list[int]], list[int]]:
