@@ -64,6 +64,28 @@ def test_an_evaluation_shows_its_metrics_and_trainers_summary_is_left_out(tmp_pa
     assert job.shown == ["step 3/3  eval loss 1.25  eval f1 0.5"]
 
 
+def test_steps_and_evaluations_show_rewards_and_leave_out_trls_finer_figures(tmp_path):
+    job = Job(tmp_path)
+    preference = {
+        "loss": 0.5,
+        "rewards/margins": 1.25,
+        "rewards/accuracies": 0.75,
+        "rewards/chosen": 1,
+        "logps/chosen": -9,
+    }
+    generation = {"loss": 0.0, "reward": 0.4, "reward_std": 0.1, "kl": 0.01, "completions/mean_length": 9}
+    for step, values in enumerate((preference, generation)):
+        for logged in values, {f"eval_{name}": value for name, value in values.items()}:
+            job.record(step, **logged, time=len(job.events))
+            job.print({name: str(value) for name, value in logged.items()})
+    assert job.shown == [
+        "step 0  loss 0.5000  margin 1.25  accuracy 0.75",
+        "step 0  eval loss 0.5  eval margin 1.25  eval accuracy 0.75",
+        "step 1  loss 0.000  reward 0.4  KL 0.01",
+        "step 1  eval loss 0  eval reward 0.4  eval KL 0.01",
+    ]
+
+
 def test_an_evaluation_that_the_script_prints_itself_is_shown_as_it_is(tmp_path):
     job = Job(tmp_path)
     job.record(3, eval_loss=1.25, epoch=1.0)

@@ -23,6 +23,7 @@ _STATES = {
 _OTHER_STATE = ("!", "red")
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # of a Braille cell, by column and row
 _MIN_LOG_ROWS, _MAX_LOG_ROWS, _MAX_WIDTH = 3, 12, 120
+_MIN_SMALL_CHART_WIDTH, _SMALL_CHART_ROWS = 26, 3
 _GIB = 2**30
 
 
@@ -32,8 +33,7 @@ def draw(run: Overview, activities: Sequence[str], log: Sequence[str], width: in
     top = [_heading(run), *_figures(run, inner), *(Text(f"  {line}", "cyan") for line in map(_one_line, activities))]
     hosts = _hosts(run.hosts, inner, max(1, height - len(top) - _MIN_LOG_ROWS - 7))
     spare = height - len(top) - len(hosts) - _MIN_LOG_ROWS - 2
-    curve = _curve(run.losses, inner, min(6, spare)) if spare >= 3 and len(run.losses) > 1 else []
-    above = [Text("─" * inner, "dim"), *top, *curve, *hosts]
+    above = [Text("─" * inner, "dim"), *top, *_charts(run, inner, spare), *hosts]
     room = min(_MAX_LOG_ROWS, height - len(above) - 1)
     tail = [Text("─" * inner, "dim"), *(Text(_one_line(line)) for line in log[-room:])] if log and room > 0 else []
     lines = [*above, *tail][:height]
@@ -68,6 +68,7 @@ def _facts(run: Overview) -> list[tuple[str, str]]:
         "step": f"{run.step:,}{of}" if run.step else None,
         "ETA": duration_text(run.seconds_left) if run.seconds_left else None,
         "loss": None if run.loss is None else f"{run.loss:.4g}",
+        **{label: f"{points[-1][1]:.3g}" for label, points in run.metrics.items()},
         "tokens/s": f"{run.tokens_per_second:,.0f}" if run.tokens_per_second else None,
         "cost": f"${run.cost:,.2f}" if run.cost else None,
         "checkpoint": no_checkpoint if run.checkpoint is None else f"{run.checkpoint:,}",
@@ -96,8 +97,29 @@ def _flow(cells: list[Text], width: int, gap: str) -> list[Text]:
     return lines
 
 
+def _charts(run: Overview, width: int, rows: int) -> list[Text]:
+    """Draw the loss in up to `rows` rows. If the job logs other metrics, draw as many small charts as fit."""
+    if rows < 3 or len(run.losses) < 2:
+        return []
+    others = {label: points for label, points in run.metrics.items() if len(points) > 1}
+    if not others or rows <= _SMALL_CHART_ROWS:
+        return _curve(run.losses, width, min(6, rows))
+    curves = [*others.items()]
+    curves.insert(1, ("loss", run.losses))  # the first of the others says more: GRPO's loss stays near zero
+    across = min(len(curves), max(1, width // _MIN_SMALL_CHART_WIDTH))
+    each = width // across - 1
+    lines: list[Text] = []
+    for start in range(0, len(curves), across)[: rows // (_SMALL_CHART_ROWS + 1)]:
+        charts = [
+            [Text(f"{'':9}{label}".ljust(each), "dim"), *_curve(points, each, _SMALL_CHART_ROWS)]
+            for label, points in curves[start : start + across]
+        ]
+        lines += (Text(" ").join(parts) for parts in zip(*charts, strict=True))
+    return lines
+
+
 def _curve(points: list[tuple[int, float]], width: int, rows: int) -> list[Text]:
-    """Draw the loss curve with Braille characters, each of which has 2 x 4 dots."""
+    """Draw a curve with Braille characters, each of which has 2 x 4 dots."""
     values = [value for _, value in points]
     low, high, columns = min(values), max(values), max(1, width - 9)
     cells = [[0x2800] * columns for _ in range(rows)]
@@ -112,11 +134,16 @@ def _curve(points: list[tuple[int, float]], width: int, rows: int) -> list[Text]
     for x, (before, depth) in enumerate(itertools.pairwise([depths[0], *depths])):
         for y in range(min(before + 1, depth), max(before - 1, depth) + 1):
             cells[y // 4][x // 2] |= _DOTS[x % 2][y % 4]
-    labels = [f"{high:.3g}", *[""] * (rows - 2), f"{low:.3g}"]
+    labels = [_axis_label(high), *[""] * (rows - 2), _axis_label(low)]
     return [
-        Text.assemble((f"{label:>7.7} │", "dim"), ("".join(map(chr, row)), "blue"))
+        Text.assemble((f"{label:>7} │", "dim"), ("".join(map(chr, row)), "blue"))
         for label, row in zip(labels, cells, strict=True)
     ]
+
+
+def _axis_label(value: float) -> str:
+    """Return a value in at most seven characters, with as many digits as fit."""
+    return next(text for digits in (3, 2, 1) if len(text := f"{value:.{digits}g}") <= 7)
 
 
 def _hosts(hosts: list[HostView], width: int, max_rows: int) -> list[Text]:

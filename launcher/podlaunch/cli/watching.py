@@ -75,6 +75,7 @@ def closing_text(ended: api.RunStatus, reads_store: bool = True) -> str:
 
 
 def _success_text(name: str, results: Path, folder: str) -> str:
+    from podlaunch.report import metric_names
     from podlaunch.report.curves import Curves  # slow to import
 
     curves = Curves(results / _METRICS).refresh()
@@ -83,13 +84,20 @@ def _success_text(name: str, results: Path, folder: str) -> str:
     if not shutil.which(program) and Path(sys.argv[0]).name == program:
         program = shlex.quote(sys.argv[0])
     lines = [f"Run {name} succeeded. Its results are in {folder}."]
+
+    def add_figures(label: str, metric: str, last: float) -> None:
+        figures = [f"{last:#.4g} at the last logged step"]
+        if len(logged := curves.series[metric]) > 1:
+            figures.append(f"{logged[0][1]:#.4g} at the first")
+        if evaluated := curves.series[metric_names.EVALUATION_PREFIX + metric]:
+            figures.append(f"{evaluated[-1][1]:#.4g} in the last evaluation")
+        lines.append(f"  {label:<6} {', '.join(figures)}")
+
     if curves.loss is not None:
-        losses = [f"{curves.loss:#.4g} at the last logged step"]
-        if len(logged := curves.series["loss"]) > 1:
-            losses.append(f"{logged[0][1]:#.4g} at the first")
-        if evaluated := curves.series["eval_loss"]:
-            losses.append(f"{evaluated[-1][1]:#.4g} in the last evaluation")
-        lines.append(f"  Loss   {', '.join(losses)}")
+        add_figures("Loss", "loss", curves.loss)
+    for metric in metric_names.GOALS:
+        if points := curves.series[metric]:
+            add_figures(metric_names.METRICS[metric].label.capitalize(), metric, points[-1][1])
     if (results / "model").is_dir():
         lines.append(f"  Model  {folder}/model")
     lines.append(f"  Logs   {folder}/logs has the full output")

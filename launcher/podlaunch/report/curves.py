@@ -8,17 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from podlaunch.report import metric_lines
+from podlaunch.report import metric_lines, metric_names
 
 Points = list[tuple[int, float]]
 
 TOKEN_RATE, STEP_RATE = "tokens_per_second", "steps_per_second"
-_CHARTED = ("loss", "eval_loss", "learning_rate")
 _RECENT = 20
 
 
 class Curves:
-    """The loss, the learning rate and the throughput of each stage. `on_record` gets each step and its record."""
+    """The charted metrics and the throughput of each stage. `on_record` gets each step and its record."""
 
     def __init__(self, path: Path, on_record: Callable[[int, dict[str, Any]], None] = lambda *_: None) -> None:
         self._path = path
@@ -71,7 +70,7 @@ class Curves:
             self.max_steps = int(record["max_steps"] + step - record.get("step", step))
         record["step"] = step
         self.loss = record.get("loss", self.loss)
-        for name in record.keys() & _CHARTED:
+        for name in filter(metric_names.is_charted, record):
             if math.isfinite(record[name]):
                 self.stages[stage][name].append((step, record[name]))
         if not record.keys() >= {"loss", "time"}:

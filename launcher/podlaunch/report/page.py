@@ -6,9 +6,11 @@ from pathlib import Path
 import jinja2
 
 from podlaunch.progress import duration_text
-from podlaunch.report import charts
+from podlaunch.report import charts, metric_names
 from podlaunch.report.curves import STEP_RATE, TOKEN_RATE
 from podlaunch.report.report_data import RunReport
+
+_MAX_REWARD_CHARTS = 12
 
 
 def render(reports: list[RunReport]) -> str:
@@ -26,16 +28,24 @@ def render(reports: list[RunReport]) -> str:
 
 
 def _charts_of(reports: list[RunReport], stage: int, suffix: str) -> list[charts.Chart | None]:
-    def chart(title: str, *names: str, from_zero: bool = True) -> charts.Chart | None:
+    series = [report.stages.get(stage, {}) for report in reports]
+
+    def chart(title: str, name: str, from_zero: bool = True) -> charts.Chart | None:
         curves = [
-            (run, name == "eval_loss", report.stages.get(stage, {}).get(name, []))
-            for run, report in enumerate(reports)
-            for name in names
+            (run, bool(prefix), points.get(prefix + name, []))
+            for run, points in enumerate(series)
+            for prefix in ("", metric_names.EVALUATION_PREFIX)
         ]
         return charts.chart(title + suffix, curves, from_zero)
 
+    names = sorted({name for points in series for name in points})
+    functions = list(filter(None, map(metric_names.REWARD_FUNCTION.fullmatch, names)))
+    if len(functions) == 1:  # its chart would repeat that of the whole reward
+        functions = []
     return [
-        chart("Loss", "loss", "eval_loss", from_zero=False),
+        chart("Loss", "loss", from_zero=False),
+        *(chart(metric.title, name, from_zero=False) for name, metric in metric_names.METRICS.items()),
+        *(chart(f"Reward from {match[1]}", match[0], from_zero=False) for match in functions[:_MAX_REWARD_CHARTS]),
         chart("Learning rate", "learning_rate"),
         chart("Tokens a second", TOKEN_RATE) or chart("Steps a second", STEP_RATE),
     ]

@@ -13,13 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from podlaunch.progress import duration_text
+from podlaunch.report import metric_names
 from podlaunch.report.curves import STEP_RATE, TOKEN_RATE, Curves
 
 _LONGEST_LINE = 10_000
 _KERAS_LINE = re.compile(r"step \d+: (\w+ [^\s,]+(?:, \w+ [^\s,]+)*)")
 # The values that every rank prints alike, and that tell one record from another.
 _IDENTIFYING = re.compile(r"(train_|eval_(.+_)?)?loss|learning_rate|grad_norm|epoch")
-_UNSHOWN_EVALUATION = re.compile(r".*_(runtime|per_second|time|num_tokens|entropy)")
+# Timings, and trl's many finer figures, which would make the line too long to read.
+_UNSHOWN_EVALUATION = re.compile(
+    r".*_(runtime|per_second|time|num_tokens|entropy)"
+    r"|eval_((logits|logps|completions|clip_ratio|rewards|sampling|teacher)/.*|reward_std|frac_reward_zero_std)"
+)
+# These two are in the live view and the report. The margin is their difference, and stands for them in a line.
+_UNSHOWN_METRICS = ("rewards/chosen", "rewards/rejected")
 
 
 @dataclass(frozen=True)
@@ -85,19 +92,13 @@ class StepLines:
     def _text(self, step: int, record: dict[str, Any]) -> str:
         total = self._curves.max_steps
         position = f"step {step:>{len(str(total))}}/{total}" if total else f"step {step}"
-        if "loss" in record:
-            figures = self._training_figures(step, record)
-        else:
-            figures = [
-                f"{name.replace('_', ' ')} {_number(value):.4g}"
-                for name, value in record.items()
-                if name.startswith("eval_") and not _UNSHOWN_EVALUATION.fullmatch(name)
-            ]
+        figures = self._training_figures(step, record) if "loss" in record else _evaluation_figures(record)
         # Trainer's closing summary has no figures, since the end of the run reports the loss.
         return "  ".join([position, *figures]) if figures else ""
 
     def _training_figures(self, step: int, record: dict[str, Any]) -> list[str]:
         figures = [f"loss {_number(record['loss']):#.4g}"]
+        figures += (f"{label} {_number(record[name]):.3g}" for name, label in _labels().items() if name in record)
         if "learning_rate" in record:
             figures.append(f"lr {_number(record['learning_rate']):.2e}")
         if "grad_norm" in record:
@@ -108,6 +109,19 @@ class StepLines:
         if step_rate and steps_left > 0:
             figures.append(f"ETA {duration_text(steps_left / step_rate)}")
         return figures
+
+
+def _labels() -> dict[str, str]:
+    return {name: label for name, label in metric_names.labels().items() if name not in _UNSHOWN_METRICS}
+
+
+def _evaluation_figures(record: dict[str, Any]) -> list[str]:
+    labels = {metric_names.EVALUATION_PREFIX + name: f"eval {label}" for name, label in _labels().items()}
+    return [
+        f"{labels.get(name, name.replace('_', ' '))} {_number(value):.4g}"
+        for name, value in record.items()
+        if name in labels or (name.startswith("eval_") and not _UNSHOWN_EVALUATION.fullmatch(name))
+    ]
 
 
 def _number(value: Any) -> float:

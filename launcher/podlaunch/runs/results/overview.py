@@ -1,8 +1,9 @@
 """Where a run stands at this moment, read cheaply enough to be asked several times a second."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from podlaunch.report import metric_names
 from podlaunch.report.curves import STEP_RATE, TOKEN_RATE, Curves, Points, thinned
 from podlaunch.runs.record import Progress, RunRecord, State
 from podlaunch.runs.results import follow
@@ -25,6 +26,8 @@ class Overview:
     """A run at one moment.
 
     What is not known is None. `losses` are steps with their loss, averaged down to a few hundred points.
+    `metrics` has such points for the reward, margin, accuracy and KL, where the job logs them, by their short names.
+    The last point of each is the newest value itself.
     """
 
     name: str
@@ -42,6 +45,7 @@ class Overview:
     checkpoint: int | None
     hosts: list[HostView]
     stage: int = 1  # the losses and the rates are this stage's
+    metrics: dict[str, Points] = field(default_factory=dict)
 
 
 class Observer:
@@ -82,6 +86,11 @@ class Observer:
             checkpoint=checkpoint,
             hosts=self._hosts(progress),
             stage=curves.stage,
+            metrics={
+                label: [*thinned(points[:-1], _MAX_POINTS), points[-1]]
+                for name, label in metric_names.labels().items()
+                if (points := curves.series.get(name))
+            },
         )
 
     def _hosts(self, progress: Progress) -> list[HostView]:
