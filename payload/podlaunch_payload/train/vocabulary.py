@@ -27,7 +27,7 @@ def shards_of(model: Path) -> list[Path]:
 
 def stored_shapes(shards: list[Path]) -> dict[str, list[int]]:
     """Return the shape of each tensor in these safetensors files, by name. Only their headers are read."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for shard in shards:
         with safetensors.safe_open(shard, "pt") as opened:
             shapes |= {name: opened.get_slice(name).get_shape() for name in opened.keys()}  # noqa: SIM118, not a dict
