@@ -68,7 +68,7 @@ class DeepSpeed(Engine):
             return [zero(strategy.stage_of(config), optimizer, param)]
         # Offloading replaces the optimizer with DeepSpeed's Adam, and frees no memory when the device is a CPU.
         may_offload = checking.is_torch_adamw(recipe.args) and device_kind == "gpu"
-        may_shard_weights = recipe.method != "qlora" and not recipe.args.get("auto_find_batch_size")
+        may_shard_weights = recipe.can_shard_weights and not recipe.args.get("auto_find_batch_size")
         return [
             sharding
             for sharding in _SHARDINGS

@@ -12,7 +12,7 @@ from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload.train import arguments
-from podlaunch_payload.train.recipe import Recipe
+from podlaunch_payload.train.recipe import WITHOUT_SHARDED_WEIGHTS, Recipe
 from podlaunch_payload.train.xla import DEVICES_VARIABLE, MODE_VARIABLE, PORT_VARIABLE, SPAWN, SPMD
 from podlaunch_payload.yamlfile import Document
 
@@ -162,6 +162,9 @@ def _check_recipe(recipe: Recipe, document: Document) -> None:
     args = recipe.args
     if recipe.method == "qlora":
         raise document.error(("train", "method"), "bitsandbytes does not run on XLA. Use `method: lora`.")
+    if recipe.trains_token_rows:
+        problem = "XLA shards the embedding, so an adapter cannot train single rows of it."
+        raise document.error(("train", "special_tokens"), f"{problem} {WITHOUT_SHARDED_WEIGHTS}")
     arguments.refuse_for("xla", recipe.objective_entry, args, document)
     if args.get("max_length", 1) is None:
         raise document.error(("train", "args", "max_length"), "XLA needs rows of one length. Give a number of tokens.")

@@ -41,6 +41,7 @@ def seal_results(folder: AttemptFolder, assignment: HostAssignment, status: Stat
     files.remove(folder.reserve)
     # Offloaded state, tokenized data and copies of another host's files are not results.
     files.remove(folder.swap)
+    files.remove(folder.extended_model)
     files.remove(folder.rows)
     for copy in hardlinks.unchanged_copies(folder):
         files.remove(copy)

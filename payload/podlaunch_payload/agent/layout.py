@@ -131,6 +131,11 @@ class AttemptFolder:
         return self.root / "results"
 
     @property
+    def extended_model(self) -> Path:
+        """The base model with embeddings for the job's new tokens. It is removed when the attempt ends."""
+        return self.root / "extended-model"
+
+    @property
     def swap(self) -> Path:
         """Where DeepSpeed offloads to. It is removed when the attempt ends."""
         return self.root / "swap"

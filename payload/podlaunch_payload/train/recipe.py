@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import Field, PositiveInt
@@ -33,7 +33,32 @@ TEMPLATE_INPUT = "train.args.chat_template_path"
 _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best_model")
 
 
-class Lora(Section):
+# What the common architectures call their embedding and their head.
+_EMBEDDING_NAMES = frozenset(("embed_tokens", "wte", "embed_in", "word_embeddings", "lm_head", "embed_out"))
+WITHOUT_SHARDED_WEIGHTS = (
+    "To train the whole embedding and head, which can be sharded, set train.lora.modules_to_save: "
+    "[embed_tokens, lm_head]."
+)
+
+
+class _StoredSection(Section):
+    """A section that is stored with a run.
+
+    The keys that the first release lacks are left out while they have their default, so that it can still read the run.
+    """
+
+    later_keys: ClassVar[tuple[str, ...]] = ()
+
+    @pydantic.model_serializer(mode="wrap")
+    def _omit_later_keys(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        defaults = {name: type(self).model_fields[name].default for name in self.later_keys}
+        unused = {name for name, default in defaults.items() if getattr(self, name) == default}
+        return {name: value for name, value in serialize(self).items() if name not in unused}
+
+
+class Lora(_StoredSection):
+    later_keys = ("modules_to_save", "use_dora", "use_rslora")
+
     r: PositiveInt = setting("The rank of the adapter's matrices.", 8)
     alpha: Annotated[float, Field(gt=0)] = setting(
         "The scaling factor. The adapter's update is multiplied by `alpha / r`.", 16
@@ -44,9 +69,26 @@ class Lora(Section):
     target_modules: str | list[str] = setting(
         "The layers to adapt: a list of their names, or a regular expression.", "all-linear"
     )
+    modules_to_save: list[str] = setting(
+        "Modules that are trained whole beside the adapter, and saved with it, such as `embed_tokens` or `lm_head`.", []
+    )
+    use_dora: bool = setting("Whether to train DoRA, which also learns the length of each row of a weight.", False)
+    use_rslora: bool = setting("Whether to scale the update by `alpha / sqrt(r)`, which suits high ranks.", False)
+
+    @pydantic.field_validator("modules_to_save", mode="before")
+    @classmethod
+    def _expand_single_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def saves_embeddings(self) -> bool:
+        """Whether the embedding or the head is among `modules_to_save`."""
+        return any(name.rpartition(".")[2] in _EMBEDDING_NAMES for name in self.modules_to_save)
 
 
-class Recipe(Section):
+class Recipe(_StoredSection):
+    later_keys = ("objective", "special_tokens")
+
     model: str = setting("The base model: a Hugging Face Hub id, a folder or a bucket URL.")
     revision: str | None = setting(
         "The model's branch, tag or commit on the Hub. The default is the newest commit.", None
@@ -66,6 +108,11 @@ class Recipe(Section):
     )
     config: dict[str, Any] = setting("Values to change in the model's `config.json`. Only for `method: scratch`.", {})
     lora: Lora | None = setting("The adapter's settings, for the methods `lora` and `qlora`.", None)
+    special_tokens: list[str] = setting(
+        "Texts that each become one token, such as `<|tool|>`. Those that the model lacks are added to it, and the "
+        "embeddings of all are trained.",
+        [],
+    )
     strategy: Strategy | None = setting(
         "How DeepSpeed shards and offloads the model. Only for `engine: deepspeed`. The default is the fastest "
         "strategy that fits.",
@@ -90,13 +137,15 @@ class Recipe(Section):
             raise ValueError(f"{name!r:.80} is not an objective. Choose from: {', '.join(objectives.OBJECTIVES)}")
         return name
 
-    @pydantic.model_serializer(mode="wrap")
-    def _omit_default_objective(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
-        """Leave the default objective out, so that releases without the key can still read a stored run."""
-        dumped = serialize(self)
-        if self.objective == objectives.DEFAULT:
-            dumped.pop("objective", None)
-        return dumped
+    @pydantic.field_validator("special_tokens")
+    @classmethod
+    def _check_tokens(cls, tokens: list[str]) -> list[str]:
+        for index, token in enumerate(tokens):
+            if not token.strip():
+                raise ValueError(f"token {index + 1} is empty. Remove it")
+            if token in tokens[:index]:
+                raise ValueError(f"{token!r:.80} is listed twice. Remove one")
+        return tokens
 
     @property
     def objective_entry(self) -> Objective:
@@ -131,6 +180,16 @@ class Recipe(Section):
         return self.method in ("lora", "qlora")
 
     @property
+    def trains_token_rows(self) -> bool:
+        """Whether an adapter trains the rows of `special_tokens`, in an embedding that is otherwise frozen."""
+        return bool(self.special_tokens) and self.is_adapter and not (self.lora and self.lora.saves_embeddings)
+
+    @property
+    def can_shard_weights(self) -> bool:
+        """Whether the model can be divided among devices. It cannot in 4 bits, or if single rows are trained."""
+        return self.method != "qlora" and not self.trains_token_rows
+
+    @property
     def trusts_code(self) -> bool:
         return bool(self.args.get("trust_remote_code"))
 
@@ -152,7 +211,7 @@ class Recipe(Section):
 
     @property
     def changes_tokens(self) -> bool:
-        return bool(self.token_args)
+        return bool(self.token_args or self.special_tokens)
 
     def locations(self) -> dict[str, str]:
         """Return every path, URL or Hub name that the recipe reads, by the name of its input."""
@@ -220,7 +279,12 @@ class Recipe(Section):
 
 def is_text(keys: KeyPath) -> bool:
     """Return whether a key's value is kept as typed, and not converted to a number or a boolean."""
-    return keys[:2] in (("train", "model"), ("train", "revision"), ("train", "ask")) or datasource.is_text(keys)
+    return keys[:2] in (
+        ("train", "model"),
+        ("train", "revision"),
+        ("train", "ask"),
+        ("train", "special_tokens"),
+    ) or datasource.is_text(keys)
 
 
 def validate(
@@ -256,6 +320,9 @@ def validate(
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
+    if recipe.trains_token_rows and chosen and strategy.stage_of(chosen.config()) == 3:
+        problem = "ZeRO-3 cannot train single rows of the embedding, as train.special_tokens needs with an adapter."
+        raise document.error(("train", "strategy"), f"{problem} Use stage 2. {WITHOUT_SHARDED_WEIGHTS}")
     located = [datasource.validate(data, keys, objective, document, check_rows, check_keys) for data, keys in sources]
     checked = recipe.with_mixture(located).model_copy(update={"model": model, "args": args, "strategy": chosen})
     return objective.validate(checked, document)
@@ -269,7 +336,7 @@ def _locate_template(location: str, document: Document) -> str:
         # trl also takes another model here, and then copies its tokens and resizes the embeddings. podlaunch does not.
         problem = (
             f"'{location}' is not a .jinja or .j2 file on this machine. To use another model's template, name a copy "
-            "of its chat_template.jinja. No tokens are added to the model."
+            "of its chat_template.jinja. List any tokens that it needs under train.special_tokens."
         )
         raise document.error(keys, problem)
     try:

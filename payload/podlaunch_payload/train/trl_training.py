@@ -3,6 +3,7 @@
 The objective supplies the Trainer. Metrics, checkpoint uploads and resuming come from `patches`, as for any script.
 """
 
+import functools
 import importlib
 import os
 import pkgutil
@@ -19,7 +20,7 @@ import trl
 
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import architecture, devices, fields, savedconfig, strategy, xla
+from podlaunch_payload.train import architecture, devices, fields, lora, savedconfig, strategy, vocabulary, xla
 from podlaunch_payload.train.data import dataset, tokens
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Lora, Recipe, Strategy
@@ -51,16 +52,16 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         for warning in recipe.warnings(_trainer_name(with_deepspeed)):
             print(f"warning: {warning}")
     transformers.set_seed(config.seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        recipe.model, revision=recipe.revision, trust_remote_code=config.trust_remote_code
-    )
+    tokenizer = _load_tokenizer(recipe)
     base = savedconfig.Base(recipe, tokenizer)
-    configure(tokenizer, recipe.args)
+    configure(tokenizer, recipe.args, recipe.special_tokens)
+    if recipe.special_tokens:
+        recipe = vocabulary.with_embeddings(recipe, tokenizer, _load_tokenizer(recipe))
     training, evaluation = dataset.build(recipe, tokenizer, recipe.length_limit, config.seed)
     build_trainer = pkgutil.resolve_name(recipe.objective_entry.trainer)
     trainer = build_trainer(TrainerInputs(recipe, config, tokenizer, training, evaluation))
     if recipe.lora:
-        architecture.check_targets(trainer.model, recipe.lora.target_modules)
+        lora.check(trainer.model, recipe)
     _check_length(config, trainer.model.config)
     tokens.add_trained_stop_tokens(trainer.model.generation_config, tokenizer)
     for adapter in getattr(trainer.model, "peft_config", {}).values():
@@ -71,7 +72,7 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size
         print(f"Training on {len(training)} rows; ranks: {config.world_size}; global batch: {batch}")
     model = trainer.model  # training may replace `trainer.model` with a wrapper for sharding
-    _save_for_inference(trainer, base, recipe.is_adapter)
+    _save_for_inference(trainer, base, recipe)
     trainer.train()
     if trainer.eval_dataset is not None and not _evaluated_at_last_step(trainer.state):
         trainer.evaluate()
@@ -86,14 +87,23 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         torch.distributed.destroy_process_group()
 
 
-def _save_for_inference(trainer: Any, base: savedconfig.Base, is_adapter: bool) -> None:
+def _load_tokenizer(recipe: Recipe) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(
+        recipe.model, revision=recipe.revision, trust_remote_code=recipe.trusts_code
+    )
+
+
+def _save_for_inference(trainer: Any, base: savedconfig.Base, recipe: Recipe) -> None:
     """Make every save, checkpoints included, hold the settings that the model should generate with."""
     model, save_model = trainer.model, trainer.save_model
+    if recipe.is_adapter and recipe.special_tokens:
+        # The adapter has all rows that were trained. peft would add the frozen embedding, because its size has changed.
+        model.save_pretrained = functools.partial(model.save_pretrained, save_embedding_layers=False)
 
     def save(output_dir: str | None = None, _internal_call: bool = False) -> None:
         with base.for_saving(model.config):
             save_model(output_dir, _internal_call=_internal_call)
-        if is_adapter and trainer.args.should_save:  # peft omits this file, which has the trained stop token
+        if recipe.is_adapter and trainer.args.should_save:  # peft omits this file, which has the trained stop token
             model.generation_config.save_pretrained(output_dir or trainer.args.output_dir)
 
     trainer.save_model = save
@@ -121,7 +131,7 @@ def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any)
         train_dataset=inputs.training,
         eval_dataset=inputs.evaluation,
         processing_class=inputs.tokenizer,
-        peft_config=_lora_config(recipe.lora or Lora()) if recipe.is_adapter else None,
+        peft_config=lora.config_of(recipe, inputs.tokenizer) if recipe.is_adapter else None,
         **options,
     )
     if recipe.method == "qlora":
@@ -138,9 +148,8 @@ def load_xla_model(recipe: Recipe, config: Any) -> Any:
         model = _load_model(recipe, trainer.loading_options(recipe) | (config.model_init_kwargs or {}))
         architecture.freeze_all_but_text(model)
         if recipe.is_adapter:
-            lora = recipe.lora or Lora()
-            lora = lora.model_copy(update={"target_modules": architecture.lora_targets(model, lora.target_modules)})
-            model = peft.get_peft_model(model, _lora_config(lora))
+            targets = architecture.lora_targets(model, (recipe.lora or Lora()).target_modules)
+            model = peft.get_peft_model(model, lora.config_of(recipe, targets=targets))
     return model
 
 
@@ -239,16 +248,6 @@ def _loading_options(recipe: Recipe, config: Any) -> dict[str, Any]:
     if recipe.method != "scratch":
         options |= devices.without_hub_kernels()
     return options | ({"revision": recipe.revision} if recipe.revision else {}) | (config.model_init_kwargs or {})
-
-
-def _lora_config(lora: Lora) -> Any:
-    return peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.r,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=lora.target_modules,
-    )
 
 
 def _evaluated_at_last_step(state: Any) -> bool:

@@ -4,8 +4,10 @@ The embeddings are lengthened in a copy of the model's files, and not after load
 finds them: in 4 bits, sharded, or as the reference model that trl loads by itself.
 """
 
+import atexit
 import json
 import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,36 @@ import safetensors.torch
 import torch
 import transformers
 
+from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import files, locks
+from podlaunch_payload.train import architecture
+from podlaunch_payload.train.recipe import Recipe
+from podlaunch_payload.train.tasks import fetch
 
 _INDEX = "model.safetensors.index.json"
+
+
+def with_embeddings(recipe: Recipe, tokenizer: Any, base_tokenizer: Any) -> Recipe:
+    """Return the recipe with a model that has embeddings for the tokens that `tokenizer` adds to `base_tokenizer`."""
+    known = base_tokenizer.get_vocab()
+    pieces = {
+        tokenizer.convert_tokens_to_ids(token): base_tokenizer(token, add_special_tokens=False)["input_ids"]
+        for token in recipe.special_tokens
+        if token not in known
+    }
+    if not pieces:
+        return recipe
+    if recipe.method == "scratch":
+        rows = max(architecture.config_of(recipe).vocab_size, max(pieces) + 1)
+        return recipe.model_copy(update={"config": recipe.config | {"vocab_size": rows}})
+    if attempt := own_attempt():
+        folder = attempt.extended_model
+    else:
+        folder = Path(tempfile.mkdtemp(prefix="podlaunch-model-")) / "model"
+        atexit.register(files.remove, folder.parent)
+    _extend(fetch.folder_of(recipe.model, recipe.revision), folder, pieces, recipe.trusts_code)
+    return recipe.model_copy(update={"model": str(folder), "revision": None})
 
 
 def shards_of(model: Path) -> list[Path]:
@@ -61,7 +89,7 @@ def size_of(model: Path, trust_remote_code: bool) -> int:
     return int(config.get_text_config().vocab_size)
 
 
-def extend(base: Path, target: Path, pieces: Mapping[int, list[int]], trust_remote_code: bool) -> None:
+def _extend(base: Path, target: Path, pieces: Mapping[int, list[int]], trust_remote_code: bool) -> None:
     """Make `target` a copy of the model `base` with embeddings for new tokens. The host's first rank does the work.
 
     `pieces` gives the id of each new token, and the ids that the base model's tokenizer splits its text into. The
@@ -88,16 +116,6 @@ def extend(base: Path, target: Path, pieces: Mapping[int, list[int]], trust_remo
                 (draft / path.name).symlink_to(path.resolve())
         write_config(base, draft, rows, trust_remote_code)
         draft.rename(target)
-
-
-def pieces_of(ids: Mapping[str, int], base_tokenizer: Any) -> dict[int, list[int]]:
-    """Return `extend`'s pieces for those of the tokens that the base model's tokenizer lacks."""
-    known = base_tokenizer.get_vocab()
-    return {
-        token_id: base_tokenizer(token, add_special_tokens=False)["input_ids"]
-        for token, token_id in ids.items()
-        if token not in known
-    }
 
 
 def _with_tokens(table: torch.Tensor, rows: int, pieces: Mapping[int, list[int]]) -> torch.Tensor:

@@ -67,7 +67,7 @@ def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
     # If the model has a config but no tokenizer files, transformers returns a tokenizer with only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"train.model: {recipe.model} has no tokenizer. Save one there with save_pretrained.")
-    return configure(tokenizer, recipe.args)
+    return configure(tokenizer, recipe.args, recipe.special_tokens)
 
 
 def _is_small(source: rows.Source) -> bool:

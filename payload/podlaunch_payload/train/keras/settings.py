@@ -71,6 +71,14 @@ def check(recipe: Recipe, document: Document) -> None:
     lora = recipe.lora or Lora()
     if lora.dropout not in (0, Lora().dropout):  # the default is let through, since the user did not ask for it
         raise document.error(("train", "lora", "dropout"), "Keras's LoRA has no dropout. Remove it.")
+    for name in ("modules_to_save", "use_dora", "use_rslora"):
+        if getattr(lora, name):
+            raise document.error(
+                ("train", "lora", name), "Keras has only plain LoRA. Remove it, or use another engine."
+            )
+    if recipe.special_tokens:
+        problem = "the Keras trainer cannot train embeddings. Remove it, or use another engine."
+        raise document.error(("train", "special_tokens"), problem)
     targets, keys = lora.target_modules, ("train", "lora", "target_modules")
     if not targets or (isinstance(targets, str) and targets != "all-linear"):
         raise document.error(keys, f"give all-linear, or a list from {', '.join(TARGETS)}.")

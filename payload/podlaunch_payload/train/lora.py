@@ -1,0 +1,59 @@
+"""Turns `train.lora` and `train.special_tokens` into peft's config."""
+
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from podlaunch_payload.errors import InputError, nearest
+from podlaunch_payload.train import architecture
+from podlaunch_payload.train.recipe import Lora, Recipe
+
+
+def config_of(recipe: Recipe, tokenizer: Any = None, targets: str | list[str] | None = None) -> Any:
+    """Return the LoraConfig of a recipe. `targets` replace its `target_modules`.
+
+    The tokenizer is needed only for a recipe that trains single rows of the embedding.
+    """
+    lora = recipe.lora or Lora()
+    # Only what the job asks for is passed, since the user's own version of peft may lack the other fields.
+    options: dict[str, Any] = {
+        name: value for name in ("use_dora", "use_rslora", "modules_to_save") if (value := getattr(lora, name))
+    }
+    if lora.saves_embeddings and architecture.config_of(recipe).tie_word_embeddings:
+        # Otherwise peft trains the embedding and the head apart, and a merged model would lose one of them.
+        options["ensure_weight_tying"] = True
+    if recipe.trains_token_rows:
+        options["trainable_token_indices"] = _token_rows(recipe, tokenizer.convert_tokens_to_ids(recipe.special_tokens))
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=targets or lora.target_modules,
+        **options,
+    )
+
+
+def check(model: Any, recipe: Recipe) -> None:
+    """Raise InputError for a name under `train.lora` that matches nothing in the model, which peft would ignore."""
+    lora = recipe.lora or Lora()
+    architecture.check_targets(model, lora.target_modules)
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for wanted in lora.modules_to_save:
+        if not any(f".{name}".endswith(f".{wanted}") for name in names):
+            endings = {name.rpartition(".")[2] for name in names if "lora_" not in name}
+            raise InputError(f"train.lora.modules_to_save: the model has no '{wanted}'. {nearest(wanted, endings)}")
+
+
+def _token_rows(recipe: Recipe, ids: list[int]) -> list[int] | dict[str, list[int]]:
+    """Return peft's setting that trains these rows of the embedding and of the head."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            architecture.config_of(recipe), trust_remote_code=recipe.trusts_code
+        )
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    if tables[0].weight is tables[1].weight:
+        return ids  # a plain list is for the embedding, and peft shares its rows with a tied head
+    return {name.rpartition(".")[2]: ids for name, module in model.named_modules() if module in tables}
