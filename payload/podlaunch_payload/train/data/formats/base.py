@@ -31,6 +31,23 @@ class Unreadable:
     problem: str
 
 
+class Number(str):
+    """A number of a JSON file. It is text, so that the model sees it as it was written."""
+
+    __slots__ = ()
+
+
+def typed(value: Any, name: str) -> Any:
+    """Return a value with its numbers, at any depth, as `int` and `float`. `name` is its field, for errors."""
+    if isinstance(value, Unreadable):
+        raise InputError(f"{name}: {value.problem}")
+    if isinstance(value, Number):
+        return float(value) if any(mark in value for mark in ".eE") else int(value)
+    if isinstance(value, dict):
+        return {key: typed(inner, name) for key, inner in value.items()}
+    return [typed(inner, name) for inner in value] if isinstance(value, list) else value
+
+
 @dataclass(frozen=True)
 class Options:
     """What a reader needs from its caller.

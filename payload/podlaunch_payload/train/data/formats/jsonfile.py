@@ -12,7 +12,15 @@ from typing import Any, TextIO
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data.columns import part_named
-from podlaunch_payload.train.data.formats.base import MAX_ROW_CHARS, Options, Record, Unreadable, open_data, too_long
+from podlaunch_payload.train.data.formats.base import (
+    MAX_ROW_CHARS,
+    Number,
+    Options,
+    Record,
+    Unreadable,
+    open_data,
+    too_long,
+)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,7 +34,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Numbers stay text, so that the model sees them as written. NaN, which pandas writes for an empty cell, becomes None.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object
+)
 
 _CHUNK = 1 << 20
 # What may lie between rows. Joining files leaves byte-order marks and end-of-file characters there.
