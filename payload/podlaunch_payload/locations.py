@@ -9,11 +9,12 @@ def is_url(location: str) -> bool:
     return "://" in location and not location.startswith("/")
 
 
-def checked_url(location: str) -> str:
+def checked_url(location: str, may_be_glob: bool = False) -> str:
     """Return a bucket's URL without a closing slash, or raise ValueError.
 
     The error does not repeat the URL, since a signed URL holds a secret.
     """
-    if not _URL.fullmatch(url := location.rstrip("/")) or re.search(r"[*?]", url):
-        raise ValueError("of URLs, only s3://BUCKET/PATH and gs://BUCKET/PATH are read, without wildcards.")
+    refused, extra = (r"\?[^/]*=", "a query") if may_be_glob else (r"[*?]", "wildcards")
+    if not _URL.fullmatch(url := location.rstrip("/")) or re.search(refused, url):
+        raise ValueError(f"of URLs, only s3://BUCKET/PATH and gs://BUCKET/PATH are read, without {extra}.")
     return url

@@ -4,6 +4,7 @@ ruamel.yaml parses the file into nodes, and pydantic validates the data. The ste
 ruamel.yaml's own constructor cannot keep chosen values as text, and puts no limit on what aliases expand to.
 """
 
+import copy
 import io
 import re
 import warnings
@@ -27,7 +28,7 @@ _MAX_DEPTH = 32
 _MAX_NODES = 50_000  # with aliases expanded
 _MAX_EVENTS = 10_000  # keys and values as they are written
 _UNUSABLE_CHARACTER = re.compile("[\\0\\ud800-\\udfff]")
-# Sections that may be written as their main value alone.
+# Sections that may be written as their main value alone, or as a list of such sections.
 _SHORTHANDS: dict[KeyPath, str] = {("train", "data"): "path"}
 # The first entry whose text occurs near a syntax error gives the advice.
 _SYNTAX_ADVICE = (
@@ -101,26 +102,57 @@ class Document:
         return self
 
     def override(self, assignment: str, model: type[pydantic.BaseModel]) -> None:
-        """Apply `a.b=value`, as given to --set."""
+        """Apply `a.b=value`, as given to --set. A number selects an item of a list, as in `train.data.0.limit`."""
+        dotted, value = self.read_assignment(assignment, model)
+        keys = tuple(dotted.split("."))
+        self._assign(self.data, (keys[0],), keys[1:], value, dotted)
+
+    def read_assignment(self, assignment: str, model: type[pydantic.BaseModel]) -> tuple[str, Any]:
+        """Return the dotted key and the value of `a.b=value`."""
         dotted, equals, value = assignment.partition("=")
-        keys = tuple(dotted.strip().split("."))
+        dotted = re.sub(r"\[(\d+)\]", r".\1", dotted.strip())  # errors write `a[0].b`
+        keys = tuple(dotted.split("."))
         if not equals or not all(keys):
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in train.args.learning_rate=1e-4.")
-        section = self.data
-        for depth, key in enumerate(keys[:-1], 1):
-            if section.get(key) is None:
-                section[key] = {}
-                self._locations[keys[:depth]] = "--set"
-            if keys[:depth] in _SHORTHANDS and isinstance(section[key], str):
-                section[key] = {_SHORTHANDS[keys[:depth]]: section[key]}
-            section = section[key]
-            if not isinstance(section, dict):
-                parent = ".".join(keys[:depth])
-                raise InputError(f"--set {dotted}: {parent} has no keys here. Set {parent} as a whole.")
-        self._locations = {path: location for path, location in self._locations.items() if path[: len(keys)] != keys}
-        self._locations[keys] = "--set"
-        as_typed = self.is_text(keys) and not _takes_collection(model, keys)
-        section[keys[-1]] = value if as_typed else self._parse(value, keys, lambda _: "--set")
+        names = (*(key for key in keys[:-1] if not key.isdecimal()), keys[-1])
+        as_typed = self.is_text(keys) and not _takes_collection(model, names)
+        return dotted, value if as_typed else self._parse(value, keys, lambda _: "--set")
+
+    def _assign(self, parent: Any, at: KeyPath, below: tuple[str, ...], value: Any, dotted: str) -> None:
+        """Set `value` at the keys `below` the section `at`, which `parent` holds or is to hold."""
+        own = at[-1]
+        section = parent.get(own) if isinstance(parent, dict) else parent[own]
+        if not below:
+            self._locations = {path: location for path, location in self._locations.items() if path[: len(at)] != at}
+            self._locations[at], parent[own] = "--set", copy.deepcopy(value)
+            return
+        key, main_key = below[0], _SHORTHANDS.get(at[:-1] if isinstance(own, int) else at)
+        if at in _SHORTHANDS and key.isdecimal() and not isinstance(section, list):
+            if key == "0":  # one source is the first source
+                self._assign(parent, at, below[1:], value, dotted)
+                return
+            section = parent[own] = [] if section is None else [section]
+        if section is None:
+            section = parent[own] = {}
+            self._locations[at] = "--set"
+        elif main_key and isinstance(section, str):
+            section = parent[own] = {main_key: section}
+        if isinstance(section, dict):
+            self._assign(section, (*at, key), below[1:], value, dotted)
+        elif isinstance(section, list) and key.isdecimal():
+            if int(key) > len(section):
+                raise InputError(
+                    f"--set {dotted}: {_dotted(at)} has no item {key}. They count from 0, and {len(section)} adds one."
+                )
+            section += [None] * (int(key) == len(section))
+            self._assign(section, (*at, int(key)), below[1:], value, dotted)
+        elif isinstance(section, list) and main_key == key:
+            raise InputError(f"--set {dotted}: {_dotted(at)} is a list. Name an item, as in {_dotted(at)}.0.{key}.")
+        elif isinstance(section, list) and main_key:  # a key without a number is set in every item
+            for index in range(len(section)):
+                self._assign(section, (*at, index), below, value, dotted)
+        else:
+            raise InputError(f"--set {dotted}: {_dotted(at)} has no keys here. Set {_dotted(at)} as a whole.")
 
     def error(self, keys: KeyPath, problem: str) -> InputError:
         """Return an error that names the key, and the line of that key or of its nearest parent in the file."""

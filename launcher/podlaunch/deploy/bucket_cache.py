@@ -27,10 +27,10 @@ def of_model(location: str, profile: str, report: Report) -> str:
 
 
 def of_data(name: str, location: Any, profile: str, report: Report, most_bytes: float = math.inf) -> Any:
-    """Download a data file or folder, and return its path. Anything but a bucket's URL is returned as given."""
+    """Download a data file, folder or glob, and return its path. Anything but a bucket's URL is returned as given."""
     if not isinstance(location, str) or not is_url(location):
         return location
-    bundle = bundles.of_url(name, location, profile)
+    bundle = bundles.of_data(name, location, profile)
     if sum(entry.size for entry in bundle.entries) > most_bytes:
         raise TooLargeError(location)
     return str(bundles.copy_here(name, bundle, bundle.entries, profile, report))

@@ -14,6 +14,9 @@ from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import Sources, upload
 from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.helper.files import Entry
+from podlaunch_payload.locations import is_url
+from podlaunch_payload.train.data import globs
+from podlaunch_payload.train.data.formats.folders import may_hold_rows
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Bundle:
     root: str
     entries: list[Entry]
     is_single_file: bool = False
+    pattern: str = ""  # of the glob that chose the entries. A host has no other files there, so it finds the same.
 
     @property
     def digest(self) -> str:
@@ -32,7 +36,8 @@ class Bundle:
     @property
     def location(self) -> str:
         """Return the input's path relative to a host's folder of inputs."""
-        return f"{self.digest}/{self.entries[0].path}" if self.is_single_file else self.digest
+        inner = self.entries[0].path if self.is_single_file else self.pattern
+        return f"{self.digest}/{inner}" if inner else self.digest
 
 
 def of_paths(root: Path, relatives: list[str]) -> Bundle:
@@ -61,6 +66,28 @@ def of_url(name: str, url: str, profile: str) -> Bundle:
         folder, _, own_name = url.rpartition("/")
         return Bundle(folder, [dataclasses.replace(entry_of_key, path=own_name)], is_single_file=True)
     raise InputError(f"{name}: there is nothing at {url}. Check its spelling.")
+
+
+def of_data(name: str, location: str, profile: str) -> Bundle:
+    """Return the bundle of a path or URL of training data, which may be a glob."""
+    if is_url(location):
+        try:
+            return of_url(name, location, profile)
+        except InputError:
+            if not (glob := globs.of_url(location)):
+                raise
+        return _of_bucket_glob(name, glob, profile)
+    if glob := globs.of_path(location):
+        relatives = [str(path.relative_to(glob.root)) for path in globs.select(glob).chosen]
+        return dataclasses.replace(of_paths(Path(glob.root), relatives), pattern=glob.pattern)
+    return of_input(Path(location))
+
+
+def _of_bucket_glob(name: str, glob: globs.Glob, profile: str) -> Bundle:
+    entries = [entry for entry in of_url(name, glob.root, profile).entries if glob.matches(entry.path)]
+    if not any(may_hold_rows(entry.path) for entry in entries):
+        raise InputError(f"{name}: {globs.no_match(glob, [Path(entry.path) for entry in entries])}")
+    return Bundle(glob.root, entries, pattern=glob.pattern)
 
 
 def copy_here(name: str, bundle: Bundle, entries: list[Entry], profile: str, report: Report) -> Path:

@@ -12,8 +12,9 @@ from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile, setup_script
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import rescaling, strategy
+from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.dsconfig import reading
-from podlaunch_payload.train.recipe import MODEL_INPUT, Recipe, is_local
+from podlaunch_payload.train.recipe import DATA_INPUT, EVAL_INPUT, MODEL_INPUT, Recipe, is_local
 
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 BATCH_DEFAULTS = {BATCH: 8, ACCUMULATION: 1}
@@ -32,7 +33,8 @@ def select_code(job_file: JobFile) -> list[str]:
     job = job_file.job
     if job.train and not job.setup:
         return []
-    store_and_inputs = map(Path, filter(is_local, [job.checkpoints.store or "", *places_of(job).values()]))
+    local = filter(is_local, [job.checkpoints.store or "", *places_of(job).values()])
+    store_and_inputs = [path for place in local for path in globs.files_of(place)]
     chosen = code.select(job_file.folder, [paths.home(), paths.cache(), Path("runs"), *store_and_inputs])
     for key, needed in (("script", job.script), ("setup", setup_script(job.setup or ""))):
         if needed and needed not in chosen:
@@ -73,10 +75,13 @@ def bundle_inputs(job: Job, profile: str = "") -> dict[str, Bundle]:
 
 def bundle_places(places: dict[str, str], profile: str) -> dict[str, Bundle]:
     """Return the bundle of each path or URL."""
-    return {
-        name: bundles.of_url(name, place, profile) if is_url(place) else bundles.of_input(Path(place))
-        for name, place in places.items()
-    }
+    return {name: _bundle(name, place, profile) for name, place in places.items()}
+
+
+def _bundle(name: str, place: str, profile: str) -> Bundle:
+    if name.startswith((DATA_INPUT, EVAL_INPUT)):
+        return bundles.of_data(name, place, profile)
+    return bundles.of_url(name, place, profile) if is_url(place) else bundles.of_input(Path(place))
 
 
 def _download(recipe: Recipe) -> str:

@@ -22,6 +22,7 @@ from podlaunch_payload import records
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
+from podlaunch_payload.train.data import globs
 
 _FORMER_HEADERS = "moved-*.json"
 # Of a run's definition, what names files on this machine. The rest is the job's own text, or is about the hosts.
@@ -188,8 +189,8 @@ def _moved(path: str, before: Path, after: Path) -> str:
         return str(after / Path(path).relative_to(before))
     while before.name == after.name and before != after:
         before, after = before.parent, after.parent
-    if Path(path).is_relative_to(before) and os.path.exists(new := after / Path(path).relative_to(before)):
-        return str(new)
+    if Path(path).is_relative_to(before) and globs.files_of(new := str(after / Path(path).relative_to(before))):
+        return new
     return path
 
 

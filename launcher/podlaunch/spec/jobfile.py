@@ -13,6 +13,7 @@ from podlaunch.spec import environment
 from podlaunch.spec.job import Job
 from podlaunch_payload import locations, text
 from podlaunch_payload.train import recipe
+from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.yamlfile import Document, KeyPath
 
@@ -23,7 +24,7 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")
 # The keys whose values may be paths, as --set names them.
 _PATH_KEYS = re.compile(
     r"environment|inputs\.[^.]+|checkpoints\.store"
-    r"|train\.(model|data|data\.path|data\.eval|strategy\.deepspeed|args\.chat_template_path)"
+    r"|train\.(model|data(\.\d+|\[\d+\])?(\.path|\.eval)?|strategy\.deepspeed|args\.chat_template_path)"
 )
 # The keys whose values are kept as typed, so that `007` does not become 7.
 _TEXT_KEYS = ("name", "env", "args", "setup", "script", "module", "environment", "inputs", "outputs", "secrets")
@@ -111,22 +112,22 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
 
 
 def _with_absolute_paths(assignment: str, job_file: Path) -> Iterator[str]:
-    """Yield an override with its path made absolute, and a further override for each path inside a mapping."""
-    yield _with_absolute_path(assignment, job_file.parent)
-    if assignment.partition("=")[2].lstrip().startswith("{"):
-        alone = Document(job_file, _is_text, {})
-        alone.override(assignment, Job)
-        for inner in _assignments(alone.data):
+    """Yield an override with its path made absolute, and a further override for each path in a mapping or a list."""
+    assignment = _with_absolute_path(assignment, job_file.parent)
+    yield assignment
+    if assignment.partition("=")[2].lstrip().startswith(("{", "[")):
+        for inner in _assignments(*Document(job_file, _is_text).read_assignment(assignment, Job)):
             if (absolute := _with_absolute_path(inner, job_file.parent)) != inner:
                 yield absolute
 
 
-def _assignments(section: dict[str, Any]) -> Iterator[str]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from (f"{key}.{inner}" for inner in _assignments(value))
-        elif isinstance(value, str):
-            yield f"{key}={value}"
+def _assignments(key: str, value: Any) -> Iterator[str]:
+    """Yield an override for each text in a value."""
+    if isinstance(value, str):
+        yield f"{key}={value}"
+    elif isinstance(value, dict | list):
+        for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _assignments(f"{key}.{inner}", item)
 
 
 def _with_absolute_path(assignment: str, job_folder: Path) -> str:
@@ -137,7 +138,7 @@ def _with_absolute_path(assignment: str, job_folder: Path) -> str:
     if key.strip() == "environment" and environment.is_named(value):
         return assignment
     places = [os.path.abspath(folder / os.path.expanduser(value)) for folder in (Path(), job_folder)]
-    existing = next(filter(os.path.exists, places), None)
+    existing = next(filter(globs.files_of, places), None)
     # A value that exists nowhere may be a name on the Hub, and is then left as it is.
     is_surely_path = key.strip().startswith(("inputs.", "checkpoints.")) or files.reader_of(value)
     return f"{key}={existing or places[0]}" if existing or is_surely_path else assignment

@@ -1,6 +1,7 @@
 """Changes a run between attempts: its settings, its code and its hosts. Its checkpoint must remain usable."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -202,6 +203,7 @@ def _is_changeable(key: str, before: Job, job: Job) -> bool:
         # DeepSpeed's Adam on the CPU can take over from torch's, which saves memory, but not the other way round.
         move = tuple(strategy.offload_of(config, "offload_optimizer") for config in (old, new))
         return _sharding(old) == _sharding(new) and (move[0] == move[1] or move == ("none", "cpu"))
+    key = re.sub(r"^train\.data\.\d+", "train.data", key)  # a mixture's sources follow the rules of a single one
     if key == "environment":
         return cpu_twin(before.environment or "") == cpu_twin(job.environment or "")
     is_argument = key.startswith(tuple(f"train.args.{name}" for name in _CHANGEABLE_ARGUMENTS))
@@ -218,6 +220,9 @@ def _differences(before: Any, after: Any, key: str = "") -> Iterator[str]:
     if isinstance(before, dict) and isinstance(after, dict):
         for name in sorted(before.keys() | after.keys()):
             yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))
+    elif key == "train.data" and isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+            yield from _differences(old, new, f"{key}.{index}")
     elif before != after:
         yield key
 

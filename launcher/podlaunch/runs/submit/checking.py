@@ -24,6 +24,8 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch_payload.helper import files
+from podlaunch_payload.locations import is_url
+from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.recipe import MODEL_INPUT
 
@@ -113,10 +115,15 @@ def refit(checked: Checked, stack: Cluster) -> Checked:
 
 def _example_plans(job: Job, environment: EnvironmentRequest, cluster: Cluster, run_name: str) -> list[HostPlan]:
     """Plan a first attempt, with placeholders for the hashes, the run's id and the ports."""
-    inputs = {key: f"<hash>/{Path(place).name}" for key, place in job_files.places_of(job).items()}
+    inputs = {key: f"<hash>/{_name_on_host(place)}" for key, place in job_files.places_of(job).items()}
     deployment = Deployment(f"{environment.label}-<hash>", "agent-<hash>", "<hash>", environment.variables, inputs)
     attempt = AttemptSpec(f"{run_name}-<id>", 1, 29500, [29501 + worker for worker in cluster.workers()])
     return plan_attempt(job, cluster, deployment, attempt)
+
+
+def _name_on_host(place: str) -> str:
+    glob = globs.of_url(place) if is_url(place) else globs.of_path(place)
+    return glob.pattern if glob else Path(place).name
 
 
 def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:

@@ -1,7 +1,6 @@
 """Checks a job's training data on this machine, so that bad rows are refused before hosts bill."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 from podlaunch.deploy import bucket_cache
@@ -9,7 +8,7 @@ from podlaunch.errors import UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import job_files, models
 from podlaunch.spec.job import Job
-from podlaunch_payload.train.data import precheck, rows
+from podlaunch_payload.train.data import globs, precheck, rows
 from podlaunch_payload.train.data.unused import Unused
 from podlaunch_payload.train.recipe import Recipe, is_local
 
@@ -25,7 +24,7 @@ def warn_of_unused(job: Job, report: Report) -> list[str]:
 def check_with_tokenizer(job: Job, profile: str, report: Report, already_reported: Sequence[str] = ()) -> None:
     """Tokenize the job's data, refuse what cannot be trained on, and report new warnings. This can be slow."""
     # A run that was taken over has its local files on another machine.
-    if job.train and all(map(os.path.exists, filter(is_local, job_files.places_of(job).values()))):
+    if job.train and all(map(globs.files_of, filter(is_local, job_files.places_of(job).values()))):
         report(Event("phase", "Checking the data with the model's tokenizer"))
         for warning in check_usable(job.train, models.token_of(job), profile):
             if warning not in already_reported:

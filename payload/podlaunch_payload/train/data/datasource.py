@@ -181,10 +181,7 @@ def validate(
 def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool = False) -> str:
     """Return a location as a checked URL, an absolute path or a Hub id."""
     if is_url(location):
-        try:
-            return checked_url(location)
-        except ValueError as error:
-            raise document.error(keys, f"{error} Give one of those, a local path or a Hub id.") from None
+        return _located_url(location, keys, document)
     if not location.strip():
         raise document.error(keys, "is empty. Give a local path or a Hub id.")
     path = (document.path.parent / Path(location).expanduser()).absolute()
@@ -199,14 +196,23 @@ def locate(location: str, keys: KeyPath, document: Document, must_be_local: bool
 
 def _locate_rows(location: str, keys: KeyPath, document: Document, must_be_local: bool = False) -> str:
     """Like `locate`, but the location may also be a glob, which must match a data file."""
+    if is_url(location):
+        return _located_url(location, keys, document, may_be_glob=True)
     path = str((document.path.parent / os.path.expanduser(location)).absolute())
-    if is_url(location) or not (glob := globs.of_path(path)):
+    if not (glob := globs.of_path(path)):
         return locate(location, keys, document, must_be_local)
     try:
         globs.select(glob)
     except InputError as error:
         raise document.error(keys, str(error)) from None
     return path
+
+
+def _located_url(location: str, keys: KeyPath, document: Document, may_be_glob: bool = False) -> str:
+    try:
+        return checked_url(location, may_be_glob)
+    except ValueError as error:
+        raise document.error(keys, f"{error} Give one of those, a local path or a Hub id.") from None
 
 
 def _names_files(location: str) -> bool:
