@@ -1,8 +1,14 @@
-"""Recognizes and checks the URLs of buckets that users write."""
+"""Recognizes the locations that users write besides paths: the URLs of buckets, and `run:NAME`."""
 
 import re
 
+RUN_PREFIX = "run:"
 _URL = re.compile(r"(s3|gs)://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9](/(?!\.\.?(/|$))[^/\x00-\x1f\x7f]+)*")
+
+
+def is_run(location: str) -> bool:
+    """Return whether a location names an earlier run's model."""
+    return location.startswith(RUN_PREFIX)
 
 
 def is_url(location: str) -> bool:
