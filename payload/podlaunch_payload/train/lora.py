@@ -25,6 +25,7 @@ def config_of(recipe: Recipe, tokenizer: Any = None, targets: str | list[str] | 
         # Otherwise peft trains the embedding and the head apart, and a merged model would lose one of them.
         options["ensure_weight_tying"] = True
     if recipe.trains_token_rows:
+        expose_bias_of_head()
         options["trainable_token_indices"] = _token_rows(recipe, tokenizer.convert_tokens_to_ids(recipe.special_tokens))
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -45,6 +46,11 @@ def check(model: Any, recipe: Recipe) -> None:
         if not any(f".{name}".endswith(f".{wanted}") for name in names):
             endings = {name.rpartition(".")[2] for name in names if "lora_" not in name}
             raise InputError(f"train.lora.modules_to_save: the model has no '{wanted}'. {nearest(wanted, endings)}")
+
+
+def expose_bias_of_head() -> None:
+    """Give a `bias` to the wrapper in which peft trains single rows of a head. trl's losses read it."""
+    peft.utils.other.TrainableTokensWrapper.bias = property(lambda wrapper: wrapper.original_module.bias)
 
 
 def _token_rows(recipe: Recipe, ids: list[int]) -> list[int] | dict[str, list[int]]:
