@@ -75,7 +75,9 @@ def job(here, save, make_tokenizer):
 
 
 def test_an_unknown_objective_is_an_error_that_lists_the_choices(job, pairwise):
-    with pytest.raises(InputError, match=r"train.objective: 'sfft' is not an objective. Choose from: sft, pairwise\."):
+    with pytest.raises(
+        InputError, match=r"train.objective: 'sfft' is not an objective. Choose from: sft, dpo, .*pairwise"
+    ):
         job([PAIR], objective="sfft")
 
 
@@ -100,7 +102,7 @@ def test_the_job_check_follows_the_objective(job, pairwise):
     with pytest.raises(InputError, match="not a field of SFTConfig"):
         job([{"text": "a"}], args={"beta": 0.1})
     recipe = schema.job_schema()["$defs"]["Recipe"]["properties"]
-    assert recipe["objective"]["enum"] == ["sft", "pairwise"] and "beta" in recipe["args"]["properties"]
+    assert recipe["objective"]["enum"] == list(OBJECTIVES) and "beta" in recipe["args"]["properties"]
 
 
 def test_launch_data_and_the_training_set_follow_the_objective(job, pairwise, save, make_tokenizer):
@@ -145,4 +147,4 @@ def test_an_engine_that_the_objective_lacks_is_refused(here, pairwise):
 def test_the_schema_accepts_the_values_of_every_objective_for_a_field_that_they_share(pairwise, monkeypatch):
     monkeypatch.setattr(Pairwise, "pinned_fields", lambda _: {"loss_type": {"types": ["list"], "choices": ["hinge"]}})
     loss_type = schema.job_schema()["$defs"]["Recipe"]["properties"]["args"]["properties"]["loss_type"]
-    assert loss_type == {"type": ["string", "array"], "examples": ["nll", "dft", "chunked_nll", "hinge"]}
+    assert loss_type["type"][:2] == ["string", "array"] and {"nll", "kto", "hinge"} <= set(loss_type["examples"])

@@ -58,6 +58,8 @@ _MAPPINGS = ("accelerator_config", "fsdp_config")
 _NEEDS = {
     "packing_strategy": ("packing", "eval_packing"),
     "liger_kernel_config": ("use_liger_kernel",),
+    "precompute_ref_batch_size": ("precompute_ref_log_probs",),
+    **dict.fromkeys(("ref_model_mixup_alpha", "ref_model_sync_steps"), ("sync_ref_model",)),
     "greater_is_better": ("metric_for_best_model",),
     **dict.fromkeys(("hub_always_push", "hub_model_id", "hub_private_repo", "hub_revision"), ("push_to_hub",)),
     "hub_strategy": ("push_to_hub",),
@@ -107,6 +109,8 @@ def check(args: dict[str, Any], objective: Objective, document: Document, agains
 def _advice_for_unknown(name: str, pinned: Mapping[str, Any]) -> str:
     if name in _REPLACED:
         return _REPLACED[name]
+    if others := [other for other in objectives.OBJECTIVES.values() if name in other.pinned_fields()]:
+        return f"It belongs to {objectives.listing(others)}. Remove it, or set train.objective."
     # Many fields share a word, so a loose match would offer one that means something else.
     intended = closest(_RENAMED.get(name, name), pinned.keys() - fields.RESERVED, cutoff=0.75)
     return f"Did you mean '{intended}'?" if intended else "Remove it, or look its name up in trl's manual."
@@ -143,6 +147,8 @@ def _convert(value: Any, types: list[str], choices: list[str]) -> Any:
 
     Raise ValueError if it has none of them, or is not among the choices.
     """
+    if isinstance(value, str) and types == ["list"]:  # one name stands for a list of one, as in DPO's `loss_type`
+        return [value]
     if isinstance(value, str) and "str" not in types:
         value = _from_text(value, types)
     if isinstance(value, float) and value.is_integer() and "float" not in types:

@@ -187,7 +187,10 @@ class Rules:
         if name not in self.groups:
             return NOT_IN_KERAS if trainer == "keras" else USED
         rule: Rule = getattr(self.groups[name], trainer)
-        return USED if value in rule.harmless else rule
+        is_harmless = value in rule.harmless or (
+            isinstance(value, list) and all(map(rule.harmless.__contains__, value))
+        )
+        return USED if is_harmless else rule
 
     def of_kind(self, kind: str, args: Mapping[str, Any], trainer: Trainer) -> dict[str, str]:
         """Return the arguments that the trainer treats in one way, each with the reason."""

@@ -13,7 +13,7 @@ from podlaunch_payload import text
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.locations import checked_url, is_url
 from podlaunch_payload.train.data import globs, rows
-from podlaunch_payload.train.data.columns import conflicting_parts, fold
+from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
@@ -172,7 +172,7 @@ def validate(
     validated = data.model_copy(update=located)
     if check_keys:
         _check_keys_apply(validated, keys, is_file, document)
-        _check_columns(validated, keys, document)
+        _check_columns(validated, objective, keys, document)
     if check_rows:
         _check_rows(validated, keys, objective, document)
     return validated
@@ -236,12 +236,12 @@ def _check_keys_apply(data: Data, keys: KeyPath, is_file: bool, document: Docume
             raise document.error((*keys, key), f"has an effect only on {needed}. Remove it.")
 
 
-def _check_columns(data: Data, keys: KeyPath, document: Document) -> None:
+def _check_columns(data: Data, objective: Objective, keys: KeyPath, document: Document) -> None:
     """Refuse a mapping that no row could follow."""
     for part, name in data.columns.items():
         if fold(name) in map(fold, data.ignore):
             raise document.error((*keys, "ignore"), f"'{name}' is also columns.{part}. Keep one of the two.")
-    if conflict := conflicting_parts(data.columns):
+    if conflict := objective.conflicting_parts(data.columns):
         raise document.error(
             (*keys, "columns", conflict[0]),
             f"has no effect beside columns.{conflict[1]}. Remove one of the two.",

@@ -75,7 +75,7 @@ def read(
         try:
             if not isinstance(fields, dict):
                 raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
-            row, layout = source.objective.parse_row(place, context.ignore.without(fields), context)
+            row, layout = objectives.parse_row(source.objective, place, context.ignore.without(fields), context)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         unused.rows += 1

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import fields
-from podlaunch_payload.train.data.columns import Columns
+from podlaunch_payload.train.data import shapes
+from podlaunch_payload.train.data.columns import Columns, conflicting_parts
 from podlaunch_payload.train.data.tokens import Encoded
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unused import IgnoreList, Unused
@@ -85,6 +86,8 @@ class Objective(abc.ABC):
     name: str
     # The keys that `train.data.columns` may have.
     parts: tuple[str, ...]
+    # What its rows hold. An error in another objective's data of this shape names this objective.
+    shape: shapes.Shape | None = None
     # The names of the engines that it runs under, or None for all.
     engines: frozenset[str] | None
     # The class in trl whose fields `train.args` holds.
@@ -95,6 +98,8 @@ class Objective(abc.ABC):
     trainer: str
     # What each trainer does with each of `train.args`.
     field_rules = fields.Rules()
+    # The `train.args` that podlaunch applies itself, and that `config_class` may lack, each with its types.
+    own_fields: Mapping[str, list[str]] = {"chat_template_path": ["null", "str"]}
     # False if a row is only a prompt, and the model generates the answers that it learns from.
     rows_have_answers = True
 
@@ -126,6 +131,14 @@ class Objective(abc.ABC):
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
         """Return the work that one row causes in a job with these `train.args`."""
 
+    def has_shape(self, fields: Mapping[str, Any]) -> bool:
+        """Return whether a row's field names show that it is meant for this objective."""
+        return self.shape is not None and shapes.of(fields) is self.shape
+
+    def conflicting_parts(self, columns: Columns) -> tuple[str, str] | None:
+        """Return a mapped part that no row could use, and the mapped part that rules it out. None if there is none."""
+        return conflicting_parts(columns)
+
     def validate(self, recipe: "Recipe", document: Document) -> "Recipe":
         """Refuse settings that the objective cannot train with, and return the recipe with its own paths absolute."""
         return recipe
@@ -154,5 +167,6 @@ class Objective(abc.ABC):
         return Path(__file__).with_name(f"{self.name}_fields.json")
 
     def pinned_fields(self) -> dict[str, dict[str, list[str]]]:
-        """Return the types and choices of each field that `config_class` has in the pinned trl."""
-        return dict(json.loads(self.fields_file.read_text()))
+        """Return the types and choices of each field that `config_class` has in the pinned trl, and of its own."""
+        own = {name: {"types": types, "choices": []} for name, types in self.own_fields.items()}
+        return own | dict(json.loads(self.fields_file.read_text()))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import tokens, turns, unread_values
+from podlaunch_payload.train.data import shapes, tokens, turns, unread_values
 from podlaunch_payload.train.data.advice import Adviser
 from podlaunch_payload.train.data.columns import Columns, UnknownFormatError, is_header, recognise
 from podlaunch_payload.train.data.turns import Row
@@ -15,6 +15,7 @@ from podlaunch_payload.train.objectives.base import Cost, EncodedRow, Objective,
 class SupervisedTuning(Objective):
     name = "sft"
     parts = ("messages", "prompt", "context", "completion", "system", "history", "text")
+    shape = shapes.ANSWER
     engines: frozenset[str] | None = None
     config_class = "SFTConfig"
     token_arguments = (*FOR_TOKENIZING, "eos_token", "pad_token")

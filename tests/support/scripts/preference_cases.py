@@ -1,0 +1,77 @@
+"""Trains each job of a JSON file with the bundled trainer and, if the case asks, with a bare trl script.
+
+One process takes all cases, since starting one costs more than training. It writes every case's log to logs.json.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from podlaunch_payload import startup
+
+if "RANK" in os.environ:  # ranks on CPUs cannot find each other without the patches
+    startup.install()
+
+import accelerate
+import datasets
+import peft
+import torch
+import transformers
+import trl
+
+from podlaunch_payload.train import recipe, trl_training
+from podlaunch_payload.yamlfile import Document
+
+torch.distributed.destroy_process_group = lambda: None  # the next case needs the ranks too
+
+
+def with_podlaunch(name, train):
+    job = Path(f"{name}-{os.environ.get('RANK', '0')}.yaml").absolute()
+    job.write_text(json.dumps({"train": train}))
+    document = Document(job, recipe.is_text).load()
+    checked = recipe.validate(document.validate(recipe.Recipe, ("train",)), document)
+    trl_training.train(checked, Path(name), "strategy" in train, checked.model)
+
+
+def with_trl(name, train):
+    args = dict(train["args"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(train["model"])
+    tokenizer.chat_template = Path(args.pop("chat_template_path")).read_text()
+    kind = train["objective"].upper()
+    config = getattr(trl, f"{kind}Config")(
+        name, use_cpu=True, bf16=False, activation_checkpointing=False, model_init_kwargs={"dtype": "float32"}, **args
+    )
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
+    training, evaluation = (
+        datasets.Dataset.from_list(list(map(json.loads, Path(train["data"][key]).read_text().splitlines())))
+        for key in ("path", "eval")
+    )
+    getattr(trl, f"{kind}Trainer")(
+        train["model"],
+        args=config,
+        train_dataset=training,
+        eval_dataset=evaluation,
+        processing_class=tokenizer,
+        peft_config=adapter if train["method"] == "lora" else None,
+    ).train()
+
+
+def log_of(run, name, train):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    run(name, train)
+    if os.environ.get("RANK", "0") != "0":
+        return None
+    state = Path(name, f"checkpoint-{train['args']['max_steps']}", "trainer_state.json")
+    return json.loads(state.read_text())["log_history"]
+
+
+logs = {}
+for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
+    print("case", name, flush=True)
+    logs[name] = {"podlaunch": log_of(with_podlaunch, name, case["train"])}
+    if case["with_trl"]:
+        logs[name]["trl"] = log_of(with_trl, f"{name}-trl", case["train"])
+if os.environ.get("RANK", "0") == "0":
+    Path("logs.json").write_text(json.dumps(logs))
