@@ -303,7 +303,7 @@ def test_the_last_row_of_large_data_is_checked_without_tokenizing_and_only_once(
     assert data_checks.check_usable(recipe, None) == ["not used in training: 'id'"]
     with monkeypatch.context() as patch:
         patch.setattr(rows, "read", None)
-        assert data_checks.unused_locally(recipe) == ["not used in training: 'id'"]
+        assert data_checks.local_warnings(recipe) == ["not used in training: 'id'"]
     save("d.jsonl", [CHAT] * 50 + [answered(thinking=THOUGHT)])
     with pytest.raises(InputError, match=r"d\.jsonl:51: messages\[1\]\.thinking"):
         data_checks.check_usable(recipe, None)

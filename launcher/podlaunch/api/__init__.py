@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from podlaunch.api.data import DataSummary, ShownRow, inspect_data
+    from podlaunch.api.data import DataSummary, ShownRow, SourceSummary, inspect_data
     from podlaunch.api.exporting import Exported, export
     from podlaunch.api.health_checks import Check, Checklist, doctor
     from podlaunch.api.hosts import HostResult, Transfer, pull, push, ssh, ssh_all
@@ -68,6 +68,7 @@ __all__ = [
     "Removal",
     "RunStatus",
     "ShownRow",
+    "SourceSummary",
     "StackStatus",
     "StoreError",
     "TakenDown",
@@ -115,7 +116,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "podlaunch.api.ssh_access": "Forwarded forward ssh_config",
-    "podlaunch.api.data": "DataSummary ShownRow inspect_data",
+    "podlaunch.api.data": "DataSummary ShownRow SourceSummary inspect_data",
     "podlaunch.api.health_checks": "Check Checklist doctor",
     "podlaunch.api.exporting": "Exported export",
     "podlaunch.api.hosts": "HostResult Transfer pull push ssh ssh_all",

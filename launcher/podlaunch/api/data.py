@@ -1,9 +1,8 @@
 """Shows a job's rows as the model will see them, by the code that training uses. Needs no torch and no host."""
 
-import functools
 import itertools
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,11 +15,12 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs.submit import data_checks
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
-from podlaunch_payload.train.data import examples, precheck, tokenized, tokens
-from podlaunch_payload.train.data.examples import Example, Tally, TokenSequence
-from podlaunch_payload.train.data.unused import Unused
+from podlaunch_payload.train.data import dataset, mixture, precheck, rows, tokenized, tokens
+from podlaunch_payload.train.data.examples import Example, TokenSequence
+from podlaunch_payload.train.recipe import Recipe
 
 _PROGRESS_SECONDS = 5
+_DEFAULT_SEED = 42  # of every trainer
 
 SpanKind = Literal["context", "trained", "cut"]
 
@@ -43,6 +43,7 @@ class ShownRow:
     spans: list[Span]
     input_ids: list[int]
     labels: list[int]
+    source: int = 0  # its index in `DataSummary.sources`
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,34 @@ class Lengths:
 
 
 @dataclass(frozen=True)
+class SourceSummary:
+    """One source of `train.data`. Its rows and tokens are counted once each, including those that are held out.
+
+    An epoch draws `drawn_rows` rows from it, which is `share` of the epoch's rows, and each of its training rows
+    `repeats` times on average. `token_share` is its share of the epoch's tokens, from its rows' mean length.
+    """
+
+    path: str
+    rows: int
+    share: float
+    weight: float | None
+    usable_rows: int
+    held_out_rows: int
+    drawn_rows: int
+    repeats: float
+    tokens: int
+    trained_tokens: int
+    token_share: float
+    columns: dict[str, str]
+    files: list[str]
+
+
+@dataclass(frozen=True)
 class DataSummary:
     """What a job's data holds.
 
-    The counts cover `train.data.path`, including held-out rows. Tokens are those of usable rows, after truncation.
+    The counts cover each row of each source once, including held-out rows. Only `train_rows`, which is the size of an
+    epoch, counts a mixture's repeats. Tokens are those of usable rows, after truncation.
     `files`, `skipped_files` and `unused_fields` cover the data for evaluation too. The last counts rows by field.
     """
 
@@ -82,6 +107,7 @@ class DataSummary:
     files: list[str] = field(default_factory=list)
     skipped_files: list[str] = field(default_factory=list)
     unused_fields: dict[str, int] = field(default_factory=dict)
+    sources: list[SourceSummary] = field(default_factory=list)
 
 
 def inspect_data(
@@ -92,7 +118,7 @@ def inspect_data(
     Args:
         job: A job file or a bundled recipe's name. None is this folder's job, or the default recipe if there is none.
         overrides: Changes to the job, each `key=value` as for --set.
-        show: How many of the first rows to return in full. The first row that is left out is returned too.
+        show: How many of each source's first rows to return in full. Its first row that is left out is returned too.
         report: Called with each progress event.
     """
     path = find_job(job)
@@ -100,48 +126,71 @@ def inspect_data(
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)
-    data, max_length = recipe.mixture[0], recipe.length_limit
+    max_length = recipe.length_limit
     with data_checks.reaching_the_hub():
-        tokenizer = precheck.load_tokenizer(recipe, None)
-        load = functools.partial(
-            tokenized.of,
-            tokenizer=tokenizer,
-            max_length=max_length,
-            args=recipe.trainer_args,
-            cache=paths.tokenized(),
-            progress=_progress(report),
-        )
-        training = load(recipe.training_sources()[0], show=show)
-        eval_tally = load(source).tally if (source := next(iter(recipe.evaluation_sources()), None)) else Tally()
-    tally, unused = training.tally, Unused()
-    unused.update(tally.unused)
-    unused.update(eval_tally.unused)
-    shown = [_shown_row(example, sequence, tokenizer) for example in training.shown for sequence in example.sequences]
-    data_size.remember(
-        given,
-        given.training_sources()[0],
-        data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length)),
-    )
-    held_out = examples.held_out(data.eval, tally.usable_rows) if isinstance(data.eval, float) else 0
+        tokenizer, progress = precheck.load_tokenizer(recipe, None), _progress(report)
+
+        def load(source: rows.Source) -> tokenized.Tokenized:
+            args, wanted = recipe.trainer_args, 0 if source.is_evaluation else show
+            return tokenized.of(
+                source, tokenizer, max_length, args, cache=paths.tokenized(), show=wanted, progress=progress
+            )
+
+        sets = dataset.divide(recipe, load, recipe.trainer_args.get("seed", _DEFAULT_SEED))
+    tallies, unused = [part.source.tally for part in sets.training], sets.unused()
+    for source, tally in zip(given.training_sources(), tallies, strict=True):
+        size = data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length))
+        data_size.remember(given, source, size)
     return DataSummary(
-        rows=tally.rows,
-        usable_rows=tally.usable_rows,
-        tokens=tally.tokens,
-        trained_tokens=tally.trained_tokens,
-        truncated_rows=tally.truncated_rows,
-        train_rows=tally.usable_rows - held_out,
-        eval_rows=held_out or eval_tally.usable_rows,
+        rows=sum(tally.rows for tally in tallies),
+        usable_rows=sum(tally.usable_rows for tally in tallies),
+        tokens=sum(tally.tokens for tally in tallies),
+        trained_tokens=sum(tally.trained_tokens for tally in tallies),
+        truncated_rows=sum(tally.truncated_rows for tally in tallies),
+        train_rows=sum(sets.drawn),
+        eval_rows=sum(len(part.indices) for part in sets.evaluation),
         max_length=max_length,
-        lengths=_summarize_lengths(tally.lengths),
-        source=given.mixture[0].path,
+        lengths=_summarize_lengths(sum((tally.lengths for tally in tallies), Counter[int]())),
+        source=", ".join(data.path for data in given.mixture),
         model=given.model,
-        columns=tally.columns,
-        warnings=given.warnings() + tally.warnings() + eval_tally.warnings() + unused.warnings(),
-        shown=shown,
-        files=unused.files,
+        columns=dict(ChainMap(*(tally.columns for tally in tallies))),
+        warnings=given.warnings() + mixture.twice_read_warnings(recipe.training_sources()) + sets.warnings(),
+        shown=[
+            _shown_row(example, sequence, tokenizer, index)
+            for index, part in enumerate(sets.training)
+            for example in part.source.shown
+            for sequence in example.sequences
+        ],
+        files=list(dict.fromkeys(unused.files)),
         skipped_files=list(unused.skipped_files),
         unused_fields=dict(unused.fields),
+        sources=_summarize_sources(given, sets),
     )
+
+
+def _summarize_sources(given: Recipe, sets: dataset.Sets) -> list[SourceSummary]:
+    tallies = [part.source.tally for part in sets.training]
+    drawn_tokens = [count * tally.tokens / tally.usable_rows for count, tally in zip(sets.drawn, tallies, strict=True)]
+    return [
+        SourceSummary(
+            path=data.path,
+            rows=tally.rows,
+            share=drawn / sum(sets.drawn),
+            weight=data.weight,
+            usable_rows=tally.usable_rows,
+            held_out_rows=tally.usable_rows - len(part.indices),
+            drawn_rows=drawn,
+            repeats=drawn / len(part.indices),
+            tokens=tally.tokens,
+            trained_tokens=tally.trained_tokens,
+            token_share=own_tokens / sum(drawn_tokens),
+            columns=tally.columns,
+            files=tally.unused.files,
+        )
+        for data, part, tally, drawn, own_tokens in zip(
+            given.mixture, sets.training, tallies, sets.drawn, drawn_tokens, strict=True
+        )
+    ]
 
 
 def _progress(report: Report) -> Callable[[int], None]:
@@ -156,7 +205,7 @@ def _progress(report: Report) -> Callable[[int], None]:
     return note
 
 
-def _shown_row(example: Example, sequence: TokenSequence, tokenizer: Any) -> ShownRow:
+def _shown_row(example: Example, sequence: TokenSequence, tokenizer: Any, source: int) -> ShownRow:
     def kind_at(index: int) -> SpanKind:
         if index >= sequence.kept:
             return "cut"
@@ -168,7 +217,7 @@ def _shown_row(example: Example, sequence: TokenSequence, tokenizer: Any) -> Sho
         spans.append(Span(kind, tokenizer.decode(ids, clean_up_tokenization_spaces=False), len(ids)))
     place = f"{example.place} ({sequence.name})" if sequence.name else example.place
     kept = slice(sequence.kept)
-    return ShownRow(place, example.is_usable, spans, sequence.input_ids[kept], sequence.labels[kept])
+    return ShownRow(place, example.is_usable, spans, sequence.input_ids[kept], sequence.labels[kept], source)
 
 
 def _truncated_lengths(lengths: Counter[int], max_length: int | None) -> list[list[int]]:

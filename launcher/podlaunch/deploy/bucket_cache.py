@@ -6,7 +6,8 @@ from typing import Any
 from podlaunch.deploy import bundles
 from podlaunch.progress import Report
 from podlaunch_payload.locations import is_url
-from podlaunch_payload.train.recipe import Recipe
+from podlaunch_payload.train.recipe import Data, Recipe
+from podlaunch_payload.yamlfile import KeyPath
 
 CHECKED_BYTES = 200_000_000
 
@@ -36,14 +37,18 @@ def of_data(name: str, location: Any, profile: str, report: Report, most_bytes: 
     return str(bundles.copy_here(name, bundle, bundle.entries, profile, report))
 
 
-def of_recipe(recipe: Recipe, profile: str, report: Report, most_bytes: float = math.inf) -> Recipe:
+def of_source(data: Data, keys: KeyPath, profile: str, report: Report, most_bytes: float = math.inf) -> Data:
+    """Return the source that a job has at `keys`, with local copies in place of its buckets' URLs."""
+    name = ".".join(map(str, keys))
+    locations = {
+        "path": of_data(name, data.path, profile, report, most_bytes),
+        "eval": of_data(f"{name}.eval", data.eval, profile, report, most_bytes),
+    }
+    return data.model_copy(update=locations)
+
+
+def of_recipe(recipe: Recipe, profile: str, report: Report) -> Recipe:
     """Return the recipe with local copies in place of its buckets' URLs."""
-    sources = []
-    for data, keys in zip(recipe.mixture, recipe.mixture_keys, strict=True):
-        name = ".".join(map(str, keys))
-        locations = {
-            "path": of_data(name, data.path, profile, report, most_bytes),
-            "eval": of_data(f"{name}.eval", data.eval, profile, report, most_bytes),
-        }
-        sources.append(data.model_copy(update=locations))
+    pairs = zip(recipe.mixture, recipe.mixture_keys, strict=True)
+    sources = [of_source(data, keys, profile, report) for data, keys in pairs]
     return recipe.with_mixture(sources).model_copy(update={"model": of_model(recipe.model, profile, report)})

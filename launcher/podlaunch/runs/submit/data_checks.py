@@ -8,14 +8,13 @@ from podlaunch.errors import UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import job_files, models
 from podlaunch.spec.job import Job
-from podlaunch_payload.train.data import globs, precheck, rows
-from podlaunch_payload.train.data.unused import Unused
+from podlaunch_payload.train.data import globs, mixture, overlap, precheck, rows
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 
 def warn_of_unused(job: Job, report: Report) -> list[str]:
-    """Report what the job's local data holds and training will not use, and return those warnings."""
-    warnings = unused_locally(job.train) if job.train else []
+    """Report what the job's local data holds and training will not use or may misuse, and return those warnings."""
+    warnings = local_warnings(job.train) if job.train else []
     for warning in warnings:
         report(Event("warning", warning))
     return warnings
@@ -36,25 +35,52 @@ def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[s
 
     Every local row is read, and the first rows of a Hub set. Large data is tokenized only in part.
     """
-    try:
-        recipe = bucket_cache.of_recipe(recipe, profile, ignore, bucket_cache.CHECKED_BYTES)
-    except bucket_cache.TooLargeError as error:
-        return [f"{error} is too large to be checked here first. `launch data` downloads and checks it"]
+    sources, unchecked = [], []
+    for data, keys in zip(recipe.mixture, recipe.mixture_keys, strict=True):
+        try:
+            sources.append(bucket_cache.of_source(data, keys, profile, ignore, bucket_cache.CHECKED_BYTES))
+        except bucket_cache.TooLargeError as error:
+            unchecked.append(f"{error} is too large to be checked here first. `launch data` downloads and checks it")
+    if not sources:
+        return unchecked
+    model = bucket_cache.of_model(recipe.model, profile, ignore)
+    recipe = recipe.with_mixture(sources).model_copy(update={"model": model})
     with reaching_the_hub():
         unused = _unused(recipe.sources(), token)
-        return precheck.check(recipe, token) + unused
+        return precheck.check(recipe, token) + unused + _overlap(recipe) + unchecked
 
 
-def unused_locally(recipe: Recipe) -> list[str]:
-    """Return warnings of what the job's local data holds and training will not use. This needs no tokenizer."""
-    return _unused([source for source in recipe.sources() if rows.is_local(source.location)], None)
+def local_warnings(recipe: Recipe) -> list[str]:
+    """Return the warnings about the job's local data that need no tokenizer."""
+    local = [source for source in recipe.sources() if rows.is_local(source.location)]
+    twice_read = mixture.twice_read_warnings(recipe.training_sources())
+    return _unused(local, None) + twice_read + _repeats(recipe) + _overlap(recipe)
 
 
 def _unused(sources: list[rows.Source], token: str | None) -> list[str]:
-    unused = Unused()
-    for source in sources:
-        unused.update(rows.check(source, token))
-    return unused.warnings()
+    return mixture.unused_by_all(rows.check(source, token) for source in sources).warnings()
+
+
+def _repeats(recipe: Recipe) -> list[str]:
+    locations = [data.path for data in recipe.mixture]
+    if not all(map(is_local, locations)):
+        return []
+    totals = [rows.check(source).rows for source in recipe.training_sources()]
+    sizes = [total - data.held_out(total) for data, total in zip(recipe.mixture, totals, strict=True)]
+    return mixture.repeat_warnings(locations, sizes, recipe.rows_drawn(sizes))
+
+
+def _overlap(recipe: Recipe) -> list[str]:
+    """Return warnings of evaluation rows that are also trained on, among the sources that are quick to read again."""
+    if not recipe.has_evaluation:
+        return []
+    pairs = zip(recipe.mixture, recipe.training_sources(), strict=True)
+    small = [(data, source) for data, source in pairs if precheck.is_small(source)]
+    return overlap.warnings_from_text(
+        [source for _, source in small],
+        list(filter(precheck.is_small, recipe.evaluation_sources())),
+        [source for data, source in small if isinstance(data.eval, float)],
+    )
 
 
 @contextlib.contextmanager

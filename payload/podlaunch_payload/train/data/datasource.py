@@ -93,6 +93,12 @@ class Data(Section):
         """Return how many of this source's `total` rows are held out for evaluation."""
         return rows.held_out(self.eval, total) if isinstance(self.eval, float) else 0
 
+    def held_out_of_usable(self, usable_rows: int) -> int:
+        """Like `held_out`, for the rows that tokenizing has left. Raise InputError if none remains for training."""
+        if (held := self.held_out(usable_rows)) >= usable_rows:
+            raise InputError(f"{self.path}: `eval` leaves none of {usable_rows} usable rows to train on. Lower it.")
+        return held
+
     def training(self, objective: Objective) -> rows.Source:
         return rows.Source(
             self.path,

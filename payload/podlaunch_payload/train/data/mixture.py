@@ -1,13 +1,18 @@
-"""Works out how many rows of each source an epoch draws. It imports no heavy library: plans use it too."""
+"""Works out how many rows of each source an epoch draws, and what to warn of. It imports no heavy library."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from pathlib import Path
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.data.unused import Unused
 
 # Every rank holds the order of an epoch in memory.
 _MOST_DRAWN = 100_000_000
+# A source that an epoch draws more often than this gets a warning.
+_MANY_REPEATS = 10
 
 
 def rows_drawn(sizes: Sequence[int], weights: Sequence[float | None]) -> list[int]:
@@ -41,3 +46,38 @@ def weight_warnings(weights: Sequence[float | None]) -> list[str]:
         for index, weight in enumerate(weights)
         if not weight
     ]
+
+
+def repeat_warnings(locations: Sequence[str], sizes: Sequence[int], drawn: Sequence[int]) -> list[str]:
+    """Return a warning for each source that an epoch repeats so often that the model may learn it by heart."""
+    return [
+        f"an epoch draws each row of {location} {count / size:,.0f} times, so the model may learn them by heart. "
+        "Lower its weight, or give the larger sources a `limit`"
+        for location, size, count in zip(locations, sizes, drawn, strict=True)
+        if count > _MANY_REPEATS * size
+    ]
+
+
+def twice_read_warnings(sources: Sequence[rows.Source]) -> list[str]:
+    """Return a warning for each two sources that read the same rows of a local file, as a glob may do by accident."""
+    first_readers: dict[object, int] = {}
+    shared: dict[tuple[int, int], Path] = {}
+    for index, source in enumerate(sources):
+        for path in rows.local_files(source) if rows.is_local(source.location) else ():
+            first = first_readers.setdefault((path.resolve(), source.sheet, *sorted(source.columns.items())), index)
+            if first != index:
+                shared.setdefault((first, index), path)
+    return [
+        f"{path} is read by train.data[{first}] and train.data[{second}], so its rows are drawn from both"
+        for (first, second), path in shared.items()
+    ]
+
+
+def unused_by_all(by_source: Iterable[Unused]) -> Unused:
+    """Combine the records of a job's sources. A file that one source skips and another reads is not skipped."""
+    combined = Unused()
+    for unused in by_source:
+        combined.update(unused)
+    for path in combined.files:
+        combined.skipped_files.pop(path, None)
+    return combined

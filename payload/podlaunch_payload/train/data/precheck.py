@@ -30,7 +30,7 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
     if recipe.config:
         architecture.config_of(recipe, token)  # raises InputError if `train.config` does not suit the model
     for source, data in itertools.zip_longest(recipe.sources(), recipe.mixture):
-        tally, token_budget = examples.Tally(), _SMALL_TOKENS if _is_small(source) else 0
+        tally, token_budget = examples.Tally(), _SMALL_TOKENS if is_small(source) else 0
         stream = examples.stream(
             source, tokenizer, max_length, tally, token, may_stop_early=True, args=recipe.trainer_args
         )
@@ -38,8 +38,8 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
             warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
             continue
         warnings += tally.warnings()
-        if data and isinstance(data.eval, float):
-            examples.held_out(data.eval, tally.usable_rows)
+        if data:
+            data.held_out_of_usable(tally.usable_rows)
     return warnings
 
 
@@ -70,7 +70,8 @@ def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
     return configure(tokenizer, recipe.args, recipe.special_tokens)
 
 
-def _is_small(source: rows.Source) -> bool:
+def is_small(source: rows.Source) -> bool:
+    """Return whether a source is on this machine, and takes only seconds to read."""
     if not rows.is_local(source.location):
         return False
     return bool(source.limit) or sum(path.stat().st_size for path in rows.local_files(source)) <= _SMALL_BYTES
