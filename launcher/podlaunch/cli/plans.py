@@ -22,6 +22,8 @@ def show(plan: api.Plan) -> None:
             ("Stack", f"{plan.stack}: {plan.hardware}"),
             ("Model", plan.model or ""),
             ("Size", _counts(plan)),
+            ("Teacher", _teacher(plan)),
+            ("Objective", plan.objective_summary and f"{plan.objective}: {plan.objective_summary}"),
             ("Strategy", plan.strategy.description + (chosen if plan.strategy.chosen else "")),
             *(("Not", faster) for faster in plan.passed_over[-2:]),
         ]
@@ -36,9 +38,10 @@ def show(plan: api.Plan) -> None:
         [
             ("Saves", _saves(plan)),
             ("Work", _work(plan)),
+            ("Generates", _generation(plan)),
             ("Price", price),
-            ("Time", _hours(plan)),
-            ("Cost", _cost(plan) if plan.price_per_hour else ""),
+            ("Time", _with_bound(plan, _hours(plan))),
+            ("Cost", _with_bound(plan, _cost(plan)) if plan.price_per_hour else ""),
             ("Assumes", plan.assumption),
             *(("Beware", caveat) for caveat in (*plan.caveats, *plan.warnings)),
             *(("Note", note) for note in plan.notes),
@@ -59,7 +62,7 @@ def show(plan: api.Plan) -> None:
 def show_all(plans: list[api.Plan]) -> None:
     """Print a table that compares the stacks, and the reasons against each."""
     sized = next((plan for plan in plans if plan.memory), plans[0])
-    output.fields([("Model", sized.model or ""), ("Size", _counts(sized))])
+    output.fields([("Model", sized.model or ""), ("Size", _counts(sized)), ("Teacher", _teacher(sized))])
     rows = [
         (
             plan.stack,
@@ -86,6 +89,9 @@ def show_all(plans: list[api.Plan]) -> None:
     output.line("")
     for reason, names in stacks_by_reason.items():
         output.wrapped(f"{'Every stack' if len(names) == len(plans) else ', '.join(names)}: {reason}", "  ")
+    if sized.generation:
+        limit = f"{sized.generation.max_tokens:,} tokens"
+        output.wrapped(f"Times and costs are for completions that all reach {limit}. Shorter ones take less.")
     if any(plan.fits is not None for plan in plans):
         output.wrapped("`launch plan --stack NAME` gives the details, and what would make the job fit.")
 
@@ -134,10 +140,32 @@ def _counts(plan: api.Plan) -> str:
     return "; ".join([f"{plan.parameters:,} parameters", *parts])
 
 
+def _teacher(plan: api.Plan) -> str:
+    if plan.teacher and plan.teacher_parameters:
+        return f"{plan.teacher}, with {plan.teacher_parameters:,} parameters"
+    return plan.teacher or ""
+
+
+def _generation(plan: api.Plan) -> str:
+    if not (generation := plan.generation):
+        return ""
+    text = f"{generation.sequences:,} completions at a time on a device, {generation.completions_per_prompt:,} for each"
+    text += f" prompt, of up to {generation.max_tokens:,} tokens"
+    if plan.step_seconds and not plan.measured_in:
+        text += f"; about {sum(generation.step_seconds) / sum(plan.step_seconds):.0%} of the steps' time"
+    return text
+
+
+def _with_bound(plan: api.Plan, amount: str) -> str:
+    return f"{amount}, or less if completions end early" if amount and plan.generation else amount
+
+
 def _saves(plan: api.Plan) -> str:
     if not plan.checkpoint_bytes:
         return ""
     size = f"{size_text(plan.checkpoint_bytes)} each"
+    if len(plan.checkpoint_parts) > 1:
+        size += f" ({', '.join(f'{name} {size_text(part)}' for name, part in plan.checkpoint_parts.items())})"
     if plan.saves is None:
         return size
     return (
@@ -151,7 +179,8 @@ def _work(plan: api.Plan) -> str:
     if not plan.global_batch:
         return ""
     steps = f"{plan.steps:,} steps" if plan.steps else "an unknown number of steps"
-    tokens = f"; {plan.tokens:,} tokens from {plan.rows:,} rows" if plan.tokens else ""
+    bound = "at most " if plan.generation else ""
+    tokens = f"; {bound}{plan.tokens:,} tokens from {plan.rows:,} rows" if plan.tokens else ""
     return f"{steps} with a global batch of {plan.global_batch:,}, at most {plan.longest_batch:,} tokens long{tokens}"
 
 

@@ -8,6 +8,8 @@ from podlaunch.sizing.model_shape import ModelShape, UncountableError, Weight
 
 # Yields the weights of one part of a layer.
 Block = Callable[[Config], Iterator[Weight]]
+# In these families one layer of so many sees all tokens, unless the config lists the layers' types.
+_FULL_ATTENTION_EVERY = {"gemma2": 2, "gpt_oss": 2, "olmo3": 4, "gemma3_text": 6}
 
 
 def linear(name: str, inputs: int, outputs: int, has_bias: object = False) -> Weight:
@@ -137,6 +139,18 @@ def _is_dense(config: Config, layer: int) -> bool:
     return False
 
 
+def _sliding_layers(config: Config) -> int:
+    """Return how many layers attend only to a window. A config that does not give the window's size has none."""
+    if not config.get("sliding_window"):
+        return 0
+    if isinstance(types := config.get("layer_types"), list):
+        return types.count("sliding_attention")
+    layers = config("num_hidden_layers")
+    if period := _FULL_ATTENTION_EVERY.get(config.model_type):
+        return layers - layers // config("sliding_window_pattern", period)
+    return layers if config.model_type in ("mistral", "mixtral", "phi3") else 0
+
+
 @dataclass(frozen=True)
 class Family:
     """The parts that the layers of one `model_type` are made of."""
@@ -217,6 +231,7 @@ def decoder(config: Config, is_tied: bool | None = None) -> ModelShape:
     downs = [weight for weight in downs if not weight.module.endswith(("gate_proj", "up_proj"))]
     _, queries, keys = _widths(config)
     has_qk_norms = any("q_norm" in weight.module for weight in attention)
+    latent, sliding = config("kv_lora_rank", 0, minimum=0), _sliding_layers(config)
     return ModelShape(
         *(config.model_type, weights, layers, hidden, vocabulary, config("num_attention_heads"), queries, keys),
         inner_width=sum(weight.shape[-1] * (routed if weight.kind == "experts" else 1) for weight in downs),
@@ -224,4 +239,7 @@ def decoder(config: Config, is_tied: bool | None = None) -> ModelShape:
         norm_width=family.norms * hidden + (queries + keys if has_qk_norms else 0),
         experts_per_token=routed,
         drops_attention=bool(config.get("attn_pdrop") or config.get("attention_dropout")),
+        cache_width=latent + config("qk_rope_head_dim") if latent else 2 * keys,
+        sliding_layers=sliding,
+        window=config("sliding_window") if sliding else 0,
     )

@@ -45,12 +45,16 @@ class EstimateAndActual:
 
 
 def setting_of(work: Workload, sharding: Sharding) -> str:
-    """Return a key that is equal for runs of one model, method and sharding on the same hardware. It is stored."""
+    """Return a key that is equal for runs of one model, objective, method, sharding and hardware. It is stored."""
     specs, model = work.specs, work.model
     hardware = (specs.device, specs.hosts, specs.devices_per_host, specs.room.cores)
     job = (model.model_type, model.parameters, work.recipe.method, work.engine.name, work.width)
     layout = (sharding.zero_stage, sharding.offload_optimizer, sharding.offload_param, sharding.checkpointing)
-    return " ".join(map(str, (*hardware, *job, *layout, *sharding.args.items())))
+    # A stored recipe leaves the default objective out, and so does this key.
+    objective = list(work.recipe.model_dump(include={"objective"}).values())
+    objective += [work.teacher.parameters] if work.teacher else []
+    objective += [work.rollouts.per_step] if work.rollouts else []
+    return " ".join(map(str, (*hardware, *job, *layout, *sharding.args.items(), *objective)))
 
 
 def measure(metrics: Path) -> Measurement | None:

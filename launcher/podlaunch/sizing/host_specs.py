@@ -15,7 +15,8 @@ GIB, GB = 2**30, 10**9
 _TPU_FREE_DISK = 85 * GIB
 # Assumed speeds, for hardware that is not in the catalogue.
 _CORE_FLOPS = 100e9
-_UNKNOWN_GPU = hardware.Gpu(100, 8)
+_CPU_MEMORY_RATE = 25 * GB
+_UNKNOWN_GPU = hardware.Gpu(100, 8, 600)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class HostSpecs:
     has_bf16: bool = True
     is_one_machine: bool = False  # its hosts share this machine's memory and disk
     is_rented: bool = False
+    memory_rate: float = _CPU_MEMORY_RATE  # of one device's memory, which limits how fast a model generates
 
     @property
     def devices(self) -> int:
@@ -65,6 +67,7 @@ def of_stack(cluster: Cluster, config: AnyConfig | None, accelerator: str, ranks
             device=name or "GPU",
             flops=gpu.tflops * 1e12,
             link=link,
+            memory_rate=gpu.memory_gbps * GB,
             has_bf16=gpu.has_bf16,
         )
     if cluster.accelerator == "tpu":
@@ -92,4 +95,5 @@ def _on_cpus(specs: HostSpecs) -> HostSpecs:
     sharing = specs.devices if specs.is_one_machine else specs.devices_per_host
     room = dataclasses.replace(specs.room, device=specs.room.memory // sharing)
     flops = _CORE_FLOPS * max(1, room.cores) / sharing
-    return dataclasses.replace(specs, accelerator="cpu", device="CPU", room=room, flops=flops, link=min(specs.link, GB))
+    specs = dataclasses.replace(specs, link=min(specs.link, GB), memory_rate=_CPU_MEMORY_RATE / sharing)
+    return dataclasses.replace(specs, accelerator="cpu", device="CPU", room=room, flops=flops)

@@ -46,6 +46,14 @@ class ModelShape:
     norm_width: int  # of a layer's norms together
     experts_per_token: int = 0
     drops_attention: bool = False  # whether attention has dropout
+    cache_width: int = 0  # of the keys and values that a layer keeps for one token while the model generates
+    sliding_layers: int = 0  # the layers whose attention sees only the last `window` tokens
+    window: int = 0
+
+    def cached_tokens(self, length: float, at_least: float = 0) -> float:
+        """Return the tokens that all layers together keep of one sequence. Each keeps `at_least` that many."""
+        in_window = max(at_least, min(length, self.window))
+        return (self.layers - self.sliding_layers) * length + self.sliding_layers * in_window
 
     @cached_property
     def parameters(self) -> int:

@@ -1,9 +1,9 @@
 """Estimates the device memory, host memory and scratch disk that a sharding needs, and compares them with the stack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from podlaunch.engines.sharding import Sharding
-from podlaunch.sizing import activations, state_bytes
+from podlaunch.sizing import activations, frozen, generating, state_bytes
 from podlaunch.sizing.host_specs import GB, GIB
 from podlaunch.sizing.workload import Workload
 
@@ -19,6 +19,7 @@ _REUSE_DISTANCE = 1e9  # DeepSpeed's default for stage3_max_reuse_distance, in p
 _HOST_BYTES_PER_RANK = 2.5 * GIB  # the host memory of each accelerator's process
 # The disk space of a Python environment.
 _ENVIRONMENT = {"cpu": 2 * GB, "gpu": 8 * GB, "tpu": 8 * GB}
+_GATHERED = "gathered weights"
 
 
 @dataclass(frozen=True)
@@ -89,34 +90,115 @@ def base_model_bytes(work: Workload) -> int:
     return 0 if work.recipe.method == "scratch" else 2 * work.model.parameters
 
 
+def teacher_bytes(work: Workload) -> int:
+    """Return the size of the teacher's files, taking its weights to be stored in 16 bits."""
+    return 2 * work.teacher.parameters if work.teacher else 0
+
+
 def _need(parts: dict[str, float], available: int, peak: float | None = None, margin: float = 0) -> Need:
     needed = sum(parts.values()) if peak is None else peak
     return Need(round(needed), available or None, {name: round(size) for name, size in parts.items()}, round(margin))
 
 
 def _device(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
-    kept, layer = activations.kept(work, sharding), activations.in_one_layer(work, sharding)
-    logits, runtime = activations.logits(work), _RUNTIME[work.specs.accelerator]
-    gathered, is_on_cpu = _still_gathered(work, sharding), work.specs.accelerator == "cpu"
-    # At the end of the backward pass a tied embedding has two gradients, one from each use, which are then added.
-    has_tied_gradients = work.model.is_tied and not work.recipe.is_adapter
-    tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
-    # The logits are freed before the first layer's gradients are computed, so only the larger of the two counts.
-    transient = max(kept + gathered + max(logits, layer) - _late_gradients(work, sharding, states), tied)
-    optimizer = states.optimizer
+    is_on_cpu, optimizer = work.specs.accelerator == "cpu", states.optimizer
     if is_on_cpu and sharding.offload_optimizer == "cpu":  # the state stays in the same memory
         optimizer += state_bytes.OFFLOADED_BYTES * work.trained / work.specs.devices
-    parts = {"weights": states.weights, "gradients": states.gradients, "optimizer": optimizer}
-    peak = sum(parts.values()) + transient + runtime
-    parts["weights"] += gathered
-    parts |= {"activations": kept + layer, "logits": logits, "runtime": runtime}
+    parts = {"weights": states.weights}
+    parts |= {model.name: model.on_device(work, sharding) for model in frozen.models(work, sharding)}
+    parts |= {"gradients": states.gradients, "optimizer": optimizer}
+    runtime = _RUNTIME[work.specs.accelerator]
+    phases = [phase(work, sharding, states) for phase in (_training, _single_passes, _generating, _moving_reference)]
+    peak = sum(parts.values()) + max(phase.added for phase in phases) + runtime
+    parts["weights"] += _still_gathered(work, sharding)
+    for phase in phases:
+        parts |= {name: max(size, parts.get(name, 0)) for name, size in phase.parts.items()}
+    parts["runtime"] = runtime
     available = work.specs.room.device
     return _need(parts, available, min(peak, sum(parts.values())), 0 if is_on_cpu else _MARGIN * available)
 
 
+@dataclass(frozen=True)
+class _Phase:
+    """A part of the run: the most bytes that it adds to the models' states, and what those bytes hold."""
+
+    added: float = 0
+    parts: dict[str, float] = field(default_factory=dict)
+
+
+def _training(work: Workload, sharding: Sharding, states: state_bytes.States) -> _Phase:
+    """Return the forward and backward pass of a batch, with the passes without gradients that come between them."""
+    kept, layer = activations.kept(work, sharding), activations.in_one_layer(work, sharding)
+    logits, passes = activations.logits(work), dict[str, float]()
+    if work.cost.extra_forward_passes:
+        passes[work.cost.pass_name] = _scoring(work, sharding, work.sequences)
+    if teacher := frozen.teacher(work):
+        forward = activations.without_gradients(work, teacher.shape, work.sequences, work.length)
+        passes["teacher pass"] = forward + teacher.in_a_pass(work, sharding)
+        if sharding.shards_weights:  # the loss gathers the teacher's head too
+            logits += teacher.width * teacher.shape.head_size
+    # At the end of the backward pass a tied embedding has two gradients, one from each use, which are then added.
+    has_tied_gradients = work.model.is_tied and not work.recipe.is_adapter
+    tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
+    # The logits are freed before the first layer's gradients are computed, so only the largest of these counts.
+    passing = kept + _still_gathered(work, sharding) + max(logits, layer, *passes.values())
+    added = max(passing - _late_gradients(work, sharding, states), tied)
+    return _Phase(added, {"activations": kept + layer, "logits": logits, **passes})
+
+
+def _scoring(work: Workload, sharding: Sharding, sequences: int) -> float:
+    """Return the bytes that a forward pass without gradients adds. It is the reference model's, if there is one."""
+    reference = frozen.reference(work, sharding)
+    return activations.scoring(work, sequences) + (reference.in_a_pass(work, sharding) if reference else 0)
+
+
+def _single_passes(work: Workload, sharding: Sharding, states: state_bytes.States) -> _Phase:
+    """Return the passes that score completions once they are generated, or score all rows before training."""
+    cost = work.cost
+    if not cost.single_forward_passes:
+        return _Phase()
+    size = _scoring(work, sharding, (cost.single_pass_batch or work.batch) * cost.sequences_per_row)
+    absent = _absent_gradients(work, sharding, states) if work.rollouts else states.gradients + states.optimizer
+    return _Phase(size - absent, {cost.pass_name: size})
+
+
+def _generating(work: Workload, sharding: Sharding, states: state_bytes.States) -> _Phase:
+    if not work.rollouts:
+        return _Phase()
+    size, parts = generating.peak(work, sharding)
+    absent = _absent_gradients(work, sharding, states)
+    if gathered := generating.gathered(work, sharding):
+        parts[_GATHERED] = gathered
+        absent += _gathered_module(work)
+    return _Phase(size + gathered - absent, parts)
+
+
+def _moving_reference(work: Workload, sharding: Sharding, states: state_bytes.States) -> _Phase:
+    """Return the update of a reference model that follows the trained one. Under ZeRO-3, trl gathers both for it."""
+    if not (work.cost.has_moving_reference and sharding.shards_weights):
+        return _Phase()
+    gathered = 2 * state_bytes.loaded_bytes(work, sharding)
+    return _Phase(gathered - _gathered_module(work), {_GATHERED: gathered})
+
+
+def _gathered_module(work: Workload) -> float:
+    """Return the bytes that ZeRO-3's states include for the module in use, and for its gradient."""
+    return 2 * work.width * work.model.largest_module
+
+
+def _absent_gradients(work: Workload, sharding: Sharding, states: state_bytes.States) -> float:
+    """Return the bytes of gradients that do not exist while a device generates."""
+    return _freed_gradients(work, sharding, states) if work.rollouts and work.rollouts.is_between_steps else 0
+
+
 def _late_gradients(work: Workload, sharding: Sharding, states: state_bytes.States) -> float:
     """Return the bytes of gradients that are allocated only while the activations are freed, after their peak."""
-    if work.accumulation > 1 or sharding.shards_weights:  # then the gradients' buffers exist all the time
+    return _freed_gradients(work, sharding, states) if work.accumulation == 1 else 0
+
+
+def _freed_gradients(work: Workload, sharding: Sharding, states: state_bytes.States) -> float:
+    """Return the bytes of gradients that are freed at the end of each step."""
+    if sharding.shards_weights:  # then the gradients' buffers exist all the time
         return 0
     if not sharding.zero_stage:
         return 4 * work.trained
@@ -149,7 +231,16 @@ def _host(work: Workload, sharding: Sharding, states: state_bytes.States, device
     # DeepSpeed's figure includes a margin, which the other two parts may use.
     has_margin = sharding.zero_stage and not work.recipe.is_adapter
     bare = states.host / state_bytes.HOST_MARGIN if has_margin else states.host
-    return _need(parts, specs.room.memory, max(states.host, bare + saving + parts["runtime"]))
+    peak = max(states.host, bare + saving + parts["runtime"])
+    for model in frozen.models(work, sharding):
+        if sharding.offload_param == "cpu":
+            parts[model.name] = model.size / specs.hosts
+            peak += parts[model.name]
+        elif sharding.zero_stage < 3:  # it is loaded whole, while the trained model is still in host memory too
+            parts[model.name] = model.size * (1 if sharding.loads_once_per_host else ranks)
+            loading = states.host if sharding.loads_once_per_host else state_bytes.loading(work, sharding)
+            peak = max(peak, loading + parts[model.name] + parts["runtime"])
+    return _need(parts, specs.room.memory, peak)
 
 
 def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> Need:
@@ -157,10 +248,12 @@ def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> 
     hosts_per_disk = specs.hosts if specs.is_one_machine else 1
     saves = MAX_SAVES_PER_HOST if work.saves is None else min(work.saves, MAX_SAVES_PER_HOST)
     disks_per_checkpoint = specs.hosts / hosts_per_disk if sharding.shards_checkpoints else 1
+    swapped = frozen.total_bytes(work, sharding) / specs.hosts if sharding.offload_param == "nvme" else 0
     parts = {
         "environment": _ENVIRONMENT[specs.accelerator] if specs.is_rented else 0,
         "base model": base_model_bytes(work),
-        "swap": states.swap * hosts_per_disk,
+        **({frozen.TEACHER: teacher_bytes(work)} if work.teacher else {}),
+        "swap": (states.swap + swapped) * hosts_per_disk,
         "checkpoints": saves * state_bytes.checkpoint_bytes(work, sharding) / disks_per_checkpoint,
         "result": state_bytes.model_bytes(work, sharding),
     }

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from podlaunch.engines.sharding import Sharding
-from podlaunch.sizing import choose_sharding, history, needs, speed, state_bytes, suggestions
+from podlaunch.sizing import choose_sharding, generating, history, needs, speed, state_bytes, suggestions
 from podlaunch.sizing.choose_sharding import SizedSharding
 from podlaunch.sizing.host_specs import GB
 from podlaunch.sizing.needs import Needs, gib
@@ -31,6 +31,16 @@ class PlannedStrategy:
     fsdp: str | None = None
     chosen: list[str] = field(default_factory=list)
     description: str = ""
+
+
+@dataclass(frozen=True)
+class PlannedGeneration:
+    """How the job generates its completions. Its tokens, time and cost assume that each is `max_tokens` long."""
+
+    sequences: int  # that one device generates at once
+    completions_per_prompt: int
+    max_tokens: int
+    step_seconds: tuple[float, float]  # the part of an average step, before any correction from earlier runs
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,12 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     tight: bool = False  # it fits, with less of a device to spare than the estimate may be wrong by
     warnings: list[str] = field(default_factory=list)  # about settings that will have no effect, or may fail
+    objective: str | None = None
+    objective_summary: str = ""  # what the objective adds to the work of a row
+    teacher: str | None = None
+    teacher_parameters: int | None = None
+    generation: PlannedGeneration | None = None
+    checkpoint_parts: dict[str, int] = field(default_factory=dict)
 
 
 def describe(sharding: Sharding) -> str:
@@ -123,17 +139,30 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
         steps=work.steps,
         global_batch=work.batch * work.accumulation * work.specs.devices,
         longest_batch=work.length,
+        objective_summary=work.cost.summary,
+        teacher_parameters=work.teacher.parameters if work.teacher else None,
+        generation=_generation(work, sharding),
+        checkpoint_parts=state_bytes.checkpoint_parts(work, sharding),
     )
     timed = _with_duration(plan, work, sharding)
     # A job that cannot run has no time or cost.
     return dataclasses.replace(plan, measured_in=timed.measured_in) if reasons else timed
 
 
+def _generation(work: Workload, sharding: Sharding) -> PlannedGeneration | None:
+    if not work.rollouts or not (generation := work.cost.generation):
+        return None
+    seconds = speed.generation_seconds(work, sharding)
+    return PlannedGeneration(work.rollouts.sequences, generation.completions_per_prompt, generation.max_tokens, seconds)
+
+
 def _with_duration(plan: Plan, work: Workload, sharding: Sharding) -> Plan:
     """Return the plan with its time and cost, from an earlier run's speed if there is a comparable one."""
     specs, step = work.specs, speed.step_seconds(work, sharding)
     measured_in = None
-    if measured := history.measured_step(history.setting_of(work, sharding), step):
+    # A run measures its median step, which leaves generation out unless every step generates.
+    is_even = not work.rollouts or work.rollouts.per_step >= 1
+    if is_even and (measured := history.measured_step(history.setting_of(work, sharding), step)):
         seconds, measured_in = measured
         step = (seconds * _MEASURED_SPREAD[0], seconds * _MEASURED_SPREAD[1])
         pace = f"the speed that run {measured_in} measured, {seconds:.3g} s a step"
@@ -141,18 +170,28 @@ def _with_duration(plan: Plan, work: Workload, sharding: Sharding) -> Plan:
         best, worst = speed.utilization(work)
         peak = f"{specs.flops / 1e12:.3g} TFLOP/s"
         pace = f"{worst:.0%} to {best:.0%} of each device's {peak}, and the time that traffic and offloading take"
+        if work.rollouts:
+            best, worst = generating.BANDWIDTH_SHARE
+            pace += f"; to generate, {worst:.0%} to {best:.0%} of its memory's {specs.memory_rate / GB:,.0f} GB/s"
+            pace += ", Python's time for each layer, and no time for rewards"
     fixed = _RENTED_SECONDS if specs.is_rented else _OTHER_SECONDS
-    # The hosts download the base model, and the user downloads the result.
-    moved = state_bytes.model_bytes(work, sharding) + needs.base_model_bytes(work)
+    # The hosts download the base model and the teacher, and the user downloads the result.
+    moved = state_bytes.model_bytes(work, sharding) + needs.base_model_bytes(work) + needs.teacher_bytes(work)
     saving = (work.saves or 0) * state_bytes.checkpoint_bytes(work, sharding) / specs.hosts / specs.disk_rate
     overhead = [setup + moved / rate + saving for setup, rate in zip(fixed, _DOWNLOAD_RATES, strict=True)]
     plan = dataclasses.replace(plan, step_seconds=step, measured_in=measured_in)
     if not work.steps:
         return plan
-    hours = ((overhead[0] + work.steps * step[0]) / 3600, (overhead[1] + work.steps * step[1]) / 3600)
+    before = speed.precomputing_seconds(work, sharding)
+    least, most = ((overhead[end] + before[end] + work.steps * step[end]) / 3600 for end in (0, 1))
+    hours = (least, most)
     price = plan.price_per_hour
     cost = None if price is None else (hours[0] * price, hours[1] * price)
     rest = f"{overhead[0] / 60:.0f} to {overhead[1] / 60:.0f} minutes to set up, download and save"
+    if before[1]:
+        rest += (
+            f"; {before[0] / 60:.0f} to {before[1] / 60:.0f} minutes to precompute the reference's log-probabilities"
+        )
     return dataclasses.replace(plan, hours=hours, cost=cost, assumption=f"{pace}; {rest}; no evaluation and no restart")
 
 

@@ -1,8 +1,9 @@
 """Estimates the seconds of a step from its arithmetic and its traffic."""
 
 from podlaunch.engines.sharding import Sharding
-from podlaunch.sizing import state_bytes
+from podlaunch.sizing import frozen, generating, state_bytes
 from podlaunch.sizing.host_specs import GB
+from podlaunch.sizing.model_shape import ModelShape
 from podlaunch.sizing.workload import Workload
 
 # These constants are assumptions, and not measurements.
@@ -25,9 +26,80 @@ def utilization(work: Workload) -> tuple[float, float]:
 def step_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
     """Estimate one step's seconds, as (best, worst)."""
     computing = _operations(work, sharding) / work.specs.flops * sharding.slowdown
+    # Each pass without gradients gathers its model's weights once more.
+    read = _passes_without_gradients(work) * state_bytes.loaded_bytes(work, sharding)
+    read += teacher.size if (teacher := frozen.teacher(work)) else 0
     moving = _traffic(work, sharding) + _offloading(work, sharding)
+    moving += work.accumulation * _gathering(work, sharding, read)
+    training, generation = _spread(work, computing, moving), generation_seconds(work, sharding)
+    return training[0] + generation[0], training[1] + generation[1]
+
+
+def generation_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
+    """Estimate the seconds of a step that go to generating completions of full length, as (best, worst)."""
+    rollouts, generation = work.rollouts, work.cost.generation
+    if not rollouts or not generation:
+        return 0, 0
+    computing = rollouts.sequences * _forward(work, work.model) / work.specs.flops
+    # ZeRO-3 gathers the weights once, or else again for every token.
+    gathers = 1 if generation.gathers_weights else generation.max_tokens
+    others = _spread(work, computing, gathers * _gathering(work, sharding, state_bytes.loaded_bytes(work, sharding)))
+    tokens = generating.token_seconds(work, sharding, rollouts)
+    best, worst = (rollouts.per_step * (generation.max_tokens * tokens[end] + others[end]) for end in (0, 1))
+    return best, worst
+
+
+def precomputing_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
+    """Estimate the seconds of the passes over all rows that come before the first step, as (best, worst)."""
+    if work.rollouts:
+        return 0, 0
+    rows = work.cost.single_forward_passes * (work.data.rows or 0) / work.specs.devices
+    computing = rows * work.cost.sequences_per_row * _forward(work, work.model) / work.specs.flops
+    batches = rows / (work.cost.single_pass_batch or work.batch)
+    return _spread(work, computing, batches * _gathering(work, sharding, state_bytes.loaded_bytes(work, sharding)))
+
+
+def _spread(work: Workload, computing: float, moving: float) -> tuple[float, float]:
+    """Return the best and worst total of the seconds that computing and moving take at their peak speeds."""
     best, worst = utilization(work)
     return computing / best + moving / _SPREAD, computing / worst + moving * _SPREAD
+
+
+def _passes_without_gradients(work: Workload) -> float:
+    """Return how many such passes the model or its reference makes for each batch that is trained on."""
+    generation = work.cost.generation
+    return work.cost.extra_forward_passes + (work.cost.single_forward_passes / generation.uses if generation else 0)
+
+
+def _forward(work: Workload, model: ModelShape) -> float:
+    """Return the floating-point operations of a forward pass over one sequence."""
+    return work.usual_length * (2 * model.multiplied_parameters + _attention(work, model))
+
+
+def _attention(work: Workload, model: ModelShape) -> float:
+    """Return the operations of attention for one token, in a forward pass."""
+    # Attention has two matrix products of two operations a value. A fused kernel skips the masked half.
+    return model.layers * model.query_width * work.usual_length * (2 if work.trainer.fuses_attention else 4)
+
+
+def _gathering(work: Workload, sharding: Sharding, size: float) -> float:
+    """Return the seconds that it takes to bring this many bytes of sharded or offloaded weights to every device."""
+    if not sharding.shards_weights:
+        return 0
+    specs = work.specs
+    return size * (specs.devices - 1) / specs.devices / specs.link + _fetching(work, sharding, size / specs.hosts)
+
+
+def _fetching(work: Workload, sharding: Sharding, size: float) -> float:
+    """Return the seconds in which a host's devices read this many bytes of weights, if they are offloaded."""
+    if sharding.offload_param == "none":
+        return 0
+    to_host = _host_rate(work)
+    return size / (min(to_host, work.specs.disk_rate) / 2 if sharding.offload_param == "nvme" else to_host)
+
+
+def _host_rate(work: Workload) -> float:
+    return _HOST_LINK * max(1, work.specs.devices_per_host / 2)
 
 
 def _operations(work: Workload, sharding: Sharding) -> float:
@@ -35,12 +107,11 @@ def _operations(work: Workload, sharding: Sharding) -> float:
     model, length = work.model, work.usual_length
     # A forward pass multiplies and adds once for each weight. The backward pass costs as much again for the inputs'
     # gradients, and again for the weights' unless they are frozen. Checkpointing repeats the forward pass.
-    extra_passes = work.cost.extra_forward_passes + (1 if sharding.checkpointing else 0)
+    extra_passes = _passes_without_gradients(work) + (1 if sharding.checkpointing else 0)
     passes = (2 if work.recipe.is_adapter else 3) + extra_passes
-    # Attention has two matrix products of two operations a value. A fused kernel skips the masked half.
-    attention = model.layers * model.query_width * length * (2 if work.trainer.fuses_attention else 4)
-    token = passes * 2 * model.multiplied_parameters + (3 + extra_passes) * attention
-    return token * length * work.sequences * work.accumulation
+    token = passes * 2 * model.multiplied_parameters + (3 + extra_passes) * _attention(work, model)
+    teaching = _forward(work, work.teacher) if work.teacher else 0
+    return (token * length + teaching) * work.sequences * work.accumulation
 
 
 def _traffic(work: Workload, sharding: Sharding) -> float:
@@ -59,16 +130,12 @@ def _offloading(work: Workload, sharding: Sharding) -> float:
     """Return the seconds of a step that go to offloading."""
     specs, seconds = work.specs, 0.0
     trained, weights = work.trained / specs.hosts, state_bytes.loaded_bytes(work, sharding) / specs.hosts
-    to_host = _HOST_LINK * max(1, specs.devices_per_host / 2)
     if sharding.offload_optimizer != "none":
         # 32-bit gradients go to the host after every batch, and 16-bit weights come back once.
-        seconds += trained * (4 * work.accumulation + 2) / to_host
+        seconds += trained * (4 * work.accumulation + 2) / _host_rate(work)
         seconds += trained / (_ADAM_VALUES_PER_CORE * max(2, specs.room.cores))
     if sharding.offload_optimizer == "nvme":
         # The master weights and two moments, 12 bytes, are read and written. Every batch writes its gradients.
         seconds += trained * (24 + 4 * work.accumulation) / specs.disk_rate
-    if sharding.offload_param != "none":
-        # Every batch fetches the weights for the forward and for the backward pass.
-        rate = min(to_host, specs.disk_rate) / 2 if sharding.offload_param == "nvme" else to_host
-        seconds += 2 * work.accumulation * weights / rate
-    return seconds
+    # Every batch fetches the weights for the forward and for the backward pass.
+    return seconds + _fetching(work, sharding, 2 * work.accumulation * weights)

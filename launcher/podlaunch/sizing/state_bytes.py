@@ -4,7 +4,7 @@ A bare 4 in these formulas is the size of a 32-bit value, and `work.width` is th
 precision. For ZeRO in 16 bits the results equal those of DeepSpeed's own estimator, which a test checks.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing.workload import Workload
@@ -18,6 +18,8 @@ HOST_MARGIN = 1.5
 OFFLOADED_BYTES = 16
 # The buffers, each of one parameter group, through which optimizer state goes to NVMe and back.
 _SWAP_BUFFERS = 8
+# A token of a completion that awaits training has a 64-bit id and mask, and up to two 32-bit log-probabilities.
+_SAVED_TOKEN_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,7 @@ def loaded_bytes(work: Workload, sharding: Sharding) -> float:
 
 
 def of(work: Workload, sharding: Sharding) -> States:
-    """Return the bytes of the trained model's states, with the weights of the objective's frozen copies added."""
-    states = _of_trained_model(work, sharding)
-    frozen = (work.cost.model_copies - 1) * loaded_bytes(work, sharding)
-    if sharding.shards_weights:
-        frozen /= work.specs.devices
-    return replace(states, weights=states.weights + frozen)
-
-
-def _of_trained_model(work: Workload, sharding: Sharding) -> States:
+    """Return the bytes of the trained model's states."""
     if sharding.zero_stage:
         return _zero_three(work, sharding) if sharding.shards_weights else _zero_one_or_two(work, sharding)
     return _fully_sharded(work, sharding) if sharding.shards_weights else _replicated(work, sharding)
@@ -81,10 +75,10 @@ def _replicated(work: Workload, sharding: Sharding) -> States:
     # DistributedDataParallel copies the gradients into buckets, which it all-reduces.
     buckets = 4 * trained if work.specs.devices > 1 else 0
     optimizer = moments(work, sharding) * trained
-    return States(loaded + autocast_copies, 4 * trained + buckets, optimizer, _loading(work, sharding))
+    return States(loaded + autocast_copies, 4 * trained + buckets, optimizer, loading(work, sharding))
 
 
-def _loading(work: Workload, sharding: Sharding) -> float:
+def loading(work: Workload, sharding: Sharding) -> float:
     """Return the host memory for loading: each rank builds the whole model there, or under QLoRA a module at a time."""
     per_rank = 4 * work.model.largest_module if work.recipe.method == "qlora" else loaded_bytes(work, sharding)
     return per_rank * work.specs.devices_per_host
@@ -113,13 +107,13 @@ def _zero_one_or_two(work: Workload, sharding: Sharding) -> States:
     # As in DeepSpeed's estimator, every rank starts with a 32-bit copy of the trained weights in host memory.
     if sharding.offload_optimizer != "none":
         host = HOST_MARGIN * trained * max(4 * specs.devices, OFFLOADED_BYTES)
-        return States(loaded, whole_gradients, 0, max(host, _loading(work, sharding)))
+        return States(loaded, whole_gradients, 0, max(host, loading(work, sharding)))
     host = HOST_MARGIN * 4 * trained * specs.devices_per_host
     gradients = whole_gradients or work.width * share
     if work.width < 4:  # the optimizer needs its slice of the gradients in 32 bits
         gradients += 4 * share
     optimizer = (4 + moments(work, sharding)) * share  # the master weights and the moments
-    return States(loaded, gradients, optimizer, max(host, _loading(work, sharding)))
+    return States(loaded, gradients, optimizer, max(host, loading(work, sharding)))
 
 
 def _zero_three(work: Workload, sharding: Sharding) -> States:
@@ -149,6 +143,20 @@ def _zero_three(work: Workload, sharding: Sharding) -> States:
 
 def checkpoint_bytes(work: Workload, sharding: Sharding) -> int:
     """Return the size of one checkpoint, over all hosts."""
+    return sum(checkpoint_parts(work, sharding).values())
+
+
+def checkpoint_parts(work: Workload, sharding: Sharding) -> dict[str, int]:
+    """Return the sizes of what one checkpoint holds, by name."""
+    parts = {"model and optimizer": _trained_checkpoint_bytes(work, sharding)}
+    if work.cost.has_moving_reference:
+        parts["reference model"] = round(loaded_bytes(work, sharding))
+    if work.rollouts and work.accumulation % work.rollouts.batches:  # then a step can end before they are used up
+        parts["completions"] = _SAVED_TOKEN_BYTES * work.rollouts.sequences * work.specs.devices * work.length
+    return parts
+
+
+def _trained_checkpoint_bytes(work: Workload, sharding: Sharding) -> int:
     trained_state = (4 + moments(work, sharding)) * work.trained  # 32-bit weights and the optimizer's moments
     if not sharding.zero_stage:
         return round(trained_state)

@@ -19,6 +19,18 @@ _DEFAULTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1,
 _DEFAULTS |= {"num_train_epochs": 3, "max_steps": -1, "save_steps": 500}
 _GPU_PADS_TO = 128  # on a GPU, the trainer pads a batch to a multiple of this many tokens
 _LENGTH_IF_UNKNOWN = 8192  # for data that cannot be read, in a job without `max_length`
+PROMPT_IF_UNKNOWN = 1024  # for such data, if its rows are prompts, which are never cut
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """The completions that one device generates at once, and how they are trained on."""
+
+    sequences: int
+    prompts: float  # a prompt's completions may be spread over several devices
+    batches: int  # the training batches until the device generates again
+    per_step: float  # how often the device generates, on average
+    is_between_steps: bool  # it generates only at the start of a step, when it has no gradients yet
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Workload:
     data: DataSize
     specs: HostSpecs
     fixed_by_file: dict[str, Any] = field(default_factory=dict)  # the arguments that a DeepSpeed file gives
+    teacher: ModelShape | None = None
 
     @property
     def trainer(self) -> Trainer:
@@ -66,6 +79,17 @@ class Workload:
     @property
     def accumulation(self) -> int:
         return math.ceil(self.number("gradient_accumulation_steps"))
+
+    @cached_property
+    def rollouts(self) -> Rollouts | None:
+        if not (generation := self.cost.generation):
+            return None
+        at_once = generation.batches or self.accumulation
+        if generation.completions:
+            at_once = max(1, generation.completions // (self.batch * self.specs.devices))
+        sequences, batches = at_once * self.batch, at_once * generation.uses
+        prompts = sequences / generation.completions_per_prompt
+        return Rollouts(sequences, prompts, batches, self.accumulation / batches, batches % self.accumulation == 0)
 
     @property
     def width(self) -> int:
@@ -109,26 +133,44 @@ class Workload:
         """Whether every batch is `max_length` tokens long."""
         return self.trainer.pads_to_max_length or bool(self.args.get("packing"))
 
-    @cached_property
+    @property
     def length(self) -> int:
         """The length of the longest batch, in tokens."""
-        limit = None if self.args["max_length"] is None else int(self.number("max_length"))
+        return self.longest_row + self.completion_length
+
+    @property
+    def usual_length(self) -> float:
+        """The mean length of a batch, in tokens."""
+        return self.usual_row + self.completion_length
+
+    @property
+    def completion_length(self) -> int:
+        """The most tokens that generating adds to a row, with their padding."""
+        return self._padded(self.cost.generation.max_tokens) if self.cost.generation else 0
+
+    @cached_property
+    def longest_row(self) -> int:
+        """The tokens that the data gives each sequence of the longest batch."""
+        is_cut = not self.rollouts and self.args["max_length"] is not None
+        limit = int(self.number("max_length")) if is_cut else None
         lengths = self.data.lengths
         if limit and (self.is_padded_fully or not lengths or not self.data.knows_longest):
             return limit
-        longest = lengths[-1][0] if lengths else _LENGTH_IF_UNKNOWN
+        longest = lengths[-1][0] if lengths else PROMPT_IF_UNKNOWN if self.rollouts else _LENGTH_IF_UNKNOWN
         return self._padded(min(longest, limit or longest))
 
     @cached_property
-    def usual_length(self) -> float:
-        """The mean length of a batch, in tokens. A batch is as long as its longest row."""
+    def usual_row(self) -> float:
+        """The mean length of a batch's longest row, in tokens."""
         if self.is_padded_fully or not self.data.lengths:
-            return self.length
+            return self.longest_row
+        # Prompts keep the padding that they were generated with.
+        together = math.ceil(self.rollouts.prompts) if self.rollouts else self.batch
         total, seen, mean = sum(count for _, count in self.data.lengths), 0, 0.0
         for length, count in self.data.lengths:
             # The chance that no row of a batch is longer than this, less the chance that all are shorter.
-            chance = ((seen + count) / total) ** self.batch - (seen / total) ** self.batch
-            mean, seen = mean + chance * min(self._padded(length), self.length), seen + count
+            chance = ((seen + count) / total) ** together - (seen / total) ** together
+            mean, seen = mean + chance * min(self._padded(length), self.longest_row), seen + count
         return mean
 
     def _padded(self, length: int) -> int:
@@ -149,6 +191,9 @@ class Workload:
     def epoch_steps(self) -> int | None:
         if not self.epoch_tokens:
             return None
+        if self.rollouts:  # the prompts that do not fill a last round of generation are left out
+            rounds = self._training_rows // max(1, round(self.rollouts.prompts * self.specs.devices))
+            return math.ceil(rounds * self.rollouts.batches / self.accumulation) or None
         samples = math.ceil(self.epoch_tokens / self.length) if self.args.get("packing") else self._training_rows
         rounded = math.floor if self.args.get("dataloader_drop_last") else math.ceil
         return max(1, math.ceil(rounded(samples / (self.batch * self.specs.devices)) / self.accumulation))
@@ -161,9 +206,13 @@ class Workload:
 
     @property
     def tokens(self) -> int | None:
-        """The tokens of the whole run, without padding."""
+        """The tokens of the whole run, without padding. A completion counts once, at its greatest length."""
         if not (self.epoch_tokens and self.epoch_steps and self.steps):
             return None
+        if self.rollouts and self.cost.generation:
+            rounds = math.ceil(self.steps * self.accumulation / self.rollouts.batches)
+            sequence = self.epoch_tokens / self._training_rows + self.cost.generation.max_tokens
+            return round(rounds * self.rollouts.sequences * self.specs.devices * sequence)
         return round(self.epoch_tokens * self.steps / self.epoch_steps)
 
     @property

@@ -96,18 +96,19 @@ INSTANCE_TYPES = {
 class Gpu:
     tflops: int  # dense, in 16 bits
     link_gbps: int  # what an all-gather within a host reaches, in GB a second
+    memory_gbps: int  # the bandwidth of its memory, in GB a second
     has_bf16: bool = True
 
 
 GPUS = {
-    "T4": Gpu(65, 6, has_bf16=False),
-    "V100": Gpu(125, 60, has_bf16=False),
-    "A10G": Gpu(70, 8),
-    "L4": Gpu(121, 8),
-    "L40S": Gpu(362, 12),
-    "A100": Gpu(312, 150),
-    "H100": Gpu(989, 300),
-    "H200": Gpu(989, 300),
+    "T4": Gpu(65, 6, 320, has_bf16=False),
+    "V100": Gpu(125, 60, 900, has_bf16=False),
+    "A10G": Gpu(70, 8, 600),
+    "L4": Gpu(121, 8, 300),
+    "L40S": Gpu(362, 12, 864),
+    "A100": Gpu(312, 150, 1555),
+    "H100": Gpu(989, 300, 3350),
+    "H200": Gpu(989, 300, 4800),
 }
 
 

@@ -80,7 +80,7 @@ def _size(
     base = dataclasses.replace(_base_plan(cluster), engine=engine.name)
     if not job.train or not inputs:
         return Sized(job, dataclasses.replace(base, reasons=["a script's memory is known only once it runs"]))
-    model, base = inputs.model, dataclasses.replace(base, model=job.train.model)
+    model, base = inputs.model, dataclasses.replace(base, model=job.train.model, objective=job.train.objective)
     if isinstance(model, UncountableError):
         return Sized(job, dataclasses.replace(base, parameters=inputs.stored_parameters, reasons=[str(model)]))
     engine.check_model_type(model.model_type)
@@ -151,7 +151,8 @@ def cost_text(job_plan: Plan) -> str:
     if not job_plan.hours or not job_plan.cost:
         return ""
     (least, most), (cheapest, dearest) = job_plan.hours, job_plan.cost
-    return f"It should take {least:.1f} to {most:.1f} hours, for ${cheapest:,.2f} to ${dearest:,.2f}"
+    bound = ", or less if completions end early" if job_plan.generation else ""
+    return f"It should take {least:.1f} to {most:.1f} hours, for ${cheapest:,.2f} to ${dearest:,.2f}{bound}"
 
 
 def on_stack(job_file: JobFile, stack: str, inputs: JobInputs | None, with_changes: bool = True) -> Plan:
