@@ -1,29 +1,40 @@
 """`python benchmarks/memory.py` compares the plan's memory with real runs' peaks, for docs/measurements.md.
 
-With --stack it measures that stack instead, such as an adopted host with one GPU.
+With --stack it measures that stack instead, such as an adopted host with one GPU. With --objectives it measures
+DPO, KTO, GRPO and distillation, in place of supervised fine-tuning.
 """
 
 import argparse
 import json
 import os
+import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from podlaunch import api
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+_TITLES = {SMOL: "SmolLM2-135M", GPT2: "GPT-2"}
+# The models that random_models.py makes.
+QWEN, GEMMA, NEOX, LLAMA = "qwen3-84M", "gemma3-83M", "neox-64M", "llama-60M"
 _GIB = 2**30
+_REWARDS = "def length(completions, **_):\n    return [float(len(text)) for text in completions]\n"
 
 
 class Case(NamedTuple):
     model: str
     method: str
     batch: int
-    length: int
+    length: int  # of a sequence or, if the model generates, of a prompt
     checkpointing: bool = False
     zero_stage: int = 0  # 0 is torchrun
     ranks: int = 1
+    objective: str = "sft"
+    completion: int = 0  # the tokens that the model generates for a prompt
+    teacher: str = ""
+    args: Mapping[str, Any] = {}
 
 
 CASES = [
@@ -54,18 +65,78 @@ HELD_OUT = [
     Case(GPT2, "lora", 2, 128, zero_stage=3, ranks=2),
 ]
 
+OBJECTIVE_CASES = [
+    Case(SMOL, "full", 1, 128, objective="dpo"),
+    Case(QWEN, "lora", 1, 256, zero_stage=3, ranks=2, objective="dpo"),
+    Case(QWEN, "full", 2, 128, zero_stage=3, ranks=2, objective="kto"),
+    Case(LLAMA, "lora", 2, 192, objective="grpo", completion=16, args={"steps_per_generation": 16}),
+    Case(QWEN, "full", 2, 32, zero_stage=3, ranks=2, objective="grpo", completion=16, args={"beta": 0.04}),
+    Case(QWEN, "lora", 4, 32, objective="distill", completion=64, teacher="qwen3-238M"),
+]
+OBJECTIVES_HELD_OUT = [
+    Case(GEMMA, "full", 1, 160, zero_stage=2, ranks=2, objective="dpo"),
+    Case(GPT2, "lora", 1, 256, objective="dpo"),
+    Case(NEOX, "qlora", 2, 256, checkpointing=True, objective="dpo", args={"precompute_ref_log_probs": True}),
+    Case(GPT2, "full", 2, 96, objective="kto"),
+    Case(GEMMA, "qlora", 2, 256, zero_stage=2, objective="kto"),
+    Case(NEOX, "lora", 3, 192, zero_stage=3, ranks=2, objective="kto"),
+    Case(GEMMA, "lora", 1, 384, objective="grpo", completion=12, args={"steps_per_generation": 48}),
+    Case(GPT2, "full", 2, 48, zero_stage=2, objective="grpo", completion=24, args={"beta": 0.04}),
+    Case(NEOX, "qlora", 4, 128, ranks=2, objective="grpo", completion=32, args={"num_iterations": 2}),
+    Case(GEMMA, "full", 2, 32, zero_stage=3, ranks=2, objective="distill", completion=24, teacher="gemma3-185M"),
+    Case(NEOX, "qlora", 8, 24, objective="distill", completion=48, teacher="neox-254M"),
+    Case(QWEN, "full", 3, 64, zero_stage=2, objective="distill", completion=32, teacher="qwen3-238M"),
+]
+
 
 def job_of(case: Case) -> dict[str, Any]:
-    args = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "max_length": case.length}
+    args: dict[str, Any] = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no"}
     args |= {"per_device_train_batch_size": case.batch, "activation_checkpointing": case.checkpointing}
-    train = {"model": case.model, "data": "rows.jsonl", "method": case.method, "args": args}
+    model = case.model if case.model in _TITLES else f"./models/{case.model}"
+    train: dict[str, Any] = {"model": model, "data": "rows.jsonl", "objective": case.objective}
+    if case.completion:  # the plan is for completions of full length
+        args |= {"max_completion_length": case.completion, "generation_kwargs": {"min_new_tokens": case.completion}}
+    else:
+        args["max_length"] = case.length
+    if case.teacher:
+        train["teacher"] = f"./models/{case.teacher}"
+    elif case.completion:
+        train["rewards"], args["num_generations"] = ["rewards.py:length"], 2
+    train |= {"method": case.method, "args": args | dict(case.args)}
     train |= {"strategy": {"zero_stage": case.zero_stage}} if case.zero_stage else {}
     return {"engine": "deepspeed" if case.zero_stage else "torchrun", "train": train}
 
 
+def row_of(case: Case, row: int) -> dict[str, Any]:
+    """Return a row that fills the case's length."""
+    text = " ".join(f"Row {row} counts to {number}." for number in range(400))
+    if case.completion:  # each of these words is one token
+        return {"prompt": " ".join(["one", "two", "three"][(row + word) % 3] for word in range(case.length))}
+    return {
+        "sft": {"text": text},
+        "dpo": {"prompt": "Count.", "chosen": f" Yes. {text}", "rejected": f" No. {text}"},
+        "kto": {"prompt": "Count.", "completion": f" {text}", "label": row % 2 == 0},
+    }[case.objective]
+
+
+def make_models() -> None:
+    """Save the models with random weights in the project's `models`."""
+    Path(".launchignore").write_text("models/\n")
+    shutil.copy(Path(__file__).with_name("random_models.py"), ".")
+    job = {"engine": "plain", "environment": "cpu", "script": "random_models.py"}
+    Path("launch.yaml").write_text(json.dumps(job | {"env": {"TOKENIZER": SMOL, "MODELS": os.path.abspath("models")}}))
+    api.remove(_run("ranks-1").name)
+
+
+def _run(stack: str) -> api.RunStatus:
+    ended = api.wait(api.run(stack=stack).name)
+    if ended.state != "succeeded":
+        raise SystemExit(ended.message)
+    return ended
+
+
 def write_project() -> None:
-    rows = ({"text": " ".join(f"Row {row} counts to {number}." for number in range(400))} for row in range(32))
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("rewards.py").write_text(_REWARDS)
     Path("stacks").mkdir()
     Path("stacks/Pulumi.yaml").write_text("name: memory")
     for ranks in (1, 2):
@@ -75,9 +146,8 @@ def write_project() -> None:
 
 def measure(case: Case, stack: str) -> str:
     Path("launch.yaml").write_text(json.dumps(job_of(case)))
-    ended = api.wait(api.run(stack=stack).name)
-    if ended.state != "succeeded":
-        raise SystemExit(ended.message)
+    Path("rows.jsonl").write_text("".join(json.dumps(row_of(case, row)) + "\n" for row in range(32)))
+    ended = _run(stack)
     sizing = json.loads(Path(ended.results, "sizing.json").read_text())
     api.remove(ended.name)
     planned, peak = (sizing[key]["peak_memory"] / _GIB for key in ("estimated", "measured"))
@@ -87,8 +157,11 @@ def measure(case: Case, stack: str) -> str:
     ]
     if case.checkpointing:
         setup.append("checkpointing")
-    cells = ["GPT-2" if case.model == GPT2 else "SmolLM2-135M", case.method, ", ".join(setup)]
-    cells += [f"{case.batch} x {case.length}", f"{planned:.2f}", f"{peak:.2f}", f"{planned / peak - 1:+.0%}"]
+    setup += [f"`{name}: {json.dumps(value)}`" for name, value in case.args.items()]
+    model = _TITLES.get(case.model, case.model) + (f", taught by {case.teacher}" if case.teacher else "")
+    length = f"({case.length} + {case.completion})" if case.completion else case.length
+    cells = [*([case.objective] if case.objective != "sft" else []), model, case.method, ", ".join(setup)]
+    cells += [f"{case.batch} x {length}", f"{planned:.2f}", f"{peak:.2f}", f"{planned / peak - 1:+.0%}"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -96,13 +169,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stack", help="a stack with one device, in place of local hosts")
     parser.add_argument("--held-out", action="store_true", help="only the cases that the estimate was not fitted to")
+    parser.add_argument("--objectives", action="store_true", help="the cases of DPO, KTO, GRPO and distillation")
     options = parser.parse_args()
     given = options.stack
+    fitted, held_out = (OBJECTIVE_CASES, OBJECTIVES_HELD_OUT) if options.objectives else (CASES, HELD_OUT)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_project()
         try:
-            for case in HELD_OUT if options.held_out else CASES + HELD_OUT:
+            if options.objectives:
+                make_models()
+            for case in held_out if options.held_out else fitted + held_out:
                 if not given or case.ranks == 1:
                     print(measure(case, given or f"ranks-{case.ranks}"), flush=True)
         finally:
