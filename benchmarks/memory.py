@@ -112,11 +112,12 @@ def row_of(case: Case, row: int) -> dict[str, Any]:
     text = " ".join(f"Row {row} counts to {number}." for number in range(400))
     if case.completion:  # each of these words is one token
         return {"prompt": " ".join(["one", "two", "three"][(row + word) % 3] for word in range(case.length))}
-    return {
+    rows: dict[str, dict[str, Any]] = {
         "sft": {"text": text},
         "dpo": {"prompt": "Count.", "chosen": f" Yes. {text}", "rejected": f" No. {text}"},
         "kto": {"prompt": "Count.", "completion": f" {text}", "label": row % 2 == 0},
-    }[case.objective]
+    }
+    return rows[case.objective]
 
 
 def make_models() -> None:

@@ -133,7 +133,8 @@ def test_the_plan_follows_the_objectives_cost(here, pairwise, method, frozen_cop
     assert (paired.tokens, paired.steps, paired.global_batch) == (2 * single.tokens, single.steps, single.global_batch)
     one, two = single.memory.device.parts, paired.memory.device.parts
     assert two["activations"] == pytest.approx(2 * one["activations"])
-    assert two["weights"] - one["weights"] == pytest.approx(frozen_copies * 4 * single.parameters)
+    assert two["weights"] == one["weights"]
+    assert two.get("reference model", 0) == pytest.approx(frozen_copies * 4 * single.parameters)
     assert two["optimizer"] == one["optimizer"]
     assert paired.step_seconds[0] > 2 * single.step_seconds[0]
 

@@ -43,13 +43,17 @@ def reference(work: Workload, sharding: Sharding) -> Frozen | None:
     return Frozen(REFERENCE, work.model, size, state_bytes.weight_width(work, sharding)) if size else None
 
 
-def teacher(work: Workload) -> Frozen | None:
-    """Return the teacher. It is loaded in the precision that the layers compute in, and is never quantized."""
-    return Frozen(TEACHER, work.teacher, work.width * work.teacher.parameters, work.width) if work.teacher else None
+def teacher(work: Workload, sharding: Sharding) -> Frozen | None:
+    """Return the teacher. It has the precision that the layers compute in, unless the job chooses another."""
+    if not work.teacher:
+        return None
+    is_cast = sharding.zero_stage and work.width < 4  # DeepSpeed casts it, whatever it was loaded in
+    width = work.width if is_cast else work.cost.teacher_width or work.width
+    return Frozen(TEACHER, work.teacher, width * work.teacher.parameters, width)
 
 
 def models(work: Workload, sharding: Sharding) -> list[Frozen]:
-    return [model for model in (reference(work, sharding), teacher(work)) if model]
+    return [model for model in (reference(work, sharding), teacher(work, sharding)) if model]
 
 
 def total_bytes(work: Workload, sharding: Sharding) -> float:

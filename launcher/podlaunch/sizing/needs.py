@@ -132,7 +132,7 @@ def _training(work: Workload, sharding: Sharding, states: state_bytes.States) ->
     logits, passes = activations.logits(work), dict[str, float]()
     if work.cost.extra_forward_passes:
         passes[work.cost.pass_name] = _scoring(work, sharding, work.sequences)
-    if teacher := frozen.teacher(work):
+    if teacher := frozen.teacher(work, sharding):
         forward = activations.without_gradients(work, teacher.shape, work.sequences, work.length)
         passes["teacher pass"] = forward + teacher.in_a_pass(work, sharding)
         if sharding.shards_weights:  # the loss gathers the teacher's head too

@@ -28,7 +28,7 @@ def step_seconds(work: Workload, sharding: Sharding) -> tuple[float, float]:
     computing = _operations(work, sharding) / work.specs.flops * sharding.slowdown
     # Each pass without gradients gathers its model's weights once more.
     read = _passes_without_gradients(work) * state_bytes.loaded_bytes(work, sharding)
-    read += teacher.size if (teacher := frozen.teacher(work)) else 0
+    read += teacher.size if (teacher := frozen.teacher(work, sharding)) else 0
     moving = _traffic(work, sharding) + _offloading(work, sharding)
     moving += work.accumulation * _gathering(work, sharding, read)
     training, generation = _spread(work, computing, moving), generation_seconds(work, sharding)

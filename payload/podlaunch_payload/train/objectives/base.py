@@ -70,14 +70,29 @@ class Cost:
     extra_forward_passes: int = 0
     # Those that a sequence needs only once: before training or, for a completion, after it is generated.
     single_forward_passes: int = 0
+    single_pass_batch: int | None = None  # the rows in a batch of those passes, if not those of a training batch
+    pass_name: str = "reference pass"  # what a plan calls the memory of both kinds of pass
     # Whether the loss is computed a tile at a time, so that the logits of a whole batch never exist at once.
     has_tiled_loss: bool = False
+    # The 32-bit copies of a tile that the backward pass holds at once on a CPU, where trl has no kernel for it. They
+    # are seven results of operations on the tile, and a mask.
+    cpu_tile_copies: float = 7.25
+    has_dropout: bool = True  # False if the trainer turns the model's dropout layers off
     generation: Generation | None = None
+    teacher_width: int | None = None  # the bytes of a teacher's weight, if the job chooses its precision
     # Whether the reference model follows the trained one, so that checkpoints hold it too.
     has_moving_reference: bool = False
     # Whether the loss compares the rows of a device's batch, so that a smaller batch with more accumulation changes it.
     depends_on_batch: bool = False
     min_batch: int = 1  # the fewest rows that a device's batch may have
+    summary: str = ""  # how a plan describes this work
+
+
+def describe_reference(is_adapter: bool, moves: bool) -> str:
+    """Return what a job's reference model is, for `Cost.summary`."""
+    if is_adapter:
+        return "the reference model shares the adapter's base model, so it needs no copy"
+    return f"the reference model is a second copy{', which follows the trained model' if moves else ''}"
 
 
 class Objective(abc.ABC):

@@ -86,14 +86,11 @@ class DirectPreference(preference.Preference):
         return encode
 
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
-        precomputes = bool(args.get("precompute_ref_log_probs"))
-        return Cost(
+        cost = preference.cost_of_reference(args, is_adapter, passes=1)
+        return dataclasses.replace(
+            cost,
             sequences_per_row=2,
-            model_copies=1 + preference.has_reference_copy(args, is_adapter),
-            extra_forward_passes=int(not precomputes),
-            single_forward_passes=int(precomputes),
-            has_tiled_loss=True,
-            has_moving_reference=bool(args.get("sync_ref_model")),
+            summary=f"each row is a chosen and a rejected sequence; {cost.summary}",
             # The `sft` loss is a mean over the tokens of a batch.
             depends_on_batch=not {*_SORTING_LOSSES, "sft"}.isdisjoint(losses_of(args)),
         )

@@ -1,5 +1,6 @@
 """Kahneman-Tversky optimization: the model learns from single answers, each marked as wanted or unwanted."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,17 +74,17 @@ class KahnemanTversky(preference.Preference):
         return encode
 
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
+        if not _estimates_kl(args):
+            return preference.cost_of_reference(args, is_adapter, passes=1)
         # To estimate the KL divergence, both models also score each prompt with another row's answer.
-        has_kl, precomputes = _estimates_kl(args), bool(args.get("precompute_ref_log_probs"))
-        reference_passes = 1 + has_kl
-        return Cost(
-            model_copies=1 + preference.has_reference_copy(args, is_adapter),
-            extra_forward_passes=has_kl + (0 if precomputes else reference_passes),
-            single_forward_passes=reference_passes if precomputes else 0,
-            has_tiled_loss=True,
-            has_moving_reference=bool(args.get("sync_ref_model")),
-            depends_on_batch=has_kl,
-            min_batch=2 if has_kl else 1,
+        cost = preference.cost_of_reference(args, is_adapter, passes=2)
+        return dataclasses.replace(
+            cost,
+            extra_forward_passes=cost.extra_forward_passes + 1,
+            pass_name="KL batch",
+            depends_on_batch=True,
+            min_batch=2,
+            summary=f"each batch has a KL batch of the same size, which needs no gradients; {cost.summary}",
         )
 
     def conflicts(self, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

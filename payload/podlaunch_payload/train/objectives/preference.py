@@ -8,7 +8,7 @@ from podlaunch_payload.train import fields
 from podlaunch_payload.train.data.columns import OPTIONAL, Columns
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.objectives.answers import Answers
-from podlaunch_payload.train.objectives.base import Objective
+from podlaunch_payload.train.objectives.base import Cost, Objective, describe_reference
 from podlaunch_payload.yamlfile import Document
 
 if TYPE_CHECKING:
@@ -61,9 +61,23 @@ class Preference(Objective):
         """Yield each argument that this objective's loss cannot work with, with the reason and the fix."""
 
 
-def has_reference_copy(args: Mapping[str, Any], is_adapter: bool) -> bool:
-    """Return whether the reference model is a second model in memory while training."""
-    return not is_adapter and not args.get("precompute_ref_log_probs")
+def cost_of_reference(args: Mapping[str, Any], is_adapter: bool, passes: int) -> Cost:
+    """Return the work of a row of one sequence, for which the reference model makes this many forward passes."""
+    precomputes, moves = bool(args.get("precompute_ref_log_probs")), bool(args.get("sync_ref_model"))
+    return Cost(
+        model_copies=1 if is_adapter or precomputes else 2,
+        extra_forward_passes=0 if precomputes else passes,
+        single_forward_passes=passes if precomputes else 0,
+        single_pass_batch=args.get("precompute_ref_batch_size"),
+        has_tiled_loss=True,
+        has_dropout=not args.get("disable_dropout", True),
+        has_moving_reference=moves,
+        summary=(
+            "the reference's log-probabilities are precomputed, so there is no reference model"
+            if precomputes
+            else describe_reference(is_adapter, moves)
+        ),
+    )
 
 
 def _conflicts(args: Mapping[str, Any], is_adapter: bool) -> Iterator[tuple[str, str]]:

@@ -47,7 +47,7 @@ class SupervisedTuning(Objective):
         return encode
 
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
-        return Cost(has_tiled_loss=not args.get("label_smoothing_factor"))
+        return Cost(has_tiled_loss=not args.get("label_smoothing_factor"), cpu_tile_copies=6)  # fitted to real runs
 
     def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
         # A new model learns from text that is cut into blocks of equal length, across the ends of rows.
