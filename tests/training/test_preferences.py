@@ -11,10 +11,10 @@ from support.project import SCRIPTS
 pytestmark = [pytest.mark.timeout(900), pytest.mark.heavy]
 
 
-def train_cases(tiny, folder, cases, with_trl, ranks=1):
+def train_cases(tiny, folder, cases, trainers, ranks=1):
     """Train every case in one process for each rank, and return the logs."""
     (folder / "cases.json").write_text(
-        json.dumps({name: {"train": train, "with_trl": with_trl} for name, train in cases.items()})
+        json.dumps({name: {"train": train, "trainers": trainers} for name, train in cases.items()})
     )
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     tiny.run(*(torchrun if ranks > 1 else ()), SCRIPTS / "preference_cases.py", "cases.json", cwd=folder)
@@ -36,7 +36,7 @@ def test_every_figure_equals_that_of_a_bare_trl_script(tiny, tmp_path):
         "kto-text": case("labelled-text", "lora", per_device_train_batch_size=3, precompute_ref_log_probs=True),
         "apo": case("labelled-turns", "lora", loss_type="apo_zero_unpaired", train_sampling_strategy="random"),
     }
-    for name, logs in train_cases(tiny, tmp_path, cases, with_trl=True).items():
+    for name, logs in train_cases(tiny, tmp_path, cases, ["podlaunch", "trl"]).items():
         ours = figures(logs["podlaunch"])
         assert ours == figures(logs["trl"]), name
         assert len({ours[step, "loss"] for step in range(1, 5)}) == 4 and math.isfinite(ours[4, "eval_loss"]), name

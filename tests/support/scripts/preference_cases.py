@@ -1,4 +1,4 @@
-"""Trains each job of a JSON file with the bundled trainer and, if the case asks, with a bare trl script.
+"""Trains each job of a JSON file with the bundled trainer, with a bare trl script, or with both.
 
 One process takes all cases, since starting one costs more than training. It writes every case's log to logs.json.
 """
@@ -35,12 +35,12 @@ def with_podlaunch(name, train):
 
 
 def with_trl(name, train):
-    args = dict(train["args"])
+    args = {"activation_checkpointing": False} | train["args"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(train["model"])
     tokenizer.chat_template = Path(args.pop("chat_template_path")).read_text()
     kind = train["objective"].upper()
     config = getattr(trl, f"{kind}Config")(
-        name, use_cpu=True, bf16=False, activation_checkpointing=False, model_init_kwargs={"dtype": "float32"}, **args
+        name, use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"}, **args
     )
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
     training, evaluation = (
@@ -67,11 +67,10 @@ def log_of(run, name, train):
     return json.loads(state.read_text())["log_history"]
 
 
+TRAINERS = {"podlaunch": with_podlaunch, "trl": with_trl}
 logs = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     print("case", name, flush=True)
-    logs[name] = {"podlaunch": log_of(with_podlaunch, name, case["train"])}
-    if case["with_trl"]:
-        logs[name]["trl"] = log_of(with_trl, f"{name}-trl", case["train"])
+    logs[name] = {key: log_of(TRAINERS[key], f"{name}-{key}", case["train"]) for key in case["trainers"]}
 if os.environ.get("RANK", "0") == "0":
     Path("logs.json").write_text(json.dumps(logs))

@@ -39,7 +39,7 @@ class DirectPreference(preference.Preference):
     name = "dpo"
     parts = (*SIDES, *answers.PROMPT_PARTS)
     shape = shapes.PAIR
-    engines = frozenset({"torchrun", "deepspeed"})
+    engines = frozenset({"plain", "torchrun", "deepspeed", "xla-spmd"})
     config_class = "DPOConfig"
     token_arguments = (*preference.Preference.token_arguments, "pad_token")
     trainer = "podlaunch_payload.train.objectives.preference_trainer:build_dpo"

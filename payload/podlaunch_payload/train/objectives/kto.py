@@ -23,7 +23,7 @@ class KahnemanTversky(preference.Preference):
     name = "kto"
     parts = (*_ANSWER_PARTS, "label", *answers.PROMPT_PARTS)
     shape = shapes.LABELLED
-    engines = frozenset({"torchrun", "deepspeed"})
+    engines = frozenset({"plain", "torchrun", "deepspeed"})
     config_class = "KTOConfig"
     trainer = "podlaunch_payload.train.objectives.preference_trainer:build_kto"
     field_rules = rules.Rules(

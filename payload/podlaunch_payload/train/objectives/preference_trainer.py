@@ -19,7 +19,11 @@ _BATCHES_AT_ONCE = 100
 
 
 def build_dpo(inputs: trl_training.TrainerInputs) -> Any:
-    """Return trl's DPOTrainer."""
+    """Return trl's DPOTrainer or, on XLA, a Trainer whose batches all have one shape."""
+    if trl_training.is_xla():
+        from podlaunch_payload.train.xla import dpo
+
+        return dpo.build(inputs)
     options = {"truncation_mode": inputs.config.truncation_mode}
     collator = Collator(DataCollatorForPreference, inputs.config, inputs.tokenizer, options)
     return trl_training.build_trl_trainer(DPOTrainer, inputs, data_collator=collator)

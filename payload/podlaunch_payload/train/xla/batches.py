@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import trl
@@ -31,6 +31,11 @@ class Collator:
     pad_id: int
     keeps_end: bool
 
+    @classmethod
+    def of(cls, config: Any, tokenizer: Any) -> Self:
+        pad_id = next(id_ for id_ in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if id_ is not None)
+        return cls(config.train_batch_size, config.max_length, pad_id, config.truncation_mode == "keep_end")
+
     def __call__(self, examples: list[dict[str, list[int]]]) -> dict[str, Any]:
         ids = torch.full((self.rows, self.length), self.pad_id)
         labels = torch.full_like(ids, IGNORED)
@@ -45,3 +50,21 @@ class Collator:
                 start += part
                 positions[row, start:] = torch.arange(self.length - start)
         return {"input_ids": ids, "labels": labels.masked_fill(positions == 0, IGNORED), "position_ids": positions}
+
+
+class PairCollator(Collator):
+    """Makes two sequences of each pair: the prompt with the chosen answer, and then with the rejected one.
+
+    They are neighbours, so a pair is on one device. `targets` has the next token wherever that is scored.
+    """
+
+    def __call__(self, examples: list[dict[str, list[int]]]) -> dict[str, Any]:
+        sequences = []
+        for pair in examples:
+            prompt = pair["prompt_ids"]
+            for answer in (pair["chosen_ids"], pair["rejected_ids"]):  # a token that is only context is stored as `~id`
+                labels = [IGNORED] * len(prompt) + [id_ if id_ >= 0 else IGNORED for id_ in answer]
+                sequences.append({"input_ids": prompt + [max(id_, ~id_) for id_ in answer], "labels": labels})
+        batch = Collator(2 * self.rows, self.length, self.pad_id, self.keeps_end)(sequences)
+        targets = batch.pop("labels").roll(-1, 1)  # the first token, which comes round to the end, has no label
+        return batch | {"targets": targets}

@@ -22,6 +22,11 @@ def is_bf16(recipe: Recipe) -> bool:
     return bool(recipe.args.get("bf16", xr.device_type() == "TPU"))
 
 
+def needs_autocast(recipe: Recipe) -> bool:
+    """Return whether weights of 32 bits compute in bf16 only under autocast. FSDP v1 casts them itself."""
+    return is_bf16(recipe) and xr.is_spmd() and not recipe.is_adapter
+
+
 def loading_options(recipe: Recipe) -> dict[str, Any]:
     """Return the arguments for from_pretrained."""
     # Trained weights keep 32 bits, and FSDP v1 takes no other. XLA has no fused attention, nor autocast for it.
@@ -30,7 +35,7 @@ def loading_options(recipe: Recipe) -> dict[str, Any]:
 
 
 def settings(recipe: Recipe) -> dict[str, Any]:
-    """Return the SFTConfig settings that override the job's own."""
+    """Return the settings of trl's config that override the job's own."""
     fsdp_config = dict(recipe.args.get("fsdp_config") or {})
     fsdp_config.pop("xla_fsdp_v2", None)  # the engine decides
     # Buffers hold the rotary frequencies, which bf16 would spoil.
@@ -56,19 +61,16 @@ def build(recipe: Recipe, model: Any, config: Any, tokenizer: Any, training: Any
         training = batches.packed(training, config.max_length, config.packing_strategy, "training")
     if evaluation is not None and (config.packing if config.eval_packing is None else config.eval_packing):
         evaluation = batches.packed(evaluation, config.max_length, config.packing_strategy, "evaluation")
-    pad_id = next(id_ for id_ in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if id_ is not None)
     trainer = StaticTrainer(
         model=model,
         args=config,
         train_dataset=training,
         eval_dataset=evaluation,
         processing_class=tokenizer,
-        data_collator=batches.Collator(
-            config.train_batch_size, config.max_length, pad_id, config.truncation_mode == "keep_end"
-        ),
+        data_collator=batches.Collator.of(config, tokenizer),
         compute_loss_func=functools.partial(_loss, smoothing=config.label_smoothing_factor),
     )
-    trainer.autocasts = is_bf16(recipe) and xr.is_spmd() and not recipe.is_adapter
+    trainer.autocasts = needs_autocast(recipe)
     return trainer
 
 
@@ -85,6 +87,7 @@ class StaticTrainer(transformers.Trainer):  # type: ignore[misc]
     """A Trainer whose tensors have the same shapes in every step."""
 
     autocasts = False
+    sequences_per_row = 1
     control: Any
 
     def autocast_smart_context_manager(self, *_: Any, **__: Any) -> Any:
@@ -93,32 +96,37 @@ class StaticTrainer(transformers.Trainer):  # type: ignore[misc]
     def log(self, logs: dict[str, float], *more: Any, **options: Any) -> None:
         """Add the token count to a log. It includes padding, since an exact count would wait for the device."""
         rows = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
-        counted = {"num_tokens": self.state.global_step * rows * self.args.max_length} if "loss" in logs else {}
+        per_step = rows * self.sequences_per_row * self.args.max_length
+        counted = {"num_tokens": self.state.global_step * per_step} if "loss" in logs else {}
         super().log(logs | counted, *more, **options)
 
     def evaluation_loop(self, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
-        """Return the mean loss over all tokens. Trainer would drop the last batch, or repeat rows to fill it."""
+        """Evaluate every row exactly once. Trainer would drop the last batch, or repeat rows to fill it."""
         args, rows = self.args, self.eval_dataset
         collate = dataclasses.replace(self.data_collator, rows=args.eval_batch_size)
-        sums = torch.zeros(2, dtype=torch.float64)
+        by_rows = xs.ShardingSpec(xs.get_global_mesh(), (sharding.AXIS, None)) if xr.is_spmd() else None
+        sums = torch.zeros((), dtype=torch.float64)
         self.model.eval()
         for start in range(0, len(rows), collate.rows * args.world_size):
             first = start + args.process_index * collate.rows
             batch = collate([rows[index] for index in range(first, min(first + collate.rows, len(rows)))])
-            sums += self._loss_and_tokens(batch).cpu()
+            (batch,) = xm.send_cpu_data_to_device([batch], args.device, by_rows)
+            with torch.no_grad(), self.autocast_smart_context_manager():
+                sums = sums + self.evaluation_sums(batch).cpu().double()
             self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
-        metrics = {f"{metric_key_prefix}_loss": (sums[0] / sums[1]).item()}
+        metrics = {f"{metric_key_prefix}_{name}": mean for name, mean in self.evaluation_means(sums).items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(rows))
 
-    def _loss_and_tokens(self, batch: dict[str, Any]) -> Any:
+    def evaluation_sums(self, batch: dict[str, Any]) -> Any:
         """Return a batch's total loss and its count of labelled tokens, each summed over all ranks."""
-        by_rows = xs.ShardingSpec(xs.get_global_mesh(), (sharding.AXIS, None)) if xr.is_spmd() else None
-        (batch,) = xm.send_cpu_data_to_device([batch], self.args.device, by_rows)
         labels = batch.pop("labels")
-        with torch.no_grad(), self.autocast_smart_context_manager():
-            total = _loss(self.model(**batch), labels, torch.ones((), device=labels.device))
+        total = _loss(self.model(**batch), labels, torch.ones((), device=labels.device))
         local_sums = torch.stack([total, labels.ne(IGNORED).sum().float()])
         torch_xla.sync()  # the sum then is one program on every rank, whatever each had pending
         sums = xm.all_reduce(xm.REDUCE_SUM, local_sums)
         torch_xla.sync()
         return sums
+
+    def evaluation_means(self, sums: Any) -> dict[str, float]:
+        """Return the metrics of an evaluation, from the total of its batches' `evaluation_sums`."""
+        return {"loss": (sums[0] / sums[1]).item()}
