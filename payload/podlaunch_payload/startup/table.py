@@ -26,6 +26,7 @@ class Patch(NamedTuple):
 
 _TRANSFORMERS = ("transformers", ("5.5", "5.27"))
 _TRANSFORMERS_ON_XLA = ("transformers", ("5.27",))
+_TRL = ("trl", ("1.20",))
 _ACCELERATE = ("accelerate", ("1.16",))
 _DEEPSPEED = ("deepspeed", ("0.20",))
 _TORCH = ("torch", ("2.9", "2.13"))
@@ -38,6 +39,8 @@ _ON_XLA, _ON_JAX = "LAUNCH_XLA_ENGINE", "LAUNCH_JAX_COORDINATOR"
 # The patches of one module are applied in this order, so a later one wraps an earlier one.
 PATCHES = (
     Patch("transformers.trainer", "patches.resume_check:require_every_weight", *_TRANSFORMERS),
+    Patch("transformers.trainer", "patches.adapters:keep_precision", *_TRANSFORMERS),
+    Patch("transformers.trainer", "patches.exact_resume:patch_trainer", *_TRANSFORMERS),
     Patch(
         "transformers.trainer",
         "xla.hook:patch_trainer",
@@ -56,6 +59,8 @@ PATCHES = (
     Patch("transformers.training_args", "patches.arguments:patch_arguments", *_TRANSFORMERS),
     Patch("transformers.integrations.sdpa_attention", "patches.workarounds:avoid_quadratic_attention", *_TRANSFORMERS),
     Patch("transformers.modeling_utils", "patches.rehearsal:patch_models", *_TRANSFORMERS, variable="LAUNCH_REHEARSAL"),
+    Patch("trl.trainer.dpo_trainer", "patches.reference_log_probs:patch_precomputing", *_TRL),
+    Patch("trl.trainer.kto_trainer", "patches.reference_log_probs:patch_precomputing", *_TRL),
     Patch("accelerate.state", "patches.joining:join_ranks_on_cpu", *_ACCELERATE),
     Patch("deepspeed", "patches.workarounds:patch_deepspeed", *_DEEPSPEED),
     Patch("torch.utils.file_baton", "patches.workarounds:lock_builds_by_flock", *_TORCH),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import os
 from types import ModuleType
 from typing import Any
@@ -62,6 +63,17 @@ def _keep_global_batch(arguments: Any) -> None:
     sizes = (arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps)
     # Arguments are often made again from finished ones, as SFTTrainer does.
     if first_ranks and first_ranks != ranks and sizes not in _rescaled:
-        sizes = rescaling.rescale(*sizes, first_ranks, ranks)
+        batch, accumulation = sizes
+        generation = _batches_per_generation(arguments, first_ranks)
+        sizes = rescaling.rescale(batch, accumulation, first_ranks, ranks, generation)
         _rescaled.add(sizes)
         arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = sizes
+        if getattr(arguments, "steps_per_generation", None):
+            arguments.steps_per_generation = math.ceil(generation * sizes[1] / accumulation)
+
+
+def _batches_per_generation(arguments: Any, ranks: int) -> int:
+    """Return how many batches GRPO or RLOO generates at once on `ranks` ranks, or 0 if the arguments do not say."""
+    rollouts = getattr(arguments, "generation_batch_size", None) or 0
+    batches = getattr(arguments, "steps_per_generation", None)
+    return int(batches or rollouts // (arguments.per_device_train_batch_size * ranks))

@@ -17,7 +17,7 @@ from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.store.stages import Finished, Stage
 from podlaunch_payload.train import metrics, step_stats
-from podlaunch_payload.train.patches import model_copies, rehearsal, stages, trackers, workarounds
+from podlaunch_payload.train.patches import adapters, model_copies, rehearsal, stages, trackers, workarounds
 from podlaunch_payload.train.patches.saving import Saving
 from podlaunch_payload.train.patches.stages import Place
 
@@ -50,13 +50,16 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(save_model)
     def save_and_record(self: Any, output_dir: Any = None, _internal_call: bool = False) -> None:
-        save_model(self, output_dir, _internal_call=_internal_call)
-        if _internal_call or not (folder := own_attempt()):
+        if _internal_call:
+            save_model(self, output_dir, _internal_call=True)
             return
-        if self.args.should_save:
-            _record_saved_model(self, Path(output_dir or self.args.output_dir).absolute(), folder)
-        elif self.is_local_process_zero():
-            model_copies.save_on_this_host(self, stages.absolute(output_dir or self.args.output_dir, folder), folder)
+        with adapters.leaving_out_reference(self):
+            save_model(self, output_dir, _internal_call=False)
+            destination, folder = output_dir or self.args.output_dir, own_attempt()
+            if folder and self.args.should_save:
+                _record_saved_model(self, Path(destination).absolute(), folder)
+            elif folder and self.is_local_process_zero():
+                model_copies.save_on_this_host(self, stages.absolute(destination, folder), folder)
 
     trainer_class.__init__ = construct_with_metrics
     trainer_class.train = train_or_resume
