@@ -10,7 +10,7 @@ from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch.runs.submit import data_checks
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import dataset, precheck, templates
+from podlaunch_payload.train.data import dataset, precheck
 from podlaunch_payload.train.objectives import OBJECTIVES
 
 ROWS = [{"prompt": f"q{number}", "completion": f"a{number}"} for number in range(10)]
@@ -61,20 +61,6 @@ def test_rows_are_held_out_by_a_seeded_shuffle_of_the_usable_ones(job, make_toke
     numbers = [[int(tokenizer.decode(row["input_ids"][-2])) for row in part] for part in built]
     assert numbers == [order[4:], order[:4]]
     assert built[0].column_names == ["input_ids", "labels"] and built[0].cache_files
-
-
-def test_ranks_share_one_file_and_another_attempt_or_host_has_its_own(job, make_tokenizer, monkeypatch, here):
-    for name in ("one", "other"):
-        (here / name).mkdir()
-    monkeypatch.setenv("LAUNCH_ATTEMPT_DIR", str(here / "one"))
-    recipe = job(ROWS)
-    first, _ = dataset.build(recipe, make_tokenizer(), 40, 0)
-    job(ROWS[:2])
-    second, _ = dataset.build(recipe, tokenizer := make_tokenizer(), 40, 0)
-    assert list(second) == list(first) and tokenizer.chat_template == templates.PLAIN_TEMPLATE
-    monkeypatch.setenv("LAUNCH_ATTEMPT_DIR", str(here / "other"))
-    assert len(dataset.build(recipe, make_tokenizer(), 40, 0)[0]) == 2
-    assert len(list(here.rglob("*.arrow"))) == 2
 
 
 def test_evaluation_from_a_file_or_a_folders_split(job, save):

@@ -48,8 +48,18 @@ class AttemptFolder:
 
     @property
     def rows(self) -> Path:
-        """The tokenized data, which the ranks share."""
+        """Links to the tokenized data, and what the ranks derive from it."""
         return self.root / "rows"
+
+    @property
+    def tokenized_cache(self) -> Path:
+        """The attempt's `TokenizedCache`."""
+        return self.root / "tokenized.json"
+
+    @property
+    def tokenized_used(self) -> Path:
+        """An empty file for each entry of that cache that the job uses."""
+        return self.root / "tokenized"
 
     @property
     def device_memory(self) -> Path:
@@ -225,6 +235,10 @@ class HostFolders:
     @property
     def blobs(self) -> Path:
         return self.root / "blobs"
+
+    @property
+    def tokenized(self) -> Path:
+        return self.root / "tokenized"
 
     @property
     def runs(self) -> Path:

@@ -148,6 +148,18 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class TokenizedCache:
+    """Where a host keeps tokenized data, and the URL, if any, at which worker 0 leaves it for later hosts.
+
+    `commits` has the commit at which each Hub data set is read, by `NAME@REVISION`.
+    """
+
+    folder: str
+    url: str = ""
+    commits: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class RankReport:
     rank: int
     time: float

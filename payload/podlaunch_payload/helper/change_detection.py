@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
+from pathlib import Path
 from typing import Iterable, Tuple
 
+from podlaunch_payload.helper import files
+
 Stamp = Tuple[int, ...]
+_LARGE_BYTES = 16 * 2**20
 _TICK_NS = 25_000_000
 _COARSE_TICK_NS = 2_000_000_000  # of disks that keep whole seconds
 
@@ -39,6 +44,22 @@ def since(paths: Iterable[object], began_ns: int) -> dict[str, Stamp] | None:
     # Removing a path changes its folder, so a missing path is judged by that.
     are_reliable = all(is_reliable(stamp or _of_nearest_parent(path), began_ns) for path, stamp in stamps.items())
     return stamps if are_reliable else None
+
+
+def remembered_hash(path: Path | str, status: os.stat_result, folder: Path) -> str:
+    """Return a file's SHA-256. That of a large file is kept in `folder` for as long as the file is unchanged."""
+    stamp = of(status)
+    if status.st_size < _LARGE_BYTES or not is_reliable(stamp):
+        return files.sha256_of(path)
+    cache_file = folder / f"{status.st_dev}-{status.st_ino}"
+    with contextlib.suppress(OSError, ValueError):
+        digest, _, cached_stamp = cache_file.read_text().partition(" ")
+        if cached_stamp == str(stamp):
+            return digest
+    digest = files.sha256_of(path)
+    with contextlib.suppress(OSError):
+        files.write_atomically(cache_file, f"{digest} {stamp}".encode(), durable=False)
+    return digest
 
 
 def _of_nearest_parent(path: str) -> Stamp:

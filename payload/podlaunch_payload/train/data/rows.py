@@ -4,16 +4,21 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from podlaunch_payload import text
 from podlaunch_payload.errors import InputError, nearest
+from podlaunch_payload.helper import change_detection
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import objectives
 from podlaunch_payload.train.data import globs
+from podlaunch_payload.train.data.cache import Cache, from_json, key_of, to_json
 from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.formats import files, folders, hub
 from podlaunch_payload.train.data.formats.base import Options, Record
@@ -21,6 +26,10 @@ from podlaunch_payload.train.data.unused import IgnoreList, Unused
 from podlaunch_payload.train.objectives.base import Objective, ParseContext
 
 HUB_ROWS_CHECKED = 1000
+# Less data than this is parsed in about the time that the cache takes.
+_CHECKS_CACHED_FROM_BYTES = 1_000_000
+# Hashing this much of a file takes about as long as reading one row.
+_BYTES_HASHED_PER_ROW = 50_000
 # The results of `check`, by the source and the versions of its files.
 _checked: dict[str, Unused] = {}
 
@@ -59,6 +68,69 @@ def is_local(location: str) -> bool:
     return location.startswith("/")
 
 
+class Parser:
+    """Parses a source's records in order, and keeps what has to be known of the rows so far."""
+
+    def __init__(self, source: Source, unused: Unused | None = None) -> None:
+        self._source = source
+        self.unused = Unused() if unused is None else unused
+        self._context = ParseContext(source.columns, IgnoreList(source.ignore), source.strict, self.unused)
+        # Any row may omit an optional field, so a misspelt name under `columns` is certain only after the last row.
+        self._unseen = dict(source.columns)
+        self._last_names: list[str] | None = None
+        # For each part and field, the first row that used the field so.
+        self._first_uses: dict[tuple[str, str], str] = {}
+
+    def parse(self, record: Record) -> LocatedRow:
+        (place, fields), context = record, self._context
+        try:
+            if not isinstance(fields, dict):
+                raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
+            row, layout = objectives.parse_row(self._source.objective, place, context.ignore.without(fields), context)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        self.unused.rows += 1
+        self._last_names = list(fields)
+        if layout != context.previous_layout:
+            context.previous_layout = layout
+            self._first_uses = dict.fromkeys(layout.items(), place) | self._first_uses
+            if problem := _inconsistent_use(self._first_uses):
+                raise InputError(problem)
+        if unseen := self._unseen:
+            self._unseen = {part: name for part, name in unseen.items() if part not in layout and name not in fields}
+        return LocatedRow(place, row, layout)
+
+    def following(self) -> "Parser":
+        """Return a parser for the next rows, which knows of the rows so far but counts only its own."""
+        parser = Parser(self._source)
+        parser._context.previous_layout, parser._first_uses = self._context.previous_layout, self._first_uses
+        return parser
+
+    def agrees_with(self, later: "Parser") -> bool:
+        """Return whether this parser would also have accepted the rows that another one has parsed."""
+        return not _inconsistent_use(later._first_uses | self._first_uses)
+
+    def update(self, later: "Parser") -> None:
+        """Take in the next rows, which another parser has parsed."""
+        self.unused.update(later.unused)
+        self._context.ignore.update(later._context.ignore)
+        self._context.previous_layout, self._last_names = later._context.previous_layout, later._last_names
+        self._first_uses = later._first_uses | self._first_uses
+        self._unseen = {part: name for part, name in self._unseen.items() if part in later._unseen}
+
+    def finish(self) -> None:
+        """Raise or record what is certain only after the last row."""
+        location = self._source.location
+        if self._last_names is None:
+            raise InputError(f"{location} has no rows. Add some; a table needs a header row above them.")
+        for part, name in self._unseen.items():
+            advice = nearest(name, self._last_names)
+            raise InputError(f"{location}: no row has a field '{name}' for columns.{part}. {advice}")
+        if not self._source.is_evaluation:
+            for name in self._context.ignore.unmatched():
+                self.unused.note(f"'{name}' under train.data.ignore, which matches no unread value")
+
+
 def read(
     source: Source, token: str | None = None, may_stop_early: bool = False, unused: Unused | None = None
 ) -> Iterator[LocatedRow]:
@@ -66,52 +138,74 @@ def read(
 
     `may_stop_early` says that the caller may not read to the end, so a Hub data set is streamed and not downloaded.
     """
-    unused = Unused() if unused is None else unused
-    context = ParseContext(source.columns, IgnoreList(source.ignore), source.strict, unused)
-    # Any row may omit an optional field, so a misspelt name under `columns` is certain only after the last row.
-    unseen, fields = dict(source.columns), None
-    first_uses: dict[tuple[str, str], str] = {}
-    for place, fields in itertools.islice(_records(source, token, may_stop_early, unused), source.limit):
-        try:
-            if not isinstance(fields, dict):
-                raise InputError(f'a row must be a JSON object, found {fields!r:.60}. Write it as {{"text": ...}}.')
-            row, layout = objectives.parse_row(source.objective, place, context.ignore.without(fields), context)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        unused.rows += 1
-        context.previous_layout = layout
-        _check_consistent_use(layout, place, first_uses)
-        if unseen:
-            unseen = {part: name for part, name in unseen.items() if part not in layout and name not in fields}
-        yield LocatedRow(place, row, layout)
-    if fields is None:
-        raise InputError(f"{source.location} has no rows. Add some; a table needs a header row above them.")
-    for part, name in unseen.items():
-        raise InputError(f"{source.location}: no row has a field '{name}' for columns.{part}. {nearest(name, fields)}")
-    if not source.is_evaluation:
-        for name in context.ignore.unmatched():
-            unused.note(f"'{name}' under train.data.ignore, which matches no unread value")
+    parser = Parser(source, unused)
+    parser.unused.update(with_file_reports(source, Unused()))
+    yield from map(parser.parse, records(source, parser.unused, token, may_stop_early))
+    parser.finish()
+
+
+def records(source: Source, unused: Unused, token: str | None = None, may_stop_early: bool = False) -> Iterator[Record]:
+    """Return the rows as they are stored, up to the limit, and record in `unused` what their files also hold."""
+    return itertools.islice(_records(source, token, may_stop_early, unused), source.limit)
+
+
+def with_file_reports(source: Source, of_content: Unused) -> Unused:
+    """Return what is unused of a source: its other files, and then what `of_content` has for the files that are read.
+
+    The first part depends on where the data lies and on what lies beside it, so it is never cached.
+    """
+    unused = Unused()
+    if is_local(source.location):
+        _report_files(source, _selection(source), unused)
+    unused.update(of_content)
+    return unused
 
 
 def count(source: Source) -> int:
     return sum(1 for _ in read(source))
 
 
-def check(source: Source, token: str | None = None) -> Unused:
+def check(source: Source, token: str | None = None, cache: Path | None = None) -> Unused:
     """Parse all local rows, or the first rows of a Hub data set, and return what is unused. Nothing is tokenized.
 
-    Loading a job and checking it before a run both call this, so the result is cached while the files are unchanged.
+    Loading a job and checking it before a run both call this, so the result is kept while the files are unchanged.
+    With `cache`, the launcher's folder for tokenized data, it is also kept for other processes.
     """
-    unused = Unused()
     if not is_local(source.location):
+        unused = Unused()
         collections.deque(itertools.islice(read(source, token, True, unused), HUB_ROWS_CHECKED), maxlen=0)
         return unused
-    selection = _selection(source)
-    key = repr((source, selection, [_version_of(path) for path in selection.chosen]))
+    paths = local_files(source)
+    key = repr((source, paths, [change_detection.at(str(path)) for path in paths]))
     if key not in _checked:
-        collections.deque(read(source, unused=unused), maxlen=0)
-        _checked[key] = unused
-    return _checked[key]
+        _checked[key] = _cached_check(source, Cache(cache)) if cache and _is_large(paths) else _check(source)
+    return with_file_reports(source, _checked[key])
+
+
+def remember_check(source: Source, cache: Cache, content: str, of_content: Unused) -> None:
+    """Keep for `check` what tokenizing has found, since that has parsed every row. `content` is the `content_key`."""
+    if _is_large(paths := local_files(source)):
+        with contextlib.suppress(OSError):
+            cache.find_or_make(content, paths, lambda _: to_json(of_content))
+
+
+def content_key(source: Source, cache: Cache) -> str | None:
+    """Return a hash of all that decides a local source's rows, wherever it lies. None if it cannot be read."""
+    paths = local_files(source)
+    settings = dataclasses.replace(source, location="", split="", subset=None, also_read=None)
+    try:
+        if source.limit and _size_of(paths) > source.limit * _BYTES_HASHED_PER_ROW:
+            hashes = [_hash_of_records(source)]
+        else:
+            hashes = list(map(cache.hash_of, paths))
+    except (OSError, InputError, RecursionError):  # parsing the rows gives the better error
+        return None
+    return key_of(settings, code_version(source.objective), [path.suffixes for path in paths], hashes)
+
+
+def code_version(objective: Objective) -> str:
+    """Return a hash of podlaunch's code that reads and tokenizes rows."""
+    return _hash_of_code(inspect.getfile(type(objective)))
 
 
 def held_out(share: float, total: int) -> int:
@@ -123,11 +217,52 @@ def local_files(source: Source) -> list[Path]:
     return _selection(source).chosen
 
 
-def _version_of(path: Path) -> tuple[int, ...] | None:
-    with contextlib.suppress(OSError):  # reading the file gives the better error
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return None
+@functools.cache
+def _hash_of_code(objective_file: str) -> str:
+    packages = (Path(__file__).parent, Path(objectives.__file__).parent)
+    paths = [path for package in packages for path in sorted(package.rglob("*.py"))]
+    digest = hashlib.sha256()
+    for path in (*paths, Path(text.__file__), Path(objective_file)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _hash_of_records(source: Source) -> str:
+    """Return a hash of the records within a source's limit, and of what reading them reports."""
+    digest, unused = hashlib.sha256(), Unused()
+    for place, fields in records(source, unused):
+        digest.update(ascii((len(unused.files), place.removeprefix(unused.files[-1]), fields)).encode())
+    reports = "\n".join(unused.warnings())
+    for path in sorted(unused.files, key=len, reverse=True):
+        reports = reports.replace(path, "")
+    return key_of(digest.hexdigest(), reports)
+
+
+def _check(source: Source) -> Unused:
+    parser = Parser(source)
+    collections.deque(map(parser.parse, records(source, parser.unused)), maxlen=0)
+    parser.finish()
+    return parser.unused
+
+
+def _cached_check(source: Source, cache: Cache) -> Unused:
+    if not (content := content_key(source, cache)):
+        return _check(source)
+    with contextlib.suppress(OSError):
+        if entry := cache.find(content, local_files(source)):
+            return from_json(Unused, entry.content)
+    unused = _check(source)
+    if content_key(source, cache) == content:  # else a file changed while it was read
+        remember_check(source, cache, content, unused)
+    return unused
+
+
+def _is_large(paths: list[Path]) -> bool:
+    return _size_of(paths) >= _CHECKS_CACHED_FROM_BYTES
+
+
+def _size_of(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.exists())
 
 
 def _selection(source: Source) -> folders.Selection:
@@ -137,20 +272,19 @@ def _selection(source: Source) -> folders.Selection:
     return folders.select(path / (source.subset or ""), source.split) if path.is_dir() else folders.Selection([path])
 
 
-def _check_consistent_use(layout: Columns, place: str, first_uses: dict[tuple[str, str], str]) -> None:
-    """Raise InputError if one field is the prompt in some rows and the context in others.
+def _inconsistent_use(first_uses: dict[tuple[str, str], str]) -> str | None:
+    """Return an error's message if one field is the prompt in some rows and the context in others.
 
     `input` is read as the prompt of a row that has no other. Without this check, that would hide an Alpaca row whose
-    instruction is missing. `first_uses` maps each part and field to the first row that used the field so.
+    instruction is missing.
     """
-    for part, name in layout.items():
-        first_uses.setdefault((part, name), place)
-        as_prompt, as_context = first_uses.get(("prompt", name)), first_uses.get(("context", name))
-        if as_prompt and as_context:
-            raise InputError(
+    for (part, name), as_prompt in first_uses.items():
+        if part == "prompt" and (as_context := first_uses.get(("context", name))):
+            return (
                 f"{as_prompt}: has '{name}' but no instruction, unlike {as_context}. "
                 "Add the instruction, or remove the row."
             )
+    return None
 
 
 def _records(source: Source, token: str | None, may_stop_early: bool, unused: Unused) -> Iterator[Record]:
@@ -162,14 +296,12 @@ def _records(source: Source, token: str | None, may_stop_early: bool, unused: Un
         )
         yield from hub.read(hub_set, options, may_stop_early or source.limit is not None, is_check=may_stop_early)
         return
-    selection = _selection(source)
-    _report_files(source, selection, unused)
-    for path in selection.chosen:
+    for path in local_files(source):
         unused.files.append(str(path))
-        records = files.read(path, options)
-        if first := next(records, None):
+        in_file = files.read(path, options)
+        if first := next(in_file, None):
             yield first
-            yield from records
+            yield from in_file
         else:
             unused.warn(f"{path} has no rows. Add some; a table needs a header row above them")
 

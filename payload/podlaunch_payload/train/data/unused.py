@@ -31,6 +31,9 @@ class IgnoreList:
         """Return a row's fields without the ignored ones."""
         return {name: value for name, value in fields.items() if not self._matches(name)} if self._by_folded else fields
 
+    def update(self, other: "IgnoreList") -> None:
+        self._matched |= other._matched
+
     def unmatched(self) -> list[str]:
         return [name for folded, name in self._by_folded.items() if folded not in self._matched]
 
@@ -91,7 +94,8 @@ class Unused:
         self.fields += other.fields
         self.extras |= other.extras
         self._general_warnings |= other._general_warnings
-        self._field_warnings = other._field_warnings | self._field_warnings
+        for path, warning in other._field_warnings.items():
+            self._field_warnings.setdefault(path, warning)
 
     def warnings(self) -> list[str]:
         """Return one line for each thing that may matter, and then one line for all the harmless things."""

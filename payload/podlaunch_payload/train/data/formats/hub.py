@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from podlaunch_payload.train.data.formats.base import Options, Record
 
 # `datasets` already retries a failed connection for a while, so one more retry is enough.
 _FOR_ALL_ROWS = retrying.Retries(if_busy=retrying.FOR_A_DOWNLOAD.if_busy, if_silent=1)
+_ASK_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,23 @@ def read(source: HubSet, options: Options, may_stop_early: bool, is_check: bool)
         reason = str(error.__cause__ or error).strip().partition("\nExample")[0].replace("\n", " ").rstrip(".")
         advice = "Set train.data.subset." if "config" in reason.lower() else "Download its files, and name those."
         raise InputError(f"{source.name} cannot be read: {reason:.600}. {advice}") from error
+
+
+def name_at(name: str, revision: str | None) -> str:
+    return f"{name}@{revision or 'main'}"
+
+
+def commit_of(name: str, revision: str | None, token: str | None) -> str | None:
+    """Return the commit that a data set's revision stands for, or None if the Hub does not say."""
+    import huggingface_hub
+
+    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return revision
+    ask = functools.partial(huggingface_hub.dataset_info, name, revision=revision, token=token, timeout=_ASK_SECONDS)
+    try:
+        return retrying.call(ask, retrying.FOR_A_CHECK).sha
+    except Exception:  # reading the set gives the better error, or works from a copy on this machine
+        return None
 
 
 def _records_with_retries(
