@@ -37,6 +37,15 @@ CONFIGS = [
     {"model_type": "mistral3", "text_config": FEW, "vision_config": TOWER},
     {"model_type": "mistral3", "text_config": FEW, "vision_config": TOWER, "tie_word_embeddings": False},
 ]
+SMALL = {"model_type": "llama"} | FEW | OTHERWISE
+# Configs, with options of peft's.
+VARIANTS = [
+    (SMALL, {"use_dora": True, "modules_to_save": ["mlp", "embed_tokens"]}),
+    (SMALL | VARIED, {"modules_to_save": ["lm_head", "embed_tokens"], "ensure_weight_tying": True}),
+    (SMALL | VARIED, {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+    (SMALL | VARIED, {"trainable_token_indices": [5, 6]}),
+    (SMALL, {"trainable_token_indices": {"embed_tokens": [5, 6], "lm_head": [5, 6]}}),
+]
 MODELS = [shape_of(config) for config in (LLAMA_70B, LLAMA_8B, GEMMA, GPT2_2B)]
 SHARDINGS = [zero(2), zero(2, "cpu"), zero(3), zero(3, "cpu"), zero(3, "cpu", "cpu")]
 GRID = list(itertools.product(MODELS, (1, 4, 8), (1, 2, 16), SHARDINGS))
@@ -50,7 +59,7 @@ def reference(tiny, tmp_path_factory):
         for places in [(sharding.offload_optimizer, sharding.offload_param)]
     ]
     asked = tmp_path_factory.mktemp("reference") / "asked.json"
-    asked.write_text(json.dumps({"configs": CONFIGS, "grid": grid}))
+    asked.write_text(json.dumps({"configs": CONFIGS, "grid": grid, "variants": VARIANTS}))
     return json.loads(tiny.run(SCRIPTS / "reference_sizes.py", asked).stdout.splitlines()[-1])
 
 
@@ -61,6 +70,14 @@ def test_counts_are_those_of_transformers_and_peft(reference):
         counted = [model.parameters, model.largest_module, adapters.adapted(model, 4, "all-linear", False).parameters]
         wrong += [(config, counted, expected)] * (counted != expected)
     assert not wrong, "\n".join(map(str, wrong))
+
+
+def test_what_an_adapter_trains_is_counted_as_peft_counts_it(reference):
+    for (config, options), expected in zip(VARIANTS, reference[2], strict=True):
+        lora = {"r": 4} | {name: options[name] for name in options.keys() & {"use_dora", "modules_to_save"}}
+        tokens = ["<a>", "<b>"] if "trainable_token_indices" in options else []
+        recipe = Recipe(model="any", data="any", method="lora", lora=lora, special_tokens=tokens)
+        assert adapters.of_recipe(shape_of(config), recipe, False).parameters == expected, options
 
 
 def test_model_states_are_those_of_deepspeeds_estimator(reference):

@@ -64,8 +64,10 @@ def logits(work: Workload) -> float:
     else:
         value = work.width + (4 * work.cost.cpu_tile_copies if is_on_cpu else 0)
     # The head's gradient is summed over the tiles in 32 bits.
-    head_gradient = 0 if work.recipe.is_adapter else model.head_size * _fp32_and_cast(work)
-    return _tile(work, work.sequences) * value + head_gradient
+    head_gradient = model.head_size * _fp32_and_cast(work) if work.trains_head else 0
+    # To train single rows, peft puts them into a copy of the head at each step.
+    head_copy = model.head_size * work.width if work.recipe.trains_token_rows else 0
+    return _tile(work, work.sequences) * value + head_gradient + head_copy
 
 
 def _tile(work: Workload, sequences: int) -> int:
@@ -94,7 +96,8 @@ def _layer(work: Workload, sharding: Sharding) -> float:
     attention = 2 * model.query_width + 2 * (model.query_width if _is_masked(work) else model.key_width)
     # The last inner tensor is among the linear inputs. Each expert that a token passes keeps its input and output.
     inner = (model.inner_copies - 1) * model.inner_width + 2 * model.experts_per_token * model.hidden
-    adapters = _adapters(work) if is_frozen else 0
+    # DoRA keeps the outputs of the frozen weight and of the adapter, for the gradient of its magnitudes.
+    adapters = _adapters(work) + 2 * width * work.adapted.dora_width if is_frozen else 0
     return norms + width * (attention + inner + linear_inputs) + _kept_scores(work) + adapters
 
 

@@ -1,11 +1,13 @@
 """Which weights LoRA adapts, by peft's rules."""
 
+import dataclasses
 import functools
 import re
 from dataclasses import dataclass
 
 from podlaunch.errors import nearest
 from podlaunch.sizing.model_shape import ModelShape, Weight
+from podlaunch_payload.train.recipe import Lora, Recipe
 
 # peft matches fused expert weights by the names that they had as separate modules.
 _EXPERT_NAMES = {
@@ -22,12 +24,35 @@ class Adapted:
 
     parameters: int
     input_width: int  # of a layer's adapters together, each of which keeps a copy of its input
-    problem: str = ""  # what is wrong with `target_modules`, if anything
+    problem: str = ""  # what is wrong with `train.lora`, if anything
+    dora_width: int = 0  # of the outputs of a layer's adapters together, if they are DoRA's
+    trains_head: bool = False  # all of it, or the rows of special tokens
+
+
+def of_recipe(model: ModelShape, recipe: Recipe, only_text: bool) -> Adapted:
+    """Return the size of all that a recipe trains beside a frozen model."""
+    lora = recipe.lora or Lora()
+    targets = lora.target_modules if isinstance(lora.target_modules, str) else tuple(lora.target_modules)
+    size = adapted(model, lora.r, targets, only_text, tuple(lora.modules_to_save), lora.use_dora)
+    if not recipe.trains_token_rows:
+        return size
+    rows = len(recipe.special_tokens) * (1 if model.is_tied else 2)
+    return dataclasses.replace(size, parameters=size.parameters + rows * model.hidden, trains_head=True)
 
 
 @functools.lru_cache(maxsize=64)
-def adapted(model: ModelShape, rank: int, targets: str | tuple[str, ...], only_text: bool) -> Adapted:
-    """Return the size of adapters of this rank on `targets`: a list of names, a pattern or "all-linear"."""
+def adapted(
+    model: ModelShape,
+    rank: int,
+    targets: str | tuple[str, ...],
+    only_text: bool,
+    whole: tuple[str, ...] = (),
+    is_dora: bool = False,
+) -> Adapted:
+    """Return the size of adapters of this rank on `targets`: a list of names, a pattern or "all-linear".
+
+    The modules that `whole` names are copied and trained, and get no adapter.
+    """
     candidates = [weight for weight in model.weights if weight.is_text or not only_text]
     if model.is_tied:
         candidates.append(Weight("lm_head", (model.vocabulary, model.hidden), "head"))
@@ -39,9 +64,34 @@ def adapted(model: ModelShape, rank: int, targets: str | tuple[str, ...], only_t
             chosen, problem = _matching(named, targets)
         except re.error as error:
             chosen, problem = [], f"is not a regular expression: {error}. Fix it, or give a list of names."
-    size = sum(_adapter_size(weight, rank) for weight in chosen)
-    inputs = sum(weight.shape[-1] for weight in chosen if weight.is_text and weight.kind == "linear")
-    return Adapted(size, inputs // model.layers, f"train.lora.target_modules: {problem}" if problem else "")
+    copied, problem_of_whole = _inside_modules(candidates, whole)
+    copied_modules = {weight.module for weight in copied}
+    chosen = [weight for weight in chosen if weight.module not in copied_modules]
+    tables = {weight.kind for weight in copied if weight.is_text and weight.shape == (model.vocabulary, model.hidden)}
+    shared = model.head_size if model.is_tied and len(tables) > 1 else 0  # tied copies stay one weight
+    size = sum(_adapter_size(weight, rank) for weight in chosen) + sum(weight.size for weight in copied) - shared
+    linear = [weight for weight in chosen if weight.is_text and weight.kind == "linear"]
+    magnitudes = sum(weight.shape[0] for weight in chosen if weight.kind == "linear") if is_dora else 0
+    return Adapted(
+        size + magnitudes,
+        input_width=sum(weight.shape[-1] for weight in linear) // model.layers,
+        problem=f"train.lora.target_modules: {problem}" if problem else problem_of_whole,
+        dora_width=sum(weight.shape[0] for weight in linear) // model.layers if is_dora else 0,
+        trains_head="head" in tables or (model.is_tied and bool(tables)),
+    )
+
+
+def _inside_modules(weights: list[Weight], names: tuple[str, ...]) -> tuple[list[Weight], str]:
+    """Return the weights inside the modules with these names, and a message if one of the names matches none."""
+    inside = [weight for weight in weights if any(f".{name}." in f".{weight.module}." for name in names)]
+    # A shape does not have the true names of norms, or of all parts of a vision tower. The host checks those.
+    is_all_text = all(weight.is_text for weight in weights)
+    for name in names:
+        is_checked = is_all_text and not re.search("norm|ln_", name)
+        if is_checked and not any(f".{name}." in f".{weight.module}." for weight in inside):
+            known = {part for weight in weights for part in weight.module.split(".") if not part.isdigit()}
+            return inside, f"train.lora.modules_to_save: the model has no module {name!r:.80}. {nearest(name, known)}"
+    return inside, ""
 
 
 def _names_of(weight: Weight, model: ModelShape) -> list[str]:

@@ -138,7 +138,7 @@ def _training(work: Workload, sharding: Sharding, states: state_bytes.States) ->
         if sharding.shards_weights:  # the loss gathers the teacher's head too
             logits += teacher.width * teacher.shape.head_size
     # At the end of the backward pass a tied embedding has two gradients, one from each use, which are then added.
-    has_tied_gradients = work.model.is_tied and not work.recipe.is_adapter
+    has_tied_gradients = work.model.is_tied and work.trains_head
     tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
     # The logits are freed before the first layer's gradients are computed, so only the largest of these counts.
     passing = kept + _still_gathered(work, sharding) + max(logits, layer, *passes.values())

@@ -12,7 +12,7 @@ from podlaunch.sizing.data_size import DataSize
 from podlaunch.sizing.host_specs import HostSpecs
 from podlaunch.sizing.model_shape import ModelShape
 from podlaunch_payload.train.objectives.base import Cost
-from podlaunch_payload.train.recipe import Lora, Recipe
+from podlaunch_payload.train.recipe import Recipe
 
 # The defaults of trl's configs.
 _DEFAULTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_length": 1024}
@@ -117,9 +117,11 @@ class Workload:
     def adapted(self) -> adapters.Adapted:
         if not self.recipe.is_adapter:
             return adapters.Adapted(0, 0)
-        lora = self.recipe.lora or Lora()
-        targets = lora.target_modules if isinstance(lora.target_modules, str) else tuple(lora.target_modules)
-        return adapters.adapted(self.model, lora.r, targets, self.trainer.trains_text_only)
+        return adapters.of_recipe(self.model, self.recipe, self.trainer.trains_text_only)
+
+    @property
+    def trains_head(self) -> bool:
+        return not self.recipe.is_adapter or self.adapted.trains_head
 
     @property
     def trained(self) -> int:

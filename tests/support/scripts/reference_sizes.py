@@ -29,10 +29,17 @@ def count(fields):
     return [total, largest, adapted.get_nb_trainable_parameters()[0]]
 
 
+def count_trained(fields, options):
+    with torch.device("meta"):
+        config = peft.LoraConfig(r=4, target_modules="all-linear", **options)
+        return peft.get_peft_model(build(fields), config).get_nb_trainable_parameters()[0]
+
+
 def estimate(total, largest, gpus, hosts, stage, optimizer, weights):
     if stage == 2:
         return estimate_zero2_model_states_mem_needs(total, gpus, hosts, optimizer)
     return estimate_zero3_model_states_mem_needs(total, largest, gpus, hosts, optimizer, weights)[:2]
 
 
-print(json.dumps([list(map(count, asked["configs"])), [estimate(*point) for point in asked["grid"]]]))
+counts, estimates = list(map(count, asked["configs"])), [estimate(*point) for point in asked["grid"]]
+print(json.dumps([counts, estimates, [count_trained(*variant) for variant in asked["variants"]]]))

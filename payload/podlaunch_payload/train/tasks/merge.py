@@ -99,8 +99,9 @@ def _changed(name: str, weight: torch.Tensor, change: Change, settings: dict[str
         return weight.index_copy(0, torch.tensor(ids), change[_TOKEN_ROWS].to(weight.dtype))
     scale = settings["lora_alpha"] / (math.sqrt(settings["r"]) if settings.get("use_rslora") else settings["r"])
     is_transposed = settings.get("fan_in_fan_out")
-    merged: torch.Tensor = (weight.T if is_transposed else weight).float()
-    merged = merged + change[_UP].float() @ change[_DOWN].float() * scale
+    # In 64 bits, the order of a processor's sums almost never shows in the rounded result, so hosts merge alike.
+    merged: torch.Tensor = (weight.T if is_transposed else weight).double()
+    merged = merged + change[_UP].double() @ change[_DOWN].double() * scale
     if _MAGNITUDE in change:  # DoRA learns the length of each output's row apart from its direction
-        merged = merged * (change[_MAGNITUDE].float() / merged.norm(dim=1))[:, None]
+        merged = merged * (change[_MAGNITUDE].double() / merged.norm(dim=1))[:, None]
     return merged.T if is_transposed else merged
