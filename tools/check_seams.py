@@ -73,7 +73,7 @@ SEAMS = (
         "objective",
         homes=("payload/podlaunch_payload/train/objectives/",),
         variable=r"(\w+_)?objective",
-        variants=("sft", "dpo", "kto"),
+        variants=("sft", "dpo", "kto", "grpo", "distill"),
     ),
 )
 

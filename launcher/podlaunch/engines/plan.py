@@ -15,7 +15,7 @@ from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
 from podlaunch_payload.agent.protocol import Action, HostAssignment, Peer
 from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_payload.train.patches import rehearsal
-from podlaunch_payload.train.recipe import MODEL_INPUT, Recipe
+from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT, TEACHER_REVISION, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
 
 
@@ -31,6 +31,7 @@ class Deployment:
     python_version: str = "<version>"
     models: dict[str, str] = field(default_factory=dict)  # the folder of the Hub model, by host name
     store: BucketAccess | None = None
+    teachers: dict[str, str] = field(default_factory=dict)  # as `models`, for a teacher on the Hub
 
     def agent_python(self, host: Host) -> Path:
         return host.folders.environments / self.agent_environment / "bin/python"
@@ -40,8 +41,9 @@ class Deployment:
 
     def input(self, host: Host, name: str, otherwise: str = "") -> str:
         """Return the path of a job's input on this host, or `otherwise` if the input was not put there."""
-        if name == MODEL_INPUT and host.name in self.models:
-            return self.models[host.name]
+        fetched = {MODEL_INPUT: self.models, TEACHER_INPUT: self.teachers}.get(name, {})
+        if host.name in fetched:
+            return fetched[host.name]
         return str(host.folders.input(self.inputs[name])) if name in self.inputs else otherwise
 
     def job_variables(self, job: Job, cluster: Cluster, host: Host) -> dict[str, str]:
@@ -103,7 +105,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
     files = dict(launch.files)
     if job.train:
         recipe_path = str(folder.root / "recipe.json")
-        files[recipe_path] = _recipe_on_host(job.train, deployment, host)
+        files[recipe_path] = _recipe_on_host(job.train, deployment, host, folder)
         program = ["-P", "-m", "podlaunch_payload.train", recipe_path, f"--model-name={job.train.model}"]
         program += launch.payload_flags
     else:
@@ -179,8 +181,11 @@ def _launch_variables(
     return variables
 
 
-def _recipe_on_host(recipe: Recipe, deployment: Deployment, host: Host) -> str:
+def _recipe_on_host(recipe: Recipe, deployment: Deployment, host: Host, folder: AttemptFolder) -> str:
     """Return the recipe as JSON, with the paths that its model and data have on this host."""
     moved = {name: deployment.input(host, name, location) for name, location in recipe.locations().items()}
-    fields = recipe.with_locations(moved).model_dump(exclude={"revision"})  # the host has downloaded that revision
+    # A reward's file is an input, or else a part of the job's code, and then its path is relative.
+    moved |= {name: str(folder.code / moved[name]) for name in recipe.reward_files()}
+    # The host has downloaded these revisions.
+    fields = recipe.with_locations(moved).model_dump(exclude={"revision": True, "args": {TEACHER_REVISION}})
     return json.dumps({"train": fields}, ensure_ascii=False, indent=2)

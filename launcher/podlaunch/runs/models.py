@@ -1,7 +1,10 @@
-"""The base model of a `train` job. It is checked before hosts are made, then each fetches the same revision."""
+"""A `train` job's base model and teacher. Each is checked before hosts are made, and has one revision a run."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.errors import InputError
@@ -12,7 +15,7 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import retrying
-from podlaunch_payload.train.recipe import Recipe, is_local
+from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT, TEACHER_REVISION, NamedModel, Recipe, is_local
 from podlaunch_payload.train.tasks import messages
 
 TOKEN = "HF_TOKEN"
@@ -20,7 +23,7 @@ TOKEN = "HF_TOKEN"
 
 @dataclass(frozen=True)
 class Fetched:
-    """The base model's revision, which is fixed for the whole run. `bytes` is 0 until the hosts have fetched it."""
+    """A model's revision, which is fixed for the whole run. `bytes` is 0 until the hosts have fetched it."""
 
     model: str
     revision: str
@@ -33,19 +36,34 @@ def token_of(job: Job) -> str | None:
 
 
 def check_access(job: Job, report: Report) -> None:
-    """Raise InputError if the Hub will refuse the model to the hosts, or if they could not train it."""
-    if not job.train or is_local(job.train.model) or is_url(job.train.model) or "model" in job.stage:
-        return
-    from podlaunch_payload.train.tasks import fetch
+    """Raise InputError if the Hub will refuse one of the job's models to the hosts, or if they could not load it."""
+    for model in job.train.models() if job.train and "model" not in job.stage else ():
+        if is_local(model.location) or is_url(model.location):
+            continue
+        from podlaunch_payload.train.tasks import fetch
 
-    needs_weights = job.train.method != "scratch"
+        token = token_of(job) or False
+        try:
+            with errors_naming(model):
+                fetch.look_up(model.location, model.revision, token, model.needs_weights, retrying.FOR_A_CHECK)
+        except InputError:
+            raise
+        except Exception as error:  # the Hub's client has no one error for being out of reach
+            reason = str(error).strip().partition("\n")[0]
+            report(Event("warning", f"access to {model.location} could not be checked on the Hub: {reason}"))
+
+
+@contextlib.contextmanager
+def errors_naming(model: NamedModel) -> Iterator[None]:
+    """Make an error about a teacher name the teacher's keys. The code that reads models names the base model's."""
     try:
-        fetch.look_up(job.train.model, job.train.revision, token_of(job) or False, needs_weights, retrying.FOR_A_CHECK)
-    except InputError:
-        raise
-    except Exception as error:  # the Hub's client has no one error for being out of reach
-        reason = str(error).strip().partition("\n")[0]
-        report(Event("warning", f"access to {job.train.model} could not be checked on the Hub: {reason}"))
+        yield
+    except InputError as error:
+        if model.key != TEACHER_INPUT:
+            raise
+        key, colon, problem = str(error).partition(": ")
+        keys = {MODEL_INPUT: TEACHER_INPUT, "train.revision": f"train.args.{TEACHER_REVISION}"}
+        raise InputError(keys.get(key, key) + colon + problem.replace(", or set `method: scratch`", "")) from None
 
 
 def check_folder(recipe: Recipe, names: list[str]) -> None:
@@ -58,25 +76,29 @@ def check_folder(recipe: Recipe, names: list[str]) -> None:
         fetch.check_weights(recipe.model, names)
 
 
-def fetched(run: RunRecord) -> Fetched | None:
-    """Return the run's record of its base model, or None if no revision is fixed yet."""
-    return records.load_if_present(Fetched, run.base_model)
+def fetched(run: RunRecord, key: str = MODEL_INPUT) -> Fetched | None:
+    """Return the run's record of its base model or its teacher, or None if no revision is fixed yet."""
+    return records.load_if_present(Fetched, record_of(run, key))
 
 
-def fetch_everywhere(run: RunRecord, recipe: Recipe, hosts: list[Remote], tasks: Tasks) -> dict[str, str]:
-    """Have every host fetch the model, and return its folder by host name.
+def record_of(run: RunRecord, key: str) -> Path:
+    return {MODEL_INPUT: run.base_model, TEACHER_INPUT: run.teacher}[key]
+
+
+def fetch_everywhere(run: RunRecord, model: NamedModel, hosts: list[Remote], tasks: Tasks) -> dict[str, str]:
+    """Have every host fetch a model, and return its folder by host name.
 
     The first host resolves the revision, which then holds for every host and attempt.
     """
+    name, record = model.location, record_of(run, model.key)
 
     def fetch_on(remote: Remote, config_only: bool = False) -> messages.FetchReply:
-        earlier = fetched(run)
-        revision = earlier.revision if earlier else recipe.revision
-        with_weights = recipe.method != "scratch"
-        return tasks.fetch_model(remote, messages.FetchRequest(recipe.model, revision, config_only, with_weights))
+        earlier = fetched(run, model.key)
+        revision = earlier.revision if earlier else model.revision
+        return tasks.fetch_model(remote, messages.FetchRequest(name, revision, config_only, model.needs_weights))
 
-    if fetched(run) is None:
-        records.save(run.base_model, Fetched(recipe.model, fetch_on(hosts[0], config_only=True)["revision"], 0))
+    if fetched(run, model.key) is None:
+        records.save(record, Fetched(name, fetch_on(hosts[0], config_only=True)["revision"], 0))
     replies = on_each(hosts, fetch_on)
-    records.save(run.base_model, Fetched(recipe.model, replies[0]["revision"], replies[0]["bytes"]))
+    records.save(record, Fetched(name, replies[0]["revision"], replies[0]["bytes"]))
     return {remote.host.name: reply["folder"] for remote, reply in zip(hosts, replies, strict=True)}

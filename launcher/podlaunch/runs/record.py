@@ -143,6 +143,7 @@ class RunRecord:
         self.events = folder / "events.jsonl"
         self.pinned = folder / "environment.json"
         self.base_model = folder / "model.json"
+        self.teacher = folder / "teacher.json"
         self.also_report: Report = ignore
         self._appending = threading.Lock()
         self.storages: dict[str, Any] = {}  # kept by `storage.table`, by URL, since opening a bucket is slow

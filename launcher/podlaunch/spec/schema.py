@@ -33,6 +33,9 @@ def job_schema() -> dict[str, Any]:
         field["anyOf"] = [_SCALAR, {"type": "null"}]
     source = [{"type": "string"}, train["data"].pop("oneOf")[0]]
     train["data"]["anyOf"] = [*source, {"type": "array", "items": {"anyOf": source}, "minItems": 1}]
+    # A reward is a name, or a mapping of one name to its arguments.
+    reward = {"anyOf": [{"type": ["string", "object"], "maxProperties": 1}, train["rewards"].pop("items")]}
+    train["rewards"]["anyOf"] = [{"type": "string"}, {"type": train["rewards"].pop("type"), "items": reward}]
     train["objective"]["enum"] = list(OBJECTIVES)
     column_keys = dict.fromkeys(part for objective in OBJECTIVES.values() for part in objective.parts)
     data["columns"]["propertyNames"] = {"enum": list(column_keys)}

@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import pydantic
 from pydantic import Field, PositiveInt
@@ -20,6 +20,7 @@ from podlaunch_payload.train.data import datasource, mixture, rows, templates
 from podlaunch_payload.train.data.datasource import Data
 from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
+from podlaunch_payload.train.rewards.naming import Reward
 from podlaunch_payload.train.strategy import Strategy
 from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
 
@@ -29,6 +30,8 @@ TEMPLATE_ARGUMENT = "chat_template_path"
 # The names under which a recipe's files are put on the hosts. Stored runs hold them, so they cannot change.
 MODEL_INPUT, DATA_INPUT, EVAL_INPUT = "train.model", "train.data", "train.eval"
 TEMPLATE_INPUT = "train.args.chat_template_path"
+TEACHER_INPUT, REWARDS_INPUT = "train.teacher", "train.rewards"
+TEACHER_REVISION = "teacher_model_revision"
 # Arguments that have no effect without evaluation data.
 _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best_model")
 
@@ -39,6 +42,15 @@ WITHOUT_SHARDED_WEIGHTS = (
     "To train the whole embedding and head, which can be sharded, set train.lora.modules_to_save: "
     "[embed_tokens, lm_head]."
 )
+
+
+class NamedModel(NamedTuple):
+    """A model that a recipe names. `key` is the job's key for it, and the name of its input."""
+
+    key: str
+    location: str
+    revision: str | None
+    needs_weights: bool
 
 
 class _StoredSection(Section):
@@ -87,7 +99,7 @@ class Lora(_StoredSection):
 
 
 class Recipe(_StoredSection):
-    later_keys = ("objective", "special_tokens")
+    later_keys = ("objective", "rewards", "reward_trial_seconds", "teacher", "special_tokens")
 
     model: str = setting("The base model: a Hugging Face Hub id, a folder or a bucket URL.")
     revision: str | None = setting(
@@ -100,6 +112,17 @@ class Recipe(_StoredSection):
         "What the model is trained to do. It decides the format of the rows, the loss and the fields of `args`. "
         "`sft` is supervised fine-tuning.",
         objectives.DEFAULT,
+    )
+    rewards: list[Reward] = setting(
+        "The reward functions, for `objective: grpo`. Each is `FILE:FUNCTION`, or a name from `trl.rewards`. "
+        "`{NAME: {KEY: VALUE}}` also passes arguments.",
+        [],
+    )
+    reward_trial_seconds: Annotated[float, Field(ge=0, le=86_400)] = setting(
+        "How long each reward function may take when it is tried on this machine before a run. 0 skips the trial.", 30
+    )
+    teacher: str | None = setting(
+        "The model to learn from, for `objective: distill`: a Hugging Face Hub id, a folder or a bucket URL.", None
     )
     method: Literal["full", "lora", "qlora", "scratch"] = setting(
         "What is trained: all weights, a LoRA adapter, a LoRA adapter on a 4-bit model, or a new model from random "
@@ -136,6 +159,11 @@ class Recipe(_StoredSection):
         if name not in objectives.OBJECTIVES:
             raise ValueError(f"{name!r:.80} is not an objective. Choose from: {', '.join(objectives.OBJECTIVES)}")
         return name
+
+    @pydantic.field_validator("rewards", mode="before")
+    @classmethod
+    def _expand_single_reward(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @pydantic.field_validator("special_tokens")
     @classmethod
@@ -213,6 +241,17 @@ class Recipe(_StoredSection):
     def changes_tokens(self) -> bool:
         return bool(self.token_args or self.special_tokens)
 
+    def models(self) -> list[NamedModel]:
+        """Return the models that hosts load: the base model, and then the teacher if there is one."""
+        base = NamedModel(MODEL_INPUT, self.model, self.revision, self.method != "scratch")
+        if not self.teacher:
+            return [base]
+        return [base, NamedModel(TEACHER_INPUT, self.teacher, self.args.get(TEACHER_REVISION), True)]
+
+    def reward_files(self) -> dict[str, str]:
+        """Return the files of the reward functions, by the name of their input."""
+        return {f"{REWARDS_INPUT}.{index}": reward.file for index, reward in enumerate(self.rewards) if reward.file}
+
     def locations(self) -> dict[str, str]:
         """Return every path, URL or Hub name that the recipe reads, by the name of its input."""
         dumped: Any = self.model_dump()
@@ -239,6 +278,10 @@ class Recipe(_StoredSection):
             yield EVAL_INPUT, ("data", "eval")
         if TEMPLATE_ARGUMENT in self.args:
             yield TEMPLATE_INPUT, ("args", TEMPLATE_ARGUMENT)
+        if self.teacher:
+            yield TEACHER_INPUT, ("teacher",)
+        for index in range(len(self.rewards)):
+            yield f"{REWARDS_INPUT}.{index}", ("rewards", index, "file")
 
     def training_sources(self) -> list[rows.Source]:
         """Return the rows of each source of `mixture`, including those that are held out."""
@@ -282,6 +325,7 @@ def is_text(keys: KeyPath) -> bool:
     return keys[:2] in (
         ("train", "model"),
         ("train", "revision"),
+        ("train", "teacher"),
         ("train", "ask"),
         ("train", "special_tokens"),
     ) or datasource.is_text(keys)
@@ -310,11 +354,12 @@ def validate(
         raise document.error(("train", "args", "eval_strategy"), "there is no data for it. Set train.data.eval.")
     if args.get("eval_on_start") and not recipe.has_evaluation:
         raise document.error(("train", "args", "eval_on_start"), "there is no data for it. Set train.data.eval.")
-    model = datasource.locate(recipe.model, ("train", "model"), document)
-    if is_local(model):
-        _check_model_folder(Path(model), document)
-    if (is_local(model) or is_url(model)) and recipe.revision:
-        raise document.error(("train", "revision"), "goes with a model on the Hub, and this is a folder. Remove it.")
+    models = {"model": _locate_model(recipe.model, "model", recipe.revision, ("revision",), document)}
+    if recipe.teacher:
+        revision_keys = ("args", TEACHER_REVISION)
+        models["teacher"] = _locate_model(
+            recipe.teacher, "teacher", args.get(TEACHER_REVISION), revision_keys, document
+        )
     chosen = strategy.validate(recipe.strategy, document) if recipe.strategy else None
     if recipe.method == "qlora" and chosen and strategy.stage_of(chosen.config()) == 3:
         raise document.error(
@@ -324,8 +369,19 @@ def validate(
         problem = "ZeRO-3 cannot train single rows of the embedding, as train.special_tokens needs with an adapter."
         raise document.error(("train", "strategy"), f"{problem} Use stage 2. {WITHOUT_SHARDED_WEIGHTS}")
     located = [datasource.validate(data, keys, objective, document, check_rows, check_keys) for data, keys in sources]
-    checked = recipe.with_mixture(located).model_copy(update={"model": model, "args": args, "strategy": chosen})
+    checked = recipe.with_mixture(located).model_copy(update={**models, "args": args, "strategy": chosen})
     return objective.validate(checked, document)
+
+
+def _locate_model(location: str, key: str, revision: str | None, revision_keys: KeyPath, document: Document) -> str:
+    """Return a model's checked URL, absolute path or Hub id. The keys are those below `train`."""
+    model = datasource.locate(location, ("train", key), document)
+    if is_local(model):
+        _check_model_folder(Path(model), ("train", key), document)
+    if (is_local(model) or is_url(model)) and revision:
+        problem = "goes with a model on the Hub, and this is a folder. Remove it."
+        raise document.error(("train", *revision_keys), problem)
+    return model
 
 
 def _locate_template(location: str, document: Document) -> str:
@@ -369,12 +425,12 @@ def _has_local_rows(data: Data, keys: KeyPath, objective: Objective, document: D
         return False
 
 
-def _check_model_folder(folder: Path, document: Document) -> None:
+def _check_model_folder(folder: Path, keys: KeyPath, document: Document) -> None:
     try:
         json.loads(text.read_small(folder / "config.json"))
     except json.JSONDecodeError as error:
         problem = f"{folder}/config.json:{error.lineno} is not valid JSON: {error.msg}. Fix that line."
-        raise document.error(("train", "model"), problem) from None
+        raise document.error(keys, problem) from None
     except (InputError, ValueError):
         problem = f"{folder} has no readable config.json. Name a folder written by save_pretrained."
-        raise document.error(("train", "model"), problem) from None
+        raise document.error(keys, problem) from None

@@ -181,7 +181,7 @@ def _build_config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
         raise InputError(f"train.args.bf16: the {torch.cuda.get_device_name()} has no bf16. Remove it, to use fp16.")
     # trl does not get the arguments that podlaunch has applied itself, nor those that would have no effect.
     without_effect = recipe.objective_entry.field_rules.of_kind("no effect", recipe.args, _trainer_name(with_deepspeed))
-    withheld = {*fields.FOR_TOKENIZING, *without_effect}
+    withheld = {*fields.FOR_TOKENIZING, *recipe.objective_entry.own_fields, *without_effect}
     settings = {
         "use_cpu": not has_gpu,
         "bf16": has_bf16 and not recipe.args.get("fp16"),

@@ -5,6 +5,7 @@ One process takes all cases, since starting one costs more than training. It wri
 
 import json
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -38,7 +39,11 @@ def with_trl(name, train):
     args = {"activation_checkpointing": False} | train["args"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(train["model"])
     tokenizer.chat_template = Path(args.pop("chat_template_path")).read_text()
-    kind = train["objective"].upper()
+    kind = "Distillation" if "teacher" in train else train["objective"].upper()
+    own = {"teacher_model": train["teacher"]} if "teacher" in train else {}
+    if "rewards" in train:
+        sys.path.append(".")
+        own["reward_funcs"] = [pkgutil.resolve_name(name.replace(".py:", ":")) for name in train["rewards"]]
     config = getattr(trl, f"{kind}Config")(
         name, use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"}, **args
     )
@@ -54,6 +59,7 @@ def with_trl(name, train):
         eval_dataset=evaluation,
         processing_class=tokenizer,
         peft_config=adapter if train["method"] == "lora" else None,
+        **own,
     ).train()
 
 

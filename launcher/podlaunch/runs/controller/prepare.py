@@ -30,7 +30,7 @@ from podlaunch.ssh.remote import Remote, on_each, run_concurrently
 from podlaunch_payload import records
 from podlaunch_payload.agent.watchdog_note import RunNote
 from podlaunch_payload.helper import activity, facts, filesystem
-from podlaunch_payload.train.recipe import MODEL_INPUT
+from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT
 
 
 class Preparation:
@@ -141,11 +141,14 @@ class Preparation:
         if ops or uses_triton:
             self._phase(f"Making DeepSpeed's {', '.join(ops)} ready" if ops else "Checking the compiler")
             on_each(self._hosts, lambda remote: tasks.build_ops(remote, ops, builds[remote.worker]))
-        recipe = self._job.train
-        if recipe and MODEL_INPUT not in inputs:
-            self._phase(f"Fetching {recipe.model}")
-            folders = models.fetch_everywhere(self._run, recipe, self._hosts, tasks)
-            deployment = dataclasses.replace(deployment, models=folders)
+        folders = {}
+        for model in self._job.train.models() if self._job.train else ():
+            if model.key not in inputs:
+                self._phase(f"Fetching {model.location}")
+                folders[model.key] = models.fetch_everywhere(self._run, model, self._hosts, tasks)
+        deployment = dataclasses.replace(
+            deployment, models=folders.get(MODEL_INPUT, {}), teachers=folders.get(TEACHER_INPUT, {})
+        )
         return deployment, pinned
 
     def _tasks(self, deployment: Deployment) -> Tasks:

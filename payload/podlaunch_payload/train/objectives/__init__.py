@@ -6,12 +6,21 @@ from typing import Any
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data.columns import OPTIONAL, Columns
 from podlaunch_payload.train.objectives.base import Objective, ParseContext
+from podlaunch_payload.train.objectives.distill import Distillation
 from podlaunch_payload.train.objectives.dpo import DirectPreference
+from podlaunch_payload.train.objectives.grpo import GroupRelativePolicyOptimization
 from podlaunch_payload.train.objectives.kto import KahnemanTversky
 from podlaunch_payload.train.objectives.sft import SupervisedTuning
 
 OBJECTIVES: dict[str, Objective] = {
-    objective.name: objective for objective in (SupervisedTuning(), DirectPreference(), KahnemanTversky())
+    objective.name: objective
+    for objective in (
+        SupervisedTuning(),
+        DirectPreference(),
+        KahnemanTversky(),
+        GroupRelativePolicyOptimization(),
+        Distillation(),
+    )
 }
 # Stored runs leave the key out when it has this value, so the default can never change.
 DEFAULT = SupervisedTuning.name

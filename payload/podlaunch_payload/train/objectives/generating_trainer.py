@@ -1,0 +1,71 @@
+"""Builds a trl Trainer that generates from the prompts that podlaunch has tokenized. Only hosts import this module."""
+
+import json
+from typing import Any
+
+from podlaunch_payload.errors import InputError
+from podlaunch_payload.train import trl_training
+from podlaunch_payload.train.data import tokens
+from podlaunch_payload.train.objectives.prompt_rows import Form
+
+
+class TokenizedPrompts:
+    """Goes before GRPOTrainer or DistillationTrainer among a class's bases.
+
+    trl would tokenize each prompt again, with today's date in the template, no template for a string, and none of the
+    row's own tools. The model has to see what `launch data` shows, and what it will see at inference.
+    """
+
+    form: Form
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        self._prompt_ids = [row["prompt_ids"] for row in inputs]
+        rows = [self.form.stored_row(row) for row in inputs]
+        return super()._generate_and_score_completions(rows)  # type: ignore[misc]
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return self._prompt_ids, None, {}  # there are no images, and so no inputs for them
+
+
+def build(trl_class: Any, inputs: trl_training.TrainerInputs, **options: Any) -> Any:
+    """Build one of trl's generating trainers. `options` are passed on to it."""
+    recipe, config = inputs.recipe, inputs.config
+    if not hasattr(trl_class, "_tokenize_prompts"):
+        raise InputError(f"`objective: {recipe.objective}` needs a newer trl. Use a bundled environment's version.")
+    sizes = recipe.trainer_args | {
+        name: getattr(config, name)  # a rehearsal, or a resume on other hosts, has changed the job's
+        for name in (*_BATCH_ARGUMENTS, *(name for name in _GROUP_ARGUMENTS if hasattr(config, name)))
+    }
+    objective: Any = recipe.objective_entry
+    evaluates = inputs.evaluation is not None
+    if problem := objective.batch_problem(sizes, config.world_size, len(inputs.training), evaluates):
+        raise InputError(problem)
+    trainer_class = type(trl_class.__name__, (TokenizedPrompts, trl_class), {})
+    trainer = trl_training.build_trl_trainer(trainer_class, inputs, **options)
+    trainer.form = form_of(inputs)
+    _stop_at_end_of_answer(trainer, inputs.tokenizer)
+    return trainer
+
+
+_BATCH_ARGUMENTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+_GROUP_ARGUMENTS = ("num_generations", "num_generations_eval", "generation_batch_size")
+
+
+def form_of(inputs: trl_training.TrainerInputs) -> Form:
+    """Return the form that suits the rows of training and of evaluation."""
+    tables = [rows.data for rows in (inputs.training, inputs.evaluation) if rows is not None]
+
+    def distinct(name: str) -> list[Any]:
+        return [value for table in tables for value in table.column(name).unique().to_pylist()]
+
+    return Form.of(distinct("is_text"), map(json.loads, distinct("column_names")))
+
+
+def _stop_at_end_of_answer(trainer: Any, tokenizer: Any) -> None:
+    """Make generation stop at the token with which the chat template ends an answer, and at any that the job adds."""
+    sampling = trainer.generation_config
+    given = sampling.eos_token_id if isinstance(sampling.eos_token_id, list) else [sampling.eos_token_id]
+    sampling.eos_token_id = list(dict.fromkeys([*trainer.eos_token_ids, *given]))
+    tokens.add_trained_stop_tokens(sampling, tokenizer)
+    # trl has the stop tokens in three places: to generate, to override the model's own, and to cut the completions.
+    trainer.eos_token_ids = trainer.generation_kwargs["eos_token_id"] = sampling.eos_token_id

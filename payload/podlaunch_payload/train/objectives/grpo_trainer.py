@@ -1,0 +1,14 @@
+"""Builds the Trainer for GRPO. Only hosts import this module."""
+
+from typing import Any
+
+import trl
+
+from podlaunch_payload.train import trl_training
+from podlaunch_payload.train.objectives import generating_trainer
+from podlaunch_payload.train.rewards import loading
+
+
+def build(inputs: trl_training.TrainerInputs) -> Any:
+    """Return trl's GRPOTrainer, with the job's reward functions."""
+    return generating_trainer.build(trl.GRPOTrainer, inputs, reward_funcs=loading.load_all(inputs.recipe.rewards))
