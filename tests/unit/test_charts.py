@@ -11,6 +11,7 @@ from podlaunch.cli import dashboard
 from podlaunch.report import page
 from podlaunch.report.curves import Curves
 from podlaunch.report.report_data import RunReport
+from podlaunch.report.samples import Samples
 
 RUN = Overview("r", "pod", "running", "", 1, 2, 9, 40, 1.5, [(1, 3.0), (2, 1.5)], 99, 1.5, 2, [HostView(0, "running")])
 PREFERENCE = {"rewards/margins": 1, "rewards/accuracies": 0.5, "rewards/chosen": 2, "rewards/rejected": 1}
@@ -46,6 +47,23 @@ def test_the_report_charts_the_metrics_that_exist(tmp_path, values, titles):
 def test_an_evaluations_reward_is_in_the_rewards_chart(tmp_path):
     _, _, reward = page.render([report_of(tmp_path, {"reward": 1, "eval_reward": 0.25})]).split("<figure>")
     assert 'class="evaluation"' in reward and "step 2: 0.25" in reward
+
+
+def test_the_report_shows_the_completions_of_a_few_steps_as_text(tmp_path):
+    samples = Samples()
+    for step in range(1, 101):
+        best = {
+            "prompt": "<i>Add",
+            "completion": f"<b>{step}",
+            "rewards": {"a": 1, "b": None},
+            "reward": 1,
+            "advantage": 0.7,
+        }
+        samples.add(step, {"samples": [best, best | {"completion": "no", "reward": None}]})
+    samples.add(101, {"samples": 3200})
+    html = page.render([dataclasses.replace(report_of(tmp_path, {}), samples=samples.shown())])
+    assert re.findall(r"<summary>Step (\d+)", html) == ["1", "15", "29", "43", "57", "71", "85", "100"]
+    assert html.count("&lt;i&gt;Add") == 8 and "<pre>&lt;b&gt;100</pre>" in html and "b none" in html
 
 
 @pytest.mark.parametrize(("width", "height", "charted"), [(80, 23, 5), (200, 60, 5), (40, 20, 2), (30, 8, 0)])

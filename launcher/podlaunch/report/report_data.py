@@ -1,8 +1,9 @@
 """The data that a report shows about one run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from podlaunch.report.curves import Points
+from podlaunch.report.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class RunReport:
     answers: list[tuple[str, str]]
     provenance: dict[str, str]
     job: str
+    samples: dict[int, list[Sample]] = field(default_factory=dict)  # completions from training, by step
 
     @property
     def useful_seconds(self) -> float:

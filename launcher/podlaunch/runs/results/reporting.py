@@ -11,6 +11,7 @@ from podlaunch.deploy.environments import Pinned
 from podlaunch.progress import Event, hosts_text
 from podlaunch.report.curves import Curves
 from podlaunch.report.report_data import AttemptSummary, RunReport
+from podlaunch.report.samples import Samples
 from podlaunch.runs import models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Progress, RunRecord
@@ -53,7 +54,8 @@ def _write_event_log(run: RunRecord) -> None:
 def report_of(run: RunRecord, progress: Progress) -> RunReport:
     definition, events = Definition.load(run.folder), follow.Tail(run.events).events()
     checkpoints = [(event.step, event.time) for event in events if event.step is not None]
-    curves = Curves(run.metrics).refresh()
+    samples = Samples()
+    curves = Curves(run.metrics, on_record=samples.add).refresh()
     return RunReport(
         name=run.name,
         state=progress.state,
@@ -68,6 +70,7 @@ def report_of(run: RunRecord, progress: Progress) -> RunReport:
         answers=_answers(run),
         provenance=_provenance(run, definition),
         job=yamlfile.dump(secret_names.masked(definition.job.model_dump(mode="json", exclude_defaults=True))),
+        samples=samples.shown(),
     )
 
 
