@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from podlaunch import api
 from podlaunch.errors import InputError
+from podlaunch.runs.submit import checking
 from podlaunch_payload.train import rescaling, strategy
 from podlaunch_payload.train.patches import arguments as argument_patches
 from podlaunch_payload.train.tasks import fetch, ops
@@ -198,6 +199,29 @@ def test_the_global_batch_is_kept_or_refused(per_device, accumulation, before, n
     else:
         size, steps = rescaling.rescale(per_device, accumulation, before, now)
         assert size * steps * now == whole and size <= per_device
+
+
+@pytest.mark.parametrize(
+    ("batch", "accumulation", "generation", "ranks", "expected"),
+    [(2, 2, 0, 4, (2, 1)), (2, 2, 1, 4, (1, 2)), (2, 2, 3, 1, (2, 4)), (3, 2, 1, 4, (3, 1))],
+)
+def test_a_rescaled_batch_divides_the_rollouts_if_the_ranks_do(batch, accumulation, generation, ranks, expected):
+    assert rescaling.rescale(batch, accumulation, 2, ranks, generation) == expected
+
+
+def test_a_checkpoint_of_other_ranks_gets_a_warning_before_hosts_are_made(here):
+    (here / "job.py").touch()
+    (here / "launch.yaml").write_text("{script: job.py, engine: torchrun}")
+    (checkpoint := here / "checkpoint-2").mkdir()
+    (checkpoint / "trainer_state.json").write_text('{"global_step": 2}')
+    (checkpoint / "optimizer.pt").touch()
+    checked, warned = checking.check(None, "local", None, []), []
+    for rank in range(3):
+        (checkpoint / f"rng_state_{rank}.pth").touch()
+        events = []
+        checking.prepare_inputs(checked, checkpoint, events.append)
+        warned.append(any("will not equal an unbroken run's" in event.message for event in events))
+    assert warned == [True, False, True]
 
 
 def test_ops_follow_the_strategy_and_a_missing_compiler_or_libaio_is_named(tmp_path, monkeypatch):

@@ -77,7 +77,9 @@ def test_a_resume_from_three_hosts_on_two_comes_close_with_other_micro_batches(l
     launch("run", "--stack", "three", "--set", "train.data.eval=6")
     shutil.copytree(launch.results() / "model", launch.root / "unbroken")
     unbroken = losses(launch)
-    assert "ranks: 2; global batch: 6" in launch("resume", "--step", "5", "-y", "--stack", "two").stdout
+    resumed = launch("resume", "--step", "5", "-y", "--stack", "two")
+    assert "ranks: 2; global batch: 6" in resumed.stdout
+    assert "saved on 3 ranks, and this stack has 2, so the result will not equal" in " ".join(resumed.stderr.split())
     weight_gap = differences(tiny, launch.root / "unbroken", launch.results() / "model")
     loss_gap = max(abs(before - after) for (_, before), (_, after) in zip(unbroken, losses(launch), strict=True))
     print(f"largest differences: {weight_gap:.1e} in a weight, {loss_gap:.1e} in a loss")

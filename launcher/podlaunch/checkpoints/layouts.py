@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.errors import InputError, RefusedError
+from podlaunch.progress import Event, Report
 from podlaunch_payload import text
 from podlaunch_payload.agent.layout import checkpoints_in
 from podlaunch_payload.train.jax import STATE_FOLDER
@@ -29,6 +30,13 @@ class Layout:
             raise RefusedError(
                 f"{what} was saved on {before}, and this stack has {now}. {self.obstacle}, so resume it on {before}."
             )
+
+    def warn_of_other_ranks(self, ranks: int, report: Report) -> None:
+        """Warn that a resume is not exact, if the checkpoint was saved on another number of ranks."""
+        if self.ranks not in (None, ranks):
+            change = f"the checkpoint was saved on {self.ranks} ranks, and this stack has {ranks}"
+            reason = "sums are taken in another order, and other random numbers are drawn"
+            report(Event("warning", f"{change}, so the result will not equal an unbroken run's: {reason}"))
 
 
 def layout_of(paths: Iterable[str]) -> Layout:

@@ -148,6 +148,7 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
             "for train_batch_size in the DeepSpeed file, and give train.args the batch that each of those ranks had."
         )
     job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
+    layout.warn_of_other_ranks(ranks, report)
     return HashedInputs(inputs, bundle, step, layout.ranks or 0)
 
 

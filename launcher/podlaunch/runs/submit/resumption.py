@@ -8,6 +8,7 @@ from pathlib import Path
 from podlaunch.checkpoints.restore import choose_commit
 from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.code import commit_of
+from podlaunch.engines import ranks_on
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import pulumi_source, stacks, state_cache, transfers
@@ -122,6 +123,8 @@ def _check(
 
     amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
     job = amended.definition.job
+    if layout:
+        layout.warn_of_other_ranks(ranks_on(amended.definition.cluster, job.engine), report)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
     if _base_model(job) != _base_model(stored.job):
         models.check_access(job, report)
