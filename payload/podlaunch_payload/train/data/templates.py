@@ -6,10 +6,15 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data.turns import Turn
+from podlaunch_payload.train.data import messages
+from podlaunch_payload.train.data.messages import Message, ToolForm
+from podlaunch_payload.train.data.turns import Call, Turn, is_plain
+
+if TYPE_CHECKING:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # For base models, which come without a template. It is saved with the model, so inference matches training.
 PLAIN_TEMPLATE = (
@@ -20,12 +25,35 @@ PLAIN_TEMPLATE = (
 )
 # Replaces a turn's text, to find what the template puts around it. No real text has these private-use characters.
 MARK = "\ue000text\ue001"
+# A mark for names, arguments and results, which a template may write as JSON with other characters escaped.
+ASCII_MARK = "zq7mark"
 # The date that templates get. With today's, the tokens would differ between hosts, attempts and inference. This date is
 # the default in Llama 3's template.
 _DATE = datetime.datetime(2024, 7, 26)
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # The sets of roles whose text a template may expect as a list of parts. The likeliest set comes first.
 _ROLES_WITH_PARTS = ((), ("system", "user", "assistant"), ("user", "assistant"), ("system", "user"), ("user",))
+# Variables that transformers sets itself, or takes as its own arguments. A row cannot pass them to the template.
+_RESERVED = frozenset(
+    ("messages", "tools", "add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now")
+)
+
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "a"}}, "required": ["x"]}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "a", "parameters": _PARAMETERS}}
+_CALL: Call = {"name": "f", "arguments": {"x": ASCII_MARK}}
+_SAMPLE_ID = "call_with_a_long_id"
+# A question, a call and its result.
+CALL_SAMPLE: list[Turn] = [
+    {"role": "user", "content": "a", "tools": [_TOOL]},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": MARK},
+]
+_CALL_WITH_ID: list[Turn] = [
+    CALL_SAMPLE[0],
+    {**CALL_SAMPLE[1], "tool_calls": [{**_CALL, "id": _SAMPLE_ID}]},
+    CALL_SAMPLE[2],
+]
+_ALL_TOOL_MARKS = 3
 
 # Takes the keywords `messages` and `add_generation_prompt`, and any other variables of the template.
 Render = Callable[..., str]
@@ -34,11 +62,12 @@ Render = Callable[..., str]
 class Template:
     """A chat template.
 
-    It passes each turn's text in the form that the template expects: a string or a list of parts.
+    It passes each turn in the form that the template expects, which it finds by rendering samples. `source` returns the
+    template's Jinja text for a row's tools, since a model may have a second template for rows that have some.
     """
 
-    def __init__(self, render: Render) -> None:
-        self._render = render
+    def __init__(self, render: Render, source: Callable[[Any], str]) -> None:
+        self._render, self._source = render, source
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Template":
@@ -46,16 +75,24 @@ class Template:
             options = {"tokenize": False, "strftime_now": _DATE.strftime}
             return str(tokenizer.apply_chat_template(messages, **options, **variables))
 
-        return cls(render)
+        return cls(render, lambda tools: str(tokenizer.get_chat_template(tools=tools)))
 
-    def inputs(self, turns: list[Turn]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    def inputs(self, turns: list[Turn]) -> tuple[list[Message], dict[str, Any]]:
         """Return a conversation as `apply_chat_template` takes it: the messages, and the keyword arguments."""
-        return [_message(turn, self._roles_with_parts) for turn in turns], _variables(turns)
+        if is_plain(turns):
+            return messages.of_text(turns, self._roles_with_parts), {}
+        written = messages.of_agent(turns, self._roles_with_parts, self._tool_form, self._reasoning_key)
+        return written, messages.variables(turns)
+
+    def variables_read(self, turns: list[Turn]) -> frozenset[str]:
+        """Return the names under `chat_template_kwargs` that can have an effect on a conversation's text."""
+        return _variables_in(self._source(turns[0].get("tools")))
 
     def render(self, turns: list[Turn], as_prompt: bool = False) -> str:
         """Return the text of a conversation. With `as_prompt`, the text ends by opening the next answer."""
+        written, variables = self.inputs(turns)
         try:
-            return self._render_with_parts(turns, as_prompt, self._roles_with_parts)
+            return self._render(messages=written, add_generation_prompt=as_prompt, **variables)
         except Exception as error:  # a template is a program, and can fail in any way
             problem = str(error).rstrip(".")
             raise InputError(f"the model's chat template refuses it: {problem}. {_advice(turns)}") from None
@@ -70,12 +107,13 @@ class Template:
         except InputError:
             if [turn["role"] for turn in turns[:2]] != ["system", "user"] or _first_out_of_order(turns):
                 raise
-        first: Turn = {"role": "user", "content": f"{turns[0]['content']}\n\n{turns[1]['content']}".lstrip("\n")}
+        joined = f"{turns[0]['content']}\n\n{turns[1]['content']}".lstrip("\n")
+        first: Turn = {**turns[0], "role": "user", "content": joined}
         return [first, *turns[2:]], self.render([first, *turns[2:]], as_prompt)
 
     def around(self, turns: list[Turn], index: int, as_prompt: bool = False) -> tuple[str, str] | None:
         """Return what the template puts before and after one turn's text, or None if it leaves that text out."""
-        marked: list[Turn] = [*turns[:index], {"role": turns[index]["role"], "content": MARK}, *turns[index + 1 :]]
+        marked: list[Turn] = [*turns[:index], {**turns[index], "content": MARK}, *turns[index + 1 :]]
         before, mark, after = self.render(marked, as_prompt).rpartition(MARK)
         return (before, after) if mark else None
 
@@ -93,26 +131,49 @@ class Template:
         shown = set[str]()
         for sample in (turns, turns[:2], turns[1:]):
             try:
-                text = self._render_with_parts(sample, sample[-1]["role"] == "user", roles_with_parts)
+                written = messages.of_text(sample, roles_with_parts)
+                text = self._render(messages=written, add_generation_prompt=sample[-1]["role"] == "user")
             except Exception:  # the template expects another form, or takes no system turn
                 continue
             # Where a template prints the list itself, the mark is escaped and so is not found.
             shown |= {turn["role"] for turn in sample if turn["content"] in text}
         return len(shown)
 
-    def _render_with_parts(self, turns: list[Turn], as_prompt: bool, roles_with_parts: Collection[str]) -> str:
-        messages = [_message(turn, roles_with_parts) for turn in turns]
-        return self._render(messages=messages, add_generation_prompt=as_prompt, **_variables(turns))
+    @functools.cached_property
+    def _tool_form(self) -> ToolForm:
+        """The first form in which the template shows a call and its result, or else the one that shows the most."""
+        scores = {}
+        for form in messages.TOOL_FORMS:
+            scores[form] = self._count_tool_marks(form)
+            if scores[form] == _ALL_TOOL_MARKS:
+                break
+        form = max(scores, key=scores.__getitem__)
+        # Some templates find a result's call by its id. But the model should not learn to write ids that were made up.
+        without_ids = form._replace(ids="none")
+        if form.ids == "missing" and _SAMPLE_ID in self._try_form(_CALL_WITH_ID, form):
+            return without_ids if self._count_tool_marks(without_ids, CALL_SAMPLE) == scores[form] else form
+        return form
 
+    def _count_tool_marks(self, form: ToolForm, sample: list[Turn] = _CALL_WITH_ID) -> int:
+        """Count the marks of a sample's call when it is last, and of that call and its result in the next prompt."""
+        texts = (self._try_form(sample[:2], form), self._try_form(sample, form))
+        return sum(mark in text for text in texts for mark in (ASCII_MARK, MARK))
 
-def _message(turn: Turn, roles_with_parts: Collection[str]) -> dict[str, Any]:
-    role, content = turn["role"], turn["content"]
-    return {"role": role, "content": [{"type": "text", "text": content}] if role in roles_with_parts else content}
+    @functools.cached_property
+    def _reasoning_key(self) -> str:
+        """The key from which the template reads an answer's reasoning."""
+        sample: list[Turn] = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a", "reasoning": MARK}]
+        shown = (key for key in messages.REASONING_KEYS if MARK in self._try_form(sample, ToolForm(), key))
+        return next(shown, messages.REASONING_KEYS[0])
 
-
-def _variables(turns: list[Turn]) -> dict[str, Any]:
-    tools = {"tools": turns[0]["tools"]} if "tools" in turns[0] else {}
-    return tools | turns[0].get("chat_template_kwargs", {})
+    def _try_form(self, sample: list[Turn], form: ToolForm, reasoning_key: str = "") -> str:
+        """Return the text of a sample, or "" if the template refuses this form."""
+        written = messages.of_agent(sample, self._roles_with_parts, form, reasoning_key)
+        as_prompt = sample[-1]["role"] != "assistant"
+        try:
+            return self._render(messages=written, add_generation_prompt=as_prompt, **messages.variables(sample))
+        except Exception:
+            return ""
 
 
 def prepare(tokenizer: Any) -> None:
@@ -126,15 +187,31 @@ def prepare(tokenizer: Any) -> None:
 
 def compiled(template: str, special_tokens: dict[str, str]) -> Render:
     """Compile a template with Jinja alone, for callers that cannot wait for transformers to be imported."""
+    variables = {"strftime_now": _DATE.strftime, "tools": None, "documents": None}
+    return _sandbox().from_string(_unmarked(template), special_tokens | variables).render
+
+
+def _sandbox() -> "ImmutableSandboxedEnvironment":
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    # `{% generation %}` is transformers' own tag. `{% with %}` is a block that renders the same text.
-    unmarked = re.sub(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})", r"\1\2with\3", template)
-    variables = {"strftime_now": _DATE.strftime, "tools": None, "documents": None}
-    return sandbox.from_string(unmarked, special_tokens | variables).render
+    # Jinja's own filter sorts keys and escapes HTML. That of transformers does neither.
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    return sandbox
+
+
+def _unmarked(template: str) -> str:
+    """Replace `{% generation %}`, which is transformers' own tag, with a block that renders the same text."""
+    return re.sub(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})", r"\1\2with\3", template)
+
+
+@functools.lru_cache(maxsize=8)
+def _variables_in(template: str) -> frozenset[str]:
+    import jinja2.meta
+
+    return frozenset(jinja2.meta.find_undeclared_variables(_sandbox().parse(_unmarked(template)))) - _RESERVED
 
 
 def check_syntax(template: str, place: str) -> None:
@@ -156,6 +233,8 @@ def _with_fixed_date(template: str) -> str:
 
 def _first_out_of_order(turns: list[Turn]) -> int | None:
     """Return the number, from 1, of the first turn that breaks the order: optional system, user, assistant, user..."""
+    if any(turn["role"] == "tool" for turn in turns):  # calls and results may repeat any number of times
+        return None
     start = 1 if turns[0]["role"] == "system" else 0
     for number, (turn, role) in enumerate(zip(turns[start:], itertools.cycle(("user", "assistant"))), start + 1):
         if turn["role"] != role:
@@ -166,4 +245,6 @@ def _first_out_of_order(turns: list[Turn]) -> int | None:
 def _advice(turns: list[Turn]) -> str:
     if number := _first_out_of_order(turns):
         return f"Turn {number} ({turns[number - 1]['role']}) is out of order: join it to its neighbour, or remove it."
+    if not is_plain(turns):
+        return "Change the row, or give a template that can show it with train.args.chat_template_path."
     return "Change the row, or choose another model."

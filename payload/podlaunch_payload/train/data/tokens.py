@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import templates, transcript
+from podlaunch_payload.train.data import templates, transcript, visibility
 from podlaunch_payload.train.data.templates import Template
 from podlaunch_payload.train.data.transcript import Transcript, Writer
-from podlaunch_payload.train.data.turns import Row, Turn
+from podlaunch_payload.train.data.turns import Row, Turn, is_plain
 
 # The label of a token that has no loss, as in torch and transformers.
 IGNORED = -100
@@ -23,6 +23,8 @@ _USUAL_SPECIAL_TOKENS = r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>|\[/?INST\]|<</?SY
 _MAX_TOKENS_LISTED = 6
 _MAX_TOKEN_WARNINGS = 5
 
+_FindAnswer = Callable[[list[Turn], int, str], tuple[int, int, bool] | None]
+
 
 class RowWarning(enum.StrEnum):
     """A warning about a row that is still trained on."""
@@ -30,6 +32,12 @@ class RowWarning(enum.StrEnum):
     SYSTEM_JOINED = "the chat template takes no system turn, so its text leads the first user turn"
     SYSTEM_DROPPED = "the chat template leaves the system turn out. Put its text into the user turn"
     TEXT_DROPPED = "the chat template drops or rewrites part of the text, such as the reasoning of earlier answers"
+    REASONING_DROPPED = (
+        "the chat template removes the reasoning of earlier answers, as it does at inference, so that reasoning is not "
+        "trained. To train it, end a row with each such answer, or give a template that keeps it with "
+        "train.args.chat_template_path"
+    )
+    TEXT_AFTER_RESULT = "the chat template moves the text beside a call to after its result, where it is not trained"
     LATER_TURNS_DROPPED = "the turns after the last trained answer are left out"
     OPENING_NOT_TRAINED = (
         "an assistant turn opens the conversation, and is not trained since no prompt leads to it. "
@@ -41,7 +49,7 @@ class RowWarning(enum.StrEnum):
     )
     PROMPT_NOT_AS_AT_INFERENCE = (
         "the answer cannot follow the chat template's prompt of inference, so it is trained after another opening. "
-        "If it has reasoning, turn thinking on at inference"
+        "If it has reasoning, turn thinking on, at inference and in the row's chat_template_kwargs"
     )
     EARLIER_PROMPT = (
         "the chat template rewrites a conversation as it grows, so only the last answer follows exactly its prompt of "
@@ -104,10 +112,13 @@ def stop_token(tokenizer: Any) -> int | None:
 
 
 def add_trained_stop_tokens(generation_config: Any, tokenizer: Any) -> None:
-    """Make generation stop at the tokens that end answers and plain text in training."""
+    """Make generation stop at the tokens that end answers, calls and plain text in training."""
     listed = generation_config.eos_token_id
     stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]
-    trained = [tokenizer.eos_token_id, stop_token(tokenizer) if tokenizer.chat_template else None]
+    trained = [tokenizer.eos_token_id]
+    if tokenizer.chat_template:
+        writer = _writer_of(tokenizer)
+        trained += tokenizer.convert_tokens_to_ids([writer.closing.stop, writer.call_closing.stop])
     if missing := [stop for stop in dict.fromkeys(trained) if stop is not None and stop not in stops]:
         generation_config.eos_token_id = stops + missing
 
@@ -131,7 +142,10 @@ class Encoder:
 
     def prompt(self, turns: list[Turn]) -> str:
         """Return the text that asks the model for the next answer. It already has the template's special tokens."""
-        return self._writer.template.accepted(turns, as_prompt=True)[1]
+        turns, text = self._writer.template.accepted(turns, as_prompt=True)
+        if not is_plain(turns):
+            visibility.check(self._writer, turns, as_prompt=True)
+        return text
 
     def _plain_text(self, text: str) -> Encoded:
         if self._loss.assistant_only:
@@ -153,6 +167,9 @@ class Encoder:
 
     def _conversation(self, row: list[Turn], is_pair: bool) -> Encoded:
         turns, rendered = self._writer.template.accepted(row)
+        checked = None if is_plain(turns) else visibility.check(self._writer, turns)
+        if checked and checked.turns is not turns:
+            turns, rendered = checked.turns, self._writer.template.render(checked.turns)
         answers = [index for index, turn in enumerate(turns) if index and turn["role"] == "assistant"]
         trained = [index for index in answers if not self._loss.is_context(turns[index])]
         last = (trained or answers)[-1]
@@ -168,9 +185,13 @@ class Encoder:
         in_text = answers if keeps_later else [index for index in answers if index <= last]
         # These answers get the opposite labels: trained answers in untrained text, or context answers in trained text.
         opposite = [index for index in in_text if (index in trained) != trains_prompts]
-        all_follow_prompts = True
-        for *offsets, is_as_at_inference in self._answer_spans(turns, opposite, last, written):
+        all_follow_prompts, moves_text = True, False
+        find = self._writer.earlier_agent_answer if checked else self._writer.earlier_answer
+        for index, *offsets, is_as_at_inference in self._answer_spans(turns, opposite, last, written, find):
             start, end = map(position, offsets)
+            if "tool_calls" in turns[index] and not trains_prompts:
+                turn = turns[index : index + 1]
+                moves_text |= not _all_kept(turn, text[slice(*offsets)]) and _all_kept(turn, text[offsets[1] :])
             labels[start:end] = [IGNORED] * (end - start) if trains_prompts else ids[start:end]
             all_follow_prompts &= is_as_at_inference or trains_prompts
             if self._max_length and end >= self._max_length:
@@ -178,18 +199,23 @@ class Encoder:
 
         drops_system = leading[0]["role"] == "system" and bool(leading[0]["content"].strip()) and self._drops_system
         drops_text = not _all_kept(leading[1:] if drops_system else leading, text)
+        drops_reasoning = bool(checked and checked.drops_reasoning)
+        if drops_reasoning and later and not keeps_later:  # the turns that are left out may have been the cause
+            drops_reasoning = visibility.check(self._writer, leading).drops_reasoning
         conditions = {
             RowWarning.SYSTEM_JOINED: len(turns) < len(row),
             RowWarning.SYSTEM_DROPPED: drops_system,
             RowWarning.TEXT_DROPPED: drops_text or (keeps_later and not _all_kept(later, text)),
+            RowWarning.REASONING_DROPPED: drops_reasoning,
+            RowWarning.TEXT_AFTER_RESULT: moves_text,
             RowWarning.LATER_TURNS_DROPPED: bool(later) and not keeps_later,
             RowWarning.OPENING_NOT_TRAINED: turns[0]["role"] == "assistant"
             and not trains_prompts
             and turns[0].get("weight") != 0,
             RowWarning.OTHER_PROMPT: written.has_other_opening,
             RowWarning.PROMPT_NOT_AS_AT_INFERENCE: not follows_prompt,
-            RowWarning.EARLIER_PROMPT: not all_follow_prompts and not drops_text,
-            RowWarning.EMPTY_ANSWER: not all(turns[index]["content"].strip() for index in trained),
+            RowWarning.EARLIER_PROMPT: not (all_follow_prompts or drops_text or drops_reasoning),
+            RowWarning.EMPTY_ANSWER: not all(turns[i]["content"].strip() or "tool_calls" in turns[i] for i in trained),
             RowWarning.EMPTY_PROMPT: not all(turn["content"].strip() for turn in turns if turn["role"] == "user"),
             RowWarning.PROMPT_NOT_TRAINED: self._loss.assistant_only is False
             and self._loss.completion_only is None
@@ -197,7 +223,7 @@ class Encoder:
             RowWarning.NO_COMPLETION: trains_prompts and bool(self._loss.completion_only),
         }
         warnings: list[str] = [warning for warning, applies in conditions.items() if applies]
-        return Encoded(ids, labels, warnings + self._special_token_warnings(row))
+        return Encoded(ids, labels, warnings + (checked.warnings if checked else []) + self._special_token_warnings(row))
 
     def _tokenize(self, text: str, written: Transcript) -> tuple[list[int], Callable[[int], int], bool]:
         """Tokenize a conversation's text.
@@ -221,17 +247,17 @@ class Encoder:
         return ids, position, ids[: len(prompt)] == prompt
 
     def _answer_spans(
-        self, turns: list[Turn], answers: list[int], last: int, written: Transcript
-    ) -> Iterator[tuple[int, int, bool]]:
-        """Yield each answer's start and end offsets, and whether it follows the same prompt as at inference."""
+        self, turns: list[Turn], answers: list[int], last: int, written: Transcript, find_earlier: _FindAnswer
+    ) -> Iterator[tuple[int, int, int, bool]]:
+        """Yield each answer's index, its start and end offsets, and whether it follows its prompt of inference."""
         for index in answers:
             if index == last:
-                yield written.answer_start, len(written.text), True
+                yield index, written.answer_start, len(written.text), True
             elif index > last:
                 partial = self._writer.write(turns[: index + 1], self._writer.template.render(turns[: index + 1]))
-                yield partial.answer_start, len(partial.text), True
-            elif span := self._writer.earlier_answer(turns[:last], index, written.prompt):
-                yield span
+                yield index, partial.answer_start, len(partial.text), True
+            elif span := find_earlier(turns[:last], index, written.prompt):
+                yield index, *span
 
     def _special_token_warnings(self, row: list[Turn]) -> list[str]:
         """Return a warning if the row's text looks as if a chat template had already been applied to it."""
@@ -304,8 +330,11 @@ def _ids_starting_with(tokenizer: Any, prompt: list[int], ids: list[int], rest: 
 
 
 def _all_kept(turns: list[Turn], text: str) -> bool:
-    """Return whether `text` holds every turn's content. White space is ignored, since templates may change it."""
-    changed = [turn["content"] for turn in turns if turn["content"] not in text]
+    """Return whether `text` holds every turn's content. White space is ignored, since templates may change it.
+
+    Tool results do not count: a template may write them as JSON strings, and `visibility` has checked them.
+    """
+    changed = [turn["content"] for turn in turns if turn["content"] not in text and turn["role"] != "tool"]
     return all("".join(content.split()) in "".join(text.split()) for content in changed)
 
 

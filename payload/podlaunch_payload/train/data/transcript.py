@@ -5,6 +5,7 @@ whole conversation does not always give that text: some templates then move or d
 differently, or go on to open the next answer.
 """
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data.templates import MARK, Template
+from podlaunch_payload.train.data.templates import ASCII_MARK, CALL_SAMPLE, MARK, Template
 from podlaunch_payload.train.data.turns import Turn
 
 THINK, END_THINK = "<think>", "</think>"
@@ -30,6 +31,12 @@ class Closing:
     earlier: str  # after an answer that a user turn follows
     stop: str  # the token at which generation should stop
     rendered: str  # what the template itself puts after the last answer, in place of `last`
+
+    def applied_to(self, text: str) -> str:
+        """Return a text with the template's own closing replaced by the closing that is trained."""
+        if not text.endswith(self.rendered):  # the template closes this answer in a way of its own
+            return text
+        return text.removesuffix(self.rendered) + self.last
 
 
 @dataclass(frozen=True)
@@ -60,30 +67,38 @@ class Writer:
         `rendered` is the template's text for it.
         """
         prompt = self.template.render(turns[:-1], as_prompt=True)
+        closing = self.call_closing if "tool_calls" in turns[-1] else self.closing
         if rendered.startswith(prompt):
-            return Transcript(self._with_closing(rendered), prompt, len(prompt))
+            return Transcript(closing.applied_to(rendered), prompt, len(prompt))
         # The two may differ long before the answer, so compare only what follows the turn before it.
         opening = self._text_after(turns[:-1], len(turns) - 2, as_prompt=True)
         answer = self._text_after(turns, len(turns) - 2)
         if answer.startswith(opening):
-            return Transcript(self._with_closing(prompt + answer[len(opening) :]), prompt, len(prompt))
+            return Transcript(closing.applied_to(prompt + answer[len(opening) :]), prompt, len(prompt))
         is_thinking = opening.rstrip().endswith(THINK)
         # The template opens an answer one way in a prompt and another way in a finished conversation. Reasoning is
         # the usual cause.
         content = turns[-1]["content"]
-        if END_THINK in content:
-            if is_thinking:  # the prompt has already opened the reasoning
-                from_reasoning = content.lstrip().removeprefix(THINK).lstrip()
-                return Transcript(prompt + from_reasoning + self.closing.last, prompt, len(prompt))
-            if END_THINK in opening:  # no reasoning can follow this prompt, so the template's own text is kept
-                start = len(rendered) - len(answer) + _common_prefix_in_tags(opening, answer)
-                return Transcript(self._with_closing(rendered), prompt, start)
+        reasoning = turns[-1].get("reasoning", "").strip()
+        shows_reasoning = bool(reasoning) and self._shows_reasoning(turns)
+        if is_thinking and shows_reasoning and THINK in answer:  # the prompt has already opened the reasoning
+            return Transcript(closing.applied_to(prompt + answer.partition(THINK)[2].lstrip()), prompt, len(prompt))
+        if is_thinking and END_THINK in content and not reasoning and "tool_calls" not in turns[-1]:
+            from_reasoning = content.lstrip().removeprefix(THINK).lstrip()
+            return Transcript(prompt + from_reasoning + closing.last, prompt, len(prompt))
+        if shows_reasoning or (END_THINK in content and END_THINK in opening):
+            # No reasoning can follow this prompt, so the template's own text is kept.
+            start = len(rendered) - len(answer) + _common_prefix_in_tags(opening, answer)
+            return Transcript(closing.applied_to(rendered), prompt, start)
         # Replace the template's opening with the prompt's. Rendering a neutral answer shows where the opening ends.
         neutral = self._text_after([*turns[:-1], _ANY_ANSWER], len(turns) - 2)
         answer = answer[min(_common_prefix_in_tags(opening, neutral), _common_prefix_in_tags(opening, answer)) :]
         if is_thinking and END_THINK not in answer:  # close the reasoning that the prompt has opened
-            answer = END_THINK + ("\n\n" if opening.endswith("\n") else "") + answer
-        return Transcript(self._with_closing(prompt + answer), prompt, len(prompt), has_other_opening=True)
+            line_break = "\n" if opening.endswith("\n") else ""
+            answer = END_THINK + 2 * line_break + answer
+            if reasoning:  # DeepSeek-R1's template has no key for reasoning, but its prompt asks for some
+                return Transcript(closing.applied_to(prompt + reasoning + line_break + answer), prompt, len(prompt))
+        return Transcript(closing.applied_to(prompt + answer), prompt, len(prompt), has_other_opening=True)
 
     def earlier_answer(self, turns: list[Turn], index: int, prompt: str) -> tuple[int, int, bool] | None:
         """Find the answer `turns[index]` in `prompt`, which is the text of `turns`.
@@ -99,8 +114,66 @@ class Writer:
         is_as_at_inference = prompt.startswith(own_prompt)
         start = len(own_prompt) if is_as_at_inference else common_prefix_length(before, prompt)
         # The text after the answer is matched from the end, since the template may have rewritten the answer itself.
-        end = len(prompt) - common_prefix_length(after[::-1], prompt[::-1])
+        end = _start_of_suffix(after, prompt)
         return start, end + common_prefix_length(self.closing.earlier, prompt[end:]), is_as_at_inference
+
+    def earlier_agent_answer(self, turns: list[Turn], index: int, prompt: str) -> tuple[int, int, bool] | None:
+        """Do the same as `earlier_answer`, in a conversation whose answers may also have reasoning and calls."""
+        if "tool_calls" in turns[index]:
+            end = self._end_of_calls(turns, index, prompt)
+        elif around := self.template.around(turns, index, as_prompt=True):
+            end = _start_of_suffix(around[1], prompt)
+            end += common_prefix_length(self.closing.earlier, prompt[end:])
+        else:
+            return None
+        own_prompt = self.template.render(turns[:index], as_prompt=True)
+        if prompt.startswith(own_prompt):
+            return len(own_prompt), end, True
+        # The template has rewritten something, so compare only what follows the turn before the answer.
+        start = _start_of_suffix(self._text_after(turns, index - 1, as_prompt=True), prompt)
+        opening = self._text_after(turns[:index], index - 1, as_prompt=True)
+        return start + _common_prefix_in_tags(opening, prompt[start:]), end, False
+
+    def _end_of_calls(self, turns: list[Turn], index: int, prompt: str) -> int:
+        """Return where the calls of `turns[index]` and their closing end in `prompt`."""
+        *others, call = turns[index]["tool_calls"]
+        marked = list(turns)
+        marked[index] = {**turns[index], "tool_calls": [*others, {**call, "name": call["name"] + ASCII_MARK}]}
+
+        def after_name(text: str) -> str:
+            return text.partition(ASCII_MARK)[2].replace(ASCII_MARK, "")  # a result may repeat the name
+
+        closing = self.call_closing
+        end = _start_of_suffix(after_name(self.template.render(marked, as_prompt=True)), prompt)
+        rest_of_call = after_name(self.template.render(marked[: index + 1])).removesuffix(closing.rendered)
+        end += _common_prefix_in_tags(rest_of_call, prompt[end:])
+        # A call that has no result is closed like any other answer.
+        return end + max(_common_prefix_in_tags(each.earlier, prompt[end:]) for each in (closing, self.closing))
+
+    @functools.cached_property
+    def call_closing(self) -> Closing:
+        """How the template closes an answer that has calls. Some have a token that hands over to the tool."""
+        usual = self.closing
+        try:
+            _, mark, after = self.template.render(CALL_SAMPLE[:2]).rpartition(ASCII_MARK)
+            before_result = self.template.render(CALL_SAMPLE, as_prompt=True).rpartition(ASCII_MARK)[2]
+        except InputError:
+            return usual
+        if not mark:
+            return usual
+        if usual.stop not in usual.rendered:
+            # GLM stops at the token that opens the next turn, and a result has a token of its own.
+            next_turn = self._through_first_token(before_result.removeprefix(after.rstrip())).rstrip()
+            if usual.last == usual.earlier and self._added.get(next_turn.strip()):
+                return Closing(next_turn, next_turn, next_turn.strip(), after[len(after.rstrip()) :])
+            return usual
+        if after.endswith(usual.rendered):
+            return usual
+        stop = "".join(self.tokens_in(after)[-1:])
+        if self._added.get(stop) and after.rstrip().endswith(stop):  # as in gpt-oss and Gemma 4
+            ending = after[after.rindex(stop) :]
+            return Closing(ending, ending, stop, ending)
+        return Closing(usual.last, "", usual.stop, "")
 
     def tokens_in(self, text: str) -> list[str]:
         """Return the added tokens in a text, in order."""
@@ -108,15 +181,14 @@ class Writer:
 
     def _text_after(self, turns: list[Turn], index: int, as_prompt: bool = False) -> str:
         """Return what follows one turn's text, or the whole text if the template leaves that turn out."""
-        marked: Turn = {"role": turns[index]["role"], "content": turns[index]["content"] + MARK}
+        mark = ASCII_MARK if turns[index]["role"] == "tool" else MARK
+        marked: Turn = {**turns[index], "content": turns[index]["content"] + mark}
         text = self.template.render([*turns[:index], marked, *turns[index + 1 :]], as_prompt)
-        return text.rpartition(MARK)[2]
+        return text.rpartition(mark)[2]
 
-    def _with_closing(self, text: str) -> str:
-        """Return a text with the template's own closing replaced by the closing that is trained."""
-        if not text.endswith(self.closing.rendered):  # the template closes this answer in a way of its own
-            return text
-        return text.removesuffix(self.closing.rendered) + self.closing.last
+    def _shows_reasoning(self, turns: list[Turn]) -> bool:
+        """Return whether the template itself writes the reasoning of the last turn."""
+        return MARK in self.template.render([*turns[:-1], {**turns[-1], "reasoning": MARK}])
 
     def _find_closing(self, end_of_text: str | None) -> Closing:
         """Work out how the template closes answers, by rendering sample conversations."""
@@ -180,6 +252,11 @@ def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
 
 def common_prefix_length(first: Any, second: Any) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
+
+
+def _start_of_suffix(other: str, text: str) -> int:
+    """Return the offset in `text` from which it ends in the same way as `other`."""
+    return len(text) - (len(other) if text.endswith(other) else common_prefix_length(other[::-1], text[::-1]))
 
 
 def _common_prefix_in_tags(first: str, second: str) -> int:

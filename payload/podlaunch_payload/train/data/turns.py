@@ -26,6 +26,7 @@ _WEIGHT_KEYS = frozenset(
 )
 # torchtune's key has the opposite meaning: it is true for a turn that is not trained.
 _MASKED_KEY = "masked"
+_AGENT_KEYS = frozenset(("reasoning", "tool_calls", "tools", "chat_template_kwargs"))
 
 
 class Call(TypedDict):
@@ -59,6 +60,7 @@ class Turn(TypedDict):
     # On the first turn:
     tools: NotRequired[list[dict[str, Any]]]
     chat_template_kwargs: NotRequired[dict[str, Any]]
+    strict: NotRequired[bool]  # false if what the template cannot show is a warning and not an error
 
 
 # A conversation, or plain text.
@@ -74,6 +76,11 @@ def parse(
     """
     parser = _RowParser(fields, layout, is_ignored)
     return parser.row(), parser.unread
+
+
+def is_plain(turns: list[Turn]) -> bool:
+    """Return whether a conversation is only text, without tools, calls, results, reasoning or template settings."""
+    return all(_AGENT_KEYS.isdisjoint(turn) and turn["role"] != "tool" for turn in turns)
 
 
 def has_answer(row: Row) -> bool:
