@@ -15,6 +15,8 @@ _PURPOSES = {
     "system": "To use it as the system prompt",
     "history": "To put these turns before the prompt",
     "completion": "To learn it as the answer",
+    "reasoning": "To learn it as the answer's reasoning",
+    "tools": "To use it as the row's tools",
 }
 
 

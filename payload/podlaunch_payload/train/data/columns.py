@@ -12,6 +12,8 @@ from podlaunch_payload.errors import InputError, nearest
 Columns = Mapping[str, str]
 
 OPTIONAL = ("context", "system", "history")
+# Any conversation may have these parts. They do not decide its format.
+AGENT_PARTS = ("tools", "reasoning")
 # The field names that are recognised for each part.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
@@ -53,7 +55,7 @@ def fold(name: str) -> str:
 def is_header(names: Sequence[str], columns: Columns) -> bool:
     """Return whether a row with these field names would have a recognised format."""
     folded = set(map(fold, names))
-    if needed := {fold(name) for part, name in columns.items() if part not in OPTIONAL}:
+    if needed := {fold(name) for part, name in columns.items() if part not in OPTIONAL + AGENT_PARTS}:
         return needed <= folded
     present = {part for part, part_names in _NAMES.items() if folded.intersection(part_names)}
     is_pair = "completion" in present and ("prompt" in present or "input" in folded)
@@ -62,7 +64,7 @@ def is_header(names: Sequence[str], columns: Columns) -> bool:
 
 def conflicting_parts(columns: Columns) -> tuple[str, str] | None:
     """Return a mapped part that no row could use, and the mapped part that rules it out. None if there is none."""
-    for main_part, companions in (("messages", {"system"}), ("text", set())):
+    for main_part, companions in (("input_ids", {"labels"}), ("labels", {"input_ids"}), ("messages", {"system", *AGENT_PARTS}), ("text", set())):
         if main_part in columns and (others := sorted(columns.keys() - {main_part, *companions})):
             return others[0], main_part
     return None
@@ -97,6 +99,11 @@ def _recognise(
     names: tuple[str, ...], empty: tuple[str, ...], lists: tuple[str, ...], columns: tuple[tuple[str, str], ...]
 ) -> Columns:
     by_folded = {fold(name): name for name in names}
+    if any(part in AGENT_PARTS for part, _ in columns):
+        agent = {part: by_folded[fold(name)] for part, name in columns if part in AGENT_PARTS and fold(name) in by_folded}
+        others = tuple(name for name in names if name not in agent.values())
+        found = _recognise(others, empty, lists, tuple(pair for pair in columns if pair[0] not in AGENT_PARTS))
+        return found if "text" in found else {**found, **agent}
     mapped = {}
     for part, column in columns:
         if column in names or fold(column) in by_folded:

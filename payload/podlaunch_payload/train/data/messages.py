@@ -5,7 +5,8 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
-from podlaunch_payload.train.data.turns import Call, Turn
+from podlaunch_payload.train.data.turns import Turn
+from podlaunch_payload.train.data.tools import Call
 
 Message = dict[str, Any]
 
@@ -63,7 +64,7 @@ def of_agent(turns: list[Turn], roles_with_parts: Collection[str], form: ToolFor
 def variables(turns: list[Turn]) -> dict[str, Any]:
     """Return what a conversation passes to the template besides its messages."""
     tools = {"tools": turns[0]["tools"]} if "tools" in turns[0] else {}
-    return tools | turns[0].get("chat_template_kwargs", {})
+    return {name: value for name, value in turns[0].get("chat_template_kwargs", {}).items() if name != "tools"} | tools
 
 
 def _parts(text: str) -> list[dict[str, str]]:

@@ -71,22 +71,12 @@ def judge(row: Row, values: Sequence[UnreadValue], columns: Columns) -> Iterator
 def is_repeated_in(row: Row, unread: UnreadValue) -> bool:
     """Return whether the row already holds this value's text, as when `prompt` repeats the first user turn."""
     row_texts = [row] if isinstance(row, str) else [turn["content"] for turn in row]
-    strings = [str(unread.value)] if isinstance(unread.value, int | float) else unread_values.texts(unread.value)
-    value_texts = [text.strip() for text in strings if text not in ROLES]
-    if unread.name == "text" and len(value_texts) == 1:
+    if unread.name == "text" and len(value_texts := unread_values.own_texts(unread)) == 1:
         # Copies of Alpaca also have each row as one text, in another model's prompt format.
         paragraphs = (paragraph.strip() for text in row_texts[-2:] for paragraph in text.split("\n\n"))
         if all(paragraph in value_texts[0] for paragraph in paragraphs):
             return True
-    missing = [text for text in value_texts if not any(text in row_text for row_text in row_texts)]
-    return bool(value_texts) and all(
-        any(_normalized(text) in _normalized(row_text) for row_text in row_texts) for text in missing
-    )
-
-
-def _normalized(text: str) -> str:
-    """Return a text without capitals and white space, in which copies of it often differ."""
-    return "".join(text.lower().split())
+    return unread_values.is_in(row_texts, unread)
 
 
 def _kind_of_text(row: Row, unread: UnreadValue, columns: Columns) -> Kind | None:

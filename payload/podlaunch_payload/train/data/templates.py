@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import messages
 from podlaunch_payload.train.data.messages import Message, ToolForm
-from podlaunch_payload.train.data.turns import Call, Turn, is_plain
+from podlaunch_payload.train.data.turns import Turn, is_plain
+from podlaunch_payload.train.data.tools import Call
 
 if TYPE_CHECKING:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -82,7 +83,9 @@ class Template:
         if is_plain(turns):
             return messages.of_text(turns, self._roles_with_parts), {}
         written = messages.of_agent(turns, self._roles_with_parts, self._tool_form, self._reasoning_key)
-        return written, messages.variables(turns)
+        # Any other name could be taken for an argument of `apply_chat_template`.
+        allowed = {"tools", *self.variables_read(turns)}
+        return written, {name: value for name, value in messages.variables(turns).items() if name in allowed}
 
     def variables_read(self, turns: list[Turn]) -> frozenset[str]:
         """Return the names under `chat_template_kwargs` that can have an effect on a conversation's text."""

@@ -6,35 +6,29 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.data import unread_values
+from podlaunch_payload.train.data import unread_values, values
+from podlaunch_payload.train.data.agent_data import CALL_NAMES, RESULT_NAMES, AgentReader
+from podlaunch_payload.train.data.tools import Call
 from podlaunch_payload.train.data.columns import ROLE_KEYS, ROLES, Columns, fold
 from podlaunch_payload.train.data.formats.base import Unreadable
 from podlaunch_payload.train.data.formats.jsonfile import DECODER
 from podlaunch_payload.train.data.unread_values import Container, UnreadValue, is_empty
 
-# A lone surrogate, which is left when text is cut in the middle of an emoji.
-_LONE_SURROGATE = re.compile("[\\ud800-\\udfff]")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
-_TEXT_TYPES = ("text", "input_text", "output_text")
-_TOOL_ROLES = re.compile(r"(tool|function)(_\w+|s)?|observation|ipython")
+# The role of an entry that holds only calls, as in ShareGPT. It becomes an assistant turn, or joins the one before it.
+_CALL_ROLE = "function_call"
+_RESULT_ROLES = ("tool", "function", "observation", "ipython", "tool_output", *RESULT_NAMES)
 # The keys that say whether a turn is trained, in OpenAI's format, ShareGPT, Axolotl, ms-swift, XTuner and others.
 _WEIGHT_KEYS = frozenset(
     ("weight", "train", "training", "trainable", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask")
 )
 # torchtune's key has the opposite meaning: it is true for a turn that is not trained.
 _MASKED_KEY = "masked"
+_CHARACTERS_PER_TOKEN = 4
 _AGENT_KEYS = frozenset(("reasoning", "tool_calls", "tools", "chat_template_kwargs"))
-
-
-class Call(TypedDict):
-    """One call of a tool."""
-
-    name: str
-    arguments: dict[str, Any]
-    id: NotRequired[str]
 
 
 class Turn(TypedDict):
@@ -67,15 +61,43 @@ class Turn(TypedDict):
 Row = list[Turn] | str
 
 
+@dataclass(frozen=True)
+class TokenIds:
+    """A row that the user has tokenized."""
+
+    input_ids: list[int]
+    labels: list[int]
+
+
+def size(row: Row | TokenIds) -> int:
+    """Return about how many characters the model reads in a row."""
+    if isinstance(row, TokenIds):
+        return _CHARACTERS_PER_TOKEN * len(row.input_ids)
+    if isinstance(row, str):
+        return len(row)
+    return sum(len(str(value)) for turn in row for key, value in turn.items() if key == "content" or key in _AGENT_KEYS)
+
+
 def parse(
-    fields: Mapping[str, Any], layout: Columns, is_ignored: Callable[[UnreadValue], bool]
+    fields: Mapping[str, Any], layout: Columns, is_ignored: Callable[[UnreadValue], bool], strict: bool = True
 ) -> tuple[Row, list[UnreadValue]]:
     """Return the row, and every value in `fields` that is not empty, not part of the row and not ignored.
 
-    Errors name the field. The caller adds the row's place.
+    Errors name the field. The caller adds the row's place. `strict` is `train.data.strict`.
     """
-    parser = _RowParser(fields, layout, is_ignored)
-    return parser.row(), parser.unread
+    parser = _RowParser(fields, layout, is_ignored, AgentReader(is_ignored, strict))
+    row = parser.row()
+    if isinstance(row, str):
+        return row, parser.unread
+    # Some data has its reasoning both in a field and in the answer's text. It must not be trained twice.
+    contents = [turn["content"] for turn in row] if parser.agent.reasonings else []
+    if repeated := [field.place for field in parser.agent.reasonings if unread_values.is_in(contents, field)]:
+        agent = AgentReader(lambda field: field.place in repeated or is_ignored(field), strict)
+        parser = _RowParser(fields, layout, is_ignored, agent)
+        row = parser.conversation()
+    if not strict and not is_plain(row):
+        row[0]["strict"] = False
+    return row, parser.unread
 
 
 def is_plain(turns: list[Turn]) -> bool:
@@ -101,17 +123,22 @@ class _RowParser:
     `rest`. Whatever remains is added to `unread`. In all methods, `name` is the value's path, for error messages.
     """
 
-    def __init__(self, fields: Mapping[str, Any], layout: Columns, is_ignored: Callable[[UnreadValue], bool]) -> None:
+    def __init__(self, fields: Mapping[str, Any], layout: Columns, is_ignored: Callable[[UnreadValue], bool], agent: AgentReader) -> None:
         # For each part of the row, its value and the name of its field.
         self._parts = {part: (fields.get(name), name) for part, name in layout.items()}
-        self._is_ignored = is_ignored
+        self._is_ignored, self.agent = is_ignored, agent
         rest = {name: value for name, value in fields.items() if name not in layout.values()}
+        if "tools" in layout:
+            agent.add_tools(*self._parts["tools"])
+        if rest and "text" not in layout:
+            agent.take_settings(rest)
         self.unread = unread_values.of_fields(rest, "text row" if "text" in layout else "row")
 
     def row(self) -> Row:
+        return values.text(*self._parts["text"]) if "text" in self._parts else self.conversation()
+
+    def conversation(self) -> list[Turn]:
         parts = self._parts
-        if "text" in parts:
-            return _text(*parts["text"])
         turns = self._conversation(*parts["messages"]) if "messages" in parts else self._pair()
         system = self._system(*parts["system"]) if "system" in parts else ""
         if system.strip():
@@ -119,7 +146,19 @@ class _RowParser:
                 self.unread.append(UnreadValue("", parts["system"][1], system, "row"))
             else:
                 turns.insert(0, {"role": "system", "content": system})
+        if "reasoning" in parts:
+            self._add_reasoning(turns, *parts["reasoning"])
+        if turns:
+            self.agent.put_settings(turns[0])
+        self._add_unread(*self.agent.unread)
         return turns
+
+    def _add_reasoning(self, turns: list[Turn], value: Any, name: str) -> None:
+        """Give a row's own reasoning to its answer. With several answers, it is not known whose it is."""
+        answers = [turn for turn in turns if turn["role"] == "assistant" and "weight" not in turn]
+        for field in unread_values.of_fields({name: value}, "row"):
+            if len(answers) != 1 or not self.agent.read_reasoning(field, answers[0]):
+                self._add_unread(field)
 
     def _pair(self) -> list[Turn]:
         """Return the turns of a row that has a prompt, and perhaps a completion, a history and a context."""
@@ -140,61 +179,94 @@ class _RowParser:
         """Return the system prompt. It may be text, a list of parts (Bedrock) or a turn (Gemini)."""
         if isinstance(value, dict):
             rest = dict(value)
-            _take(rest, ROLE_KEYS)
+            values.take(rest, ROLE_KEYS)
             return "" if is_empty(rest) else self._turn_text(rest, name, "turn", list(value))
-        return self._content(value, name, "turn") if isinstance(value, list) else _optional_text(value, name)
+        return self._content(value, name, "turn") if isinstance(value, list) else values.optional_text(value, name)
 
     def _as_turns(self, value: Any, name: str, role: str) -> list[Turn]:
         """Return a prompt or a completion as turns. Plain text becomes one turn of `role`."""
         if isinstance(value, list):
             return self._conversation(value, name)
-        if isinstance(value, dict) and _take(dict(value), ROLE_KEYS)[0]:  # one turn, as in LLaMA-Factory's `chosen`
-            turn = self._turn(value, name)
-            return [turn] if turn else []
-        return [{"role": role, "content": _text(value, name)}]
+        if isinstance(value, dict) and values.take(dict(value), ROLE_KEYS)[0]:  # one turn, as in LLaMA-Factory's `chosen`
+            return self._turns(value, name)[0]
+        return [{"role": role, "content": values.text(value, name)}]
 
     def _history(self, value: Any, name: str) -> list[Turn]:
         """Return the turns of a history, which is a list of turns or of [question, answer] pairs."""
-        pairs = [] if _is_null(value) or value == "" else _parse_list(value, name)
+        pairs = [] if values.is_null(value) or value == "" else values.decoded(value, name)
         if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             return self._conversation(pairs, name)
         return [
-            {"role": role, "content": _text(content, f"{name}[{index}]")}
+            {"role": role, "content": values.text(content, f"{name}[{index}]")}
             for index, pair in enumerate(pairs)
             for role, content in zip(("user", "assistant"), pair, strict=True)
         ]
 
     def _conversation(self, value: Any, name: str) -> list[Turn]:
-        turns = _parse_list(value, name)
+        turns = values.decoded(value, name)
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise InputError(
                 f"{name}: expected a list of turns, found {turns!r:.60}. "
                 'Write [{"role": "user", "content": "..."}, ...].'
             )
-        return list(filter(None, (self._turn(turn, f"{name}[{index}]") for index, turn in enumerate(turns))))
+        parsed: list[Turn] = []
+        awaits_answer = False
+        for index, given in enumerate(turns):
+            new, is_piece = self._turns(given, f"{name}[{index}]")
+            if not new:
+                continue
+            # Some formats split one answer into entries for its reasoning, its text and each of its calls.
+            is_call = is_piece and "tool_calls" in new[0]
+            if not ((is_call or awaits_answer) and parsed and _join(parsed[-1], new[0])):
+                parsed += new
+            awaits_answer = is_piece and not is_call
+        return parsed
 
-    def _turn(self, given: dict[Any, Any], name: str) -> Turn | None:
-        """Return one turn, or None for an item that is not a message, such as the Responses API's `reasoning`."""
+    def _turns(self, given: dict[Any, Any], name: str) -> tuple[list[Turn], bool]:
+        """Return the turns of one entry of a conversation, and whether the entry is only a piece of an answer.
+
+        That is usually one turn. Anthropic, Gemini and Bedrock put tool results into a user turn, which gives several.
+        """
         rest = dict(given)
-        role_key, role = _take(rest, ROLE_KEYS)
+        role_key, given_role = values.take(rest, ROLE_KEYS)
         if not role_key:
-            if rest.get("type") in (None, "message", *_TEXT_TYPES):
-                raise _incomplete_turn_error("role", list(given), unread_values.of_fields(rest, "turn", name), name)
-            self._add_unread(UnreadValue(name, str(rest["type"]), rest, "turn", is_content=True))
-            return None
-        turn: Turn = {"role": _role(role, name, role_key), "content": ""}
-        is_answer = turn["role"] == "assistant"
+            return self._item(rest, name)
+        role = _role(given_role, name, role_key)
+        is_answer = role in ("assistant", _CALL_ROLE)
+        turn: Turn = {"role": "assistant" if is_answer else role, "content": ""}
         # Most turns have only their text left, and need no search for weights.
         if len(rest) > 1 and not _take_weights(rest, is_answer) and is_answer:
             turn["weight"] = 0
         if rest.get("type") == "message":
             del rest["type"]
+        is_only_text = len(rest) == 1 and isinstance(rest.get("content", rest.get("value")), str)
+        results = [] if is_only_text else self.agent.take_from_turn(rest, turn, name)
+        if role == "tool" and not results:
+            return [self.agent.take_result(rest, name)], False
+        if role == _CALL_ROLE and "tool_calls" not in turn:
+            key, calls = values.take(rest, values.CONTENT_KEYS)
+            self.agent.take_calls(calls, f"{name}.{key or 'content'}", turn)
+            self._add_unread(*unread_values.of_fields(rest, "answer", name))
+            return [turn], True
         turn["content"] = self._turn_text(rest, name, "answer" if is_answer else "turn", list(given))
-        return turn
+        return results if results and not turn["content"].strip() else [*results, turn], False
+
+    def _item(self, rest: dict[Any, Any], name: str) -> tuple[list[Turn], bool]:
+        """Do the same as `_turns` for an entry without a role, such as the Responses API's `reasoning`."""
+        if rest.get("type") in (None, "message", *values.TEXT_TYPES):
+            raise _incomplete_turn_error("role", list(rest), unread_values.of_fields(rest, "turn", name), name)
+        answer: Turn = {"role": "assistant", "content": ""}
+        if not _take_weights(rest, is_answer=True):
+            answer["weight"] = 0
+        item = UnreadValue(name, str(rest["type"]), rest, "turn", is_content=True)
+        if turn := self.agent.read_item(item, answer):
+            return [turn], turn is answer
+        self._add_unread(item)
+        return [], False
 
     def _turn_text(self, rest: dict[Any, Any], name: str, container: Container, keys: list[Any]) -> str:
         """Return a turn's text, and record the other keys in `rest` as unread. `keys` are all that the turn had."""
-        key, content = _take(rest, _CONTENT_KEYS)
+        key, content = values.take(rest, values.CONTENT_KEYS)
         if not key:
             if others := unread_values.of_fields(rest, container, name):
                 raise _incomplete_turn_error("text", keys, others, name)
@@ -205,33 +277,48 @@ class _RowParser:
 
     def _content(self, value: Any, name: str, container: Container) -> str:
         if not isinstance(value, list):
-            return _text(value, name)
+            return values.text(value, name)
         return "".join(self._part(part, f"{name}[{index}]", container) for index, part in enumerate(value))
 
     def _part(self, given: Any, name: str, container: Container) -> str:
         """Return the text of one part of a turn. A part that is not text is recorded as unread, and gives ""."""
         if not isinstance(given, dict):
-            return _text(given, name)
+            return values.text(given, name)
         rest = dict(given)
-        # Gemini marks reasoning with a flag beside its text.
-        kind = "thought" if rest.get("thought") is True else rest.pop("type", None)
-        text_key, content = _take(rest, ("text", "value", "content")) if kind in (None, *_TEXT_TYPES) else ("", None)
+        kind = values.take_kind(rest)
+        text_key, content = values.take(rest, ("text", "value", "content")) if kind in (None, *values.TEXT_TYPES) else ("", None)
         if text_key:
             self._add_unread(*unread_values.of_fields(rest, container, name))
-            return _text(content, f"{name}.{text_key}")
-        # Bedrock's and Gemini's parts have no type: their one key says what they are.
-        kind = kind or next((key for key, value in rest.items() if not is_empty(value)), "text")
-        if kind in _TEXT_TYPES and is_empty(rest):
-            return _text(None, f"{name}.text")
-        if kind in _TEXT_TYPES:
+            return values.text(content, f"{name}.{text_key}")
+        kind = kind or values.first_filled_key(rest)
+        if kind in values.TEXT_TYPES and is_empty(rest):
+            return values.text(None, f"{name}.text")
+        if kind in values.TEXT_TYPES:
             raise InputError(
-                f"{name}: has {_describe_keys(list(given))}, but no text. Give the part a `text` or `value`."
+                f"{name}: has {values.describe_keys(list(given))}, but no text. Give the part a `text` or `value`."
             )
         self._add_unread(UnreadValue(name, str(kind), given, container, is_content=True))
         return ""
 
-    def _add_unread(self, *values: UnreadValue) -> None:
-        self.unread += (unread for unread in values if not self._is_ignored(unread))
+    def _add_unread(self, *found: UnreadValue) -> None:
+        self.unread += (unread for unread in found if not self._is_ignored(unread))
+
+
+def _join(answer: Turn, piece: Turn) -> bool:
+    """Add a piece of an answer to that answer's earlier pieces. Return False if they are not one answer."""
+    if answer["role"] != "assistant" or piece["role"] != "assistant":
+        return False
+    if answer["content"] or "tool_calls" in answer:
+        if "reasoning" in piece or answer.get("weight") != piece.get("weight"):
+            return False
+    elif "weight" in piece:
+        answer["weight"] = 0
+    answer["content"] += piece["content"]
+    if "reasoning" in piece:
+        answer["reasoning"] = "\n\n".join(filter(None, (answer.get("reasoning"), piece["reasoning"])))
+    if "tool_calls" in piece:
+        answer["tool_calls"] = answer.get("tool_calls", []) + piece["tool_calls"]
+    return True
 
 
 def _split_around_prompt(prompt: list[Turn], completion: list[Turn]) -> tuple[list[Turn], list[Turn]]:
@@ -242,8 +329,10 @@ def _split_around_prompt(prompt: list[Turn], completion: list[Turn]) -> tuple[li
     """
     if len(completion) < 2:
         return [], completion
-    prompt_keys = [(turn["role"], turn["content"].strip()) for turn in prompt]
-    completion_keys = [(turn["role"], turn["content"].strip()) for turn in completion]
+    prompt_keys, completion_keys = (
+        [(turn["role"], (turn["content"].strip(), turn.get("tool_calls"))) for turn in turns]
+        for turns in (prompt, completion)
+    )
     # If the completion opens with an answer, a later copy of the prompt is the user really asking again.
     starts = range(1 if completion_keys[0][0] == "assistant" else len(completion_keys))
     for skipped in range(len(prompt_keys)):  # the completion may lack the prompt's first turns, such as the system turn
@@ -260,24 +349,9 @@ def _split_around_prompt(prompt: list[Turn], completion: list[Turn]) -> tuple[li
 def _context(value: Any, name: str) -> str:
     """Return a context as one text. A list of passages is joined with blank lines."""
     if not isinstance(value, list):
-        return _optional_text(value, name)
-    passages = (_optional_text(passage, f"{name}[{index}]") for index, passage in enumerate(value))
+        return values.optional_text(value, name)
+    passages = (values.optional_text(passage, f"{name}[{index}]") for index, passage in enumerate(value))
     return "\n\n".join(filter(None, passages))
-
-
-def _take(rest: dict[Any, Any], keys_to_try: tuple[str, ...]) -> tuple[str, Any]:
-    """Remove the first of `keys_to_try` that has a value, in any case. Return the key and value, or ("", None)."""
-    if rest.get(keys_to_try[0]) is not None:  # the usual case, which needs no search
-        return keys_to_try[0], rest.pop(keys_to_try[0])
-    for key in _matching_keys(tuple(rest), keys_to_try):
-        if rest.get(key) is not None:
-            return key, rest.pop(key)
-    return "", None
-
-
-@functools.lru_cache(maxsize=256)
-def _matching_keys(keys: tuple[Any, ...], keys_to_try: tuple[str, ...]) -> list[Any]:
-    return [key for name in keys_to_try for key in keys if fold(str(key)) == name]
 
 
 def _take_weights(rest: dict[Any, Any], is_answer: bool) -> bool:
@@ -300,13 +374,16 @@ def _take_weights(rest: dict[Any, Any], is_answer: bool) -> bool:
 
 
 def _role(value: Any, name: str, key: str) -> str:
-    role = fold(_text(value, f"{name}.{key}")[:60])
+    role = fold(values.text(value, f"{name}.{key}")[:60])
     if role in ROLES:
         return ROLES[role]
-    if _TOOL_ROLES.fullmatch(role):
-        kind = unread_values.TOOL_USE
-        raise InputError(f"{name}: {kind.problem}, and this turn's {key} is '{role}'. {kind.advice}.")
-    suggestion = nearest(role, ("system", "user", "assistant", "human", "gpt"))
+    if role in CALL_NAMES:
+        return _CALL_ROLE
+    if role in _RESULT_ROLES:
+        return "tool"
+    if role in ("tools", "functions"):
+        raise InputError(f"{name}.{key}: '{role}' is not a role. Move the list of tools to the row's `tools`.")
+    suggestion = nearest(role, ("system", "user", "assistant", "tool", "human", "gpt"))
     raise InputError(f"{name}.{key}: '{role}' is not a role. {suggestion}")
 
 
@@ -320,57 +397,8 @@ def _incomplete_turn_error(missing: str, keys: list[Any], others: list[UnreadVal
     if {"input", "output"} <= set(keys) or {"human", "assistant"} <= set(keys):
         advice = "This is a pair of turns, as XTuner and ms-swift write them. Split it into a turn for each role."
     return InputError(
-        f"{name}: has {_describe_keys(keys)}, but no {missing}. "
+        f"{name}: has {values.describe_keys(keys)}, but no {missing}. "
         f"A turn needs `role` and `content`, or `from` and `value`. {advice}"
     )
 
 
-def _describe_keys(keys: list[Any]) -> str:
-    noun = "key" if len(keys) == 1 else "keys"
-    return f"the {noun} {', '.join(map(str, keys)):.300}" if keys else "no keys"
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        if not value.isascii() and _LONE_SURROGATE.search(value):
-            raise InputError(
-                f"{name}: holds half of an emoji or similar character, which no tokenizer takes. Remove it."
-            )
-        return value
-    if isinstance(value, Unreadable):
-        raise InputError(f"{name}: {value.problem}")
-    if _is_null(value):
-        raise InputError(f"{name}: expected text, found nothing. Fill it in, or remove the row.")
-    if type(value) in (int, float):
-        return str(value)
-    raise InputError(f"{name}: expected text, found {value!r:.60}. Write it as one string, or remove the row.")
-
-
-def _optional_text(value: Any, name: str) -> str:
-    content = "" if _is_null(value) else _text(value, name)
-    return content if content.strip() else ""
-
-
-def _parse_list(value: Any, name: str) -> Any:
-    """Return a list that may be stored as text: a table's cell holds it as JSON or, from pandas, as Python.
-
-    Text that is neither is returned as it is, for the caller to refuse.
-    """
-    if isinstance(value, list | dict):
-        return value
-    source = _text(value, name).strip()
-    for decode in (DECODER.decode, _python_literal):
-        try:
-            return decode(source)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return source
-
-
-def _python_literal(source: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(source)

@@ -7,7 +7,7 @@ describes them, and which are metadata. `relevance` judges the other values by c
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -104,6 +104,26 @@ def texts(value: Any) -> list[str]:
     return strings
 
 
+def own_texts(unread: UnreadValue) -> list[str]:
+    """Return the texts of a value that a row could repeat. The roles in a list of turns are not among them."""
+    strings = [str(unread.value)] if isinstance(unread.value, int | float) else texts(unread.value)
+    return [text.strip() for text in strings if text not in columns.ROLES]
+
+
+def is_in(row_texts: Sequence[str], unread: UnreadValue) -> bool:
+    """Return whether a value has some text, and all of it is also in `row_texts`."""
+    value_texts = own_texts(unread)
+    missing = [text for text in value_texts if not any(text in row_text for row_text in row_texts)]
+    return bool(value_texts) and all(
+        any(wanted in _normalized(row_text) for row_text in row_texts) for wanted in map(_normalized, missing)
+    )
+
+
+def _normalized(text: str) -> str:
+    """Return a text without capitals and white space, in which copies of it often differ."""
+    return "".join(text.lower().split())
+
+
 def holds_text(unread: UnreadValue) -> bool:
     """Return whether a value holds prose or code, as opposed to metadata, a number or a few words."""
     if _is_metadata(unread.name):
@@ -179,15 +199,23 @@ def _is_one_of(*values: str) -> Callable[[UnreadValue], bool]:
 
 
 TOOL_USE = Kind(
-    "tool calls are not supported yet, nor are tools and their results",
-    "Write them into the text of the turns, or remove the row",
+    "tools, calls and results are not read in this form or place",
+    "Give a conversation its `tools`, an assistant turn its `tool_calls`, and each result a turn with the role `tool`",
+    ("tools",),
 )
-REASONING = Kind("reasoning in a field of its own is not supported yet", "Write it into the answer's text")
+REASONING = Kind(
+    "reasoning is not read in this form or place",
+    "Give it as text under `reasoning_content`, in the assistant turn that it belongs to",
+    ("reasoning",),
+)
 PREFERENCE = Kind(
     "this is preference data, as for DPO, which supervised fine-tuning cannot use",
     "To learn the better answers alone, write each row as `messages` that end with that answer",
 )
-_TEMPLATE_SETTINGS = Kind("a row's own settings for the chat template are not supported yet", "Remove it")
+_TEMPLATE_SETTINGS = Kind(
+    "settings for the chat template are not read in this form or place",
+    "Give them as an object under `chat_template_kwargs`, beside the row's conversation",
+)
 _KTO = Kind(
     "this marks an unwanted answer, as in KTO data, and the answer would be trained on anyway",
     "Remove the rows with unwanted answers",
@@ -197,7 +225,10 @@ _TREE = Kind(
     "these rows are single messages, as in OASST's trees, and would be trained on as unrelated texts",
     "Join each conversation into one row of `messages`; in OASST, follow parent_id to message_id",
 )
-_TOKEN_IDS = Kind("this is tokenized data, and podlaunch tokenizes text itself", "Give the text instead")
+_TOKEN_IDS = Kind(
+    "this is tokenized data, which is not read here",
+    "To train on the ids and not on the text, use `objective: sft` with train.data.columns: {input_ids: input_ids}",
+)
 _WEIGHT = Kind(
     "this loss weight or mask cannot be applied: an assistant turn is trained whole (1) or not at all (0), "
     "and other turns never are",
@@ -242,6 +273,11 @@ def kind_of(unread: UnreadValue) -> Kind | None:
     if unread.is_content:
         return _NOT_TEXT
     return _ANSWER_TEXT if unread.container == "answer" and holds_text(unread) else None
+
+
+def is_agent_data(unread: UnreadValue) -> bool:
+    """Return whether a value is a tool, a call, a result, reasoning or a setting for the chat template."""
+    return kind_of(unread) in (TOOL_USE, REASONING, _TEMPLATE_SETTINGS)
 
 
 def of_fields(fields: Mapping[str, Any], container: Container, parent: str = "") -> list[UnreadValue]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import relevance, turns
+from podlaunch_payload.train.data import relevance, turns, unread_values
 from podlaunch_payload.train.data.advice import Adviser
 from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unread_values import Kind, UnreadValue
 
 _MAX_LISTED = 20
+# Under `train.data.ignore`, this name stands for all tools, calls, results, reasoning and template settings.
+AGENT_DATA = "agent_data"
 
 
 class IgnoreList:
@@ -24,7 +26,9 @@ class IgnoreList:
         self._matched: set[str] = set()
 
     def __call__(self, unread: UnreadValue) -> bool:
-        """Return whether a value is ignored, by its name alone or by its path."""
+        """Return whether a value is ignored, by its name alone, by its path or as agent data."""
+        if AGENT_DATA in self._by_folded and unread_values.is_agent_data(unread):
+            return True
         return bool(self._by_folded) and self._matches(unread.name, unread.path)
 
     def without(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +39,7 @@ class IgnoreList:
         self._matched |= other._matched
 
     def unmatched(self) -> list[str]:
-        return [name for folded, name in self._by_folded.items() if folded not in self._matched]
+        return [name for folded, name in self._by_folded.items() if folded not in (*self._matched, AGENT_DATA)]
 
     def _matches(self, *names: str) -> bool:
         matches = self._by_folded.keys() & map(fold, names)
@@ -79,7 +83,7 @@ class Unused:
         for unread, kind, _ in judged:
             if unread.path not in self._field_warnings:
                 # Where a mapping can be suggested, the suggestion already says what the field seems to be.
-                reason = f": {kind.problem}" if kind.problem and not kind.parts else ""
+                reason = f": {kind.problem}" if kind.problem and (not kind.parts or unread.parent) else ""
                 self._field_warnings[unread.path] = (
                     f"'{unread.path}' is not read{reason}. {adviser.next_step(unread, kind)}. "
                     f"If it is not wanted, list it under train.data.ignore (first at {place})"

@@ -7,7 +7,7 @@ looked for in the text.
 import enum
 from typing import Any, NamedTuple
 
-from podlaunch_payload.errors import InputError, nearest
+from podlaunch_payload.errors import InputError, closest
 from podlaunch_payload.train.data.templates import ASCII_MARK
 from podlaunch_payload.train.data.transcript import Writer
 from podlaunch_payload.train.data.turns import Turn
@@ -47,10 +47,9 @@ def check(writer: Writer, turns: list[Turn], as_prompt: bool = False) -> Checked
     if unread := [name for name in turns[0].get("chat_template_kwargs", {}) if name not in readable]:
         problem = f"the chat template never reads {', '.join(map(repr, unread)):.200} of chat_template_kwargs"
         if is_strict:
-            raise InputError(
-                f"{problem}. {nearest(unread[0], sorted(readable)) if readable else ''} Remove it, or give a template "
-                "that reads it with train.args.chat_template_path."
-            )
+            intended = closest(unread[0], sorted(readable), 0.8)
+            step = f"Write '{intended}' if you meant that" if intended else "Remove it"
+            raise InputError(f"{problem}. {step}, or give a template that reads it with train.args.chat_template_path.")
         warnings.append(problem)
     missing = _missing(writer, turns, as_prompt)
     if not (never := [item for item in missing if not _shows_at_first(writer, turns, item)]):

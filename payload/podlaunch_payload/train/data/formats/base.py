@@ -37,6 +37,10 @@ class Number(str):
     __slots__ = ()
 
 
+class ObjectWithNull(dict[str, Any]):
+    """A JSON object in which a null was written. In an Arrow struct, a null may only mean that the row lacks the key."""
+
+
 def typed(value: Any, name: str) -> Any:
     """Return a value with its numbers, at any depth, as `int` and `float`. `name` is its field, for errors."""
     if isinstance(value, Unreadable):

@@ -15,6 +15,7 @@ from podlaunch_payload.train.data.columns import part_named
 from podlaunch_payload.train.data.formats.base import (
     MAX_ROW_CHARS,
     Number,
+    ObjectWithNull,
     Options,
     Record,
     Unreadable,
@@ -30,7 +31,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, value in pairs:
             if value != fields[key]:
                 fields[key] = Unreadable("this key is given twice, with different values. Keep one.")
-    return fields
+    return ObjectWithNull(fields) if None in fields.values() else fields
 
 
 # Numbers stay text, so that the model sees them as written. NaN, which pandas writes for an empty cell, becomes None.
