@@ -16,7 +16,8 @@ from podlaunch.sizing.tokenizing import BYTES_PER_TOKEN, TokenCounter
 from podlaunch_payload import records
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.data.tokenizer import own_template
-from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.turns import Row, TokenIds
+from podlaunch_payload.train.data import turns
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 # These limits keep a plan quick on a large data set.
@@ -122,23 +123,23 @@ def _cache_path(recipe: Recipe, source: rows.Source) -> Path:
     return paths.cache() / "counts" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
 
 
-def _first_rows(source: rows.Source) -> tuple[list[list[Row]], bool]:
+def _first_rows(source: rows.Source) -> tuple[list[list[Row | TokenIds]], bool]:
     """Return the sequences of each of the first rows, and whether those rows are the whole data set."""
-    sample, characters = list[list[Row]](), 0
+    sample, characters = list[list[Row | TokenIds]](), 0
     for located in rows.read(source, may_stop_early=True):
         if characters > _READ_CHARACTERS or len(sample) == _READ_ROWS:
             return sample, False
-        sample.append(source.objective.sequences(located.row))
+        sample.append(list(source.objective.sequences(located.row)))
         characters += _size(sample[-1])
     return sample, True
 
 
-def _size(sequences: list[Row]) -> int:
+def _size(sequences: list[Row | TokenIds]) -> int:
     """Return the number of characters in a row's sequences."""
-    return sum(len(row) if isinstance(row, str) else sum(len(turn["content"]) for turn in row) for row in sequences)
+    return sum(map(turns.size, sequences))
 
 
-def _lengths(sample: list[list[Row]], count: TokenCounter) -> tuple[list[list[int]], bool]:
+def _lengths(sample: list[list[Row | TokenIds]], count: TokenCounter) -> tuple[list[list[int]], bool]:
     """Return the lengths in tokens of each row's sequences, and whether some of them are estimates.
 
     The rows are sorted by size and grouped, and the middle row of a group stands for the group. The longest rows

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch_payload.train.data import templates, transcript
 from podlaunch_payload.train.data.tokenizer import own_template
-from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.turns import Row, TokenIds, text_of
 
 BYTES_PER_TOKEN = 4
 # An allowance for the role and the markers of a chat turn, when no template can be applied.
@@ -44,11 +44,12 @@ class TokenCounter:
             if token and name in ("bos_token", "eos_token", "pad_token")
         }
         source = own_template(args) or _template_of_model(files, settings) or templates.PLAIN_TEMPLATE
+        for_tools = own_template(args) or _template_of_model(files, settings, "tool_use") or source
         added = {token.content: token.special for token in self._tokenizer.get_added_tokens_decoder().values()}
-        template = templates.Template(templates.compiled(source, special))
+        template = templates.Template.of_source(source, for_tools, special)
         self._writer = transcript.Writer(template, added, special.get("eos_token"))
 
-    def __call__(self, rows: list[Row]) -> list[int]:
+    def __call__(self, rows: Sequence[Row | TokenIds]) -> list[int]:
         texts, extras = zip(*map(self._text_of, rows), strict=True)
         if self._tokenizer:
             counts = [len(encoding) for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
@@ -56,22 +57,26 @@ class TokenCounter:
             counts = [math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN) for text in texts]
         return [count + extra for count, extra in zip(counts, extras, strict=True)]
 
-    def _text_of(self, row: Row) -> tuple[str, int]:
+    def _text_of(self, row: Row | TokenIds) -> tuple[str, int]:
         """Return a row's text, and the number of tokens that training adds to that text."""
+        if isinstance(row, TokenIds):
+            return "", len(row.input_ids)
         if isinstance(row, str):
             return row, 1 + (self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0)
         with contextlib.suppress(Exception):  # a template can raise anything; `launch data` reports its error
             if self._writer:
                 turns, rendered = self._writer.template.accepted(row)
                 return self._writer.write(turns, rendered).text if turns[-1]["role"] == "assistant" else rendered, 0
-        return "\n".join(turn["content"] for turn in row), _EXTRA_TOKENS_PER_TURN * len(row)
+        return "\n".join(text_of(turn) for turn in row), _EXTRA_TOKENS_PER_TURN * len(row)
 
 
-def _template_of_model(files: ModelFiles, settings: dict[str, Any]) -> str | None:
-    """Return the model's chat template. As in transformers, a file comes first, and then the one named default."""
-    if path := files.find("chat_template.jinja"):
+def _template_of_model(files: ModelFiles, settings: dict[str, Any], name: str = "default") -> str | None:
+    """Return the model's chat template of this name. As in transformers, a file comes before the settings."""
+    if path := files.find("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"):
         return path.read_text(encoding="utf-8")
     source = settings.get("chat_template")
     if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        source = next((entry["template"] for entry in source if entry["name"] == name), None)
+    elif name != "default":
+        return None
     return str(source) if source else None

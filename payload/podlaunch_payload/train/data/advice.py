@@ -38,6 +38,8 @@ class Adviser:
         for part in kind.parts:
             if part == "system" and len(kind.parts) > 1 and not isinstance(unread.value, str):
                 continue  # passages would be read as the parts of one text, and joined with nothing between them
+            if part == "tools" and not unread_values.snake_case(unread.name).endswith("tools"):
+                continue  # a call has a name too, and would pass for a tool
             changes = self._mappings_as_answer(unread.name) if part == "completion" else [{part: unread.name}]
             for change in changes:
                 if setting := self._try_mapping({**self.columns, **change}):

@@ -100,8 +100,8 @@ class AgentReader:
             return None
         return results[0] if results else turn
 
-    def take_result(self, rest: dict[Any, Any], name: str) -> "Turn":
-        """Return a tool's result as a turn, and record the other keys in `rest` as unread."""
+    def take_result(self, rest: dict[Any, Any], name: str, is_turn: bool) -> "Turn":
+        """Return a tool's result as a turn, and record the other keys in `rest` as unread. A part may lack content."""
         result: Turn = {"role": "tool", "content": ""}
         if call_id := values.take(rest, ("tool_call_id", "call_id", "tool_use_id", "tooluseid", "id"))[1]:
             result["tool_call_id"] = values.text(call_id, f"{name}.tool_call_id")
@@ -109,8 +109,8 @@ class AgentReader:
             result["name"] = values.text(tool, f"{name}.name")
         key, content = values.take(rest, (*values.CONTENT_KEYS, "output", "response"))
         others = unread_values.of_fields(rest, "turn", name)
-        if not key and any(map(unread_values.holds_text, others)):
-            raise InputError(f"{name}: has {values.describe_keys(list(rest))}, but no result. Put it under `content`.")
+        if not key and (is_turn or any(map(unread_values.holds_text, others))):
+            raise InputError(f'{name}: this tool result has no content. Give it as `content`, or "" if it is empty.')
         result["content"] = self._result_text(content, f"{name}.{key}") if key else ""
         self.unread += others
         return result
@@ -168,9 +168,12 @@ class AgentReader:
             # Bedrock and Gemini put a part's fields under its one key.
             inner = dict(rest.pop(kind)) if isinstance(rest.get(kind), dict) else rest
             if folded in RESULT_NAMES:
-                results.append(self.take_result(inner, name))
+                results.append(self.take_result(inner, name, is_turn=False))
+            elif folded in CALL_NAMES and inner.get("value"):  # LLaMA-Factory's part holds the call as JSON
+                self.take_calls(inner.pop("value"), name, turn)
+                self.unread += unread_values.of_fields(inner, container, name)
             elif folded in CALL_NAMES:
-                self.take_calls(inner.pop("value") if inner.get("value") else inner.copy(), name, turn)
+                self.take_calls(inner, name, turn)
             else:
                 _add_reasoning(turn, self._reasoning_text(inner, name))
                 self.reasonings.append(field)

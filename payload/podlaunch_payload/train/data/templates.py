@@ -78,6 +78,16 @@ class Template:
 
         return cls(render, lambda tools: str(tokenizer.get_chat_template(tools=tools)))
 
+    @classmethod
+    def of_source(cls, default: str, for_tools: str, special_tokens: dict[str, str]) -> "Template":
+        """Return a template that needs only Jinja. `for_tools` is its text for rows that have tools."""
+        renders = {source: compiled(source, special_tokens) for source in {default, for_tools}}
+
+        def source(tools: Any) -> str:
+            return for_tools if tools else default
+
+        return cls(lambda **variables: renders[source(variables.get("tools"))](**variables), source)
+
     def inputs(self, turns: list[Turn]) -> tuple[list[Message], dict[str, Any]]:
         """Return a conversation as `apply_chat_template` takes it: the messages, and the keyword arguments."""
         if is_plain(turns):

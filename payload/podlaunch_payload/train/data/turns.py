@@ -75,7 +75,12 @@ def size(row: Row | TokenIds) -> int:
         return _CHARACTERS_PER_TOKEN * len(row.input_ids)
     if isinstance(row, str):
         return len(row)
-    return sum(len(str(value)) for turn in row for key, value in turn.items() if key == "content" or key in _AGENT_KEYS)
+    return sum(len(text_of(turn)) for turn in row)
+
+
+def text_of(turn: Turn) -> str:
+    """Return roughly what the model reads in a turn, for estimates that have no chat template."""
+    return turn["content"] + "".join(str(value) for key, value in turn.items() if key in _AGENT_KEYS)
 
 
 def parse(
@@ -242,7 +247,7 @@ class _RowParser:
         is_only_text = len(rest) == 1 and isinstance(rest.get("content", rest.get("value")), str)
         results = [] if is_only_text else self.agent.take_from_turn(rest, turn, name)
         if role == "tool" and not results:
-            return [self.agent.take_result(rest, name)], False
+            return [self.agent.take_result(rest, name, is_turn=True)], False
         if role == _CALL_ROLE and "tool_calls" not in turn:
             key, calls = values.take(rest, values.CONTENT_KEYS)
             self.agent.take_calls(calls, f"{name}.{key or 'content'}", turn)

@@ -18,6 +18,7 @@ from podlaunch_payload.train.data.tokens import IGNORED, Encoded
 from podlaunch_payload.train.data.transcript import common_prefix_length
 from podlaunch_payload.train.data.turns import Row, Turn
 from podlaunch_payload.train.data.unread_values import Kind, UnreadValue
+from podlaunch_payload.train.data.values import decoded as decode
 from podlaunch_payload.train.objectives.base import ParseContext
 
 # The parts of a row that make up its prompt. `text` is a prompt that gets no chat template.
@@ -80,7 +81,7 @@ def parse(
     unread: dict[tuple[str, str], UnreadValue] = {}
     for answer, name in answers.items():
         own_layout = layout | {"completion" if "prompt" in layout else "messages": name}
-        rows[answer], own_unread = turns.parse(rest | {name: values[name]}, own_layout, context.ignore)
+        rows[answer], own_unread = turns.parse(rest | {name: values[name]}, own_layout, context.ignore, context.strict)
         turns.check_has_answer(rows[answer], own_layout)
         unread |= {(value.parent, value.name): value for value in own_unread}
     every_turn = [turn for row in rows.values() for turn in conversation(row)]
@@ -202,7 +203,7 @@ def _as_turns(value: Any, is_prompt: bool = False) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip()[:1] in ("[", "{"):
-        decoded = turns._parse_list(value, "")
+        decoded = decode(value, "")
         listed = decoded if isinstance(decoded, list) else [decoded]
         if listed and shapes.role_of(listed[0]):
             return decoded
