@@ -14,10 +14,9 @@ from podlaunch.progress import ignore
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.sizing.tokenizing import BYTES_PER_TOKEN, TokenCounter
 from podlaunch_payload import records
-from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.data import rows, turns
 from podlaunch_payload.train.data.tokenizer import own_template
 from podlaunch_payload.train.data.turns import Row, TokenIds
-from podlaunch_payload.train.data import turns
 from podlaunch_payload.train.recipe import Recipe, is_local
 
 # These limits keep a plan quick on a large data set.

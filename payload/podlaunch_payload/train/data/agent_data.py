@@ -87,7 +87,9 @@ class AgentReader:
             if not _TAGGED_CALL.sub("", value).strip():
                 value = _TAGGED_CALL.findall(value)
         given = values.decoded(value, name)
-        named = [(each, f"{name}[{at}]") for at, each in enumerate(given)] if isinstance(given, list) else [(given, name)]
+        named = (
+            [(each, f"{name}[{at}]") for at, each in enumerate(given)] if isinstance(given, list) else [(given, name)]
+        )
         calls = [self._call(values.decoded(each, place), place) for each, place in named]
         if not calls:
             raise InputError(f"{name}: holds no call. Fill it in, or remove the turn.")
@@ -116,7 +118,7 @@ class AgentReader:
         return result
 
     def read_reasoning(self, field: UnreadValue, turn: "Turn") -> bool:
-        """Give a turn the reasoning in a field. Return False if the field is not text, or the turn has other reasoning."""
+        """Give a turn the reasoning in a field. Return False if it is not text, or the turn has another."""
         if not isinstance(field.value, str) or turn.get("reasoning", field.value) != field.value:
             return False
         if self._is_left_out(field):

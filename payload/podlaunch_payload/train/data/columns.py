@@ -64,7 +64,12 @@ def is_header(names: Sequence[str], columns: Columns) -> bool:
 
 def conflicting_parts(columns: Columns) -> tuple[str, str] | None:
     """Return a mapped part that no row could use, and the mapped part that rules it out. None if there is none."""
-    for main_part, companions in (("input_ids", {"labels"}), ("labels", {"input_ids"}), ("messages", {"system", *AGENT_PARTS}), ("text", set())):
+    for main_part, companions in (
+        ("input_ids", {"labels"}),
+        ("labels", {"input_ids"}),
+        ("messages", {"system", *AGENT_PARTS}),
+        ("text", set()),
+    ):
         if main_part in columns and (others := sorted(columns.keys() - {main_part, *companions})):
             return others[0], main_part
     return None
@@ -100,7 +105,9 @@ def _recognise(
 ) -> Columns:
     by_folded = {fold(name): name for name in names}
     if any(part in AGENT_PARTS for part, _ in columns):
-        agent = {part: by_folded[fold(name)] for part, name in columns if part in AGENT_PARTS and fold(name) in by_folded}
+        agent = {
+            part: by_folded[fold(name)] for part, name in columns if part in AGENT_PARTS and fold(name) in by_folded
+        }
         others = tuple(name for name in names if name not in agent.values())
         found = _recognise(others, empty, lists, tuple(pair for pair in columns if pair[0] not in AGENT_PARTS))
         return found if "text" in found else {**found, **agent}

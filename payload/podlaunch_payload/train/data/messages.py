@@ -5,8 +5,8 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
-from podlaunch_payload.train.data.turns import Turn
 from podlaunch_payload.train.data.tools import Call
+from podlaunch_payload.train.data.turns import Turn
 
 Message = dict[str, Any]
 
@@ -57,7 +57,7 @@ def of_agent(turns: list[Turn], roles_with_parts: Collection[str], form: ToolFor
             if not turn["content"] and form.empty_text is None:
                 message["content"] = None
         elif turn["role"] == "tool":
-            message |= _link_to_call(turn, unanswered)
+            message.update(_link_to_call(turn, unanswered))
     return messages
 
 

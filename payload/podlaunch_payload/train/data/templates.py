@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import messages
 from podlaunch_payload.train.data.messages import Message, ToolForm
-from podlaunch_payload.train.data.turns import Turn, is_plain
 from podlaunch_payload.train.data.tools import Call
+from podlaunch_payload.train.data.turns import Turn, is_plain
 
 if TYPE_CHECKING:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -103,8 +103,8 @@ class Template:
 
     def render(self, turns: list[Turn], as_prompt: bool = False) -> str:
         """Return the text of a conversation. With `as_prompt`, the text ends by opening the next answer."""
-        written, variables = self.inputs(turns)
         try:
+            written, variables = self.inputs(turns)
             return self._render(messages=written, add_generation_prompt=as_prompt, **variables)
         except Exception as error:  # a template is a program, and can fail in any way
             problem = str(error).rstrip(".")
@@ -175,7 +175,10 @@ class Template:
     @functools.cached_property
     def _reasoning_key(self) -> str:
         """The key from which the template reads an answer's reasoning."""
-        sample: list[Turn] = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a", "reasoning": MARK}]
+        sample: list[Turn] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "a", "reasoning": MARK},
+        ]
         shown = (key for key in messages.REASONING_KEYS if MARK in self._try_form(sample, ToolForm(), key))
         return next(shown, messages.REASONING_KEYS[0])
 

@@ -101,7 +101,9 @@ def _unpadded(mask: list[int], name: str) -> slice:
     count = sum(mask)
     start = mask.index(1) if count else 0
     if not all(mask[start : start + count]):
-        raise InputError(f"{name}: has a 0 between tokens, but it can mark only padding at the ends. Remove those tokens.")
+        raise InputError(
+            f"{name}: has a 0 between tokens, but it can mark only padding at the ends. Remove those tokens."
+        )
     return slice(start, start + count)
 
 

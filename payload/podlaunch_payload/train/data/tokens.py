@@ -117,8 +117,7 @@ def add_trained_stop_tokens(generation_config: Any, tokenizer: Any) -> None:
     stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]
     trained = [tokenizer.eos_token_id]
     if tokenizer.chat_template:
-        writer = _writer_of(tokenizer)
-        trained += tokenizer.convert_tokens_to_ids([writer.closing.stop, writer.call_closing.stop])
+        trained += tokenizer.convert_tokens_to_ids(_writer_of(tokenizer).stop_tokens())
     if missing := [stop for stop in dict.fromkeys(trained) if stop is not None and stop not in stops]:
         generation_config.eos_token_id = stops + missing
 
@@ -223,7 +222,9 @@ class Encoder:
             RowWarning.NO_COMPLETION: trains_prompts and bool(self._loss.completion_only),
         }
         warnings: list[str] = [warning for warning, applies in conditions.items() if applies]
-        return Encoded(ids, labels, warnings + (checked.warnings if checked else []) + self._special_token_warnings(row))
+        return Encoded(
+            ids, labels, warnings + (checked.warnings if checked else []) + self._special_token_warnings(row)
+        )
 
     def _tokenize(self, text: str, written: Transcript) -> tuple[list[int], Callable[[int], int], bool]:
         """Tokenize a conversation's text.

@@ -132,7 +132,9 @@ def _function(given: dict[Any, Any], name: str) -> dict[str, Any]:
         schema = values.decoded(schema, f"{name}.{key}") if schema.strip() else {}
     if isinstance(schema, dict) and list(schema) == ["json"]:  # Bedrock
         schema = schema["json"]
-    return dict(("parameters", schema) if own == key else (own, inner) for own, inner in given.items() if inner is not None)
+    return dict(
+        ("parameters", schema) if own == key else (own, inner) for own, inner in given.items() if inner is not None
+    )
 
 
 def _without_nulls(schema: Any) -> Any:

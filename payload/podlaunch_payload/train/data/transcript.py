@@ -150,17 +150,27 @@ class Writer:
         # A call that has no result is closed like any other answer.
         return end + max(_common_prefix_in_tags(each.earlier, prompt[end:]) for each in (closing, self.closing))
 
-    @functools.cached_property
+    def stop_tokens(self) -> list[str]:
+        """Return the tokens at which generation should stop: the end of an answer, and the ends of a call."""
+        calls = self._own_call_closing
+        return [self.closing.stop, *([calls.stop, *self._stops_in(calls.earlier)[-1:]] if calls else [])]
+
+    @property
     def call_closing(self) -> Closing:
         """How the template closes an answer that has calls. Some have a token that hands over to the tool."""
+        return self._own_call_closing or self.closing
+
+    @functools.cached_property
+    def _own_call_closing(self) -> Closing | None:
+        """The closing of a sample call, or None if the template does not show calls."""
         usual = self.closing
         try:
             _, mark, after = self.template.render(CALL_SAMPLE[:2]).rpartition(ASCII_MARK)
             before_result = self.template.render(CALL_SAMPLE, as_prompt=True).rpartition(ASCII_MARK)[2]
         except InputError:
-            return usual
+            return None
         if not mark:
-            return usual
+            return None
         if usual.stop not in usual.rendered:
             # GLM stops at the token that opens the next turn, and a result has a token of its own.
             next_turn = self._through_first_token(before_result.removeprefix(after.rstrip())).rstrip()

@@ -1,10 +1,5 @@
 """Parses a record's values as a conversation or as plain text, and returns the values that it did not read."""
 
-import ast
-import functools
-import math
-import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
@@ -12,10 +7,8 @@ from typing import Any, NotRequired, TypedDict
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.train.data import unread_values, values
 from podlaunch_payload.train.data.agent_data import CALL_NAMES, RESULT_NAMES, AgentReader
-from podlaunch_payload.train.data.tools import Call
 from podlaunch_payload.train.data.columns import ROLE_KEYS, ROLES, Columns, fold
-from podlaunch_payload.train.data.formats.base import Unreadable
-from podlaunch_payload.train.data.formats.jsonfile import DECODER
+from podlaunch_payload.train.data.tools import Call
 from podlaunch_payload.train.data.unread_values import Container, UnreadValue, is_empty
 
 # The role of an entry that holds only calls, as in ShareGPT. It becomes an assistant turn, or joins the one before it.
@@ -128,7 +121,9 @@ class _RowParser:
     `rest`. Whatever remains is added to `unread`. In all methods, `name` is the value's path, for error messages.
     """
 
-    def __init__(self, fields: Mapping[str, Any], layout: Columns, is_ignored: Callable[[UnreadValue], bool], agent: AgentReader) -> None:
+    def __init__(
+        self, fields: Mapping[str, Any], layout: Columns, is_ignored: Callable[[UnreadValue], bool], agent: AgentReader
+    ) -> None:
         # For each part of the row, its value and the name of its field.
         self._parts = {part: (fields.get(name), name) for part, name in layout.items()}
         self._is_ignored, self.agent = is_ignored, agent
@@ -192,7 +187,9 @@ class _RowParser:
         """Return a prompt or a completion as turns. Plain text becomes one turn of `role`."""
         if isinstance(value, list):
             return self._conversation(value, name)
-        if isinstance(value, dict) and values.take(dict(value), ROLE_KEYS)[0]:  # one turn, as in LLaMA-Factory's `chosen`
+        if (
+            isinstance(value, dict) and values.take(dict(value), ROLE_KEYS)[0]
+        ):  # one turn, as in LLaMA-Factory's `chosen`
             return self._turns(value, name)[0]
         return [{"role": role, "content": values.text(value, name)}]
 
@@ -291,7 +288,9 @@ class _RowParser:
             return values.text(given, name)
         rest = dict(given)
         kind = values.take_kind(rest)
-        text_key, content = values.take(rest, ("text", "value", "content")) if kind in (None, *values.TEXT_TYPES) else ("", None)
+        text_key, content = (
+            values.take(rest, ("text", "value", "content")) if kind in (None, *values.TEXT_TYPES) else ("", None)
+        )
         if text_key:
             self._add_unread(*unread_values.of_fields(rest, container, name))
             return values.text(content, f"{name}.{text_key}")
@@ -405,5 +404,3 @@ def _incomplete_turn_error(missing: str, keys: list[Any], others: list[UnreadVal
         f"{name}: has {values.describe_keys(keys)}, but no {missing}. "
         f"A turn needs `role` and `content`, or `from` and `value`. {advice}"
     )
-
-

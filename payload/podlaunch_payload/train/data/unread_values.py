@@ -227,7 +227,7 @@ _TREE = Kind(
 )
 _TOKEN_IDS = Kind(
     "this is tokenized data, which is not read here",
-    "To train on a row's ids and not on its text, set train.data.columns: {input_ids: input_ids}, which only `sft` takes",
+    "To learn a row's ids and not its text, use `objective: sft` and train.data.columns: {input_ids: input_ids}",
 )
 _WEIGHT = Kind(
     "this loss weight or mask cannot be applied: an assistant turn is trained whole (1) or not at all (0), "

@@ -75,7 +75,7 @@ def optional_text(value: Any, name: str) -> str:
 
 
 def decoded(value: Any, name: str) -> Any:
-    """Return a list or an object that may be stored as text: a table's cell holds it as JSON or, from pandas, as Python.
+    """Return a list or an object that may be stored as text: as JSON or, from pandas, as Python.
 
     Text that is neither is returned as it is, for the caller to refuse.
     """

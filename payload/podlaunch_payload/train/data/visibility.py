@@ -133,7 +133,9 @@ def _error_message(items: list[Item]) -> str:
         first_turns.setdefault(part, index + 1)
     *others, last = (part if part is Part.TOOLS else f"{part} of turn {number}" for part, number in first_turns.items())
     listing = f"{', '.join(others)} or {last}" if others else last
+    can_ignore = first_turns.keys() <= {Part.TOOLS, Part.REASONING}
+    ignoring = " To train without that on purpose, list its field under train.data.ignore." if can_ignore else ""
     return (
         f"the chat template cannot show {listing}. "
-        "Give a template that can with train.args.chat_template_path, or choose a model that has one."
+        f"Give a template that can with train.args.chat_template_path, or choose a model that has one.{ignoring}"
     )

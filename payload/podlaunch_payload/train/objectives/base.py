@@ -12,7 +12,7 @@ from podlaunch_payload.train import fields
 from podlaunch_payload.train.data import shapes
 from podlaunch_payload.train.data.columns import Columns, conflicting_parts
 from podlaunch_payload.train.data.tokens import Encoded
-from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.turns import Row, TokenIds
 from podlaunch_payload.train.data.unused import IgnoreList, Unused
 from podlaunch_payload.yamlfile import Document
 
@@ -133,7 +133,7 @@ class Objective(abc.ABC):
         """
 
     @abc.abstractmethod
-    def sequences(self, row: Any) -> list[Row]:
+    def sequences(self, row: Any) -> Sequence[Row | TokenIds]:
         """Return the conversations or texts that a parsed row becomes. Sizing counts their tokens."""
 
     @abc.abstractmethod

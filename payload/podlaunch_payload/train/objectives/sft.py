@@ -4,17 +4,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import shapes, tokens, turns, unread_values
+from podlaunch_payload.train.data import shapes, token_ids, tokens, turns, unread_values
 from podlaunch_payload.train.data.advice import Adviser
-from podlaunch_payload.train.data.columns import Columns, UnknownFormatError, is_header, recognise
-from podlaunch_payload.train.data.turns import Row
+from podlaunch_payload.train.data.agent_data import REASONING_NAMES
+from podlaunch_payload.train.data.columns import AGENT_PARTS, Columns, UnknownFormatError, fold, is_header, recognise
+from podlaunch_payload.train.data.turns import Row, TokenIds
 from podlaunch_payload.train.fields import FOR_TOKENIZING
 from podlaunch_payload.train.objectives.base import Cost, EncodedRow, Objective, ParseContext
 
 
 class SupervisedTuning(Objective):
     name = "sft"
-    parts = ("messages", "prompt", "context", "completion", "system", "history", "text")
+    parts = (
+        "messages",
+        "prompt",
+        "context",
+        "completion",
+        "system",
+        "history",
+        "text",
+        *AGENT_PARTS,
+        "input_ids",
+        "labels",
+    )
     shape = shapes.ANSWER
     engines: frozenset[str] | None = None
     config_class = "SFTConfig"
@@ -22,26 +34,36 @@ class SupervisedTuning(Objective):
     trainer = "podlaunch_payload.train.objectives.sft_trainer:build"
 
     def is_header(self, names: Sequence[str], columns: Columns) -> bool:
-        return is_header(names, columns)
+        return is_header(names, columns) or (not columns and "input_ids" in map(fold, names))
 
-    def parse_row(self, place: str, fields: dict[str, Any], context: ParseContext) -> tuple[Row, Columns]:
-        layout = _recognise(fields, context)
-        row, unread = turns.parse(fields, layout, context.ignore)
+    def parse_row(self, place: str, fields: dict[str, Any], context: ParseContext) -> tuple[Row | TokenIds, Columns]:
+        if layout := token_ids.layout_of(fields, context.columns):
+            rest = {name: value for name, value in fields.items() if name not in layout.values()}
+            adviser = Adviser(fields, context.columns, layout, context.ignore)
+            unread = unread_values.of_fields(rest, "text row")
+            context.unused.add_unread(place, "", unread, adviser, context.ignore.names, context.strict)
+            return token_ids.parse(fields, layout), layout
+        layout = _with_reasoning(fields, _recognise(fields, context))
+        row, unread = turns.parse(fields, layout, context.ignore, context.strict)
         adviser = Adviser(fields, context.columns, layout, context.ignore)
         context.unused.add_unread(place, row, unread, adviser, context.ignore.names, context.strict)
         turns.check_has_answer(row, layout)  # last, since an unread field such as `chosen` explains a missing answer
         return row, layout
 
-    def sequences(self, row: Row) -> list[Row]:
+    def sequences(self, row: Row | TokenIds) -> list[Row | TokenIds]:
         return [row]
 
     def encoder(
         self, tokenizer: Any, args: Mapping[str, Any], max_length: int | None
-    ) -> Callable[[Row, Columns], EncodedRow]:
-        encoder = tokens.Encoder(tokenizer, max_length, tokens.Loss.of(args))
+    ) -> Callable[[Row | TokenIds, Columns], EncodedRow]:
+        loss = tokens.Loss.of(args)
+        encoder, vocabulary_size = tokens.Encoder(tokenizer, max_length, loss), len(tokenizer)
 
-        def encode(row: Row, layout: Columns) -> EncodedRow:
-            encoded = encoder(row, is_pair="prompt" in layout)
+        def encode(row: Row | TokenIds, layout: Columns) -> EncodedRow:
+            if isinstance(row, TokenIds):
+                encoded = token_ids.encode(row, layout, vocabulary_size, loss)
+            else:
+                encoded = encoder(row, is_pair="prompt" in layout)
             return EncodedRow({"": encoded}, {"input_ids": encoded.input_ids, "labels": encoded.labels})
 
         return encode
@@ -54,6 +76,17 @@ class SupervisedTuning(Objective):
         if method == "scratch" and args.get("packing", True):
             return {"packing": True, "packing_strategy": "wrapped"}
         return {}
+
+
+def _with_reasoning(fields: dict[str, Any], layout: Columns) -> Columns:
+    """Add the row's field for its answer's reasoning to its layout, if it has one under a usual name."""
+    if len(fields) == len(layout) or "text" in layout or "reasoning" in layout:
+        return layout
+    for name, value in fields.items():
+        is_free = unread_values.snake_case(name) in REASONING_NAMES and name not in layout.values()
+        if is_free and isinstance(value, str) and unread_values.number(value) is None:
+            return {**layout, "reasoning": name}
+    return layout
 
 
 def _recognise(fields: dict[str, Any], context: ParseContext) -> Columns:

@@ -38,7 +38,7 @@ class Number(str):
 
 
 class ObjectWithNull(dict[str, Any]):
-    """A JSON object in which a null was written. In an Arrow struct, a null may only mean that the row lacks the key."""
+    """A JSON object in which a null was written. In an Arrow struct, a null may mean only a missing key."""
 
 
 def typed(value: Any, name: str) -> Any:
