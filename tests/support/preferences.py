@@ -2,6 +2,8 @@
 
 import json
 
+from support.project import SCRIPTS
+
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
@@ -50,11 +52,21 @@ def recipe_for(folder, model, shape, method, zero_stage=None, **args):
     }
 
 
+def train_cases(tiny, folder, cases, trainers, ranks=1):
+    """Train every case in one process for each rank, and return the logs."""
+    (folder / "cases.json").write_text(
+        json.dumps({name: {"train": train, "trainers": trainers} for name, train in cases.items()})
+    )
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    tiny.run(*(torchrun if ranks > 1 else ()), SCRIPTS / "preference_cases.py", "cases.json", cwd=folder)
+    return json.loads((folder / "logs.json").read_text())
+
+
 def figures(log):
     """Return a log's numbers by step and name, without those that measure time."""
     return {
         (record["step"], name): value
         for record in log
         for name, value in record.items()
-        if not name.endswith(("runtime", "per_second"))
+        if not name.endswith(("runtime", "per_second", "step_time"))
     }

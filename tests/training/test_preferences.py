@@ -1,24 +1,12 @@
 """DPO and KTO on trl's real trainers, with a tiny model."""
 
-import json
 import math
 
 import pytest
 
-from support.preferences import figures, recipe_for
-from support.project import SCRIPTS
+from support.preferences import figures, recipe_for, train_cases
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.heavy]
-
-
-def train_cases(tiny, folder, cases, trainers, ranks=1):
-    """Train every case in one process for each rank, and return the logs."""
-    (folder / "cases.json").write_text(
-        json.dumps({name: {"train": train, "trainers": trainers} for name, train in cases.items()})
-    )
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    tiny.run(*(torchrun if ranks > 1 else ()), SCRIPTS / "preference_cases.py", "cases.json", cwd=folder)
-    return json.loads((folder / "logs.json").read_text())
 
 
 def test_every_figure_equals_that_of_a_bare_trl_script(tiny, tmp_path):

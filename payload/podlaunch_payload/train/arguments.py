@@ -131,6 +131,7 @@ def without_effect(objective: Objective, args: Mapping[str, Any], trainer: field
         for name, needed in _NEEDS.items()
         if args.get(name) is not None and all(args.get(other) in (None, False, "none") for other in needed)
     }
+    unmet |= {name: reason for name, reason in objective.unused_arguments(args).items() if name in args}
     return unmet | objective.field_rules.of_kind("no effect", args, trainer)
 
 

@@ -9,7 +9,7 @@ from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_enviro
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train import arguments, requisites
-from podlaunch_payload.yamlfile import Document
+from podlaunch_payload.yamlfile import Document, KeyPath
 
 _PAYLOAD_PACKAGES = ("openpyxl", "pydantic", "ruamel-yaml")
 _TRACKERS = ("tensorboard", "wandb")
@@ -62,14 +62,17 @@ def _default_environment(job: Job, cluster: Cluster, document: Document) -> str:
 
 
 def _check_requisites(job: Job, environment: EnvironmentRequest, cluster: Cluster, document: Document) -> None:
-    """Refuse arguments that need a package which the environment lacks, or a precision that the GPUs lack."""
+    """Refuse settings that need a package which the environment lacks, or a precision that the GPUs lack."""
     args = job.train.args if job.train else {}
     # A package may also come in as a dependency of an unlocked one, or by `setup`.
     is_complete = not environment.unlocked and not job.setup
-    for name, package in requisites.packages(args):
+    needs: list[tuple[KeyPath, str]] = [(("args", name), package) for name, package in requisites.packages(args)]
+    rewards = enumerate(job.train.rewards if job.train else ())
+    needs += [(("rewards", index), reward.package) for index, reward in rewards if reward.package]
+    for keys, package in needs:
         if is_complete and package not in environment.package_names:
             problem = f"needs {package}, which the environment lacks. Add `requirements: [{package}]` to the job."
-            raise document.error(("train", "args", name), problem)
+            raise document.error(("train", *keys), problem)
     # This comes after the trainer's own checks, so that a trainer that lacks one of the two says which to keep.
     for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
         if args.get(first) and args.get(second):

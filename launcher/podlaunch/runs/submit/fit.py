@@ -11,6 +11,7 @@ from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import pulumi_source, stacks
+from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
 from podlaunch.runs.submit import deepspeed_files, defaults
 from podlaunch.runs.submit.plan_choices import with_choices
 from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, speed, suggestions
@@ -24,6 +25,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.stackconfig import AnyConfig, CloudConfig
+from podlaunch_payload.train import rescaling
 from podlaunch_payload.train.dsconfig import matching
 
 
@@ -57,11 +59,28 @@ def size(
     fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
     job = deepspeed_files.with_values_moved(job)
     batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
-    sized = _size(with_choices(job, environment, batch), environment, cluster, inputs, with_changes, fixed)
+    job = with_choices(job, environment, batch)
+    _check_batch(job, inputs, ranks_on(hosts_used(cluster, job, environment.variables), job.engine), first_ranks)
+    sized = _size(job, environment, cluster, inputs, with_changes, fixed)
     if not first_ranks:
         matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
     job_plan = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
     return dataclasses.replace(sized, plan=job_plan, settings=sized.settings | batch)
+
+
+def _check_batch(job: Job, inputs: JobInputs | None, ranks: int, first_ranks: int) -> None:
+    """Raise RanksError if the objective cannot train with the job's batch on `ranks` ranks."""
+    if not job.train or not (generation := job.train.objective_entry.cost(job.train.trainer_args, False).generation):
+        return
+    args, data = BATCH_DEFAULTS | job.train.trainer_args, inputs.data if inputs else None
+    if first_ranks and first_ranks != ranks:  # the hosts will keep the global batch, and what is generated at once
+        batch, accumulation = args[BATCH], args[ACCUMULATION]
+        completions = generation.completions or batch * first_ranks * (generation.batches or accumulation)
+        sizes = rescaling.rescale(batch, accumulation, first_ranks, ranks, completions // (batch * first_ranks))
+        args |= {BATCH: sizes[0], ACCUMULATION: sizes[1], "generation_batch_size": completions}
+    rows = data.rows - data.held_out if data and data.rows else None
+    if problem := job.train.objective_entry.batch_problem(args, ranks, rows, job.train.has_evaluation):
+        raise matching.RanksError(problem)
 
 
 def _size(

@@ -20,7 +20,7 @@ from podlaunch import paths
 from podlaunch.deploy import bucket_cache, bundles
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.errors import InputError
-from podlaunch.progress import Event, Report, ignore
+from podlaunch.progress import ignore
 from podlaunch.runs import job_files, models
 from podlaunch.runs.submit import data_checks
 from podlaunch.spec import secret_names
@@ -28,9 +28,9 @@ from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.data.columns import part_named
-from podlaunch_payload.train.objectives.prompt_rows import FOR_THE_TEMPLATE, Form, Prompt
+from podlaunch_payload.train.objectives.prompt_rows import Form, Prompt, is_in_prompt
 from podlaunch_payload.train.recipe import Recipe
-from podlaunch_payload.train.rewards import naming, source, trial
+from podlaunch_payload.train.rewards import source, trial
 from podlaunch_payload.train.rewards.naming import Reward
 
 _ROWS_SEARCHED, _FIRST_ROWS, _MOST_ROWS = 10_000, 3, 12
@@ -61,15 +61,7 @@ class Sample:
         return Form.of((row.is_text for row in self.rows.values()), (row.columns for row in self.rows.values()))
 
 
-def report_on(job_file: JobFile, environment: EnvironmentRequest, profile: str, report: Report) -> None:
-    """Try the job's rewards, if it has any, and report the warnings."""
-    if job_file.job.train and job_file.job.train.rewards:
-        report(Event("phase", "Trying the rewards on a few rows"))
-        for warning in check(job_file, environment, profile):
-            report(Event("warning", warning))
-
-
-def check(job_file: JobFile, environment: EnvironmentRequest | None = None, profile: str = "") -> list[str]:
+def check(job_file: JobFile, environment: EnvironmentRequest | None, profile: str) -> list[str]:
     """Raise InputError if one of the job's rewards is broken, and return warnings.
 
     `environment` is the hosts'. Without it, no package is taken to be missing from them.
@@ -129,7 +121,7 @@ def _sample(recipe: Recipe, job: Job) -> Sample:
                 if is_new or (index < _FIRST_ROWS and len(sample.rows) < _MOST_ROWS):
                     kinds.add(kind)
                     sample.rows[place] = prompt
-                sample.other_columns |= dict.fromkeys(prompt.columns.keys() - set(layout.values()) - FOR_THE_TEMPLATE)
+                sample.other_columns |= {name: None for name in prompt.columns if not is_in_prompt(name, layout)}
     return sample
 
 
@@ -149,11 +141,7 @@ def _unused_column_warnings(names: list[str]) -> list[str]:
 def _check_columns(reward: Reward, file: Path | None, sample: Sample) -> None:
     """Refuse a reward that needs a column which the rows lack."""
     columns = list(sample.form.column_names)
-    if file:
-        needed = source.required_parameters(reward, file)
-    else:
-        needed = [naming.SOLUTION] if reward.bundled and reward.bundled.grades_math else []
-    for name in needed:
+    for name in source.required_parameters(reward, file):
         if name not in (*columns, *trial.PASSED, *reward.args):
             raise InputError(f"needs '{name}'. {trial.missing_column(name, columns)}")
     for name in reward.args.keys() & columns:

@@ -115,6 +115,8 @@ class Objective(abc.ABC):
     field_rules = fields.Rules()
     # The `train.args` that podlaunch applies itself, and that `config_class` may lack, each with its types.
     own_fields: Mapping[str, list[str]] = {"chat_template_path": ["null", "str"]}
+    # The keys of `train` that only this objective reads.
+    own_keys: tuple[str, ...] = ()
     # False if a row is only a prompt, and the model generates the answers that it learns from.
     rows_have_answers = True
 
@@ -157,6 +159,19 @@ class Objective(abc.ABC):
     def validate(self, recipe: "Recipe", document: Document) -> "Recipe":
         """Refuse settings that the objective cannot train with, and return the recipe with its own paths absolute."""
         return recipe
+
+    def batch_problem(
+        self, args: Mapping[str, Any], ranks: int, rows: int | None = None, evaluates: bool = False
+    ) -> str | None:
+        """Return why the batch of these `train.args` cannot work on `ranks` ranks, with the next step. None if it can.
+
+        `rows` is the number of training rows, if it is known.
+        """
+        return None
+
+    def unused_arguments(self, args: Mapping[str, Any]) -> dict[str, str]:
+        """Return the fields that have no effect, given the job's other `train.args`. Each has the reason."""
+        return {}
 
     def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
         """Return the trainer arguments whose defaults differ from trl's, for a job with these `train.args`."""

@@ -131,6 +131,10 @@ class Generating(Objective):
             raise document.error(("train", "args", name), problem)
         return recipe
 
+    def unused_arguments(self, args: Mapping[str, Any]) -> dict[str, str]:
+        shown = ("num_completions_to_print", "log_unique_prompts")
+        return {} if args.get("log_completions") else dict.fromkeys(shown, "it needs log_completions")
+
     def conflicts(self, recipe: "Recipe") -> Iterator[tuple[str, str]]:
         """Yield each of `train.args` that trl would fail on, or would not follow, with the reason and the fix."""
         args = recipe.args
@@ -154,6 +158,26 @@ def out_of_range(args: Mapping[str, Any], ranges: Mapping[str, Range]) -> Iterat
     for name, (description, is_allowed) in ranges.items():
         if isinstance(args.get(name), int | float) and not is_allowed(args[name]):
             yield name, f"must be {description}."
+
+
+def check_context(model: str, config: Mapping[str, Any], longest_prompt: int, args: Mapping[str, Any]) -> list[str]:
+    """Return a warning if a prompt and its completion can be longer than the context in a model's config.
+
+    Raise InputError instead if the model looks its positions up in a table, and so would fail.
+    """
+    positions = config.get("n_positions") or config.get("max_position_embeddings")
+    completion = args.get("max_completion_length", DEFAULTS["max_completion_length"])
+    if not isinstance(positions, int) or longest_prompt + completion <= positions:
+        return []
+    room = positions - completion
+    leave_out = f", or set max_prompt_length to {room} to leave longer prompts out" if room > 0 else ""
+    problem = (
+        f"a prompt of {longest_prompt} tokens and a completion of {completion} exceed the {positions} positions of "
+        f"{model}. Lower train.args.max_completion_length{leave_out}"
+    )
+    if config.get("n_positions"):
+        raise InputError(f"{problem}.")
+    return [problem]
 
 
 def too_few_rows(rows: int | None, needed: int) -> str | None:

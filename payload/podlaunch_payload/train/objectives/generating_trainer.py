@@ -3,9 +3,12 @@
 import json
 from typing import Any
 
+import pyarrow.compute
+
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import trl_training
 from podlaunch_payload.train.data import tokens
+from podlaunch_payload.train.objectives import generating
 from podlaunch_payload.train.objectives.prompt_rows import Form
 
 
@@ -32,31 +35,37 @@ def build(trl_class: Any, inputs: trl_training.TrainerInputs, **options: Any) ->
     recipe, config = inputs.recipe, inputs.config
     if not hasattr(trl_class, "_tokenize_prompts"):
         raise InputError(f"`objective: {recipe.objective}` needs a newer trl. Use a bundled environment's version.")
-    sizes = recipe.trainer_args | {
-        name: getattr(config, name)  # a rehearsal, or a resume on other hosts, has changed the job's
-        for name in (*_BATCH_ARGUMENTS, *(name for name in _GROUP_ARGUMENTS if hasattr(config, name)))
-    }
-    objective: Any = recipe.objective_entry
-    evaluates = inputs.evaluation is not None
-    if problem := objective.batch_problem(sizes, config.world_size, len(inputs.training), evaluates):
+    # The config has the sizes that count: a rehearsal, or a resume on other hosts, has changed the job's.
+    sizes, evaluates = vars(config), inputs.evaluation is not None
+    if problem := recipe.objective_entry.batch_problem(sizes, config.world_size, len(inputs.training), evaluates):
         raise InputError(problem)
     trainer_class = type(trl_class.__name__, (TokenizedPrompts, trl_class), {})
     trainer = trl_training.build_trl_trainer(trainer_class, inputs, **options)
-    trainer.form = form_of(inputs)
+    _check_context(trainer.model.config, inputs)
+    trainer.form = _form_of(inputs)
     _stop_at_end_of_answer(trainer, inputs.tokenizer)
     return trainer
 
 
-_BATCH_ARGUMENTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-_GROUP_ARGUMENTS = ("num_generations", "num_generations_eval", "generation_batch_size")
+def _tables(inputs: trl_training.TrainerInputs) -> list[Any]:
+    return [rows.data for rows in (inputs.training, inputs.evaluation) if rows is not None]
 
 
-def form_of(inputs: trl_training.TrainerInputs) -> Form:
+def _check_context(model_config: Any, inputs: trl_training.TrainerInputs) -> None:
+    """Refuse a prompt that would end the run at some later step. The launcher may have seen only some of the rows."""
+    lengths = (pyarrow.compute.list_value_length(table.column("prompt_ids")) for table in _tables(inputs))
+    longest = max(pyarrow.compute.max(column).as_py() for column in lengths)
+    fields = model_config.get_text_config().to_dict()
+    for warning in generating.check_context("the model", fields, longest, vars(inputs.config)):
+        if inputs.config.process_index == 0:
+            print(f"warning: {warning}")
+
+
+def _form_of(inputs: trl_training.TrainerInputs) -> Form:
     """Return the form that suits the rows of training and of evaluation."""
-    tables = [rows.data for rows in (inputs.training, inputs.evaluation) if rows is not None]
 
     def distinct(name: str) -> list[Any]:
-        return [value for table in tables for value in table.column(name).unique().to_pylist()]
+        return [value for table in _tables(inputs) for value in table.column(name).unique().to_pylist()]
 
     return Form.of(distinct("is_text"), map(json.loads, distinct("column_names")))
 

@@ -33,6 +33,19 @@ _RANGES = {
     **dict.fromkeys(("top_entropy_quantile", "ref_model_mixup_alpha"), SHARE),
     "num_generations": ("at least 2, since completions are compared with each other", lambda count: count >= 2),
 }
+_CLIPPING_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
+# Each key holds fields, separated by spaces, which have no effect without one of these losses, or these other fields.
+_READ_BY_LOSSES = {
+    "epsilon delta": _CLIPPING_LOSSES,
+    "epsilon_high": (*_CLIPPING_LOSSES, "cispo"),
+    "sapo_temperature_neg sapo_temperature_pos": ("sapo",),
+    "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg": ("vespo",),
+}
+_NEEDS = {
+    "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target": ("use_adaptive_entropy",),
+    "use_bias_correction_kl": ("beta",),
+    "transformers_continuous_batching_config": ("use_transformers_continuous_batching", "use_transformers_paged"),
+}
 # trl keeps a column of one of these names from the reward functions, or takes it for images.
 _TRL_COLUMNS = ("prompt", "completion", "image", "images")
 
@@ -110,6 +123,17 @@ class GroupRelativePolicyOptimization(generating.Generating):
                 raise document.error(("train", "rewards", index), problem)
             rewards.append(reward)
         return super().validate(recipe.model_copy(update={"rewards": rewards}), document)
+
+    def unused_arguments(self, args: Mapping[str, Any]) -> dict[str, str]:
+        loss_type = args.get("loss_type", _DEFAULTS["loss_type"])
+        unused = super().unused_arguments(args)
+        for names, loss_types in _READ_BY_LOSSES.items():
+            if loss_type not in loss_types:
+                unused |= dict.fromkeys(names.split(), f"only the loss_type {' or '.join(loss_types)} reads it")
+        for names, needed in _NEEDS.items():
+            if not any(map(args.get, needed)):
+                unused |= dict.fromkeys(names.split(), f"it needs {needed[0]}")
+        return unused
 
     def conflicts(self, recipe: "Recipe") -> Iterator[tuple[str, str]]:
         args = recipe.args

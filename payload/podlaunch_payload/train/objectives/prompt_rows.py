@@ -14,9 +14,8 @@ from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unread_values import UnreadValue, is_empty
 from podlaunch_payload.train.objectives.base import EncodedRow, ParseContext
 
-PARTS = ("messages", "prompt", "context", "system", "history", "text")
-# The chat template gets these columns.
-FOR_THE_TEMPLATE = frozenset(("tools", "functions", "chat_template_kwargs", "enable_thinking"))
+PARTS = ("messages", "prompt", "context", "system", "history", "tools", "text")
+_FOR_THE_TEMPLATE = frozenset(("tools", "functions", "tool_config", "chat_template_kwargs", "enable_thinking"))
 _WRITES_ITS_OWN = "given answers are not trained on, since the model writes its own"
 # Sets of mathematical problems give their prompt this name.
 _PROBLEM = "problem"
@@ -45,7 +44,7 @@ class Prompt:
 
 def has_prompt(names: Sequence[str], columns: Columns) -> bool:
     """Return whether a row with these field names has a prompt."""
-    if columns.keys() - set(OPTIONAL):
+    if columns.keys() - {*OPTIONAL, "tools"}:
         return is_header(names, columns)
     return is_header([*names, "completion"], {}) or _PROBLEM in map(fold, names)
 
@@ -56,9 +55,8 @@ def parse(fields: dict[str, Any], context: ParseContext, keeps_columns: bool) ->
         names = [name for pattern in (shapes.CHOSEN, shapes.REJECTED) for name in shapes.named(fields, pattern)]
         raise InputError(f"{', '.join(names)}: {_WRITES_ITS_OWN}. {_ignore_advice(names, context)}")
     layout = _layout_of(fields, context.columns)
-    wanted = {*layout.values(), *FOR_THE_TEMPLATE}
-    parsed = {name: value for name, value in fields.items() if name in wanted} if keeps_columns else fields
-    row, unread = turns.parse(parsed, layout, context.ignore)
+    parsed = {name: value for name, value in fields.items() if not keeps_columns or is_in_prompt(name, layout)}
+    row, unread = turns.parse(parsed, layout, context.ignore, context.strict)
     _record_unread(unread, context)
     name = layout.get("messages") or layout.get("prompt") or layout["text"]
     if not isinstance(row, str) and row and row[-1]["role"] == "assistant":
@@ -66,6 +64,11 @@ def parse(fields: dict[str, Any], context: ParseContext, keeps_columns: bool) ->
     if not (row.strip() if isinstance(row, str) else any(turn["content"].strip() for turn in row)):
         raise InputError(f"{name}: the prompt is empty. Fill it in, or remove the row.")
     return row, layout
+
+
+def is_in_prompt(name: str, layout: Columns) -> bool:
+    """Return whether the model sees a field: as a part of the prompt, or as a setting of the chat template."""
+    return name in layout.values() or unread_values.snake_case(name) in _FOR_THE_TEMPLATE
 
 
 def _record_unread(values: list[UnreadValue], context: ParseContext) -> None:

@@ -28,6 +28,8 @@ STEPS, SAVE_STEPS = 6, 2
 HELD_ATTEMPT, HELD_STEP = 2, 5
 MAX_BATCH = 2  # the limit on both the batch of one device and the accumulation steps
 _EVALUATED_ROWS = 8
+# The limits on the completions of one prompt, and on their length.
+MAX_GROUP, _COMPLETION_TOKENS = 8, 12
 _SPEED_UPS = ("use_liger_kernel", "torch_compile", "activation_offloading", "dataloader_pin_memory")
 _PRECISIONS = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval")
 # Options of from_pretrained. The first group also applies to a config.
@@ -70,6 +72,24 @@ def shorten(arguments: Any, has_global_batch: bool) -> None:
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         setattr(arguments, name, min(getattr(arguments, name), max_batch))
     arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, MAX_BATCH)
+    _shorten_generation(arguments)
+
+
+def _shorten_generation(arguments: Any) -> None:
+    """Make the completions of a Trainer that generates few and short, in batches that hold whole groups."""
+    if getattr(arguments, "max_completion_length", None):
+        arguments.max_completion_length = min(arguments.max_completion_length, _COMPLETION_TOKENS)
+    if not getattr(arguments, "num_generations", None):
+        return
+    group = arguments.num_generations = min(arguments.num_generations, MAX_GROUP)
+    arguments.per_device_train_batch_size = arguments.per_device_eval_batch_size = group
+    if getattr(arguments, "num_generations_eval", None):
+        arguments.num_generations_eval = arguments.per_device_eval_batch_size = min(
+            arguments.num_generations_eval, group
+        )
+    # A job that generates for several batches at once still does, so that its resume has completions to restore.
+    if getattr(arguments, "generation_batch_size", None) or getattr(arguments, "steps_per_generation", None):
+        arguments.generation_batch_size, arguments.steps_per_generation = None, MAX_BATCH
 
 
 def keras_overrides(settings: dict[str, Any]) -> dict[str, Any]:
@@ -100,11 +120,29 @@ def prepare(trainer: Any) -> None:
             hold_after(state.global_step)
 
     trainer.add_callback(Hold())
+    if isinstance(getattr(trainer, "reward_func_names", None), list):
+        _add_varied_reward(trainer)
     rows = trainer.eval_dataset
     if hasattr(rows, "select"):
         # At least one whole batch, since `dataloader_drop_last` would leave nothing of a smaller one.
         ranks = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
         trainer.eval_dataset = rows.select(range(min(len(rows), max(_EVALUATED_ROWS, MAX_BATCH * ranks))))
+
+
+def _add_varied_reward(trainer: Any) -> None:
+    """Give a Trainer one more reward, which differs between completions.
+
+    A random model's text usually earns one reward throughout. Nothing would be learned, so any resume would look exact.
+    """
+
+    def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [sum(ids) % 101 / 100 for ids in completion_ids]
+
+    # New lists, since the script may pass its own to another Trainer.
+    trainer.reward_funcs = [*trainer.reward_funcs, varied]
+    trainer.reward_func_names = [*trainer.reward_func_names, "rehearsal"]
+    trainer.reward_processing_classes = [*trainer.reward_processing_classes, None]
+    trainer.reward_weights = trainer.reward_weights.new_tensor([*trainer.reward_weights.tolist(), 1])
 
 
 def patch_models(module: ModuleType) -> None:

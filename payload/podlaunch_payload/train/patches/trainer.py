@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 import time
+import weakref
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +18,7 @@ from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.store.stages import Finished, Stage
 from podlaunch_payload.train import metrics, step_stats
-from podlaunch_payload.train.patches import adapters, model_copies, rehearsal, stages, trackers, workarounds
+from podlaunch_payload.train.patches import adapters, model_copies, rehearsal, samples, stages, trackers, workarounds
 from podlaunch_payload.train.patches.saving import Saving
 from podlaunch_payload.train.patches.stages import Place
 
@@ -32,7 +33,7 @@ def patch_trainer(module: ModuleType) -> None:
     @functools.wraps(construct)
     def construct_with_metrics(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        self.add_callback(Metrics())
+        self.add_callback(Metrics(self))
         if rehearsal.is_on():
             rehearsal.prepare(self)
 
@@ -81,7 +82,8 @@ def _begin_stage(trainer: Any, folder: AttemptFolder) -> Saving:
 class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
     """The callback that writes a Trainer's logs to `metrics.jsonl`, and tells the agent that steps are being made."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.ref(trainer)  # a script may delete a Trainer to free its memory
         self.place: Place | None = None  # of the Trainer's latest `train()`
         self._clock = step_stats.StepClock()
 
@@ -95,6 +97,8 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
             stats = {"step_seconds": self._clock.median_seconds(), "peak_memory": step_stats.peak_memory()}
             stats["max_steps"] = state.max_steps
             values = logs | (stats if logs.keys() & {"loss", "train_loss"} else {})
+            if "loss" in logs and (completions := samples.for_record(self._trainer())):
+                values["samples"] = completions
             place = self.place or _place_before_training()
             if place.number > 1:
                 values |= {"stage": place.number, "run_step": place.start + state.global_step}

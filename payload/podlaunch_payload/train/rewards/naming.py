@@ -63,6 +63,15 @@ class Reward(Section):
     def bundled(self) -> Bundled | None:
         return None if self.file else BUNDLED[self.function]
 
+    @property
+    def grades_math(self) -> bool:
+        return self.bundled is not None and self.bundled.grades_math
+
+    @property
+    def package(self) -> str | None:
+        """The package that one of trl's rewards needs, and that the bundled environments lack."""
+        return MATH_PACKAGE if self.grades_math else None
+
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.function}" if self.file else self.function
 

@@ -28,8 +28,10 @@ def check(reward: Reward, path: Path) -> None:
         raise InputError(loading.missing_function(reward, defined))
 
 
-def required_parameters(reward: Reward, path: Path) -> list[str]:
-    """Return the parameters without a default, if the file defines the function plainly."""
+def required_parameters(reward: Reward, path: Path | None) -> list[str]:
+    """Return the parameters without a default, if the file defines the function plainly. trl's own have no file."""
+    if path is None:
+        return [SOLUTION] if reward.grades_math else []
     for node in ast.parse(path.read_bytes()).body:
         if isinstance(node, _Function) and node.name == reward.function and not node.decorator_list:
             positional = node.args.args[: len(node.args.args) - len(node.args.defaults)]
@@ -44,7 +46,7 @@ def names_used(reward: Reward, path: Path | None) -> set[str]:
     Those are the parameters and the strings of its file, and of the modules beside it that the file imports.
     """
     if path is None:
-        return {SOLUTION} if reward.bundled and reward.bundled.grades_math else set()
+        return set(required_parameters(reward, path))
     names, pending, seen = set(), [path], {path}
     while pending:
         with contextlib.suppress(SyntaxError, ValueError):  # the trial reports these
