@@ -134,7 +134,7 @@ def test_the_text_field_wins_over_the_fields_of_alpaca(job):
 def test_what_is_refused(job, save, given, said):
     save("bad.jinja", "{% for m in messages %}\n{{ m.content }{% endfor %}")
     with pytest.raises(InputError) as refusal:
-        precheck.check(job(**given).train, None)
+        precheck.check(job(**given).train, None, Path("cache"))
     assert said in str(refusal.value)
 
 

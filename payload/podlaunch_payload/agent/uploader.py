@@ -15,7 +15,8 @@ from podlaunch_payload import records
 from podlaunch_payload.agent import heartbeat, hostlock, step_upload, watchdog_note
 from podlaunch_payload.agent.fetching import open_store
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import HostAssignment, Phase, Status, Upload
+from podlaunch_payload.agent.protocol import HostAssignment, Phase, Status, TokenizedCache, Upload
+from podlaunch_payload.agent.tokenized_upload import TokenizedUpload
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.commits import Manifest
@@ -44,6 +45,11 @@ class Uploader:
         self._steps = step_upload.StepUploader(
             self._store, folder, self._attempt, self._worker, len(assignment.peers), may_skip=not assignment.keep_first
         )
+        self._tokenized = None
+        setup = records.load_if_present(TokenizedCache, folder.tokenized_cache)
+        if setup and setup.url and self._worker == 0:
+            store = open_store(dataclasses.replace(assignment.store, url=setup.url), folder)
+            self._tokenized = TokenizedUpload(store, folder, Path(setup.folder))
         self._note = watchdog_note.Note(folder, assignment)
         self._upload, self._status = Upload(), Status()
         self._sent_bytes, self._pruned_at = 0, -1
@@ -111,6 +117,8 @@ class Uploader:
             self._send_results()
         if phase == "done":
             self._send_loose_steps()
+            if self._tokenized:
+                self._tokenized.finish()
             self._store.write(commits.outcome_key(self._attempt, self._worker), records.encode(status))
         return phase
 

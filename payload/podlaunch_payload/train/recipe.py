@@ -332,11 +332,16 @@ def is_text(keys: KeyPath) -> bool:
 
 
 def validate(
-    recipe: Recipe, document: Document, check_arguments: bool = True, check_rows: bool = True, check_keys: bool = True
+    recipe: Recipe,
+    document: Document,
+    check_arguments: bool = True,
+    check_rows: bool = True,
+    check_keys: bool = True,
+    cache: Path | None = None,
 ) -> Recipe:
     """Check what the schema cannot, and return the recipe with absolute local paths and typed arguments.
 
-    `check_arguments` checks `args` against the pinned trl. `datasource.validate` describes the other two options.
+    `check_arguments` checks `args` against the pinned trl. `datasource.validate` describes the other options.
     """
     if recipe.config and recipe.method != "scratch":
         raise document.error(("train", "config"), "describes a new model. Add `method: scratch`, or remove this.")
@@ -368,7 +373,9 @@ def validate(
     if recipe.trains_token_rows and chosen and strategy.stage_of(chosen.config()) == 3:
         problem = "ZeRO-3 cannot train single rows of the embedding, as train.special_tokens needs with an adapter."
         raise document.error(("train", "strategy"), f"{problem} Use stage 2. {WITHOUT_SHARDED_WEIGHTS}")
-    located = [datasource.validate(data, keys, objective, document, check_rows, check_keys) for data, keys in sources]
+    located = [
+        datasource.validate(data, keys, objective, document, check_rows, check_keys, cache) for data, keys in sources
+    ]
     checked = recipe.with_mixture(located).model_copy(update={**models, "args": args, "strategy": chosen})
     return objective.validate(checked, document)
 

@@ -20,7 +20,7 @@ from podlaunch.runs.controller.restore_point import RestorePoint
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
 from podlaunch.runs.record import Progress, RunRecord
-from podlaunch.runs.storage import ownership
+from podlaunch.runs.storage import ownership, tokenized
 from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.runs.storage.inputs import InputPlacer, check_room, wheels_over_ssh
 from podlaunch.runs.storage.table import storage_of
@@ -66,6 +66,7 @@ class Preparation:
         try:
             deployment = dataclasses.replace(deployment, store=self._storage.grant_access(self._hosts, fetcher))
             deployment, pinned = self._deploy(builder, deployment, fetcher)
+            tokenized.provide(self._run, self._definition, self._hosts, self._folders, fetcher, deployment.store)
             tasks = self._tasks(deployment)
             restore_point = RestorePoint(self._run, self._definition, self._attempt, self._hosts, fetcher, tasks)
             resume = restore_point.claim_and_restore(pinned)

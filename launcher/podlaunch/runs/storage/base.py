@@ -104,6 +104,10 @@ class RunStorage(ABC):
         """Return where an input is read from: its own path or URL, or its staged copy."""
         return bundle.root
 
+    def staged_url(self, name: str) -> str:
+        """Return where hosts can leave something for later hosts, also those of other runs. Empty if they cannot."""
+        return ""
+
     def grant_access(self, hosts: list[Remote], fetcher: HostFetch) -> BucketAccess | None:
         """Let the hosts write to the store, and return how they do. Return None if the controller writes for them."""
         return None

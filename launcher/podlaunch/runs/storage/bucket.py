@@ -43,7 +43,7 @@ if TYPE_CHECKING:  # obstore and the clouds' clients are slow to import
     from podlaunch_payload.store.bucket import BucketStore
 
 DEFINITION_KEY = "record/definition.json"
-PINNED_FILES = ("environment.json", "model.json")
+PINNED_FILES = ("environment.json", "model.json", "data.json")
 # A model or an output that is larger stays in the bucket until the user asks for it.
 AUTO_DOWNLOAD_BYTES = 2 * 10**9
 _CHECK_UPLOADERS_SECONDS = 1
@@ -82,6 +82,9 @@ class BucketStorage(RunStorage):
 
     def input_location(self, bundle: Bundle) -> str:
         return bundle.root if is_url(bundle.root) else staged_inputs.url_of(self._root, bundle)
+
+    def staged_url(self, name: str) -> str:
+        return f"{self._root}/{staged_inputs.STAGED}/{name}"
 
     def grant_access(self, hosts: list[Remote], fetcher: HostFetch) -> BucketAccess:
         return fetcher.access(hosts, self.run.header.bucket, for_writing=True)
@@ -197,13 +200,13 @@ class BucketStorage(RunStorage):
         from podlaunch.providers import buckets
 
         root = buckets.open_store(self._root, self.run.header.profile)
-        unused = {bundle.digest for bundle in definition.bundles_to_stage.values()}
+        unused = staged_inputs.names_of(definition)
         if not unused:
             return
         for name in root.children():
             if raw := root.read(key := f"{name}/{DEFINITION_KEY}"):
                 other = records.decode(Definition, raw, root.where(key))
-                unused -= {bundle.digest for bundle in other.bundles_to_stage.values()}
+                unused -= staged_inputs.names_of(other)
         for digest in unused:
             root.delete(f"{staged_inputs.STAGED}/{digest}")
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from podlaunch import paths
 from podlaunch.deploy import bucket_cache
 from podlaunch.errors import UnreachableError
 from podlaunch.progress import Event, Report, ignore
@@ -47,7 +48,7 @@ def check_usable(recipe: Recipe, token: str | None, profile: str = "") -> list[s
     recipe = recipe.with_mixture(sources).model_copy(update={"model": model})
     with reaching_the_hub():
         unused = _unused(recipe.sources(), token)
-        return precheck.check(recipe, token) + unused + _overlap(recipe) + unchecked
+        return precheck.check(recipe, token, paths.tokenized()) + unused + _overlap(recipe) + unchecked
 
 
 def local_warnings(recipe: Recipe) -> list[str]:
@@ -58,14 +59,14 @@ def local_warnings(recipe: Recipe) -> list[str]:
 
 
 def _unused(sources: list[rows.Source], token: str | None) -> list[str]:
-    return mixture.unused_by_all(rows.check(source, token) for source in sources).warnings()
+    return mixture.unused_by_all(rows.check(source, token, paths.tokenized()) for source in sources).warnings()
 
 
 def _repeats(recipe: Recipe) -> list[str]:
     locations = [data.path for data in recipe.mixture]
     if not all(map(is_local, locations)):
         return []
-    totals = [rows.check(source).rows for source in recipe.training_sources()]
+    totals = [rows.check(source, cache=paths.tokenized()).rows for source in recipe.training_sources()]
     sizes = [total - data.held_out(total) for data, total in zip(recipe.mixture, totals, strict=True)]
     return mixture.repeat_warnings(locations, sizes, recipe.rows_drawn(sizes))
 

@@ -25,10 +25,11 @@ from podlaunch_payload.helper import change_detection, files, locks
 T = TypeVar("T")
 
 _RECORD, _IN_USE = "entry.json", ".in-use"
-_ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.draft)?")
+_KEY = re.compile(r"[0-9a-f]{32}")
 _MAX_BYTES = 50 * 10**9
 _SHARE_OF_ROOM = 0.25
 _MAX_UNUSED_SECONDS = 30 * 24 * 3600
+_hashed: dict[change_detection.Stamp, str] = {}
 
 
 class Entry:
@@ -63,7 +64,14 @@ class Cache:
         self._hashes = root / "hashes"
 
     def hash_of(self, path: Path) -> str:
-        return change_detection.remembered_hash(path, path.stat(), self._hashes)
+        """Return a file's hash. This process hashes an unchanged file only once."""
+        status = path.stat()
+        stamp = change_detection.of(status)
+        is_reliable = change_detection.is_reliable(stamp)
+        digest = _hashed.get(stamp) or change_detection.remembered_hash(path, status, self._hashes)
+        if is_reliable:
+            _hashed[stamp] = digest
+        return digest
 
     def find(self, key: str, paths: Sequence[Path]) -> Entry | None:
         """Return an entry, or None if it is missing or damaged."""
@@ -104,7 +112,7 @@ class Cache:
         for folder in self.root.iterdir():
             if folder.name.endswith(files.PARTIAL_SUFFIX):  # an entry that was being deleted
                 shutil.rmtree(folder, ignore_errors=True)
-            elif _ENTRY_NAME.fullmatch(folder.name):
+            elif is_key(folder.name.removesuffix(".draft")):
                 with contextlib.suppress(OSError):  # another process may be deleting it
                     used = 0 if folder.suffix else folder.stat().st_mtime
                     found.append((used, sum(path.stat().st_size for path in folder.iterdir()), folder))
@@ -159,6 +167,10 @@ def from_json(kind: type[T], content: Any) -> T:
 
 
 _adapter: Callable[[Any], Any] = functools.cache(pydantic.TypeAdapter)
+
+
+def is_key(name: str) -> bool:
+    return bool(_KEY.fullmatch(name))
 
 
 def key_of(*parts: object) -> str:

@@ -157,11 +157,13 @@ def validate(
     document: Document,
     check_rows: bool = True,
     check_keys: bool = True,
+    cache: Path | None = None,
 ) -> Data:
     """Check the source that the job has at `keys`, and return it with absolute local paths.
 
     `check_rows` reads every local row, and `check_keys` refuses keys that have no effect. Ranks on a host do neither:
-    the launcher has done both, or else the run began under a release that allowed more.
+    the launcher has done both, or else the run began under a release that allowed more. `cache` is as for
+    `rows.check`.
     """
     for part in data.columns:
         if part not in objective.parts:
@@ -180,7 +182,7 @@ def validate(
         _check_keys_apply(validated, keys, is_file, document)
         _check_columns(validated, objective, keys, document)
     if check_rows:
-        _check_rows(validated, keys, objective, document)
+        _check_rows(validated, keys, objective, document, cache)
     return validated
 
 
@@ -254,10 +256,10 @@ def _check_columns(data: Data, objective: Objective, keys: KeyPath, document: Do
         )
 
 
-def _check_rows(data: Data, keys: KeyPath, objective: Objective, document: Document) -> None:
+def _check_rows(data: Data, keys: KeyPath, objective: Objective, document: Document, cache: Path | None) -> None:
     if (evaluation := data.evaluation(objective)) and is_local(evaluation.location):
-        rows.check(evaluation)
+        rows.check(evaluation, cache=cache)
     if is_local(data.path):
-        total = rows.check(data.training(objective)).rows
+        total = rows.check(data.training(objective), cache=cache).rows
         if data.held_out(total) >= total:
             raise document.error((*keys, "eval"), f"leaves none of {total} rows to train on. Lower it.")

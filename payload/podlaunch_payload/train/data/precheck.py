@@ -5,11 +5,12 @@ If the Hub does not answer, these functions raise ConnectionError.
 
 import itertools
 import os
+from pathlib import Path
 from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import architecture, retrying
-from podlaunch_payload.train.data import examples, rows
+from podlaunch_payload.train.data import examples, rows, tokenized
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Recipe
 
@@ -18,10 +19,11 @@ _SMALL_BYTES = 5_000_000
 _SMALL_TOKENS = 2_000_000
 
 
-def check(recipe: Recipe, token: str | None) -> list[str]:
+def check(recipe: Recipe, token: str | None, cache: Path) -> list[str]:
     """Return the warnings from tokenizing the rows. Raise InputError if no row is usable.
 
-    Large data and Hub data sets are read only up to the first usable row, and the warnings cover only those rows.
+    Large data and Hub data sets are read only up to the first usable row, and the warnings cover only those rows,
+    unless `cache` has them tokenized already.
     """
     max_length, warnings = recipe.length_limit, []
     if recipe.trainer_args.get("packing") and recipe.args.get("max_length", 1) is None:
@@ -30,13 +32,17 @@ def check(recipe: Recipe, token: str | None) -> list[str]:
     if recipe.config:
         architecture.config_of(recipe, token)  # raises InputError if `train.config` does not suit the model
     for source, data in itertools.zip_longest(recipe.sources(), recipe.mixture):
-        tally, token_budget = examples.Tally(), _SMALL_TOKENS if is_small(source) else 0
-        stream = examples.stream(
-            source, tokenizer, max_length, tally, token, may_stop_early=True, args=recipe.trainer_args
-        )
-        if any(tally.tokens > token_budget for _ in stream):  # stops reading as soon as this is true
-            warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
-            continue
+        args = recipe.trainer_args
+        if is_small(source) and not source.limit:
+            tally = tokenized.of(source, tokenizer, max_length, args, cache=cache).tally
+        elif found := tokenized.cached(source, tokenizer, max_length, args, cache, token):
+            tally = found.tally
+        else:
+            tally, token_budget = examples.Tally(), _SMALL_TOKENS if is_small(source) else 0
+            stream = examples.stream(source, tokenizer, max_length, tally, token, may_stop_early=True, args=args)
+            if any(tally.tokens > token_budget for _ in stream):  # stops reading as soon as this is true
+                warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
+                continue
         warnings += tally.warnings()
         if data:
             data.held_out_of_usable(tally.usable_rows)

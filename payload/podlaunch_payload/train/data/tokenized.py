@@ -117,7 +117,10 @@ def of(
         failure = InputError(f"{request.cache.root} has no room for the tokens of {source.location}. {advice}")
         failure.code = Code.DISK_FULL
         raise failure from None
-    return request.result(entry, show)
+    found = request.result(entry, show)
+    if not cache and own_attempt() and not found.was_cached:
+        print(f"Tokenized {found.tally.rows:,} rows of {Path(source.location).name}", flush=True)
+    return found
 
 
 def cached(
