@@ -160,6 +160,11 @@ class Recipe(_StoredSection):
             raise ValueError(f"{name!r:.80} is not an objective. Choose from: {', '.join(objectives.OBJECTIVES)}")
         return name
 
+    @pydantic.field_validator("teacher", mode="before")
+    @classmethod
+    def _null_is_unset(cls, value: Any) -> Any:
+        return None if value in ("", "null", "~") else value  # the key is kept as typed
+
     @pydantic.field_validator("rewards", mode="before")
     @classmethod
     def _expand_single_reward(cls, value: Any) -> Any:
@@ -247,6 +252,11 @@ class Recipe(_StoredSection):
         if not self.teacher:
             return [base]
         return [base, NamedModel(TEACHER_INPUT, self.teacher, self.args.get(TEACHER_REVISION), True)]
+
+    def reading(self, model: NamedModel) -> "Recipe":
+        """Return a recipe for code that reads a base model's files. It has `model` there, and changes no token."""
+        unchanged = {"args": {"trust_remote_code": self.trusts_code}, "special_tokens": []}
+        return self.model_copy(update={"model": model.location, "revision": model.revision, **unchanged})
 
     def reward_files(self) -> dict[str, str]:
         """Return the files of the reward functions, by the name of their input."""
@@ -348,6 +358,7 @@ def validate(
     if recipe.lora and not recipe.is_adapter:
         raise document.error(("train", "lora"), "has no effect without `method: lora`. Add that, or remove this.")
     objective = recipe.objective_entry
+    _refuse_keys_of_other_objectives(recipe, document)
     args = arguments.check(recipe.args, objective, document, check_arguments)
     if args.get(TEMPLATE_ARGUMENT) is not None:
         args[TEMPLATE_ARGUMENT] = _locate_template(str(args[TEMPLATE_ARGUMENT]), document)
@@ -378,6 +389,13 @@ def validate(
     ]
     checked = recipe.with_mixture(located).model_copy(update={**models, "args": args, "strategy": chosen})
     return objective.validate(checked, document)
+
+
+def _refuse_keys_of_other_objectives(recipe: Recipe, document: Document) -> None:
+    for other in objectives.OBJECTIVES.values():
+        for key in other.own_keys:
+            if key not in recipe.objective_entry.own_keys and getattr(recipe, key) != Recipe.model_fields[key].default:
+                raise document.error(("train", key), f"goes with `objective: {other.name}`. Set that, or remove this.")
 
 
 def _locate_model(location: str, key: str, revision: str | None, revision_keys: KeyPath, document: Document) -> str:

@@ -49,16 +49,10 @@ def check(job_file: JobFile, environment: EnvironmentRequest | None, profile: st
     return warnings
 
 
-def _reading(recipe: Recipe, model: NamedModel) -> Recipe:
-    """Return a recipe for code that reads a base model's files. It has `model` in that place, and changes no token."""
-    args = {"trust_remote_code": recipe.trusts_code}
-    return recipe.model_copy(update={"model": model.location, "revision": model.revision, "args": args})
-
-
 def _config_of(recipe: Recipe, model: NamedModel, profile: str) -> Mapping[str, Any]:
     """Return the fields of a model's config that describe its text part."""
     with models.errors_naming(model):
-        config = ModelFiles(_reading(recipe, model), profile).config()
+        config = ModelFiles(recipe.reading(model), profile).config()
     return config.get("text_config") or config
 
 
@@ -93,7 +87,7 @@ def _vocabulary(recipe: Recipe, model: NamedModel, token: str | None, profile: s
     """Return a model's tokens by their id, and the ids of those that were added to its tokenizer."""
     local = model._replace(location=bucket_cache.of_model(model.location, profile, ignore))
     with models.errors_naming(model):
-        tokenizer = precheck.load_tokenizer(_reading(recipe, local), token)
+        tokenizer = precheck.load_tokenizer(recipe.reading(local), token)
     return {index: text for text, index in tokenizer.get_vocab().items()}, set(tokenizer.added_tokens_decoder)
 
 

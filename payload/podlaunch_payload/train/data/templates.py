@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from podlaunch_payload.errors import InputError
@@ -194,11 +194,22 @@ class Template:
 
 def prepare(tokenizer: Any) -> None:
     """Give the tokenizer the template that it will be saved with: its own or the plain one, with a fixed date."""
+    _rewrite(tokenizer, _with_fixed_date)
+
+
+def set_defaults(tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    """Write default values for some variables into the tokenizer's template, so that they hold at inference too."""
+    # Python's literals are Jinja's too. Jinja drops the line break after each tag.
+    lines = "".join(f"{{%- set {name} = {name} | default({value!r}) %}}\n" for name, value in variables.items())
+    _rewrite(tokenizer, lambda source: lines + source)
+
+
+def _rewrite(tokenizer: Any, change: Callable[[str], str]) -> None:
     template = tokenizer.chat_template or PLAIN_TEMPLATE
     if isinstance(template, dict):
-        tokenizer.chat_template = {name: _with_fixed_date(source) for name, source in template.items()}
+        tokenizer.chat_template = {name: change(source) for name, source in template.items()}
     else:
-        tokenizer.chat_template = _with_fixed_date(template)
+        tokenizer.chat_template = change(template)
 
 
 def compiled(template: str, special_tokens: dict[str, str]) -> Render:

@@ -141,10 +141,22 @@ class Encoder:
 
     def prompt(self, turns: list[Turn]) -> str:
         """Return the text that asks the model for the next answer. It already has the template's special tokens."""
-        turns, text = self._writer.template.accepted(turns, as_prompt=True)
-        if not is_plain(turns):
-            visibility.check(self._writer, turns, as_prompt=True)
-        return text
+        return self._prompt(turns)[0]
+
+    def encode_prompt(self, turns: list[Turn]) -> Encoded:
+        """Return the tokens of that text, of which none is trained."""
+        text, warnings = self._prompt(turns)
+        ids = _ids(self._tokenizer, text)
+        return Encoded(ids, [IGNORED] * len(ids), warnings + self._special_token_warnings(turns))
+
+    def _prompt(self, row: list[Turn]) -> tuple[str, list[str]]:
+        turns, text = self._writer.template.accepted(row, as_prompt=True)
+        warnings: list[str] = [] if is_plain(turns) else visibility.check(self._writer, turns, as_prompt=True).warnings
+        if len(turns) < len(row):
+            warnings.append(RowWarning.SYSTEM_JOINED)
+        elif turns[0]["role"] == "system" and turns[0]["content"].strip() and self._drops_system:
+            warnings.append(RowWarning.SYSTEM_DROPPED)
+        return text, warnings
 
     def _plain_text(self, text: str) -> Encoded:
         if self._loss.assistant_only:

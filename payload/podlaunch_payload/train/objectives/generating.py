@@ -144,6 +144,9 @@ class Generating(Objective):
         for name in ("max_new_tokens", "max_length", "num_return_sequences"):
             if name in (args.get("generation_kwargs") or {}):
                 yield "generation_kwargs", f"trl and sizing would not know of {name} here. {_INSTEAD[name]}"
+        for name in args.get("chat_template_kwargs") or ():
+            if not str(name).isidentifier():
+                yield "chat_template_kwargs", f"{name!r:.80} cannot be a variable of a template. Remove it."
         if args.get("chat_template_kwargs") and any("text" in data.columns for data in recipe.mixture):
             yield "chat_template_kwargs", "a prompt under columns.text gets no chat template. Remove one of the two."
 

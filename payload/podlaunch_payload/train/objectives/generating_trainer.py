@@ -7,7 +7,7 @@ import pyarrow.compute
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import trl_training
-from podlaunch_payload.train.data import tokens
+from podlaunch_payload.train.data import templates, tokens
 from podlaunch_payload.train.objectives import generating
 from podlaunch_payload.train.objectives.prompt_rows import Form
 
@@ -44,6 +44,8 @@ def build(trl_class: Any, inputs: trl_training.TrainerInputs, **options: Any) ->
     _check_context(trainer.model.config, inputs)
     trainer.form = _form_of(inputs)
     _stop_at_end_of_answer(trainer, inputs.tokenizer)
+    if config.chat_template_kwargs:
+        templates.set_defaults(inputs.tokenizer, config.chat_template_kwargs)
     return trainer
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.data import shapes, tokens, turns, unread_values
+from podlaunch_payload.train.data import messages, shapes, tokens, turns, unread_values
 from podlaunch_payload.train.data.columns import OPTIONAL, Columns, fold, is_header, part_named, recognise
 from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unread_values import UnreadValue, is_empty
@@ -21,7 +21,6 @@ _WRITES_ITS_OWN = "given answers are not trained on, since the model writes its 
 _PROBLEM = "problem"
 # Marks a value that JSON cannot hold, such as a date from a Parquet file.
 _PICKLED = "\0pickled"
-_TURN_KEYS_FOR_TRAINING = ("weight", "in_prompt", "strict", "tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,7 @@ class Prompt:
         """The prompt as reward functions see it, if they get turns."""
         if isinstance(self.content, str):
             return [{"role": "user", "content": self.content}]
-        return [
-            {key: value for key, value in turn.items() if key not in _TURN_KEYS_FOR_TRAINING} for turn in self.content
-        ]
+        return messages.of_agent(self.content, (), messages.ToolForm(ids="none"), "reasoning_content")
 
 
 def has_prompt(names: Sequence[str], columns: Columns) -> bool:
@@ -153,25 +150,26 @@ def encoder(tokenizer: Any, args: Mapping[str, Any]) -> Callable[[Prompt, Column
     conversations = tokens.Encoder(tokenizer, loss=tokens.Loss.of(args))
     job_variables = args.get("chat_template_kwargs") or {}
 
-    def ids_of(row: Row) -> list[int]:
+    def tokenized(row: Row) -> tokens.Encoded:
         if isinstance(row, str):
-            return list(tokenizer(row, verbose=False)["input_ids"])
+            ids = list(tokenizer(row, verbose=False)["input_ids"])
+            return tokens.Encoded(ids, [tokens.IGNORED] * len(ids))
         if job_variables:
             first = row[0].copy()
             first["chat_template_kwargs"] = job_variables | first.get("chat_template_kwargs", {})
             row = [first, *row[1:]]
-        return list(tokenizer(conversations.prompt(row), add_special_tokens=False, verbose=False)["input_ids"])
+        return conversations.encode_prompt(row)
 
     def encode(prompt: Prompt, _: Columns) -> EncodedRow:
-        ids = ids_of(prompt.content)
+        encoded = tokenized(prompt.content)
         stored = {
-            "prompt_ids": ids,
+            "prompt_ids": encoded.input_ids,
             "turns": _dumps(prompt.turns),
             "is_text": prompt.is_text,
             "columns": _dumps(prompt.columns),
             "column_names": json.dumps(list(prompt.columns)),
         }
-        return EncodedRow({"": tokens.Encoded(ids, [tokens.IGNORED] * len(ids))}, stored)
+        return EncodedRow({"": encoded}, stored)
 
     return encode
 
