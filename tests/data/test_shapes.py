@@ -57,7 +57,7 @@ def test_shapes(save, read, row, columns, expected):
         ({"question": "q", "answer": {"a": "b"}}, "answer: expected text, found {"),
         ({"conversations": [{"from": "asistant", "value": ""}]}, "conversations[0].from: 'asistant' is not a role"),
         ({"conversations": [{"from": "human"}]}, "conversations[0].value: expected text"),
-        ({"messages": [ASKED, {"role": "tool", "content": "x"}]}, "messages[1]: tool calls are not supported"),
+        ({"messages": [ASKED, {"role": "tool", "content": None}]}, "messages[1]: this tool result has no content"),
         ({"messages": [ASKED | {"content": [{"type": "image"}]}]}, "messages[0].content[0]: only text"),
         ({"messages": [ASKED]}, "messages: no assistant turn follows a prompt"),
         ({"messages": "hello"}, "messages: expected a list of turns"),

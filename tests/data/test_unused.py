@@ -58,28 +58,27 @@ def job(save, here, make_tokenizer):
     return lambda given: save("launch.yaml", json.dumps({"train": {"model": "model", "data": given}}))
 
 
-TOOLS, REASONING, MEDIA, WEIGHT = "tool calls are not", "reasoning in a field", "an image, audio", "loss weight or mask"
+TOOLS, REASONING, MEDIA, WEIGHT = (
+    "results are not read",
+    "reasoning is not read",
+    "an image, audio",
+    "loss weight or mask",
+)
 # A row, the place that its error names, the kind of data, and what `ignore` needs to leave an ordinary chat.
 REFUSED = [
-    (answered(tool_calls=[{"function": CALL}]), "messages[1].tool_calls", TOOLS, ["tool_calls"]),
-    (answered(function_call=CALL), "messages[1].function_call", TOOLS, ["function_call"]),
     (answered(recipient="browser"), "messages[1].recipient", TOOLS, ["recipient"]),
-    (CHAT | {"tools": json.dumps([CALL])}, "tools", TOOLS, ["tools"]),
+    (CHAT | {"tool_calls": [CALL]}, "tool_calls", TOOLS, ["tool_calls"]),
+    ({"messages": [ASKED | {"tool_calls": [CALL]}, SAID]}, "messages[0].tool_calls", TOOLS, ["tool_calls"]),
     (
-        CHAT | {"functions": [CALL], "toolConfig": {"a": "b"}},
-        "functions, toolConfig",
-        TOOLS,
-        ["functions", "toolConfig"],
+        answered(reasoning_details=[{"text": THOUGHT}]),
+        "messages[1].reasoning_details",
+        REASONING,
+        ["reasoning_details"],
     ),
-    (answered(content=[{"text": "Lima."}, {"toolUse": CALL}]), "messages[1].content[1]", TOOLS, ["toolUse"]),
-    ({"input": [ASKED], "output": [{"type": "function_call"} | CALL, SAID]}, "output[0]", TOOLS, ["function_call"]),
-    (answered(reasoning_content=THOUGHT), "messages[1].reasoning_content", REASONING, ["reasoning_content"]),
-    (answered(thinking="Hm"), "messages[1].thinking", REASONING, ["thinking"]),
     (answered(channel="analysis"), "messages[1].channel", REASONING, ["channel"]),
-    (answered(content=[{"text": THOUGHT, "thought": True}, "Lima."]), "messages[1].content[0]", REASONING, ["thought"]),
     (PAIR | {"Complex_CoT": THOUGHT}, "Complex_CoT", REASONING, ["Complex_CoT"]),
     (answered(scratch=[{"step": THOUGHT}]), "messages[1].scratch", "the answer would lack it", ["scratch"]),
-    (CHAT | {"chat_template_kwargs": {"a": False}}, "chat_template_kwargs", "chat template", ["chat_template_kwargs"]),
+    (answered(enable_thinking=False), "messages[1].enable_thinking", "chat template", ["enable_thinking"]),
     (CHAT | {"label": False}, "label", "KTO", ["label"]),
     (PAIR | {"kto_tag": 0}, "kto_tag", "KTO", ["kto_tag"]),
     (CHAT | {"rejected_response": "Quito."}, "rejected_response", "preference data", ["rejected_response"]),
@@ -117,13 +116,10 @@ def test_what_would_change_the_lesson_is_refused_until_it_is_ignored(save, read,
         ({"message_tree_id": "a", "prompt": {"text": "Hi", "replies": []}}, "as in OASST's trees"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "chosen: this is preference data"),
         ({"messages": [ASKED], "chosen": SAID, "rejected": SAID}, "chosen, rejected: this is preference data"),
-        ({"input_ids": [1, 2], "labels": [1, 2]}, "input_ids: this is tokenized data"),
-        ({"messages": [ASKED, {"from": "observation", "value": "x"}]}, "this turn's from is 'observation'"),
-        ({"input": [ASKED], "output": [{"type": "function_call"} | CALL]}, f"output[0]: {TOOLS}"),
         ({"system": "Be kind.", "messages": [SYSTEM, ASKED, SAID]}, "A row takes one system prompt"),
         (
-            {"messages": [ASKED, {"role": "assistant", "function_call": CALL}]},
-            "messages[1]: has the keys role, function_call, but no text. A turn needs `role` and `content`",
+            {"messages": [ASKED, {"role": "assistant", "body": "a"}]},
+            "messages[1]: has the keys role, body, but no text. A turn needs `role` and `content`",
         ),
         (
             {"conversation": [{"system": "s", "input": "q", "output": "a"}]},
@@ -304,8 +300,8 @@ def test_the_last_row_of_large_data_is_checked_without_tokenizing_and_only_once(
     with monkeypatch.context() as patch:
         patch.setattr(rows, "read", None)
         assert data_checks.local_warnings(recipe) == ["not used in training: 'id'"]
-    save("d.jsonl", [CHAT] * 50 + [answered(thinking=THOUGHT)])
-    with pytest.raises(InputError, match=r"d\.jsonl:51: messages\[1\]\.thinking"):
+    save("d.jsonl", [CHAT] * 50 + [answered(scratch=THOUGHT)])
+    with pytest.raises(InputError, match=r"d\.jsonl:51: messages\[1\]\.scratch"):
         data_checks.check_usable(recipe, None)
 
 
@@ -328,10 +324,10 @@ def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkey
 
 
 def test_a_run_from_before_fields_were_refused_goes_on_without_them(job, save):
-    save("d.jsonl", [answered(thinking=THOUGHT)])
+    save("d.jsonl", [answered(channel="analysis")])
     fields = load_job(job("d.jsonl"), check_rows=False).job.model_dump(mode="json")
     with pytest.raises(InputError, match=REASONING):
         data_checks.check_usable(Definition(fields, None, None, None, {}).job.train, None)
     del fields["train"]["data"]["strict"], fields["train"]["data"]["ignore"]
     (warning,) = data_checks.check_usable(Definition(fields, None, None, None, {}).job.train, None)
-    assert f"'messages.thinking' is not read: {REASONING}" in warning
+    assert f"'messages.channel' is not read: {REASONING}" in warning

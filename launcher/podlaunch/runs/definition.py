@@ -15,6 +15,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload import records
 from podlaunch_payload.store.commits import Commit
+from podlaunch_payload.train.data.unused import AGENT_DATA
 from podlaunch_payload.train.fields import FOR_TOKENIZING
 
 
@@ -37,6 +38,7 @@ class Definition:
     chosen: dict[str, Any] = field(default_factory=dict)  # the settings in `job_fields` that sizing chose
     estimate: Estimate | None = None
     commit: str = ""  # the git commit of the job's folder, if it has one
+    reads_agent_data: bool = False  # false if a release that could not read tools and reasoning began the run
 
     @property
     def ranks_at_first(self) -> int:
@@ -52,7 +54,22 @@ class Definition:
             data = {"strict": False} | train["data"] if self.predates_token_checks else train["data"]
             args = {name: value for name, value in train.get("args", {}).items() if name not in self.unused_arguments}
             fields = fields | {"train": train | {"data": data, "args": args}}
-        return Job.model_validate(fields)
+        return self.as_begun(Job.model_validate(fields))
+
+    def as_begun(self, job: Job) -> Job:
+        """Return a job that leaves out tools, calls and reasoning, if the release that began the run did.
+
+        That release refused such rows unless `strict` was false, so a strict job has none and stays as it is.
+        """
+        if self.reads_agent_data or not job.train:
+            return job
+        sources = [
+            data
+            if data.strict or AGENT_DATA in data.ignore
+            else data.model_copy(update={"ignore": [*data.ignore, AGENT_DATA]})
+            for data in job.train.mixture
+        ]
+        return job.model_copy(update={"train": job.train.with_mixture(sources)})
 
     @property
     def unused_arguments(self) -> list[str]:

@@ -135,7 +135,7 @@ def _with_job(
         deepspeed_files.check(job, environment)
     job = plan_choices.with_choices(written, environment, stored.chosen)
     if layout:
-        job, all_overrides = _keeping_global_batch(before, job, all_overrides)
+        job, all_overrides = _keeping_global_batch(before, stored.as_begun(job), all_overrides)
     for key in _differences(before.model_dump(mode="json"), job.model_dump(mode="json")):
         if key.startswith(_FIXED_FOR_A_RUN):
             raise InputError(f"{key} cannot change within a run. Leave it as it is, or start a new run.")
@@ -157,6 +157,7 @@ def _with_job(
         overrides=all_overrides,
         chose_environment=job_file.job.environment is not None,
         chosen=plan_choices.open_choices(written, stored.chosen),
+        reads_agent_data=stored.reads_agent_data or not layout,  # without a checkpoint, the job is taken as written
     )
     if not sync:
         return changed, None

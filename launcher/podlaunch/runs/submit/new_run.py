@@ -153,6 +153,7 @@ def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress:
             chosen=checked.sized.settings,
             estimate=checked.sized.estimate,
             commit=commit_of(checked.job_file.folder),
+            reads_agent_data=True,
         )
         definition.save(folder)
         records.save(folder / "progress.json", progress)
