@@ -434,5 +434,6 @@ def test_a_run_that_dropped_agent_data_goes_on_without_it(job):
 @pytest.mark.parametrize("template", [AGENT, {"default": TURNS.replace(CALLS, ""), "tool_use": AGENT}])
 def test_a_plan_counts_the_tokens_that_training_does(job, read, here, template):
     described = TOOL | {"function": FUNCTION | {"description": "<b>Ærlig</b> & 정확"}}
-    report = api.inspect_data(job([FULL | {"tools": [described]}, {"input_ids": [1, 2, 3]}], template))
-    assert sum(TokenCounter(ModelFiles(str(here / "model"), None))(read(here / "d.jsonl"))) == report.tokens
+    path = job([FULL | {"tools": [described]}, {"input_ids": [1, 2, 3]}], template)
+    report, files = api.inspect_data(path), ModelFiles(load_job(path).job.train, "")
+    assert sum(TokenCounter(files)(read(here / "d.jsonl"))) == report.tokens

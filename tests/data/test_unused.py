@@ -306,7 +306,7 @@ def test_the_last_row_of_large_data_is_checked_without_tokenizing_and_only_once(
 
 
 def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkeypatch):
-    save("set/train.jsonl", [answered(thinking=THOUGHT) | {"id": 1}])
+    save("set/train.jsonl", [answered(channel="analysis") | {"id": 1}])
     save("set/tools.jsonl", [CHAT])
     path = job("set")
     with pytest.raises(InputError, match=REASONING):
@@ -318,16 +318,16 @@ def test_run_refuses_or_warns_before_it_touches_a_host(job, save, launch, monkey
     events = []
     monkeypatch.setattr("podlaunch.runs.submit.checking.prepare_inputs", stop)
     with pytest.raises(KeyboardInterrupt):
-        api.run(path, overrides=["train.data.ignore=[thinking]"], force=True, report=events.append)
+        api.run(path, overrides=["train.data.ignore=[channel]"], force=True, report=events.append)
     skipped, note = [event.message for event in events if event.kind == "warning"][-2:]
     assert "tools.jsonl is skipped" in skipped and note == "not used in training: 'id'"
 
 
 def test_a_run_from_before_fields_were_refused_goes_on_without_them(job, save):
-    save("d.jsonl", [answered(channel="analysis")])
+    save("d.jsonl", [answered(scratch=THOUGHT)])
     fields = load_job(job("d.jsonl"), check_rows=False).job.model_dump(mode="json")
-    with pytest.raises(InputError, match=REASONING):
+    with pytest.raises(InputError, match="the answer would lack it"):
         data_checks.check_usable(Definition(fields, None, None, None, {}).job.train, None)
     del fields["train"]["data"]["strict"], fields["train"]["data"]["ignore"]
     (warning,) = data_checks.check_usable(Definition(fields, None, None, None, {}).job.train, None)
-    assert f"'messages.channel' is not read: {REASONING}" in warning
+    assert "'messages.scratch' is not read: this text" in warning

@@ -132,7 +132,9 @@ class _RowParser:
             agent.add_tools(*self._parts["tools"])
         if rest and "text" not in layout:
             agent.take_settings(rest)
-        self.unread = unread_values.of_fields(rest, "text row" if "text" in layout else "row")
+        self.unread: list[UnreadValue] = []
+        if rest:
+            self._add_unread(*unread_values.of_fields(rest, "text row" if "text" in layout else "row"))
 
     def row(self) -> Row:
         return values.text(*self._parts["text"]) if "text" in self._parts else self.conversation()

@@ -40,7 +40,7 @@ class SupervisedTuning(Objective):
         if layout := token_ids.layout_of(fields, context.columns):
             rest = {name: value for name, value in fields.items() if name not in layout.values()}
             adviser = Adviser(fields, context.columns, layout, context.ignore)
-            unread = unread_values.of_fields(rest, "text row")
+            unread = [value for value in unread_values.of_fields(rest, "text row") if not context.ignore(value)]
             context.unused.add_unread(place, "", unread, adviser, context.ignore.names, context.strict)
             return token_ids.parse(fields, layout), layout
         layout = _with_reasoning(fields, _recognise(fields, context))
