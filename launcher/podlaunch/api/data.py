@@ -12,6 +12,7 @@ from podlaunch import paths
 from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.submit import data_checks
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
@@ -122,7 +123,7 @@ def inspect_data(
         report: Called with each progress event.
     """
     path = find_job(job)
-    recipe = load_job(path, overrides).job.train
+    recipe = pinning.pin(load_job(path, overrides))[0].job.train
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)

@@ -26,6 +26,7 @@ from podlaunch_payload.helper import filesystem
 from podlaunch_payload.store import commits
 from podlaunch_payload.store.base import FolderStore
 from podlaunch_payload.train import modelfolder
+from podlaunch_payload.train.recipe import MODEL_INPUT
 from podlaunch_payload.train.tasks import messages, sending
 
 _SECRET_PARTS = ("token", "secret_access_key")
@@ -87,7 +88,18 @@ def export(
             sent = _send_from_host(host, destination, access, merge, report)
         else:
             sent = _send_from_here(model, destination, access, report)
+        if not merge:
+            _warn_of_merged_base(run, report)
     return Exported(run.name, destination, sent["files"], sent["bytes"], merge, source)
+
+
+def _warn_of_merged_base(run: RunRecord, report: Report) -> None:
+    """Warn if the run's model is an adapter whose base was merged on its hosts, and so is stored nowhere."""
+    definition = Definition.load(run.folder)
+    recipe, link = definition.job.train, definition.links.get(MODEL_INPUT)
+    if recipe and recipe.is_adapter and link and (link.base if link.is_continued else link).adapters:
+        problem = "this adapter's base is a model with an earlier run's adapter merged in, which peft cannot find"
+        report(Event("warning", f"{problem}. Add --merge for a model that loads by itself"))
 
 
 @contextlib.contextmanager

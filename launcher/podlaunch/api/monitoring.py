@@ -8,7 +8,7 @@ from pathlib import Path
 from podlaunch.errors import UnreachableError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import controller_process, record
-from podlaunch.runs.record import Progress, RunRecord, State
+from podlaunch.runs.record import Origin, Progress, RunRecord, State
 from podlaunch.runs.results import follow as following
 from podlaunch.spec.cluster import select_workers
 
@@ -33,6 +33,7 @@ class RunStatus:
     left_billing: bool = False  # it failed before its first step, and the hosts that it made are still up
     taken_over_by: str = ""  # who has continued the run from another machine
     warnings: list[str] = field(default_factory=list)  # about saves and results, from every attempt
+    origins: list[Origin] = field(default_factory=list)  # the earlier runs whose models it has taken
 
 
 def status(name: str | None = None) -> RunStatus:
@@ -135,4 +136,5 @@ def _status(run: RunRecord, progress: Progress) -> RunStatus:
         left_billing=left_billing,
         taken_over_by=progress.taken_over_by,
         warnings=[warning for attempt in progress.attempts for warning in attempt.warnings],
+        origins=run.header.origins,
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from podlaunch.provision import stacks
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.submit import fit
 from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.sizing.needs import Need
@@ -25,6 +26,7 @@ _USUAL_ROWS = 10_000
 def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequence[str] = ()) -> Plan:
     """Plan a job on a stack. If it does not fit, `changes` has the smallest change, then the cheapest other stacks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides, check_rows=False)
+    job_file, _ = pinning.pin(job_file)
     inputs = _inputs_of(job_file, stacks.describe(stack, cached=True).profile)
     planned = fit.on_stack(job_file, stack, inputs)
     if planned.fits is not False:
@@ -49,6 +51,7 @@ def _cheapest_with_a_change(
     for unfit in (other for other in plans if other.fits is False):
         for change in (change for change in unfit.changes if may_lose_quality or not change.loses_quality):
             changed = load_job(job_file.document.path, [*job_file.overrides, *change.overrides], check_rows=False)
+            changed, _ = pinning.pin(changed)
             replanned = fit.on_stack(changed, unfit.stack, inputs, with_changes=False)
             if replanned.fits:
                 fitting.append((replanned, change))
@@ -57,7 +60,7 @@ def _cheapest_with_a_change(
 
 def compare(job: str | Path | None = None, *, overrides: Sequence[str] = ()) -> list[Plan]:
     """Plan a job on every stack. The plans that fit come first, sorted by cost and time together."""
-    job_file = load_job(find_job(job), overrides, check_rows=False)
+    job_file, _ = pinning.pin(load_job(find_job(job), overrides, check_rows=False))
     return _on_every_stack(job_file, _inputs_of(job_file))
 
 

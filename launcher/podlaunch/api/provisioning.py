@@ -199,7 +199,11 @@ def down(
         raise InputError(f"--delete-bucket: stack {stack} is in no cloud, and has no bucket. Leave it out.")
     to_delete = buckets.find_bucket(cached) if cached and delete_bucket else None
     if to_delete:
+        from podlaunch.runs.chains import dependents  # slow to import
+
         buckets.refuse_foreign(to_delete[1])
+        for warning in dependents.of_bucket(to_delete[1].url):
+            report(Event("warning", warning))
     has_hosts = cached is None or cached.has_resources or cached.is_unconfirmed
     with Session(ask_passphrase) as session:
         if has_hosts and not force:

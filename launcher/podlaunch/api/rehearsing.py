@@ -14,6 +14,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import stacks
 from podlaunch.rehearse import attempts, small_job, trial_hosts
 from podlaunch.runs import models
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.submit import checking, data_checks, defaults, fit
 from podlaunch.sizing import job_inputs
 from podlaunch.sizing.plan import Plan
@@ -54,16 +55,18 @@ def rehearse(
 
 def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> tuple[JobFile, Cluster, list[Check]]:
     """Check and size a job. Return the job with its defaults filled in, the stack's cluster, and the checks."""
-    job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
+    job_file, links = pinning.pin(load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides))
     target = stacks.describe(stack, cached=True)
-    sized = fit.for_a_run(*defaults.choose_environment(job_file, target), target)
+    filled_in, environment = defaults.choose_environment(job_file, target)
+    links = pinning.for_job(filled_in, environment, links, job_file.document)
+    sized = fit.for_a_run(filled_in, environment, target)
     chosen = f"engine {sized.job.engine}, environment {sized.job.environment}"
     checks = [Check("job", "passed", chosen), _check_fit(sized.plan)]
     if sized.plan.warnings:
         checks.append(Check("fit", "warning", "\n".join(sized.plan.warnings)))
     if unset := variables.unset(sized.job.secrets):
         checks.append(Check("secrets", "warning", f"{', '.join(unset)} is not set", "Export it before `launch run`."))
-    return dataclasses.replace(job_file, job=sized.job), target, checks
+    return dataclasses.replace(job_file, job=pinning.for_rehearsal(sized.job, links)), target, checks
 
 
 def _check_fit(plan: Plan) -> Check:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import ignore
 from podlaunch.runs import controller_process, forced_stop, record_repair, relocation
+from podlaunch.runs.chains import dependents
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.results import removal, takeover
 from podlaunch.ssh.session import AskPassphrase, Session
@@ -20,11 +21,13 @@ class Removal:
     """A run that is to be deleted, or has been.
 
     `places` are where its checkpoints and results are. `left` says what may remain after the removal.
+    `warnings` name the later runs that need its model, and say what they lose.
     """
 
     name: str
     places: list[str]
     left: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def remove(
@@ -56,7 +59,7 @@ def remove(
                 f"another machine's attempt of run {run.name} has stored no outcome, and may be live. "
                 "Have it stopped there, or add --force."
             )
-        planned = _planned_removal(run)
+        planned = _planned_removal(run, asks_store=True)
         if confirm:
             confirm(planned)
         return dataclasses.replace(planned, left=removal.remove(session, run))
@@ -72,7 +75,7 @@ def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphra
         left = "Its record was damaged, so its results, its store and its hosts are untouched. Its job may be running."
         return dataclasses.replace(planned, left=[left])
     relocation.follow(run)
-    planned = _planned_removal(run)
+    planned = _planned_removal(run, asks_store=False)  # the store may not answer
     confirm(planned)
     controller_process.wake_daemons(run)
     if not run.progress().is_final:
@@ -83,6 +86,7 @@ def _remove_by_force(name: str, confirm: Callable[[Removal], None], ask_passphra
         return dataclasses.replace(planned, left=removal.remove(session, run, force=True))
 
 
-def _planned_removal(run: RunRecord) -> Removal:
+def _planned_removal(run: RunRecord, asks_store: bool) -> Removal:
     outside = [] if run.mirror.root.is_relative_to(run.results) else [str(run.mirror.root)]
-    return Removal(run.name, list(filter(None, [run.header.bucket, *outside, str(run.results)])))
+    places = list(filter(None, [run.header.bucket, *outside, str(run.results)]))
+    return Removal(run.name, places, warnings=dependents.of_run(run, asks_store))

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from podlaunch.deploy import bundles
+from podlaunch.deploy import bundles, links
 from podlaunch.progress import Report
-from podlaunch_payload.locations import is_url
+from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train.recipe import Data, Recipe
 from podlaunch_payload.yamlfile import KeyPath
 
@@ -17,7 +17,12 @@ class TooLargeError(Exception):
 
 
 def of_model(location: str, profile: str, report: Report) -> str:
-    """Download a model's files except its weights, and return their folder. Other locations are returned as given."""
+    """Return a folder with the files except the weights of a model in a bucket, or of an earlier run's model.
+
+    Other locations are returned as given.
+    """
+    if is_run(location):
+        return str(links.small_files_folder(location))
     if not is_url(location):
         return location
     from podlaunch_payload.train.tasks.fetch import COMPANIONS

@@ -41,6 +41,7 @@ class Trainer:
     trains_text_only: bool = False  # it leaves out the vision part of a multimodal model
     has_fp16: bool = True
     has_qlora: bool = True
+    continues_adapters: bool = True  # it can train an earlier run's adapter further, which is otherwise merged
 
 
 class Engine(ABC):

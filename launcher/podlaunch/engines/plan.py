@@ -18,6 +18,8 @@ from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT, TEACHER_REVISION, Recipe
 from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
 
+ADAPTER_INPUT = "train.adapter"  # among `Deployment.inputs`: an earlier run's adapter, which the job trains further
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -32,6 +34,7 @@ class Deployment:
     models: dict[str, str] = field(default_factory=dict)  # the folder of the Hub model, by host name
     store: BucketAccess | None = None
     teachers: dict[str, str] = field(default_factory=dict)  # as `models`, for a teacher on the Hub
+    base_name: str = ""  # what a new adapter names as its base, if that is not `train.model`
 
     def agent_python(self, host: Host) -> Path:
         return host.folders.environments / self.agent_environment / "bin/python"
@@ -106,7 +109,10 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
     if job.train:
         recipe_path = str(folder.root / "recipe.json")
         files[recipe_path] = _recipe_on_host(job.train, deployment, host, folder)
-        program = ["-P", "-m", "podlaunch_payload.train", recipe_path, f"--model-name={job.train.model}"]
+        base_name = deployment.base_name or job.train.model
+        program = ["-P", "-m", "podlaunch_payload.train", recipe_path, f"--model-name={base_name}"]
+        if adapter := deployment.input(host, ADAPTER_INPUT):
+            program.append(f"--adapter={adapter}")
         program += launch.payload_flags
     else:
         places = {name: deployment.input(host, name) for name in job.inputs} | {"output_dir": str(folder.output)}

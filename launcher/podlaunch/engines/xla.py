@@ -25,6 +25,7 @@ TRAINER = Trainer(
     trains_text_only=True,
     has_fp16=False,
     has_qlora=False,
+    continues_adapters=False,
 )
 _PLATFORM = "linux-x86_64"
 _CPU_DEVICES = "CPU_NUM_DEVICES"

@@ -9,6 +9,7 @@ from podlaunch.checkpoints import layouts
 from podlaunch.checkpoints.layouts import Layout
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.deploy.environment_request import EnvironmentRequest
+from podlaunch.deploy.links import Link, bundles_of
 from podlaunch.engines import ranks_on
 from podlaunch.sizing.history import Estimate
 from podlaunch.spec.cluster import Cluster
@@ -39,6 +40,7 @@ class Definition:
     estimate: Estimate | None = None
     commit: str = ""  # the git commit of the job's folder, if it has one
     reads_agent_data: bool = False  # false if a release that could not read tools and reasoning began the run
+    links: dict[str, Link] = field(default_factory=dict)  # each `run:NAME` of the job, by the name of its input
 
     @property
     def ranks_at_first(self) -> int:
@@ -86,7 +88,7 @@ class Definition:
     @property
     def bundles_to_stage(self) -> dict[str, Bundle]:
         """The files that hosts need besides the code."""
-        return self.inputs | ({"--resume-from": self.imported} if self.imported else {})
+        return self.inputs | bundles_of(self.links) | ({"--resume-from": self.imported} if self.imported else {})
 
     def layout_of(self, commit: Commit | None) -> Layout | None:
         """Return the layout of `commit`, or else of the --resume-from checkpoint, or None if there is neither."""

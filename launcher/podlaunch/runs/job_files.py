@@ -10,7 +10,7 @@ from podlaunch.deploy.bundles import Bundle
 from podlaunch.errors import InputError, UnreachableError
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile, setup_script
-from podlaunch_payload.locations import is_url
+from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train import rescaling, strategy
 from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.dsconfig import reading
@@ -22,7 +22,7 @@ BATCH_DEFAULTS = {BATCH: 8, ACCUMULATION: 1}
 
 def places_of(job: Job) -> dict[str, str]:
     """Return the paths and URLs that are put on every host, by the name of their input."""
-    places = dict(job.inputs)
+    places = {name: place for name, place in job.inputs.items() if not is_run(place)}
     if job.train:
         places |= {name: place for name, place in job.train.locations().items() if is_local(place) or is_url(place)}
     return places
@@ -63,7 +63,7 @@ def check_batch_divides(job: Job, ranks_before: int, ranks: int) -> None:
 def bundle_inputs(job: Job, profile: str = "") -> dict[str, Bundle]:
     """Hash the job's inputs. A Hub model that is to be staged is downloaded first."""
     places = places_of(job)
-    if job.train and "model" in job.stage and MODEL_INPUT not in places:
+    if job.train and "model" in job.stage and MODEL_INPUT not in places and not is_run(job.train.model):
         places[MODEL_INPUT] = _download(job.train)
     bundled = bundle_places(places, profile)
     if (model := bundled.get(MODEL_INPUT)) and "config.json" not in [entry.path for entry in model.entries]:

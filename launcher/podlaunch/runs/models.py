@@ -13,7 +13,7 @@ from podlaunch.runs.record import RunRecord
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
-from podlaunch_payload.locations import is_url
+from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT, TEACHER_REVISION, NamedModel, Recipe, is_local
 from podlaunch_payload.train.tasks import messages
@@ -38,19 +38,23 @@ def token_of(job: Job) -> str | None:
 def check_access(job: Job, report: Report) -> None:
     """Raise InputError if the Hub will refuse one of the job's models to the hosts, or if they could not load it."""
     for model in job.train.models() if job.train and "model" not in job.stage else ():
-        if is_local(model.location) or is_url(model.location):
-            continue
-        from podlaunch_payload.train.tasks import fetch
+        if not (is_local(model.location) or is_url(model.location) or is_run(model.location)):
+            check_on_hub(job, model, report)
 
-        token = token_of(job) or False
-        try:
-            with errors_naming(model):
-                fetch.look_up(model.location, model.revision, token, model.needs_weights, retrying.FOR_A_CHECK)
-        except InputError:
-            raise
-        except Exception as error:  # the Hub's client has no one error for being out of reach
-            reason = str(error).strip().partition("\n")[0]
-            report(Event("warning", f"access to {model.location} could not be checked on the Hub: {reason}"))
+
+def check_on_hub(job: Job, model: NamedModel, report: Report) -> None:
+    """Do as `check_access`, for one model on the Hub."""
+    from podlaunch_payload.train.tasks import fetch
+
+    token = token_of(job) or False
+    try:
+        with errors_naming(model):
+            fetch.look_up(model.location, model.revision, token, model.needs_weights, retrying.FOR_A_CHECK)
+    except InputError:
+        raise
+    except Exception as error:  # the Hub's client has no one error for being out of reach
+        reason = str(error).strip().partition("\n")[0]
+        report(Event("warning", f"access to {model.location} could not be checked on the Hub: {reason}"))
 
 
 @contextlib.contextmanager

@@ -30,6 +30,26 @@ FINAL_STATES = ("succeeded", "failed", "stopped")
 
 
 @dataclass(frozen=True)
+class Origin:
+    """An earlier run whose model a job takes, under the job's `key`.
+
+    `adapter` is None for a whole model. `came_from` is what that run started from, and so on back to the first model.
+    """
+
+    key: str
+    run: str
+    run_id: str
+    attempt: int
+    pin: str
+    adapter: Literal["continued", "merged", "unchanged"] | None
+    came_from: list[str]
+
+    def __str__(self) -> str:
+        adapter = f", with its adapter {self.adapter}" if self.adapter else ""
+        return "; that came from ".join([f"run {self.run}, attempt {self.attempt}{adapter}", *self.came_from])
+
+
+@dataclass(frozen=True)
 class Header:
     """A run's `run.json`. It is written last, so a folder without it is not a run.
 
@@ -48,6 +68,7 @@ class Header:
     bucket: str = ""  # a URL, or empty if the folder is the store; `storage.table` chooses by it
     profile: str = ""  # the AWS profile
     is_rehearsal: bool = False
+    origins: list[Origin] = field(default_factory=list)  # a summary of `Definition.links`, which is slow to load
 
 
 @dataclass

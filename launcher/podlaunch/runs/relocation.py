@@ -26,7 +26,7 @@ from podlaunch_payload.train.data import globs
 
 _FORMER_HEADERS = "moved-*.json"
 # Of a run's definition, what names files on this machine. The rest is the job's own text, or is about the hosts.
-_LOCAL_PATHS = ("job_file", "inputs", "imported")
+_LOCAL_PATHS = ("job_file", "inputs", "imported", "links")
 _LOCAL_PATHS_OF_JOB = ("inputs", "train", "checkpoints")
 
 

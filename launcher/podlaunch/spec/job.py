@@ -137,7 +137,9 @@ class Job(Section):
         [],
     )
     inputs: dict[InputName, str] = setting(
-        "Files, folders or bucket URLs to copy to every host's disk, each under a name that `args` can refer to.", {}
+        "Files, folders or bucket URLs to copy to every host's disk, each under a name that `args` can refer to. "
+        "`run:NAME` is an earlier run's model.",
+        {},
     )
     outputs: list[Annotated[str, AfterValidator(_check_output_pattern)]] = setting(
         "Files, folders or patterns inside the job's folder that are collected whatever their size. An entry that "

@@ -95,8 +95,9 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     if script := setup_script(job.setup or ""):
         _existing_path(script, ("setup",), document)
     resolved: dict[str, Any] = {"environment": _locate_environment(job.environment, document), "inputs": {}}
-    for name, location in job.inputs.items():
-        resolved["inputs"][name] = _resolve_location(location, ("inputs", name), document, _existing_path)
+    for name, place in job.inputs.items():
+        keys, is_run = ("inputs", name), locations.is_run(place)
+        resolved["inputs"][name] = place if is_run else _resolve_location(place, keys, document, _existing_path)
     if job.script:
         resolved["script"] = _locate_script(job.script, document)
     if job.checkpoints.store:
@@ -133,7 +134,7 @@ def _assignments(key: str, value: Any) -> Iterator[str]:
 def _with_absolute_path(assignment: str, job_folder: Path) -> str:
     """Return an override with its path made absolute: from the current folder, or else from the job's folder."""
     key, _, value = assignment.partition("=")
-    if not _PATH_KEYS.fullmatch(key.strip()) or not value or "://" in value:
+    if not _PATH_KEYS.fullmatch(key.strip()) or not value or "://" in value or locations.is_run(value):
         return assignment
     if key.strip() == "environment" and environment.is_named(value):
         return assignment

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.locations import is_run
 from podlaunch_payload.train import importing, recipe
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.yamlfile import Document
@@ -20,6 +21,7 @@ def main() -> None:
     parser.add_argument("--deepspeed", action="store_true", help="use ZeRO; start this with `deepspeed`")
     parser.add_argument("--keras", action="store_true", help="train with Keras on JAX")
     parser.add_argument("--model-name", help="the base model's name as an adapter should record it")
+    parser.add_argument("--adapter", type=Path, help="the folder of an adapter to train further")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
     options = parser.parse_args()
 
@@ -32,6 +34,9 @@ def main() -> None:
     validated = recipe.validate(
         loaded, document, check_arguments=False, check_rows=is_standalone, check_keys=is_standalone
     )
+    for key, location in validated.locations().items():
+        if is_run(location):
+            raise InputError(f"{key}: only `launch run` finds an earlier run's model. Name a folder here.")
     if is_standalone:
         validated = _with_deepspeed_values(validated)
         options.output.mkdir(parents=True, exist_ok=True)
@@ -51,7 +56,7 @@ def main() -> None:
         with importing.without_garbage_collection():
             from podlaunch_payload.train import trl_training
 
-        trl_training.train(validated, options.output, options.deepspeed, model_name)
+        trl_training.train(validated, options.output, options.deepspeed, model_name, options.adapter)
 
 
 def _drop_unused_precision(document: Document) -> None:

@@ -20,7 +20,17 @@ import trl
 
 from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train import architecture, devices, fields, lora, savedconfig, strategy, vocabulary, xla
+from podlaunch_payload.train import (
+    architecture,
+    continuing,
+    devices,
+    fields,
+    lora,
+    savedconfig,
+    strategy,
+    vocabulary,
+    xla,
+)
 from podlaunch_payload.train.data import dataset, tokens
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Lora, Recipe, Strategy
@@ -38,12 +48,14 @@ class TrainerInputs:
     tokenizer: Any
     training: datasets.Dataset
     evaluation: datasets.Dataset | None
+    adapter: Path | None = None  # an earlier run's, to train further
 
 
-def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -> None:
+def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str, adapter: Path | None = None) -> None:
     """Train the model, and save it in `output/model`.
 
     `model_name` is the name that an adapter records for its base model, so it must be valid away from this host.
+    `adapter` is the folder of an adapter to train further, in place of a new one.
     """
     # The config must exist before the model is loaded. Under ZeRO-3, it keeps each rank from loading the whole model.
     config = _build_config(recipe, output, with_deepspeed)
@@ -59,7 +71,7 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str) -
         recipe = vocabulary.with_embeddings(recipe, tokenizer, _load_tokenizer(recipe))
     training, evaluation = dataset.build(recipe, tokenizer, recipe.length_limit, config.seed)
     build_trainer = pkgutil.resolve_name(recipe.objective_entry.trainer)
-    trainer = build_trainer(TrainerInputs(recipe, config, tokenizer, training, evaluation))
+    trainer = build_trainer(TrainerInputs(recipe, config, tokenizer, training, evaluation, adapter))
     if recipe.lora:
         lora.check(trainer.model, recipe)
     _check_length(config, trainer.model.config)
@@ -125,13 +137,18 @@ def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any)
     model, config.model_init_kwargs = recipe.model, _loading_options(recipe, config)
     if recipe.method == "scratch":
         model, config.model_init_kwargs = _load_model(recipe, config.model_init_kwargs), None
+    elif inputs.adapter:
+        model, config.model_init_kwargs = (
+            continuing.load(recipe, inputs.adapter, config, config.model_init_kwargs),
+            None,
+        )
     trainer = trainer_class(
         model=model,
         args=config,
         train_dataset=inputs.training,
         eval_dataset=inputs.evaluation,
         processing_class=inputs.tokenizer,
-        peft_config=lora.config_of(recipe, inputs.tokenizer) if recipe.is_adapter else None,
+        peft_config=lora.config_of(recipe, inputs.tokenizer) if recipe.is_adapter and not inputs.adapter else None,
         **options,
     )
     if recipe.method == "qlora":

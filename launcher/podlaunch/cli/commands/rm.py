@@ -15,6 +15,8 @@ def command(name: str, force: bool, yes: bool, as_json: bool) -> None:
     """
 
     def ask(removal: api.Removal) -> None:
+        for warning in removal.warnings:
+            output.note(f"warning: {warning}")
         options.confirm(
             f"Delete run {removal.name}, with its model and checkpoints, from {' and '.join(removal.places)}?", yes
         )

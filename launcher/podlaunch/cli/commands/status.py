@@ -43,6 +43,8 @@ def command(name: str | None, every_run: bool, stack: str | None, watch: bool, a
         for state in dict.fromkeys(runs[0].hosts):
             workers = [worker for worker, host_state in enumerate(runs[0].hosts) if host_state == state]
             output.line(f"workers {output.ranges(workers)}: {state}")
+        for origin in runs[0].origins:
+            output.line(f"{origin.key}: {origin}")
         output.line("\n".join(filter(None, [f"results: {runs[0].results}", runs[0].message])))
         for warning in runs[0].warnings:
             output.note(f"warning: {warning}")

@@ -16,6 +16,7 @@ from podlaunch.engines.plan import AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
 from podlaunch.runs import job_files, models, stack_busy
+from podlaunch.runs.chains import placing
 from podlaunch.runs.controller.restore_point import RestorePoint
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
@@ -93,7 +94,8 @@ class Preparation:
 
     def _send_code(self, payload: bundles.Bundle) -> None:
         hosts, code, report = self._hosts, self._definition.code, self._run.report
-        run_concurrently(lambda: on_each(hosts, self._init_host), lambda: check_room(hosts, self._definition.inputs))
+        inputs = self._definition.inputs | placing.files_on_hosts(self._definition.links)
+        run_concurrently(lambda: on_each(hosts, self._init_host), lambda: check_room(hosts, inputs))
         self._phase("Sending code")
         run_concurrently(
             lambda: on_each(hosts, lambda remote: bundles.place_payload(remote, payload)),
@@ -129,10 +131,12 @@ class Preparation:
             inputs=locations,
             python_version=pinned.python,
         )
+        deployment = placing.with_links(deployment, self._job, self._definition.links)
         if inputs:
             self._phase("Sending data")
         for name, bundle in inputs.items():
             placer.place(name, bundle, [remote.host.folders.input(bundle.digest) for remote in self._hosts])
+        placing.place(self._run, self._definition, self._hosts, fetcher)
         on_each(self._hosts, lambda remote: self._run_setup(remote, deployment, builds[remote.worker]))
         tasks = self._tasks(deployment)
         preflight.check_all_reduce(self._hosts, tasks, {pin.name for pin in locks.parse(pinned.lock)})
@@ -142,9 +146,10 @@ class Preparation:
         if ops or uses_triton:
             self._phase(f"Making DeepSpeed's {', '.join(ops)} ready" if ops else "Checking the compiler")
             on_each(self._hosts, lambda remote: tasks.build_ops(remote, ops, builds[remote.worker]))
+        placing.assemble(self._definition, self._hosts, tasks)
         folders = {}
         for model in self._job.train.models() if self._job.train else ():
-            if model.key not in inputs:
+            if model.key not in deployment.inputs:
                 self._phase(f"Fetching {model.location}")
                 folders[model.key] = models.fetch_everywhere(self._run, model, self._hosts, tasks)
         deployment = dataclasses.replace(

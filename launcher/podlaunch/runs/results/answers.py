@@ -50,8 +50,11 @@ def memory_needed(run: RunRecord) -> int:
     """Return the bytes of memory needed to load the run's model, and an adapter's base, on a CPU."""
     weight_bytes = sum(path.stat().st_size for path in (run.results / "model").glob("*") if path.is_file())
     if (run.results / "model" / ADAPTER_CONFIG).exists():
-        local_base, hub_base = Definition.load(run.folder).inputs.get(MODEL_INPUT), models.fetched(run)
-        if local_base:
+        definition = Definition.load(run.folder)
+        local_base, hub_base = definition.inputs.get(MODEL_INPUT), models.fetched(run)
+        if linked := model_host.linked_base(run, definition, run.results / "model"):
+            weight_bytes += linked.size
+        elif local_base:
             weight_bytes += sum(entry.size for entry in local_base.entries)
         elif hub_base:
             weight_bytes += hub_base.bytes

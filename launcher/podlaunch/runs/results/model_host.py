@@ -1,6 +1,7 @@
 """Finds a host that has a run's model and can work on it: the host that trained it, or a local host."""
 
 import dataclasses
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,14 @@ from pathlib import Path
 from podlaunch.deploy import bundles, variables
 from podlaunch.deploy.environment_request import read_environment
 from podlaunch.deploy.environments import Builder
+from podlaunch.deploy.links import Link
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.engines.plan import Deployment
 from podlaunch.errors import LaunchError, RefusedError
 from podlaunch.progress import Report
 from podlaunch.provision import stacks
 from podlaunch.runs import controller_process, models
+from podlaunch.runs.chains import placing, stored_models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import RunRecord
 from podlaunch.runs.storage.table import storage_of
@@ -104,9 +107,19 @@ def here(session: Session, run: RunRecord, report: Report, model: Path | None = 
     base = models.fetched(run) if is_current else None
     name, revision = (base.model, base.revision) if base else (None, None)
     is_adapter = (model / ADAPTER_CONFIG).exists()
-    if is_adapter and is_current and (local_base := definition.inputs.get(MODEL_INPUT)):
+    if is_adapter and is_current and (linked := linked_base(run, definition, model)):
+        name, revision = str(placing.base_here(run, linked, remote, tasks, report)), None
+    elif is_adapter and is_current and (local_base := definition.inputs.get(MODEL_INPUT)):
         name = _base_here(run, local_base, report)
     return ModelHost(remote, model, is_adapter, name, revision, tasks)
+
+
+def linked_base(run: RunRecord, definition: Definition, adapter: Path) -> Link | None:
+    """Return the base of the adapter in this folder, if the run may have taken it from an earlier run."""
+    if not definition.links or (definition.job.train and MODEL_INPUT not in definition.links):
+        return None
+    base = stored_models.base_of(run, definition, json.loads((adapter / ADAPTER_CONFIG).read_bytes()))
+    return None if base.is_empty else base
 
 
 def _base_here(run: RunRecord, base: bundles.Bundle, report: Report) -> str:

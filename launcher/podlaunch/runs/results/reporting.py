@@ -109,6 +109,7 @@ def _provenance(run: RunRecord, definition: Definition) -> dict[str, str]:
         "Environment": f"{pinned.label} on Python {pinned.python}" if pinned else "",
         "Lock's SHA-256": hashlib.sha256(pinned.lock.encode()).hexdigest() if pinned else "",
         "Model revision": f"{model.model} at {model.revision}" if model else "",
+        **{f"Origin of {origin.key}": str(origin) for origin in run.header.origins},
         "Git commit": definition.commit,
         "Hash of the code": definition.code.digest if definition.code.entries else "",
         **{f"Hash of {name}": bundle.digest for name, bundle in definition.inputs.items()},

@@ -8,6 +8,7 @@ from podlaunch import paths
 from podlaunch.errors import InputError, RefusedError, nearest
 from podlaunch.progress import Event, Report
 from podlaunch.runs import controller_process, record, relocation
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Header, Progress, RunRecord
 from podlaunch.runs.results import collected
@@ -59,13 +60,19 @@ def _take_over(location: str, report: Report) -> RunRecord:
             if content := bucket.read(f"record/{pin}"):
                 files.write_atomically(folder / pin, content)
         code = dataclasses.replace(definition.code, root=str(folder / "code"))
-        dataclasses.replace(definition, code=code).save(folder)
+        # The names of AWS profiles mean nothing on another machine.
+        links = {
+            key: link.with_layers(lambda layer: dataclasses.replace(layer, profile=""))
+            for key, link in definition.links.items()
+        }
+        dataclasses.replace(definition, code=code, links=links).save(folder)
         records.save(folder / "progress.json", Progress("stopped", [Attempt(1, collected=True)], exit_code=1))
         relocation.mark(results, stored_run.run_id)
         # run.json comes last, since a folder without it is not a run.
         workers = max([stored_run.workers, *(claim.workers for claim in commits.claims(bucket))])
         places = (os.getcwd(), str(results), str(results / "store"), url)
         header = Header(name, stored_run.run_id, record.creation_time(), definition.cluster.stack, "", workers, *places)
+        header = dataclasses.replace(header, origins=pinning.origins_of(definition.job, links))
         records.save(folder / "run.json", header)
     run = RunRecord(folder)
     import_attempts(run)

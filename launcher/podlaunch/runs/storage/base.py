@@ -164,6 +164,10 @@ class RunStorage(ABC):
         """Return the path or URL at which a user finds a checkpoint."""
         return str(self.run.results / "checkpoints" / f"checkpoint-{step.step}")
 
+    def definitions_beside(self) -> dict[str, Definition]:
+        """Return the definitions of the other runs that any machine has stored beside this one, by name."""
+        return {}
+
     def owns_mirror(self) -> bool:
         """Return whether the folder `run.mirror` belongs to this run, and so may be deleted with it."""
         return True

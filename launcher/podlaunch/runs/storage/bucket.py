@@ -70,6 +70,12 @@ class BucketStorage(RunStorage):
         """The URL that holds this run, the runs beside it and the staged inputs that they share."""
         return self.run.header.bucket.rpartition("/")[0]
 
+    @functools.cached_property
+    def _root_store(self) -> "BucketStore":
+        from podlaunch.providers import buckets
+
+        return buckets.open_store(self._root, self.run.header.profile)
+
     def import_mirror(self, report: Report) -> None:
         if self.run.mirror.root.exists():
             # The bucket has its own run.json already.
@@ -197,18 +203,20 @@ class BucketStorage(RunStorage):
 
     def _remove_unused_inputs(self, definition: Definition) -> None:
         """Delete the staged inputs that no other run names. A run that is just starting then gets them over SSH."""
-        from podlaunch.providers import buckets
-
-        root = buckets.open_store(self._root, self.run.header.profile)
         unused = staged_inputs.names_of(definition)
         if not unused:
             return
-        for name in root.children():
-            if raw := root.read(key := f"{name}/{DEFINITION_KEY}"):
-                other = records.decode(Definition, raw, root.where(key))
-                unused -= staged_inputs.names_of(other)
+        for other in self.definitions_beside().values():
+            unused -= staged_inputs.names_of(other)
         for digest in unused:
-            root.delete(f"{staged_inputs.STAGED}/{digest}")
+            self._root_store.delete(f"{staged_inputs.STAGED}/{digest}")
+
+    def definitions_beside(self) -> dict[str, Definition]:
+        root, found = self._root_store, {}
+        for name in set(root.children()) - {self.run.header.bucket.rpartition("/")[2]}:
+            if raw := root.read(key := f"{name}/{DEFINITION_KEY}"):
+                found[name] = records.decode(Definition, raw, root.where(key))
+        return found
 
 
 class BucketCollector(AttemptCollector):

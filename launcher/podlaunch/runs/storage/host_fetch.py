@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from podlaunch.engines.plan import Deployment
@@ -26,6 +26,19 @@ class HostFetch:
         self._folders, self._deployment, self._profile, self._report = folders, deployment, profile, report
         self.keys = KeyLender(folders, profile)
         self._warned_schemes: set[str] = set()
+
+    @contextlib.contextmanager
+    def using_profile(self, profile: str, hosts: list[Remote]) -> Iterator["HostFetch"]:
+        """Yield a fetcher that lends the keys of this AWS profile. A host has room for one set of keys for a cloud."""
+        if profile == self._profile:
+            yield self
+            return
+        other = HostFetch(self._folders, self._deployment, profile, self._report)
+        self.keys.recall(hosts)
+        try:
+            yield other
+        finally:
+            other.keys.recall(hosts)
 
     def access(self, hosts: list[Remote], url: str, for_writing: bool = False) -> BucketAccess:
         """Return how the hosts reach `url`, after trying it on each. Raises unless every host can."""

@@ -12,6 +12,7 @@ from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import hosts_text
 from podlaunch.runs import job_files
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
 from podlaunch.runs.submit import deepspeed_files, defaults, fit, plan_choices
@@ -21,6 +22,7 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
+from podlaunch_payload.locations import RUN_PREFIX
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.strategy import Strategy
 
@@ -52,14 +54,24 @@ class Amended:
     plan: Plan | None  # if the job or its hardware has changed
 
 
-def amend(stored: Definition, cluster: Cluster, overrides: Sequence[str], sync: bool, layout: Layout | None) -> Amended:
-    """Apply the overrides to a run's job, and fit it to `cluster`. Refuse what its checkpoint cannot follow."""
+def amend(
+    stored: Definition,
+    cluster: Cluster,
+    overrides: Sequence[str],
+    sync: bool,
+    layout: Layout | None,
+    name: str | None = None,
+) -> Amended:
+    """Apply the overrides to a run's job, and fit it to `cluster`. Refuse what its checkpoint cannot follow.
+
+    `name` is the run's own.
+    """
     changed, synced = dataclasses.replace(stored, cluster=cluster, first_ranks=stored.ranks_at_first), None
     is_other_kind = (cluster.accelerator, cluster.platform) != (stored.cluster.accelerator, stored.cluster.platform)
     if not (sync or is_other_kind) and stored.job_file and _changes_only_limits(overrides):
         changed = _with_limits(changed, overrides)
     elif overrides or sync or is_other_kind:
-        changed, synced = _with_job(changed, overrides, sync, layout)
+        changed, synced = _with_job(changed, overrides, sync, layout, name)
     return Amended(stored, layout, changed, synced, *_fit(stored, changed, cluster, layout))
 
 
@@ -113,7 +125,7 @@ def _hardware(cluster: Cluster) -> tuple[object, ...]:
 
 
 def _with_job(
-    stored: Definition, overrides: Sequence[str], sync: bool, layout: Layout | None
+    stored: Definition, overrides: Sequence[str], sync: bool, layout: Layout | None, run_name: str | None
 ) -> tuple[Definition, JobFile | None]:
     """Apply the overrides to the stored job, or with `sync` to its file. Also return that file if it was read."""
     if not stored.job_file:
@@ -129,7 +141,9 @@ def _with_job(
         kept |= {} if stored.chose_environment else {"environment": None}  # so that another stack's default applies
         job_file = jobfile.amend_job(path, kept, overrides)
     all_overrides = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
+    job_file, links = pinning.pin(job_file, run_name, _links_to_keep(stored, has_checkpoint=layout is not None))
     job, environment = defaults.choose_environment(job_file, stored.cluster)
+    links = pinning.with_hub_staged(job, pinning.for_job(job, environment, links, job_file.document))
     before, written = deepspeed_files.with_values_moved(stored.job), deepspeed_files.with_values_moved(job)
     if written.train and before.train and written.train.strategy != before.train.strategy:
         deepspeed_files.check(job, environment)
@@ -154,6 +168,7 @@ def _with_job(
         job_fields=job.model_dump(mode="json"),
         wanted=stored.wanted if environment.is_satisfied_by(stored.wanted) else environment,
         inputs=inputs,
+        links=links,
         overrides=all_overrides,
         chose_environment=job_file.job.environment is not None,
         chosen=plan_choices.open_choices(written, stored.chosen),
@@ -163,6 +178,12 @@ def _with_job(
         return changed, None
     job_files.select_code(job_file)  # refuses a script that would not be sent
     return changed, job_file
+
+
+def _links_to_keep(stored: Definition, has_checkpoint: bool) -> pinning.Links:
+    """Return the run's links by the locations that go on meaning them. Only starting over looks a name up again."""
+    kept = {link.location: link for link in stored.links.values()}
+    return kept | {f"{RUN_PREFIX}{link.run}": link for link in kept.values() if has_checkpoint}
 
 
 def _changes_only_limits(overrides: Sequence[str]) -> bool:

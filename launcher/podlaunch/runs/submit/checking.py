@@ -17,6 +17,7 @@ from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models
+from podlaunch.runs.chains import pinning, placing
 from podlaunch.runs.submit import deepspeed_files, defaults, fit, locking
 from podlaunch.runs.submit.fit import Sized
 from podlaunch.runs.submit.run_name import choose_name, folder_store
@@ -45,6 +46,7 @@ class Checked:
     sized: Sized
     results_in: Path
     is_rehearsal: bool
+    links: pinning.Links
 
     @property
     def job(self) -> Job:
@@ -60,6 +62,7 @@ class HashedInputs:
     imported: bundles.Bundle | None = None
     imported_step: int = 0
     imported_ranks: int = 0
+    links: pinning.Links = dataclasses.field(default_factory=dict)
 
 
 def check(job_name: str | Path | None, stack: str, name: str | None, overrides: Sequence[str]) -> Checked:
@@ -72,7 +75,9 @@ def check_on(
     job_file: JobFile, stack: Cluster, name: str | None, results_in: Path, is_rehearsal: bool = False
 ) -> Checked:
     """Check a loaded job against a stack's hosts, choose the run's name, and size the job."""
+    job_file, links = pinning.pin(job_file, name)
     job, environment = defaults.choose_environment(job_file, stack)
+    links = pinning.for_job(job, environment, links, job_file.document)
     cluster = hosts_used(stack, job, environment.variables)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
     read_sources()  # refuses settings of pip or uv that cannot be used
@@ -89,12 +94,13 @@ def check_on(
         environment=environment,
         code=code,
         name=run_name,
-        plans=_example_plans(sized.job, environment, cluster, run_name),
+        plans=_example_plans(sized.job, environment, cluster, run_name, links),
         idle_hosts=len(stack.hosts) - len(cluster.hosts),
         given_name=name,
         sized=sized,
         results_in=results_in,
         is_rehearsal=is_rehearsal,
+        links=links,
     )
 
 
@@ -106,19 +112,21 @@ def refit(checked: Checked, stack: Cluster) -> Checked:
     job, environment = defaults.choose_environment(checked.job_file, stack)
     cluster = hosts_used(stack, job, environment.variables)
     sized = fit.for_a_run(job, environment, stack)
-    plans = _example_plans(sized.job, environment, cluster, checked.name)
+    plans = _example_plans(sized.job, environment, cluster, checked.name, checked.links)
     idle_hosts = len(stack.hosts) - len(cluster.hosts)
     return dataclasses.replace(
         checked, cluster=cluster, environment=environment, plans=plans, idle_hosts=idle_hosts, sized=sized
     )
 
 
-def _example_plans(job: Job, environment: EnvironmentRequest, cluster: Cluster, run_name: str) -> list[HostPlan]:
+def _example_plans(
+    job: Job, environment: EnvironmentRequest, cluster: Cluster, run_name: str, links: pinning.Links
+) -> list[HostPlan]:
     """Plan a first attempt, with placeholders for the hashes, the run's id and the ports."""
     inputs = {key: f"<hash>/{_name_on_host(place)}" for key, place in job_files.places_of(job).items()}
     deployment = Deployment(f"{environment.label}-<hash>", "agent-<hash>", "<hash>", environment.variables, inputs)
     attempt = AttemptSpec(f"{run_name}-<id>", 1, 29500, [29501 + worker for worker in cluster.workers()])
-    return plan_attempt(job, cluster, deployment, attempt)
+    return plan_attempt(job, cluster, placing.with_links(deployment, job, links), attempt)
 
 
 def _name_on_host(place: str) -> str:
@@ -133,8 +141,9 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     if job.train and (model := inputs.get(MODEL_INPUT)):
         models.check_folder(job.train, [entry.path for entry in model.entries])
+    links = pinning.with_hub_staged(job, checked.links)
     if resume_from is None:
-        return HashedInputs(inputs)
+        return HashedInputs(inputs, links=links)
     folder = Path(resume_from).expanduser().absolute()
     step, bundle = layouts.step_of_imported(folder), bundles.of_input(folder)
     layout, ranks = layouts.layout_of(entry.path for entry in bundle.entries), ranks_on(checked.cluster, job.engine)
@@ -149,7 +158,7 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
         )
     job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
     layout.warn_of_other_ranks(ranks, report)
-    return HashedInputs(inputs, bundle, step, layout.ranks or 0)
+    return HashedInputs(inputs, bundle, step, layout.ranks or 0, links)
 
 
 def check_patch_versions(checked: Checked, report: Report) -> None:

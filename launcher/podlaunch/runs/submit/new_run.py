@@ -9,11 +9,13 @@ from pathlib import Path
 
 from podlaunch.deploy import bundles, wheelhouse
 from podlaunch.deploy.code import commit_of
+from podlaunch.deploy.links import bundles_of
 from podlaunch.engines import hosts_used
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import stacks
 from podlaunch.runs import controller_process, job_files, models, record, relocation, webhooks
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Header, Progress, RunRecord
 from podlaunch.runs.stack_busy import refuse_if_busy
@@ -51,9 +53,11 @@ def submit(
     if options.down_after:
         stacks.check_can_destroy(checked.cluster)
     models.check_access(checked.job, report)
+    pinning.check_hub_access(checked.job, checked.links, report)
     fit.admit(checked.sized.plan, options.force, report)
     workspace = stacks.cloud_workspace(request.stack)
     traffic.warn_of_saves(checked.job, checked.sized.plan, checked.cluster, workspace, report)
+    traffic.warn_of_links(checked.links, checked.cluster, workspace, report)
     unused_data = data_checks.warn_of_unused(checked.job, report)
     inputs = checking.prepare_inputs(checked, request.resume_from, report)
     # Tokenizing is slow, so it is left to hosts that are up already, unless the job has settings that only the
@@ -101,7 +105,9 @@ def upload_inputs(checked: Checked, inputs: HashedInputs, stack_store: str, prof
         return
     # This refuses a name that is taken in the bucket. `record_run` makes the final choice.
     choose_name(checked.given_name, job, checked.job_file, checked.results_in, names_in(root, profile))
-    to_upload = inputs.inputs | ({"--resume-from": inputs.imported} if inputs.imported else {})
+    to_upload = (
+        inputs.inputs | bundles_of(inputs.links) | ({"--resume-from": inputs.imported} if inputs.imported else {})
+    )
     environment = checked.environment
     if "environment" in job.stage and not environment.unlocked:
         python, variants = environment.pythons[0], environment.variants
@@ -154,6 +160,7 @@ def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress:
             estimate=checked.sized.estimate,
             commit=commit_of(checked.job_file.folder),
             reads_agent_data=True,
+            links=inputs.links,
         )
         definition.save(folder)
         records.save(folder / "progress.json", progress)
@@ -171,6 +178,7 @@ def record_run(checked: Checked, stack: Cluster, inputs: HashedInputs, progress:
             bucket=f"{root}/{name}" if root else "",
             profile=profile,
             is_rehearsal=checked.is_rehearsal,
+            origins=pinning.origins_of(job, inputs.links),
         )
         run = RunRecord(folder, header)
         run_store = storage_of(run).store

@@ -14,6 +14,7 @@ from podlaunch.progress import Event, Report, ignore
 from podlaunch.provision import pulumi_source, stacks, state_cache, transfers
 from podlaunch.provision.workspace import Workspace
 from podlaunch.runs import controller_process, job_files, limits, models, relocation, webhooks
+from podlaunch.runs.chains import pinning, stored_models
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.results import collected, takeover
@@ -121,8 +122,10 @@ def _check(
     if request.sync and (keys := sorted({assignment.partition("=")[0] for assignment in stored.overrides})):
         report(Event("warning", f"an earlier --set still overrules the job file for {', '.join(keys)}"))
 
-    amended = changes.amend(stored, cluster, request.overrides, request.sync, layout)
+    stored = dataclasses.replace(stored, links=pinning.as_found_now(run, stored))
+    amended = changes.amend(stored, cluster, request.overrides, request.sync, layout, run.name)
     job = amended.definition.job
+    _check_links(amended, workspace, report)
     if layout:
         layout.warn_of_other_ranks(ranks_on(amended.definition.cluster, job.engine), report)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
@@ -138,6 +141,16 @@ def _check(
         transfers.warn_of_traffic(workspace, cluster.zone, run.header.bucket, restoring, commit.size, report)
     limits.seconds_left(job, cluster, progress)
     return amended
+
+
+def _check_links(amended: Amended, workspace: Workspace | None, report: Report) -> None:
+    """Refuse to go on without the earlier runs' models, and say what sending them again may cost."""
+    definition = amended.definition
+    for key, link in definition.links.items():
+        stored_models.require(link, key, stored_models.CANNOT_GO_ON)
+    if definition.links != amended.before.links:
+        pinning.check_hub_access(definition.job, definition.links, report)
+    traffic.warn_of_links(definition.links, definition.cluster, workspace, report)
 
 
 def _record_attempt(run: RunRecord, amended: Amended, step: int | None, down_after: bool, has_made_hosts: bool) -> None:
@@ -222,7 +235,10 @@ def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
     if _base_model(after.job) != _base_model(before.job):
         run.base_model.unlink(missing_ok=True)
     header, workers = run.header, max(run.header.workers, len(cluster.hosts))
-    run.header = dataclasses.replace(header, stack=cluster.stack, state_folder=cluster.state_folder, workers=workers)
+    origins = pinning.origins_of(after.job, after.links)
+    run.header = dataclasses.replace(
+        header, stack=cluster.stack, state_folder=cluster.state_folder, workers=workers, origins=origins
+    )
     records.save(run.folder / "run.json", run.header)
     stored_run = StoredRun(run.name, run.header.run_id, len(cluster.hosts), after.job_fields)
     storage_of(run).store.write("run.json", records.encode(stored_run))

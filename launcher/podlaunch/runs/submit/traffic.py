@@ -1,5 +1,6 @@
-"""Tells the user what a run's checkpoints will cost in traffic, before its hosts are made."""
+"""Tells the user what a run's checkpoints and earlier runs' models will cost in traffic, before its hosts are made."""
 
+from podlaunch.deploy.links import Link
 from podlaunch.progress import Event, Report, size_text
 from podlaunch.providers.registry import cloud_at
 from podlaunch.provision import stacks, transfers
@@ -8,6 +9,15 @@ from podlaunch.sizing.plan import Plan
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 from podlaunch_payload.locations import is_url
+
+
+def warn_of_links(links: dict[str, Link], cluster: Cluster, workspace: Workspace | None, report: Report) -> None:
+    """Warn of the charges for every host fetching earlier runs' models from a bucket in another region or cloud."""
+    for link in links.values():
+        for layer in link.layers:
+            if is_url(url := layer.parts[0].root):
+                what, size = f"sending the model of run {link.run} to the hosts", layer.size * len(cluster.hosts)
+                transfers.warn_of_traffic(workspace, cluster.zone, url, what, size, report)
 
 
 def warn_of_saves(

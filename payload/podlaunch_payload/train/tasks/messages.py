@@ -25,6 +25,14 @@ class Task(Generic[Request, Reply]):
         return json.dumps(handler(json.load(sys.stdin)))
 
 
+class AssembleRequest(TypedDict):
+    base: str  # the folder of a whole model
+    adapters: list[str]  # oldest first
+    target: str
+    merges: bool  # if false, the target has the base's weights, and only the adapters' other files
+    trust_remote_code: bool
+
+
 class CollectiveRequest(TypedDict):
     library: str  # torch, torch_xla or jax
     kind: str  # cpu, gpu or tpu
@@ -82,6 +90,7 @@ class MiniatureReply(TypedDict):
     parameters: int
 
 
+ASSEMBLE = Task[AssembleRequest, None]("assemble")
 COLLECTIVE = Task[CollectiveRequest, CollectiveReply]("collective")
 EXPORT = Task[ExportRequest, ExportReply]("export")
 GENERATE = Task[GenerateRequest, list[str]]("generate")
