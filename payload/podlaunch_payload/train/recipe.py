@@ -310,7 +310,8 @@ class Recipe(_StoredSection):
         supported = self.objective_entry.engines
         if supported is not None and engine not in supported:
             problem = f"`objective: {self.objective}` does not run under {engine}."
-            raise document.error(("engine",), f"{problem} Use {' or '.join(sorted(supported))}.")
+            advice = f"Use {' or '.join(sorted(supported))}. {self.objective_entry.engine_limit}"
+            raise document.error(("engine",), f"{problem} {advice}".rstrip())
 
     def warnings(self, trainer: fields.Trainer = "torch") -> list[str]:
         """Return a warning for each of `args` that has no effect with this trainer.
@@ -327,7 +328,11 @@ class Recipe(_StoredSection):
                 f"{{text: {field}}}"
             )
         found = [f"train.args.{name} has no effect: {why}" for name, why in reasons.items() if name in self.args]
-        return found + mixture.weight_warnings([data.weight for data in self.mixture])
+        return (
+            found
+            + self.objective_entry.warnings(self)
+            + mixture.weight_warnings([data.weight for data in self.mixture])
+        )
 
 
 def is_text(keys: KeyPath) -> bool:

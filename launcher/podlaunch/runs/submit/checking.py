@@ -18,7 +18,7 @@ from podlaunch.progress import Event, Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models
 from podlaunch.runs.chains import pinning, placing
-from podlaunch.runs.submit import deepspeed_files, defaults, fit, locking
+from podlaunch.runs.submit import deepspeed_files, defaults, device_batch, fit, locking
 from podlaunch.runs.submit.fit import Sized
 from podlaunch.runs.submit.run_name import choose_name, folder_store
 from podlaunch.spec.cluster import Cluster
@@ -158,6 +158,10 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
         )
     job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
     layout.warn_of_other_ranks(ranks, report)
+    before, after = (
+        device_batch.batch_of(job, layout.ranks or ranks, count) for count in (layout.ranks or ranks, ranks)
+    )
+    device_batch.check_change(job, before, after, report)
     return HashedInputs(inputs, bundle, step, layout.ranks or 0, links)
 
 

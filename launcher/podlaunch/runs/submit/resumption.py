@@ -22,7 +22,7 @@ from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import logs, staged_inputs
 from podlaunch.runs.storage.base import StoredRun
 from podlaunch.runs.storage.table import storage_of
-from podlaunch.runs.submit import changes, data_checks, fit, locking, traffic
+from podlaunch.runs.submit import changes, data_checks, device_batch, fit, locking, traffic
 from podlaunch.runs.submit.changes import Amended
 from podlaunch.runs.submit.stack_up import StackUp, StartOptions, warn_of_lost_hosts
 from podlaunch.spec.cluster import Cluster
@@ -128,6 +128,11 @@ def _check(
     _check_links(amended, workspace, report)
     if layout:
         layout.warn_of_other_ranks(ranks_on(amended.definition.cluster, job.engine), report)
+        before, after = (
+            device_batch.batch_of(run_as.job, stored.ranks_at_first, ranks_on(run_as.cluster, run_as.job.engine))
+            for run_as in (stored, amended.definition)
+        )
+        device_batch.check_change(job, before, after, report)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
     if _base_model(job) != _base_model(stored.job):
         models.check_access(job, report)

@@ -26,6 +26,7 @@ class Sets:
     training: list[Part]
     drawn: list[int]
     evaluation: list[Part]
+    objective_warnings: list[str]
 
     @property
     def sources(self) -> list[Tokenized]:
@@ -42,6 +43,7 @@ class Sets:
             *(warning for source in self.sources for warning in source.tally.warnings()),
             *self.unused().warnings(),
             *mixture.repeat_warnings(locations, sizes, self.drawn),
+            *self.objective_warnings,
             *overlap.warnings(self.training, self.evaluation),
         ]
 
@@ -83,7 +85,9 @@ def divide(recipe: Recipe, load: Callable[[rows.Source], Tokenized], seed: int) 
         found = load(source)
         name = f"{source.location} ({source.split})" if source.also_read else source.location
         evaluation.append(Part(name, found, numpy.arange(found.tally.usable_rows)))
-    return Sets(training, recipe.rows_drawn([len(part.indices) for part in training]), evaluation)
+    drawn = recipe.rows_drawn([len(part.indices) for part in training])
+    counts = mixture.sequences_drawn([part.source.tally for part in training], drawn)
+    return Sets(training, drawn, evaluation, recipe.objective_entry.data_warnings(counts, recipe.trainer_args))
 
 
 def _draw(sizes: Sequence[int], counts: Sequence[int], seed: int) -> Any:

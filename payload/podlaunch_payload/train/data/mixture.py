@@ -1,12 +1,14 @@
 """Works out how many rows of each source an epoch draws, and what to warn of. It imports no heavy library."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.data.examples import Tally
 from podlaunch_payload.train.data.unused import Unused
 
 # Every rank holds the order of an epoch in memory.
@@ -46,6 +48,14 @@ def weight_warnings(weights: Sequence[float | None]) -> list[str]:
         for index, weight in enumerate(weights)
         if not weight
     ]
+
+
+def sequences_drawn(tallies: Sequence[Tally], drawn: Sequence[int]) -> Counter[str]:
+    """Return how many sequences of each name an epoch has, if it draws so many rows from each source."""
+    counts: Counter[str] = Counter()
+    for tally, count in zip(tallies, drawn, strict=True):
+        counts.update({name: math.ceil(own * count / tally.usable_rows) for name, own in tally.sequence_counts.items()})
+    return counts
 
 
 def repeat_warnings(locations: Sequence[str], sizes: Sequence[int], drawn: Sequence[int]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import architecture, retrying
-from podlaunch_payload.train.data import examples, rows, tokenized
+from podlaunch_payload.train.data import examples, mixture, rows, tokenized
 from podlaunch_payload.train.data.tokenizer import configure
 from podlaunch_payload.train.recipe import Recipe
 
@@ -31,6 +31,7 @@ def check(recipe: Recipe, token: str | None, cache: Path) -> list[str]:
     tokenizer = load_tokenizer(recipe, token)
     if recipe.config:
         architecture.config_of(recipe, token)  # raises InputError if `train.config` does not suit the model
+    counted = []  # the tally of each training source that was read to its end
     for source, data in itertools.zip_longest(recipe.sources(), recipe.mixture):
         args = recipe.trainer_args
         if is_small(source) and not source.limit:
@@ -46,6 +47,10 @@ def check(recipe: Recipe, token: str | None, cache: Path) -> list[str]:
         warnings += tally.warnings()
         if data:
             data.held_out_of_usable(tally.usable_rows)
+            counted.append(tally)
+    if len(counted) == len(recipe.mixture):
+        drawn = recipe.rows_drawn([tally.usable_rows for tally in counted])
+        warnings += recipe.objective_entry.data_warnings(mixture.sequences_drawn(counted, drawn), recipe.trainer_args)
     return warnings
 
 

@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.data import shapes, tokens, turns
+from podlaunch_payload.train.data import shapes, tokens, turns, values
 from podlaunch_payload.train.data.advice import Adviser
+from podlaunch_payload.train.data.agent_data import REASONING_NAMES
 from podlaunch_payload.train.data.columns import OPTIONAL, Columns, UnknownFormatError, fold, part_named, recognise
+from podlaunch_payload.train.data.relevance import is_repeated_in
 from podlaunch_payload.train.data.tokens import IGNORED, Encoded
 from podlaunch_payload.train.data.transcript import common_prefix_length
 from podlaunch_payload.train.data.turns import Row, Turn
-from podlaunch_payload.train.data.unread_values import Kind, UnreadValue
-from podlaunch_payload.train.data.values import decoded as decode
+from podlaunch_payload.train.data.unread_values import Kind, UnreadValue, holds_text
 from podlaunch_payload.train.objectives.base import ParseContext
 
 # The parts of a row that make up its prompt. `text` is a prompt that gets no chat template.
-PROMPT_PARTS = ("prompt", *OPTIONAL, "text")
+PROMPT_PARTS = ("prompt", *OPTIONAL, "tools", "text")
 # Anthropic's hh-rlhf, and the data sets made from it, write a conversation as one text with these marks.
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
@@ -69,19 +70,24 @@ def parse(
     rest = {name: value for name, value in fields.items() if name not in answers.values()}
     if text_field := _plain_field(fields, rest, answers, context.columns):
         return _parse_plain(place, fields, rest, answers, text_field, context)
-    values = {name: _as_turns(fields[name]) for name in answers.values()}
-    layout = _prompt_layout(rest, context.columns, all(map(_is_whole_conversation, values.values())))
+    given = {name: _as_turns(fields[name]) for name in answers.values()}
+    layout = _prompt_layout(rest, context.columns, all(map(_is_whole_conversation, given.values())))
     if "prompt" in layout:
         rest[layout["prompt"]] = _as_turns(rest[layout["prompt"]], is_prompt=True)
         if isinstance(fields[layout["prompt"]], str) and _speeches(fields[layout["prompt"]]):
-            values = {name: value.lstrip(" ") if isinstance(value, str) else value for name, value in values.items()}
-    elif any(isinstance(value, str) for value in values.values()):
+            given = {name: value.lstrip(" ") if isinstance(value, str) else value for name, value in given.items()}
+    elif any(isinstance(value, str) for value in given.values()):
         return _parse_plain(place, fields, rest, answers, None, context)
+    reasonings = {name: _reasoning_field(rest, name, context.columns, len(answers) == 1) for name in answers.values()}
+    rest = {name: value for name, value in rest.items() if name not in reasonings.values()}
     rows: dict[str, Row] = {}
     unread: dict[tuple[str, str], UnreadValue] = {}
     for answer, name in answers.items():
         own_layout = layout | {"completion" if "prompt" in layout else "messages": name}
-        rows[answer], own_unread = turns.parse(rest | {name: values[name]}, own_layout, context.ignore, context.strict)
+        own_fields = rest | {name: given[name]}
+        if reasoning := reasonings[name]:
+            own_layout["reasoning"], own_fields[reasoning] = reasoning, fields[reasoning]
+        rows[answer], own_unread = turns.parse(own_fields, own_layout, context.ignore, context.strict)
         turns.check_has_answer(rows[answer], own_layout)
         unread |= {(value.parent, value.name): value for value in own_unread}
     every_turn = [turn for row in rows.values() for turn in conversation(row)]
@@ -112,8 +118,8 @@ def last_answer_start(row: list[Turn]) -> int:
 class Encoder:
     """Tokenizes parsed rows as trl's trainers take them: the ids of one prompt, and those of each answer."""
 
-    def __init__(self, tokenizer: Any, max_length: int | None) -> None:
-        self._tokenizer, self._encode = tokenizer, tokens.Encoder(tokenizer, max_length)
+    def __init__(self, tokenizer: Any, args: Mapping[str, Any], max_length: int | None) -> None:
+        self._tokenizer, self._encode = tokenizer, tokens.Encoder(tokenizer, max_length, tokens.Loss.of(args))
 
     def __call__(self, row: Answers) -> tuple[dict[str, Encoded], list[int], dict[str, list[int]]]:
         """Return the whole sequences, the prompt's ids and each answer's ids.
@@ -142,6 +148,18 @@ def _first_scored(encoded: Encoded) -> int:
     return next((index for index, label in enumerate(encoded.labels) if label != IGNORED), len(encoded.labels))
 
 
+def _reasoning_field(rest: Mapping[str, Any], answer_field: str, columns: Columns, is_only_answer: bool) -> str | None:
+    """Return the field with an answer's reasoning, such as `chosen_reasoning`. A row's only answer needs no prefix."""
+    prefix, mapped = f"{fold(answer_field)}_", fold(columns.get("reasoning", ""))
+    for name in rest:
+        is_usual = (is_only_answer or fold(name).startswith(prefix)) and fold(name).removeprefix(
+            prefix
+        ) in REASONING_NAMES
+        if fold(name) == mapped if mapped else is_usual:
+            return name
+    return None
+
+
 def _plain_field(
     fields: Mapping[str, Any], rest: Mapping[str, Any], answers: Mapping[str, str], columns: Columns
 ) -> str | None:
@@ -163,22 +181,26 @@ def _parse_plain(
 ) -> tuple[dict[str, Row], Columns]:
     """Parse a row whose answers continue a text. If that has no field of its own, each answer's field includes it."""
     layout = {"text": prompt_field} if prompt_field and prompt_field in rest else {}
-    prompt = plain_text(fields, layout["text"]) if layout else ""
-    rows: dict[str, Row] = {answer: prompt + plain_text(fields, name) for answer, name in answers.items()}
+    prompt = values.text(fields[layout["text"]], layout["text"]) if layout else ""
+    rows: dict[str, Row] = {answer: prompt + values.text(fields[name], name) for answer, name in answers.items()}
     name = next(iter(answers.values()))
     others = {other: value for other, value in rest.items() if other != prompt_field}
     _, unread = turns.parse(others | {name: ""}, {"text": name}, context.ignore)
-    _report(place, "\n".join(map(str, rows.values())), unread, {"text": name}, answers, context)
+    both = "\n".join(map(str, rows.values()))
+    if not prompt_field:
+        lost = [value.name for value in unread if holds_text(value) and not is_repeated_in(both, value)]
+        if lost or "prompt" in context.previous_layout:
+            raise InputError(
+                f"no field holds the prompt; this row has {', '.join(fields):.300}. Add `prompt`, or map it with "
+                f"train.data.columns, as in {{prompt: {lost[0] if lost else 'MY_QUESTION'}}}. If the answers' fields "
+                f"hold whole texts, prompts included, set {{text: {name}}}."
+            )
+    _report(place, both, unread, {"text": name}, answers, context)
     return rows, layout
 
 
-def plain_text(fields: Mapping[str, Any], name: str) -> str:
-    """Return a field's text. Raise InputError if it holds anything else."""
-    return str(turns.parse({name: fields[name]}, {"text": name}, lambda _: False)[0])
-
-
 def _prompt_layout(rest: Mapping[str, Any], columns: Columns, answers_are_whole: bool) -> dict[str, str]:
-    """Return which fields make up the prompt. If the answers' own fields hold it, that is at most a system prompt."""
+    """Return which fields make up the prompt. If the answers' own fields hold it, only its settings are left."""
     mapped = {part: name for part, name in columns.items() if part in PROMPT_PARTS}
     candidates = {
         name: value
@@ -191,8 +213,8 @@ def _prompt_layout(rest: Mapping[str, Any], columns: Columns, answers_are_whole:
         if "prompt" in layout:
             return {part: name for part, name in layout.items() if part != "completion"}
     chat = None if answers_are_whole else field_for("prompt", rest, {}, named_as("messages", rest))
-    system = recognise(candidates | {"conversation": []}, mapped, {}).get("system")
-    return {part: name for part, name in (("prompt", chat), ("system", system)) if name}
+    layout = recognise(candidates | {"conversation": []}, mapped, {})
+    return {part: name for part, name in layout.items() if part != "messages"} | ({"prompt": chat} if chat else {})
 
 
 def _as_turns(value: Any, is_prompt: bool = False) -> Any:
@@ -203,7 +225,7 @@ def _as_turns(value: Any, is_prompt: bool = False) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip()[:1] in ("[", "{"):
-        decoded = decode(value, "")
+        decoded = values.decoded(value, "")
         listed = decoded if isinstance(decoded, list) else [decoded]
         if listed and shapes.role_of(listed[0]):
             return decoded

@@ -105,6 +105,8 @@ class Objective(abc.ABC):
     shape: shapes.Shape | None = None
     # The names of the engines that it runs under, or None for all.
     engines: frozenset[str] | None
+    # A sentence that says why it runs under no others.
+    engine_limit = ""
     # The class in trl whose fields `train.args` holds.
     config_class: str
     # The `train.args` that change a row's tokens.
@@ -172,6 +174,14 @@ class Objective(abc.ABC):
     def unused_arguments(self, args: Mapping[str, Any]) -> dict[str, str]:
         """Return the fields that have no effect, given the job's other `train.args`. Each has the reason."""
         return {}
+
+    def warnings(self, recipe: "Recipe") -> list[str]:
+        """Return a warning for each key of the recipe, other than its `args`, that this objective leaves unused."""
+        return []
+
+    def data_warnings(self, counts: Mapping[str, int], args: Mapping[str, Any]) -> list[str]:
+        """Return warnings about the training rows as a whole. `counts` has an epoch's sequences, by their names."""
+        return []
 
     def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
         """Return the trainer arguments whose defaults differ from trl's, for a job with these `train.args`."""

@@ -7,7 +7,7 @@ from typing import Any
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.train import fields as rules
 from podlaunch_payload.train.data import shapes
-from podlaunch_payload.train.data.columns import Columns, fold
+from podlaunch_payload.train.data.columns import Columns, part_named
 from podlaunch_payload.train.data.transcript import common_prefix_length
 from podlaunch_payload.train.data.turns import Row, Turn
 from podlaunch_payload.train.objectives import answers, preference
@@ -21,6 +21,8 @@ _MARGIN_LOSSES = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust
 _SORTING_LOSSES = ("aot", "aot_unpaired")
 LOSSES = (*_MARGIN_LOSSES, "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", *_SORTING_LOSSES)
 XLA_LOSSES = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "sft", "bco_pair", "apo_zero", "apo_down")
+# The arguments that only some losses read.
+_READ_BY = {"label_smoothing": ("robust", "exo_pair", "udpo", *_SORTING_LOSSES), "discopop_tau": ("discopop",)}
 _DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
 
 IDENTICAL = "the chosen and the rejected answer are the same, so the pair teaches nothing. Remove the row"
@@ -40,8 +42,8 @@ class DirectPreference(preference.Preference):
     parts = (*SIDES, *answers.PROMPT_PARTS)
     shape = shapes.PAIR
     engines = frozenset({"plain", "torchrun", "deepspeed", "xla-spmd"})
+    engine_limit = "The JAX trainer has no DPO loss, and on XLA only SPMD shards a reference model."
     config_class = "DPOConfig"
-    token_arguments = (*preference.Preference.token_arguments, "pad_token")
     trainer = "podlaunch_payload.train.objectives.preference_trainer:build_dpo"
     field_rules = rules.Rules(
         *preference.FIELD_GROUPS,
@@ -49,9 +51,7 @@ class DirectPreference(preference.Preference):
         rules.on_xla(
             "loss_type", rules.refused(f"on XLA the losses are {', '.join(XLA_LOSSES)}. Choose one.", *XLA_LOSSES)
         ),
-        rules.on_xla(
-            "ld_alpha use_weighting discopop_tau f_alpha_divergence_coef", rules.refused(_NOT_IN_XLA_LOSS, None)
-        ),
+        rules.on_xla("ld_alpha discopop_tau f_alpha_divergence_coef", rules.refused(_NOT_IN_XLA_LOSS, None)),
         rules.on_xla("use_weighting", rules.refused(_NOT_IN_XLA_LOSS, False)),
         rules.on_xla("f_divergence_type", rules.refused(_NOT_IN_XLA_LOSS, "reverse_kl")),
         rules.except_keras("padding_free", rules.no_effect("trl's DPO trainer always pads its batches", False)),
@@ -68,13 +68,13 @@ class DirectPreference(preference.Preference):
         fields = _with_openai_input(fields)
         sides = _sides(fields, context.columns)
         rows, layout = answers.parse(place, _with_whole_rejected(fields, sides), sides, context)
-        plain_prompt = answers.plain_text(fields, layout["text"]) if "text" in layout else None
+        plain_prompt = str(fields[layout["text"]]) if "text" in layout else None
         return _pair(rows["chosen"], rows["rejected"], plain_prompt), {**layout, **sides}
 
     def encoder(
         self, tokenizer: Any, args: Mapping[str, Any], max_length: int | None
     ) -> Callable[[Answers, Columns], EncodedRow]:
-        encoder = answers.Encoder(tokenizer, max_length)
+        encoder = answers.Encoder(tokenizer, args, max_length)
 
         def encode(row: Answers, _: Columns) -> EncodedRow:
             sequences, prompt, ids = encoder(row)
@@ -94,6 +94,16 @@ class DirectPreference(preference.Preference):
             # The `sft` loss is a mean over the tokens of a batch.
             depends_on_batch=not {*_SORTING_LOSSES, "sft"}.isdisjoint(losses_of(args)),
         )
+
+    def unused_arguments(self, args: Mapping[str, Any]) -> dict[str, str]:
+        unused = {
+            name: f"it needs {' or '.join(readers)} under loss_type"
+            for name, readers in _READ_BY.items()
+            if args.get(name) and set(readers).isdisjoint(losses_of(args))
+        }
+        if args.get("f_divergence_type") != "alpha_divergence":
+            unused["f_alpha_divergence_coef"] = "it needs `f_divergence_type: alpha_divergence`"
+        return unused
 
     def conflicts(self, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         losses, weights = losses_of(args), args.get("loss_weights")
@@ -156,7 +166,7 @@ def _with_openai_input(fields: dict[str, Any]) -> dict[str, Any]:
 def _with_whole_rejected(fields: dict[str, Any], sides: Columns) -> dict[str, Any]:
     """Return the row with a whole rejected conversation, if it has `messages` and only a text in place of their end."""
     chosen, rejected = (fields[sides[side]] for side in SIDES)
-    if fold(sides["chosen"]) != "messages" or not isinstance(chosen, list) or not isinstance(rejected, str):
+    if part_named(sides["chosen"]) != "messages" or not isinstance(chosen, list) or not isinstance(rejected, str):
         return fields
     return fields | {sides["rejected"]: [*chosen[:-1], {"role": "assistant", "content": rejected}]}
 

@@ -17,13 +17,17 @@ from podlaunch_payload.train.objectives.base import Cost, EncodedRow, ParseConte
 # label.
 DESIRABLE, UNDESIRABLE = "desirable", "undesirable"
 _ANSWER_PARTS = ("completion", "messages", DESIRABLE, UNDESIRABLE)
+# The total weight of the wanted answers over that of the unwanted ones, outside which a job gets a warning. KTO's paper
+# recommends 1 to 4/3, and this leaves a margin around that.
+_FAIR_BALANCE = (0.8, 1.7)
 
 
 class KahnemanTversky(preference.Preference):
     name = "kto"
-    parts = (*_ANSWER_PARTS, "label", *answers.PROMPT_PARTS)
+    parts = (*_ANSWER_PARTS, "label", "reasoning", *answers.PROMPT_PARTS)
     shape = shapes.LABELLED
     engines = frozenset({"plain", "torchrun", "deepspeed"})
+    engine_limit = "trl's KTO loss changes its shapes with each batch's labels, which XLA and JAX would compile anew."
     config_class = "KTOConfig"
     trainer = "podlaunch_payload.train.objectives.preference_trainer:build_kto"
     field_rules = rules.Rules(
@@ -59,12 +63,12 @@ class KahnemanTversky(preference.Preference):
                 f"{field}: this answer has no prompt; the row has {', '.join(fields):.300}. "
                 "Add `prompt`, or map it with train.data.columns, as in {prompt: MY_QUESTION}."
             )
-        return Answers(rows, answers.plain_text(fields, layout["text"])), layout
+        return Answers(rows, str(fields[layout["text"]])), layout
 
     def encoder(
         self, tokenizer: Any, args: Mapping[str, Any], max_length: int | None
     ) -> Callable[[Answers, Columns], EncodedRow]:
-        encoder = answers.Encoder(tokenizer, max_length)
+        encoder = answers.Encoder(tokenizer, args, max_length)
 
         def encode(row: Answers, _: Columns) -> EncodedRow:
             sequences, prompt, by_name = encoder(row)
@@ -86,6 +90,21 @@ class KahnemanTversky(preference.Preference):
             min_batch=2,
             summary=f"each batch has a KL batch of the same size, which needs no gradients; {cost.summary}",
         )
+
+    def data_warnings(self, counts: Mapping[str, int], args: Mapping[str, Any]) -> list[str]:
+        rare, common = sorted((DESIRABLE, UNDESIRABLE), key=lambda name: counts.get(name, 0))
+        if not counts.get(rare):
+            return [f"every answer is {common}, and KTO learns from the contrast of both labels. Add {rare} answers"]
+        weights = {name: args.get(f"{name}_weight", 1) for name in (rare, common)}
+        wanted, unwanted = (weights[name] * counts[name] for name in (DESIRABLE, UNDESIRABLE))
+        if _FAIR_BALANCE[0] * unwanted <= wanted <= _FAIR_BALANCE[1] * unwanted:
+            return []
+        even = (weights[common] or 1) * counts[common] / counts[rare]
+        return [
+            f"an epoch has {counts[DESIRABLE]} desirable and {counts[UNDESIRABLE]} undesirable answers, and with their "
+            f"weights the {DESIRABLE if wanted > unwanted else UNDESIRABLE} ones dominate the loss. "
+            f"To balance them, set train.args.{rare}_weight: {even:.3g}"
+        ]
 
     def conflicts(self, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for name in ("desirable_weight", "undesirable_weight"):

@@ -35,13 +35,14 @@ FIELD_GROUPS = (
 class Preference(Objective):
     """An objective whose parsed rows are `Answers`, and whose reference model is the model as training starts."""
 
-    token_arguments: tuple[str, ...] = ("chat_template_path",)
+    token_arguments = ("chat_template_path", "eos_token", "pad_token")
+    own_fields: Mapping[str, list[str]] = {name: ["null", "str"] for name in token_arguments}
 
     def sequences(self, row: Answers) -> list[Row]:
         return list(row.rows.values())
 
     def conflicting_parts(self, columns: Columns) -> tuple[str, str] | None:
-        others = [part for part in ("prompt", *OPTIONAL) if part in columns]
+        others = [part for part in ("prompt", *OPTIONAL, "tools", "reasoning") if part in columns]
         return (others[0], "text") if others and "text" in columns else None
 
     def validate(self, recipe: "Recipe", document: Document) -> "Recipe":
@@ -55,6 +56,12 @@ class Preference(Objective):
         for name, problem in (*_conflicts(recipe.args, recipe.is_adapter), *self.conflicts(recipe.args)):
             raise document.error(("train", "args", name), problem)
         return recipe
+
+    def warnings(self, recipe: "Recipe") -> list[str]:
+        sets_dropout = recipe.lora and "dropout" in recipe.lora.model_fields_set and recipe.lora.dropout
+        if sets_dropout and recipe.args.get("disable_dropout", True):
+            return ["train.lora.dropout has no effect: it needs `disable_dropout: false` under train.args"]
+        return []
 
     @abc.abstractmethod
     def conflicts(self, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
