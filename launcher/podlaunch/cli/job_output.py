@@ -19,6 +19,7 @@ _LIBRARY_NOTICE = re.compile(
     r"\[[\d\-]+ [\d:,]+\] \[INFO\] "  # DeepSpeed
     r"|\[RANK \d+\] Gradient accumulation steps mismatch"  # accelerate, which then uses the job's value
     r"|Failed to load CPU gemm_4bit_forward "  # bitsandbytes as it is imported, about an optional kernel
+    r"|\[rank\d+\]:\[W.{,40} reducer\.cpp:\d+\] Warning: find_unused_parameters=True "  # Trainer sets it for an adapter
 )
 _RECORD_WAIT_SECONDS = 3.0
 

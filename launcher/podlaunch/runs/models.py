@@ -1,6 +1,7 @@
 """A `train` job's base model and teacher. Each is checked before hosts are made, and has one revision a run."""
 
 import contextlib
+import fnmatch
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,7 +50,9 @@ def check_on_hub(job: Job, model: NamedModel, report: Report) -> None:
     token = token_of(job) or False
     try:
         with errors_naming(model):
-            fetch.look_up(model.location, model.revision, token, model.needs_weights, retrying.FOR_A_CHECK)
+            _, names = fetch.look_up(model.location, model.revision, token, model.needs_weights, retrying.FOR_A_CHECK)
+        if job.train and model.key == MODEL_INPUT:
+            _check_takes_tokens(job.train, names)
     except InputError:
         raise
     except Exception as error:  # the Hub's client has no one error for being out of reach
@@ -78,6 +81,16 @@ def check_folder(recipe: Recipe, names: list[str]) -> None:
     names_its_weights = isinstance(loading, dict) and {"subfolder", "gguf_file"} & loading.keys()
     if recipe.method != "scratch" and not names_its_weights:
         fetch.check_weights(recipe.model, names)
+    _check_takes_tokens(recipe, names)
+
+
+def _check_takes_tokens(recipe: Recipe, names: list[str]) -> None:
+    """Raise InputError if the job has special tokens, and the model's files cannot be extended."""
+    if recipe.special_tokens and recipe.method != "scratch" and not fnmatch.filter(names, "model*.safetensors"):
+        raise InputError(
+            f"train.special_tokens: tokens can be added only to a model in safetensors files, and {recipe.model} has "
+            "none. Save the model again with save_pretrained, or remove the tokens."
+        )
 
 
 def fetched(run: RunRecord, key: str = MODEL_INPUT) -> Fetched | None:

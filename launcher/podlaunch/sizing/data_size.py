@@ -83,7 +83,7 @@ def _survey_source(recipe: Recipe, given: rows.Source, files: ModelFiles, profil
     place = bucket_cache.of_data("train.data", given.location, profile, ignore, bucket_cache.CHECKED_BYTES)
     source = dataclasses.replace(given, location=place)
     sample, is_whole = _first_rows(source)
-    count = TokenCounter(files, recipe.args)
+    count = TokenCounter(files, recipe.args, recipe.special_tokens)
     lengths, is_sampled = _lengths(sample, count)
     limit = recipe.length_limit
     kept_by_row = [[min(length, limit or length) for length in row] for row in lengths]
@@ -117,7 +117,7 @@ def _cache_path(recipe: Recipe, source: rows.Source) -> Path:
     read = rows.local_files(source) if is_local(source.location) else []
     read += sorted(Path(recipe.model).glob("*.j*")) if is_local(recipe.model) else []
     stats = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in read]
-    settings = (recipe.length_limit, own_template(recipe.args), recipe.token_args)
+    settings = (recipe.length_limit, own_template(recipe.args), recipe.token_args, recipe.special_tokens)
     key = (source, stats, recipe.model, recipe.revision, settings)
     return paths.cache() / "counts" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
 

@@ -22,20 +22,23 @@ class TokenCounter:
     Without a tokenizer.json it estimates from the number of bytes, and `has_tokenizer` is false.
     """
 
-    def __init__(self, files: ModelFiles, args: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, files: ModelFiles, args: Mapping[str, Any] | None = None, special_tokens: Sequence[str] = ()
+    ) -> None:
         self._tokenizer: Any = None
         self._writer: transcript.Writer | None = None
         if path := files.find("tokenizer.json"):
             with contextlib.suppress(Exception):  # the tokenizers library raises plain Exception
-                self._load(str(path), files, args or {})
+                self._load(str(path), files, args or {}, special_tokens)
         self.has_tokenizer = self._tokenizer is not None
 
-    def _load(self, path: str, files: ModelFiles, args: Mapping[str, Any]) -> None:
+    def _load(self, path: str, files: ModelFiles, args: Mapping[str, Any], special_tokens: Sequence[str]) -> None:
         import tokenizers
 
         self._tokenizer = tokenizers.Tokenizer.from_file(path)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._tokenizer.add_special_tokens(list(special_tokens))
         config_path = files.find("tokenizer_config.json")
         settings = json.loads(config_path.read_text(encoding="utf-8")) if config_path else {}
         special = {
