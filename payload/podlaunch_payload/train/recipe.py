@@ -37,7 +37,8 @@ _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best
 
 
 # What the common architectures call their embedding and their head.
-_EMBEDDING_NAMES = frozenset(("embed_tokens", "wte", "embed_in", "word_embeddings", "lm_head", "embed_out"))
+_EMBEDDING_NAMES = frozenset(("embed_tokens", "wte", "embed_in", "word_embeddings"))
+_HEAD_NAMES = frozenset(("lm_head", "embed_out"))
 WITHOUT_SHARDED_WEIGHTS = (
     "To train the whole embedding and head, which can be sharded, set train.lora.modules_to_save: "
     "[embed_tokens, lm_head]."
@@ -92,10 +93,13 @@ class Lora(_StoredSection):
     def _expand_single_name(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    def saves_any(self, names: frozenset[str]) -> bool:
+        return any(module.rpartition(".")[2] in names for module in self.modules_to_save)
+
     @property
     def saves_embeddings(self) -> bool:
         """Whether the embedding or the head is among `modules_to_save`."""
-        return any(name.rpartition(".")[2] in _EMBEDDING_NAMES for name in self.modules_to_save)
+        return self.saves_any(_EMBEDDING_NAMES | _HEAD_NAMES)
 
 
 class Recipe(_StoredSection):
@@ -386,9 +390,7 @@ def validate(
         raise document.error(
             ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
         )
-    if recipe.trains_token_rows and chosen and strategy.stage_of(chosen.config()) == 3:
-        problem = "ZeRO-3 cannot train single rows of the embedding, as train.special_tokens needs with an adapter."
-        raise document.error(("train", "strategy"), f"{problem} Use stage 2. {WITHOUT_SHARDED_WEIGHTS}")
+    _check_special_tokens(recipe, chosen, document)
     located = [
         datasource.validate(data, keys, objective, document, check_rows, check_keys, cache) for data, keys in sources
     ]
@@ -412,6 +414,20 @@ def _locate_model(location: str, key: str, revision: str | None, revision_keys: 
         problem = "goes with a model on the Hub, and this is a folder. Remove it."
         raise document.error(("train", *revision_keys), problem)
     return model
+
+
+def _check_special_tokens(recipe: Recipe, chosen: Strategy | None, document: Document) -> None:
+    """Refuse an adapter that could not train the embeddings of the job's special tokens."""
+    if recipe.trains_token_rows and chosen and strategy.stage_of(chosen.config()) == 3:
+        problem = "ZeRO-3 cannot train single rows of the embedding, as train.special_tokens needs with an adapter."
+        raise document.error(("train", "strategy"), f"{problem} Use stage 2. {WITHOUT_SHARDED_WEIGHTS}")
+    lora = recipe.lora or Lora()
+    if recipe.special_tokens and lora.saves_any(_EMBEDDING_NAMES) != lora.saves_any(_HEAD_NAMES):
+        problem = (
+            "train.special_tokens have to be trained in both the embedding and the head, and this lists only one. List "
+            "both, as in [embed_tokens, lm_head], or neither, which trains only the tokens' rows."
+        )
+        raise document.error(("train", "lora", "modules_to_save"), problem)
 
 
 def _locate_template(location: str, document: Document) -> str:
