@@ -62,7 +62,7 @@ def _write_job(project: Path, objective: str) -> None:
 
 
 def _compare(fleet: Fleet, project: Path, objective: str, rounds: int) -> None:
-    """Print a table row with both median times of `Trainer.train()`, their ratio, and the largest difference in a loss."""
+    """Print a table row: both median times of `Trainer.train()`, their ratio, and how far the losses differ."""
     python, variables = json.loads((project / "models/python.json").read_text())
     torchrun = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", _BARE.name, "launch.yaml"]
     ours, theirs, difference = [], [], 0.0

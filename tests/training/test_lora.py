@@ -1,10 +1,12 @@
 """DoRA, rsLoRA, whole modules and new tokens, from training to a merged model."""
 
 import json
+import math
 import shutil
 
 import pytest
 
+from support import preferences, prompts
 from support.project import SCRIPTS
 from support.training import losses, weights
 
@@ -66,6 +68,30 @@ def test_each_variant_merges_into_the_model_that_was_trained(tmp_path, tiny):
     assert shapes("untied-whole", "lm_head") == [[261, 32]] and len(shapes("dora", "magnitude")) == 14
     assert json.loads((tmp_path / "rslora/model/adapter_config.json").read_text())["use_rslora"]
     assert 259 in json.loads((tmp_path / "tied-rows/merged/generation_config.json").read_text())["eos_token_id"]
+
+
+@pytest.mark.long
+def test_the_reference_model_has_the_new_tokens_and_does_not_learn_them(tmp_path, tiny):
+    def dpo(method, lora=None):
+        train = preferences.recipe_for(tmp_path, tiny.wide.parent / "qwen", "turns", method, learning_rate=0.02)
+        return train | {"special_tokens": ["It is", "No"], "lora": lora}
+
+    cases = {
+        "full": dpo("full"),
+        "rows": dpo("lora"),
+        "whole": dpo("lora", {"modules_to_save": EMBEDDINGS, "use_dora": True}),
+    }
+    cases["grpo"] = prompts.recipe_for(tmp_path, tiny.model, method="full", beta=0.1) | {"special_tokens": ["What is"]}
+    logs = {
+        name: preferences.figures(log["podlaunch"])
+        for name, log in preferences.train_cases(tiny, tmp_path, cases, ["podlaunch"]).items()
+    }
+    assert logs.pop("grpo")[1, "kl"] == pytest.approx(0, abs=1e-6)
+    # A reward is beta times the log ratio, so this recovers the reference model's log-probability.
+    references = [log[4, "eval_logps/chosen"] - log[4, "eval_rewards/chosen"] / 0.1 for log in logs.values()]
+    assert references == pytest.approx([references[0]] * 3, abs=1e-3)
+    for log in logs.values():
+        assert log[1, "loss"] == pytest.approx(math.log(2), abs=1e-5) and log[4, "eval_loss"] < 0.6
 
 
 @pytest.mark.parametrize(
