@@ -5,12 +5,19 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import jsonschema
 import pytest
+from click.testing import CliRunner
 
 from podlaunch import api
+from podlaunch.checkpoints.layouts import layout_of
+from podlaunch.cli.commands.data import command
+from podlaunch.deploy.bundles import Bundle
 from podlaunch.errors import InputError
 from podlaunch.rehearse import small_job
-from podlaunch.runs.submit import data_checks
+from podlaunch.runs import job_files
+from podlaunch.runs.definition import Definition
+from podlaunch.runs.submit import changes, checking, data_checks
 from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train.data import dataset, mixture, templates
@@ -96,8 +103,8 @@ def test_a_list_of_one_trains_as_the_source_alone(job, built):
 def test_held_out_rows_are_never_drawn_and_each_is_evaluated_once(job, built, save):
     save("test.jsonl", texts("t", 3))
     save("c.jsonl", texts("c", 2))
-    changes = ["train.data.2={path: c.jsonl, weight: 1}", "train.data.eval=test.jsonl", "train.data.0.eval=2"]
-    training, evaluation = built(job(WEIGHTED, *changes))
+    overrides = ["train.data.2={path: c.jsonl, weight: 1}", "train.data.eval=test.jsonl", "train.data.0.eval=2"]
+    training, evaluation = built(job(WEIGHTED, *overrides))
     assert [text[0] for text in evaluation] == list("aattt") and not set(evaluation) & set(training)
     assert Counter(text[0] for text in training) == {"a": 30, "b": 10, "c": 10} and len(set(training)) == 6 + 10 + 2
 
@@ -131,14 +138,14 @@ def test_the_summary_describes_each_source_and_the_sets_that_training_gets(job, 
     assert summary.warnings == []
 
 
-def test_the_command_prints_a_table_of_the_sources(job, launch, here):
+def test_the_command_prints_a_table_of_the_sources(job, here):
     job(WEIGHTED)
-    lines = [line.split() for line in launch("data", here / "launch.yaml").stdout.splitlines()]
+    lines = [line.split() for line in CliRunner().invoke(command).stdout.splitlines()]
     assert lines[-2:] == [
         ["0", "3", "8", "24", "0", "30", "75.0%", "75.0%", "3.75"],
         ["1", "1", "10", "30", "0", "10", "25.0%", "25.0%", "1.00"],
     ]
-    (only,) = launch.json("data", here / "launch.yaml", "--set", "train.data=b.jsonl")["sources"]
+    (only,) = json.loads(CliRunner().invoke(command, ["--json", "--set", "train.data=b.jsonl"]).stdout)["sources"]
     assert (only["path"], only["rows"], only["share"]) == (str(here / "b.jsonl"), 10, 1)
 
 
@@ -165,6 +172,13 @@ def test_surprising_mixtures_get_a_warning_also_before_a_run(job, data, expected
     recipe = job(data)
     (warning,) = api.inspect_data().warnings
     assert expected in warning and recipe.warnings() + data_checks.local_warnings(recipe) == [warning]
+
+
+def test_a_plan_does_not_blame_a_remote_source_for_a_local_fault(job, save):
+    job("[a.jsonl, org/set]")
+    save("a.jsonl", "not a row")
+    with pytest.raises(InputError, match=r"a\.jsonl:1"):
+        api.plan(stack="local")
 
 
 def test_a_split_that_another_source_reads_is_not_called_skipped(job, save):
@@ -252,3 +266,28 @@ def test_each_host_gets_the_mixture_with_its_own_paths(job, save):
         local["path"].endswith("<hash>/a.jsonl") and local["eval"].endswith("<hash>/b.jsonl") and local["weight"] == 3
     )
     assert glob["path"].endswith("<hash>/*/*.jsonl") and hub["path"] == "org/set"
+
+
+def test_a_checkpoint_fixes_the_weights_and_the_files_of_a_glob(job, save, here):
+    job("[{path: 'a*.jsonl', weight: 3}, {path: b.jsonl, weight: 1}]")
+    checked, checkpoint = checking.check(None, "local", None, []), layout_of(["trainer_state.json", "optimizer.pt"])
+    fields, inputs = checked.job.model_dump(mode="json"), job_files.bundle_inputs(checked.job)
+    stored = Definition(fields, checked.cluster, checked.environment, Bundle("", []), inputs, str(here / "launch.yaml"))
+    save("a2.jsonl", texts("late", 2))
+
+    def amend(*overrides, sync=False, layout=checkpoint):
+        return changes.amend(stored, checked.cluster, overrides, sync, layout).definition
+
+    assert amend("train.data.1.strict=false").inputs == inputs
+    with pytest.raises(api.RefusedError, match=r"train.data.0.weight cannot change.* --step 0"):
+        amend("train.data.0.weight=2")
+    with pytest.raises(api.RefusedError, match=r"train.data.0 has changed"):
+        amend(sync=True)
+    again = amend("train.data.0.weight=2", layout=None)
+    assert [data.weight for data in again.job.train.mixture] == [2, 1] and again.inputs == inputs
+
+
+def test_the_schema_takes_a_list_of_sources():
+    validator = jsonschema.Draft202012Validator(api.job_schema())
+    lists = (["a", {"path": "b", "weight": 0.5}], [], [{"path": "b", "wieght": 1}], [{"path": "b", "weight": 0}])
+    assert [validator.is_valid({"train": {"model": "m", "data": data}}) for data in lists] == [True, *[False] * 3]

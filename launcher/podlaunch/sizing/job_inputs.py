@@ -7,6 +7,7 @@ from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.sizing import counting, data_size
 from podlaunch.sizing.model_shape import ModelShape, UncountableError
 from podlaunch.sizing.modelfiles import ModelFiles
+from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.recipe import Recipe
 
 # Trainer refuses to train weights that are stored in these formats. It trains only adapters on them.
@@ -66,9 +67,12 @@ class JobInputs:
         except bucket_cache.TooLargeError as error:
             reason = f"{error} is too large to be read for a plan"
         except (InputError, StoreError, LaunchError, ConnectionError):
-            remote = [data.path for data in self._recipe.mixture if not data.path.startswith("/")]
+            remote = [data.path for data in self._recipe.mixture if not rows.is_local(data.path)]
             if not remote:
                 raise
+            for source in self._recipe.training_sources():  # the fault may be in a mixture's local source
+                if rows.is_local(source.location):
+                    rows.check(source)
             reason = f"{' or '.join(remote)} cannot be read from here (`launch data` says why)"
         note = f"{reason}, so every row is taken to be max_length long"
         return data_size.DataSize(note=note)
