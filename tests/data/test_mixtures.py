@@ -1,5 +1,6 @@
 """Lists of sources: what an epoch draws, what is evaluated, and how each command follows them."""
 
+import dataclasses
 import json
 import random
 from collections import Counter
@@ -175,10 +176,10 @@ def test_surprising_mixtures_get_a_warning_also_before_a_run(job, data, expected
 
 
 def test_a_plan_does_not_blame_a_remote_source_for_a_local_fault(job, save):
-    job("[a.jsonl, org/set]")
+    recipe = job("[a.jsonl, org/set]")
     save("a.jsonl", "not a row")
     with pytest.raises(InputError, match=r"a\.jsonl:1"):
-        api.plan(stack="local")
+        _ = JobInputs(recipe, "").data
 
 
 def test_a_split_that_another_source_reads_is_not_called_skipped(job, save):
@@ -219,6 +220,9 @@ def test_held_out_rows_with_a_copy_in_training_are_counted(job, built, save, see
         ("\n    - a.jsonl\n    - c.jsonl", "name=x", r":5: train.data\[1\].path: .*c.jsonl"),
         ("[a.jsonl, {weight: 2}]", "name=x", r"train.data\[1\].path: this key is required"),
         ("[a.jsonl, [b.jsonl]]", "name=x", r"train.data\[1\]: expected a set of `key: value` lines"),
+        ("{path: [a.jsonl, b.jsonl]}", "name=x", "train.data.path: .* write `data: \\[A, B\\]`"),
+        (WEIGHTED, "train.data.1.columns.text=body", r"train.data\[1\]: .*b.jsonl:1: .*'body'"),
+        (WEIGHTED, "train.data.1=*.jsnl", r"\*.jsnl matches no file"),
         (WEIGHTED, "train.data.1.weight=0", r"--set: train.data\[1\].weight: expected greater than 0"),
         (WEIGHTED, "train.data.1.weight=true", "not a true-or-false setting"),
         (WEIGHTED, "train.data.1.sheet=2024", r"train.data\[1\].sheet: has an effect only on a workbook"),
@@ -273,6 +277,7 @@ def test_a_checkpoint_fixes_the_weights_and_the_files_of_a_glob(job, save, here)
     checked, checkpoint = checking.check(None, "local", None, []), layout_of(["trainer_state.json", "optimizer.pt"])
     fields, inputs = checked.job.model_dump(mode="json"), job_files.bundle_inputs(checked.job)
     stored = Definition(fields, checked.cluster, checked.environment, Bundle("", []), inputs, str(here / "launch.yaml"))
+    stored = dataclasses.replace(stored, reads_agent_data=True)
     save("a2.jsonl", texts("late", 2))
 
     def amend(*overrides, sync=False, layout=checkpoint):

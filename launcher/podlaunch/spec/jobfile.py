@@ -26,6 +26,8 @@ _PATH_KEYS = re.compile(
     r"environment|inputs\.[^.]+|checkpoints\.store"
     r"|train\.(model|data(\.\d+|\[\d+\])?(\.path|\.eval)?|strategy\.deepspeed|args\.chat_template_path)"
 )
+# A value with a wildcard, which is not a list or a mapping.
+_GLOB = re.compile(r"(?!\s*[\[{'\"]).*\*")
 # The keys whose values are kept as typed, so that `007` does not become 7.
 _TEXT_KEYS = ("name", "env", "args", "setup", "script", "module", "environment", "inputs", "outputs", "secrets")
 
@@ -141,7 +143,7 @@ def _with_absolute_path(assignment: str, job_folder: Path) -> str:
     places = [os.path.abspath(folder / os.path.expanduser(value)) for folder in (Path(), job_folder)]
     existing = next(filter(globs.files_of, places), None)
     # A value that exists nowhere may be a name on the Hub, and is then left as it is.
-    is_surely_path = key.strip().startswith(("inputs.", "checkpoints.")) or files.reader_of(value)
+    is_surely_path = key.strip().startswith(("inputs.", "checkpoints.")) or files.reader_of(value) or _GLOB.match(value)
     return f"{key}={existing or places[0]}" if existing or is_surely_path else assignment
 
 

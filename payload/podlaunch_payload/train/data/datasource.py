@@ -70,6 +70,13 @@ class Data(Section):
         """Turn YAML's spellings of null into None. These keys are kept as typed, so that a sheet may be called 2024."""
         return None if value in ("", "null", "~") else value
 
+    @pydantic.field_validator("path", mode="before")
+    @classmethod
+    def _refuse_list(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            raise ValueError("a source has one path. For several sources, write `data: [A, B]`")
+        return value
+
     @pydantic.field_validator("ignore", mode="before")
     @classmethod
     def _expand_single_name(cls, value: Any) -> Any:
@@ -257,9 +264,13 @@ def _check_columns(data: Data, objective: Objective, keys: KeyPath, document: Do
 
 
 def _check_rows(data: Data, keys: KeyPath, objective: Objective, document: Document, cache: Path | None) -> None:
-    if (evaluation := data.evaluation(objective)) and is_local(evaluation.location):
-        rows.check(evaluation, cache=cache)
-    if is_local(data.path):
-        total = rows.check(data.training(objective), cache=cache).rows
-        if data.held_out(total) >= total:
-            raise document.error((*keys, "eval"), f"leaves none of {total} rows to train on. Lower it.")
+    try:
+        if (evaluation := data.evaluation(objective)) and is_local(evaluation.location):
+            rows.check(evaluation, cache=cache)
+        total = rows.check(data.training(objective), cache=cache).rows if is_local(data.path) else None
+    except InputError as error:
+        if isinstance(keys[-1], int):  # the advice names keys of `train.data`, which belong in this item of the list
+            raise document.error(keys, str(error)) from None
+        raise
+    if total and data.held_out(total) >= total:
+        raise document.error((*keys, "eval"), f"leaves none of {total} rows to train on. Lower it.")

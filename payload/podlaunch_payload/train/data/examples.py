@@ -182,14 +182,6 @@ def check_any_usable(source: rows.Source, tally: Tally, max_length: int | None) 
     raise InputError(f"{source.location}: none of {tally.rows} rows {problem}: {lengths}.")
 
 
-def held_out(share: float, usable_rows: int) -> int:
-    """Return how many rows are held out for evaluation. Raise InputError if that leaves none for training."""
-    held = rows.held_out(share, usable_rows)
-    if held >= usable_rows:
-        raise InputError(f"train.data.eval leaves none of {usable_rows} usable rows to train on. Lower it.")
-    return held
-
-
 def _truncated(name: str, encoded: tokens.Encoded, max_length: int | None) -> TokenSequence:
     kept_labels = encoded.labels[:max_length]
     return TokenSequence(name, encoded.input_ids, encoded.labels, len(kept_labels), _count_trained(kept_labels))
