@@ -43,7 +43,7 @@ def test_every_figure_equals_that_of_a_bare_trl_script(tiny, tmp_path, ranks):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param([("qlora", None), ("lora", 3)], id="some"),
+        pytest.param([("qlora", None), ("lora", 3)], id="qlora-and-zero-3"),
         pytest.param([("full", 1), ("lora", 1), ("qlora", 1), ("full", 2), ("lora", 2)], id="zero-1-2", marks=long),
         pytest.param([("qlora", 2), ("full", 3)], id="zero-2-3", marks=long),
     ],

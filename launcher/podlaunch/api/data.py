@@ -13,7 +13,7 @@ from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs.chains import pinning
-from podlaunch.runs.submit import data_checks
+from podlaunch.runs.submit import data_checks, generation_checks
 from podlaunch.sizing import data_size
 from podlaunch.spec.jobfile import find_job, load_job
 from podlaunch_payload.train.data import dataset, mixture, precheck, rows, tokenized, tokens
@@ -123,7 +123,8 @@ def inspect_data(
         report: Called with each progress event.
     """
     path = find_job(job)
-    recipe = pinning.pin(load_job(path, overrides))[0].job.train
+    job_file = pinning.pin(load_job(path, overrides))[0]
+    recipe = job_file.job.train
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")
     given, recipe = recipe, bucket_cache.of_recipe(recipe, "", report)
@@ -142,6 +143,7 @@ def inspect_data(
     for source, tally in zip(given.training_sources(), tallies, strict=True):
         size = data_size.DataSize(tally.usable_rows, tally.tokens, _truncated_lengths(tally.lengths, max_length))
         data_size.remember(given, source, size)
+    about_generation = generation_checks.check(job_file, None, "", report)
     return DataSummary(
         rows=sum(tally.rows for tally in tallies),
         usable_rows=sum(tally.usable_rows for tally in tallies),
@@ -155,7 +157,10 @@ def inspect_data(
         source=", ".join(data.path for data in given.mixture),
         model=given.model,
         columns=dict(ChainMap(*(tally.columns for tally in tallies))),
-        warnings=given.warnings() + mixture.twice_read_warnings(recipe.training_sources()) + sets.warnings(),
+        warnings=given.warnings()
+        + mixture.twice_read_warnings(recipe.training_sources())
+        + sets.warnings()
+        + about_generation,
         shown=[
             _shown_row(example, sequence, tokenizer, index)
             for index, part in enumerate(sets.training)

@@ -8,7 +8,7 @@ from podlaunch.api.monitoring import RunStatus, status
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import webhooks
 from podlaunch.runs.results import takeover
-from podlaunch.runs.submit import checking, data_checks, fit, new_run, resumption
+from podlaunch.runs.submit import checking, data_checks, fit, generation_checks, new_run, resumption
 from podlaunch.runs.submit.stack_up import Ask, Confirm, StartOptions
 from podlaunch.ssh.session import AskPassphrase, Session
 
@@ -56,6 +56,7 @@ def dry_run(
     for warning in checked.sized.plan.warnings:
         report(Event("warning", warning))
     data_checks.warn_of_unused(checked.job, report)
+    generation_checks.report_on(checked.job_file, checked.environment, checked.cluster.profile, report)
     checking.check_patch_versions(checked, report)
     hosts = [
         PlannedHost(

@@ -15,11 +15,10 @@ from podlaunch.provision import stacks
 from podlaunch.rehearse import attempts, small_job, trial_hosts
 from podlaunch.runs import models
 from podlaunch.runs.chains import pinning
-from podlaunch.runs.submit import checking, data_checks, defaults, fit
+from podlaunch.runs.submit import checking, data_checks, defaults, fit, generation_checks
 from podlaunch.sizing import job_inputs
 from podlaunch.sizing.plan import Plan
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
@@ -78,12 +77,14 @@ def _check_fit(plan: Plan) -> Check:
     return Check("fit", "failed", "; ".join(plan.reasons), remedy or f"See `launch plan --stack {plan.stack}`.")
 
 
-def check_data(job: Job, profile: str, folder: Path, report: Report) -> tuple[Check, bundles.Bundle]:
-    """Check the job's rows with its tokenizer. Also return the model's config and tokenizer, copied to `folder`."""
+def check_data(job_file: JobFile, target: Cluster, folder: Path, report: Report) -> tuple[Check, bundles.Bundle]:
+    """Check the job's rows, rewards and teacher. Also return the model's config and tokenizer, copied to `folder`."""
+    job, profile = job_file.job, target.profile
     assert job.train
     report(Event("phase", "Checking the data with the model's tokenizer"))
     source = small_job.small_files(job.train, models.token_of(job), profile, folder / "source")
     warnings = data_checks.check_usable(job.train, models.token_of(job), profile)
+    warnings += generation_checks.check(job_file, defaults.choose_environment(job_file, target)[1], profile, report)
     detail = "\n".join(warnings) or "the real rows and tokenizer"
     return Check("data", "warning" if warnings else "passed", detail), source
 
@@ -99,7 +100,14 @@ def shrink_recipe(
     size = job_inputs.JobInputs(job.train, profile).data
     recipe = small_job.with_few_rows(job.train, model, size, ranks_on(cluster, job.engine))
     detail = f"the architecture of {job.train.model} in a few small layers, with random weights"
-    return Check("model", "passed", detail), dataclasses.replace(job_file, job=job.model_copy(update={"train": recipe}))
+    for teacher in job.train.models()[1:]:
+        into = Path(source.root).with_name("teacher")
+        teachers_files = small_job.small_files(job.train.reading(teacher), models.token_of(job), profile, into)
+        # With the model's own seed, it could get the same weights, and have nothing to teach.
+        small_teacher = small_job.miniature_of(filled_in, environment, teachers_files, hosts, report, seed=1)
+        recipe, detail = small_job.with_teacher(recipe, small_teacher), f"{detail}, and likewise {teacher.location}"
+    small = job.model_copy(update={"train": recipe})
+    return Check("model", "passed", detail), dataclasses.replace(job_file, job=small, left_out=(job.train.model,))
 
 
 def _run_checks(
@@ -109,7 +117,7 @@ def _run_checks(
     current_check = "data"
     try:
         if job_file.job.train:
-            check, source = check_data(job_file.job, target.profile, folder, report)
+            check, source = check_data(job_file, target, folder, report)
             yield check
             current_check = "model"
             hosts = remotes(session, stacks.wake(here))

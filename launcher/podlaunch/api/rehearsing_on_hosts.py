@@ -26,7 +26,7 @@ from podlaunch.spec.jobfile import JobFile
 from podlaunch.spec.offer import price_text
 from podlaunch.ssh.remote import Remote, remotes
 from podlaunch.ssh.session import AskPassphrase, Session
-from podlaunch_payload.train.recipe import MODEL_INPUT
+from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT
 
 # The time to allow for creating the hosts, installing, three short attempts and shutting down. It is not measured.
 _MIN_MINUTES, _MAX_MINUTES = 15, 30
@@ -145,15 +145,16 @@ class _OnHosts:
         if not self._job_file.job.train:
             return None
         self._current_check = "data"
-        check, source = rehearsing.check_data(self._job_file.job, self._cluster.profile, folder, self._report)
+        check, source = rehearsing.check_data(self._job_file, self._cluster, folder, self._report)
         self._checks.append(check)
         return source
 
     def _reach_hosts(self, checked: checking.Checked, confirm: Confirm | None, retry_until_up: bool) -> list[Remote]:
         """State the price, bring the stack up if it is down, and connect to its hosts."""
         self._current_check = "job"
-        # The miniature replaces the model, so the model is not uploaded.
-        places = {name: place for name, place in job_files.places_of(checked.job).items() if name != MODEL_INPUT}
+        # Miniatures replace the model and the teacher, so those are not uploaded.
+        replaced = (MODEL_INPUT, TEACHER_INPUT)
+        places = {name: place for name, place in job_files.places_of(checked.job).items() if name not in replaced}
         inputs = checking.HashedInputs(job_files.bundle_places(places, self._cluster.profile))
         for check in (check for check in self._checks if check.status in ("failed", "warning")):
             self._report(Event("warning", f"{check.name}: {check.detail}"))

@@ -26,7 +26,7 @@ from podlaunch_payload.helper import files, filesystem
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.patches import rehearsal
-from podlaunch_payload.train.recipe import Recipe, Strategy, is_local
+from podlaunch_payload.train.recipe import TEACHER_REVISION, Recipe, Strategy, is_local
 from podlaunch_payload.train.tasks import fetch, messages, miniature
 
 _ROWS, _HELD_OUT_ROWS = 96, 2
@@ -89,11 +89,18 @@ def with_few_rows(recipe: Recipe, model: Path, size: DataSize, ranks: int) -> Re
         "revision": None,
         "config": {},
         "ask": [],
-        "args": recipe.args | {"max_length": min(filter(None, (length, enough)), default=None)},
     }
+    if recipe.objective_entry.rows_have_answers:  # a prompt is never cut, and the hosts shorten its completions
+        changes["args"] = recipe.args | {"max_length": min(filter(None, (length, enough)), default=None)}
     if recipe.strategy and (own := recipe.strategy.own_config()):
         changes["strategy"] = Strategy(deepspeed=matching.for_any_size(own))
     return recipe.with_mixture(sources).model_copy(update=changes)
+
+
+def with_teacher(recipe: Recipe, teacher: Path) -> Recipe:
+    """Return the recipe with the small teacher."""
+    args = {name: value for name, value in recipe.args.items() if name != TEACHER_REVISION}
+    return recipe.model_copy(update={"teacher": str(teacher), "args": args})
 
 
 def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> bundles.Bundle:
@@ -114,7 +121,12 @@ def small_files(recipe: Recipe, token: str | None, profile: str, into: Path) -> 
 
 
 def miniature_of(
-    job: Job, environment: EnvironmentRequest, source: bundles.Bundle, hosts: list[Remote], report: Report
+    job: Job,
+    environment: EnvironmentRequest,
+    source: bundles.Bundle,
+    hosts: list[Remote],
+    report: Report,
+    seed: int = 0,
 ) -> Path:
     """Return the folder of a miniature of the job's model, which is cached for later rehearsals.
 
@@ -125,7 +137,7 @@ def miniature_of(
     pinned = builder.choose(environment)
     builder.build(pinned)
     changes, trusts_code = job.train.config, job.train.trusts_code
-    key = ascii((changes, trusts_code, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))
+    key = ascii((changes, trusts_code, seed, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))
     cached = paths.cache() / "miniatures" / hashlib.sha256(key.encode()).hexdigest()[:24]
     if cached.exists():
         return cached
@@ -137,7 +149,11 @@ def miniature_of(
     try:
         bundles.place_in(remote, "the tokenizer", source, root / "source", report)
         request = messages.MiniatureRequest(
-            source=str(root / "source"), target=str(root / "model"), changes=changes, trust_remote_code=trusts_code
+            source=str(root / "source"),
+            target=str(root / "model"),
+            changes=changes,
+            trust_remote_code=trusts_code,
+            seed=seed,
         )
         tasks.call(remote, messages.MINIATURE, request, "could not shrink the model")
         entries = list_files(remote, request["target"])

@@ -14,7 +14,8 @@ from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train import rescaling, strategy
 from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.dsconfig import reading
-from podlaunch_payload.train.recipe import DATA_INPUT, EVAL_INPUT, MODEL_INPUT, Recipe, is_local
+from podlaunch_payload.train.recipe import DATA_INPUT, EVAL_INPUT, NamedModel, is_local
+from podlaunch_payload.yamlfile import KeyPath
 
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 BATCH_DEFAULTS = {BATCH: 8, ACCUMULATION: 1}
@@ -29,18 +30,26 @@ def places_of(job: Job) -> dict[str, str]:
 
 
 def select_code(job_file: JobFile) -> list[str]:
-    """Return the files of the job's folder that are sent to hosts. A `train` job needs none, unless it has `setup`."""
+    """Return the files of the job's folder that are sent to hosts. A `train` job needs them for `setup` or rewards."""
     job = job_file.job
-    if job.train and not job.setup:
+    needs = programs_of(job)
+    if job.train and not job.setup and not needs:
         return []
-    local = filter(is_local, [job.checkpoints.store or "", *places_of(job).values()])
+    local = filter(is_local, [job.checkpoints.store or "", *places_of(job).values(), *job_file.left_out])
     store_and_inputs = [path for place in local for path in globs.files_of(place)]
     chosen = code.select(job_file.folder, [paths.home(), paths.cache(), Path("runs"), *store_and_inputs])
-    for key, needed in (("script", job.script), ("setup", setup_script(job.setup or ""))):
+    for keys, needed in (*needs, (("setup",), setup_script(job.setup or ""))):
         if needed and needed not in chosen:
             problem = f"{needed} would not be sent, since it is ignored or an input. Add `!{needed}` to .launchignore."
-            raise job_file.document.error((key,), problem)
+            raise job_file.document.error(keys, problem)
     return chosen
+
+
+def programs_of(job: Job) -> list[tuple[KeyPath, str]]:
+    """Return the files of the job's folder that its ranks run, each with its keys: the script, or the rewards."""
+    rewards = enumerate(job.train.rewards if job.train else ())
+    named: list[tuple[KeyPath, str | None]] = [(("train", "rewards", index), reward.file) for index, reward in rewards]
+    return [(keys, file) for keys, file in ((("script",), job.script), *named) if file and not is_local(file)]
 
 
 def ops_needed(job: Job, code_folder: Path) -> list[str]:
@@ -63,13 +72,14 @@ def check_batch_divides(job: Job, ranks_before: int, ranks: int) -> None:
 def bundle_inputs(job: Job, profile: str = "") -> dict[str, Bundle]:
     """Hash the job's inputs. A Hub model that is to be staged is downloaded first."""
     places = places_of(job)
-    if job.train and "model" in job.stage and MODEL_INPUT not in places and not is_run(job.train.model):
-        places[MODEL_INPUT] = _download(job.train)
+    named = job.train.models() if job.train else []
+    for model in named:
+        if "model" in job.stage and model.key not in places and not is_run(model.location):
+            places[model.key] = _download(model)
     bundled = bundle_places(places, profile)
-    if (model := bundled.get(MODEL_INPUT)) and "config.json" not in [entry.path for entry in model.entries]:
-        raise InputError(
-            f"train.model: {places[MODEL_INPUT]} has no config.json. Name a folder written by save_pretrained."
-        )
+    for key in (model.key for model in named if model.key in bundled):
+        if "config.json" not in [entry.path for entry in bundled[key].entries]:
+            raise InputError(f"{key}: {places[key]} has no config.json. Name a folder written by save_pretrained.")
     return bundled
 
 
@@ -84,17 +94,17 @@ def _bundle(name: str, place: str, profile: str) -> Bundle:
     return bundles.of_url(name, place, profile) if is_url(place) else bundles.of_input(Path(place))
 
 
-def _download(recipe: Recipe) -> str:
+def _download(model: NamedModel) -> str:
     from podlaunch_payload.train.tasks import fetch
 
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            return str(fetch.download(recipe.model, recipe.revision, with_weights=recipe.method != "scratch"))
+        with contextlib.redirect_stdout(sys.stderr), model.naming_errors():
+            return str(fetch.download(model.location, model.revision, with_weights=model.needs_weights))
     except InputError:
         raise
     except Exception as error:  # the Hub's client has no one error for being out of reach
         reason = str(error).strip().partition("\n")[0]
-        raise UnreachableError(f"{recipe.model} could not be downloaded for staging: {reason}") from error
+        raise UnreachableError(f"{model.location} could not be downloaded for staging: {reason}") from error
 
 
 def refuse_written_secrets(job: Job, secrets: dict[str, str]) -> None:

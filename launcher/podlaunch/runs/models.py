@@ -1,9 +1,7 @@
 """A `train` job's base model and teacher. Each is checked before hosts are made, and has one revision a run."""
 
-import contextlib
 import fnmatch
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from podlaunch.ssh.remote import Remote, on_each
 from podlaunch_payload import records
 from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train import retrying
-from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT, TEACHER_REVISION, NamedModel, Recipe, is_local
+from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT, NamedModel, Recipe, is_local
 from podlaunch_payload.train.tasks import messages
 
 TOKEN = "HF_TOKEN"
@@ -49,7 +47,7 @@ def check_on_hub(job: Job, model: NamedModel, report: Report) -> None:
 
     token = token_of(job) or False
     try:
-        with errors_naming(model):
+        with model.naming_errors():
             _, names = fetch.look_up(model.location, model.revision, token, model.needs_weights, retrying.FOR_A_CHECK)
         if job.train and model.key == MODEL_INPUT:
             _check_takes_tokens(job.train, names)
@@ -60,27 +58,15 @@ def check_on_hub(job: Job, model: NamedModel, report: Report) -> None:
         report(Event("warning", f"access to {model.location} could not be checked on the Hub: {reason}"))
 
 
-@contextlib.contextmanager
-def errors_naming(model: NamedModel) -> Iterator[None]:
-    """Make an error about a teacher name the teacher's keys. The code that reads models names the base model's."""
-    try:
-        yield
-    except InputError as error:
-        if model.key != TEACHER_INPUT:
-            raise
-        key, colon, problem = str(error).partition(": ")
-        keys = {MODEL_INPUT: TEACHER_INPUT, "train.revision": f"train.args.{TEACHER_REVISION}"}
-        raise InputError(keys.get(key, key) + colon + problem.replace(", or set `method: scratch`", "")) from None
-
-
-def check_folder(recipe: Recipe, names: list[str]) -> None:
+def check_folder(recipe: Recipe, model: NamedModel, names: list[str]) -> None:
     """Raise InputError if a model folder with the files `names` has no weights to train."""
     from podlaunch_payload.train.tasks import fetch
 
-    loading = recipe.args.get("model_init_kwargs")
+    loading = recipe.args.get("model_init_kwargs" if model.key == MODEL_INPUT else "teacher_model_init_kwargs")
     names_its_weights = isinstance(loading, dict) and {"subfolder", "gguf_file"} & loading.keys()
-    if recipe.method != "scratch" and not names_its_weights:
-        fetch.check_weights(recipe.model, names)
+    if model.needs_weights and not names_its_weights:
+        with model.naming_errors():
+            fetch.check_weights(model.location, names)
     _check_takes_tokens(recipe, names)
 
 

@@ -24,21 +24,26 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")
 # The keys whose values may be paths, as --set names them.
 _PATH_KEYS = re.compile(
     r"environment|inputs\.[^.]+|checkpoints\.store"
-    r"|train\.(model|data(\.\d+|\[\d+\])?(\.path|\.eval)?|strategy\.deepspeed|args\.chat_template_path)"
+    r"|train\.(model|teacher|data(\.\d+|\[\d+\])?(\.path|\.eval)?|strategy\.deepspeed|args\.chat_template_path)"
 )
 # A value with a wildcard, which is not a list or a mapping.
 _GLOB = re.compile(r"(?!\s*[\[{'\"]).*\*")
+_REWARD_KEYS = re.compile(r"train\.rewards(\.\d+|\[\d+\])?")
 # The keys whose values are kept as typed, so that `007` does not become 7.
 _TEXT_KEYS = ("name", "env", "args", "setup", "script", "module", "environment", "inputs", "outputs", "secrets")
 
 
 @dataclass(frozen=True)
 class JobFile:
-    """A checked job and its file. Paths are absolute, except `script` and `outputs`, which are relative to `folder`."""
+    """A checked job and its file.
+
+    Paths are absolute, except `script`, `outputs` and the rewards' files inside `folder`, which are relative to it.
+    """
 
     job: Job
     document: Document
     overrides: list[str]  # with absolute paths, so that they can be applied again from anywhere
+    left_out: tuple[str, ...] = ()  # paths that are not code, although the job no longer names them
 
     @property
     def folder(self) -> Path:
@@ -108,10 +113,18 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     if job.train:
         # In a user's own environment, trl may take other arguments than the pinned version does.
         pinned = not recipe.is_local(resolved["environment"] or "")
-        resolved["train"] = recipe.validate(job.train, document, check_arguments=pinned, check_rows=check_rows)
+        train = recipe.validate(job.train, document, check_arguments=pinned, check_rows=check_rows)
+        resolved["train"] = _with_rewards_as_code(train, document.path.parent.resolve())
     for name in job.env.keys() & job.secrets:
         raise document.error(("env", name), "is also under `secrets`, whose values are never written. Remove it here.")
     return JobFile(job.model_copy(update=resolved), document, overrides)
+
+
+def _with_rewards_as_code(train: recipe.Recipe, folder: Path) -> recipe.Recipe:
+    """Make the paths of the rewards' files inside the job's folder relative, so that they are sent as a script is."""
+    named = {name: Path(file) for name, file in train.reward_files().items()}
+    inside = {name: str(file.relative_to(folder)) for name, file in named.items() if file.is_relative_to(folder)}
+    return train.with_locations(inside) if inside else train
 
 
 def _with_absolute_paths(assignment: str, job_file: Path) -> Iterator[str]:
@@ -136,6 +149,9 @@ def _assignments(key: str, value: Any) -> Iterator[str]:
 def _with_absolute_path(assignment: str, job_folder: Path) -> str:
     """Return an override with its path made absolute: from the current folder, or else from the job's folder."""
     key, _, value = assignment.partition("=")
+    file, _, function = value.rpartition(":")
+    if _REWARD_KEYS.fullmatch(key.strip()) and os.path.isfile(os.path.expanduser(file)):
+        return f"{key}={os.path.abspath(os.path.expanduser(file))}:{function}"
     if not _PATH_KEYS.fullmatch(key.strip()) or not value or "://" in value or locations.is_run(value):
         return assignment
     if key.strip() == "environment" and environment.is_named(value):

@@ -1,5 +1,6 @@
 """The job's `train` section, called a recipe. It imports no heavy library: the launcher loads it with every job."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -52,6 +53,18 @@ class NamedModel(NamedTuple):
     location: str
     revision: str | None
     needs_weights: bool
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Make an error about a teacher name the teacher's keys. The code that reads models names the base model's."""
+        try:
+            yield
+        except InputError as error:
+            if self.key != TEACHER_INPUT:
+                raise
+            key, colon, problem = str(error).partition(": ")
+            keys = {MODEL_INPUT: TEACHER_INPUT, "train.revision": f"train.args.{TEACHER_REVISION}"}
+            raise InputError(keys.get(key, key) + colon + problem.replace(", or set `method: scratch`", "")) from None
 
 
 class _StoredSection(Section):

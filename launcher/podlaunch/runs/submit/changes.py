@@ -27,18 +27,21 @@ from podlaunch_payload.train import strategy
 from podlaunch_payload.train.strategy import Strategy
 
 _PARTS_OF_STRATEGY = ("train.strategy.offload_", "train.strategy.zero_stage")
+_GENERATION_STEPS = "steps_per_generation"
 _FIXED_FOR_A_RUN = ("name", "checkpoints.store")
 # What may change when a run resumes from a checkpoint. The checkpoint either depends on every other setting, or would
 # silently overrule it, as it does the learning rate.
 _CHANGEABLE = (
     *("requirements", "apt", "ops", "setup", "env", "secrets", "checkpoints.keep", "limits"),
     *("script", "module", "args", "inputs", "outputs", "train.ask", "train.data.strict", "train.strategy"),
+    "train.reward_trial_seconds",
 )
 _CHANGEABLE_ARGUMENTS = (
     *(BATCH, ACCUMULATION, "max_length", "max_steps", "num_train_epochs", "max_grad_norm"),
     *("activation_", "gradient_checkpointing", "torch_empty_cache_steps", "use_liger_kernel", "loss_type"),
     *("eval_", "per_device_eval_", "save_", "logging_", "log_", "report_to", "run_name", "dataloader_num_workers"),
     *("dataloader_pin_memory", "ddp_timeout"),
+    *("max_completion_length", "num_generations_eval", "num_completions_to_print"),
 )
 
 
@@ -161,8 +164,9 @@ def _with_job(
         # A run that an earlier release stored may lack an input that the job has now.
         if layout and name.startswith("train.") and bundle.digest != stored.inputs.get(name, bundle).digest:
             raise RefusedError(f"{name} has changed, and the checkpoint depends on it. Start over with --step 0.")
-    if not sync and job.script and job.script not in [entry.path for entry in stored.code.entries]:
-        raise InputError(f"{job.script} is not in the code that the run began with. Add --sync.")
+    absent = {file for _, file in job_files.programs_of(job)} - {entry.path for entry in stored.code.entries}
+    if absent and not sync:
+        raise InputError(f"{min(absent)} is not in the code that the run began with. Add --sync.")
     changed = dataclasses.replace(
         stored,
         job_fields=job.model_dump(mode="json"),
@@ -214,8 +218,20 @@ def _keeping_global_batch(before: Job, job: Job, overrides: list[str]) -> tuple[
             f"Set only the first, to a divisor of {batch_per_rank}."
         )
     accumulation = batch_per_rank // new[BATCH]
-    train = job.train.model_copy(update={"args": job.train.args | {ACCUMULATION: accumulation}})
-    return job.model_copy(update={"train": train}), [*overrides, f"train.args.{ACCUMULATION}={accumulation}"]
+    scaled = {ACCUMULATION: accumulation}
+    if generated := _generated_per_rank(before):
+        if generated % new[BATCH]:
+            raise RefusedError(f"{BATCH} has to divide the {generated} completions that a rank generates at once.")
+        scaled[_GENERATION_STEPS] = generated // new[BATCH]
+    train = job.train.model_copy(update={"args": job.train.args | scaled})
+    added = [f"train.args.{name}={value}" for name, value in scaled.items()]
+    return job.model_copy(update={"train": train}), [*overrides, *added]
+
+
+def _generated_per_rank(job: Job) -> int:
+    """Return how many completions a rank generates at once, if the job gives that in batches. Otherwise return 0."""
+    args = BATCH_DEFAULTS | (job.train.args if job.train else {})
+    return int(args[BATCH] * (args.get(_GENERATION_STEPS) or 0))
 
 
 def _is_changeable(key: str, before: Job, job: Job) -> bool:
@@ -226,6 +242,8 @@ def _is_changeable(key: str, before: Job, job: Job) -> bool:
         move = tuple(strategy.offload_of(config, "offload_optimizer") for config in (old, new))
         return _sharding(old) == _sharding(new) and (move[0] == move[1] or move == ("none", "cpu"))
     key = re.sub(r"^train\.data\.\d+", "train.data", key)  # a mixture's sources follow the rules of a single one
+    if key in (f"train.args.{BATCH}", f"train.args.{_GENERATION_STEPS}"):
+        return _generated_per_rank(before) == _generated_per_rank(job)
     if key == "environment":
         return cpu_twin(before.environment or "") == cpu_twin(job.environment or "")
     is_argument = key.startswith(tuple(f"train.args.{name}" for name in _CHANGEABLE_ARGUMENTS))

@@ -28,7 +28,6 @@ from podlaunch_payload.helper import files
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train.data import globs
 from podlaunch_payload.train.dsconfig import matching
-from podlaunch_payload.train.recipe import MODEL_INPUT
 
 
 @dataclass(frozen=True)
@@ -139,8 +138,9 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
     locking.lock_ahead(checked.environment, checked.cluster, report)
     check_patch_versions(checked, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
-    if job.train and (model := inputs.get(MODEL_INPUT)):
-        models.check_folder(job.train, [entry.path for entry in model.entries])
+    for model in job.train.models() if job.train else ():
+        if job.train and model.key in inputs:
+            models.check_folder(job.train, model, [entry.path for entry in inputs[model.key].entries])
     links = pinning.with_hub_staged(job, checked.links)
     if resume_from is None:
         return HashedInputs(inputs, links=links)

@@ -11,6 +11,7 @@ from podlaunch.runs import models
 from podlaunch.runs.submit import data_checks, reward_checks
 from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.sizing.modelfiles import ModelFiles
+from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train.data import precheck
 from podlaunch_payload.train.objectives import generating
@@ -28,21 +29,22 @@ def check(job_file: JobFile, environment: EnvironmentRequest | None, profile: st
 
     `environment` is the hosts', if it is known.
     """
-    recipe = job_file.job.train
+    return reward_checks.check(job_file, environment, profile, report) + check_models(job_file.job, profile, report)
+
+
+def check_models(job: Job, profile: str, report: Report) -> list[str]:
+    """Check the teacher's vocabulary and each model's context length, and return warnings."""
+    recipe, warnings = job.train, []
     if not recipe or recipe.objective_entry.rows_have_answers:
         return []
-    warnings = []
-    if recipe.rewards:
-        report(Event("phase", "Trying the rewards on a few rows"))
-        warnings += reward_checks.check(job_file, environment, profile)
     try:
         with data_checks.reaching_the_hub():
             configs = [_config_of(recipe, model, profile) for model in recipe.models()]
             if recipe.teacher:
                 report(Event("phase", "Comparing the teacher's vocabulary with the model's"))
-                warnings += _compare_vocabularies(recipe, configs, models.token_of(job_file.job), profile)
+                warnings = _compare_vocabularies(recipe, configs, models.token_of(job), profile)
     except UnreachableError as error:  # the hosts may still reach the Hub, or have the model
-        return [*warnings, f"the vocabulary and the context length were not checked: {error}"]
+        return [f"the vocabulary and the context length were not checked: {error}"]
     longest = max((length for length, _ in JobInputs(recipe, profile).data.lengths or ()), default=0)
     for model, config in zip(recipe.models(), configs, strict=True):
         warnings += generating.check_context(model.location, config, longest, recipe.trainer_args)
@@ -51,7 +53,7 @@ def check(job_file: JobFile, environment: EnvironmentRequest | None, profile: st
 
 def _config_of(recipe: Recipe, model: NamedModel, profile: str) -> Mapping[str, Any]:
     """Return the fields of a model's config that describe its text part."""
-    with models.errors_naming(model):
+    with model.naming_errors():
         config = ModelFiles(recipe.reading(model), profile).config()
     return config.get("text_config") or config
 
@@ -86,7 +88,7 @@ def _compare_vocabularies(
 def _vocabulary(recipe: Recipe, model: NamedModel, token: str | None, profile: str) -> tuple[dict[int, str], set[int]]:
     """Return a model's tokens by their id, and the ids of those that were added to its tokenizer."""
     local = model._replace(location=bucket_cache.of_model(model.location, profile, ignore))
-    with models.errors_naming(model):
+    with model.naming_errors():
         tokenizer = precheck.load_tokenizer(recipe.reading(local), token)
     return {index: text for text, index in tokenizer.get_vocab().items()}, set(tokenizer.added_tokens_decoder)
 

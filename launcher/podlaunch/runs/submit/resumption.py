@@ -22,7 +22,16 @@ from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import logs, staged_inputs
 from podlaunch.runs.storage.base import StoredRun
 from podlaunch.runs.storage.table import storage_of
-from podlaunch.runs.submit import changes, data_checks, device_batch, fit, locking, traffic
+from podlaunch.runs.submit import (
+    changes,
+    data_checks,
+    device_batch,
+    fit,
+    generation_checks,
+    locking,
+    reward_checks,
+    traffic,
+)
 from podlaunch.runs.submit.changes import Amended
 from podlaunch.runs.submit.stack_up import StackUp, StartOptions, warn_of_lost_hosts
 from podlaunch.spec.cluster import Cluster
@@ -134,8 +143,14 @@ def _check(
         )
         device_batch.check_change(job, before, after, report)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
-    if _base_model(job) != _base_model(stored.job):
+    # The rewards are tried again only if their code may have changed.
+    code = amended.synced and dataclasses.replace(amended.synced, job=job)
+    warnings = reward_checks.check(code, amended.definition.wanted, cluster.profile, report) if code else []
+    if _models(job) != _models(stored.job):
         models.check_access(job, report)
+        warnings += generation_checks.check_models(job, cluster.profile, report)
+    for warning in warnings:
+        report(Event("warning", warning))
     if amended.definition.wanted != stored.wanted:
         locking.lock_ahead(amended.definition.wanted, cluster, report)
     if amended.plan:
@@ -206,8 +221,9 @@ def _commit_to_resume(run: RunRecord, stored: Definition, step: int | None) -> c
     return commit
 
 
-def _base_model(job: Job) -> tuple[str, str | None] | None:
-    return (job.train.model, job.train.revision) if job.train else None
+def _models(job: Job) -> set[tuple[str, str, str | None]]:
+    """Return the key, the location and the revision of the job's base model and teacher."""
+    return {(model.key, model.location, model.revision) for model in job.train.models()} if job.train else set()
 
 
 def _refuse_to_leave_results(run: RunRecord, stored: Definition, cluster: Cluster) -> None:
@@ -222,7 +238,7 @@ def _refuse_to_leave_results(run: RunRecord, stored: Definition, cluster: Cluste
 
 
 def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
-    """Save the changed definition, and forget the environment and the base model if they have changed.
+    """Save the changed definition, and forget the environment and the models if they have changed.
 
     The definition is saved last. After a crash before that, what was forgotten is simply resolved again.
     """
@@ -237,8 +253,8 @@ def _save_definition(run: RunRecord, amended: Amended, attempt: int) -> None:
         after = dataclasses.replace(after, code=code, commit=commit_of(job_file.folder))
     if after.wanted != before.wanted:
         run.pinned.unlink(missing_ok=True)
-    if _base_model(after.job) != _base_model(before.job):
-        run.base_model.unlink(missing_ok=True)
+    for key, *_ in _models(before.job) - _models(after.job):
+        models.record_of(run, key).unlink(missing_ok=True)
     header, workers = run.header, max(run.header.workers, len(cluster.hosts))
     origins = pinning.origins_of(after.job, after.links)
     run.header = dataclasses.replace(

@@ -20,7 +20,7 @@ from podlaunch import paths
 from podlaunch.deploy import bucket_cache, bundles
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.errors import InputError
-from podlaunch.progress import ignore
+from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import job_files, models
 from podlaunch.runs.submit import data_checks
 from podlaunch.spec import secret_names
@@ -61,7 +61,9 @@ class Sample:
         return Form.of((row.is_text for row in self.rows.values()), (row.columns for row in self.rows.values()))
 
 
-def check(job_file: JobFile, environment: EnvironmentRequest | None, profile: str) -> list[str]:
+def check(
+    job_file: JobFile, environment: EnvironmentRequest | None, profile: str, report: Report = ignore
+) -> list[str]:
     """Raise InputError if one of the job's rewards is broken, and return warnings.
 
     `environment` is the hosts'. Without it, no package is taken to be missing from them.
@@ -69,6 +71,7 @@ def check(job_file: JobFile, environment: EnvironmentRequest | None, profile: st
     job, recipe = job_file.job, job_file.job.train
     if not recipe or not recipe.rewards:
         return []
+    report(Event("phase", "Trying the rewards on a few rows"))
     files = [job_file.folder / reward.file if reward.file else None for reward in recipe.rewards]
     for reward, file in zip(recipe.rewards, files, strict=True):
         if file:

@@ -90,8 +90,8 @@ class Generating(Objective):
     """An objective whose rows are prompts."""
 
     parts = prompt_rows.PARTS
-    # Generation changes shapes at every token, and XLA would compile each anew.
     engines = frozenset({"torchrun", "deepspeed", "plain"})
+    engine_limit = "Generation changes its shapes at every token, which XLA and JAX would compile anew."
     token_arguments = ("chat_template_path", "chat_template_kwargs", "eos_token", "pad_token", "max_prompt_length")
     own_fields: Mapping[str, list[str]] = {
         **{name: ["null", "str"] for name in ("chat_template_path", "eos_token", "pad_token")},

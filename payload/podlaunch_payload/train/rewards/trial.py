@@ -61,7 +61,6 @@ class _TimeLimit(BaseException):
 def try_reward(reward: Reward, request: Request) -> Outcome:
     """Import a reward function and call it. Whatever goes wrong is returned, with the user's own line."""
     function = None
-    signal.setitimer(signal.ITIMER_REAL, request.seconds)
     try:
         function = loading.load(reward)
         return _judge(_call(function, request.rows, request.group_size), request)
@@ -78,8 +77,6 @@ def try_reward(reward: Reward, request: Request) -> Outcome:
             return Outcome(f"cannot be imported: {raised}.{_user_line(error, request.folders)}")
         advice = _advice(error, reward, request.rows[0]) or _failing_case(function, request)
         return Outcome(f"raised {raised}. {advice}{_user_line(error, request.folders)}")
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def too_slow(seconds: float) -> str:
@@ -213,7 +210,9 @@ def main(request_file: str, outcomes_file: str) -> None:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # this makes Python refuse to import it
     signal.signal(signal.SIGALRM, _raise_time_limit)
     for reward in request.rewards:
+        signal.setitimer(signal.ITIMER_REAL, request.seconds)
         outcome = try_reward(reward, request)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         with open(outcomes_file, "a") as outcomes:
             print(json.dumps(dataclasses.asdict(outcome)), file=outcomes)
     os._exit(0)  # without waiting for threads that the functions have started

@@ -84,6 +84,7 @@ class MiniatureRequest(TypedDict):
     target: str
     changes: dict[str, Any]  # the job's `train.config`
     trust_remote_code: bool
+    seed: NotRequired[int]  # of the random weights
 
 
 class MiniatureReply(TypedDict):

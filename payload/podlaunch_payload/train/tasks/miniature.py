@@ -84,7 +84,7 @@ def make(request: messages.MiniatureRequest) -> messages.MiniatureReply:
     if frameworks.is_keras():
         parameters = frameworks.import_module("miniature").write_random(config, draft)
     else:
-        parameters = _write_random(config, trusts_code, draft)
+        parameters = _write_random(config, trusts_code, request.get("seed", 0), draft)
     for path in source.rglob("*"):
         relative = path.relative_to(source)
         describes_full_model = relative.name == "config.json" or relative.name.endswith(".index.json")
@@ -97,11 +97,11 @@ def make(request: messages.MiniatureRequest) -> messages.MiniatureReply:
     return {"parameters": parameters}
 
 
-def _write_random(config: Any, trusts_code: bool, folder: Path) -> int:
+def _write_random(config: Any, trusts_code: bool, seed: int, folder: Path) -> int:
     """Save a model with random weights to `folder`, and return its number of parameters."""
     import transformers
 
-    transformers.set_seed(0)
+    transformers.set_seed(seed)
     model_class = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     if model_class and not (trusts_code and getattr(config, "auto_map", None)):
         model = model_class._from_config(config)
