@@ -72,6 +72,7 @@ OBJECTIVE_CASES = [
     Case(LLAMA, "lora", 2, 192, objective="grpo", completion=16, args={"steps_per_generation": 16}),
     Case(QWEN, "full", 2, 32, zero_stage=3, ranks=2, objective="grpo", completion=16, args={"beta": 0.04}),
     Case(QWEN, "lora", 4, 32, objective="distill", completion=64, teacher="qwen3-238M"),
+    Case(SMOL, "lora", 1, 128, zero_stage=3, ranks=2, objective="dpo"),
 ]
 OBJECTIVES_HELD_OUT = [
     Case(GEMMA, "full", 1, 160, zero_stage=2, ranks=2, objective="dpo"),

@@ -13,16 +13,21 @@ from podlaunch.progress import ignore
 from podlaunch_payload import text
 from podlaunch_payload.agent import modelcheck
 from podlaunch_payload.train import retrying
-from podlaunch_payload.train.recipe import Recipe, is_local
+from podlaunch_payload.train.recipe import NamedModel, Recipe, is_local
 
 _TUNING_SUFFIX = r"-(instruct|it|pt)$"
 
 
 class ModelFiles:
-    """Fetches a model's config and tokenizer files. `note` is set if bundled dimensions replace the config."""
+    """Fetches the config and tokenizer files of the recipe's base model, or of another model that it names.
 
-    def __init__(self, recipe: Recipe, profile: str) -> None:
-        self._model, self._revision = bucket_cache.of_model(recipe.model, profile, ignore), recipe.revision
+    `note` is set if bundled dimensions replace the config.
+    """
+
+    def __init__(self, recipe: Recipe, profile: str, named: NamedModel | None = None) -> None:
+        named = named or recipe.models()[0]
+        self._model, self._revision = bucket_cache.of_model(named.location, profile, ignore), named.revision
+        self._key = named.key
         self._is_unavailable = False
         self.note = ""
 
@@ -67,7 +72,7 @@ class ModelFiles:
         except (ValueError, RecursionError):
             fields = None
         if not isinstance(fields, dict):
-            raise InputError(f"train.model: {self._model} has no readable config.json. Name a transformers model.")
+            raise InputError(f"{self._key}: {self._model} has no readable config.json. Name a transformers model.")
         return fields
 
     def _fetch(self, name: str) -> Path | None:
@@ -111,7 +116,7 @@ class ModelFiles:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         return UnreachableError(
             f"the config of {self._model} cannot be downloaded from the Hub: {reason}. Check the network, or set "
-            "train.model to a folder that holds its config.json."
+            f"{self._key} to a folder that holds its config.json."
         )
 
 

@@ -16,6 +16,9 @@ from podlaunch_payload.train.dsconfig import checking, matching
 from podlaunch_payload.train.recipe import Recipe
 
 _MIN_LENGTH = 256  # in tokens
+_MIN_COMPLETION = 64
+# The most halvings of the completions that are generated at once.
+_MAX_HALVINGS = 4
 _METHODS = {"lora": "tune with LoRA", "qlora": "tune with QLoRA"}
 
 
@@ -26,7 +29,7 @@ class Change:
     description: str
     overrides: list[str]
     stack: str | None = None
-    loses_quality: bool = False  # it truncates rows, or changes the optimizer or the method
+    loses_quality: bool = False  # it shortens rows or completions, or changes the loss, optimizer or method
 
     @property
     def flags(self) -> str:
@@ -64,13 +67,15 @@ def roomier(work: Workload) -> Change | None:
 def _first(work: Workload, is_enough: Callable[[Needs], bool]) -> Change | None:
     """Return the first combination of steps after which `is_enough` holds.
 
-    `product` varies its last argument fastest. So steps that lose nothing are tried first, then shorter rows, and last
-    another optimizer or method.
+    `product` varies its last argument fastest. So steps that lose nothing are tried first, then batches that change the
+    loss, then shorter rows, and last another optimizer or method.
     """
-    kinds = (_precision, _methods, _lengths, _unquantized, _saving, _batches, _strategies)
-    for steps in itertools.product(*(kind(work) for kind in kinds)):
+    others = (_unquantized, _saving, _ungathered, _generation_batches, _batches, _precomputing, _strategies)
+    # Whether a smaller batch loses anything depends on the objective. The sort keeps the order otherwise.
+    kinds = sorted((list(kind(work)) for kind in others), key=lambda steps: not steps[-1].loses_quality)
+    for steps in itertools.product(_precision(work), _methods(work), _lengths(work), *kinds):
         taken = [step for step in steps if step.description]
-        # What a step asks for overrides the values that `_strategies` keeps from a DeepSpeed file.
+        # What a step asks for overrides the values that a later one keeps, as `_strategies` does from a DeepSpeed file.
         fields = dict(pair for step in reversed(taken) for pair in step.fields)
         engine = next((step.engine for step in taken if step.engine), "")
         changed = _apply(work, fields, engine)
@@ -94,8 +99,12 @@ def _apply(work: Workload, fields: dict[str, Any], engine: str) -> Workload:
 
 
 def _is_valid(changed: Workload) -> bool:
-    """Return whether the changed job still agrees with the strategy or the DeepSpeed file that it names."""
-    recipe = changed.recipe
+    """Return whether the changed job still suits its objective, and the strategy or DeepSpeed file that it names."""
+    recipe, ranks = changed.recipe, changed.first_ranks or changed.specs.devices
+    if recipe.objective_entry.batch_problem(changed.args, ranks):
+        return False
+    if changed.cost.has_moving_reference and recipe.is_adapter:
+        return False
     if not recipe.strategy:
         return True
     if recipe.method == "qlora" and strategy.stage_of(recipe.strategy.config()) == 3:
@@ -142,10 +151,64 @@ def without_strategy(recipe: Recipe, fixed_by_file: dict[str, Any]) -> tuple[str
 def _batches(work: Workload) -> Iterator[_Step]:
     """Yield smaller batches with more accumulation: up to eight of the smallest sizes, the largest first."""
     yield _Step()
-    whole = work.batch * work.accumulation
-    for batch in [size for size in range(min(work.batch - 1, 1024), 0, -1) if whole % size == 0][-8:]:
+    whole, generation = work.batch * work.accumulation, work.cost.generation
+    # `steps_per_generation` counts batches, so smaller ones would also change what is generated at once.
+    kept = _generating_at_once(work, _completions(work)) if generation and generation.batches else ()
+    changes_loss = _apply(work, dict(kept), "").cost.depends_on_batch
+    effect = " (that changes the loss, which is computed over a device's batch)" if changes_loss else ""
+    sizes = range(min(work.batch - 1, 1024), work.cost.min_batch - 1, -1)
+    for batch in [size for size in sizes if whole % size == 0][-8:]:
         fields = (("args.per_device_train_batch_size", batch), ("args.gradient_accumulation_steps", whole // batch))
-        yield _Step(f"take {batch} at a time on a device, with the same global batch", fields)
+        description = f"take {batch} at a time on a device, with the same global batch{effect}"
+        yield _Step(description, (*fields, *kept), loses_quality=changes_loss)
+
+
+def _generation_batches(work: Workload) -> Iterator[_Step]:
+    """Yield the steps that generate fewer completions at once, and more often. They keep the global batch."""
+    yield _Step()
+    rollouts, generation = work.rollouts, work.cost.generation
+    if not rollouts or not generation or not _takes(work, "generation_batch_size", 1):
+        return
+    # If completions last for more than one step, generating more often trains on newer ones.
+    is_same = generation.uses == 1 and rollouts.batches <= work.accumulation
+    for parts in (2**halvings for halvings in range(1, _MAX_HALVINGS + 1)):
+        if rollouts.sequences % parts == 0:
+            description = f"generate {rollouts.sequences // parts:,} completions at a time on a device"
+            yield _Step(description, _generating_at_once(work, _completions(work) // parts), loses_quality=not is_same)
+
+
+def _completions(work: Workload) -> int:
+    """Return how many completions all devices generate at once."""
+    return work.rollouts.sequences * work.specs.devices if work.rollouts else 0
+
+
+def _generating_at_once(work: Workload, completions: int) -> tuple[tuple[str, Any], ...]:
+    """Return the fields that make all devices together generate this many completions at once."""
+    removed = [("args.steps_per_generation", None)] if work.args.get("steps_per_generation") else []
+    return ("args.generation_batch_size", completions), *removed
+
+
+def _ungathered(work: Workload) -> Iterator[_Step]:
+    yield _Step()
+    if work.cost.generation and work.cost.generation.gathers_weights and work.recipe.can_shard_weights:
+        description = "have ZeRO-3 gather each layer for each token that it generates, which is much slower"
+        yield _Step(description, (("args.ds3_gather_for_generation", False),))
+
+
+def _precomputing(work: Workload) -> Iterator[_Step]:
+    """Yield the step that makes a reference model unnecessary while training."""
+    yield _Step()
+    name = "precompute_ref_log_probs"
+    if work.cost.model_copies > 1 and not work.cost.has_moving_reference and _takes(work, name, True):
+        yield _Step("precompute the reference's log-probabilities", ((f"args.{name}", True),))
+
+
+def _takes(work: Workload, name: str, value: Any) -> bool:
+    """Return whether the objective has this argument, and the engine's trainer does not refuse the value."""
+    objective = work.recipe.objective_entry
+    if name not in objective.pinned_fields():
+        return False
+    return not objective.field_rules.of_kind("refused", {name: value}, work.trainer.name)
 
 
 def _saving(work: Workload) -> Iterator[_Step]:
@@ -163,11 +226,16 @@ def _unquantized(work: Workload) -> Iterator[_Step]:
 
 
 def _lengths(work: Workload) -> Iterator[_Step]:
-    """Yield the two largest powers of two below the present length."""
+    """Yield the two largest powers of two below the present length of the rows or, if there are any, the completions."""
     yield _Step()
-    below = 2 ** ((work.length - 1).bit_length() - 1) if work.length > 1 else 0
+    generation = work.cost.generation
+    present = generation.max_tokens if generation else work.length
+    below = 2 ** ((present - 1).bit_length() - 1) if present > 1 else 0
     for length in (below, below // 2):
-        if length >= _MIN_LENGTH:
+        if generation and length >= _MIN_COMPLETION:
+            fields = (("args.max_completion_length", length),)
+            yield _Step(f"end completions at {length:,} tokens", fields, loses_quality=True)
+        elif length >= _MIN_LENGTH:
             yield _Step(f"cut rows at {length:,} tokens", (("args.max_length", length),), loses_quality=True)
 
 

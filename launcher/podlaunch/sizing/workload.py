@@ -19,7 +19,7 @@ _DEFAULTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1,
 _DEFAULTS |= {"num_train_epochs": 3, "max_steps": -1, "save_steps": 500}
 _GPU_PADS_TO = 128  # on a GPU, the trainer pads a batch to a multiple of this many tokens
 _LENGTH_IF_UNKNOWN = 8192  # for data that cannot be read, in a job without `max_length`
-PROMPT_IF_UNKNOWN = 1024  # for such data, if its rows are prompts, which are never cut
+PROMPT_IF_UNKNOWN = 1024  # for such data, if its rows are prompts and the job has no `max_prompt_length`
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Workload:
     specs: HostSpecs
     fixed_by_file: dict[str, Any] = field(default_factory=dict)  # the arguments that a DeepSpeed file gives
     teacher: ModelShape | None = None
+    first_ranks: int = 0  # for a run that has a checkpoint, the number of ranks that its batch was set for
 
     @property
     def trainer(self) -> Trainer:
@@ -84,10 +85,11 @@ class Workload:
     def rollouts(self) -> Rollouts | None:
         if not (generation := self.cost.generation):
             return None
-        at_once = generation.batches or self.accumulation
+        ranks, at_once = self.first_ranks or self.specs.devices, generation.batches or self.accumulation
         if generation.completions:
-            at_once = max(1, generation.completions // (self.batch * self.specs.devices))
-        sequences, batches = at_once * self.batch, at_once * generation.uses
+            at_once = max(1, generation.completions // (self.batch * ranks))
+        # A run that moves to other ranks keeps the number of completions that they generate together.
+        sequences, batches = math.ceil(at_once * self.batch * ranks / self.specs.devices), at_once * generation.uses
         prompts = sequences / generation.completions_per_prompt
         return Rollouts(sequences, prompts, batches, self.accumulation / batches, batches % self.accumulation == 0)
 
@@ -153,8 +155,10 @@ class Workload:
     @cached_property
     def longest_row(self) -> int:
         """The tokens that the data gives each sequence of the longest batch."""
-        is_cut = not self.rollouts and self.args["max_length"] is not None
-        limit = int(self.number("max_length")) if is_cut else None
+        if self.rollouts:
+            limit = self.recipe.length_limit and self._padded(self.recipe.length_limit)
+        else:
+            limit = None if self.args["max_length"] is None else int(self.number("max_length"))
         lengths = self.data.lengths
         if limit and (self.is_padded_fully or not lengths or not self.data.knows_longest):
             return limit
