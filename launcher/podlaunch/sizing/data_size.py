@@ -86,9 +86,12 @@ def _survey_source(recipe: Recipe, given: rows.Source, files: ModelFiles, profil
     count = TokenCounter(files, recipe.args, recipe.special_tokens)
     lengths, is_sampled = _lengths(sample, count)
     limit = recipe.length_limit
+    if limit and not source.objective.rows_have_answers:  # a prompt is never cut, so a longer one is left out
+        lengths = [row for row in lengths if max(row) <= limit] or lengths
     kept_by_row = [[min(length, limit or length) for length in row] for row in lengths]
     kept = [max(row) for row in kept_by_row]  # a row's sequences are padded to one length
     total = len(sample) if is_whole else _count_rows(source)
+    total = total and round(total * len(lengths) / len(sample))
     note = f"tokens are estimated from a sample; {_HOW_TO_COUNT}" if is_sampled or not is_whole else ""
     if not count.has_tokenizer:
         note = f"without the model's tokenizer.json, a token is taken as {BYTES_PER_TOKEN} bytes"
@@ -96,7 +99,7 @@ def _survey_source(recipe: Recipe, given: rows.Source, files: ModelFiles, profil
         kept.append(min(longest, limit or longest))
     size = DataSize(
         rows=total,
-        tokens=round(total * sum(map(sum, kept_by_row)) / len(sample)) if total else None,
+        tokens=round(total * sum(map(sum, kept_by_row)) / len(lengths)) if total else None,
         lengths=[list(pair) for pair in sorted(collections.Counter(kept).items())],
         knows_longest=is_whole,
         note=note if total else f"the Hub does not say how many rows {source.location} has; {_HOW_TO_COUNT}",

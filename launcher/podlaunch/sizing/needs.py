@@ -155,7 +155,7 @@ def _scoring(work: Workload, sharding: Sharding, sequences: int) -> float:
 def _single_passes(work: Workload, sharding: Sharding, states: state_bytes.States) -> _Phase:
     """Return the passes that score completions once they are generated, or score all rows before training."""
     cost = work.cost
-    if not cost.single_forward_passes:
+    if not work.single_passes:
         return _Phase()
     size = _scoring(work, sharding, (cost.single_pass_batch or work.batch) * cost.sequences_per_row)
     absent = _absent_gradients(work, sharding, states) if work.rollouts else states.gradients + states.optimizer

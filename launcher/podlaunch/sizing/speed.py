@@ -53,7 +53,7 @@ def precomputing_seconds(work: Workload, sharding: Sharding) -> tuple[float, flo
     """Estimate the seconds of the passes over all rows that come before the first step, as (best, worst)."""
     if work.rollouts:
         return 0, 0
-    rows = work.cost.single_forward_passes * (work.data.rows or 0) / work.specs.devices
+    rows = work.single_passes * (work.data.rows or 0) / work.specs.devices
     computing = rows * work.cost.sequences_per_row * _forward(work, work.model) / work.specs.flops
     batches = rows / (work.cost.single_pass_batch or work.batch)
     return _spread(work, computing, batches * _gathering(work, sharding, state_bytes.loaded_bytes(work, sharding)))
@@ -68,7 +68,7 @@ def _spread(work: Workload, computing: float, moving: float) -> tuple[float, flo
 def _passes_without_gradients(work: Workload) -> float:
     """Return how many such passes the model or its reference makes for each batch that is trained on."""
     generation = work.cost.generation
-    return work.cost.extra_forward_passes + (work.cost.single_forward_passes / generation.uses if generation else 0)
+    return work.cost.extra_forward_passes + (work.single_passes / generation.uses if generation else 0)
 
 
 def _forward(work: Workload, model: ModelShape) -> float:

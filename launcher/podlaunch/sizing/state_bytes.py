@@ -151,7 +151,7 @@ def checkpoint_parts(work: Workload, sharding: Sharding) -> dict[str, int]:
     parts = {"model and optimizer": _trained_checkpoint_bytes(work, sharding)}
     if work.cost.has_moving_reference:
         parts["reference model"] = round(loaded_bytes(work, sharding))
-    if work.rollouts and work.accumulation % work.rollouts.batches:  # then a step can end before they are used up
+    if work.rollouts and work.keeps_rollouts:
         parts["completions"] = _SAVED_TOKEN_BYTES * work.rollouts.sequences * work.specs.devices * work.length
     return parts
 

@@ -94,6 +94,17 @@ class Workload:
         return Rollouts(sequences, prompts, batches, self.accumulation / batches, batches % self.accumulation == 0)
 
     @property
+    def keeps_rollouts(self) -> bool:
+        """Whether a step can end while completions still wait to be trained on."""
+        return bool(self.rollouts and self.accumulation % self.rollouts.batches)
+
+    @property
+    def single_passes(self) -> int:
+        """The forward passes without gradients that each sequence needs once."""
+        # Completions that outlast a step are scored by the model that wrote them, before its weights change.
+        return self.cost.single_forward_passes + self.keeps_rollouts
+
+    @property
     def width(self) -> int:
         """The bytes of one value in the precision that the layers compute in."""
         if not self.trainer.has_fp16:

@@ -13,6 +13,9 @@ from podlaunch_payload.yamlfile import Document
 if TYPE_CHECKING:
     from podlaunch_payload.train.recipe import Recipe
 
+# The bytes of a weight in each `dtype` that a teacher may have. Stored weights are taken to have 16 bits.
+_WIDTHS = {"auto": 2, "float32": 4, "bfloat16": 2, "float16": 2}
+
 
 class Distillation(generating.Generating):
     name = "distill"
@@ -32,7 +35,13 @@ class Distillation(generating.Generating):
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
         args = generating.DEFAULTS | dict(args)
         generation = Generation(args["max_completion_length"], gathers_weights=args["ds3_gather_for_generation"])
-        return Cost(has_tiled_loss=True, generation=generation)
+        return Cost(
+            has_tiled_loss=True,
+            has_dropout=not args.get("disable_dropout"),
+            generation=generation,
+            teacher_width=_WIDTHS.get((args.get("teacher_model_init_kwargs") or {}).get("dtype", "")),
+            summary="the teacher scores every completion",
+        )
 
     def validate(self, recipe: "Recipe", document: Document) -> "Recipe":
         if not recipe.teacher:
@@ -49,8 +58,8 @@ class Distillation(generating.Generating):
         loading = recipe.args.get("teacher_model_init_kwargs") or {}
         if "revision" in loading:
             yield "teacher_model_init_kwargs", "the teacher is fetched before it is loaded. Use teacher_model_revision."
-        if loading.get("dtype", "auto") not in (dtypes := ("auto", "float32", "bfloat16", "float16")):
-            yield "teacher_model_init_kwargs", f"its dtype must be one of {', '.join(dtypes)}."
+        if loading.get("dtype", "auto") not in _WIDTHS:
+            yield "teacher_model_init_kwargs", f"its dtype must be one of {', '.join(_WIDTHS)}."
 
     def batch_problem(
         self, args: Mapping[str, Any], ranks: int, rows: int | None = None, evaluates: bool = False

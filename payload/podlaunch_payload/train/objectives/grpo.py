@@ -8,7 +8,7 @@ from podlaunch_payload.train import fields
 from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.formats.base import typed
 from podlaunch_payload.train.objectives import generating, prompt_rows
-from podlaunch_payload.train.objectives.base import Cost, Generation, ParseContext
+from podlaunch_payload.train.objectives.base import Cost, Generation, ParseContext, describe_reference
 from podlaunch_payload.train.objectives.generating import ABOVE_ZERO, NOT_NEGATIVE, SHARE
 from podlaunch_payload.train.objectives.prompt_rows import Prompt
 from podlaunch_payload.train.rewards import naming
@@ -96,13 +96,22 @@ class GroupRelativePolicyOptimization(generating.Generating):
             args["num_iterations"],
             args["ds3_gather_for_generation"],
         )
+        moves = bool(args.get("sync_ref_model"))
+        summary = describe_reference(is_adapter, moves) if has_reference else "at beta 0 there is no reference model"
+        if args.get("use_transformers_continuous_batching") or args.get("use_transformers_paged"):
+            summary += "; continuous batching sizes its cache by the free memory, so the peak can be higher"
+        # These average over, or rank, the tokens of one batch.
+        has_batch_loss = args["loss_type"] == "bnpo" or args.get("top_entropy_quantile", 1) < 1
         return Cost(
             model_copies=2 if has_reference and not is_adapter else 1,
-            single_forward_passes=int(has_reference) + int(args["num_iterations"] > 1),
+            single_forward_passes=int(has_reference),
+            pass_name="reference pass" if has_reference else "scoring pass",
+            has_dropout=not args.get("disable_dropout"),
             has_tiled_loss=True,
             generation=generation,
-            has_moving_reference=bool(args.get("sync_ref_model")),
-            depends_on_batch=args["loss_type"] == "bnpo" or args.get("steps_per_generation") is not None,
+            has_moving_reference=moves,
+            depends_on_batch=has_batch_loss or args.get("steps_per_generation") is not None,
+            summary=summary,
         )
 
     def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
