@@ -38,6 +38,14 @@ MEMORY_CASES = [
     ("full", {"zero_stage": 2}, 2, 512, False),
     ("lora", {"zero_stage": 3}, 1, 2048, True),
 ]
+# The same, after the objective and with further arguments. Where the model generates, the length is a completion's.
+OBJECTIVE_MEMORY_CASES = [
+    ("dpo", "full", None, 2, 512, False, {}),
+    ("kto", "lora", {"zero_stage": 2}, 2, 1024, False, {}),
+    ("grpo", "full", {"zero_stage": 3}, 2, 256, True, {"beta": 0.04, "num_generations": 2}),
+    ("grpo", "lora", None, 2, 256, True, {"steps_per_generation": 32}),  # where the cache is the largest part
+    ("distill", "qlora", None, 4, 256, False, {}),
+]
 
 
 @dataclass
@@ -49,10 +57,10 @@ class Device:
     def is_gpu(self):
         return self.environment == "cuda"
 
-    def write_job(self, launch, model, method, strategy, args, **keys):
+    def write_job(self, launch, model, method, strategy, args, train=None, **keys):
         launch.write("stacks/Pulumi.yaml", "name: device")
         launch.write("stacks/Pulumi.local.yaml", "config: {'podlaunch:kind': local, 'podlaunch:hosts': 1}")
-        train = {"model": str(model), "data": "rows.jsonl", "method": method, "strategy": strategy}
+        train = {"model": str(model), "data": "rows.jsonl", "method": method, "strategy": strategy} | (train or {})
         train["args"] = {"logging_steps": 1} | args
         engine = "deepspeed" if strategy else "torchrun"
         launch.write_job({"engine": engine, "environment": self.environment, "train": train, **keys})
@@ -101,24 +109,49 @@ def test_the_payload_learns_and_a_killed_rank_resumes_with_the_same_losses(launc
     assert steps == tuple(range(1, 17)) and values[-1] < values[0] - 0.1 and weights(launch)
 
 
-def test_the_planned_memory_is_close_to_the_peak(launch, device):
-    """The peak on a GPU includes what other programs hold of it."""
-    model = shutil.copytree(device.models / "wide", launch.root / "llama")
-    width, layers, shortening = (1024, 16, 1) if device.is_gpu else (512, 4, 8)
-    run_python((device.models / "python").read_text(), "-c", MAKE_LLAMA, model, width, layers, env={})
-    launch.write("rows.jsonl", "".join(json.dumps({"text": f"Row {row} is long. " * 600}) + "\n" for row in range(8)))
+def make_llama(launch, device, name, depth=1):
+    folder = shutil.copytree(device.models / "wide", launch.root / name)
+    width, layers = (1024, 16) if device.is_gpu else (512, 4)
+    run_python((device.models / "python").read_text(), "-c", MAKE_LLAMA, folder, width, layers * depth, env={})
+    return folder
 
-    print("\n| Method | How | Batch x length | Planned, GiB | Peak, GiB | Error |\n|---|---|---|---|---|---|")
+
+def objective_settings(objective, length, teacher):
+    """Return a row that fills `length` tokens, and the objective's `train.args` and other keys of `train`."""
+    text = " This row is long." * 600
+    generating = {"max_completion_length": length, "generation_kwargs": {"min_new_tokens": length}}
+    return {
+        "sft": ({"text": text}, {"max_length": length}, {}),
+        "dpo": ({"prompt": "Go.", "chosen": f"Yes.{text}", "rejected": f"No.{text}"}, {"max_length": length}, {}),
+        "kto": ({"prompt": "Go.", "completion": text, "label": True}, {"max_length": length}, {}),
+        "grpo": ({"prompt": text[: 4 * length]}, generating, {"rewards": ["rewards.py:length"]}),
+        "distill": ({"prompt": text[:length]}, generating, {"teacher": str(teacher)}),
+    }[objective]
+
+
+@pytest.mark.parametrize(
+    "cases", [[("sft", *case, {}) for case in MEMORY_CASES], OBJECTIVE_MEMORY_CASES], ids=["sft", "objectives"]
+)
+def test_the_planned_memory_is_close_to_the_peak(launch, device, cases):
+    """The peak on a GPU includes what other programs hold of it."""
+    model, shortening = make_llama(launch, device, "llama"), 1 if device.is_gpu else 8
+    teacher = make_llama(launch, device, "teacher", depth=3) if cases is OBJECTIVE_MEMORY_CASES else None
+    launch.write("rewards.py", "def length(completion_ids, **_):\n    return [ids[0] % 7 for ids in completion_ids]\n")
+
+    print("\n| Objective | Method | How | Batch x length | Planned, GiB | Peak, GiB | Error |\n" + "|---" * 7 + "|")
     errors = []
-    for number, (method, strategy, batch, length, checkpointing) in enumerate(MEMORY_CASES):
-        args = {"max_steps": 2, "save_strategy": "no", "max_length": length // shortening}
+    for number, (objective, method, strategy, batch, length, checkpointing, own_args) in enumerate(cases):
+        row, args, train = objective_settings(objective, length // shortening, teacher)
+        launch.write("rows.jsonl", (json.dumps(row) + "\n") * 16)
+        args |= {"max_steps": 2, "save_strategy": "no"} | own_args
         args |= {"per_device_train_batch_size": batch, "activation_checkpointing": checkpointing}
-        device.write_job(launch, model, method, strategy, args, name=f"case-{number}")
+        device.write_job(launch, model, method, strategy, args, train | {"objective": objective}, name=f"case-{number}")
         launch("run")
         account = json.loads((launch.results(f"case-{number}") / "sizing.json").read_text())
         planned, peak = (account[key]["peak_memory"] / GIB for key in ("estimated", "measured"))
         errors.append(planned / peak - 1)
         how = (f"ZeRO-{strategy['zero_stage']}" if strategy else "torchrun") + ", checkpointing" * checkpointing
-        print(f"| {method} | {how} | {batch} x {args['max_length']} | {planned:.2f} | {peak:.2f} | {errors[-1]:+.0%} |")
+        size = f"{batch} x {length // shortening}"
+        print(f"| {objective} | {method} | {how} | {size} | {planned:.2f} | {peak:.2f} | {errors[-1]:+.0%} |")
     # Too low a plan lets a job run out of memory, which costs more than one that is too high.
     assert all(-0.15 < error < 0.5 for error in errors), errors

@@ -14,6 +14,8 @@ from podlaunch.spec.cluster import HostCapacity
 from podlaunch_payload.train.recipe import Recipe
 from support.models import GEMMA, GPT2_2B, LLAMA_8B, LLAMA_70B
 from support.project import SCRIPTS
+from support.prompts import recipe_for
+from support.training import use_one_host
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
@@ -103,3 +105,21 @@ def test_a_run_records_its_peak_and_speed_and_the_next_plan_uses_them(launch, re
     assert after["measured_in"] == "r"
     assert after["step_seconds"][0] < account["measured"]["step_seconds"] < after["step_seconds"][1]
     assert launch.json("plan", "--stack", "g6")["measured_in"] is None
+
+
+@pytest.mark.parametrize("objective", ["grpo", pytest.param("distill", marks=pytest.mark.long)])
+def test_a_run_that_generates_has_the_planned_steps_tokens_and_checkpoint(launch, tiny, objective):
+    use_one_host(launch)
+    args = {"max_steps": -1, "num_train_epochs": 1, "gradient_accumulation_steps": 2, "save_steps": 1000}
+    args |= {"eval_strategy": "no", "generation_kwargs": {"min_new_tokens": 6}}
+    if objective == "grpo":  # 18 prompts give 3 rounds of 5, and each round lasts for 10 batches
+        args |= {"steps_per_generation": 5, "num_iterations": 2, "beta": 0.04, "sync_ref_model": True}
+    train = recipe_for(launch.folder, tiny.wide, tiny.model if objective == "distill" else None, "full", **args)
+    launch.write_job({"name": "r", "engine": "torchrun", "train": train})
+    plan = launch.json("plan", "--stack", "local")
+    launch("run")
+    last = [record for record in launch.metrics() if "loss" in record][-1]
+    assert plan["steps"] == last["step"] == {"grpo": 15, "distill": 2}[objective]
+    assert plan["tokens"] == pytest.approx(last["num_tokens"], rel=0.05)
+    saved = sum(file.stat().st_size for file in launch.home.glob("**/step-*/worker-0/**/*") if file.is_file())
+    assert plan["checkpoint_bytes"] == pytest.approx(saved, rel=0.05)
