@@ -9,11 +9,14 @@ from click.testing import CliRunner
 from podlaunch import api
 from podlaunch.cli import main
 from podlaunch.sizing.counting import shape_of
-from support.models import GEMMA, LLAMA_8B, LLAMA_70B, write_job
+from support.models import LLAMA_8B, LLAMA_70B, write_job
+
+pytestmark = pytest.mark.heavy
 
 PARAMETERS, TEACHERS_PARAMETERS = 8_030_261_248, 70_553_706_496
 CACHE_OF_A_TOKEN = 32 * 2 * 1024 * 2  # layers, keys and values, their width, and bf16
 SMALL = LLAMA_8B | {"num_hidden_layers": 2, "hidden_size": 1024, "intermediate_size": 2048}
+BILLION = SMALL | {"num_hidden_layers": 134}
 LONG, SHORT = "word " * 9000, "word " * 40  # a short prompt is padded to 128 tokens
 ROWS = {
     "dpo": {"prompt": "Hi.", "chosen": f"Yes {LONG}", "rejected": f"No {LONG}"},
@@ -71,7 +74,9 @@ def test_without_deepspeed_the_reference_has_32_bits_and_autocast_copies_it(job)
     assert plan.memory.device.parts["reference pass"] > 2 * shape_of(SMALL).multiplied_parameters
 
 
-@pytest.mark.parametrize(("place", "resource", "name"), [("cpu", "host", "reference model"), ("nvme", "scratch", "swap")])
+@pytest.mark.parametrize(
+    ("place", "resource", "name"), [("cpu", "host", "reference model"), ("nvme", "scratch", "swap")]
+)
 def test_an_offloaded_reference_goes_where_the_weights_go(job, place, resource, name):
     needs = []
     for precomputes in (True, False):
@@ -98,7 +103,7 @@ def test_only_deepspeed_casts_a_teacher_that_is_loaded_in_32_bits(job, engine, w
     assert parts()["teacher"] == width * PARAMETERS
 
 
-@pytest.mark.parametrize("teacher", [{"model_type": "mamba"}, LLAMA_8B | {"quantization_config": {}, "model_type": "x"}])
+@pytest.mark.parametrize("teacher", [{"model_type": "mamba"}, LLAMA_8B | {"quantization_config": {"bits": 4}}])
 def test_a_teacher_that_cannot_be_counted_leaves_the_fit_unknown(job, teacher):
     job("distill", teacher=teacher)
     plan = api.plan(stack="p5")
@@ -200,9 +205,9 @@ def test_prompts_that_are_too_long_are_not_counted(job, here):
 
 
 def test_generating_takes_at_least_as_long_as_reading_the_weights_for_every_token(job):
-    job("grpo", method="lora", per_device_train_batch_size=2, num_generations=2)
+    job("grpo", LLAMA_8B | {"num_hidden_layers": 8}, "lora", per_device_train_batch_size=2, num_generations=2)
     plan = api.plan(stack="g6")
-    reading = 512 * 2 * PARAMETERS / 300e9
+    reading = 512 * 2 * plan.parameters / 300e9
     assert reading < plan.generation.step_seconds[0] < 1.5 * reading
     assert plan.generation.step_seconds[0] < plan.step_seconds[0] and "300 GB/s" in plan.assumption
     reused = api.plan(stack="g6", overrides=["train.args.num_iterations=4"])
@@ -231,14 +236,38 @@ def test_checkpoints_hold_a_moving_reference_and_unused_completions(job):
 @pytest.mark.parametrize(
     ("objective", "stack", "settings", "expected", "loses_quality"),
     [
-        ("dpo", "p4d", {"stage": 2, "per_device_train_batch_size": 1}, "choose the strategy", False),
-        ("dpo", "g6", {"config": GEMMA, "per_device_train_batch_size": 1, "rows": 8}, "precompute|LoRA", None),
+        ("dpo", "p4d", {"stage": 2, "per_device_train_batch_size": 1}, "the strategy", False),
+        (
+            "dpo",
+            "g6",
+            {"config": BILLION, "optim": "adamw_8bit", "per_device_train_batch_size": 1},
+            "^precompute",
+            False,
+        ),
         ("kto", "g6", {"method": "qlora", "per_device_train_batch_size": 64}, "changes the loss", True),
-        ("kto", "g6", {"method": "qlora", "per_device_train_batch_size": 64, "loss_type": "apo_zero_unpaired"}, "batch$", False),
+        (
+            "kto",
+            "g6",
+            {"method": "qlora", "per_device_train_batch_size": 64, "loss_type": "apo_zero_unpaired"},
+            "batch$",
+            False,
+        ),
         ("grpo", "g6", {"method": "qlora", "gradient_accumulation_steps": 64}, "^generate 128 ", False),
         ("grpo", "g6", {"method": "qlora", "steps_per_generation": 64}, "^generate 128 ", True),
-        ("grpo", "g6", {"method": "qlora", "per_device_train_batch_size": 96, "steps_per_generation": 1}, "^take", False),
-        ("distill", "p4d", {"method": "lora", "gradient_accumulation_steps": 64, "rows": 4096}, "end completions", True),
+        (
+            "grpo",
+            "g6",
+            {"method": "qlora", "per_device_train_batch_size": 96, "steps_per_generation": 1},
+            "^take",
+            False,
+        ),
+        (
+            "distill",
+            "p4d",
+            {"method": "lora", "gradient_accumulation_steps": 64, "rows": 4096},
+            "end completions",
+            True,
+        ),
     ],
 )
 def test_every_suggestion_fits_and_keeps_the_batch(job, objective, stack, settings, expected, loses_quality):
@@ -264,7 +293,8 @@ def test_no_change_is_suggested_that_the_objective_would_refuse(job, objective, 
     job(objective, rows=8, **settings)
     plan = api.plan(stack="g4dn")
     assert plan.fits is False and plan.changes
-    assert not any(re.search(forbidden, change.flags) for change in plan.changes)
+    assert not any(re.search(forbidden, change.flags) for change in plan.changes if not change.stack)
+    assert all(api.plan(stack=change.stack or "g4dn", overrides=change.overrides).fits for change in plan.changes)
 
 
 def test_the_output_names_the_parts_and_says_that_the_time_is_a_bound(job):

@@ -1,12 +1,14 @@
 """Reads what a plan needs to know about a job's model and data."""
 
 from functools import cached_property
+from typing import Any
 
 from podlaunch.deploy import bucket_cache
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.sizing import counting, data_size
 from podlaunch.sizing.model_shape import ModelShape, UncountableError
 from podlaunch.sizing.modelfiles import ModelFiles
+from podlaunch.sizing.workload import PROMPT_IF_UNKNOWN
 from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.recipe import Recipe
 
@@ -32,15 +34,36 @@ class JobInputs:
     def model(self) -> ModelShape | UncountableError:
         """The model's shape, or why it has none. The error is returned and not raised, so that it is cached."""
         fields = self.files.config()
+        brings_code = fields.get("auto_map") and self._recipe.trusts_code
+        if (quantized := fields.get("quantization_config")) and not brings_code:
+            self._check_trainable(quantized)
         try:
-            if fields.get("auto_map") and self._recipe.trusts_code:
-                raise UncountableError("podlaunch cannot count a model that brings its own code")
-            if quantized := fields.get("quantization_config"):
-                self._check_trainable(quantized)
-                raise UncountableError("podlaunch cannot size a model whose weights are stored quantized")
+            self._check_countable(fields)
             return counting.shape_of(fields, self._recipe.config)
         except UncountableError as error:
             return error
+
+    @cached_property
+    def teacher_files(self) -> ModelFiles | None:
+        return ModelFiles(self._recipe, self._profile, self._recipe.models()[-1]) if self._recipe.teacher else None
+
+    @cached_property
+    def teacher(self) -> ModelShape | UncountableError | None:
+        """The teacher's shape, or why it has none. It is None if the job has no teacher."""
+        if not self.teacher_files:
+            return None
+        fields = self.teacher_files.config()
+        try:
+            self._check_countable(fields)
+            return counting.shape_of(fields)
+        except UncountableError as error:
+            return UncountableError(f"the teacher cannot be sized: {error}")
+
+    def _check_countable(self, fields: dict[str, Any]) -> None:
+        if fields.get("auto_map") and self._recipe.trusts_code:
+            raise UncountableError("podlaunch cannot count a model that brings its own code")
+        if fields.get("quantization_config"):
+            raise UncountableError("podlaunch cannot size a model whose weights are stored quantized")
 
     def _check_trainable(self, quantized: object) -> None:
         method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else None
@@ -74,5 +97,7 @@ class JobInputs:
                 if rows.is_local(source.location):
                     rows.check(source)
             reason = f"{' or '.join(remote)} cannot be read from here (`launch data` says why)"
-        note = f"{reason}, so every row is taken to be max_length long"
-        return data_size.DataSize(note=note)
+        if self._recipe.objective_entry.rows_have_answers:
+            return data_size.DataSize(note=f"{reason}, so every row is taken to be max_length long")
+        length = self._recipe.length_limit or PROMPT_IF_UNKNOWN
+        return data_size.DataSize(note=f"{reason}, so every prompt is taken to have {length:,} tokens")

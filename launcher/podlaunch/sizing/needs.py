@@ -141,7 +141,12 @@ def _training(work: Workload, sharding: Sharding, states: state_bytes.States) ->
     has_tied_gradients = work.model.is_tied and work.trains_head
     tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
     # The logits are freed before the first layer's gradients are computed, so only the largest of these counts.
-    passing = kept + _still_gathered(work, sharding) + max(logits, layer, *passes.values())
+    before_layers, in_layers = max([logits, *passes.values()]), layer
+    if sharding.zero_stage == 3 and not work.cost.has_gradient_margin:
+        # The states include a gradient of the largest module. It arises after the loss, and only if that is trained.
+        gradient = _gathered_module(work) / 2
+        before_layers, in_layers = before_layers - gradient, layer - (0 if work.trains_head else gradient)
+    passing = kept + _still_gathered(work, sharding) + max(before_layers, in_layers)
     added = max(passing - _late_gradients(work, sharding, states), tied)
     return _Phase(added, {"activations": kept + layer, "logits": logits, **passes})
 
@@ -211,7 +216,9 @@ def _still_gathered(work: Workload, sharding: Sharding) -> float:
 
     DeepSpeed's own estimator leaves these out.
     """
-    if sharding.zero_stage < 3:
+    # ZeRO-3 keeps them only if each forward pass follows the order that it recorded in the pass before. A pass without
+    # a backward pass breaks that order.
+    if sharding.zero_stage < 3 or work.cost.scores_itself:
         return 0
     zero = work.recipe.strategy.config()["zero_optimization"] if work.recipe.strategy else {}
     distance = zero.get("stage3_max_reuse_distance")

@@ -1,6 +1,7 @@
 """The plan of a job on a stack, as `launch plan` reports it."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 
 from podlaunch.engines.sharding import Sharding
@@ -189,9 +190,7 @@ def _with_duration(plan: Plan, work: Workload, sharding: Sharding) -> Plan:
     cost = None if price is None else (hours[0] * price, hours[1] * price)
     rest = f"{overhead[0] / 60:.0f} to {overhead[1] / 60:.0f} minutes to set up, download and save"
     if before[1]:
-        rest += (
-            f"; {before[0] / 60:.0f} to {before[1] / 60:.0f} minutes to precompute the reference's log-probabilities"
-        )
+        rest += f"; up to {math.ceil(before[1] / 60)} min to precompute the reference's log-probabilities"
     return dataclasses.replace(plan, hours=hours, cost=cost, assumption=f"{pace}; {rest}; no evaluation and no restart")
 
 

@@ -226,7 +226,7 @@ def _unquantized(work: Workload) -> Iterator[_Step]:
 
 
 def _lengths(work: Workload) -> Iterator[_Step]:
-    """Yield the two largest powers of two below the present length of the rows or, if there are any, the completions."""
+    """Yield the two largest powers of two below the present length of the completions, or else of the rows."""
     yield _Step()
     generation = work.cost.generation
     present = generation.max_tokens if generation else work.length

@@ -61,7 +61,7 @@ def size(
     batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
     job = with_choices(job, environment, batch)
     _check_batch(job, inputs, ranks_on(hosts_used(cluster, job, environment.variables), job.engine), first_ranks)
-    sized = _size(job, environment, cluster, inputs, with_changes, fixed)
+    sized = _size(job, environment, cluster, inputs, with_changes, fixed, first_ranks)
     if not first_ranks:
         matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
     job_plan = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
@@ -90,6 +90,7 @@ def _size(
     inputs: JobInputs | None,
     with_changes: bool,
     fixed: dict[str, Any],
+    first_ranks: int,
 ) -> Sized:
     """Choose the sharding, and estimate memory and time. `fixed` are the arguments that the DeepSpeed file sets."""
     config, engine = _config_of(cluster), engines.find(job.engine)
@@ -99,11 +100,15 @@ def _size(
     base = dataclasses.replace(_base_plan(cluster), engine=engine.name)
     if not job.train or not inputs:
         return Sized(job, dataclasses.replace(base, reasons=["a script's memory is known only once it runs"]))
-    model, base = inputs.model, dataclasses.replace(base, model=job.train.model, objective=job.train.objective)
+    model, teacher = inputs.model, inputs.teacher
+    base = dataclasses.replace(base, model=job.train.model, objective=job.train.objective, teacher=job.train.teacher)
     if isinstance(model, UncountableError):
         return Sized(job, dataclasses.replace(base, parameters=inputs.stored_parameters, reasons=[str(model)]))
+    if isinstance(teacher, UncountableError):
+        return Sized(job, dataclasses.replace(base, parameters=model.parameters, reasons=[str(teacher)]))
     engine.check_model_type(model.model_type)
-    work = Workload(job.train, engine, model, inputs.data, hardware, fixed)
+    notes = (inputs.files.note, inputs.teacher_files.note if inputs.teacher_files else "", inputs.data.note)
+    work = Workload(job.train, engine, model, inputs.data, hardware, fixed, teacher, first_ranks)
     options = choose_sharding.ranked(work)
     chosen = choose_sharding.choose(options)
     job_plan = dataclasses.replace(
@@ -111,7 +116,7 @@ def _size(
         parameters=model.parameters,
         text_parameters=model.text_parameters,
         active_parameters=model.active_parameters,
-        notes=[*filter(None, (inputs.files.note, inputs.data.note)), *base.notes],
+        notes=[*filter(None, notes), *base.notes],
     )
     if with_changes and (change := plan.change_for(work, job_plan)):
         job_plan = dataclasses.replace(job_plan, changes=[change])
@@ -129,7 +134,7 @@ def for_a_run(job: Job, environment: EnvironmentRequest, cluster: Cluster, first
         return as_written(job, cluster)
     inputs = JobInputs(job.train, cluster.profile)
     try:
-        _ = inputs.model  # reads the model's config, which is then cached
+        _ = inputs.model, inputs.teacher  # reads their configs, which are then cached
     except UntrainableError:
         raise
     except (InputError, LaunchError, StoreError) as error:

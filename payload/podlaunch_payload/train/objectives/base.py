@@ -68,7 +68,8 @@ class Cost:
     # Forward passes without gradients, each time that a sequence is trained on. An adapter's reference model needs
     # such a pass, but no copy. A teacher's pass is not among them.
     extra_forward_passes: int = 0
-    # Those that a sequence needs only once: before training or, for a completion, after it is generated.
+    scores_itself: bool = False  # whether the trained model makes any of those passes, and not only a frozen copy
+    # The passes that a sequence needs only once: before training or, for a completion, after it is generated.
     single_forward_passes: int = 0
     single_pass_batch: int | None = None  # the rows in a batch of those passes, if not those of a training batch
     pass_name: str = "reference pass"  # what a plan calls the memory of both kinds of pass
@@ -77,6 +78,9 @@ class Cost:
     # The 32-bit copies of a tile that the backward pass holds at once on a CPU, where trl has no kernel for it. They
     # are seven results of operations on the tile, and a mask.
     cpu_tile_copies: float = 7.25
+    # Whether ZeRO-3's gradient of the largest module is added to the peak of the loss, as a margin. It does not exist
+    # yet at that point, apart from the head's, which the loss counts itself.
+    has_gradient_margin: bool = False
     has_dropout: bool = True  # False if the trainer turns the model's dropout layers off
     generation: Generation | None = None
     teacher_width: int | None = None  # the bytes of a teacher's weight, if the job chooses its precision

@@ -85,6 +85,7 @@ class KahnemanTversky(preference.Preference):
         return dataclasses.replace(
             cost,
             extra_forward_passes=cost.extra_forward_passes + 1,
+            scores_itself=True,
             pass_name="KL batch",
             depends_on_batch=True,
             min_batch=2,

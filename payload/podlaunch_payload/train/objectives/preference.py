@@ -74,6 +74,7 @@ def cost_of_reference(args: Mapping[str, Any], is_adapter: bool, passes: int) ->
     return Cost(
         model_copies=1 if is_adapter or precomputes else 2,
         extra_forward_passes=0 if precomputes else passes,
+        scores_itself=is_adapter and not precomputes,
         single_forward_passes=passes if precomputes else 0,
         single_pass_batch=args.get("precompute_ref_batch_size"),
         has_tiled_loss=True,
