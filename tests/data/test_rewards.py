@@ -139,7 +139,8 @@ def test_a_reward_gets_its_siblings_its_files_and_only_the_listed_secrets(job, s
     save("factor.txt", "2")
     monkeypatch.setenv("JUDGE_KEY", "hush-hush")
     source = "from helpers.scale import FACTOR\nprint('{')\n" + WORKS
-    assert check(job(source, secrets=["JUDGE_KEY"])) == []
+    save("deep/r.py", source)
+    assert check(job(source, ["r.py:f", "deep/r.py:f"], secrets=["JUDGE_KEY"])) == []
     with pytest.raises(InputError, match=r"KeyError: 'JUDGE_KEY'.\n  .*/project/helpers/scale\.py:2: FACTOR"):
         check(job(source))
     save(".launchignore", "helpers")

@@ -270,7 +270,8 @@ class _OnHosts:
 
 def _downgrade_if_harmless(check: Check, job: Job) -> Check:
     """Turn the failure to reach a server into a warning, unless the job would download its model from that server."""
-    needs_hub = job.train and MODEL_INPUT not in job_files.places_of(job) and "model" not in job.stage
+    unsent = {model.key for model in job.train.models()} - job_files.places_of(job).keys() if job.train else None
+    needs_hub = unsent and "model" not in job.stage
     # The later check of the environment shows whether the packages can be installed.
     can_do_without = check.name == "package index" or (check.name == "Hub" and not needs_hub)
     return dataclasses.replace(check, status="warning") if check.status == "failed" and can_do_without else check

@@ -103,7 +103,10 @@ def _print_counts(summary: api.DataSummary) -> None:
         f"{summary.train_rows:,} {use}, {summary.eval_rows:,} for evaluation"
     )
     share = summary.trained_tokens / summary.tokens
-    output.line(f"Tokens   {summary.tokens:,}, of which {summary.trained_tokens:,} are trained ({share:.0%}); {limit}")
+    trained = f"of which {summary.trained_tokens:,} are trained ({share:.0%}); {limit}"
+    if not summary.trained_tokens:  # a usable row has none only if it is a prompt
+        trained = "all in prompts; the model is trained on the completions that it writes"
+    output.line(f"Tokens   {summary.tokens:,}, {trained}")
     output.line(
         f"Lengths  shortest {lengths.min:,}, median {lengths.median:,}, 90% within {lengths.p90:,}, "
         f"99% within {lengths.p99:,}, longest {lengths.max:,}"

@@ -20,6 +20,7 @@ from podlaunch.spec import secret_names
 from podlaunch.spec.cluster import Cluster
 from podlaunch_payload import records, yamlfile
 from podlaunch_payload.helper import files
+from podlaunch_payload.train.recipe import TEACHER_INPUT
 
 FILE = "report.html"
 EVENT_LOG = "logs/launch.log"
@@ -105,10 +106,12 @@ def _answers(run: RunRecord) -> list[tuple[str, str]]:
 
 def _provenance(run: RunRecord, definition: Definition) -> dict[str, str]:
     pinned, model = records.load_if_present(Pinned, run.pinned), models.fetched(run)
+    teacher = models.fetched(run, TEACHER_INPUT)
     return {
         "Environment": f"{pinned.label} on Python {pinned.python}" if pinned else "",
         "Lock's SHA-256": hashlib.sha256(pinned.lock.encode()).hexdigest() if pinned else "",
         "Model revision": f"{model.model} at {model.revision}" if model else "",
+        "Teacher revision": f"{teacher.model} at {teacher.revision}" if teacher else "",
         **{f"Origin of {origin.key}": str(origin) for origin in run.header.origins},
         "Git commit": definition.commit,
         "Hash of the code": definition.code.digest if definition.code.entries else "",

@@ -72,8 +72,8 @@ def check(
     if not recipe or not recipe.rewards:
         return []
     report(Event("phase", "Trying the rewards on a few rows"))
-    files = [job_file.folder / reward.file if reward.file else None for reward in recipe.rewards]
-    for reward, file in zip(recipe.rewards, files, strict=True):
+    pairs = [(reward, job_file.folder / reward.file if reward.file else None) for reward in recipe.rewards]
+    for reward, file in pairs:
         if file:
             with _naming(reward):
                 source.check(reward, file)
@@ -81,9 +81,9 @@ def check(
         sample = _sample(_with_local_data(recipe, profile), job)
     except bucket_cache.TooLargeError as error:
         return [f"the rewards were not tried, since {error} is too large to be read here. `launch data` tries them"]
-    used = {name for pair in zip(recipe.rewards, files, strict=True) for name in source.names_used(*pair)}
+    used = {name for reward, file in pairs for name in source.names_used(reward, file, job_file.folder)}
     warnings = _unused_column_warnings([name for name in sample.other_columns if name not in used])
-    for reward, file in zip(recipe.rewards, files, strict=True):
+    for reward, file in pairs:
         with _naming(reward):
             _check_columns(reward, file, sample)
     own = [reward for reward in recipe.rewards if reward.file]
@@ -155,7 +155,7 @@ def _judge(reward: Reward, outcome: trial.Outcome, job_folder: Path, packages: s
     """Raise InputError if a trial has shown that the reward would fail on the hosts. Otherwise return warnings."""
     if outcome.missing_module:
         module, beside = outcome.missing_module.partition(".")[0], (job_folder / str(reward.file)).parent
-        if (beside / f"{module}.py").is_file() or any((beside / module).glob("*.py")):
+        if any(_has_module(folder, module) for folder in (beside, job_folder)):
             raise InputError(
                 f"imports {outcome.missing_module}, which the hosts would not get. They get the job's folder, without "
                 f"what .gitignore and .launchignore list. Move it there, or stop ignoring it.{outcome.problem}"
@@ -174,6 +174,10 @@ def _judge(reward: Reward, outcome: trial.Outcome, job_folder: Path, packages: s
     if outcome.gave_only_none:
         return [f"{reward} returned None for every completion of its trial. A reward that always does teaches nothing"]
     return []
+
+
+def _has_module(folder: Path, module: str) -> bool:
+    return (folder / f"{module}.py").is_file() or any((folder / module).glob("*.py"))
 
 
 def _is_provided(module: str, packages: set[str]) -> bool:

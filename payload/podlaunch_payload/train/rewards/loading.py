@@ -89,11 +89,12 @@ def _is_async(function: Function) -> bool:
 
 @functools.cache
 def _module_of(file: str) -> ModuleType:
-    """Import a file, which may import the modules beside it."""
+    """Import a file, which may import the modules beside it, and those of the job's folder if that holds it."""
     path = Path(file)
     # Last on the path, so that a file called datasets.py or math.py cannot replace a library that training imports.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    for folder in (path.parent, Path.cwd()):
+        if path.resolve().is_relative_to(folder.resolve()) and str(folder) not in sys.path:
+            sys.path.append(str(folder))
     # Under its own name if that is free, so that a module beside it, or a worker process, finds the same functions.
     found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     if found and found.origin == file:

@@ -40,10 +40,10 @@ def required_parameters(reward: Reward, path: Path | None) -> list[str]:
     return []
 
 
-def names_used(reward: Reward, path: Path | None) -> set[str]:
+def names_used(reward: Reward, path: Path | None, job_folder: Path) -> set[str]:
     """Return every name by which a reward could ask for a column.
 
-    Those are the parameters and the strings of its file, and of the modules beside it that the file imports.
+    Those are the parameters and the strings of its file, and of the user's other modules that the file imports.
     """
     if path is None:
         return set(required_parameters(reward, path))
@@ -55,7 +55,8 @@ def names_used(reward: Reward, path: Path | None) -> set[str]:
                     names.add(node.arg)
                 elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                     names.add(node.value)
-                imported = {found for folder in (path.parent, file.parent) for found in _imported(node, folder)}
+                folders = (path.parent, file.parent, job_folder)
+                imported = {found for folder in folders for found in _imported(node, folder)}
                 pending += imported - seen
                 seen |= imported
     return names | {value for value in reward.args.values() if isinstance(value, str)}
