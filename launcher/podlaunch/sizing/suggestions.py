@@ -154,7 +154,7 @@ def _batches(work: Workload) -> Iterator[_Step]:
     whole, generation = work.batch * work.accumulation, work.cost.generation
     # `steps_per_generation` counts batches, so smaller ones would also change what is generated at once.
     kept = _generating_at_once(work, _completions(work)) if generation and generation.batches else ()
-    changes_loss = _apply(work, dict(kept), "").cost.depends_on_batch
+    changes_loss = work.cost.depends_on_batch
     effect = " (that changes the loss, which is computed over a device's batch)" if changes_loss else ""
     sizes = range(min(work.batch - 1, 1024), work.cost.min_batch - 1, -1)
     for batch in [size for size in sizes if whole % size == 0][-8:]:

@@ -110,7 +110,7 @@ class GroupRelativePolicyOptimization(generating.Generating):
             has_tiled_loss=True,
             generation=generation,
             has_moving_reference=moves,
-            depends_on_batch=has_batch_loss or args.get("steps_per_generation") is not None,
+            depends_on_batch=has_batch_loss,
             summary=summary,
         )
 
