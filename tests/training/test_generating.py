@@ -10,7 +10,7 @@ import pytest
 from podlaunch_payload.train.rewards import naming
 from support.hub import Hub
 from support.preferences import figures, train_cases
-from support.prompts import recipe_for
+from support.prompts import recipe_for, write_rows
 from support.training import losses, use_one_host, weights
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.heavy]
@@ -72,15 +72,18 @@ print(json.dumps({name: [arguments(f, True), arguments(f, False)] for name, f in
     assert json.loads(tiny.run("-c", check).stdout) == listed
 
     # The template ends answers with <s>, at which the model's own settings do not stop. The bias makes it likely.
+    # The second source has other columns than the first, and a reward asks for both.
     train = recipe_for(tmp_path, tiny.model, shape="string", generation_kwargs={"sequence_bias": [[[0], 5.0]]})
     template = (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}<s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
     (tmp_path / "chat.jinja").write_text(template)
     (tmp_path / "ends.py").write_text(
-        "def early(completion_ids, **kwargs):\n    return [0 in ids[:-1] for ids in completion_ids]\n"
+        "def early(completion_ids, hint, facts, **kwargs):\n    return [0 in ids[:-1] for ids in completion_ids]\n"
         "def last(completion_ids, **kwargs):\n    return [ids[-1] == 0 for ids in completion_ids]\n"
     )
+    write_rows(tmp_path / "more.jsonl", [{"question": "Why?", "hint": 0}, {"question": "How?", "hint": 1}])
+    train["data"] = [train["data"] | {"weight": 1}, {"path": "more.jsonl", "weight": 1}]
     overlong = {"get_soft_overlong_punishment": {"max_completion_len": 6, "soft_punish_cache": 6}}
     train["rewards"] = ["ends.py:early", "ends.py:last", "think_format_reward", overlong]
     logged = figures(train_cases(tiny, tmp_path, {"stops": train}, ["podlaunch"])["stops"]["podlaunch"])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from podlaunch_payload.train.data import unread_values
+from podlaunch_payload.train.data import unread_values, values
 from podlaunch_payload.train.data.columns import ROLE_KEYS, ROLES, fold, part_named
 
 _ANSWER = r"(_(response|messages|output|completion|answer))?"
@@ -67,6 +67,15 @@ def role_of(turn: Any) -> str | None:
     if not isinstance(turn, dict):
         return None
     return next((ROLES.get(fold(str(value))) for key, value in turn.items() if fold(str(key)) in ROLE_KEYS), None)
+
+
+def turns_in_cell(value: Any) -> Any:
+    """Return the turn or the turns that a table's cell holds as text. Any other value is returned as it is."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
+        return value
+    decoded = values.decoded(value, "")
+    listed = decoded if isinstance(decoded, list) else [decoded]
+    return decoded if listed and role_of(listed[0]) else value
 
 
 def _ends_with_answer(conversation: Any) -> bool:

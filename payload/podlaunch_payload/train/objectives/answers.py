@@ -222,13 +222,8 @@ def _as_turns(value: Any, is_prompt: bool = False) -> Any:
 
     Any other value is returned as it is.
     """
-    if not isinstance(value, str):
+    if not isinstance(value := shapes.turns_in_cell(value), str):
         return value
-    if value.lstrip()[:1] in ("[", "{"):
-        decoded = values.decoded(value, "")
-        listed = decoded if isinstance(decoded, list) else [decoded]
-        if listed and shapes.role_of(listed[0]):
-            return decoded
     speeches = _speeches(value)
     if is_prompt and speeches and not speeches[-1]["content"]:
         del speeches[-1]  # the prompt ends by opening the answer

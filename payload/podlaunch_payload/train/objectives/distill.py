@@ -29,8 +29,7 @@ class Distillation(generating.Generating):
     )
 
     def parse_row(self, place: str, fields: dict[str, Any], context: ParseContext) -> tuple[Prompt, Columns]:
-        row, layout = prompt_rows.parse(fields, context, keeps_columns=False)
-        return Prompt(row, {}, prompt_rows.is_text(row, fields, layout)), layout
+        return prompt_rows.parse(fields, context, keeps_columns=False)
 
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
         args = generating.DEFAULTS | dict(args)

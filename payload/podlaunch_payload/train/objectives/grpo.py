@@ -77,13 +77,13 @@ class GroupRelativePolicyOptimization(generating.Generating):
     )
 
     def parse_row(self, place: str, fields: dict[str, Any], context: ParseContext) -> tuple[Prompt, Columns]:
-        row, layout = prompt_rows.parse(fields, context, keeps_columns=True)
+        prompt, layout = prompt_rows.parse(fields, context, keeps_columns=True)
         whole_prompt = layout.get("messages") or ("prompt" if "prompt" in layout.values() else None)
         columns = {name: typed(value, name) for name, value in fields.items() if name != whole_prompt}
         for name in (*naming.KEYWORDS, *_TRL_COLUMNS):
             if columns.pop(name, None) is not None and name not in layout.values():
                 raise InputError(_collision_message(name))
-        return Prompt(row, columns, prompt_rows.is_text(row, fields, layout)), layout
+        return Prompt(prompt.content, prompt.is_text, columns), layout
 
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
         args = _DEFAULTS | dict(args)

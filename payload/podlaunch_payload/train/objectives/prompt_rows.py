@@ -4,7 +4,7 @@ import base64
 import json
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch_payload.errors import InputError, nearest
@@ -17,10 +17,11 @@ from podlaunch_payload.train.objectives.base import EncodedRow, ParseContext
 PARTS = ("messages", "prompt", "context", "system", "history", "tools", "text")
 _FOR_THE_TEMPLATE = frozenset(("tools", "functions", "tool_config", "chat_template_kwargs", "enable_thinking"))
 _WRITES_ITS_OWN = "given answers are not trained on, since the model writes its own"
+_IS_EMPTY = "the prompt is empty. Fill it in, or remove the row."
 # Sets of mathematical problems give their prompt this name.
 _PROBLEM = "problem"
-# Marks a value that JSON cannot hold, such as a date from a Parquet file.
-_PICKLED = "\0pickled"
+# No JSON starts with this, so nothing that a row holds is ever taken for a pickle.
+_PICKLED = "pickle:"
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Prompt:
     """A parsed row. `columns` are the fields that reward functions get."""
 
     content: Row
-    columns: Mapping[str, Any]
     is_text: bool  # whether the row gave one string, and no other turn
+    columns: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def turns(self) -> list[dict[str, Any]]:
@@ -46,21 +47,27 @@ def has_prompt(names: Sequence[str], columns: Columns) -> bool:
     return is_header([*names, "completion"], {}) or _PROBLEM in map(fold, names)
 
 
-def parse(fields: dict[str, Any], context: ParseContext, keeps_columns: bool) -> tuple[Row, Columns]:
-    """Return a row's prompt, and the fields that it came from. `keeps_columns` says that other fields have a use."""
+def parse(fields: dict[str, Any], context: ParseContext, keeps_columns: bool) -> tuple[Prompt, Columns]:
+    """Return a row's prompt, without columns, and the fields that it came from.
+
+    `keeps_columns` says that the caller has a use for the other fields, so that they are not reported as unread.
+    """
     if context.strict and shapes.of(fields) is shapes.PAIR:
         names = [name for pattern in (shapes.CHOSEN, shapes.REJECTED) for name in shapes.named(fields, pattern)]
         raise InputError(f"{', '.join(names)}: {_WRITES_ITS_OWN}. {_ignore_advice(names, context)}")
     layout = _layout_of(fields, context.columns)
     parsed = {name: value for name, value in fields.items() if not keeps_columns or is_in_prompt(name, layout)}
+    if "prompt" in layout:
+        parsed[layout["prompt"]] = shapes.turns_in_cell(parsed[layout["prompt"]])
     row, unread = turns.parse(parsed, layout, context.ignore, context.strict)
     _record_unread(unread, context)
     name = layout.get("messages") or layout.get("prompt") or layout["text"]
     if not isinstance(row, str) and row and row[-1]["role"] == "assistant":
         row = _without_answer(row, name, context)
     if not (row.strip() if isinstance(row, str) else any(turn["content"].strip() for turn in row)):
-        raise InputError(f"{name}: the prompt is empty. Fill it in, or remove the row.")
-    return row, layout
+        raise InputError(f"{name}: {_IS_EMPTY}")
+    is_text = isinstance(row, str) or (len(row) == 1 and "prompt" in layout and isinstance(parsed[name], str))
+    return Prompt(row, is_text), layout
 
 
 def is_in_prompt(name: str, layout: Columns) -> bool:
@@ -93,10 +100,6 @@ def _ignore_advice(names: list[str], context: ParseContext) -> str:
     return f"To train on the prompts alone, set train.data.ignore: [{listing:.300}]."
 
 
-def is_text(row: Row, fields: Mapping[str, Any], layout: Columns) -> bool:
-    return isinstance(row, str) or (len(row) == 1 and isinstance(fields.get(layout.get("prompt", "")), str))
-
-
 def _layout_of(fields: Mapping[str, Any], columns: Columns) -> Columns:
     """Return which field holds each part of the prompt, by the names that supervised tuning knows."""
     if columns.keys() & {"messages", "text"}:
@@ -122,6 +125,8 @@ def _layout_of(fields: Mapping[str, Any], columns: Columns) -> Columns:
 
 
 def _no_prompt_message(fields: Mapping[str, Any]) -> str:
+    if name := next((name for name in fields if part_named(name) in ("prompt", "messages")), None):
+        return f"{name}: {_IS_EMPTY}"
     if name := next((name for name in fields if part_named(name) == "text"), None):
         return (
             f"{name}: this is plain text, and the row has no prompt. If the model should continue it, without a chat "
@@ -196,11 +201,14 @@ class Form:
 
 
 def _dumps(value: Any) -> str:
-    return json.dumps(value, default=lambda other: {_PICKLED: base64.b64encode(pickle.dumps(other)).decode()})
+    """Return a value as JSON, which is the same text in every process, or else pickled."""
+    try:
+        return json.dumps(value)
+    except TypeError:  # it holds a date, a decimal or bytes, as a Parquet file may
+        return _PICKLED + base64.b64encode(pickle.dumps(value)).decode()
 
 
 def _loads(stored: str) -> Any:
-    def restore(fields: dict[str, Any]) -> Any:
-        return pickle.loads(base64.b64decode(fields[_PICKLED])) if _PICKLED in fields else fields
-
-    return json.loads(stored, object_hook=restore)
+    if stored.startswith(_PICKLED):
+        return pickle.loads(base64.b64decode(stored.removeprefix(_PICKLED)))
+    return json.loads(stored)
