@@ -21,6 +21,12 @@ def patch_trainer(module: ModuleType) -> None:
     """Make Trainer save the extra state with each checkpoint, and restore it in `train`."""
     trainer_class = module.Trainer
     save_random_state, train = trainer_class._save_rng_state, trainer_class.train
+    end_step = trainer_class._maybe_log_save_evaluate
+
+    @functools.wraps(end_step)
+    def note_and_end_step(self: Any, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        pending_logs.latest_step(self).update(grad_norm=grad_norm, learning_rate=kwargs.get("learning_rate"))
+        return end_step(self, tr_loss, grad_norm, *args, **kwargs)
 
     # Every rank calls this method, unless `save_only_model` is set, before the checkpoint's trainer_state.json exists.
     @functools.wraps(save_random_state)
@@ -46,6 +52,7 @@ def patch_trainer(module: ModuleType) -> None:
         finally:
             self.remove_callback(restoring)
 
+    trainer_class._maybe_log_save_evaluate = note_and_end_step
     trainer_class._save_rng_state = save_all_state
     trainer_class.train = train_with_all_state
 
@@ -105,8 +112,15 @@ def _finish_interrupted_epoch(trainer: Any) -> None:
             loop["resume_from_checkpoint"] = None  # or the random state would be loaded again
             loop["model"].train()  # trl logs its training metrics only in this mode
             trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-            context = (loop["model"], loop["trial"], loop["epoch"] - 1, loop["ignore_keys_for_eval"])
-            trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *context, loop["start_time"])
+            context = (
+                loop["model"],
+                loop["trial"],
+                loop["epoch"] - 1,
+                loop["ignore_keys_for_eval"],
+                loop["start_time"],
+            )
+            grad_norm, rate = map(pending_logs.latest_step(trainer).get, ("grad_norm", "learning_rate"))
+            trainer._maybe_log_save_evaluate(trainer._tr_loss, grad_norm, *context, learning_rate=rate)
         run_epoch(**loop)
 
     trainer._run_epoch = finish_then_run

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,17 @@ import torch
 from transformers import trainer_pt_utils
 
 _FILE = "logs.json"
+# The trainer's attribute that holds `latest_step`.
+_LATEST_STEP = "_podlaunch_latest_step"
+
+
+def latest_step(trainer: Any) -> dict[str, Any]:
+    """Return the trainer's record of its latest step's `grad_norm` and `learning_rate`, which callers may change.
+
+    Trainer has them only in local variables, and logs them at the end of an epoch too.
+    """
+    record: dict[str, Any] = vars(trainer).setdefault(_LATEST_STEP, {})
+    return record
 
 
 def save(trainer: Any, folder: Path) -> None:
@@ -18,20 +30,17 @@ def save(trainer: Any, folder: Path) -> None:
     if hasattr(trainer, "_tr_loss") and trainer._globalstep_last_logged < trainer.state.global_step:
         losses = trainer_pt_utils.nested_gather(trainer._tr_loss, trainer.args.parallel_mode)
         saved |= {"last_logged_step": trainer._globalstep_last_logged, "losses": losses.cpu().reshape(-1).tolist()}
+        saved["latest_step"] = {name: float(value) for name, value in latest_step(trainer).items() if value is not None}
     if not trainer.args.should_save:
         return
-    if hasattr(trainer, "_total_train_tokens"):
+    if isinstance(getattr(trainer, "_total_train_tokens", None), int):
         saved["tokens"] = trainer._total_train_tokens
     if metrics := _metrics_of(trainer):
         saved["metrics"] = {name: list(map(float, values)) for name, values in metrics.items() if _are_numbers(values)}
     if completions := _completions_of(trainer):
-        saved["completions"] = {
-            name: {key: list(values) for key, values in column.items()} if isinstance(column, dict) else list(column)
-            for name, column in completions.items()
-            if name != "images"
-        }
+        saved["completions"] = completions
     folder.mkdir(exist_ok=True)
-    (folder / _FILE).write_text(json.dumps(saved, default=str, skipkeys=True))
+    (folder / _FILE).write_text(json.dumps(saved, default=_as_json, skipkeys=True))
 
 
 def restore(trainer: Any, folder: Path) -> None:
@@ -41,6 +50,7 @@ def restore(trainer: Any, folder: Path) -> None:
     saved = json.loads((folder / _FILE).read_bytes())
     if "losses" in saved and hasattr(trainer, "_tr_loss"):
         _restore_loss(trainer, saved["losses"], saved["last_logged_step"])
+    latest_step(trainer).update(saved.get("latest_step", {}))
     if "tokens" in saved:
         trainer._total_train_tokens = saved["tokens"]
     if (metrics := _metrics_of(trainer)) is not None:
@@ -73,16 +83,25 @@ def _are_numbers(values: Any) -> bool:
 
 
 def _completions_of(trainer: Any) -> dict[str, Any]:
-    """Return the table of the latest prompts, completions and rewards, which `log_completions` shows."""
+    """Return the columns of the latest prompts, completions and rewards, which `log_completions` shows.
+
+    A column is a deque. The rewards are a defaultdict of such columns.
+    """
     table = getattr(trainer, "_logs", None)
-    return table if isinstance(table, dict) and hasattr(trainer, "_buffered_inputs") else {}
+    columns = table.items() if isinstance(table, dict) and hasattr(trainer, "_buffered_inputs") else ()
+    return {name: column for name, column in columns if name != "images" and isinstance(column, deque | defaultdict)}
+
+
+def _as_json(value: Any) -> Any:
+    """Convert what JSON has no type for. Besides a column, that can be any object that a reward function logged."""
+    return list(value) if isinstance(value, deque) else str(value)
 
 
 def _refill(column: Any, saved: Any) -> None:
-    """Replace the contents of a column of that table, or of a group of columns. Each keeps its limit on length."""
+    """Replace the contents of a column, or of a group of columns. Each keeps its limit on length."""
     column.clear()
-    if isinstance(column, dict):
-        for name, values in saved.items():
-            column[name].extend(values)
-    else:
+    if isinstance(column, deque):
         column.extend(saved)
+    else:
+        for name, values in saved.items():
+            column[name] += values
