@@ -29,6 +29,7 @@ _TRANSFORMERS_ON_XLA = ("transformers", ("5.27",))
 _TRL = ("trl", ("1.20",))
 _ACCELERATE = ("accelerate", ("1.16",))
 _DEEPSPEED = ("deepspeed", ("0.20",))
+_BITSANDBYTES = ("bitsandbytes", ("0.50",))
 _TORCH = ("torch", ("2.9", "2.13"))
 _TORCH_XLA = ("torch-xla", ("2.9",))
 _JAX = ("jax", ("0.9", "0.10"))
@@ -63,6 +64,7 @@ PATCHES = (
     Patch("trl.trainer.kto_trainer", "patches.reference_log_probs:patch_precomputing", *_TRL),
     Patch("accelerate.state", "patches.joining:join_ranks_on_cpu", *_ACCELERATE),
     Patch("deepspeed", "patches.workarounds:patch_deepspeed", *_DEEPSPEED),
+    Patch("bitsandbytes.nn.modules", "patches.workarounds:keep_four_bit_layers_trainable", *_BITSANDBYTES),
     Patch("torch.utils.file_baton", "patches.workarounds:lock_builds_by_flock", *_TORCH),
     Patch("torch.distributed", "patches.workarounds:patch_rendezvous", *_TORCH),
     Patch("torch.distributed", "patches.workarounds:wait_for_gloo_at_exit", *_TORCH),

@@ -1,6 +1,5 @@
 """Finds out which device this rank computes on, and chooses how a model is loaded onto it."""
 
-import importlib
 import os
 from typing import Any
 
@@ -33,10 +32,6 @@ def four_bit(dtype: Any, device: Any) -> dict[str, Any]:
 
     They name one device, so that a model that does not fit is an error, and is not partly moved to the CPU.
     """
-    if str(device).startswith("cpu"):
-        # On CPUs with AVX-512, bitsandbytes repacks a layer at its first pass in evaluation mode, for a kernel that has
-        # no backward pass. From then on, no gradient would flow through the base model.
-        vars(importlib.import_module("bitsandbytes.nn.modules"))["has_avx512bf16"] = lambda: False
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

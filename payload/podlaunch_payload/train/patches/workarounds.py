@@ -1,4 +1,4 @@
-"""Fixes for faults in torch, transformers and DeepSpeed, each with its reason.
+"""Fixes for faults in torch, transformers, DeepSpeed and bitsandbytes, each with its reason.
 
 Loaded while those libraries are being imported, so nothing here imports them at the top.
 """
@@ -48,6 +48,15 @@ def avoid_quadratic_attention(sdpa_attention: Any) -> None:
         return bool(stock(attention_mask, key, *more, **options))
 
     sdpa_attention.use_gqa_in_sdpa = use_grouped_heads
+
+
+def keep_four_bit_layers_trainable(layers: ModuleType) -> None:
+    """Keep bitsandbytes from repacking a 4-bit layer at its first pass in evaluation mode, on CPUs with AVX-512.
+
+    The kernel for that format has no backward pass. No gradient would flow through the base model from then on, and a
+    restart, which loads the model afresh, would change the result.
+    """
+    vars(layers)["has_avx512bf16"] = lambda: False
 
 
 def lock_builds_by_flock(file_baton: Any) -> None:
