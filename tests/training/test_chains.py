@@ -30,7 +30,7 @@ def train(launch, tiny):
 
     def run(name, model=None, objective="sft", job=None, args=None, **keys):
         args = STEPS | (args or {}) | ({} if model else {"chat_template_path": "chat.jinja"})
-        keys = {"model": model or str(tiny.model), "data": f"{objective}.jsonl", "method": "lora"} | keys
+        keys = {"model": model or str(tiny.wide), "data": f"{objective}.jsonl", "method": "lora"} | keys
         launch.write_job({"engine": "torchrun", "train": keys | {"objective": objective, "args": args}} | (job or {}))
         return launch("run", "--name", name)
 
@@ -44,7 +44,7 @@ def adapter_config(launch, run):
 def assert_export_is_the_sum(launch, tiny, run, *stages):
     launch("export", run, "--merge", "--to", f"{run}-merged")
     adapters = [launch.results(stage) / "model" for stage in stages]
-    done = tiny.run(SCRIPTS / "chain_sum.py", tiny.model, launch.folder / f"{run}-merged", *adapters)
+    done = tiny.run(SCRIPTS / "chain_sum.py", tiny.wide, launch.folder / f"{run}-merged", *adapters)
     from_sum, from_base = json.loads(done.stdout)
     print("from the sum:", from_sum, "from the base:", from_base)
     assert from_sum < 1e-6 and from_base > 1e-3
@@ -75,7 +75,7 @@ def test_dpo_continues_an_adapter_and_a_third_run_merges_it(launch, tiny, train)
     train("a", lora={"r": 4})
     train("b", "run:a", "dpo")
     assert_starts_at_its_reference(launch, "b")
-    assert adapter_config(launch, "b")["base_model_name_or_path"] == str(tiny.model)
+    assert adapter_config(launch, "b")["base_model_name_or_path"] == str(tiny.wide)
     assert adapter_config(launch, "b")["r"] == 4 and not list(launch.results("b").rglob("ref"))
 
     # The first batch shows that merging and continuing begin with the same model.
@@ -104,7 +104,7 @@ def test_a_chain_of_five_on_two_hosts_resumes_exactly_and_exports_every_stage(la
 
     train("e", "run:d", method="full", args={"learning_rate": 0.0})
     assert weights(launch, "e") == (launch.folder / "d-merged/model.safetensors").read_bytes()
-    assert launch.json("status", "e")["origins"][0]["came_from"] == ["run:c", "run:b", "run:a", str(tiny.model)]
+    assert launch.json("status", "e")["origins"][0]["came_from"] == ["run:c", "run:b", "run:a", str(tiny.wide)]
 
 
 @pytest.mark.long

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt
 
 from podlaunch_payload import text
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.locations import is_url
+from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train import arguments, fields, objectives, strategy
 from podlaunch_payload.train.data import datasource, mixture, rows, templates
 from podlaunch_payload.train.data.datasource import Data
@@ -118,7 +118,9 @@ class Lora(_StoredSection):
 class Recipe(_StoredSection):
     later_keys = ("objective", "rewards", "reward_trial_seconds", "teacher", "special_tokens")
 
-    model: str = setting("The base model: a Hugging Face Hub id, a folder or a bucket URL.")
+    model: str = setting(
+        "The base model: a Hugging Face Hub id, a folder, a bucket URL, or `run:NAME` for an earlier run's model."
+    )
     revision: str | None = setting(
         "The model's branch, tag or commit on the Hub. The default is the newest commit.", None
     )
@@ -139,7 +141,8 @@ class Recipe(_StoredSection):
         "How long each reward function may take when it is tried on this machine before a run. 0 skips the trial.", 30
     )
     teacher: str | None = setting(
-        "The model to learn from, for `objective: distill`: a Hugging Face Hub id, a folder or a bucket URL.", None
+        "The model to learn from, for `objective: distill`. It is given in the same ways as `model`.",
+        None,
     )
     method: Literal["full", "lora", "qlora", "scratch"] = setting(
         "What is trained: all weights, a LoRA adapter, a LoRA adapter on a 4-bit model, or a new model from random "
@@ -419,7 +422,12 @@ def _refuse_keys_of_other_objectives(recipe: Recipe, document: Document) -> None
 
 
 def _locate_model(location: str, key: str, revision: str | None, revision_keys: KeyPath, document: Document) -> str:
-    """Return a model's checked URL, absolute path or Hub id. The keys are those below `train`."""
+    """Return a model's checked URL, absolute path, Hub id or `run:NAME`. The keys are those below `train`."""
+    if is_run(location):
+        if revision:
+            problem = "goes with a model on the Hub, and this is an earlier run's. Remove it."
+            raise document.error(("train", *revision_keys), problem)
+        return location
     model = datasource.locate(location, ("train", key), document)
     if is_local(model):
         _check_model_folder(Path(model), ("train", key), document)
