@@ -104,3 +104,14 @@ def test_the_jobs_own_template_end_token_and_loss_are_trained_and_saved(launch, 
     assert reference.loss_of(launch, launch.results() / "model") == pytest.approx(eval_loss(launch), abs=1e-5)
     launch("export", "r", "--to", "merged", "--merge")
     assert_generates_as_trained(launch.folder / "merged")
+
+
+@long
+def test_an_earlier_runs_adapter_is_merged_without_torch(launch, stacks, reference):
+    write_job(launch, reference.models / TWO_KEY_HEADS, max_steps=3, warmup_steps=0)
+    launch("run", "--stack", "one")
+    write_job(launch, "run:r", max_steps=1, warmup_steps=0, learning_rate=0.0)
+    launch("run", "--stack", "one", "--name", "later")
+    assert launch.json("status", "later")["origins"][0]["adapter"] == "merged"
+    later = [record["eval_loss"] for record in launch.metrics("later") if "eval_loss" in record]
+    assert later[-1] == pytest.approx(eval_loss(launch), abs=1e-5)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import chains
 from support.counter import assert_as_if_unbroken
 from support.waiting import require
 
@@ -55,3 +56,16 @@ def test_a_run_that_the_release_left_running_finishes(launch, paused_run, contro
     assert (status["state"], status["attempt"]) == ("succeeded", 1)
     assert launch.steps()[-1] == 6
     assert_as_if_unbroken(launch)
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+def test_a_model_that_the_release_stored_can_be_chained(launch, release_variables):
+    today, launch.env = launch.env, launch.env | release_variables
+    launch.forks = False
+    chains.save_model(launch)
+    assert "origins" not in launch.json("status", "first")
+    launch.env = today
+    chains.write_reader(launch)
+    launch("run")
+    assert launch.heard("second-1-1") == chains.saved()

@@ -41,6 +41,7 @@ def test_a_link_gives_the_same_bytes_until_the_earlier_run_is_removed(launch):
     assert "needs the model of run first" in refusal and "Run first has been removed" in refusal
 
 
+@pytest.mark.long
 def test_another_machine_resumes_a_run_whose_earlier_run_was_in_a_folder_here(launch, cloud):
     root = cloud.storage.make("s3://mine/runs")
     save_model(launch)
@@ -56,6 +57,7 @@ def test_another_machine_resumes_a_run_whose_earlier_run_was_in_a_folder_here(la
     assert not cloud.storage.keys(root)
 
 
+@pytest.mark.long
 def test_rm_warns_of_another_machines_run_and_a_name_that_is_used_again_is_noticed(launch, cloud):
     root = cloud.storage.make("gs://mine/runs")
     save_model(launch, checkpoints={"store": root})

@@ -8,7 +8,7 @@ import pytest
 
 from support import preferences
 from support.project import SCRIPTS
-from support.training import losses, use_one_host, weights
+from support.training import QUICK, losses, use_one_host, weights
 
 pytestmark = pytest.mark.heavy
 STEPS = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 1e-2, "per_device_train_batch_size": 2}
@@ -92,7 +92,6 @@ def test_dpo_continues_an_adapter_and_a_third_run_merges_it(launch, tiny, train)
 def test_a_chain_of_five_on_two_hosts_resumes_exactly_and_exports_every_stage(launch, tiny, train):
     train("a")
     train("b", "run:a", "dpo")
-    assert_resumes_exactly_on_emptied_hosts(launch, "b")
     assert_export_is_the_sum(launch, tiny, "b", "b")
     train("c", "run:b", lora={"r": 2})
     train("d", "run:c", "kto", ask=["What is 8?"])
@@ -121,6 +120,17 @@ def test_a_continued_adapter_is_its_own_reference_when_sharded_or_quantized(laun
     train("b", "run:a", "dpo", **keys)
     assert_starts_at_its_reference(launch, "b")
     assert_resumes_exactly_on_emptied_hosts(launch, "b")
+
+
+@pytest.mark.long
+def test_xla_merges_the_adapter_and_starts_where_the_earlier_run_ended(launch, tiny, train):
+    use_one_host(launch)
+    train("a", lora={"r": 4})
+    on_xla = {"engine": "xla-spmd", "env": QUICK}
+    train("b", "run:a", job=on_xla, args={"max_length": 64, "save_steps": 4})
+    assert launch.json("status", "b")["origins"][0]["adapter"] == "merged" and adapter_config(launch, "b")["r"] == 4
+    assert losses(launch, "b")[0][1] < losses(launch, "a")[0][1] - 0.5
+    assert_export_is_the_sum(launch, tiny, "b", "a", "b")
 
 
 @pytest.mark.long

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from podlaunch.api.ssh_access import Forwarded, forward, ssh_config
     from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError, UnreachableError
     from podlaunch.progress import Event
+    from podlaunch.runs.record import Origin
 
 __all__ = [
     "Bucket",
@@ -59,6 +60,7 @@ __all__ = [
     "LaunchError",
     "LiveRun",
     "Need",
+    "Origin",
     "Overview",
     "Plan",
     "Proposal",
@@ -135,6 +137,7 @@ _NAMES_BY_MODULE = {
     "podlaunch.api.results": "Checkpoint checkpoints collect generate",
     "podlaunch.errors": "InputError LaunchError RefusedError StoreError UnreachableError",
     "podlaunch.progress": "Event",
+    "podlaunch.runs.record": "Origin",
 }
 
 

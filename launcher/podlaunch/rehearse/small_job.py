@@ -23,7 +23,7 @@ from podlaunch.spec.job import Checkpoints, Job, Limits
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import download, list_files
 from podlaunch_payload.helper import files, filesystem
-from podlaunch_payload.locations import is_url
+from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.recipe import TEACHER_REVISION, Recipe, Strategy, is_local
@@ -180,9 +180,16 @@ def untried(job: Job, target: Cluster, stand_in: Cluster) -> list[Check]:
         gaps.append(f"installing {', '.join(job.apt)} with apt")
     if stacks.source_of(target.kind).uses_pulumi or (job.checkpoints.store and not target.is_this_machine):
         gaps.append("the bucket, and the cloud's quota and capacity: `launch doctor` checks your credentials")
+    gaps += _untried_of_chain(job)
     if not job.train:
         gaps.append(_REST_OF_SCRIPT)
     return [Check("not rehearsed", "skipped", what) for what in gaps]
+
+
+def _untried_of_chain(job: Job) -> list[str]:
+    if job.train and any(is_run(model.location) for model in job.train.models()):
+        return ["sending the earlier run's model to the hosts, and merging or continuing its adapter"]
+    return []
 
 
 def untried_on_hosts(job: Job, cluster: Cluster) -> list[Check]:
@@ -192,6 +199,7 @@ def untried_on_hosts(job: Job, cluster: Cluster) -> list[Check]:
         gaps.append("downloading the model's weights, and saving a checkpoint of full size")
     else:
         gaps.append(_REST_OF_SCRIPT)
+    gaps += _untried_of_chain(job)
     if cluster.idle_minutes is not None:
         gaps.append("a preemption or maintenance, and the hosts ending themselves: only their permission is checked")
     return [Check("not rehearsed", "skipped", what) for what in gaps]
