@@ -20,8 +20,9 @@ def of_run(run: RunRecord, asks_store: bool = True) -> list[str]:
     """
     others = {name: (definition, is_shared) for name, definition, is_shared, _ in _known_runs() if name != run.name}
     if asks_store:
-        neighbours = storage_of(run).definitions_beside()
-        others = {name: (definition, True) for name, definition in neighbours.items()} | others
+        with contextlib.suppress(InputError, OSError):  # another run's record must not keep this one from being removed
+            neighbours = storage_of(run).definitions_beside()
+            others = {name: (definition, True) for name, definition in neighbours.items()} | others
     found = (
         _warning(name, definition, is_shared, lambda layer: layer.run_id == run.header.run_id)
         for name, (definition, is_shared) in others.items()

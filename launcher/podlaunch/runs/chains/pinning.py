@@ -5,9 +5,8 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from podlaunch import engines
 from podlaunch.deploy import bundles, links
@@ -23,11 +22,9 @@ from podlaunch.runs.record import Origin, RunRecord
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.locations import is_run, is_url
-from podlaunch_payload.train import retrying
 from podlaunch_payload.train.recipe import MODEL_INPUT, Lora, NamedModel, Recipe
 from podlaunch_payload.yamlfile import Document, KeyPath
 
-T = TypeVar("T")
 Links = dict[str, Link]  # by the name of the input: `train.model`, or a key of `inputs`
 
 # What an adapter can have that only peft knows how to merge.
@@ -56,11 +53,11 @@ def pin(job_file: JobFile, own_name: str | None = None, kept: Mapping[str, Link]
     for key, location in runs_named(job).items():
         is_trained_with = key not in job.inputs
         with _blaming(key, job, document):
-            link = kept.get(location) or _resolve(location, own_name, is_trained_with, models.token_of(job))
+            link = kept.get(location) or _resolve(location, own_name, is_trained_with)
             advice = CANNOT_GO_ON if location in kept else "Put it back, or name another model."
             stored_models.require(link, "the job", advice)
             if is_trained_with:
-                _check_loadable(link, small_files(link, models.token_of(job)))
+                _check_loadable(link, small_files(link))
         found[key] = link
     if not found:
         return job_file, {}
@@ -85,7 +82,7 @@ def _blaming(key: str, job: Job, document: Document) -> Iterator[None]:
         raise document.error(_keys_of(key, job), str(error)) from None
 
 
-def _resolve(location: str, own_name: str | None, is_trained_with: bool, token: str | None) -> Link:
+def _resolve(location: str, own_name: str | None, is_trained_with: bool) -> Link:
     name, wanted_pin = links.split(location)
     if name == own_name:
         raise InputError(f"run {name} cannot start from its own model. Name an earlier run, or choose another --name.")
@@ -96,7 +93,7 @@ def _resolve(location: str, own_name: str | None, is_trained_with: bool, token: 
         raise InputError(f"there is no run '{name}' on this machine. {advice}")
     link = stored_models.link_to(record.find_run(name))
     if is_trained_with and link.hub and not link.hub.revision:
-        link = dataclasses.replace(link, hub=_at_newest_commit(link.hub, token))
+        link = dataclasses.replace(link, hub=HubModel(link.hub.name, _download(link.hub, with_weights=False).name))
     link = link.pinned()
     if wanted_pin not in ("", link.pin):
         raise InputError(
@@ -106,19 +103,18 @@ def _resolve(location: str, own_name: str | None, is_trained_with: bool, token: 
     return link
 
 
-def _at_newest_commit(hub: HubModel, token: str | None) -> HubModel:
+def _download(hub: HubModel, with_weights: bool) -> Path:
+    """Download a model with this machine's login, and return its folder, whose name is the commit."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     from podlaunch_payload.train.tasks import fetch
 
-    def resolve() -> str:
-        return retrying.call(lambda: fetch.resolve(hub.name, None, token or False), retrying.FOR_A_CHECK)
-
-    return HubModel(hub.name, _from_hub(hub, resolve))
-
-
-def _from_hub(hub: HubModel, call: Callable[[], T]) -> T:
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            return call()
+        with (
+            contextlib.redirect_stdout(sys.stderr),
+            contextlib.nullcontext() if with_weights else disable_progress_bars(),
+        ):
+            return fetch.download(hub.name, hub.revision or None, with_weights=with_weights)
     except InputError as error:
         raise InputError(f"its adapter needs {hub.name}. {str(error).partition(': ')[2]}") from None
     except Exception as error:  # the Hub's client has no one error for being out of reach
@@ -126,14 +122,14 @@ def _from_hub(hub: HubModel, call: Callable[[], T]) -> T:
         raise UnreachableError(f"{hub.name}, the base of an earlier run, cannot be had: {reason}") from error
 
 
-def small_files(link: Link, token: str | None) -> Path:
+def small_files(link: Link) -> Path:
     """Return a folder with the config and the tokenizer that the link's model has once its adapters are merged."""
     from podlaunch_payload.train.tasks import fetch
 
     if not (folder := links.small_files_folder(link.location)).exists():
         layers = [links.copy_here(layer, ignore, fetch.COMPANIONS) for layer in link.layers]
-        if hub := link.hub:
-            layers.insert(0, _from_hub(hub, lambda: fetch.download_companions(hub.name, hub.revision or None, token)))
+        if link.hub:
+            layers.insert(0, _download(link.hub, with_weights=False))
         links.save_small_files(link, layers[0], layers[1:])
     return folder
 
@@ -223,18 +219,17 @@ def as_found_now(run: RunRecord, definition: Definition) -> Links:
         found[key] = stored_models.with_staged_copies(run, stored_models.relocated(link))
         if key not in definition.job.inputs and not links.small_files_folder(link.location).exists():
             with contextlib.suppress(OSError):  # the caller checks the links that the next attempt uses
-                small_files(found[key], models.token_of(definition.job))
+                small_files(found[key])
     return found
 
 
 def with_hub_staged(job: Job, found: Links) -> Links:
     """Under `stage: [model]`, download the Hub models that the links need, so that they go to the hosts as files."""
-    from podlaunch_payload.train.tasks import fetch
 
     def staged(link: Link) -> Link:
-        if (hub := link.hub) is None:
+        if link.hub is None:
             return link
-        folder = _from_hub(hub, lambda: fetch.download(hub.name, hub.revision))
+        folder = _download(link.hub, with_weights=True)
         return dataclasses.replace(link, hub=None, layers=[Layer([bundles.of_input(folder)]), *link.layers])
 
     if "model" not in job.stage:
@@ -271,5 +266,5 @@ def for_rehearsal(job: Job, found: Links) -> Job:
     for key in inputs.keys() & found.keys():
         link = found[key]
         if link.adapters or not os.path.isabs(link.layers[0].parts[0].root):
-            inputs[key] = str(small_files(link, models.token_of(job)))
+            inputs[key] = str(small_files(link))
     return job.model_copy(update={"inputs": inputs})
