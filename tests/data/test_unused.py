@@ -255,7 +255,7 @@ def test_what_a_file_holds_beside_its_rows_is_named(save, name, content, expecte
 
 def test_the_command_lists_the_files_read_and_warns_of_the_others(job, save, launch, here):
     for name in ("chat_train.jsonl", "tools.jsonl", "test.jsonl", "dev.jsonl", "more.xls", ".git/a.json", "README.md"):
-        save(f"set/{name}", [CHAT | {"id": name}])
+        save(f"set/{name}", [{"text": name, "id": name}])
     path = job({"path": "set", "eval": "test"})
     done = launch("data", path)
     assert "Files    chat_train.jsonl\n         test.jsonl\n" in done.stdout

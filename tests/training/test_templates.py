@@ -4,15 +4,19 @@ There are two references, and neither uses podlaunch's code: the prompt that tra
 spans that trl's training templates mark with `{% generation %}`.
 """
 
+import collections
 import itertools
 import json
 import re
+import types
 from pathlib import Path
 
 import pytest
 
+from podlaunch.errors import InputError
 from podlaunch_payload.train.data import rows, tokens
 from podlaunch_payload.train.data.tokens import IGNORED, Encoder, RowWarning
+from podlaunch_payload.train.data.turns import parse
 
 pytestmark = pytest.mark.timeout(900)  # the first test may have to build the environment
 SYSTEM, QUESTIONS, ANSWERS = "Be brief.", ("Peru?", "Chile?"), ("Lima.", "Santiago.")
@@ -149,3 +153,100 @@ def test_every_shape_under_every_template(shipped, tokenizer, tmp_path):
 def test_plain_text_has_one_start_token_and_one_end_token(tokenizer, text):
     encoded = Encoder(tokenizer)(text)
     assert (tokenizer.decode(encoded.input_ids), encoded.labels) == ("<s>Lima.</s>", encoded.input_ids)
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": CITY}}]
+# Each text of an agent's conversation is a word for what it is, and a number.
+PIECE = re.compile(r"(?:ASK|RESULT|SAY|WHY|CALL|BESIDE)\d")
+
+
+def agent_chat(script):
+    """The conversation that a script such as "ASK1 WHY1+CALL1 RESULT1 SAY1" stands for, as transformers takes it."""
+    chat = []
+    for word in script.split():
+        if word.startswith(("ASK", "RESULT")):
+            result = {"role": "tool", "name": "weather", "tool_call_id": f"abcdefgh{word[-1]}"}
+            chat.append(({"role": "user"} if word.startswith("ASK") else result) | {"content": word})
+            continue
+        chat.append(turn := {"role": "assistant", "content": ""})
+        for piece in word.split("+"):
+            if piece.startswith("CALL"):
+                function = {"name": "weather", "arguments": {"city": piece}}
+                call = {"type": "function", "id": f"abcdefgh{piece[-1]}", "function": function}
+                turn.setdefault("tool_calls", []).append(call)
+            else:
+                turn["reasoning_content" if piece.startswith("WHY") else "content"] = piece
+    return chat
+
+
+SCRIPTS = (
+    "ASK1 CALL1",
+    "ASK1 WHY1+SAY1",
+    "ASK1 CALL1+CALL2 RESULT1 RESULT2 SAY1",
+    "ASK1 BESIDE1+CALL1 RESULT1 SAY1",
+    "ASK1 CALL1 RESULT1 SAY1 ASK2 CALL2 RESULT2 SAY2",
+    "ASK1 WHY1+CALL1 RESULT1 WHY2+SAY1 ASK2 WHY3+CALL2 RESULT2 WHY4+SAY2",
+)
+
+
+def is_shown_whole(tokenizer, chat, tools):
+    """Whether the template shows the tools, and each turn for as long as that turn is the last."""
+    try:
+        texts = [tokenizer.apply_chat_template(chat[: end + 1], tools, tokenize=False) for end in range(len(chat))]
+    except Exception:
+        return False
+    pieces = (piece in text for turn, text in zip(chat, texts, strict=True) for piece in PIECE.findall(str(turn)))
+    return all(pieces) and (not tools or "Forecasts." in texts[-1])
+
+
+def check_agent_chat(tokenizer, encode, script):
+    """Return how the trained tokens compare with the template's marks: refused, unmarked, same or another start."""
+    chat, tools = agent_chat(script), TOOLS if "CALL" in script else None
+    row, _ = parse({"messages": chat, "tools": tools}, {"messages": "messages"}, lambda _: False)
+    try:
+        encoded = encode(row)
+    except InputError as error:
+        assert "chat_template_path" in str(error) and not is_shown_whole(tokenizer, chat, tools)
+        return "refused"
+    ids, warnings = encoded.input_ids, encoded.warnings
+    prompt = tokenizer.apply_chat_template(chat[:-1], tools, add_generation_prompt=True, return_dict=False)
+    assert (ids[: len(prompt)] == prompt) != (RowWarning.PROMPT_NOT_AS_AT_INFERENCE in warnings)
+    ours = runs_of(tokenizer, ids, [label != IGNORED for label in encoded.labels])
+    untrained = set(PIECE.findall(script)) - set(PIECE.findall("".join(ours)))
+    assert untrained >= set(re.findall(r"(?:ASK|RESULT)\d", script))
+    kinds = {piece[:-1] for piece in untrained} - {"ASK", "RESULT"}
+    assert ("WHY" in kinds) == (RowWarning.REASONING_DROPPED in warnings) and kinds <= {"WHY", "BESIDE"}
+    assert ("BESIDE" in kinds) == bool({RowWarning.TEXT_AFTER_RESULT, RowWarning.TEXT_DROPPED} & set(warnings))
+    generation = types.SimpleNamespace(eos_token_id=None)
+    tokens.add_trained_stop_tokens(generation, tokenizer)
+    stops = tuple(tokenizer.convert_ids_to_tokens(generation.eos_token_id))
+    assert all(run.rstrip().endswith(stops) for run in ours if "CALL" in run)
+    if "endgeneration" not in tokenizer.chat_template:
+        return "unmarked"
+    marks = tokenizer.apply_chat_template(chat, tools, return_assistant_tokens_mask=True)
+    marked = runs_of(tokenizer, marks["input_ids"], marks["assistant_masks"])
+    # Gemma 4 moves the text beside a call into the next answer's prompt, where one template marks it on its own.
+    pairs = [
+        (run.strip(), mark.strip())
+        for run, mark in zip(ours, (each for each in marked if each != "BESIDE1"), strict=True)
+    ]
+    # The marks may include the end of the prompt, or lack reasoning that the prompt does not ask for.
+    assert all(run.endswith(mark) or mark.endswith(run) for run, mark in pairs)
+    return "same" if all(run == mark for run, mark in pairs) else "another start"
+
+
+@pytest.mark.heavy
+def test_agent_data_under_every_template(shipped, tokenizer):
+    failures, outcomes = [], collections.Counter()
+    for name, template in shipped.items():
+        tokenizer.chat_template = template
+        encode = Encoder(tokenizer)
+        for script in SCRIPTS:
+            try:
+                outcomes[check_agent_chat(tokenizer, encode, script)] += 1
+            except Exception as error:
+                failures.append(f"{name}, {script}: {error}")
+    print(len(shipped), "templates:", dict(outcomes))
+    assert not failures, "\n".join(failures)
+    assert outcomes["same"] > 3 * outcomes["another start"] > 0

@@ -17,7 +17,7 @@ from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.helper import change_detection
 from podlaunch_payload.locations import is_url
 from podlaunch_payload.train import objectives
-from podlaunch_payload.train.data import globs
+from podlaunch_payload.train.data import globs, turns
 from podlaunch_payload.train.data.cache import Cache, from_json, key_of, to_json
 from podlaunch_payload.train.data.columns import Columns
 from podlaunch_payload.train.data.formats import files, folders, hub
@@ -89,6 +89,8 @@ class Parser:
             row, layout = objectives.parse_row(self._source.objective, place, context.ignore.without(fields), context)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
+        for sequence in self._source.objective.sequences(row):
+            self.unused.note_needs(turns.needs_of(sequence), self.unused.rows)
         self.unused.rows += 1
         self._last_names = list(fields)
         if layout != context.previous_layout:

@@ -103,6 +103,17 @@ def is_plain(turns: list[Turn]) -> bool:
     return all(_AGENT_KEYS.isdisjoint(turn) and turn["role"] != "tool" for turn in turns)
 
 
+def needs_of(row: Row | TokenIds) -> str:
+    """Return what a row needs of a chat template besides text, or "". A template treats rows of equal needs alike."""
+    if not isinstance(row, list) or is_plain(row):
+        return ""
+    needs = {f"{name}=" for name in row[0].get("chat_template_kwargs", ())} | ({"tools"} & row[0].keys())
+    for turn in row:
+        calls = ("", "+call", "+calls")[min(len(turn.get("tool_calls", ())), 2)]
+        needs.add(turn["role"] + "+reasoning" * ("reasoning" in turn) + "+text" * bool(turn["content"]) + calls)
+    return " ".join(sorted(needs))
+
+
 def has_answer(row: Row) -> bool:
     """Return whether a row has something to train on. An assistant turn that opens a conversation does not count."""
     return isinstance(row, str) or any(turn["role"] == "assistant" for turn in row[1:])

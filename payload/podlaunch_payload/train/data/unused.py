@@ -13,6 +13,7 @@ from podlaunch_payload.train.data.turns import Row
 from podlaunch_payload.train.data.unread_values import Kind, UnreadValue
 
 _MAX_LISTED = 20
+_MAX_NEEDS = 200
 # Under `train.data.ignore`, this name stands for all tools, calls, results, reasoning and template settings.
 AGENT_DATA = "agent_data"
 
@@ -59,6 +60,8 @@ class Unused:
     fields: Counter[str] = field(default_factory=Counter)
     # Other things that do not change what the model learns, such as a README or a title above a table's header.
     extras: dict[str, None] = field(default_factory=dict)
+    # For each value of `turns.needs_of`, the index of the first row that has it.
+    first_rows: dict[str, int] = field(default_factory=dict)
     # Warnings that are not about one field. This dictionary and `extras` serve as ordered sets.
     _general_warnings: dict[str, None] = field(default_factory=dict)
     # The warning for each field that has one, by its path.
@@ -66,6 +69,10 @@ class Unused:
 
     def note(self, what: str) -> None:
         self.extras[what] = None
+
+    def note_needs(self, needs: str, index: int) -> None:
+        if needs and len(self.first_rows) < _MAX_NEEDS:
+            self.first_rows.setdefault(needs, index)
 
     def warn(self, warning: str) -> None:
         self._general_warnings[warning] = None
@@ -92,6 +99,8 @@ class Unused:
             self.fields[path] += 1
 
     def update(self, other: "Unused") -> None:
+        for needs, index in other.first_rows.items():
+            self.note_needs(needs, self.rows + index)
         self.rows += other.rows
         self.files += other.files
         self.skipped_files |= other.skipped_files
