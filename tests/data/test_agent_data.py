@@ -14,10 +14,11 @@ import pytest
 from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch.runs.definition import Definition
+from podlaunch.runs.submit import data_checks
 from podlaunch.sizing.modelfiles import ModelFiles
 from podlaunch.sizing.tokenizing import TokenCounter
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import rows, tokens
+from podlaunch_payload.train.data import precheck, rows, tokens
 from podlaunch_payload.train.data.tokens import IGNORED, Encoder, Loss, RowWarning
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer", "maximum": 7}}}
@@ -391,6 +392,15 @@ def test_what_the_template_cannot_show_is_an_error_or_without_strict_a_warning(j
             api.inspect_data(lenient)
     else:
         assert expected.removesuffix(" of turn 2") in " ".join(api.inspect_data(lenient).warnings)
+
+
+def test_large_data_is_checked_for_each_kind_of_agent_row_before_a_run(job, monkeypatch):
+    monkeypatch.setattr(precheck, "_SMALL_BYTES", 10)
+    given = [FORMS["OpenAI"]] * 20 + [{"messages": [ASKED, CALLED | {"tool_calls": [CALL, CALL]}]}]
+    assert data_checks.check_usable(load_job(job(given)).job.train, None) == []
+    one_call = AGENT.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
+    with pytest.raises(InputError, match=r"d\.jsonl:21: the chat template cannot show the tool calls"):
+        data_checks.check_usable(load_job(job(given, one_call)).job.train, None)
 
 
 def test_a_row_cannot_set_the_arguments_of_apply_chat_template(make_tokenizer):

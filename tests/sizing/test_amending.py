@@ -85,3 +85,17 @@ def test_a_sync_records_the_commit_that_its_code_is_copied_from(amend, here, tmp
     run = RunRecord(folder, Header("r", "r-1", 0, "p4d-x2", "", 2, str(here), str(folder), str(folder / "store")))
     resumption._save_definition(run, amended, 2)
     assert definition.Definition.load(folder).commit == git("rev-parse", "HEAD")
+
+
+def test_a_run_from_before_agent_data_leaves_it_out_until_it_starts_over(here):
+    write_job(here, LLAMA_70B)
+    lenient = ["train.data.strict=false"]
+    checked = checking.check(None, "p4d-x2", None, lenient)
+    stored = definition.Definition(
+        *(checked.job.model_dump(mode="json"), checked.cluster, checked.environment, Bundle("", [])),
+        *(job_files.bundle_inputs(checked.job), str(here / "launch.yaml"), lenient, False),
+        chosen=checked.sized.settings,
+    )
+    for saved, ignored in ((layout_of(["trainer_state.json", *SHARDS]), ["agent_data"]), (None, [])):
+        amended = changes.amend(stored, checked.cluster, [], True, saved)
+        assert amended.definition.job.train.data.ignore == ignored

@@ -225,12 +225,9 @@ def check_agent_chat(tokenizer, encode, script):
     if "endgeneration" not in tokenizer.chat_template:
         return "unmarked"
     marks = tokenizer.apply_chat_template(chat, tools, return_assistant_tokens_mask=True)
-    marked = runs_of(tokenizer, marks["input_ids"], marks["assistant_masks"])
     # Gemma 4 moves the text beside a call into the next answer's prompt, where one template marks it on its own.
-    pairs = [
-        (run.strip(), mark.strip())
-        for run, mark in zip(ours, (each for each in marked if each != "BESIDE1"), strict=True)
-    ]
+    marked = [run for run in runs_of(tokenizer, marks["input_ids"], marks["assistant_masks"]) if run != "BESIDE1"]
+    pairs = [(run.strip(), mark.strip()) for run, mark in zip(ours, marked, strict=True)]
     # The marks may include the end of the prompt, or lack reasoning that the prompt does not ask for.
     assert all(run.endswith(mark) or mark.endswith(run) for run, mark in pairs)
     return "same" if all(run == mark for run, mark in pairs) else "another start"

@@ -43,6 +43,7 @@ def check(recipe: Recipe, token: str | None, cache: Path) -> list[str]:
             stream = examples.stream(source, tokenizer, max_length, tally, token, may_stop_early=True, args=args)
             if any(tally.tokens > token_budget for _ in stream):  # stops reading as soon as this is true
                 warnings += [f"{warning}. `launch data` counts the rows beyond these." for warning in tally.warnings()]
+                _check_agent_rows(source, tokenizer, recipe, token, cache)
                 continue
         warnings += tally.warnings()
         if data:
@@ -52,6 +53,17 @@ def check(recipe: Recipe, token: str | None, cache: Path) -> list[str]:
         drawn = recipe.rows_drawn([tally.usable_rows for tally in counted])
         warnings += recipe.objective_entry.data_warnings(mixture.sequences_drawn(counted, drawn), recipe.trainer_args)
     return warnings
+
+
+def _check_agent_rows(source: rows.Source, tokenizer: Any, recipe: Recipe, token: str | None, cache: Path) -> None:
+    """Tokenize the first row of each kind of agent data, to raise InputError if the chat template cannot show it."""
+    if not (indices := set(rows.check(source, token, cache).first_rows.values())):
+        return
+    parser, maker = rows.Parser(source), examples.Maker(source, tokenizer, recipe.length_limit, recipe.trainer_args)
+    records = itertools.islice(rows.records(source, parser.unused, token, may_stop_early=True), max(indices) + 1)
+    for index, record in enumerate(records):
+        if index in indices:
+            maker.example(parser.parse(record), examples.Tally())
 
 
 def load_tokenizer(recipe: Recipe, token: str | None) -> Any:
