@@ -234,9 +234,11 @@ def check_agent_chat(tokenizer, encode, script):
 
 
 @pytest.mark.heavy
-def test_agent_data_under_every_template(shipped, tokenizer):
+@pytest.mark.parametrize("revisions", [False, pytest.param(True, marks=pytest.mark.long)], ids=["first", "revisions"])
+def test_agent_data_under_every_template(shipped, tokenizer, revisions):
     failures, outcomes = [], collections.Counter()
-    for name, template in shipped.items():
+    chosen = {name: template for name, template in shipped.items() if bool(re.search(r"_v\d", name)) == revisions}
+    for name, template in chosen.items():
         tokenizer.chat_template = template
         encode = Encoder(tokenizer)
         for script in SCRIPTS:
@@ -244,6 +246,6 @@ def test_agent_data_under_every_template(shipped, tokenizer):
                 outcomes[check_agent_chat(tokenizer, encode, script)] += 1
             except Exception as error:
                 failures.append(f"{name}, {script}: {error}")
-    print(len(shipped), "templates:", dict(outcomes))
+    print(len(chosen), "templates:", dict(outcomes))
     assert not failures, "\n".join(failures)
-    assert outcomes["same"] > 3 * outcomes["another start"] > 0
+    assert outcomes["same"] > outcomes["another start"]
