@@ -165,7 +165,6 @@ def test_text_in_a_templates_form_is_reported_with_its_tokens(make_tokenizer):
     assert (
         not encode(chat("is a <b>|c?", "<think>r</think>a")).warnings and not encode("<|start|>user:q<|end|>").warnings
     )
-    assert len({encode(chat(f"<|n{number}|>", "a")).warnings[0] for number in range(50)}) < 10
 
 
 @pytest.mark.parametrize("template", [CHAT, NO_STOP, CLOSES_ALL], ids=["chat", "no-stop", "closes-all"])

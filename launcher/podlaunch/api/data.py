@@ -123,7 +123,16 @@ def inspect_data(
         report: Called with each progress event.
     """
     path = find_job(job)
-    job_file = pinning.pin(load_job(path, overrides))[0]
+    try:
+        return _inspect(path, overrides, show, report)
+    except InputError:
+        # Tokenizing parses every row, so loading the job did not. A run would report an error from that first.
+        load_job(path, overrides)
+        raise
+
+
+def _inspect(path: Path, overrides: Sequence[str], show: int, report: Report) -> DataSummary:
+    job_file = pinning.pin(load_job(path, overrides, check_rows=False))[0]
     recipe = job_file.job.train
     if recipe is None:
         raise InputError(f"{path} has no `train` section, and a script reads its own data. Name a job that has one.")

@@ -113,7 +113,9 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     if job.train:
         # In a user's own environment, trl may take other arguments than the pinned version does.
         pinned = not recipe.is_local(resolved["environment"] or "")
-        train = recipe.validate(job.train, document, check_arguments=pinned, check_rows=check_rows)
+        train = recipe.validate(
+            job.train, document, check_arguments=pinned, check_rows=check_rows, cache=paths.tokenized()
+        )
         resolved["train"] = _with_rewards_as_code(train, document.path.parent.resolve())
     for name in job.env.keys() & job.secrets:
         raise document.error(("env", name), "is also under `secrets`, whose values are never written. Remove it here.")

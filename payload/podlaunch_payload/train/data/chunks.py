@@ -89,7 +89,7 @@ class ChunkTokenizer:
 
     def tokenize(self, chunk: Chunk, parser: rows.Parser) -> Part:
         """Tokenize a chunk. Raise InputError at the first row that is refused."""
-        tally, samples, usable = Tally(), {}, []
+        tally, samples, usable = Tally(max_tokens_warnings=None), {}, []
         for index, record in enumerate(chunk.records, chunk.first_row):
             example = self._maker.example(parser.parse(record), tally)
             if is_usable := example.is_usable:

@@ -9,6 +9,8 @@ from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import rows, tokens
 from podlaunch_payload.train.data.unused import Unused
 
+_MAX_TOKENS_WARNINGS = 5
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -67,6 +69,10 @@ class Tally:
     # The number of rows that each warning applies to, and the place of the first.
     _warning_counts: Counter[str] = field(default_factory=Counter)
     _first_places: dict[str, str] = field(default_factory=dict)
+    # Each `TokensWarning` so far, and how many different ones may be counted by themselves. A part of a source has no
+    # limit, since the first in the whole source are known only when the parts are added up.
+    _tokens_warnings: dict[str, None] = field(default_factory=dict)
+    max_tokens_warnings: int | None = _MAX_TOKENS_WARNINGS
 
     def warn(self, text: str, place: str) -> None:
         """Count a row towards a warning. `text` continues the words "3 of 10 rows"."""
@@ -84,9 +90,16 @@ class Tally:
         self.lengths.update(later.lengths)
         self.sequence_counts.update(later.sequence_counts)
         self.shortest_lost = min(filter(None, (self.shortest_lost, later.shortest_lost)), default=None)
+        counted_as = {f": {text}": f": {self.limited(text)}" for text in later._tokens_warnings}
         for text, count in later._warning_counts.items():
-            self._warning_counts[text] += count
-            self._first_places.setdefault(text, later._first_places[text])
+            self._warning_counts[counted_as.get(text, text)] += count
+            self._first_places.setdefault(counted_as.get(text, text), later._first_places[text])
+
+    def limited(self, tokens_warning: str) -> str:
+        """Return the warning under which a `TokensWarning` is counted."""
+        if self.max_tokens_warnings is None or len(self._tokens_warnings) < self.max_tokens_warnings:
+            self._tokens_warnings[str(tokens_warning)] = None
+        return tokens_warning if tokens_warning in self._tokens_warnings else tokens.TokensWarning.GENERAL
 
     def warnings(self) -> list[str]:
         """Return the warnings from tokenizing. Those from reading are in `unused`."""
@@ -115,6 +128,11 @@ class Maker:
         tally.columns = {**located.layout, **tally.columns}
         tally.rows += 1
         tally.lengths[length] += 1
+        warnings = [
+            tally.limited(text) if isinstance(text, tokens.TokensWarning) else text
+            for sequence in encoded.sequences.values()
+            for text in sequence.warnings
+        ]
         if not example.is_usable:
             self._count_left_out(example, located.row, tally)
             return example
@@ -126,7 +144,7 @@ class Maker:
         if (kept := self._max_length) and kept < length:
             tally.truncated_rows += 1
             tally.warn(f" are cut at {kept} tokens, and lose their end. Raise train.args.max_length", example.place)
-        for warning in dict.fromkeys(text for sequence in encoded.sequences.values() for text in sequence.warnings):
+        for warning in dict.fromkeys(warnings):
             tally.warn(f": {warning}", example.place)
         return example
 

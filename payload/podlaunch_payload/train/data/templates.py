@@ -101,6 +101,10 @@ class Template:
         """Return the names under `chat_template_kwargs` that can have an effect on a conversation's text."""
         return _variables_in(self._source(turns[0].get("tools")))
 
+    def source_of_plain(self) -> str:
+        """Return the Jinja text that renders conversations without tools."""
+        return self._source(None)
+
     def render(self, turns: list[Turn], as_prompt: bool = False) -> str:
         """Return the text of a conversation. With `as_prompt`, the text ends by opening the next answer."""
         try:
@@ -239,6 +243,20 @@ def _variables_in(template: str) -> frozenset[str]:
     import jinja2.meta
 
     return frozenset(jinja2.meta.find_undeclared_variables(_sandbox().parse(_unmarked(template)))) - _RESERVED
+
+
+def texts_sought(template: str) -> set[str]:
+    """Return the texts that a template looks for in others, such as `</think>`. A plain word is taken for a key."""
+    from jinja2 import nodes
+
+    tree = _sandbox().parse(_unmarked(template))
+    sought = [side for test in tree.find_all(nodes.Compare) for side in (test.expr, test.ops[0].expr)]
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and not call.node.attr.endswith("strip"):
+            sought += call.args[:1]
+    sought += (applied.args[0] for applied in tree.find_all(nodes.Filter) if applied.name == "replace" and applied.args)
+    constants = (node.value for node in sought if isinstance(node, nodes.Const))
+    return {text for text in constants if isinstance(text, str) and text and not text.isidentifier()}
 
 
 def check_syntax(template: str, place: str) -> None:

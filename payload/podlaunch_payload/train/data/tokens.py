@@ -12,6 +12,7 @@ from typing import Any
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import templates, transcript, visibility
+from podlaunch_payload.train.data.memoized import MemoizedTokenizer
 from podlaunch_payload.train.data.templates import Template
 from podlaunch_payload.train.data.transcript import Transcript, Writer
 from podlaunch_payload.train.data.turns import Row, Turn, is_plain
@@ -21,7 +22,11 @@ IGNORED = -100
 # Text may have been prepared for another model, whose tokens this tokenizer does not know.
 _USUAL_SPECIAL_TOKENS = r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>|\[/?INST\]|<</?SYS>>|<(?:start|end)_of_turn>"
 _MAX_TOKENS_LISTED = 6
-_MAX_TOKEN_WARNINGS = 5
+
+_SPECIAL_TOKENS_WARNING = (
+    "the text has the special tokens {}, and the chat template adds its own around it. "
+    "If it is already in a template's form, remove them, or give the whole row as `text`"
+)
 
 _FindAnswer = Callable[[list[Turn], int, str], tuple[int, int, bool] | None]
 
@@ -64,6 +69,13 @@ class RowWarning(enum.StrEnum):
     NO_COMPLETION = "train.args.completion_only_loss: true has no effect without a completion, so all is trained"
 
 
+class TokensWarning(str):
+    """A warning that lists a row's special tokens. Past a few different lists, rows are counted under `GENERAL`."""
+
+    __slots__ = ()
+    GENERAL = _SPECIAL_TOKENS_WARNING.format("of other kinds")
+
+
 @dataclass(frozen=True)
 class Loss:
     """SFTConfig's settings for which tokens are trained. None means that the job does not set one."""
@@ -102,7 +114,8 @@ class Encoded:
 
 def prompt_ids(tokenizer: Any, turns: list[Turn]) -> list[int]:
     """Return the token ids of the prompt that asks the model for the next answer."""
-    return _ids(tokenizer, Template.of(tokenizer).accepted(turns, as_prompt=True)[1])
+    text = Template.of(tokenizer).accepted(turns, as_prompt=True)[1]
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
 def stop_token(tokenizer: Any) -> int | None:
@@ -125,12 +138,14 @@ def add_trained_stop_tokens(generation_config: Any, tokenizer: Any) -> None:
 class Encoder:
     """Tokenizes conversations and plain text. Labels past `max_length` may be wrong, since those tokens are cut off.
 
-    Encoding the first conversation gives the tokenizer the template that it will be saved with.
+    Encoding the first conversation gives the tokenizer the template that it will be saved with. `ids` tokenizes any
+    other text.
     """
 
     def __init__(self, tokenizer: Any, max_length: int | None = None, loss: Loss | None = None) -> None:
         self._tokenizer, self._max_length, self._loss = tokenizer, max_length, loss or Loss()
-        self._reported_token_lists: set[str] = set()
+        self._text_ends = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self.ids = MemoizedTokenizer(tokenizer)
 
     def __call__(self, row: Row, is_pair: bool = False) -> Encoded:
         """Encode a row.
@@ -146,7 +161,7 @@ class Encoder:
     def encode_prompt(self, turns: list[Turn]) -> Encoded:
         """Return the tokens of that text, of which none is trained."""
         text, warnings = self._prompt(turns)
-        ids = _ids(self._tokenizer, text)
+        ids = self.ids(text)
         return Encoded(ids, [IGNORED] * len(ids), warnings + self._special_token_warnings(turns))
 
     def _prompt(self, row: list[Turn]) -> tuple[str, list[str]]:
@@ -164,13 +179,13 @@ class Encoder:
                 "train.args.assistant_only_loss is true, but this row is plain text, with no answer to single out. "
                 "Remove the setting to train on all of it, or give the row as turns."
             )
-        start, end = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+        start, end = self._text_ends
         if end is None:
             raise InputError("the tokenizer has no eos_token, so the model could not learn to stop. Give it one.")
-        ids = list(self._tokenizer(text, verbose=False)["input_ids"])
-        if ids[:2] == [start, start] and _ids(self._tokenizer, text)[:2] != [start, start]:
+        ids = self.ids.with_special_tokens(text)
+        if ids[:2] == [start, start] and self.ids(text)[:2] != [start, start]:
             del ids[0]  # the text had a start token, and the tokenizer has added another
-        if ids[-2:] == [end, end] and _ids(self._tokenizer, text)[-2:] != [end, end]:
+        if ids[-2:] == [end, end] and self.ids(text)[-2:] != [end, end]:
             del ids[-1]  # likewise for the end token
         if ids[-1:] != [end]:
             ids.append(end)
@@ -186,7 +201,8 @@ class Encoder:
         last = (trained or answers)[-1]
         # The transcript ends at the last trained answer. Later turns are kept only if the template appends them to it.
         leading, later = turns[: last + 1], turns[last + 1 :]
-        written = self._writer.write(leading, self._writer.template.render(leading) if later else rendered)
+        writer = self._writer if checked else self._writer.quickest_for(turns, rendered)
+        written = writer.write(leading, writer.template.render(leading) if later else rendered)
         keeps_later = bool(later) and rendered.startswith(written.text)
         text = rendered if keeps_later else written.text
         ids, position, follows_prompt = self._tokenize(text, written)
@@ -197,7 +213,7 @@ class Encoder:
         # These answers get the opposite labels: trained answers in untrained text, or context answers in trained text.
         opposite = [index for index in in_text if (index in trained) != trains_prompts]
         all_follow_prompts, moves_text = True, False
-        find = self._writer.earlier_agent_answer if checked else self._writer.earlier_answer
+        find = writer.earlier_agent_answer if checked else writer.earlier_answer
         for index, *offsets, is_as_at_inference in self._answer_spans(turns, opposite, last, written, find):
             start, end = map(position, offsets)
             if "tool_calls" in turns[index] and not trains_prompts:
@@ -244,20 +260,35 @@ class Encoder:
         Return its ids, a function from an offset in the text to an index in the ids, and whether the ids start with
         those of the prompt.
         """
-        ids, prompt = _ids(self._tokenizer, text), _ids(self._tokenizer, written.prompt)
-        prefix_ids = {}  # token ids of the text before an offset, by that offset
+        ids, ids_before = self.ids.with_prefixes(text)
         if text.startswith(written.prompt):
-            ids = _ids_starting_with(self._tokenizer, prompt, ids, text[len(written.prompt) :])
-            prefix_ids[len(written.prompt)] = prompt
+            prompt = ids_before(len(written.prompt))
+            ids = self._ids_starting_with(prompt, ids, text[len(written.prompt) :])
+        else:
+            prompt = self.ids(written.prompt)
 
         def position(offset: int) -> int:
             if offset == len(text):
                 return len(ids)
-            before = prefix_ids.get(offset) or _ids(self._tokenizer, text[:offset])
+            before = ids_before(offset)
             # A token that straddles the offset goes with what follows.
             return len(before) if ids[: len(before)] == before else transcript.common_prefix_length(before, ids)
 
         return ids, position, ids[: len(prompt)] == prompt
+
+    def _ids_starting_with(self, prompt: list[int], ids: list[int], rest: str) -> list[int]:
+        """Return ids for the same text as `ids` that start with `prompt`, if any. `rest` is the answer's text.
+
+        At inference, the prompt's last token cannot merge with the answer's first, so it must not do so in training.
+        """
+        if ids[: len(prompt)] == prompt:
+            return ids
+        # Some tokenizers put a space before any text. Tokenizing after a line break, and dropping its ids, avoids that.
+        lead = self.ids("\n")
+        for answer in (self.ids(rest), self.ids("\n" + rest)[len(lead) :]):
+            if self._tokenizer.decode(prompt + answer) == self._tokenizer.decode(ids):
+                return prompt + answer
+        return ids
 
     def _answer_spans(
         self, turns: list[Turn], answers: list[int], last: int, written: Transcript, find_earlier: _FindAnswer
@@ -278,15 +309,7 @@ class Encoder:
         if not special:
             return []
         listing = " ".join(special[:_MAX_TOKENS_LISTED]) + (" and more" if len(special) > _MAX_TOKENS_LISTED else "")
-        # Each distinct list of tokens becomes a warning of its own, so their number is limited.
-        if len(self._reported_token_lists) < _MAX_TOKEN_WARNINGS:
-            self._reported_token_lists.add(listing)
-        if listing not in self._reported_token_lists:
-            listing = "of other kinds"
-        return [
-            f"the text has the special tokens {listing}, and the chat template adds its own around it. "
-            "If it is already in a template's form, remove them, or give the whole row as `text`"
-        ]
+        return [TokensWarning(_SPECIAL_TOKENS_WARNING.format(listing))]
 
     @functools.cached_property
     def _writer(self) -> Writer:
@@ -327,21 +350,6 @@ def _writer_of(tokenizer: Any) -> Writer:
     return Writer(Template.of(tokenizer), added, tokenizer.eos_token)
 
 
-def _ids_starting_with(tokenizer: Any, prompt: list[int], ids: list[int], rest: str) -> list[int]:
-    """Return ids for the same text as `ids` that start with `prompt`, if there are any. `rest` is the answer's text.
-
-    At inference, the prompt's last token cannot merge with the answer's first, so it must not do so in training.
-    """
-    if ids[: len(prompt)] == prompt:
-        return ids
-    # Some tokenizers put a space before any text. Tokenizing after a line break, and dropping its ids, prevents that.
-    lead = _ids(tokenizer, "\n")
-    for answer in (_ids(tokenizer, rest), _ids(tokenizer, "\n" + rest)[len(lead) :]):
-        if tokenizer.decode(prompt + answer) == tokenizer.decode(ids):
-            return prompt + answer
-    return ids
-
-
 def _all_kept(turns: list[Turn], text: str) -> bool:
     """Return whether `text` holds every turn's content. White space is ignored, since templates may change it.
 
@@ -349,7 +357,3 @@ def _all_kept(turns: list[Turn], text: str) -> bool:
     """
     changed = [turn["content"] for turn in turns if turn["content"] not in text and turn["role"] != "tool"]
     return all("".join(content.split()) in "".join(text.split()) for content in changed)
-
-
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

@@ -5,14 +5,15 @@ whole conversation does not always give that text: some templates then move or d
 differently, or go on to open the next answer.
 """
 
+import copy
 import functools
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.data.frames import FramedTemplate
 from podlaunch_payload.train.data.templates import ASCII_MARK, CALL_SAMPLE, MARK, Template
 from podlaunch_payload.train.data.turns import Turn
 
@@ -99,6 +100,17 @@ class Writer:
             if reasoning:  # DeepSeek-R1's template has no key for reasoning, but its prompt asks for some
                 return Transcript(closing.applied_to(prompt + reasoning + line_break + answer), prompt, len(prompt))
         return Transcript(closing.applied_to(prompt + answer), prompt, len(prompt), has_other_opening=True)
+
+    def quickest_for(self, turns: list[Turn], rendered: str) -> "Writer":
+        """Return the quickest writer for a plain conversation and its parts. `rendered` is the template's text."""
+        frames, writer = self._framed
+        return writer if frames.suits(turns, rendered) else self
+
+    @functools.cached_property
+    def _framed(self) -> tuple[FramedTemplate, "Writer"]:
+        writer = copy.copy(self)
+        writer.template = frames = FramedTemplate(self.template)
+        return frames, writer
 
     def earlier_answer(self, turns: list[Turn], index: int, prompt: str) -> tuple[int, int, bool] | None:
         """Find the answer `turns[index]` in `prompt`, which is the text of `turns`.
@@ -261,7 +273,16 @@ def any_of(tokens: Sequence[str]) -> re.Pattern[str]:
 
 
 def common_prefix_length(first: Any, second: Any) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
+    """Return how many first items two texts or lists share. Comparing slices is far quicker than a loop over items."""
+    shared, limit = 0, min(len(first), len(second))
+    middle = limit
+    while shared < limit:
+        if first[shared:middle] == second[shared:middle]:
+            shared = middle
+        else:
+            limit = middle - 1
+        middle = (shared + limit + 1) // 2
+    return shared
 
 
 def _start_of_suffix(other: str, text: str) -> int:

@@ -119,7 +119,7 @@ class Encoder:
     """Tokenizes parsed rows as trl's trainers take them: the ids of one prompt, and those of each answer."""
 
     def __init__(self, tokenizer: Any, args: Mapping[str, Any], max_length: int | None) -> None:
-        self._tokenizer, self._encode = tokenizer, tokens.Encoder(tokenizer, max_length, tokens.Loss.of(args))
+        self._encode = tokens.Encoder(tokenizer, max_length, tokens.Loss.of(args))
 
     def __call__(self, row: Answers) -> tuple[dict[str, Encoded], list[int], dict[str, list[int]]]:
         """Return the whole sequences, the prompt's ids and each answer's ids.
@@ -131,7 +131,7 @@ class Encoder:
             first = next(iter(whole.values()))
             prompt = first.input_ids[: min(map(_first_scored, whole.values()))]
         else:
-            prompt = self._tokenizer(row.plain_prompt, verbose=False)["input_ids"]
+            prompt = self._encode.ids.with_special_tokens(row.plain_prompt)
         start = min(common_prefix_length(prompt, encoded.input_ids) for encoded in whole.values())
         sequences, answers = {}, {}
         for name, encoded in whole.items():

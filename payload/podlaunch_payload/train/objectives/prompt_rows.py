@@ -157,7 +157,7 @@ def encoder(tokenizer: Any, args: Mapping[str, Any]) -> Callable[[Prompt, Column
 
     def tokenized(row: Row) -> tokens.Encoded:
         if isinstance(row, str):
-            ids = list(tokenizer(row, verbose=False)["input_ids"])
+            ids = conversations.ids.with_special_tokens(row)
             return tokens.Encoded(ids, [tokens.IGNORED] * len(ids))
         if job_variables:
             first = row[0].copy()
