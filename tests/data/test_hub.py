@@ -15,8 +15,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from podlaunch.runs.storage.tokenized import pin_commits
+from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.data import rows
+from podlaunch_payload.train.data import rows, tokenized
 from support.hub import point_client_at
 
 COMMIT = "1" * 40
@@ -211,3 +213,21 @@ def test_temporary_errors_are_retried_and_no_row_comes_twice(hub):
     shards, dolly, gozaru = (read(name, keys) for name, keys in cases)
     assert shards == numbered(0, 40) and len(dolly) == 3 and "me/gozaru: the Hub does not answer" in gozaru
     assert [request for request, statuses in hub.faults.items() if statuses] == ["GET gozaru/info"]
+
+
+def test_a_set_is_tokenized_once_for_each_commit(hub, here, make_tokenizer, monkeypatch):
+    def was_cached():
+        return tokenized.of(rows.Source("me/table"), make_tokenizer(), None, {}, cache=here / "cache").was_cached
+
+    assert not was_cached()
+    hub.requests.clear()
+    assert was_cached() and hub.requests == ["GET table/info"]
+    monkeypatch.setitem(globals(), "COMMIT", "2" * 40)
+    assert not was_cached()
+
+
+def test_a_run_keeps_the_commit_that_it_first_saw(hub, here, save, monkeypatch):
+    job = load_job(save("launch.yaml", "train: {model: me/model, data: me/table}")).job
+    first = pin_commits(here / "data.json", job)
+    monkeypatch.setitem(globals(), "COMMIT", "2" * 40)
+    assert pin_commits(here / "data.json", job) == first == {"me/table@main": "1" * 40}

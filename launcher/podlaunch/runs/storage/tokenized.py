@@ -48,7 +48,7 @@ def provide(
     """
     if not (name := tokenized_name(definition)):
         return
-    url, commits = storage_of(run).staged_url(name), _pin_commits(run, definition.job)
+    url, commits = storage_of(run).staged_url(name), pin_commits(run.folder / "data.json", definition.job)
 
     def tell(remote: Remote) -> None:
         setup = TokenizedCache(str(_cache_on(remote)), url, commits)
@@ -67,10 +67,9 @@ def _cache_on(remote: Remote) -> Path:
     return paths.tokenized() if remote.cluster.is_this_machine else remote.host.folders.tokenized
 
 
-def _pin_commits(run: RunRecord, job: Job) -> dict[str, str]:
-    """Return the commit of each Hub data set, so that every host and attempt reads the same rows."""
+def pin_commits(path: Path, job: Job) -> dict[str, str]:
+    """Return the commit of each Hub data set. It is kept in `path`, so that all hosts and attempts read the same."""
     assert job.train
-    path = run.folder / "data.json"
     known = (records.load_if_present(DataCommits, path) or DataCommits({})).commits
     commits = {}
     for source in job.train.sources():

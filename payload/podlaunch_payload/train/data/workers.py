@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from podlaunch_payload.helper import files
+from podlaunch_payload.helper import facts, files
 
 Item = TypeVar("Item")
 
@@ -51,9 +51,7 @@ class _Worker:
 
 def spare_cores() -> int:
     """Return how many workers this machine has the cores and the memory for, beside this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(0, min(cores - 1, memory // _BYTES_PER_WORKER - 1, _MAX_WORKERS))
+    return max(0, min(facts.cores() - 1, facts.memory() // _BYTES_PER_WORKER - 1, _MAX_WORKERS))
 
 
 class Pool:
