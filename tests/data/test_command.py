@@ -72,11 +72,13 @@ def test_evaluation_from_a_file_or_a_folders_split(job, save):
         assert (summary.rows, summary.train_rows, summary.eval_rows) == (10, 10, 1)
 
 
-def test_the_check_counts_small_data_and_stops_early_in_large(job, monkeypatch):
+def test_the_check_counts_small_data_and_stops_early_in_large(job, monkeypatch, here):
     recipe = job([ROWS[0], TOO_LONG, ROWS[1] | {"id": 7}])
     left_out, unread = data_checks.check_usable(recipe, None)
     assert "1 of 3 rows are left out" in left_out and "d.jsonl:2" in left_out and unread == "not used in training: 'id'"
     monkeypatch.setattr(precheck, "_SMALL_BYTES", 10)
+    assert data_checks.check_usable(recipe, None) == [left_out, unread]  # it has been tokenized already
+    monkeypatch.setenv("LAUNCH_CACHE", str(here / "empty"))
     assert data_checks.check_usable(recipe, None) == [unread]
     with pytest.raises(InputError, match="none of 2 rows has an answer within its first 40 tokens"):
         data_checks.check_usable(job([TOO_LONG] * 2), None)
