@@ -234,6 +234,7 @@ def test_settings_without_an_effect_are_named(job):
     recipe = job(vllm_mode="server", remove_unused_columns=True, entropy_target=1, sapo_temperature_neg=2, epsilon=0.3)
     named = {warning.split()[0].removeprefix("train.args.") for warning in recipe.warnings()}
     assert named == {"vllm_mode", "remove_unused_columns", "entropy_target", "sapo_temperature_neg"}
+    assert "has no effect on CPUs" in job(use_transformers_continuous_batching=True).warnings()[0]
 
 
 @pytest.mark.parametrize("engine", ["xla-spmd", "xla-spawn", "jax"])

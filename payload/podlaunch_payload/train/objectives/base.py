@@ -180,7 +180,7 @@ class Objective(abc.ABC):
         return {}
 
     def warnings(self, recipe: "Recipe") -> list[str]:
-        """Return a warning for each key of the recipe, other than its `args`, that this objective leaves unused."""
+        """Return the objective's own warnings about a recipe, such as of a key that it leaves unused."""
         return []
 
     def data_warnings(self, counts: Mapping[str, int], args: Mapping[str, Any]) -> list[str]:

@@ -33,6 +33,7 @@ _RANGES = {
     **dict.fromkeys(("top_entropy_quantile", "ref_model_mixup_alpha"), SHARE),
     "num_generations": ("at least 2, since completions are compared with each other", lambda count: count >= 2),
 }
+_CONTINUOUS_BATCHING = ("use_transformers_continuous_batching", "use_transformers_paged")
 _CLIPPING_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
 # Each key holds fields, separated by spaces, which have no effect without one of these losses, or these other fields.
 _READ_BY_LOSSES = {
@@ -44,7 +45,7 @@ _READ_BY_LOSSES = {
 _NEEDS = {
     "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target": ("use_adaptive_entropy",),
     "use_bias_correction_kl": ("beta",),
-    "transformers_continuous_batching_config": ("use_transformers_continuous_batching", "use_transformers_paged"),
+    "transformers_continuous_batching_config": _CONTINUOUS_BATCHING,
 }
 # trl keeps a column of one of these names from the reward functions, or takes it for images.
 _TRL_COLUMNS = ("prompt", "completion", "image", "images")
@@ -98,7 +99,7 @@ class GroupRelativePolicyOptimization(generating.Generating):
         )
         moves = bool(args.get("sync_ref_model"))
         summary = describe_reference(is_adapter, moves) if has_reference else "at beta 0 there is no reference model"
-        if args.get("use_transformers_continuous_batching") or args.get("use_transformers_paged"):
+        if any(map(args.get, _CONTINUOUS_BATCHING)):
             summary += "; continuous batching sizes its cache by the free memory, so the peak can be higher"
         # These average over, or rank, the tokens of one batch.
         has_batch_loss = args["loss_type"] == "bnpo" or args.get("top_entropy_quantile", 1) < 1
@@ -132,6 +133,14 @@ class GroupRelativePolicyOptimization(generating.Generating):
                 raise document.error(("train", "rewards", index), problem)
             rewards.append(reward)
         return super().validate(recipe.model_copy(update={"rewards": rewards}), document)
+
+    def warnings(self, recipe: "Recipe") -> list[str]:
+        return [
+            f"train.args.{name} has no effect on CPUs. On GPUs, trl casts the trained weights to 16 bits for it, and a "
+            "resume is not known to be exact. `launch rehearse --on-hosts` tests that"
+            for name in _CONTINUOUS_BATCHING
+            if recipe.args.get(name)
+        ]
 
     def unused_arguments(self, args: Mapping[str, Any]) -> dict[str, str]:
         loss_type = args.get("loss_type", _DEFAULTS["loss_type"])
