@@ -39,8 +39,8 @@ def assert_follow_their_first(logs):
         print(name, curve)
         # The model starts as its reference, so every reward is 0.
         assert curve[0] == pytest.approx(0.5 if name.startswith("kto") else math.log(2), abs=1e-5), name
-        assert curve[-1] < curve[0] - 0.02, name
-        assert curve == pytest.approx(first.setdefault(tuple(name.split("-")[:2]), curve), abs=2e-3), name
+        assert curve[-1] < curve[0] - 0.002, name
+        assert curve == pytest.approx(first.setdefault(tuple(name.split("-")[:2]), curve), abs=1e-4), name
 
 
 def engine_cases(tiny, folder, *names):

@@ -34,8 +34,8 @@ def check_change(job: Job, before: Batch, after: Batch, report: Report) -> None:
     cost = job.train.objective_entry.cost(job.train.trainer_args, job.train.is_adapter)
     if after.rows_per_rank < cost.min_batch:
         raise RefusedError(
-            f"on {after.ranks} ranks, the run's global batch leaves each {after.rows_per_rank} row, and its loss needs "
-            f"{cost.min_batch}. Resume it on fewer ranks, or start over with --step 0."
+            f"the checkpoint was saved on {before.ranks} ranks. On {after.ranks}, its global batch leaves each "
+            f"{after.rows_per_rank} row, and its loss needs {cost.min_batch}. Resume it on fewer ranks."
         )
     if cost.depends_on_batch:
         change = " to ".join(f"{batch.ranks} ranks with {batch.rows_per_rank} rows each" for batch in (before, after))

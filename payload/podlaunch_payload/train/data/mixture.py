@@ -54,7 +54,8 @@ def sequences_drawn(tallies: Sequence[Tally], drawn: Sequence[int]) -> Counter[s
     """Return how many sequences of each name an epoch has, if it draws so many rows from each source."""
     counts: Counter[str] = Counter()
     for tally, count in zip(tallies, drawn, strict=True):
-        counts.update({name: math.ceil(own * count / tally.usable_rows) for name, own in tally.sequence_counts.items()})
+        repeats = count / tally.usable_rows
+        counts.update({name: max(1, round(own * repeats)) for name, own in tally.sequence_counts.items()})
     return counts
 
 

@@ -42,7 +42,8 @@ def parse_row(objective: Objective, place: str, fields: dict[str, Any], context:
             raise
         advice = f"This row has {shape.description}: to train on such rows, use {listing(meant_for)}."
         problem, _, next_steps = str(error).partition(". ")  # the other objective is the first thing to try
-        raise InputError(f"{problem.removesuffix('.')}. {advice} {next_steps}".rstrip()) from None
+        otherwise = f" Otherwise: {next_steps}" if next_steps else ""
+        raise InputError(f"{problem.removesuffix('.')}. {advice}{otherwise}") from None
 
 
 def listing(objectives: Iterable[Objective]) -> str:

@@ -1,7 +1,9 @@
 """DPO over SPMD. trl's trainer reads and selects values within a step, so XLA would compile every step anew."""
 
 import contextlib
+import statistics
 import types
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -93,19 +95,31 @@ class PairTrainer(trainer.StaticTrainer):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._unlogged: list[Any] = []  # each batch's sums stay on the device until a log needs them
+        self._unread: list[Any] = []  # each batch's means stay on the device until a log or a checkpoint needs them
+        # The values for the next log. Under trl's name for them, checkpoints keep them too.
+        self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list)}
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
         sums = self._pair_sums(model, inputs)
-        self._unlogged.append(sums.detach() / sums[0].detach())
+        self._unread.append(sums.detach() / sums[0].detach())
         return sums[1] / sums[0]
 
     def log(self, logs: dict[str, float], *more: Any, **options: Any) -> None:
-        if "loss" in logs and self._unlogged:
-            means = torch.stack([batch.cpu() for batch in self._unlogged]).mean(0)
-            logs = logs | dict(zip(_METRICS, means[2:].tolist(), strict=True))
-            self._unlogged.clear()
+        if "loss" in logs:
+            self._read_metrics()
+            logs = logs | {name: statistics.fmean(values) for name, values in self._metrics["train"].items()}
+            self._metrics["train"].clear()
         super().log(logs, *more, **options)
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        self._read_metrics()
+        super()._save_checkpoint(*arguments, **options)
+
+    def _read_metrics(self) -> None:
+        for means in self._unread:
+            for name, mean in zip(_METRICS, means.cpu().tolist()[2:], strict=True):
+                self._metrics["train"][name].append(mean)
+        self._unread.clear()
 
     def evaluation_sums(self, batch: dict[str, Any]) -> Any:
         sums = self._pair_sums(self.model, batch)
