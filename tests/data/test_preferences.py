@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from podlaunch import api, paths
+from podlaunch import api, engines, paths
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.runs.submit import device_batch
 from podlaunch.runs.submit.device_batch import Batch
@@ -285,6 +285,7 @@ def test_every_pinned_field_has_a_rule_and_every_own_rule_a_field(name):
         ("dpo", {"method": "lora", "args": {"sync_ref_model": True}}, "sync_ref_model: an adapter's reference"),
         ("kto", {"args": {"sync_ref_model": True, "precompute_ref_log_probs": True}}, "Keep one of the two"),
         ("kto", {"method": "lora", "lora": {"target_modules": ["q_proj", "lm_head"]}}, "Remove lm_head"),
+        ("dpo", {"strategy": {"zero_stage": 3, "offload_param": "nvme"}}, "also has a frozen one. Offload"),
         ("dpo", {"args": {"beta": 0}}, "beta: must be above 0"),
         ("dpo", {"args": {"loss_type": "sigmod"}}, "'sigmod' is not a choice. Did you mean 'sigmoid'"),
         ("dpo", {"args": {"loss_type": ["ipo", "sft"], "loss_weights": [1]}}, "one number for each loss"),
@@ -302,6 +303,12 @@ def test_every_pinned_field_has_a_rule_and_every_own_rule_a_field(name):
 def test_what_cannot_work_is_refused_with_the_reason(job, objective, train, problem):
     with pytest.raises(InputError, match=problem):
         job(objective, **train)
+
+
+@pytest.mark.parametrize(("method", "offers_nvme"), [("full", False), ("lora", True)])
+def test_the_plan_keeps_parameters_off_nvme_if_the_reference_is_a_copy(job, method, offers_nvme):
+    offered = engines.find("deepspeed").shardings(job("dpo", method=method).train, "gpu")
+    assert any(sharding.offload_param == "nvme" for sharding in offered) == offers_nvme
 
 
 def test_settings_without_effect_get_a_warning(job):

@@ -74,6 +74,7 @@ class DeepSpeed(Engine):
             for sharding in _SHARDINGS
             if (may_offload or sharding.offload_optimizer == "none")
             and (may_shard_weights or not sharding.shards_weights)
+            and not (sharding.offload_param == "nvme" and recipe.loads_second_model)
         ]
 
     def ops(self, recipe: Recipe) -> list[str]:

@@ -243,6 +243,11 @@ class Recipe(_StoredSection):
         return self.method != "qlora" and not self.trains_token_rows
 
     @property
+    def loads_second_model(self) -> bool:
+        """Whether a rank also loads a frozen model: a teacher, or a copy that is the reference."""
+        return len(self.models()) > 1 or self.objective_entry.cost(self.trainer_args, self.is_adapter).model_copies > 1
+
+    @property
     def trusts_code(self) -> bool:
         return bool(self.args.get("trust_remote_code"))
 
@@ -411,7 +416,13 @@ def validate(
         datasource.validate(data, keys, objective, document, check_rows, check_keys, cache) for data, keys in sources
     ]
     checked = recipe.with_mixture(located).model_copy(update={**models, "args": args, "strategy": chosen})
-    return objective.validate(checked, document)
+    checked = objective.validate(checked, document)
+    if chosen and strategy.offload_of(chosen.config(), "offload_param") == "nvme" and checked.loads_second_model:
+        problem = (
+            "DeepSpeed empties its folder on NVMe for each model that it loads, and this job also has a frozen one."
+        )
+        raise document.error(("train", "strategy"), f"{problem} Offload the parameters to the CPU instead.")
+    return checked
 
 
 def _refuse_keys_of_other_objectives(recipe: Recipe, document: Document) -> None:

@@ -55,7 +55,8 @@ class Data(Section):
     limit: PositiveInt | None = setting("Use only this many rows, from the start of the data.", None)
     eval: Annotated[Annotated[float, Field(gt=0)] | str | None, Field(union_mode="left_to_right")] = setting(
         "The evaluation data: a fraction or a number of rows to hold out, a file, a glob, or a Hub split. It is "
-        "evaluated every `eval_steps` and at the end, which gives `eval_loss` and `eval_perplexity`.",
+        "evaluated every `eval_steps` and at the end, which gives `eval_loss` and the objective's own figures, such "
+        "as `eval_perplexity`.",
         None,
     )
 
