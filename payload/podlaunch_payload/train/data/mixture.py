@@ -11,8 +11,8 @@ from podlaunch_payload.train.data import rows
 from podlaunch_payload.train.data.examples import Tally
 from podlaunch_payload.train.data.unused import Unused
 
-# Every rank holds the order of an epoch in memory.
-_MOST_DRAWN = 100_000_000
+# Every rank holds the order of an epoch in memory, which `datasets` builds at about 80 bytes a row.
+_MOST_DRAWN = 50_000_000
 # A source that an epoch draws more often than this gets a warning.
 _MANY_REPEATS = 10
 
