@@ -115,7 +115,6 @@ CASES = [
     case("lora-zero3", "GRPO", [3], REUSED, method="lora", zero=3, beta=0.1),
     case("qlora", "GRPO", [5], REUSED, method="qlora", bf16=True),
     case("adaptive-entropy", "GRPO", [5], REUSED, ADAPTIVE),
-    case("continuous-batching", "GRPO", [3], REUSED, use_transformers_continuous_batching=True),
     case("moving", "RLOO", [3, 5], REUSED, MOVING),
     case("evaluated", "Distillation", [4], EVALUATED, marks=()),
     case("lora-zero2", "Distillation", [4], BY_EPOCH, method="lora", zero=2, gradient_accumulation_steps=3),
@@ -205,6 +204,14 @@ def test_a_checkpoint_without_the_added_files_is_exact_where_new_rollouts_come_n
     settings = {"name": "GRPO", "logging_steps": 1} | UNEVEN
     unbroken = train(settings)
     assert_equal(train(settings, unbroken, 2, without="podlaunch_state"), unbroken)
+
+
+@long
+def test_settings_that_no_checkpoint_covers_are_named_at_the_start_and_at_a_resume(train):
+    settings = {"name": "GRPO", "max_steps": 2, "ignore_data_skip": True} | REUSED
+    first = train(settings)
+    assert "a resume may not equal an unbroken run: ignore_data_skip" in first.output
+    assert "checkpoint-1 is not exact: ignore_data_skip" in train(settings, first, 1).output
 
 
 @long

@@ -76,10 +76,12 @@ def _inexact_settings(trainer: Any) -> list[str]:
     """Return the trainer's settings under which some state is in no checkpoint."""
     args, generates = trainer.args, rollouts.generates(trainer)
     has_unsaved_reference = moving_reference.of(trainer) is not None and not moving_reference.can_save(trainer)
+    batches_continuously = getattr(trainer, "use_transformers_continuous_batching", False)
     holders = [*trainer.callback_handler.callbacks, *([trainer] if hasattr(trainer, "_buffered_inputs") else [])]
     is_experimental = any(type(holder).__module__.startswith("trl.experimental.") for holder in holders)
     problems = {
         "vLLM's random state is not saved": generates and getattr(args, "use_vllm", False),
+        "continuous batching forms its batches in a separate thread": generates and batches_continuously,
         "under FSDP and XLA, the reference of sync_ref_model is not saved": has_unsaved_reference,
         "trl.experimental may keep state that is not saved": is_experimental,
         "ignore_data_skip starts the epoch again": args.ignore_data_skip,
