@@ -25,6 +25,8 @@ Columns = dict[str, Any]  # a numpy array for each column that trl adds
 _KEPT = "_podlaunch_log_probs"
 # These can change the log-probabilities of later rows and leave those of the first rows as they are.
 _SETTINGS = ("max_length", "truncation_mode", "ld_alpha")
+# Under ZeRO-3, training fails if the engine that trl makes for precomputing has made only one pass.
+_FIRST_BATCHES = 2
 
 
 def patch_precomputing(module: ModuleType) -> None:
@@ -66,13 +68,13 @@ def save(trainer: Any, folder: Path) -> None:
 def _load_or_compute(trainer: Any, dataset: Any, batch_size: int, precompute: Callable[[Any], Any]) -> Columns:
     """Return the log-probabilities from a restored checkpoint if it has those of these rows and this reference.
 
-    The reference is recognised by its results on the first batch, which works however its weights are sharded.
+    The reference is recognised by its results on the first batches, which works however its weights are sharded.
     """
     random_state = torch.get_rng_state()
-    first_rows = dataset.select(range(min(len(dataset), batch_size * trainer.args.world_size)))
+    first_rows = dataset.select(range(min(len(dataset), _FIRST_BATCHES * batch_size * trainer.args.world_size)))
     name = _file_name(trainer, dataset, _compute(trainer, first_rows, precompute))
     saved = next((file for folder in _restored() if (file := folder / extra_state.FOLDER / name).exists()), None)
-    if extra_state.is_true_on_all_ranks(trainer, saved is not None) and saved:
+    if len(dataset) > len(first_rows) and extra_state.is_true_on_all_ranks(trainer, saved is not None) and saved:
         columns: Columns = safetensors.numpy.load_file(saved)
         if trainer.is_world_process_zero():
             print(f"podlaunch: the reference's log-probabilities of {len(dataset)} rows come from the checkpoint")
