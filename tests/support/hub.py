@@ -77,7 +77,8 @@ class Hub:
             return _json([{"type": "file", "path": path, "size": len(files[path]), "oid": commit} for path in files])
         if name not in files:
             return Response(status=404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        return Response(files[name], headers=headers | {"ETag": hashlib.sha1(files[name].encode()).hexdigest()})
+        content = files[name] if isinstance(files[name], bytes) else files[name].encode()
+        return Response(content, headers=headers | {"ETag": hashlib.sha1(content).hexdigest()})
 
     def _answer(self, request):
         self.requests.append(line := f"{request.method} {request.path}")

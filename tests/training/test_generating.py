@@ -94,9 +94,9 @@ print(json.dumps({name: [arguments(f, True), arguments(f, False)] for name, f in
     assert sum(logged[step, "rewards/last/mean"] for step in range(1, 5)) > 2
 
 
-def test_a_grpo_run_has_samples_answers_and_an_export_and_takes_a_corrected_reward(launch, tiny):
+def test_a_failed_grpo_run_has_samples_and_resumes_with_a_corrected_reward(launch, tiny):
     use_one_host(launch)
-    train = recipe_for(launch.folder, tiny.model, shape="string", save_steps=2) | {"ask": ["What is 8?"]}
+    train = recipe_for(launch.folder, tiny.model, shape="string", save_steps=2)
     train["rewards"].append("late.py:fails")
     reward = "fails = lambda prompts, trainer_state, **_: [1 / ({} - trainer_state.global_step)] * len(prompts)"
     launch.write("late.py", reward.format(2))
@@ -114,7 +114,6 @@ def test_a_grpo_run_has_samples_answers_and_an_export_and_takes_a_corrected_rewa
         and best["advantage"] > 0
         and best["rewards"]["fails"] == pytest.approx(1 / 6, 1e-4)
     )
-    assert json.loads((launch.results() / "answers.jsonl").read_text())
     assert "eval_reward" in launch.metrics()[-2] | launch.metrics()[-1]
 
 
@@ -127,11 +126,12 @@ def test_a_teacher_on_the_hub_keeps_its_commit_when_the_run_resumes(launch, tiny
     use_one_host(launch)
     with contextlib.closing(Hub()) as hub:
         launch.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(launch.root / "hub"), "HF_HUB_DISABLE_XET": "1"}
-        train = recipe_for(launch.folder, tiny.model, "org/teacher", save_steps=2)
+        train = recipe_for(launch.folder, tiny.model, "org/teacher", save_steps=2) | {"ask": ["What is 8?"]}
         launch.write_job({"name": "r", "engine": "torchrun", "stage": stage, "train": train})
         assert "train.teacher: " in launch("run", expect=2).stderr
         hub.publish("org/teacher", files_of(tiny.wide))
         launch("run")
+        assert json.loads((launch.results() / "answers.jsonl").read_text())["question"] == "What is 8?"
         unbroken = losses(launch), weights(launch)
 
         hub.publish("org/teacher", files_of(tiny.model))
