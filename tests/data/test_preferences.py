@@ -7,13 +7,14 @@ import pytest
 
 from podlaunch import api, engines, paths
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.runs.submit import device_batch
+from podlaunch.runs.submit import checking, device_batch
 from podlaunch.runs.submit.device_batch import Batch
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload.train import arguments, fields
 from podlaunch_payload.train.data import examples, precheck, rows
 from podlaunch_payload.train.objectives import OBJECTIVES
 from podlaunch_payload.yamlfile import Document
+from support.models import LLAMA_8B, write_job
 from support.preferences import said
 
 TEMPLATE = (
@@ -343,3 +344,22 @@ def test_a_resume_says_when_another_batch_changes_the_loss(job):
     assert warnings(job("dpo", args=args | {"loss_type": "aot"}), 1)
     with pytest.raises(RefusedError, match="leaves each 1 row, and its loss needs 2"):
         warnings(kto, 8)
+
+
+def test_a_kto_checkpoint_of_other_ranks_is_checked_before_hosts_are_made(here):
+    write_job(here, LLAMA_8B | {"num_hidden_layers": 1}, job={"engine": "torchrun"}, train={"objective": "kto"})
+    (here / "rows.jsonl").write_text(json.dumps(LABELLED) + "\n")
+    (here / "model/model.safetensors").touch()
+    (checkpoint := here / "checkpoint-2").mkdir()
+    (checkpoint / "trainer_state.json").write_text('{"global_step": 2}')
+    for name in ("optimizer.pt", "rng_state.pth"):
+        (checkpoint / name).touch()
+
+    def messages(batch):
+        events, overrides = [], [f"train.args.per_device_train_batch_size={batch}"]
+        checking.prepare_inputs(checking.check(None, "local", None, overrides), checkpoint, events.append)
+        return " ".join(event.message for event in events)
+
+    assert "to 2 ranks with 2 rows each" in messages(4)
+    with pytest.raises(RefusedError, match="its loss needs 2"):
+        messages(2)
