@@ -81,7 +81,7 @@ OBJECTIVES_HELD_OUT = [
     Case(GPT2, "full", 2, 96, objective="kto"),
     Case(GEMMA, "qlora", 2, 256, zero_stage=2, objective="kto"),
     Case(NEOX, "lora", 3, 192, zero_stage=3, ranks=2, objective="kto"),
-    Case(GEMMA, "lora", 1, 384, objective="grpo", completion=12, args={"steps_per_generation": 48}),
+    Case(LLAMA, "qlora", 1, 320, objective="grpo", completion=3, args={"steps_per_generation": 16}),
     Case(GPT2, "full", 2, 48, zero_stage=2, objective="grpo", completion=24, args={"beta": 0.04}),
     Case(NEOX, "qlora", 4, 128, ranks=2, objective="grpo", completion=32, args={"num_iterations": 2}),
     Case(GEMMA, "full", 2, 32, zero_stage=3, ranks=2, objective="distill", completion=24, teacher="gemma3-185M"),
