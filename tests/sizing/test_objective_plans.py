@@ -67,6 +67,16 @@ def test_a_device_holds_its_part_of_the_reference_model(job, objective, settings
     assert parts().get("reference model") == expected
 
 
+@pytest.mark.parametrize(
+    ("objective", "args", "keeps_layers"),
+    [("dpo", {}, True), ("kto", {}, False), ("grpo", {}, False), ("grpo", {"gradient_accumulation_steps": 2}, True)],
+)
+def test_zero_3_keeps_layers_for_reuse_only_between_like_passes(job, objective, args, keeps_layers):
+    job(objective, stage=3, **args)
+    slice_and_head = 2 * (PARAMETERS / 8 + 128256 * 4096)
+    assert parts()["weights"] - slice_and_head == 1e9 * keeps_layers
+
+
 def test_without_deepspeed_the_reference_has_32_bits_and_autocast_copies_it(job):
     job("dpo", SMALL, engine="torchrun")
     plan = api.plan(stack="p5")

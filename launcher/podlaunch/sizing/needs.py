@@ -217,8 +217,9 @@ def _still_gathered(work: Workload, sharding: Sharding) -> float:
     DeepSpeed's own estimator leaves these out.
     """
     # ZeRO-3 keeps them only if each forward pass follows the order that it recorded in the pass before. A pass without
-    # a backward pass breaks that order.
-    if sharding.zero_stage < 3 or work.cost.scores_itself:
+    # a backward pass breaks that order, and gathering the model to generate discards the record.
+    is_always_first = generating.gathered(work, sharding) and work.rollouts and work.rollouts.batches == 1
+    if sharding.zero_stage < 3 or work.cost.scores_itself or is_always_first:
         return 0
     zero = work.recipe.strategy.config()["zero_optimization"] if work.recipe.strategy else {}
     distance = zero.get("stage3_max_reuse_distance")
