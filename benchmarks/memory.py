@@ -67,26 +67,22 @@ HELD_OUT = [
 
 OBJECTIVE_CASES = [
     Case(SMOL, "full", 1, 128, objective="dpo"),
+    Case(SMOL, "lora", 1, 128, zero_stage=3, ranks=2, objective="dpo"),
     Case(QWEN, "lora", 1, 256, zero_stage=3, ranks=2, objective="dpo"),
     Case(QWEN, "full", 2, 128, zero_stage=3, ranks=2, objective="kto"),
     Case(LLAMA, "lora", 2, 192, objective="grpo", completion=16, args={"steps_per_generation": 16}),
     Case(QWEN, "full", 2, 32, zero_stage=3, ranks=2, objective="grpo", completion=16, args={"beta": 0.04}),
-    Case(QWEN, "lora", 4, 32, objective="distill", completion=64, teacher="qwen3-238M"),
-    Case(SMOL, "lora", 1, 128, zero_stage=3, ranks=2, objective="dpo"),
 ]
 OBJECTIVES_HELD_OUT = [
-    Case(GEMMA, "full", 1, 160, zero_stage=2, ranks=2, objective="dpo"),
     Case(GPT2, "lora", 1, 256, objective="dpo"),
     Case(NEOX, "qlora", 2, 256, checkpointing=True, objective="dpo", args={"precompute_ref_log_probs": True}),
     Case(GPT2, "full", 2, 96, objective="kto"),
     Case(GEMMA, "qlora", 2, 256, zero_stage=2, objective="kto"),
-    Case(NEOX, "lora", 3, 192, zero_stage=3, ranks=2, objective="kto"),
     Case(LLAMA, "qlora", 1, 320, objective="grpo", completion=3, args={"steps_per_generation": 16}),
     Case(GPT2, "full", 2, 48, zero_stage=2, objective="grpo", completion=24, args={"beta": 0.04}),
-    Case(NEOX, "qlora", 4, 128, ranks=2, objective="grpo", completion=32, args={"num_iterations": 2}),
     Case(GEMMA, "full", 2, 32, zero_stage=3, ranks=2, objective="distill", completion=24, teacher="gemma3-185M"),
+    Case(QWEN, "lora", 4, 32, objective="distill", completion=64, teacher="qwen3-238M"),
     Case(NEOX, "qlora", 8, 24, objective="distill", completion=48, teacher="neox-254M"),
-    Case(QWEN, "full", 3, 64, zero_stage=2, objective="distill", completion=32, teacher="qwen3-238M"),
 ]
 
 

@@ -84,16 +84,10 @@ def test_without_deepspeed_the_reference_has_32_bits_and_autocast_copies_it(job)
     assert plan.memory.device.parts["reference pass"] > 2 * shape_of(SMALL).multiplied_parameters
 
 
-@pytest.mark.parametrize(
-    ("place", "resource", "name"), [("cpu", "host", "reference model"), ("nvme", "scratch", "swap")]
-)
-def test_an_offloaded_reference_goes_where_the_weights_go(job, place, resource, name):
-    needs = []
-    for precomputes in (True, False):
-        job("dpo", stage={"offload_optimizer": place, "offload_param": place}, precompute_ref_log_probs=precomputes)
-        needs.append(api.plan(stack="p5").memory)
-    without, with_it = (getattr(memory, resource).parts.get(name, 0) for memory in needs)
-    assert (with_it - without, needs[1].device.parts["reference model"]) == (2 * PARAMETERS, 0)
+def test_an_offloaded_reference_goes_to_host_memory(job):
+    job("dpo", stage={"offload_optimizer": "cpu", "offload_param": "cpu"})
+    memory = api.plan(stack="p5").memory
+    assert (memory.host.parts["reference model"], memory.device.parts["reference model"]) == (2 * PARAMETERS, 0)
 
 
 def test_a_teacher_has_its_own_size_on_the_device_and_the_disk(job):

@@ -54,7 +54,3 @@ def teacher(work: Workload, sharding: Sharding) -> Frozen | None:
 
 def models(work: Workload, sharding: Sharding) -> list[Frozen]:
     return [model for model in (reference(work, sharding), teacher(work, sharding)) if model]
-
-
-def total_bytes(work: Workload, sharding: Sharding) -> float:
-    return sum(model.size for model in models(work, sharding))

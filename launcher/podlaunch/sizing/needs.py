@@ -256,12 +256,11 @@ def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> 
     hosts_per_disk = specs.hosts if specs.is_one_machine else 1
     saves = MAX_SAVES_PER_HOST if work.saves is None else min(work.saves, MAX_SAVES_PER_HOST)
     disks_per_checkpoint = specs.hosts / hosts_per_disk if sharding.shards_checkpoints else 1
-    swapped = frozen.total_bytes(work, sharding) / specs.hosts if sharding.offload_param == "nvme" else 0
     parts = {
         "environment": _ENVIRONMENT[specs.accelerator] if specs.is_rented else 0,
         "base model": base_model_bytes(work),
         **({frozen.TEACHER: teacher_bytes(work)} if work.teacher else {}),
-        "swap": (states.swap + swapped) * hosts_per_disk,
+        "swap": states.swap * hosts_per_disk,
         "checkpoints": saves * state_bytes.checkpoint_bytes(work, sharding) / disks_per_checkpoint,
         "result": state_bytes.model_bytes(work, sharding),
     }
