@@ -114,13 +114,8 @@ def _finish_interrupted_epoch(trainer: Any) -> None:
             loop["resume_from_checkpoint"] = None  # or the random state would be loaded again
             loop["model"].train()  # trl logs its training metrics only in this mode
             trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-            context = (
-                loop["model"],
-                loop["trial"],
-                loop["epoch"] - 1,
-                loop["ignore_keys_for_eval"],
-                loop["start_time"],
-            )
+            context = [loop["model"], loop["trial"], loop["epoch"] - 1]
+            context += [loop["ignore_keys_for_eval"], loop["start_time"]]
             grad_norm, rate = map(pending_logs.latest_step(trainer).get, ("grad_norm", "learning_rate"))
             trainer._maybe_log_save_evaluate(trainer._tr_loss, grad_norm, *context, learning_rate=rate)
         run_epoch(**loop)
