@@ -139,13 +139,15 @@ def _training(work: Workload, sharding: Sharding, states: state_bytes.States) ->
             logits += teacher.width * teacher.shape.head_size
     # At the end of the backward pass a tied embedding has two gradients, one from each use, which are then added.
     has_tied_gradients = work.model.is_tied and work.trains_head
-    tied = 2 * work.width * work.model.head_size if has_tied_gradients else 0
+    tied: float = 2 * work.width * work.model.head_size if has_tied_gradients else 0
     # The logits are freed before the first layer's gradients are computed, so only the largest of these counts.
     before_layers, in_layers = max([logits, *passes.values()]), layer
     if sharding.zero_stage == 3 and not work.cost.has_gradient_margin:
         # The states include a gradient of the largest module. It arises after the loss, and only if that is trained.
+        # It is also one of a tied embedding's two.
         gradient = _gathered_module(work) / 2
         before_layers, in_layers = before_layers - gradient, layer - (0 if work.trains_head else gradient)
+        tied = max(0, tied - gradient)
     passing = kept + _still_gathered(work, sharding) + max(before_layers, in_layers)
     added = max(passing - _late_gradients(work, sharding, states), tied)
     return _Phase(added, {"activations": kept + layer, "logits": logits, **passes})
