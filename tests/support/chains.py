@@ -13,6 +13,7 @@ if WORKER < 2:
 READ = """
 found = {path.name: path.read_text() for path in Path(sys.argv[1]).iterdir()}
 tell(f"{os.environ['LAUNCH_RUN']}-{ATTEMPT}-{WORKER}", found)
+(OUTPUT / "done").touch()
 """
 CONFIG = json.dumps({"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 2})
 
