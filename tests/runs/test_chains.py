@@ -72,6 +72,7 @@ def test_rm_warns_of_another_machines_run_and_a_name_that_is_used_again_is_notic
     assert "pytorch_model-0.bin is missing or has changed" in other("resume", "second", "--step", "0", expect=2).stderr
 
 
+@pytest.mark.long
 def test_a_script_gets_an_adapter_that_names_its_base_on_the_host_and_its_own_adapter_can_be_chained(launch):
     adapt = """
     given = Path(sys.argv[1])

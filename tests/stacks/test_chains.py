@@ -14,7 +14,7 @@ def reads_of_weights(cloud):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("stack", ["tpu-v4-8", pytest.param("g4dn", marks=pytest.mark.long)])
+@pytest.mark.parametrize("stack", ["g4dn", pytest.param("tpu-v4-8", marks=pytest.mark.long)])
 def test_hosts_of_another_stack_or_cloud_fetch_the_weights_themselves(stacks, launch, cloud, stack):
     save_model(launch, "--stack", "g6", "-y", "--down")
     for copy in ("model", "store"):  # a small model is also copied here when its run ends

@@ -70,7 +70,25 @@ def chosen_log_probability(launch, run):
     return launch.metrics(run)[0]["logps/chosen"]
 
 
-def test_dpo_continues_an_adapter_and_a_third_run_merges_it(launch, tiny, train):
+def test_dpo_continues_an_adapter_and_the_export_holds_both_stages(launch, tiny, train):
+    use_one_host(launch)
+    train("a")
+    train("b", "run:a", "dpo")
+    assert_starts_at_its_reference(launch, "b")
+    assert_export_is_the_sum(launch, tiny, "b", "b")
+
+
+@pytest.mark.long
+def test_a_qlora_job_on_a_model_with_new_tokens_is_planned_and_rehearsed(launch, train):
+    use_one_host(launch)
+    train("a", special_tokens=["user:"])
+    launch.write_job({"engine": "torchrun", "train": {"model": "run:a", "data": "sft.jsonl", "method": "qlora"}})
+    assert launch.json("plan", "--stack", "local")["fits"]
+    assert "merging or continuing its adapter" in " ".join(launch("rehearse").stdout.split())
+
+
+@pytest.mark.long
+def test_merging_an_adapter_starts_from_the_same_model_as_continuing_it(launch, tiny, train):
     use_one_host(launch)
     train("a", lora={"r": 4})
     train("b", "run:a", "dpo")
@@ -134,7 +152,7 @@ def test_xla_merges_the_adapter_and_starts_where_the_earlier_run_ended(launch, t
 
 
 @pytest.mark.long
-def test_new_tokens_and_a_teacher_come_along_and_the_checks_need_no_weights(launch, train):
+def test_new_tokens_and_a_teacher_come_along(launch, train):
     use_one_host(launch)
     train("a", special_tokens=["user:"])
     train("b", "run:a", "distill", teacher="run:a", args={"max_completion_length": 4})
@@ -142,4 +160,3 @@ def test_new_tokens_and_a_teacher_come_along_and_the_checks_need_no_weights(laun
     assert [origin["adapter"] for origin in launch.json("status", "b")["origins"]] == ["merged", "merged"]
     launch.write_job({"engine": "torchrun", "train": {"model": "run:b", "data": "sft.jsonl", "method": "lora"}})
     assert 258 in launch.json("data")["shown"][0]["input_ids"]
-    assert launch.json("plan")["fits"] and launch.json("rehearse")["ok"]
