@@ -178,13 +178,12 @@ def require(link: Link, key: str, advice: str) -> None:
 def lost_message(key: str, layer: Layer, evidence: str, advice: str) -> str:
     """Return the error for a layer that cannot be had."""
     what = f"the model of run {layer.run}" if layer.attempt else "the base model of an earlier run"
-    cause = f"Run {layer.run} has been removed. " if layer.run and not _is_stored(layer) else ""
+    cause = ""
+    if layer.run and is_url(layer.parts[0].root):  # that run may be another machine's, so its fate is not known here
+        cause = f"Run {layer.run} or its bucket may have been removed. "
+    elif layer.run and not _run_of(layer):
+        cause = f"Run {layer.run} has been removed. "
     return f"{key} needs {what}, and {evidence}. {cause}{advice}"
-
-
-def _is_stored(layer: Layer) -> bool:
-    """Return whether the layer's run may still exist. One in a bucket may be another machine's."""
-    return _run_of(layer) is not None or (is_url(layer.parts[0].root) and not layer.attempt)
 
 
 def _first_lost(layer: Layer) -> str | None:
