@@ -1,6 +1,7 @@
 """How `run:NAME` is resolved, refused and used. The earlier runs are records and stores, without hosts."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import pytest
 from podlaunch import api
 from podlaunch.deploy import links
 from podlaunch.errors import InputError
+from podlaunch.providers.aws import cloud as aws
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models, record
-from podlaunch.runs.chains import dependents, pinning
+from podlaunch.runs.chains import dependents, pinning, stored_models
 from podlaunch.runs.record import Attempt, Progress
+from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.submit import checking, new_run
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload import records
@@ -58,9 +61,11 @@ def finish(name, model, state="succeeded"):
     checked = dataclasses.replace(checked, is_rehearsal=False)
     run = new_run.record_run(checked, checked.cluster, inputs, progress)
     prefix = commits.results_prefix(1)
-    write((part := run.mirror.path(commits.part_key(prefix, 0))) / "model", model)
-    manifest = commits.Manifest(0, 1, files.describe(part) if model else [])
-    run.mirror.write(commits.manifest_key(prefix, 0), records.encode(manifest))
+    store, entries = storage_of(run).store, []
+    for path, content in model.items():
+        store.write(f"{commits.part_key(prefix, 0)}/model/{path}", raw := content.encode())
+        entries.append(files.Entry(f"model/{path}", len(raw), hashlib.sha256(raw).hexdigest()))
+    store.write(commits.manifest_key(prefix, 0), records.encode(commits.Manifest(0, 1, entries)))
     return run
 
 
@@ -214,6 +219,30 @@ def test_a_base_on_the_hub_stays_at_the_revision_that_the_earlier_run_had(here, 
     staged = pinning.with_hub_staged(checked.job, checked.links)["train.model"]
     assert staged.hub is None and Path(staged.layers[0].parts[0].root).name == old
     assert staged.location == checked.job.train.model
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_the_checks_read_no_weights_from_a_bucket_and_notice_that_it_is_gone(cloud, monkeypatch, scheme):
+    for name, value in cloud.variables.items():
+        monkeypatch.setenv(name, value)
+    bucket = cloud.storage.make(f"{scheme}://chained")
+    write_job("base", {"checkpoints": {"store": f"{bucket}/runs"}})
+    finish("first", WHOLE)
+    write_job("run:first")
+    cloud.storage.requests.clear()
+    assert api.plan().parameters and api.dry_run().hosts
+    reads = [line.partition("?")[0] for line in cloud.storage.requests]
+    assert any(line.endswith("config.json") for line in reads) and not any("safetensors" in line for line in reads)
+
+    finish("second", adapter())
+    link = check().links["train.model"]
+    assert "Nor can its adapter be used" in dependents.of_bucket(bucket)[0]
+    storage_of(record.find_run("first")).store.delete("")
+    cloud.storage.backend.delete_bucket("chained")
+    aws._region_of.cache_clear()  # as in a new command
+    with pytest.raises(InputError, match="Run first or its bucket may have been removed"):
+        stored_models.require(link, "train.model", "")
 
 
 def test_a_tokenizer_is_taken_whole_from_the_last_folder_that_has_one(here):

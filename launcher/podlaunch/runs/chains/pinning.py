@@ -218,7 +218,7 @@ def as_found_now(run: RunRecord, definition: Definition) -> Links:
     for key, link in definition.links.items():
         found[key] = stored_models.with_staged_copies(run, stored_models.relocated(link))
         if key not in definition.job.inputs and not links.small_files_folder(link.location).exists():
-            with contextlib.suppress(OSError):  # the caller checks the links that the next attempt uses
+            with contextlib.suppress(InputError, OSError):  # the caller checks the links that the next attempt uses
                 small_files(found[key])
     return found
 

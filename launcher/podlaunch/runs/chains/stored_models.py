@@ -203,11 +203,14 @@ def _path(part: Bundle, entry: Entry) -> str:
 
 
 def _lost_from_bucket(part: Bundle, layer: Layer) -> list[Entry]:
-    from podlaunch.providers import buckets
+    from podlaunch.providers import buckets, registry
 
+    registry.cloud_at(part.root).own_keys(layer.profile)  # so that a missing login is not taken for a missing bucket
     try:
         if missing := buckets.open_store(part.root, layer.profile).missing_files("", part.entries):
             return missing
+    except InputError:  # S3 has no such bucket, which shows when its region is looked up
+        return part.entries
     except OSError as error:
         if "NoSuchBucket" in str(error):
             return part.entries
