@@ -120,7 +120,7 @@ def test_a_run_that_generates_has_the_planned_steps_tokens_and_checkpoint(launch
     launch("run")
     last = [record for record in launch.metrics() if "loss" in record][-1]
     assert plan["steps"] == last["step"] == {"grpo": 15, "distill": 2}[objective]
-    assert plan["tokens"] == pytest.approx(last["num_tokens"], rel=0.05)
+    assert plan["tokens"] == pytest.approx(max(record.get("num_tokens", 0) for record in launch.metrics()), rel=0.05)
     checkpoint = launch.results() / f"checkpoints/checkpoint-{last['step']}"
     saved = sum(file.stat().st_size for file in checkpoint.rglob("*") if file.is_file())
     assert plan["checkpoint_bytes"] == pytest.approx(saved, rel=0.05)

@@ -83,7 +83,7 @@ def _survey_source(recipe: Recipe, given: rows.Source, files: ModelFiles, profil
     place = bucket_cache.of_data("train.data", given.location, profile, ignore, bucket_cache.CHECKED_BYTES)
     source = dataclasses.replace(given, location=place)
     sample, is_whole = _first_rows(source)
-    count = TokenCounter(files, recipe.args, recipe.special_tokens)
+    count = TokenCounter(files, recipe.args, recipe.special_tokens, not source.objective.rows_have_answers)
     lengths, is_sampled = _lengths(sample, count)
     limit = recipe.length_limit
     if limit and not source.objective.rows_have_answers:  # a prompt is never cut, so a longer one is left out

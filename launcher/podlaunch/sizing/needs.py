@@ -166,6 +166,8 @@ def _single_passes(work: Workload, sharding: Sharding, states: state_bytes.State
         return _Phase()
     size = _scoring(work, sharding, (cost.single_pass_batch or work.batch) * cost.sequences_per_row)
     absent = _absent_gradients(work, sharding, states) if work.rollouts else states.gradients + states.optimizer
+    if work.rollouts and sharding.zero_stage == 3:  # nor is there a gradient of the module in use
+        absent += _gathered_module(work) / 2
     return _Phase(size - absent, {cost.pass_name: size})
 
 

@@ -19,12 +19,18 @@ _EXTRA_TOKENS_PER_TURN = 6
 class TokenCounter:
     """Counts the tokens of rows. `args` are the job's `train.args`.
 
+    With `are_prompts`, each row is counted as the model sees it before it generates: with the opening of the answer.
     Without a tokenizer.json it estimates from the number of bytes, and `has_tokenizer` is false.
     """
 
     def __init__(
-        self, files: ModelFiles, args: Mapping[str, Any] | None = None, special_tokens: Sequence[str] = ()
+        self,
+        files: ModelFiles,
+        args: Mapping[str, Any] | None = None,
+        special_tokens: Sequence[str] = (),
+        are_prompts: bool = False,
     ) -> None:
+        self._are_prompts = are_prompts
         self._tokenizer: Any = None
         self._writer: transcript.Writer | None = None
         if path := files.find("tokenizer.json"):
@@ -65,10 +71,11 @@ class TokenCounter:
         if isinstance(row, TokenIds):
             return "", len(row.input_ids)
         if isinstance(row, str):
-            return row, 1 + (self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0)
+            end = 0 if self._are_prompts else 1
+            return row, end + (self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0)
         with contextlib.suppress(Exception):  # a template can raise anything; `launch data` reports its error
             if self._writer:
-                turns, rendered = self._writer.template.accepted(row)
+                turns, rendered = self._writer.template.accepted(row, self._are_prompts)
                 return self._writer.write(turns, rendered).text if turns[-1]["role"] == "assistant" else rendered, 0
         return "\n".join(text_of(turn) for turn in row), _EXTRA_TOKENS_PER_TURN * len(row)
 
