@@ -81,7 +81,7 @@ def test_the_reference_model_has_the_new_tokens_and_does_not_learn_them(tmp_path
         "rows": dpo("lora"),
         "whole": dpo("lora", {"modules_to_save": EMBEDDINGS, "use_dora": True}),
     }
-    cases["grpo"] = prompts.recipe_for(tmp_path, tiny.model, method="full", beta=0.1) | {"special_tokens": ["What is"]}
+    cases["grpo"] = prompts.recipe_for(tmp_path, tiny.wide, method="full", beta=0.1) | {"special_tokens": ["What is"]}
     logs = {
         name: preferences.figures(log["podlaunch"])
         for name, log in preferences.train_cases(tiny, tmp_path, cases, ["podlaunch"]).items()

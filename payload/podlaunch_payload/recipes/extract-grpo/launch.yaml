@@ -12,6 +12,7 @@ train:
     eval: 32              # prompts held out for evaluation
   rewards: [rewards.py:exact, rewards.py:overlap]
   method: lora
+  lora: {dropout: 0}      # dropout would also apply while the model generates
   args:                   # any field of trl's GRPOConfig
     max_steps: 20
     learning_rate: 1e-3
