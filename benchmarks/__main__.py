@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import commands, runs, tokenizing, transfers
+from benchmarks import commands, objectives, runs, tokenizing, transfers
 from benchmarks.fleet import Fleet
 
 Benchmark = Callable[[Fleet, int], None]
 USUAL: list[Benchmark] = [commands.warm, commands.cold, commands.many, commands.start]
 USUAL += [transfers.far, transfers.near, transfers.tree, runs.relaunch, runs.logs, runs.checkpoints, runs.training]
+USUAL += [objectives.objectives]
 BY_NAME = {benchmark.__name__: benchmark for benchmark in (*USUAL, transfers.tenfold)}
 _WITHOUT_HOSTS = "tokenizing"
 _PEERS = ("ssh", "scp", "rsync", "pdsh", "clush", "rclone")

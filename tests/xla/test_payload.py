@@ -147,3 +147,14 @@ def test_the_jobs_own_template_end_token_and_loss_are_trained_and_saved(launch, 
     assert_generates_as_trained(launch.results() / "model")
     assert_generates_as_trained(launch.folder / "early")
     assert twin.loss_of(launch, launch.results() / "model") == pytest.approx(evaluated(launch)["eval_loss"], abs=1e-5)
+
+
+@long
+@pytest.mark.parametrize(("engine", "model"), [("xla-spmd", "llama"), ("xla-spawn", "qwen"), ("xla-spawn", "llama")])
+def test_dora_with_new_tokens_is_merged_into_the_model_that_was_trained(launch, recipe, twin, engine, model):
+    lora = {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head"], "dropout": 0}
+    recipe(engine, model, "lora", {"CPU_NUM_DEVICES": "2"}, {"lora": lora, "special_tokens": ["It is", "What is"]})
+    launch("run")
+    assert_learns_and_resumes(launch)
+    launch("export", "--to", "merged", "--merge")
+    assert twin.loss_of(launch, launch.folder / "merged") == pytest.approx(evaluated(launch)["eval_loss"], abs=1e-4)
