@@ -13,9 +13,9 @@ from benchmarks.fleet import Fleet
 Benchmark = Callable[[Fleet, int], None]
 USUAL: list[Benchmark] = [commands.warm, commands.cold, commands.many, commands.start]
 USUAL += [transfers.far, transfers.near, transfers.tree, runs.relaunch, runs.logs, runs.checkpoints, runs.training]
-USUAL += [objectives.objectives]
 BY_NAME = {benchmark.__name__: benchmark for benchmark in (*USUAL, transfers.tenfold)}
-_WITHOUT_HOSTS = "tokenizing"
+# These need neither the fleet nor the other tools. Each takes the number of rounds.
+_ALONE: dict[str, Callable[[int], None]] = {"tokenizing": lambda _: tokenizing.run(), "objectives": objectives.run}
 _PEERS = ("ssh", "scp", "rsync", "pdsh", "clush", "rclone")
 
 
@@ -25,15 +25,16 @@ def main() -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any of {', '.join([_WITHOUT_HOSTS, *BY_NAME])}; by default all except the last",
+        help=f"any of {', '.join([*_ALONE, *BY_NAME])}; by default all except the last",
     )
     parser.add_argument("--rounds", type=int, default=3, help="rounds of each long benchmark; short ones get more")
     options = parser.parse_args()
-    if unknown := set(options.names) - {_WITHOUT_HOSTS, *BY_NAME}:
+    if unknown := set(options.names) - {*_ALONE, *BY_NAME}:
         parser.error(f"there is no benchmark {unknown.pop()}")
-    if _WITHOUT_HOSTS in options.names or not options.names:
-        tokenizing.run()
-    if set(options.names) == {_WITHOUT_HOSTS}:
+    for name, run in _ALONE.items():
+        if name in options.names or not options.names:
+            run(options.rounds)
+    if options.names and set(options.names) <= _ALONE.keys():
         return
     if missing := [name for name in _PEERS if not shutil.which(name)]:
         parser.error(f"{', '.join(missing)} not found. Install openssh-server, rsync, pdsh, clustershell and rclone.")

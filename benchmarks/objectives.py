@@ -3,6 +3,7 @@
 import json
 import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,12 @@ _KEYS: dict[str, dict[str, Any]] = {
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
-def objectives(fleet: Fleet, rounds: int) -> None:
+def run(rounds: int) -> None:
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        _compare_all(Fleet(Path(folder), 0), rounds)  # only for its `launch` and its variables
+
+
+def _compare_all(fleet: Fleet, rounds: int) -> None:
     project = fleet.folder / "objectives"
     (project / "stacks").mkdir(parents=True)
     (project / "stacks/Pulumi.yaml").write_text("name: objectives")

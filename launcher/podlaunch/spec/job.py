@@ -126,7 +126,7 @@ class Job(Section):
     checkpoints: Checkpoints = setting("Where the run is stored, and how many checkpoints are kept.", Checkpoints())
     limits: Limits = setting("When the run is restarted or stopped.", Limits())
 
-    train: Recipe | None = setting("Supervised fine-tuning with the built-in trainer.", None)
+    train: Recipe | None = setting("Training with the built-in trainer.", None)
     script: str | None = setting(
         "Your own script to run: a Python file in the job's folder, or a `.sh` file for bash.", None
     )
