@@ -25,7 +25,7 @@ import psutil
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The number of turns in a row, or 0 for plain text, and the mean number of words in each.
 KINDS = {"Plain text": (0, 300), "One question and answer": (2, 60), "Chats of 8 turns": (8, 60)}
-_MEGABYTES_PER_CORE = 10
+_MEGABYTES_PER_CORE = 12
 _BATCH_ROWS = 2000
 _RARE_WORDS = 0.02
 
@@ -123,14 +123,14 @@ def measure(tokenizer: Any, model: str, kind: str, megabytes: float) -> str:
 
 
 def run(megabytes: float | None = None, model: str = MODEL) -> None:
-    """Print the table: each kind of row at one size, and then the last kind at three times that size."""
+    """Print the table: each kind of row at one size, and then the last kind at twice that size."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import transformers
 
     size = megabytes or _MEGABYTES_PER_CORE * (os.cpu_count() or 1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     print("| Rows | File | `encode_batch` | `launch data` | Speed (by CPU time) | Peak memory | Second time |")
-    for kind, factor in [*((kind, 1) for kind in KINDS), (list(KINDS)[-1], 3)]:
+    for kind, factor in [*((kind, 1) for kind in KINDS), (list(KINDS)[-1], 2)]:
         print(measure(tokenizer, model, kind, factor * size), flush=True)
 
 
