@@ -224,7 +224,9 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_no_worker(save, make
     save("model/config.json", '{"model_type": "llama"}')
     save("d.jsonl", "".join(json.dumps(row) + "\n" for row in PAIRS) * 10_000)
     save("launch.yaml", "train: {model: model, data: d.jsonl}")
-    save("script.py", "from podlaunch import api\nprint('once', flush=True)\napi.inspect_data()\n")
+    # A shell starts its background jobs with Ctrl-C ignored.
+    interruptible = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    save("script.py", interruptible + "from podlaunch import api\nprint('once', flush=True)\napi.inspect_data()\n")
     env = os.environ | {"LAUNCH_CACHE": str(here / "cache")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with psutil.Popen([sys.executable, "script.py"], env=env, process_group=0, **pipes) as script:
