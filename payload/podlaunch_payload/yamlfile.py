@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, ClassVar, TypeVar, cast, get_args, get_origin
 
 import pydantic
 from ruamel.yaml import YAML, MappingNode, SequenceNode
@@ -59,6 +59,21 @@ class Section(pydantic.BaseModel):
         if isinstance(value, bool) and bool not in _types_in(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("this is not a true-or-false setting")
         return value
+
+
+class StoredSection(Section):
+    """A section that is stored with a run.
+
+    The keys that the first release lacks are left out while they have their default, so that it can still read the run.
+    """
+
+    later_keys: ClassVar[tuple[str, ...]] = ()
+
+    @pydantic.model_serializer(mode="wrap")
+    def _omit_later_keys(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        defaults = {name: type(self).model_fields[name].default for name in self.later_keys}
+        unused = {name for name, default in defaults.items() if getattr(self, name) == default}
+        return {name: value for name, value in serialize(self).items() if name not in unused}
 
 
 def setting(description: str, default: Any = ...) -> Any:

@@ -73,6 +73,9 @@ def test_zero_3_is_a_choice_only_for_whole_embeddings(job):
         (None, "p4d", {"strategy": {"zero_stage": 3}}, r"single rows.*modules_to_save: \[embed_tokens, lm_head\]"),
         (None, "p4d", {"lora": {"modules_to_save": "lm_head"}}, "both the embedding and the head"),
         (None, "p4d", {"lora": {"modules_to_save": ["mpl"]}}, "has no module 'mpl'.*'mlp'"),
+        (None, "p4d", {"lora": {"target_modules": ["embed_tokens"]}}, "Leave the embedding out"),
+        (None, "p4d", {"special_tokens": [], "lora": {"target_modules": ["q_proj", "lm_head"]}}, "Remove lm_head"),
+        (None, "p4d", {"special_tokens": [], "lora": {"target_modules": ".*(q_proj|head)"}}, "Remove lm_head"),
         (None, "tpu-v4-8", {}, "XLA shards the embedding"),
         ("jax", "tpu-v4-8", {}, "Keras trainer cannot train embeddings"),
         ("jax", "tpu-v4-8", {"lora": {"use_rslora": True}}, "only plain LoRA"),
@@ -82,6 +85,11 @@ def test_what_cannot_work_is_refused(job, engine, stack, keys, said):
     with pytest.raises(InputError, match=said):
         job(engine, **keys)
         api.dry_run(stack=stack)
+
+
+def test_a_pattern_that_leaves_the_head_out_may_name_it(job):
+    job(lora={"target_modules": "(?!lm_head).*_proj"})
+    assert api.dry_run(stack="p4d").hosts
 
 
 def test_a_model_in_pickles_cannot_take_tokens(job):

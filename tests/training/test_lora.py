@@ -70,6 +70,21 @@ def test_each_variant_merges_into_the_model_that_was_trained(tmp_path, tiny):
     assert 259 in json.loads((tmp_path / "tied-rows/merged/generation_config.json").read_text())["eos_token_id"]
 
 
+@pytest.fixture(scope="module")
+def untrained_cases(tmp_path_factory, tiny):
+    printed = tiny.run(SCRIPTS / "lora_untrained.py", tmp_path_factory.mktemp("lora")).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+def test_a_tied_head_that_is_stored_too_gets_the_trained_rows(untrained_cases):
+    assert untrained_cases["stored head"] == {"is tied": True, "has the rows": True}
+
+
+def test_whole_modules_are_trained_in_32_bits_on_a_base_of_16(untrained_cases):
+    expected = {"gradients": ["torch.float32"], "logits": "torch.bfloat16", "is tied": True, "generated": 5}
+    assert untrained_cases["16 bits"] == expected
+
+
 @pytest.mark.long
 def test_the_reference_model_has_the_new_tokens_and_does_not_learn_them(tmp_path, tiny):
     def dpo(method, lora=None):

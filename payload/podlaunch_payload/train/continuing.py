@@ -28,6 +28,7 @@ def load(recipe: Recipe, adapter: Path, config: Any, options: dict[str, Any]) ->
         str(adapter),
         config=settings,
         is_trainable=True,
+        torch_device="cpu",  # or every rank of a host would read the file onto its first GPU
         autocast_adapter_dtype=not is_deepspeed_zero3_enabled(),
     )
     if recipe.method == "qlora" and config.bf16:

@@ -1,121 +1,58 @@
 """The job's `train` section, called a recipe. It imports no heavy library: the launcher loads it with every job."""
 
-import contextlib
-import dataclasses
 import functools
-import json
 import operator
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from podlaunch_payload import text
-from podlaunch_payload.errors import InputError
-from podlaunch_payload.locations import is_run, is_url
-from podlaunch_payload.train import arguments, fields, objectives, strategy
-from podlaunch_payload.train.data import datasource, mixture, rows, templates
+from podlaunch_payload.train import arguments, fields, objectives
+from podlaunch_payload.train.data import datasource, mixture, rows
 from podlaunch_payload.train.data.datasource import Data
 from podlaunch_payload.train.data.rows import is_local
+from podlaunch_payload.train.lora_settings import WITHOUT_SHARDED_WEIGHTS, Lora
 from podlaunch_payload.train.objectives.base import Objective
+from podlaunch_payload.train.recipe_checks import validate
+from podlaunch_payload.train.recipe_inputs import (
+    DATA_INPUT,
+    EVAL_INPUT,
+    MODEL_INPUT,
+    REWARDS_INPUT,
+    TEACHER_INPUT,
+    TEACHER_REVISION,
+    TEMPLATE_ARGUMENT,
+    TEMPLATE_INPUT,
+    NamedModel,
+)
 from podlaunch_payload.train.rewards.naming import Reward
 from podlaunch_payload.train.strategy import Strategy
-from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
+from podlaunch_payload.yamlfile import Document, KeyPath, StoredSection, setting
 
-__all__ = ["MODEL_INPUT", "TEMPLATE_ARGUMENT", "Data", "Lora", "Recipe", "Strategy", "is_local", "is_text", "validate"]
+__all__ = [
+    "DATA_INPUT",
+    "EVAL_INPUT",
+    "MODEL_INPUT",
+    "TEACHER_INPUT",
+    "TEACHER_REVISION",
+    "TEMPLATE_ARGUMENT",
+    "WITHOUT_SHARDED_WEIGHTS",
+    "Data",
+    "Lora",
+    "NamedModel",
+    "Recipe",
+    "Strategy",
+    "is_local",
+    "is_text",
+    "validate",
+]
 
-TEMPLATE_ARGUMENT = "chat_template_path"
-# The names under which a recipe's files are put on the hosts. Stored runs hold them, so they cannot change.
-MODEL_INPUT, DATA_INPUT, EVAL_INPUT = "train.model", "train.data", "train.eval"
-TEMPLATE_INPUT = "train.args.chat_template_path"
-TEACHER_INPUT, REWARDS_INPUT = "train.teacher", "train.rewards"
-TEACHER_REVISION = "teacher_model_revision"
 # Arguments that have no effect without evaluation data.
 _NEED_EVALUATION = ("eval_steps", "eval_delay", "eval_packing", "metric_for_best_model")
 
 
-# What the common architectures call their embedding and their head.
-_EMBEDDING_NAMES = frozenset(("embed_tokens", "wte", "embed_in", "word_embeddings"))
-_HEAD_NAMES = frozenset(("lm_head", "embed_out"))
-WITHOUT_SHARDED_WEIGHTS = (
-    "To train the whole embedding and head, which can be sharded, set train.lora.modules_to_save: "
-    "[embed_tokens, lm_head]."
-)
-
-
-class NamedModel(NamedTuple):
-    """A model that a recipe names. `key` is the job's key for it, and the name of its input."""
-
-    key: str
-    location: str
-    revision: str | None
-    needs_weights: bool
-
-    @contextlib.contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        """Make an error about a teacher name the teacher's keys. The code that reads models names the base model's."""
-        try:
-            yield
-        except InputError as error:
-            if self.key != TEACHER_INPUT:
-                raise
-            key, colon, problem = str(error).partition(": ")
-            keys = {MODEL_INPUT: TEACHER_INPUT, "train.revision": f"train.args.{TEACHER_REVISION}"}
-            raise InputError(keys.get(key, key) + colon + problem.replace(", or set `method: scratch`", "")) from None
-
-
-class _StoredSection(Section):
-    """A section that is stored with a run.
-
-    The keys that the first release lacks are left out while they have their default, so that it can still read the run.
-    """
-
-    later_keys: ClassVar[tuple[str, ...]] = ()
-
-    @pydantic.model_serializer(mode="wrap")
-    def _omit_later_keys(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
-        defaults = {name: type(self).model_fields[name].default for name in self.later_keys}
-        unused = {name for name, default in defaults.items() if getattr(self, name) == default}
-        return {name: value for name, value in serialize(self).items() if name not in unused}
-
-
-class Lora(_StoredSection):
-    later_keys = ("modules_to_save", "use_dora", "use_rslora")
-
-    r: PositiveInt = setting("The rank of the adapter's matrices.", 8)
-    alpha: Annotated[float, Field(gt=0)] = setting(
-        "The scaling factor. The adapter's update is multiplied by `alpha / r`.", 16
-    )
-    dropout: Annotated[float, Field(ge=0, lt=1)] = setting(
-        "The dropout probability on the adapter's input. The Keras trainer applies no dropout.", 0.05
-    )
-    target_modules: str | list[str] = setting(
-        "The layers to adapt: a list of their names, or a regular expression.", "all-linear"
-    )
-    modules_to_save: list[str] = setting(
-        "Modules that are trained whole beside the adapter, and saved with it, such as `embed_tokens` or `lm_head`.", []
-    )
-    use_dora: bool = setting("Whether to train DoRA, which also learns the length of each row of a weight.", False)
-    use_rslora: bool = setting("Whether to scale the update by `alpha / sqrt(r)`, which suits high ranks.", False)
-
-    @pydantic.field_validator("modules_to_save", mode="before")
-    @classmethod
-    def _expand_single_name(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
-    def saves_any(self, names: frozenset[str]) -> bool:
-        return any(module.rpartition(".")[2] in names for module in self.modules_to_save)
-
-    @property
-    def saves_embeddings(self) -> bool:
-        """Whether the embedding or the head is among `modules_to_save`."""
-        return self.saves_any(_EMBEDDING_NAMES | _HEAD_NAMES)
-
-
-class Recipe(_StoredSection):
+class Recipe(StoredSection):
     later_keys = ("objective", "rewards", "reward_trial_seconds", "teacher", "special_tokens")
 
     model: str = setting(
@@ -369,146 +306,3 @@ def is_text(keys: KeyPath) -> bool:
         ("train", "ask"),
         ("train", "special_tokens"),
     ) or datasource.is_text(keys)
-
-
-def validate(
-    recipe: Recipe,
-    document: Document,
-    check_arguments: bool = True,
-    check_rows: bool = True,
-    check_keys: bool = True,
-    cache: Path | None = None,
-) -> Recipe:
-    """Check what the schema cannot, and return the recipe with absolute local paths and typed arguments.
-
-    `check_arguments` checks `args` against the pinned trl. `datasource.validate` describes the other options.
-    """
-    if recipe.config and recipe.method != "scratch":
-        raise document.error(("train", "config"), "describes a new model. Add `method: scratch`, or remove this.")
-    if recipe.lora and not recipe.is_adapter:
-        raise document.error(("train", "lora"), "has no effect without `method: lora`. Add that, or remove this.")
-    objective = recipe.objective_entry
-    _refuse_keys_of_other_objectives(recipe, document)
-    args = arguments.check(recipe.args, objective, document, check_arguments)
-    if args.get(TEMPLATE_ARGUMENT) is not None:
-        args[TEMPLATE_ARGUMENT] = _locate_template(str(args[TEMPLATE_ARGUMENT]), document)
-    sources = [
-        (_with_text_field(data, keys, objective, args.get("dataset_text_field"), document), keys)
-        for data, keys in zip(recipe.mixture, recipe.mixture_keys, strict=True)
-    ]
-    if args.get("eval_strategy", "no") != "no" and not recipe.has_evaluation:
-        raise document.error(("train", "args", "eval_strategy"), "there is no data for it. Set train.data.eval.")
-    if args.get("eval_on_start") and not recipe.has_evaluation:
-        raise document.error(("train", "args", "eval_on_start"), "there is no data for it. Set train.data.eval.")
-    models = {"model": _locate_model(recipe.model, "model", recipe.revision, ("revision",), document)}
-    if recipe.teacher:
-        revision_keys = ("args", TEACHER_REVISION)
-        models["teacher"] = _locate_model(
-            recipe.teacher, "teacher", args.get(TEACHER_REVISION), revision_keys, document
-        )
-    chosen = strategy.validate(recipe.strategy, document) if recipe.strategy else None
-    if recipe.method == "qlora" and chosen and strategy.stage_of(chosen.config()) == 3:
-        raise document.error(
-            ("train", "strategy"), "ZeRO-3 cannot shard 4-bit weights. Use stage 2, or `method: lora`."
-        )
-    _check_special_tokens(recipe, chosen, document)
-    located = [
-        datasource.validate(data, keys, objective, document, check_rows, check_keys, cache) for data, keys in sources
-    ]
-    checked = recipe.with_mixture(located).model_copy(update={**models, "args": args, "strategy": chosen})
-    checked = objective.validate(checked, document)
-    if chosen and strategy.offload_of(chosen.config(), "offload_param") == "nvme" and checked.loads_second_model:
-        problem = (
-            "DeepSpeed empties its folder on NVMe for each model that it loads, and this job also has a frozen one."
-        )
-        raise document.error(("train", "strategy"), f"{problem} Offload the parameters to the CPU instead.")
-    return checked
-
-
-def _refuse_keys_of_other_objectives(recipe: Recipe, document: Document) -> None:
-    for other in objectives.OBJECTIVES.values():
-        for key in other.own_keys:
-            if key not in recipe.objective_entry.own_keys and getattr(recipe, key) != Recipe.model_fields[key].default:
-                raise document.error(("train", key), f"goes with `objective: {other.name}`. Set that, or remove this.")
-
-
-def _locate_model(location: str, key: str, revision: str | None, revision_keys: KeyPath, document: Document) -> str:
-    """Return a model's checked URL, absolute path, Hub id or `run:NAME`. The keys are those below `train`."""
-    if is_run(location):
-        if revision:
-            problem = "goes with a model on the Hub, and this is an earlier run's. Remove it."
-            raise document.error(("train", *revision_keys), problem)
-        return location
-    model = datasource.locate(location, ("train", key), document)
-    if is_local(model):
-        _check_model_folder(Path(model), ("train", key), document)
-    if (is_local(model) or is_url(model)) and revision:
-        problem = "goes with a model on the Hub, and this is a folder. Remove it."
-        raise document.error(("train", *revision_keys), problem)
-    return model
-
-
-def _check_special_tokens(recipe: Recipe, chosen: Strategy | None, document: Document) -> None:
-    """Refuse an adapter that could not train the embeddings of the job's special tokens."""
-    if recipe.trains_token_rows and chosen and strategy.stage_of(chosen.config()) == 3:
-        problem = "ZeRO-3 cannot train single rows of the embedding, as train.special_tokens needs with an adapter."
-        raise document.error(("train", "strategy"), f"{problem} Use stage 2. {WITHOUT_SHARDED_WEIGHTS}")
-    lora = recipe.lora or Lora()
-    if recipe.special_tokens and lora.saves_any(_EMBEDDING_NAMES) != lora.saves_any(_HEAD_NAMES):
-        problem = (
-            "train.special_tokens have to be trained in both the embedding and the head, and this lists only one. List "
-            "both, as in [embed_tokens, lm_head], or neither, which trains only the tokens' rows."
-        )
-        raise document.error(("train", "lora", "modules_to_save"), problem)
-
-
-def _locate_template(location: str, document: Document) -> str:
-    """Return the absolute path of the job's chat template, after checking that it compiles."""
-    keys = ("train", "args", TEMPLATE_ARGUMENT)
-    path = Path(os.path.abspath(document.path.parent / os.path.expanduser(location)))
-    if is_url(location) or path.is_dir() or path.suffix.lower() not in (".jinja", ".j2"):
-        # trl also takes another model here, and then copies its tokens and resizes the embeddings. podlaunch does not.
-        problem = (
-            f"'{location}' is not a .jinja or .j2 file on this machine. To use another model's template, name a copy "
-            "of its chat_template.jinja. List any tokens that it needs under train.special_tokens."
-        )
-        raise document.error(keys, problem)
-    try:
-        templates.check_syntax(text.read_small(path), str(path))
-    except InputError as error:
-        raise document.error(keys, str(error)) from None
-    return str(path)
-
-
-def _with_text_field(data: Data, keys: KeyPath, objective: Objective, field: str | None, document: Document) -> Data:
-    """Return `data` with `dataset_text_field` mapped as the column that holds plain text."""
-    if field is None or data.columns.get("text") == field:
-        return data
-    mapped = data.model_copy(update={"columns": {"text": field}})
-    if field in ("text", "messages", "conversations"):
-        # Many jobs set one of these although their rows are chats, and trl then ignores the setting. So the field is
-        # mapped only if the first row really has text in it.
-        return mapped if not data.columns and _has_local_rows(mapped, keys, objective, document) else data
-    if data.columns:
-        problem = "cannot go with train.data.columns, which names other fields. Keep one of the two."
-        raise document.error(("train", "args", "dataset_text_field"), problem)
-    return mapped
-
-
-def _has_local_rows(data: Data, keys: KeyPath, objective: Objective, document: Document) -> bool:
-    source = datasource.validate(data, keys, objective, document, check_rows=False).training(objective)
-    try:
-        return is_local(source.location) and bool(rows.count(dataclasses.replace(source, limit=1)))
-    except InputError:
-        return False
-
-
-def _check_model_folder(folder: Path, keys: KeyPath, document: Document) -> None:
-    try:
-        json.loads(text.read_small(folder / "config.json"))
-    except json.JSONDecodeError as error:
-        problem = f"{folder}/config.json:{error.lineno} is not valid JSON: {error.msg}. Fix that line."
-        raise document.error(keys, problem) from None
-    except (InputError, ValueError):
-        problem = f"{folder} has no readable config.json. Name a folder written by save_pretrained."
-        raise document.error(keys, problem) from None

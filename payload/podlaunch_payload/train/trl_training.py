@@ -76,8 +76,8 @@ def train(recipe: Recipe, output: Path, with_deepspeed: bool, model_name: str, a
         lora.check(trainer.model, recipe)
     _check_length(config, trainer.model.config)
     tokens.add_trained_stop_tokens(trainer.model.generation_config, tokenizer)
-    for adapter in getattr(trainer.model, "peft_config", {}).values():
-        adapter.base_model_name_or_path = model_name
+    for adapter_config in getattr(trainer.model, "peft_config", {}).values():
+        adapter_config.base_model_name_or_path = model_name
     if not trainer.is_world_process_zero():
         trainer.remove_callback(transformers.PrinterCallback)  # its figures are the same on every rank
     elif not is_xla():  # the XLA engines print this for any Trainer
@@ -153,6 +153,8 @@ def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any)
     )
     if recipe.method == "qlora":
         devices.require_on_device(trainer.model, config.device)
+    if recipe.is_adapter and not config.deepspeed:
+        lora.widen_whole_modules(trainer.model)
     return trainer
 
 
@@ -167,6 +169,7 @@ def load_xla_model(recipe: Recipe, config: Any) -> Any:
         if recipe.is_adapter:
             targets = architecture.lora_targets(model, (recipe.lora or Lora()).target_modules)
             model = peft.get_peft_model(model, lora.config_of(recipe, targets=targets))
+            lora.widen_whole_modules(model)
     return model
 
 

@@ -9,6 +9,7 @@ from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_enviro
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train import arguments, requisites
+from podlaunch_payload.train.recipe import is_local
 from podlaunch_payload.yamlfile import Document, KeyPath
 
 _PAYLOAD_PACKAGES = ("openpyxl", "pydantic", "ruamel-yaml")
@@ -39,6 +40,9 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Enviro
     if job.train:
         arguments.refuse_for(trainer.name, job.train.objective_entry, job.train.args, document)
         _check_requisites(job, environment, cluster, document)
+        # In a user's own environment, trl may be a release that still trains an adapter on the head.
+        if job.train.lora and trainer.name in ("torch", "deepspeed") and not is_local(name):
+            job.train.lora.refuse_adapter_on_head(document)
         if job.train.strategy and not engine.takes_strategy:
             problem = f"ZeRO needs `engine: deepspeed`, and this job has {engine.name}."
             raise document.error(("train", "strategy"), problem)

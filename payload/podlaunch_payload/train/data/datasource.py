@@ -17,13 +17,15 @@ from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
-from podlaunch_payload.yamlfile import Document, KeyPath, Section, setting
+from podlaunch_payload.yamlfile import Document, KeyPath, StoredSection, setting
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding", "ignore")
 
 
-class Data(Section):
+class Data(StoredSection):
+    later_keys = ("weight",)
+
     path: str = setting("Where the data is: a file, a folder, a glob, a bucket URL or the id of a data set on the Hub.")
     weight: Annotated[float, Field(gt=0)] | None = setting(
         "In a list of sources, this one's share of the rows drawn, relative to the other weights. Without any "
@@ -91,11 +93,6 @@ class Data(Section):
         except (LookupError, UnicodeError):
             raise ValueError(f"'{name}' is not an encoding. Usual ones are cp949, cp932, gbk and cp1252") from None
         return name
-
-    @pydantic.model_serializer(mode="wrap")
-    def _omit_missing_weight(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
-        """Leave out a weight that is not set, so that releases without the key can still read a stored run."""
-        return {key: value for key, value in serialize(self).items() if key != "weight" or value is not None}
 
     def held_out(self, total: int) -> int:
         """Return how many of this source's `total` rows are held out for evaluation."""

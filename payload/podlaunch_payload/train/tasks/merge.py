@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import transformers
 
 from podlaunch_payload.train import vocabulary
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, copy_companions, copy_configs
@@ -46,6 +47,10 @@ def merge(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> N
         if any(change.keys() & {_WHOLE, _TOKEN_ROWS} for change in changes.values()):
             old_rows = vocabulary.size_of(base, trust_remote_code)
             tables = vocabulary.token_tables(shapes, old_rows)
+            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+            is_tied = getattr(config, "tie_word_embeddings", False)
+            if is_tied and isinstance(settings.get("trainable_token_indices"), list):
+                changes |= _of_stored_head(changes, {name: shapes[name] for name in tables})
             if (rows := reloading.rows_needed(adapter, tables)) > old_rows:
                 lengths = dict.fromkeys(tables, rows)
                 vocabulary.write_config(base, target, rows, trust_remote_code)
@@ -74,6 +79,20 @@ def _changes(adapter: Path, settings: dict[str, Any], shapes: dict[str, list[int
         if f"{tied}.weight" not in shapes:
             changes.pop(f"{tied}.weight", None)
     return changes if changes.keys() <= shapes.keys() else None
+
+
+def _of_stored_head(changes: dict[str, Change], tables: dict[str, list[int]]) -> dict[str, Change]:
+    """Return the embedding's trained rows as a change to a tied head, if the shards hold that too.
+
+    The adapter has those rows once. transformers unties a stored head that differs from the embedding.
+    """
+    return {
+        head: changes[embedding]
+        for embedding in tables
+        if _TOKEN_ROWS in changes.get(embedding, {})
+        for head in tables
+        if head not in changes and tables[head] == tables[embedding]
+    }
 
 
 def _merge_shard(
