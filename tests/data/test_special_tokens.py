@@ -93,6 +93,7 @@ def test_a_pattern_that_leaves_the_head_out_may_name_it(job):
 
 
 def test_a_model_in_pickles_cannot_take_tokens(job):
-    models.check_folder(job(special_tokens=[]).train, ["pytorch_model.bin"])
+    plain, with_tokens = job(special_tokens=[]).train, job().train
+    models.check_folder(plain, plain.models()[0], ["pytorch_model.bin"])
     with pytest.raises(InputError, match="only to a model in safetensors files"):
-        models.check_folder(job().train, ["pytorch_model.bin"])
+        models.check_folder(with_tokens, with_tokens.models()[0], ["pytorch_model.bin"])
