@@ -226,6 +226,15 @@ def test_a_set_is_tokenized_once_for_each_commit(hub, here, make_tokenizer, monk
     assert not was_cached()
 
 
+def test_an_earlier_download_does_not_stand_in_for_another_commit(hub, monkeypatch):
+    import datasets
+
+    assert read("me/wiki", {"subset": "one"}) == ["one"]
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert read("me/wiki", {"subset": "one", "revision": COMMIT}) == ["one"]
+    assert "the Hub does not answer" in read("me/wiki", {"subset": "one", "revision": "2" * 40})
+
+
 def test_a_run_keeps_the_commit_that_it_first_saw(hub, here, save, monkeypatch):
     job = load_job(save("launch.yaml", "train: {model: me/model, data: me/table}")).job
     first = pin_commits(here / "data.json", job)

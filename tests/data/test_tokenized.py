@@ -126,6 +126,20 @@ def test_the_first_rows_of_a_large_file_are_known_by_themselves(load, save):
     assert not load(save("c.jsonl", PAIRS[1:3] + rest), limit=2).was_cached
 
 
+def test_the_first_rows_tell_a_number_from_its_text(load, save):
+    for answer in (7, "7"):
+        path = save("d.jsonl", [{"prompt": "q", "answer": answer}, {"prompt": "q" * 200_000}])
+        (row,) = columns_of(load(path, limit=1, objective=objectives.OBJECTIVES["grpo"]))
+        assert json.loads(row["columns"]) == {"answer": answer}
+
+
+def test_a_row_that_only_the_row_before_shows_to_be_damaged_is_refused_at_the_start_of_a_chunk(load, save):
+    answers = {"chosen": "a", "rejected": "b"}
+    path = save("d.jsonl", [{"prompt": "q" * chunks.CHUNK_BYTES, **answers}, answers])
+    with pytest.raises(InputError, match="jsonl:2: no field holds the prompt"):
+        load(path, objective=objectives.OBJECTIVES["dpo"])
+
+
 @pytest.mark.parametrize("objective", objectives.OBJECTIVES.values(), ids=repr)
 def test_an_objective_declares_every_argument_that_its_encoder_reads(make_tokenizer, objective):
     asked = set()

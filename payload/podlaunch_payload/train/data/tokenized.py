@@ -204,6 +204,7 @@ class _Request:
                 pool.start(sum(stamp[2] for stamp in self._stamps if stamp) // _BYTES_PER_WORKER)
             for chunk, alone in pool.map(chunks.split(rows.records(source, unused))):
                 if chunk.records:
+                    parser.following().parse(chunk.records[0])  # the row before it may be what shows it to be damaged
                     fits = alone and parser.agrees_with(alone.parser)
                     part = alone if fits else tokenizer.tokenize(chunk, parser.following())
                     parser.update(part.parser)

@@ -36,6 +36,10 @@ class Number(str):
 
     __slots__ = ()
 
+    def __repr__(self) -> str:
+        """Return it without quotes. The cache's key for a file's first rows must tell 7 from "7"."""
+        return str(self)
+
 
 class ObjectWithNull(dict[str, Any]):
     """A JSON object in which a null was written. In an Arrow struct, a null may mean only a missing key."""

@@ -17,6 +17,7 @@ from podlaunch_payload.train.data.formats.base import Options, Record
 # `datasets` already retries a failed connection for a while, so one more retry is enough.
 _FOR_ALL_ROWS = retrying.Retries(if_busy=retrying.FOR_A_DOWNLOAD.if_busy, if_silent=1)
 _ASK_SECONDS = 20
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def commit_of(name: str, revision: str | None, token: str | None) -> str | None:
     """Return the commit that a data set's revision stands for, or None if the Hub does not say."""
     import huggingface_hub
 
-    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+    if _COMMIT.fullmatch(revision or ""):
         return revision
     ask = functools.partial(huggingface_hub.dataset_info, name, revision=revision, token=token, timeout=_ASK_SECONDS)
     try:
@@ -154,9 +155,13 @@ def _builder(source: HubSet, **choices: Any) -> Any:
     # Otherwise `datasets` asks a second server for figures that are not needed. Behind a firewall that allows only the
     # Hub, that request takes a long time to fail.
     datasets.config.USE_PARQUET_EXPORT = False
-    return datasets.load_dataset_builder(
+    builder = datasets.load_dataset_builder(
         source.name, source.subset, revision=source.revision, token=source.token, **choices
     )
+    # Without the Hub, `datasets` takes its latest download of any commit, whose tokens would be cached as this one's.
+    if builder.name == "cache" and _COMMIT.fullmatch(source.revision or "") and builder.hash != source.revision:
+        raise ConnectionError(f"this machine has no download of the commit {source.revision}")
+    return builder
 
 
 def _streamed(source: HubSet, builder: Any, split: str) -> Iterator[Record]:
