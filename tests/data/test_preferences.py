@@ -140,6 +140,21 @@ def test_calls_and_reasoning_are_scored_and_a_tools_result_is_not(encode):
     assert encode("kto", [LABELLED | {"reasoning": "Hm"}]) == ([(ONE, "Hm~Good.</s>", True)], "")
 
 
+def test_a_job_that_is_not_strict_finds_the_same_prompt_when_only_one_answer_has_a_call(encode):
+    row = {"chosen": EARLIER + ASKED + CALL, "rejected": EARLIER + ASKED + BAD}
+    assert encode("dpo", [row], strict=False) == ([(TWO, 'f{"x": 1}</s>', "Bad.</s>")], "")
+
+
+@pytest.mark.parametrize(
+    ("objective", "row"), [("sft", {"prompt": "Why?", "completion": "Good."}), ("kto", LABELLED)], ids=["sft", "kto"]
+)
+def test_a_setting_in_a_field_named_reasoning_is_not_trained_as_reasoning(encode, objective, row):
+    found, warnings = encode(objective, [row | {"reasoning": "off"}])
+    assert "off" not in str(found) and warnings == "not used in training: 'reasoning'"
+    with pytest.raises(InputError, match="reasoning: reasoning is not read in this form"):
+        encode(objective, [row | {"reasoning": "High"}])
+
+
 def test_a_table_has_its_header_found_and_its_cells_of_turns_read(encode):
     as_json = json.dumps(BAD).replace('"', '""')
     table = f'My pairs\nQ,Better,Worse\nWhy?,"{ASKED + GOOD}","{as_json}"\n'  # pandas writes lists as Python

@@ -22,6 +22,7 @@ CALL_NAMES = ("tool_calls", "tool_call", "function_call", "function_calls", "too
 RESULT_NAMES = ("tool_result", "tool_response", "function_response", "function_result", "function_call_output")
 _TOOLS_NAMES = ("tools", "functions", "tool_config")
 _REASONING_TEXT_KEYS = ("thinking", "reasoning", "reasoningtext", "text", "value", "content", "summary")
+_SETTING_WORDS = ("yes", "no", "enabled", "disabled", "auto", "none", "minimal", "low", "medium", "high")
 # LLaMA-Factory allows reasoning before the JSON of a `function_call` turn.
 _LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -228,6 +229,11 @@ class AgentReader:
             return ""
         self.unread += unread_values.of_fields(rest, "turn", name)
         return tools.json_text(inner, name) if key == "json" else values.text(inner, f"{name}.{key}")
+
+
+def is_setting(value: Any) -> bool:
+    """Return whether a field with a name for reasoning says only whether to reason or how hard, as `reasoning: off`."""
+    return unread_values.number(value) is not None or (isinstance(value, str) and value.lower() in _SETTING_WORDS)
 
 
 def _is_part(value: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from podlaunch_payload.errors import InputError, nearest
 from podlaunch_payload.train.data import shapes, tokens, turns, values
 from podlaunch_payload.train.data.advice import Adviser
-from podlaunch_payload.train.data.agent_data import REASONING_NAMES
+from podlaunch_payload.train.data.agent_data import REASONING_NAMES, is_setting
 from podlaunch_payload.train.data.columns import OPTIONAL, Columns, UnknownFormatError, fold, part_named, recognise
 from podlaunch_payload.train.data.relevance import is_repeated_in
 from podlaunch_payload.train.data.tokens import IGNORED, Encoded
@@ -150,14 +150,10 @@ def _first_scored(encoded: Encoded) -> int:
 
 def _reasoning_field(rest: Mapping[str, Any], answer_field: str, columns: Columns, is_only_answer: bool) -> str | None:
     """Return the field with an answer's reasoning, such as `chosen_reasoning`. A row's only answer needs no prefix."""
-    prefix, mapped = f"{fold(answer_field)}_", fold(columns.get("reasoning", ""))
-    for name in rest:
-        is_usual = (is_only_answer or fold(name).startswith(prefix)) and fold(name).removeprefix(
-            prefix
-        ) in REASONING_NAMES
-        if fold(name) == mapped if mapped else is_usual:
-            return name
-    return None
+    if "reasoning" in columns:
+        return next((name for name in rest if fold(name) == fold(columns["reasoning"])), None)
+    usual = [f"{fold(answer_field)}_{name}" for name in REASONING_NAMES] + list(REASONING_NAMES) * is_only_answer
+    return next((name for name, value in rest.items() if fold(name) in usual and not is_setting(value)), None)
 
 
 def _plain_field(

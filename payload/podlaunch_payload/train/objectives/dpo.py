@@ -189,5 +189,8 @@ def _pair(chosen: Row, rejected: Row, plain_prompt: str | None) -> Answers:
 
 
 def _shared_turns(first: list[Turn], second: list[Turn]) -> int:
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
+    """Return how many first turns are the same. `strict` does not count: only a side with agent data has that key."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if {**one, "strict": True} != {**other, "strict": True}:
+            return index
+    return min(len(first), len(second))

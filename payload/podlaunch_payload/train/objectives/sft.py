@@ -6,7 +6,7 @@ from typing import Any
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train.data import shapes, token_ids, tokens, turns, unread_values
 from podlaunch_payload.train.data.advice import Adviser
-from podlaunch_payload.train.data.agent_data import REASONING_NAMES
+from podlaunch_payload.train.data.agent_data import REASONING_NAMES, is_setting
 from podlaunch_payload.train.data.columns import AGENT_PARTS, Columns, UnknownFormatError, fold, is_header, recognise
 from podlaunch_payload.train.data.turns import Row, TokenIds
 from podlaunch_payload.train.fields import FOR_TOKENIZING
@@ -85,7 +85,7 @@ def _with_reasoning(fields: dict[str, Any], layout: Columns) -> Columns:
         return layout
     for name, value in fields.items():
         is_free = unread_values.snake_case(name) in REASONING_NAMES and name not in layout.values()
-        if is_free and isinstance(value, str) and unread_values.number(value) is None:
+        if is_free and isinstance(value, str) and not is_setting(value):
             return {**layout, "reasoning": name}
     return layout
 
