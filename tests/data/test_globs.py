@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import obstore.store
 import pytest
 
 from podlaunch.deploy import bundles
@@ -9,7 +10,9 @@ from podlaunch.errors import InputError
 from podlaunch.runs import job_files
 from podlaunch.runs.submit import data_checks
 from podlaunch.spec.jobfile import load_job
-from podlaunch_payload.train.data import globs
+from podlaunch_payload.store import bucket
+from podlaunch_payload.store.access import BucketAccess
+from podlaunch_payload.train.data import globs, rows
 
 FILES = ("d/b.jsonl", "d/a.jsonl", "d/B.csv", "d/.hidden.jsonl", "d/x/c.jsonl", "d/x/y/e.jsonl", "d/.old/f.jsonl")
 
@@ -76,6 +79,18 @@ def test_matches_that_are_not_read_are_reported(job, save):
     other, folder, harmless = data_checks.local_warnings(job("'d/*'").job.train)
     assert "notes.docx is skipped" in other + folder and "d/x is skipped: it is a folder" in other + folder
     assert harmless.startswith("not used in training: ") and harmless.endswith("README.md")
+
+
+def test_a_folder_that_a_glob_matches_in_a_bucket_is_reported_from_the_copy(save, here, monkeypatch):
+    monkeypatch.setattr(bucket, "S3Store", lambda *_, **__: obstore.store.MemoryStore())
+    store = bucket.BucketStore(BucketAccess("s3://bucket/d"), dict)
+    for name in ("a.jsonl", "spark.jsonl/x/part-0.jsonl", "spark.jsonl/part-1.jsonl", "other/b.jsonl"):
+        store.write(name, b'{"text": "t"}')
+    entries = bundles.matched_entries(globs.Glob(store.url, "*.jsonl"), store.listing())
+    assert [entry.path for entry in entries] == ["a.jsonl", "spark.jsonl/"]
+    store.fetch("", entries, here / "copy")
+    (warning,) = rows.check(rows.Source(f"{here}/copy/*.jsonl")).warnings()
+    assert "spark.jsonl is skipped: it is a folder" in warning
 
 
 def test_hosts_get_only_the_files_that_matched_at_submission(job, save, read, here):

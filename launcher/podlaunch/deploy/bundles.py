@@ -84,10 +84,21 @@ def of_data(name: str, location: str, profile: str) -> Bundle:
 
 
 def _of_bucket_glob(name: str, glob: globs.Glob, profile: str) -> Bundle:
-    entries = [entry for entry in of_url(name, glob.root, profile).entries if glob.matches(entry.path)]
-    if not any(may_hold_rows(entry.path) for entry in entries):
+    entries = matched_entries(glob, of_url(name, glob.root, profile).entries)
+    if not any(may_hold_rows(entry.path) and not entry.is_folder for entry in entries):
         raise InputError(f"{name}: {globs.no_match(glob, [Path(entry.path) for entry in entries])}")
     return Bundle(glob.root, entries, pattern=glob.pattern)
+
+
+def matched_entries(glob: globs.Glob, listed: list[Entry]) -> list[Entry]:
+    """Return the files of a bucket's listing that a glob matches, and then the folders that it matches and skips.
+
+    Each of those is an empty folder in a copy, so that whoever reads the copy warns of it as of a local one.
+    """
+    folders = sorted({str(parent) for entry in listed for parent in Path(entry.path).parents[:-1]})
+    skipped = [folder for folder in folders if glob.matches(folder) and not glob.may_match_below(folder)]
+    matched = [entry for entry in listed if glob.matches(entry.path)]
+    return matched + [Entry(f"{folder}/", 0, "", 0o755) for folder in skipped]
 
 
 def copy_here(name: str, bundle: Bundle, entries: list[Entry], profile: str, report: Report) -> Path:
