@@ -20,8 +20,9 @@ train:
     num_generations: 4                # completions of each prompt, which are compared with each other
     num_generations_eval: 1
     max_completion_length: 12
+    temperature: 0.7
     logging_steps: 1
     save_steps: 10
     eval_on_start: true
   ask:
-    - The ferry to Naples leaves on Friday with 40 crates of lemons. Which day?
+    - The ferry to Naples leaves on Friday with 40 crates of lemons. Which day? Answer in one word.
