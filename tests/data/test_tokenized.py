@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -231,6 +232,21 @@ def test_workers_give_the_parts_that_this_process_does_and_one_that_dies_loses_n
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
+def test_many_workers_keep_the_order_of_items_that_take_unequal_times(tmp_path):
+    def items(pool):
+        for number in itertools.count():
+            yield range(number % 7 * 20_000)
+            if pool.done_by_workers > 200:
+                return
+
+    with workers.Pool(sum, tmp_path / "work", limit=4) as pool:
+        pool.start(4)
+        results = list(pool.map(items(pool)))
+    lengths = [number % 7 * 20_000 for number in range(len(results))]
+    assert results == [(range(length), length * (length - 1) // 2) for length in lengths]
+
+
 @pytest.mark.skipif(not workers.spare_cores(), reason="one core needs no worker")
 @pytest.mark.parametrize("sent", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 def test_a_script_without_a_main_guard_runs_once_and_leaves_no_worker(save, make_tokenizer, here, sent):
