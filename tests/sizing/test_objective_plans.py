@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from podlaunch import api
 from podlaunch.cli import main
+from podlaunch.runs.submit import checking
 from podlaunch.sizing.counting import shape_of
 from support.models import LLAMA_8B, LLAMA_70B, write_job
 
@@ -307,3 +308,22 @@ def test_the_output_names_the_parts_and_says_that_the_time_is_a_bound(job):
     for part in ("teacher 1.9", "teacher 15.0", "teacher pass", "generation cache", "prefill", "gathered weights"):
         assert part in shown
     assert "8 completions at a time on a device" in shown and shown.count("or less if completions end early") == 2
+
+
+def test_the_batch_of_an_imported_checkpoint_is_checked_for_the_ranks_that_saved_it(job, here):
+    (checkpoint := here / "checkpoint-2").mkdir()
+    (checkpoint / "trainer_state.json").write_text('{"global_step": 2}')
+    for name in ("optimizer.pt", *(f"rng_state_{rank}.pth" for rank in range(4))):
+        (checkpoint / name).touch()
+
+    # Four ranks made a group of 8, and so do two, with more accumulation.
+    job("grpo", SMALL, "lora", engine="torchrun", per_device_train_batch_size=2)
+    with pytest.raises(api.InputError, match="do not make whole groups of 8"):
+        checking.check(None, "local", None, [])
+    checked = checking.check(None, "local", None, [], checkpoint)
+    assert checking.refit(checked, checked.cluster).sized.plan.generation.sequences == 4
+
+    # Eight ranks would make a group of 16 from this batch, but they keep the 8 completions of the four.
+    job("grpo", SMALL, "lora", engine="torchrun", per_device_train_batch_size=2, num_generations=16)
+    with pytest.raises(api.InputError, match="the 8 completions"):
+        api.dry_run(stack="p4d", resume_from=checkpoint)

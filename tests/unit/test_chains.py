@@ -14,9 +14,11 @@ from podlaunch.providers.aws import cloud as aws
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models, record
 from podlaunch.runs.chains import dependents, pinning, stored_models
+from podlaunch.runs.definition import Definition
 from podlaunch.runs.record import Attempt, Progress
 from podlaunch.runs.storage.table import storage_of
-from podlaunch.runs.submit import checking, new_run
+from podlaunch.runs.submit import changes, checking, fit, new_run
+from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.spec.jobfile import load_job
 from podlaunch_payload import records
 from podlaunch_payload.helper import files
@@ -128,6 +130,8 @@ def test_a_location_that_cannot_work_is_refused(model, train, said):
     [
         ({}, {}, "continued"),
         ({"method": "qlora"}, {}, "continued"),
+        ({"lora": {}}, {}, "continued"),
+        ({"lora": {"dropout": 0}}, {}, "continued"),
         ({"lora": {"r": 4, "target_modules": ["v_proj", "q_proj"], "dropout": 0}}, {}, "continued"),
         ({"lora": {"r": 8, "target_modules": ["q_proj", "v_proj"]}}, {}, "merged"),
         ({"special_tokens": ["<new>"]}, {}, "merged"),
@@ -143,7 +147,56 @@ def test_an_adapter_is_continued_only_by_a_job_that_would_train_the_same_adapter
     flags = flags_of(checked)
     assert (origin.adapter, "adapter" in flags) == (used, used == "continued")
     assert flags["model-name"] == ("the base" if used == "continued" else "run:first")
-    assert used == "merged" or checked.job.train.lora.r == 4
+    if used == "continued":
+        assert (checked.job.train.lora.r, checked.job.train.lora.dropout) == (
+            4,
+            train.get("lora", {}).get("dropout", 0.05),
+        )
+
+
+def test_a_merge_that_only_the_defaults_cause_is_warned_of():
+    finish("first", adapter())
+    write_job("run:first", lora={"r": 4})
+    (warning,) = api.plan().warnings
+    assert 'leaves out settings of run first (target_modules: ["q_proj", "v_proj"])' in warning
+    write_job("run:first", lora={"r": 2})
+    assert api.plan().warnings == []
+
+
+@pytest.mark.parametrize(("lora", "warnings"), [(None, 0), ({"r": 2}, 0), ({"dropout": 0.1}, 1)])
+def test_dpo_warns_only_of_a_dropout_that_the_job_itself_sets(here, lora, warnings):
+    finish("first", adapter())
+    write(here, {"pairs.jsonl": '{"prompt": "Hi.", "chosen": "Yes.", "rejected": "No."}\n'})
+    write_job("run:first", objective="dpo", data="pairs.jsonl", lora=lora)
+    assert sum("dropout has no effect" in warning for warning in api.plan().warnings) == warnings
+
+
+def test_a_resume_does_not_take_the_earlier_settings_for_those_that_equal_the_defaults():
+    finish("first", adapter())
+    write_job("run:first", lora={"r": 8})
+    stored = Definition.load(finish("second", adapter()).folder)
+    amended = changes.amend(stored, stored.cluster, ["env.MARK=1"], False, None).definition
+    assert amended.job.train.lora.r == 8 and not amended.links["train.model"].is_continued
+
+
+def test_a_plan_counts_the_disk_of_merged_and_extended_models(here):
+    def copies(model, **train):
+        write_job(model, **train)
+        parts = api.plan().memory.scratch.parts
+        return [parts.get(name, 0) / parts["base model"] for name in ("merged model", "extended model")]
+
+    finish("first", adapter("first"))
+    assert copies("run:first") == [0, 0]
+    assert copies("run:first", special_tokens=["<new>"]) == [1, 1]
+    assert copies("run:first", lora={"r": 2}) == [1, 0]
+    finish("second", adapter("second"))
+    assert copies("run:second") == [1, 0]
+    assert copies("run:second", method="full") == [2, 0]
+
+    names = ("model.embed_tokens", "model.layers.0.mlp.up_proj", "model.norm", "lm_head")
+    index = {"weight_map": {f"{name}.weight": f"model-{shard}.safetensors" for shard, name in enumerate(names)}}
+    write(here / "base", {"model.safetensors.index.json": json.dumps(index)})
+    assert copies("base", special_tokens=["<new>"]) == [0, 0.5]
 
 
 def test_a_long_chain_has_only_the_layers_that_make_up_its_last_model(here):
@@ -190,6 +243,8 @@ def test_an_adapter_that_the_hosts_could_not_merge_is_refused(here):
     write_job("run:first", {"engine": "jax"})
     with pytest.raises(InputError, match=r"has no peft for that\. `launch export first --merge"):
         check()
+    job_file, found = pinning.pin(load_job(Path("launch.yaml")))
+    assert "has no peft" in fit.on_stack(job_file, "local", JobInputs(job_file.job.train, "", found), False).reasons[0]
     write(here / "base", {"config.json": json.dumps(CONFIG | {"quantization_config": {"quant_method": "gptq"}})})
     write_job("run:first")
     with pytest.raises(

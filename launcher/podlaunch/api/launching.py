@@ -44,6 +44,7 @@ def dry_run(
     *,
     name: str | None = None,
     overrides: Sequence[str] = (),
+    resume_from: str | Path | None = None,
     force: bool = False,
     report: Report = ignore,
 ) -> DryRun:
@@ -51,13 +52,15 @@ def dry_run(
 
     The parameters are those of `run`.
     """
-    checked = checking.check(job, stack, name, overrides)
+    checked = checking.check(job, stack, name, overrides, resume_from)
     fit.admit(checked.sized.plan, force, ignore)
     for warning in checked.sized.plan.warnings:
         report(Event("warning", warning))
     data_checks.warn_of_unused(checked.job, report)
     generation_checks.report_on(checked.job_file, checked.environment, checked.cluster.profile, report)
     checking.check_patch_versions(checked, report)
+    if resume_from is not None:
+        checking.check_imported(checked, resume_from, report)
     hosts = [
         PlannedHost(
             plan.assignment.worker,

@@ -26,8 +26,8 @@ _USUAL_ROWS = 10_000
 def plan(job: str | Path | None = None, stack: str = "local", *, overrides: Sequence[str] = ()) -> Plan:
     """Plan a job on a stack. If it does not fit, `changes` has the smallest change, then the cheapest other stacks."""
     job_file = load_job(find_job(job, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides, check_rows=False)
-    job_file, _ = pinning.pin(job_file)
-    inputs = _inputs_of(job_file, stacks.describe(stack, cached=True).profile)
+    job_file, links = pinning.pin(job_file)
+    inputs = _inputs_of(job_file, links, stacks.describe(stack, cached=True).profile)
     planned = fit.on_stack(job_file, stack, inputs)
     if planned.fits is not False:
         return planned
@@ -60,16 +60,16 @@ def _cheapest_with_a_change(
 
 def compare(job: str | Path | None = None, *, overrides: Sequence[str] = ()) -> list[Plan]:
     """Plan a job on every stack. The plans that fit come first, sorted by cost and time together."""
-    job_file, _ = pinning.pin(load_job(find_job(job), overrides, check_rows=False))
-    return _on_every_stack(job_file, _inputs_of(job_file))
+    job_file, links = pinning.pin(load_job(find_job(job), overrides, check_rows=False))
+    return _on_every_stack(job_file, _inputs_of(job_file, links))
 
 
 def _move_to(other: Plan) -> Change:
     return Change(f"run it on stack {other.stack}, at {price_text(other.price_per_hour)}", [], other.stack)
 
 
-def _inputs_of(job_file: JobFile, profile: str = "") -> JobInputs | None:
-    return JobInputs(job_file.job.train, profile) if job_file.job.train else None
+def _inputs_of(job_file: JobFile, links: pinning.Links, profile: str = "") -> JobInputs | None:
+    return JobInputs(job_file.job.train, profile, links) if job_file.job.train else None
 
 
 def _on_every_stack(job_file: JobFile, inputs: JobInputs | None) -> list[Plan]:

@@ -58,7 +58,7 @@ def check_job(job: str | Path | None, stack: str, overrides: Sequence[str]) -> t
     target = stacks.describe(stack, cached=True)
     filled_in, environment = defaults.choose_environment(job_file, target)
     links = pinning.for_job(filled_in, environment, links, job_file.document)
-    sized = fit.for_a_run(filled_in, environment, target)
+    sized = fit.for_a_run(filled_in, environment, target, links)
     chosen = f"engine {sized.job.engine}, environment {sized.job.environment}"
     checks = [Check("job", "passed", chosen), _check_fit(sized.plan)]
     if sized.plan.warnings:

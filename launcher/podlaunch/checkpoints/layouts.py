@@ -10,6 +10,7 @@ from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch_payload import text
 from podlaunch_payload.agent.layout import checkpoints_in
+from podlaunch_payload.helper import files
 from podlaunch_payload.train.jax import STATE_FOLDER
 from podlaunch_payload.train.xla import SPMD_MARK
 
@@ -57,6 +58,12 @@ def layout_of(paths: Iterable[str]) -> Layout:
         (int(match[1]) for name in names if (match := re.fullmatch(SPMD_MARK.format(r"(\d+)"), name))), 0
     )
     return Layout(spmd_devices or len(shards) or len(rng_files) or 1, bool(shards), obstacle)
+
+
+def layout_of_imported(folder: Path) -> Layout:
+    """Return the layout of a --resume-from folder. Raises as `step_of_imported` does."""
+    step_of_imported(folder)
+    return layout_of(files.walk(folder))
 
 
 def step_of_imported(folder: Path) -> int:

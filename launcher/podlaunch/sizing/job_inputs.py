@@ -1,9 +1,13 @@
 """Reads what a plan needs to know about a job's model and data."""
 
+import contextlib
+import json
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from podlaunch.deploy import bucket_cache
+from podlaunch.deploy.links import Link
 from podlaunch.errors import InputError, LaunchError, StoreError
 from podlaunch.sizing import counting, data_size
 from podlaunch.sizing.model_shape import ModelShape, UncountableError
@@ -23,8 +27,9 @@ class UntrainableError(InputError):
 class JobInputs:
     """A job's model and data, which are read once however many stacks are asked about."""
 
-    def __init__(self, recipe: Recipe, profile: str = "") -> None:
+    def __init__(self, recipe: Recipe, profile: str = "", links: Mapping[str, Link] = {}) -> None:
         self._recipe, self._profile = recipe, profile
+        self.links = dict(links)  # each `run:NAME` of the job, by the name of its input
 
     @cached_property
     def files(self) -> ModelFiles:
@@ -77,6 +82,18 @@ class JobInputs:
                 f"train.method: the weights of {self._recipe.model} are stored quantized with {method}, and Trainer "
                 "trains only an adapter on those. Set `method: lora`, or name the model that they were made from."
             )
+
+    @cached_property
+    def share_with_embeddings(self) -> float:
+        """The share of the model's shards that hold its embedding or its head. Without an index it has one shard."""
+        if isinstance(self.model, ModelShape) and (index := self.files.find("model.safetensors.index.json")):
+            tables = [weight.module for weight in self.model.weights if weight.kind in ("embedding", "head")]
+            endings = tuple(f"{module.rpartition('.')[2]}.weight" for module in tables)
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError):
+                shards = json.loads(index.read_bytes())["weight_map"]
+                holding = {shard for name, shard in shards.items() if name.endswith(endings)}
+                return len(holding) / len(set(shards.values()))
+        return 1
 
     @cached_property
     def stored_parameters(self) -> int | None:

@@ -6,6 +6,7 @@ from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing import activations, frozen, generating, state_bytes
 from podlaunch.sizing.host_specs import GB, GIB
 from podlaunch.sizing.workload import Workload
+from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT
 
 # The most checkpoints that a host's disk holds at once.
 MAX_SAVES_PER_HOST = 4
@@ -264,8 +265,18 @@ def _scratch(work: Workload, sharding: Sharding, states: state_bytes.States) -> 
         "environment": _ENVIRONMENT[specs.accelerator] if specs.is_rented else 0,
         "base model": base_model_bytes(work),
         **({frozen.TEACHER: teacher_bytes(work)} if work.teacher else {}),
+        **_copies_of_models(work),
         "swap": states.swap * hosts_per_disk,
         "checkpoints": saves * state_bytes.checkpoint_bytes(work, sharding) / disks_per_checkpoint,
         "result": state_bytes.model_bytes(work, sharding),
     }
     return _need(parts, specs.room.scratch)
+
+
+def _copies_of_models(work: Workload) -> dict[str, float]:
+    """Return the bytes that a host writes to merge earlier runs' adapters, and to add embeddings for new tokens."""
+    sizes = {MODEL_INPUT: base_model_bytes(work), TEACHER_INPUT: teacher_bytes(work)}
+    # A second adapter is merged into a new copy, before the first copy is deleted.
+    merged = sum(size * min(work.merges.get(key, 0), 2) for key, size in sizes.items())
+    copies = {"merged model": merged, "extended model": work.extended_share * base_model_bytes(work)}
+    return {name: size for name, size in copies.items() if size}

@@ -45,6 +45,8 @@ class Workload:
     fixed_by_file: dict[str, Any] = field(default_factory=dict)  # the arguments that a DeepSpeed file gives
     teacher: ModelShape | None = None
     first_ranks: int = 0  # for a run that has a checkpoint, the number of ranks that its batch was set for
+    merges: dict[str, int] = field(default_factory=dict)  # how many earlier adapters a host merges, by model's key
+    extended_share: float = 0  # of the base model's files, which a host copies to add `special_tokens`
 
     @property
     def trainer(self) -> Trainer:

@@ -236,7 +236,7 @@ class Recipe(StoredSection):
         for name, (*parents, key) in self._inputs():
             if name in moved:
                 functools.reduce(operator.getitem, parents, dumped)[key] = moved[name]
-        return Recipe.model_validate(dumped)
+        return Recipe.model_validate(dumped | {"lora": self.lora})  # a dump forgets which settings the job gave
 
     def _inputs(self) -> Iterator[tuple[str, KeyPath]]:
         """Yield the name of each input, and the keys under which the recipe gives its location."""

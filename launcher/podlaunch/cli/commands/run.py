@@ -28,7 +28,7 @@ def command(dry_run: bool, detach: bool, yes: bool, as_json: bool, **arguments: 
     only stops watching, and the run continues. `launch logs` has the job's full output.
     """
     if dry_run:
-        used = {name: arguments[name] for name in ("job", "stack", "name", "overrides", "force")}
+        used = {name: arguments[name] for name in ("job", "stack", "name", "overrides", "resume_from", "force")}
         with output.Reporter(as_json) as reporter:
             plan = api.dry_run(**used, report=reporter)
         if as_json:

@@ -154,9 +154,12 @@ def _check_loadable(link: Link, small: Path) -> None:
 
 
 def _with_earlier_lora(recipe: Recipe, link: Link, document: Document) -> Recipe:
-    """Give a LoRA job without `lora` settings those of the earlier run, unless its objective refuses them."""
-    if recipe.is_adapter and recipe.lora is None and link.lora is not None:
-        inherited = recipe.model_copy(update={"lora": Lora.model_validate(link.lora)})
+    """Give a LoRA job that sets at most `dropout` the earlier run's settings, unless its objective refuses them."""
+    written = recipe.lora.model_dump(exclude_unset=True) if recipe.lora else {}
+    if recipe.is_adapter and link.lora is not None and written.keys() <= {"dropout"}:
+        # Only what the job itself gives counts as set, so that no warning is about an inherited value.
+        lora = Lora.model_construct(set(written), **dict(Lora.model_validate(link.lora | written)))
+        inherited = recipe.model_copy(update={"lora": lora})
         with contextlib.suppress(InputError):
             return recipe.objective_entry.validate(inherited, document)
     return recipe
@@ -166,28 +169,51 @@ def for_job(job: Job, environment: EnvironmentRequest, found: Links, document: D
     """Decide which adapter is continued, and refuse those that the hosts could not merge. `job` has its engine."""
     decided = {}
     for key, link in found.items():
-        is_continued = key == MODEL_INPUT and _continues(job, link)
-        # A script gets the last adapter as it is.
-        merged = link.adapters[:-1] if is_continued or key in job.inputs else link.adapters
         with _blaming(key, job, document):
-            if merged:
+            if merged := merged_adapters(job, key, link):
                 _check_mergeable(link, merged, job, environment, is_trained_with=key not in job.inputs)
-        decided[key] = dataclasses.replace(link, is_continued=is_continued)
+        decided[key] = dataclasses.replace(link, is_continued=_continues(job, key, link))
     return decided
 
 
-def _continues(job: Job, link: Link) -> bool:
+def merged_adapters(job: Job, key: str, link: Link) -> list[Layer]:
+    """Return the adapters of a link that each host merges. A script gets the last adapter as it is."""
+    return link.adapters[:-1] if key in job.inputs or _continues(job, key, link) else link.adapters
+
+
+def lora_warnings(job: Job, found: Links) -> list[str]:
+    """Warn if an adapter is merged only because of `lora` settings that the job leaves at their defaults."""
+    link, lora = found.get(MODEL_INPUT), job.train and job.train.lora
+    if not link or not lora or not (other := _other_settings(job, link)) or other.keys() & lora.model_fields_set:
+        return []
+    earlier = ", ".join(f"{name}: {json.dumps(value)}" for name, value in other.items())
+    return [
+        f"train.lora leaves out settings of run {link.run} ({earlier}), so that run's adapter is merged, and a new one "
+        "is trained with their defaults. To continue the adapter, add them or remove train.lora"
+    ]
+
+
+def _continues(job: Job, key: str, link: Link) -> bool:
     """Return whether the job trains the link's last adapter further."""
+    return key == MODEL_INPUT and _other_settings(job, link) == {}
+
+
+def _other_settings(job: Job, link: Link) -> dict[str, object] | None:
+    """Return the earlier adapter's settings that the job does not share, or None if it could never continue that."""
     recipe = job.train
-    if not recipe or not recipe.lora or link.lora is None or not engines.find(job.engine).trainer.continues_adapters:
-        return False
-    # Dropout is no part of the weights. New tokens need an adapter that has their embeddings.
-    earlier = Lora.model_validate(link.lora).model_copy(update={"dropout": recipe.lora.dropout})
-    return _in_one_order(earlier) == _in_one_order(recipe.lora) and not recipe.special_tokens
+    # New tokens need an adapter that has their embeddings.
+    if not recipe or not recipe.lora or recipe.special_tokens or link.lora is None:
+        return None
+    if not engines.find(job.engine).trainer.continues_adapters:
+        return None
+    own = dict(recipe.lora)
+    # Dropout is no part of the weights.
+    earlier = {name: value for name, value in Lora.model_validate(link.lora) if name != "dropout"}
+    return {name: value for name, value in earlier.items() if _unordered(value) != _unordered(own[name])}
 
 
-def _in_one_order(lora: Lora) -> dict[str, object]:
-    return {name: set(value) if isinstance(value, list) else value for name, value in lora.model_dump().items()}
+def _unordered(value: object) -> object:
+    return set(value) if isinstance(value, list) else value
 
 
 def _check_mergeable(

@@ -110,7 +110,8 @@ def _sized_again(stored: Definition, has_checkpoint: bool) -> tuple[Definition, 
     """Size a changed job again. With a checkpoint the strategy is kept, as the only choice that it depends on."""
     kept = {name: value for name, value in stored.chosen.items() if has_checkpoint and name == "strategy"}
     job = plan_choices.with_choices(plan_choices.without_choices(stored.job, stored.chosen), stored.wanted, kept)
-    sized = fit.for_a_run(job, stored.wanted, stored.cluster, stored.ranks_at_first if has_checkpoint else 0)
+    start = fit.Start(stored.ranks_at_first, has_trained=True) if has_checkpoint else fit.NEW
+    sized = fit.for_a_run(job, stored.wanted, stored.cluster, stored.links, start)
     if sized.plan.fits is None:  # it cannot be sized now, so the earlier choices stay
         earlier = {name: value for name, value in stored.chosen.items() if name != plan_choices.BATCH}
         job = plan_choices.with_choices(sized.job, stored.wanted, earlier)
@@ -137,12 +138,7 @@ def _with_job(
     if sync:
         job_file = jobfile.load_job(path, [*stored.overrides, *overrides])
     else:
-        # A change to a part of the strategy starts from the one that the checkpoint has.
-        is_partial = layout is not None and any(override.startswith(_PARTS_OF_STRATEGY) for override in overrides)
-        undone = {name: value for name, value in stored.chosen.items() if name != "strategy" or not is_partial}
-        kept = plan_choices.without_choices(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
-        kept |= {} if stored.chose_environment else {"environment": None}  # so that another stack's default applies
-        job_file = jobfile.amend_job(path, kept, overrides)
+        job_file = jobfile.amend_job(path, _fields_to_amend(stored, overrides, layout is not None), overrides)
     all_overrides = job_file.overrides if sync else [*stored.overrides, *job_file.overrides]
     job_file, links = pinning.pin(job_file, run_name, _links_to_keep(stored, has_checkpoint=layout is not None))
     job, environment = defaults.choose_environment(job_file, stored.cluster)
@@ -182,6 +178,18 @@ def _with_job(
         return changed, None
     job_files.select_code(job_file)  # refuses a script that would not be sent
     return changed, job_file
+
+
+def _fields_to_amend(stored: Definition, overrides: Sequence[str], has_checkpoint: bool) -> dict[str, Any]:
+    """Return the stored job as if it were a job file, without what podlaunch has chosen for it."""
+    # A change to a part of the strategy starts from the one that the checkpoint has.
+    is_partial = has_checkpoint and any(override.startswith(_PARTS_OF_STRATEGY) for override in overrides)
+    undone = {name: value for name, value in stored.chosen.items() if name != "strategy" or not is_partial}
+    kept = plan_choices.without_choices(stored.job, undone).model_dump(mode="json", exclude_defaults=True)
+    kept |= {} if stored.chose_environment else {"environment": None}  # so that another stack's default applies
+    if stored.links and stored.job.train and stored.job.train.lora:
+        kept["train"]["lora"] = dict(stored.job.train.lora)  # whole, or the earlier run's settings could replace it
+    return kept
 
 
 def _links_to_keep(stored: Definition, has_checkpoint: bool) -> pinning.Links:

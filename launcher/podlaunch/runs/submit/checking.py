@@ -46,6 +46,7 @@ class Checked:
     results_in: Path
     is_rehearsal: bool
     links: pinning.Links
+    start: fit.Start = fit.NEW
 
     @property
     def job(self) -> Job:
@@ -64,14 +65,26 @@ class HashedInputs:
     links: pinning.Links = dataclasses.field(default_factory=dict)
 
 
-def check(job_name: str | Path | None, stack: str, name: str | None, overrides: Sequence[str]) -> Checked:
+def check(
+    job_name: str | Path | None,
+    stack: str,
+    name: str | None,
+    overrides: Sequence[str],
+    resume_from: str | Path | None = None,
+) -> Checked:
     """Load a job and check it against a stack. A stack that is down is taken to be what its file describes."""
     job_file = load_job(find_job(job_name, stacks.own_recipe(stack) or DEFAULT_RECIPE), overrides)
-    return check_on(job_file, stacks.describe(stack), name, Path("runs").absolute())
+    start = fit.NEW if resume_from is None else fit.Start(layouts.layout_of_imported(_absolute(resume_from)).ranks or 0)
+    return check_on(job_file, stacks.describe(stack), name, Path("runs").absolute(), start=start)
 
 
 def check_on(
-    job_file: JobFile, stack: Cluster, name: str | None, results_in: Path, is_rehearsal: bool = False
+    job_file: JobFile,
+    stack: Cluster,
+    name: str | None,
+    results_in: Path,
+    is_rehearsal: bool = False,
+    start: fit.Start = fit.NEW,
 ) -> Checked:
     """Check a loaded job against a stack's hosts, choose the run's name, and size the job."""
     job_file, links = pinning.pin(job_file, name)
@@ -84,7 +97,7 @@ def check_on(
     for folder in filter(None, (str(results_in), folder_store(job))):
         _check_writable(Path(folder).absolute())
     run_name = choose_name(name, job, job_file, results_in)
-    sized = fit.as_written(job, stack) if is_rehearsal else fit.for_a_run(job, environment, stack)
+    sized = fit.as_written(job, stack) if is_rehearsal else fit.for_a_run(job, environment, stack, links, start)
     if warnings := deepspeed_files.script_warnings(job, environment, job_file.folder):
         sized = dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, warnings=warnings))
     return Checked(
@@ -100,6 +113,7 @@ def check_on(
         results_in=results_in,
         is_rehearsal=is_rehearsal,
         links=links,
+        start=start,
     )
 
 
@@ -110,7 +124,7 @@ def refit(checked: Checked, stack: Cluster) -> Checked:
     """
     job, environment = defaults.choose_environment(checked.job_file, stack)
     cluster = hosts_used(stack, job, environment.variables)
-    sized = fit.for_a_run(job, environment, stack)
+    sized = fit.for_a_run(job, environment, stack, checked.links, checked.start)
     plans = _example_plans(sized.job, environment, cluster, checked.name, checked.links)
     idle_hosts = len(stack.hosts) - len(cluster.hosts)
     return dataclasses.replace(
@@ -144,9 +158,18 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
     links = pinning.with_hub_staged(job, checked.links)
     if resume_from is None:
         return HashedInputs(inputs, links=links)
-    folder = Path(resume_from).expanduser().absolute()
-    step, bundle = layouts.step_of_imported(folder), bundles.of_input(folder)
-    layout, ranks = layouts.layout_of(entry.path for entry in bundle.entries), ranks_on(checked.cluster, job.engine)
+    folder, ranks = _absolute(resume_from), check_imported(checked, resume_from, report)
+    return HashedInputs(inputs, bundles.of_input(folder), layouts.step_of_imported(folder), ranks, links)
+
+
+def _absolute(folder: str | Path) -> Path:
+    return Path(folder).expanduser().absolute()
+
+
+def check_imported(checked: Checked, resume_from: str | Path, report: Report) -> int:
+    """Refuse a checkpoint that the job cannot go on from on its stack. Return the number of ranks that saved it."""
+    job, folder = checked.job, _absolute(resume_from)
+    layout, ranks = layouts.layout_of_imported(folder), ranks_on(checked.cluster, job.engine)
     if layout.ranks != ranks:
         layout.refuse_other_size(str(folder), f"{layout.ranks} ranks", str(ranks))
     if job.train:
@@ -162,7 +185,7 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
         device_batch.batch_of(job, layout.ranks or ranks, count) for count in (layout.ranks or ranks, ranks)
     )
     device_batch.check_change(job, before, after, report)
-    return HashedInputs(inputs, bundle, step, layout.ranks or 0, links)
+    return layout.ranks or 0
 
 
 def check_patch_versions(checked: Checked, report: Report) -> None:

@@ -11,6 +11,7 @@ from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import pulumi_source, stacks
+from podlaunch.runs.chains import pinning
 from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
 from podlaunch.runs.submit import deepspeed_files, defaults
 from podlaunch.runs.submit.plan_choices import with_choices
@@ -39,30 +40,41 @@ class Sized:
     estimate: Estimate | None = None
 
 
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a job starts from, as far as its size depends on that."""
+
+    first_ranks: int = 0  # the number of ranks that the batch was set for, or 0 without a checkpoint
+    has_trained: bool = False  # the checkpoint is the run's own, so its DeepSpeed file has worked
+
+
+NEW = Start()
+
+
 def size(
     job: Job,
     environment: EnvironmentRequest,
     cluster: Cluster,
     inputs: JobInputs | None,
     with_changes: bool = True,
-    first_ranks: int = 0,
+    start: Start = NEW,
 ) -> Sized:
     """Fit a job, which has its engine, to its DeepSpeed file and to the stack, and plan it.
 
-    `with_changes` also looks for a change that would make the job fit. For a run that has a checkpoint, `first_ranks`
-    is the number of ranks that its batch was set for. Such a run has already trained with its DeepSpeed file, so the
-    file is not checked again. This raises if the model's config cannot be read.
+    `with_changes` also looks for a change that would make the job fit. This raises if the model's config cannot be
+    read.
     """
-    warnings = [] if first_ranks else deepspeed_files.check(job, environment)
-    if job.train and not first_ranks:
-        warnings = [*warnings, *job.train.warnings(engines.find(job.engine).trainer.name)]
+    warnings = [] if start.has_trained else deepspeed_files.check(job, environment)
+    if job.train and not start.has_trained:
+        warnings += job.train.warnings(engines.find(job.engine).trainer.name)
+        warnings += pinning.lora_warnings(job, inputs.links) if inputs else []
     fixed = matching.fixed_arguments(deepspeed_files.own_config(job), job.train.args) if job.train else {}
-    job = deepspeed_files.with_values_moved(job)
-    batch = deepspeed_files.batch_settings(job, first_ranks or ranks_on(cluster, job.engine))
+    job, first_ranks = deepspeed_files.with_values_moved(job), start.first_ranks
+    batch = deepspeed_files.batch_settings(job, first_ranks if start.has_trained else ranks_on(cluster, job.engine))
     job = with_choices(job, environment, batch)
     _check_batch(job, inputs, ranks_on(hosts_used(cluster, job, environment.variables), job.engine), first_ranks)
     sized = _size(job, environment, cluster, inputs, with_changes, fixed, first_ranks)
-    if not first_ranks:
+    if not start.has_trained:
         matching.check_steps(deepspeed_files.own_config(job), sized.plan.steps)
     job_plan = dataclasses.replace(sized.plan, warnings=[*warnings, *sized.plan.warnings])
     return dataclasses.replace(sized, plan=job_plan, settings=sized.settings | batch)
@@ -108,7 +120,9 @@ def _size(
         return Sized(job, dataclasses.replace(base, parameters=model.parameters, reasons=[str(teacher)]))
     engine.check_model_type(model.model_type)
     notes = (inputs.files.note, inputs.teacher_files.note if inputs.teacher_files else "", inputs.data.note)
-    work = Workload(job.train, engine, model, inputs.data, hardware, fixed, teacher, first_ranks)
+    merges = {key: len(pinning.merged_adapters(job, key, link)) for key, link in inputs.links.items()}
+    extended = inputs.share_with_embeddings if job.train.special_tokens else 0
+    work = Workload(job.train, engine, model, inputs.data, hardware, fixed, teacher, first_ranks, merges, extended)
     options = choose_sharding.ranked(work)
     chosen = choose_sharding.choose(options)
     job_plan = dataclasses.replace(
@@ -128,19 +142,21 @@ def _size(
     return Sized(with_choices(job, environment, settings), job_plan, settings, estimate)
 
 
-def for_a_run(job: Job, environment: EnvironmentRequest, cluster: Cluster, first_ranks: int = 0) -> Sized:
+def for_a_run(
+    job: Job, environment: EnvironmentRequest, cluster: Cluster, links: pinning.Links, start: Start = NEW
+) -> Sized:
     """Size a job that is about to run. If its model cannot be read, it runs as written, and other checks say why."""
     if not job.train:
         return as_written(job, cluster)
-    inputs = JobInputs(job.train, cluster.profile)
+    inputs = JobInputs(job.train, cluster.profile, links)
     try:
         _ = inputs.model, inputs.teacher  # reads their configs, which are then cached
     except UntrainableError:
         raise
     except (InputError, LaunchError, StoreError) as error:
-        sized = size(job, environment, cluster, None, first_ranks=first_ranks)
+        sized = size(job, environment, cluster, None, start=start)
         return dataclasses.replace(sized, plan=dataclasses.replace(sized.plan, reasons=[str(error).partition(". ")[0]]))
-    return size(job, environment, cluster, inputs, first_ranks=first_ranks)
+    return size(job, environment, cluster, inputs, start=start)
 
 
 def as_written(job: Job, cluster: Cluster) -> Sized:
@@ -185,6 +201,7 @@ def on_stack(job_file: JobFile, stack: str, inputs: JobInputs | None, with_chang
     try:
         filled_in, environment = defaults.choose_environment(job_file, cluster)
         hosts_used(cluster, filled_in, environment.variables)
+        pinning.for_job(filled_in, environment, inputs.links if inputs else {}, job_file.document)
     except InputError as error:
         return _plan_for_refused_job(job_file, cluster, inputs, str(error), with_changes)
     try:

@@ -49,7 +49,7 @@ def submit(
     """Check a job, bring its stack up if need be, record the run, and start its controller."""
     # Check. Whatever can be refused without hosts is refused here, before anything bills.
     webhooks.check(options.webhook)
-    checked = checking.check(request.job, request.stack, request.name, request.overrides)
+    checked = checking.check(request.job, request.stack, request.name, request.overrides, request.resume_from)
     if options.down_after:
         stacks.check_can_destroy(checked.cluster)
     models.check_access(checked.job, report)
