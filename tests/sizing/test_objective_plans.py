@@ -310,12 +310,24 @@ def test_the_output_names_the_parts_and_says_that_the_time_is_a_bound(job):
     assert "8 completions at a time on a device" in shown and shown.count("or less if completions end early") == 2
 
 
-def test_the_batch_of_an_imported_checkpoint_is_checked_for_the_ranks_that_saved_it(job, here):
-    (checkpoint := here / "checkpoint-2").mkdir()
-    (checkpoint / "trainer_state.json").write_text('{"global_step": 2}')
+@pytest.fixture
+def checkpoint(here):
+    """A checkpoint that four ranks have saved."""
+    (folder := here / "checkpoint-2").mkdir()
+    (folder / "trainer_state.json").write_text('{"global_step": 2}')
     for name in ("optimizer.pt", *(f"rng_state_{rank}.pth" for rank in range(4))):
-        (checkpoint / name).touch()
+        (folder / name).touch()
+    return folder
 
+
+def test_a_plan_on_twice_the_ranks_of_its_checkpoint_keeps_the_global_batch_and_shortens_the_step(job, checkpoint):
+    job("dpo", method="lora", stage=2, per_device_train_batch_size=2, activation_checkpointing=True)
+    new, moved = (checking.check(None, "p5", None, [], start).sized.plan for start in (None, checkpoint))
+    assert (new.global_batch, new.steps, moved.global_batch, moved.steps) == (16, 24, 8, 48)
+    assert moved.step_seconds == pytest.approx([seconds / 2 for seconds in new.step_seconds], rel=0.02)
+
+
+def test_the_batch_of_an_imported_checkpoint_is_checked_for_the_ranks_that_saved_it(job, checkpoint):
     # Four ranks made a group of 8, and so do two, with more accumulation.
     job("grpo", SMALL, "lora", engine="torchrun", per_device_train_batch_size=2)
     with pytest.raises(api.InputError, match="do not make whole groups of 8"):

@@ -138,7 +138,7 @@ def with_workload(plan: Plan, work: Workload, options: list[SizedSharding], chos
         rows=work.data.rows,
         tokens=work.tokens,
         steps=work.steps,
-        global_batch=work.batch * work.accumulation * work.specs.devices,
+        global_batch=work.batch * work.accumulation * work.batch_ranks,
         longest_batch=work.length,
         objective_summary=work.cost.summary,
         teacher_parameters=work.teacher.parameters if work.teacher else None,

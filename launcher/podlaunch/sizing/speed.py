@@ -111,7 +111,7 @@ def _operations(work: Workload, sharding: Sharding) -> float:
     passes = (2 if work.recipe.is_adapter else 3) + extra_passes
     token = passes * 2 * model.multiplied_parameters + (3 + extra_passes) * _attention(work, model)
     teaching = _forward(work, work.teacher) if work.teacher else 0
-    return (token * length + teaching) * work.sequences * work.accumulation
+    return (token * length + teaching) * work.sequences * work.batches_per_step
 
 
 def _traffic(work: Workload, sharding: Sharding) -> float:

@@ -100,7 +100,7 @@ def _apply(work: Workload, fields: dict[str, Any], engine: str) -> Workload:
 
 def _is_valid(changed: Workload) -> bool:
     """Return whether the changed job still suits its objective, and the strategy or DeepSpeed file that it names."""
-    recipe, ranks = changed.recipe, changed.first_ranks or changed.specs.devices
+    recipe, ranks = changed.recipe, changed.batch_ranks
     if recipe.objective_entry.batch_problem(changed.args, ranks):
         return False
     if changed.cost.has_moving_reference and recipe.is_adapter:

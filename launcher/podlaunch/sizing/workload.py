@@ -83,11 +83,21 @@ class Workload:
     def accumulation(self) -> int:
         return math.ceil(self.number("gradient_accumulation_steps"))
 
+    @property
+    def batch_ranks(self) -> int:
+        """The number of ranks that the job's batch is set for. On another number, the hosts keep the global batch."""
+        return self.first_ranks or self.specs.devices
+
+    @property
+    def batches_per_step(self) -> float:
+        """A device's work in one step, in batches of the job's size."""
+        return self.accumulation * self.batch_ranks / self.specs.devices
+
     @cached_property
     def rollouts(self) -> Rollouts | None:
         if not (generation := self.cost.generation):
             return None
-        ranks, at_once = self.first_ranks or self.specs.devices, generation.batches or self.accumulation
+        ranks, at_once = self.batch_ranks, generation.batches or self.accumulation
         if generation.completions:
             at_once = max(1, generation.completions // (self.batch * ranks))
         # A run that moves to other ranks keeps the number of completions that they generate together.
@@ -215,7 +225,7 @@ class Workload:
             return math.ceil(rounds * self.rollouts.batches / self.accumulation) or None
         samples = math.ceil(self.epoch_tokens / self.length) if self.args.get("packing") else self._training_rows
         rounded = math.floor if self.args.get("dataloader_drop_last") else math.ceil
-        return max(1, math.ceil(rounded(samples / (self.batch * self.specs.devices)) / self.accumulation))
+        return max(1, math.ceil(rounded(samples / (self.batch * self.batch_ranks)) / self.accumulation))
 
     @property
     def steps(self) -> int | None:
