@@ -122,9 +122,8 @@ class Generating(Objective):
         if recipe.method == "scratch":
             problem = f"`objective: {self.name}` needs a model that can already write answers. Use full, lora or qlora."
             raise document.error(("train", "method"), problem)
-        if recipe.lora and "lm_head" in recipe.lora.target_modules:
-            problem = "trl reads the weights of lm_head directly, so its adapter would not be trained. Leave it out."
-            raise document.error(("train", "lora", "target_modules"), problem)
+        if recipe.lora:
+            recipe.lora.refuse_adapter_on_head(document)
         args = recipe.args | {name: _mapping(name, recipe.args, document) for name in _MAPPINGS if name in recipe.args}
         recipe = recipe.model_copy(update={"args": args})
         for name, problem in self.conflicts(recipe):

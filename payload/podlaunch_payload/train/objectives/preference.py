@@ -49,10 +49,8 @@ class Preference(Objective):
         if recipe.method == "scratch":
             problem = f"`objective: {self.name}` keeps a model close to its start, and a new model is only noise."
             raise document.error(("train", "method"), f"{problem} Train it with `objective: sft` first.")
-        targets = recipe.lora.target_modules if recipe.lora else []
-        if "lm_head" in ([targets] if isinstance(targets, str) else targets):
-            problem = "trl's loss reads the weights of lm_head directly, so an adapter on it would not be trained."
-            raise document.error(("train", "lora", "target_modules"), f"{problem} Remove lm_head.")
+        if recipe.lora:
+            recipe.lora.refuse_adapter_on_head(document)
         # In the user's own environment the types are unchecked, and trl reports a value of the wrong one.
         numbers = {name for name, field in self.pinned_fields().items() if {"int", "float"} & set(field["types"])}
         args = {
