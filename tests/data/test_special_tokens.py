@@ -92,6 +92,13 @@ def test_a_pattern_that_leaves_the_head_out_may_name_it(job):
     assert api.dry_run(stack="p4d").hosts
 
 
+def test_a_model_with_an_embedding_for_each_layer_cannot_take_tokens(job, save):
+    save("model/config.json", json.dumps(LLAMA_8B | {"hidden_size_per_layer_input": 256}))
+    job()
+    with pytest.raises(InputError, match="second embedding"):
+        api.dry_run(stack="p4d")
+
+
 def test_a_model_in_pickles_cannot_take_tokens(job):
     plain, with_tokens = job(special_tokens=[]).train, job().train
     models.check_folder(plain, plain.models()[0], ["pytorch_model.bin"])

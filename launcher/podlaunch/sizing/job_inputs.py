@@ -42,6 +42,7 @@ class JobInputs:
         brings_code = fields.get("auto_map") and self._recipe.trusts_code
         if (quantized := fields.get("quantization_config")) and not brings_code:
             self._check_trainable(quantized)
+        self._check_takes_tokens(fields)
         try:
             self._check_countable(fields)
             return counting.shape_of(fields, self._recipe.config)
@@ -69,6 +70,13 @@ class JobInputs:
             raise UncountableError("podlaunch cannot count a model that brings its own code")
         if fields.get("quantization_config"):
             raise UncountableError("podlaunch cannot size a model whose weights are stored quantized")
+
+    def _check_takes_tokens(self, fields: dict[str, Any]) -> None:
+        if self._recipe.special_tokens and (fields.get("text_config") or fields).get("hidden_size_per_layer_input"):
+            raise UntrainableError(
+                f"train.special_tokens: {self._recipe.model} has a second embedding for its layers, which podlaunch "
+                "cannot lengthen. Remove the tokens, or use another model."
+            )
 
     def _check_trainable(self, quantized: object) -> None:
         method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else None
