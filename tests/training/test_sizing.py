@@ -107,7 +107,8 @@ def test_a_run_records_its_peak_and_speed_and_the_next_plan_uses_them(launch, re
     assert launch.json("plan", "--stack", "g6")["measured_in"] is None
 
 
-@pytest.mark.parametrize("objective", ["grpo", pytest.param("distill", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("objective", ["grpo", "distill"])
 def test_a_run_that_generates_has_the_planned_steps_tokens_and_checkpoint(launch, tiny, objective):
     use_one_host(launch)
     args = {"max_steps": -1, "num_train_epochs": 1, "gradient_accumulation_steps": 2, "save_steps": 1000}
