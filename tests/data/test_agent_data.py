@@ -426,6 +426,14 @@ def test_ignored_agent_data_is_left_out(save, read, ignore):
     assert rows.check(rows.Source(str(path), ignore=ignore)).warnings() == []
 
 
+def test_a_turn_that_is_only_an_ignored_call_is_refused_with_that_cause(save, read):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    with pytest.raises(
+        InputError, match=r"messages\[1\]: has no text, and train.data.ignore leaves out its tool_calls"
+    ):
+        read(save("d.jsonl", [{"messages": [ASKED, call]}]), ignore=("agent_data",))
+
+
 def test_a_run_that_dropped_agent_data_goes_on_without_it(job):
     def first_row(definition):
         (source,) = definition.job.train.training_sources()

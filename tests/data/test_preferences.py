@@ -378,3 +378,11 @@ def test_a_kto_checkpoint_of_other_ranks_is_checked_before_hosts_are_made(here):
     assert "to 2 ranks with 2 rows each" in messages(4)
     with pytest.raises(RefusedError, match="its loss needs 2"):
         messages(2)
+
+
+@pytest.mark.parametrize("damaged", [0, 1])
+def test_a_pair_that_has_lost_its_prompt_is_refused_before_and_after_whole_ones(encode, damaged):
+    content = [PAIR]
+    content.insert(damaged, ANSWERS)
+    with pytest.raises(InputError, match=f"d.jsonl:{damaged + 1}: no field holds the prompt"):
+        encode("dpo", content)

@@ -132,3 +132,4 @@ def test_new_tokens_resume_exactly_and_are_exported(launch, recipe, method, zero
 
     launch("export", "--to", "merged", *(["--merge"] if lora else []))
     assert json.loads((launch.folder / "merged/config.json").read_text())["vocab_size"] == 261
+    assert len({path.stat().st_mode for path in (launch.folder / "merged").iterdir()}) == 1

@@ -158,9 +158,9 @@ def _checked_folder(folder: Path, run: RunRecord, overwrite: bool) -> Path:
 def _send_from_here(model: Path, destination: str, access: dict[str, Any], report: Report) -> messages.ExportReply:
     if "://" not in destination:
         # Copied, not linked: the collected files are the store's, and must not change with these.
-        shutil.copytree(
-            model, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns(sending.PICKLED_ARGUMENTS)
-        )
+        # Their modes are not copied, since safetensors writes files that only their owner can read.
+        left_out = shutil.ignore_patterns(sending.PICKLED_ARGUMENTS)
+        shutil.copytree(model, destination, dirs_exist_ok=True, ignore=left_out, copy_function=shutil.copyfile)
         _remove_stale(Path(destination), sending.names_in(model))
     else:
         try:

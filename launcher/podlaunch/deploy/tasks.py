@@ -75,7 +75,7 @@ class Tasks:
         """
 
         def report_unless_json(event: Event) -> None:
-            if not event.message.startswith(("{", "[", '"')):
+            if not event.message.startswith(("{", "[", '"')) and event.message != "null":
                 self.report(event)
 
         relay = Relay(remote.worker, report_unless_json, self.hidden, routine=_FETCH_PROGRESS)

@@ -27,14 +27,15 @@ class ModelFiles:
     def __init__(self, recipe: Recipe, profile: str, named: NamedModel | None = None) -> None:
         named = named or recipe.models()[0]
         self._model, self._revision = bucket_cache.of_model(named.location, profile, ignore), named.revision
-        self._key = named.key
+        self._key, self._naming_errors = named.key, named.naming_errors
         self._is_unavailable = False
         self.note = ""
 
     def config(self) -> dict[str, Any]:
         """Return the fields of config.json. For a gated model of a bundled recipe, this works without a Hub token."""
         try:
-            return self._config()
+            with self._naming_errors():
+                return self._config()
         except (InputError, UnreachableError):
             self._is_unavailable = True
             bundled = _bundled_config(self._model)

@@ -233,6 +233,8 @@ def _build_config(recipe: Recipe, output: Path, with_deepspeed: bool) -> Any:
 def _reduce_noise(config: Any) -> None:
     # DeepSpeed calls deprecated parts of torch, about which the user can do nothing.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    # peft looks for the base model under the name that the adapter records. `run:NAME` is no folder and no Hub id.
+    warnings.filterwarnings("ignore", message="Could not find a config file in run:")
     if config.process_index:
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()

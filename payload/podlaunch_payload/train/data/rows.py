@@ -275,10 +275,10 @@ def _selection(source: Source) -> folders.Selection:
 
 
 def _inconsistent_use(first_uses: dict[tuple[str, str], str]) -> str | None:
-    """Return an error's message if one field is the prompt in some rows and the context in others.
+    """Return an error's message if other rows show that a row has lost its prompt.
 
-    `input` is read as the prompt of a row that has no other. Without this check, that would hide an Alpaca row whose
-    instruction is missing.
+    `input` is read as the prompt of a row that has no other, and a pair without a prompt as two whole texts. Without
+    this check, that would hide an Alpaca row whose instruction is missing, or a pair whose prompt is.
     """
     for (part, name), as_prompt in first_uses.items():
         if part == "prompt" and (as_context := first_uses.get(("context", name))):
@@ -286,6 +286,9 @@ def _inconsistent_use(first_uses: dict[tuple[str, str], str]) -> str | None:
                 f"{as_prompt}: has '{name}' but no instruction, unlike {as_context}. "
                 "Add the instruction, or remove the row."
             )
+        for (other_part, other_name), as_whole in first_uses.items() if part == "prompt" else ():
+            if other_part == "text" and ("chosen", other_name) in first_uses:
+                return f"{as_whole}: no field holds the prompt, unlike in {as_prompt}. Add '{name}', or remove the row."
     return None
 
 

@@ -284,6 +284,11 @@ class _RowParser:
         key, content = values.take(rest, values.CONTENT_KEYS)
         if not key:
             if others := unread_values.of_fields(rest, container, name):
+                for ignored in filter(self._is_ignored, filter(unread_values.is_agent_data, others)):
+                    raise InputError(
+                        f"{name}: has no text, and train.data.ignore leaves out its {ignored.name}, so nothing is left "
+                        "of the turn. Remove the row, or train on its agent data with a chat template that shows it."
+                    )
                 raise _incomplete_turn_error("text", keys, others, name)
             key = "value" if "from" in keys else "content"  # the error for null text names this key
         if rest:

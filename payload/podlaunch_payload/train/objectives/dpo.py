@@ -69,6 +69,8 @@ class DirectPreference(preference.Preference):
         sides = _sides(fields, context.columns)
         rows, layout = answers.parse(place, _with_whole_rejected(fields, sides), sides, context)
         plain_prompt = str(fields[layout["text"]]) if "text" in layout else None
+        if isinstance(rows["chosen"], str) and not layout:
+            layout = {"text": sides["chosen"]}  # so that later rows with a prompt show that this one has lost its own
         return _pair(rows["chosen"], rows["rejected"], plain_prompt), {**layout, **sides}
 
     def encoder(
