@@ -30,6 +30,7 @@ def main() -> None:
     is_standalone = "LAUNCH_RUN" not in os.environ
     if not is_standalone:
         _drop_unused_precision(document)
+        _drop_default_dropout(document)
     loaded = document.validate(recipe.Recipe, ("train",))
     validated = recipe.validate(
         loaded, document, check_arguments=False, check_rows=is_standalone, check_keys=is_standalone
@@ -68,6 +69,13 @@ def _drop_unused_precision(document: Document) -> None:
     own_config = (document.data["train"].get("strategy") or {}).get("deepspeed")
     if isinstance(own_config, dict):
         own_config.pop("bfloat16", None)
+
+
+def _drop_default_dropout(document: Document) -> None:
+    """Remove a `lora.dropout` that has its default. The launcher writes every key, and a warning takes it as given."""
+    lora = document.data["train"].get("lora") or {}
+    if lora.get("dropout") == recipe.Lora().dropout:
+        del lora["dropout"]
 
 
 def _with_deepspeed_values(loaded: recipe.Recipe) -> recipe.Recipe:
