@@ -72,8 +72,6 @@ OBJECTIVE_CASES = [
     Case(QWEN, "full", 2, 128, zero_stage=3, ranks=2, objective="kto"),
     Case(LLAMA, "lora", 2, 192, objective="grpo", completion=16, args={"steps_per_generation": 16}),
     Case(QWEN, "full", 2, 32, zero_stage=3, ranks=2, objective="grpo", completion=16, args={"beta": 0.04}),
-]
-OBJECTIVES_HELD_OUT = [
     Case(GPT2, "lora", 1, 256, objective="dpo"),
     Case(NEOX, "qlora", 2, 256, checkpointing=True, objective="dpo", args={"precompute_ref_log_probs": True}),
     Case(GPT2, "full", 2, 96, objective="kto"),
@@ -83,6 +81,16 @@ OBJECTIVES_HELD_OUT = [
     Case(GEMMA, "full", 2, 32, zero_stage=3, ranks=2, objective="distill", completion=24, teacher="gemma3-185M"),
     Case(QWEN, "lora", 4, 32, objective="distill", completion=64, teacher="qwen3-238M"),
     Case(NEOX, "qlora", 8, 24, objective="distill", completion=48, teacher="neox-254M"),
+]
+OBJECTIVES_HELD_OUT = [
+    Case(GEMMA, "full", 1, 160, zero_stage=2, ranks=2, objective="dpo"),
+    Case(NEOX, "lora", 2, 128, zero_stage=3, ranks=2, objective="kto"),
+    Case(GEMMA, "lora", 2, 128, objective="grpo", completion=8, args={"steps_per_generation": 8}),
+    Case(QWEN, "full", 3, 64, zero_stage=2, objective="distill", completion=16, teacher="qwen3-238M"),
+    Case(LLAMA, "lora", 2, 192, objective="dpo"),
+    Case(QWEN, "qlora", 3, 128, objective="kto"),
+    Case(NEOX, "full", 4, 96, objective="grpo", completion=8, args={"num_iterations": 2, "beta": 0.04}),
+    Case(GEMMA, "lora", 4, 48, objective="distill", completion=16, teacher="gemma3-185M"),
 ]
 
 

@@ -10,8 +10,8 @@ from podlaunch_payload.train.recipe import MODEL_INPUT, TEACHER_INPUT
 
 # The most checkpoints that a host's disk holds at once.
 MAX_SAVES_PER_HOST = 4
-# Overhead on a device: Python and its libraries; CUDA's context, its workspaces and NCCL; XLA's compiled program.
-_RUNTIME = {"cpu": 0.85 * GIB, "gpu": 1.0 * GIB, "tpu": 0.75 * GIB}
+# Overhead on an accelerator: CUDA's context, its workspaces and NCCL; XLA's compiled program.
+_RUNTIME = {"gpu": 1.0 * GIB, "tpu": 0.75 * GIB}
 # The share of an accelerator that a plan leaves free, since its allocator cannot use every gap between tensors.
 _MARGIN = 0.05
 # On CPUs, estimates have been up to 11% too low, so a job that fills more than this share is a tight fit.
@@ -108,7 +108,7 @@ def _device(work: Workload, sharding: Sharding, states: state_bytes.States) -> N
     parts = {"weights": states.weights}
     parts |= {model.name: model.on_device(work, sharding) for model in frozen.models(work, sharding)}
     parts |= {"gradients": states.gradients, "optimizer": optimizer}
-    runtime = _RUNTIME[work.specs.accelerator]
+    runtime = _RUNTIME.get(work.specs.accelerator, work.cost.cpu_runtime * GIB)
     phases = [phase(work, sharding, states) for phase in (_training, _single_passes, _generating, _moving_reference)]
     peak = sum(parts.values()) + max(phase.added for phase in phases) + runtime
     parts["weights"] += _still_gathered(work, sharding)

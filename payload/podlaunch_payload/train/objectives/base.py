@@ -78,6 +78,8 @@ class Cost:
     # The 32-bit copies of a tile that the backward pass holds at once on a CPU, where trl has no kernel for it. They
     # are seven results of operations on the tile, and a mask.
     cpu_tile_copies: float = 7.25
+    # The GiB that a rank on a CPU needs beside its tensors: 0.6 for Python and its libraries, and gaps in the heap.
+    cpu_runtime: float = 0.75
     # Whether ZeRO-3's gradient of the largest module is added to the peak of the loss, as a margin. It does not exist
     # yet at that point, apart from the head's, which the loss counts itself.
     has_gradient_margin: bool = False

@@ -70,7 +70,12 @@ class SupervisedTuning(Objective):
 
     def cost(self, args: Mapping[str, Any], is_adapter: bool) -> Cost:
         # The number of copies and the margin were fitted together, to the runs of benchmarks/memory.py.
-        return Cost(has_tiled_loss=not args.get("label_smoothing_factor"), cpu_tile_copies=6, has_gradient_margin=True)
+        return Cost(
+            has_tiled_loss=not args.get("label_smoothing_factor"),
+            cpu_tile_copies=6,
+            cpu_runtime=0.85,
+            has_gradient_margin=True,
+        )
 
     def default_args(self, args: Mapping[str, Any], method: str) -> dict[str, Any]:
         # A new model learns from text that is cut into blocks of equal length, across the ends of rows.
