@@ -13,7 +13,8 @@ train:
   method: lora
   args:                   # any field of trl's DPOConfig
     max_steps: 12
-    learning_rate: 3e-4
+    learning_rate: 1e-3
+    loss_type: [sigmoid, sft]   # the second also makes the chosen answers likelier in themselves
     beta: 0.1             # higher keeps the model closer to the one it started as
     per_device_train_batch_size: 2
     per_device_eval_batch_size: 2
