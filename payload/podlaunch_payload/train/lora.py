@@ -26,7 +26,6 @@ def config_of(recipe: Recipe, tokenizer: Any = None, targets: str | list[str] | 
         # Otherwise peft trains the embedding and the head apart, and a merged model would lose one of them.
         options["ensure_weight_tying"] = True
     if recipe.trains_token_rows:
-        expose_bias_of_head()
         options["trainable_token_indices"] = _token_rows(recipe, tokenizer.convert_tokens_to_ids(recipe.special_tokens))
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -81,9 +80,10 @@ def _compute_in_32_bits(module: Any, dtype: Any) -> None:
     module.register_forward_hook(lambda _, __, output: cast(output, torch.float32, dtype))
 
 
-def expose_bias_of_head() -> None:
+def expose_bias_of_head(model: Any) -> None:
     """Give a `bias` to the wrapper in which peft trains single rows of a head. trl's losses read it."""
-    peft.utils.other.TrainableTokensWrapper.bias = property(lambda wrapper: wrapper.original_module.bias)
+    head = model.get_output_embeddings()
+    vars(head)["bias"] = head.original_module.bias  # an assignment would register the parameter a second time
 
 
 def _token_rows(recipe: Recipe, ids: list[int]) -> list[int] | dict[str, list[int]]:

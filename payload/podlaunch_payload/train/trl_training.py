@@ -155,6 +155,8 @@ def build_trl_trainer(trainer_class: Any, inputs: TrainerInputs, **options: Any)
         devices.require_on_device(trainer.model, config.device)
     if recipe.is_adapter and not config.deepspeed:
         lora.widen_whole_modules(trainer.model)
+    if recipe.trains_token_rows:
+        lora.expose_bias_of_head(trainer.model)
     return trainer
 
 
