@@ -24,4 +24,3 @@ train:
     eval_on_start: true
   ask:
     - What is the capital of Italy?
-    - Why is the sky blue?
