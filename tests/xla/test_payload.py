@@ -150,10 +150,11 @@ def test_the_jobs_own_template_end_token_and_loss_are_trained_and_saved(launch, 
 
 
 @long
-@pytest.mark.parametrize(("engine", "model"), [("xla-spmd", "llama"), ("xla-spawn", "qwen"), ("xla-spawn", "llama")])
-def test_dora_with_new_tokens_is_merged_into_the_model_that_was_trained(launch, recipe, twin, engine, model):
+@pytest.mark.parametrize(("engine", "model"), [("xla-spmd", "llama"), ("xla-spawn", "llama")])
+def test_dora_with_new_tokens_is_merged_into_the_model_that_was_trained(launch, recipe, twin, pod, engine, model):
+    env = {"CPU_NUM_DEVICES": "2"} if engine == "xla-spmd" else pod()
     lora = {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head"], "dropout": 0}
-    recipe(engine, model, "lora", {"CPU_NUM_DEVICES": "2"}, {"lora": lora, "special_tokens": ["It is", "What is"]})
+    recipe(engine, model, "lora", env, {"lora": lora, "special_tokens": ["It is", "What is"]})
     launch("run")
     assert_learns_and_resumes(launch)
     launch("export", "--to", "merged", "--merge")

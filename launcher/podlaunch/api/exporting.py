@@ -197,7 +197,9 @@ def _send_from_host(
         if is_folder:
             source = str(merged if merge else host.model)
             entries = [
-                entry for entry in list_files(remote, source) if Path(entry.path).name != sending.PICKLED_ARGUMENTS
+                dataclasses.replace(entry, mode=0o644)  # safetensors writes files that only their owner can read
+                for entry in list_files(remote, source)
+                if Path(entry.path).name != sending.PICKLED_ARGUMENTS
             ]
             Path(destination).mkdir(parents=True, exist_ok=True)
             download(remote, source, entries, Path(destination), "the model", report)

@@ -18,10 +18,12 @@ from torch.utils._pytree import tree_map_only
 
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.train import shards
+from podlaunch_payload.train.modelfolder import ADAPTER_WEIGHTS
 from podlaunch_payload.train.xla import SPMD_MARK, hosts, sharding, workarounds
 
 _OPTIMIZER, _SCHEDULER, _SPLITS = "optimizer.pt", "scheduler.pt", "spmd_splits"
 _ADAPTER_PART = re.compile(r"lora_|modules_to_save|(embed_tokens|lm_head)\.base_layer")
+_WHOLE_WEIGHT = ".modules_to_save.default.weight"  # the end of the name of a weight in `modules_to_save`
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -68,7 +70,18 @@ def _saved_tensors(model: Any) -> dict[str, Any]:
     tensors = sharding.state(model)
     if not _is_adapter(model):
         return tensors
+    tensors |= _tied_copies(model, tensors)
     return {name: value for name, value in tensors.items() if value.requires_grad or _ADAPTER_PART.search(name)}
+
+
+def _tied_copies(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Return a trained embedding under the name of each head that is tied to it. An adapter's file has both names."""
+    heads = getattr(model.active_peft_config, "modules_to_tie", None) or ()
+    if not heads:
+        return {}
+    embedding = model.get_input_embeddings()
+    name = next(sharding.plain_name(name) for name, module in model.named_modules() if module is embedding)
+    return {f"base_model.model.{head}{_WHOLE_WEIGHT}": tensors[name + _WHOLE_WEIGHT] for head in heads}
 
 
 def _stored_name(name: str, is_adapter: bool) -> str:
@@ -117,6 +130,11 @@ def _save_unsharded(model: Any, whole: dict[str, Any], folder: Path, is_checkpoi
         else:
             # Trainer loads a checkpoint by the live names, which older formats of an architecture do not have.
             inner.save_pretrained(folder, state_dict=whole, save_original_format=not is_checkpoint)
+    copies = {_stored_name(name, True): value for name, value in whole.items() if ".modules_to_save." in name}
+    if copies and isinstance(model, sharding.V1):
+        # peft asks each copied module for the names of its weights, and finds none, since FSDP v1 has taken them out.
+        file = folder / ADAPTER_WEIGHTS
+        safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | copies, file, {"format": "pt"})
 
 
 def _save_config_and_tokenizer(trainer: Any, folder: Path, with_config: bool) -> None:
