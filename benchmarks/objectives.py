@@ -1,6 +1,7 @@
 """Compares each objective under `launch run` with a script that uses trl alone: their speed and their losses."""
 
 import json
+import shlex
 import statistics
 import subprocess
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.fleet import Fleet
-from benchmarks.timing import Contender, seconds_of
+from benchmarks.timing import Contender, in_parallel, seconds_of
 
 _BARE = Path(__file__).with_name("bare_trl.py")
 _REWARDS = "def length(completions, **_):\n    return [len(completion[0]['content']) for completion in completions]\n"
@@ -20,7 +21,6 @@ _KEYS: dict[str, dict[str, Any]] = {
     "grpo": {"args": _GENERATING | {"num_generations": 4}, "rewards": ["rewards.py:length"]},
     "distill": {"args": _GENERATING, "teacher": "models/teacher"},
 }
-# The job has one host and one thread, so that a second core stands in for the machine that `launch` runs on.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -68,25 +68,26 @@ def _write_job(project: Path, objective: str) -> None:
 
 
 def _compare(fleet: Fleet, project: Path, objective: str, rounds: int) -> None:
-    """Print a table row: both median times of `Trainer.train()`, their ratio, and how far the losses differ."""
+    """Print a table row: podlaunch's speed in `Trainer.train()` as a multiple of trl's, and how far the losses differ.
+
+    The two run at the same time, on a core each. A shared machine's speed can change by a fifth from one minute to the
+    next, which would hide a difference of a few percent between runs that take turns.
+    """
     python, variables = json.loads((project / "models/python.json").read_text())
     torchrun = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", _BARE.name, "launch.yaml"]
-    ours, theirs, difference = [], [], 0.0
+    bare = shlex.join(["env", *(f"{name}={value}" for name, value in (variables | _ONE_THREAD).items()), *torchrun])
+    speeds, difference = [], 0.0
     for number in range(rounds):
         name = f"{objective}-{number}"
-        seconds_of(Contender([fleet.launch, "run", "--name", name], cwd=project), fleet.env)
-        seconds_of(Contender(torchrun, cwd=project), {**fleet.env, **variables, **_ONE_THREAD})
-        our_logs = list(map(json.loads, (project / "runs" / name / "metrics.jsonl").read_text().splitlines()))
-        their_logs = json.loads((project / "bare.json").read_text())
-        ours += _values(our_logs, "train_runtime")
-        theirs += _values(their_logs, "train_runtime")
-        pairs = zip(_values(our_logs, "loss"), _values(their_logs, "loss"), strict=True)
+        both = in_parallel([shlex.join([fleet.launch, "run", "--name", name]), bare])
+        seconds_of(Contender(both, cwd=project), fleet.env)
+        ours = list(map(json.loads, (project / "runs" / name / "metrics.jsonl").read_text().splitlines()))
+        theirs = json.loads((project / "bare.json").read_text())
+        speeds.append(_values(theirs, "train_runtime")[0] / _values(ours, "train_runtime")[0])
+        pairs = zip(_values(ours, "loss"), _values(theirs, "loss"), strict=True)
         difference = max(difference, *(abs(one - other) for one, other in pairs))
-    our_time, their_time = statistics.median(ours), statistics.median(theirs)
-    print(
-        f"| {objective} | {our_time:.3g} s | {their_time:.3g} s | {their_time / our_time:.2f}x | {difference:.2g} |",
-        flush=True,
-    )
+    spread = f"{min(speeds):.2f} to {max(speeds):.2f}"
+    print(f"| {objective} | {statistics.median(speeds):.2f}x | {spread} | {difference:.2g} |", flush=True)
 
 
 def _values(logs: list[dict[str, Any]], name: str) -> list[float]:
