@@ -1,15 +1,18 @@
 """Compares each objective under `launch run` with a script that uses trl alone: their speed and their losses."""
 
 import json
-import shlex
 import statistics
 import subprocess
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.fleet import Fleet
-from benchmarks.timing import Contender, in_parallel, seconds_of
+from benchmarks.timing import Contender, seconds_of
 
 _BARE = Path(__file__).with_name("bare_trl.py")
 _REWARDS = "def length(completions, **_):\n    return [len(completion[0]['content']) for completion in completions]\n"
@@ -68,26 +71,60 @@ def _write_job(project: Path, objective: str) -> None:
 
 
 def _compare(fleet: Fleet, project: Path, objective: str, rounds: int) -> None:
-    """Print a table row: podlaunch's speed in `Trainer.train()` as a multiple of trl's, and how far the losses differ.
+    """Print a table row: podlaunch's speed as a multiple of trl's, and how far the losses differ.
 
-    The two run at the same time, on a core each. A shared machine's speed can change by a fifth from one minute to the
-    next, which would hide a difference of a few percent between runs that take turns.
+    The cores of a shared machine change their speed by a fifth, each on its own, which would hide a difference of a few
+    percent. So both ranks run at the same time on one core, and their processor time is compared.
     """
     python, variables = json.loads((project / "models/python.json").read_text())
-    torchrun = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", _BARE.name, "launch.yaml"]
-    bare = shlex.join(["env", *(f"{name}={value}" for name, value in (variables | _ONE_THREAD).items()), *torchrun])
+    torchrun = [python, "-u", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     speeds, difference = [], 0.0
     for number in range(rounds):
         name = f"{objective}-{number}"
-        both = in_parallel([shlex.join([fleet.launch, "run", "--name", name]), bare])
-        seconds_of(Contender(both, cwd=project), fleet.env)
+        with ThreadPoolExecutor() as pool:
+            our_run = pool.submit(_steps_time, [fleet.launch, "run", "--name", name], project, fleet.env, "recipe.json")
+            bare_env = {**fleet.env, **variables, **_ONE_THREAD}
+            bare_run = pool.submit(
+                _steps_time, [*torchrun, _BARE.name, "launch.yaml"], project, bare_env, "launch.yaml"
+            )
+        speeds.append(bare_run.result() / our_run.result())
         ours = list(map(json.loads, (project / "runs" / name / "metrics.jsonl").read_text().splitlines()))
         theirs = json.loads((project / "bare.json").read_text())
-        speeds.append(_values(theirs, "train_runtime")[0] / _values(ours, "train_runtime")[0])
         pairs = zip(_values(ours, "loss"), _values(theirs, "loss"), strict=True)
         difference = max(difference, *(abs(one - other) for one, other in pairs))
-    spread = f"{min(speeds):.2f} to {max(speeds):.2f}"
-    print(f"| {objective} | {statistics.median(speeds):.2f}x | {spread} | {difference:.2g} |", flush=True)
+    print(f"| {objective} | {statistics.median(speeds):.2f}x | {difference:.2g} |", flush=True)
+
+
+def _steps_time(command: list[str], project: Path, env: dict[str, str], job_file: str) -> float:
+    """Run a command, and return the processor time of its rank from the end of the first step to that of the last."""
+    printed = project / f"{job_file}.log"
+    with printed.open("w") as log, subprocess.Popen(command, cwd=project, env=env, stdout=log, stderr=log) as process:
+        while not (rank := _rank_of(project, job_file)):
+            _pause(process, printed)
+        rank.cpu_affinity([min(rank.cpu_affinity())])
+        # `launch run` prints a step some time after its end, so podlaunch's steps are read from its rank's metrics.
+        steps, times = Path(rank.environ().get("LAUNCH_METRICS", printed)), []
+        for count in (1, _STEPS):
+            while not steps.exists() or steps.read_text().count("grad_norm") < count:
+                _pause(process, printed)
+            times.append(sum(rank.cpu_times()[:2]))
+    return float(times[1] - times[0])
+
+
+def _rank_of(project: Path, job_file: str) -> psutil.Process | None:
+    """Return the rank that trains on `job_file` in the benchmark's folder, once it has started."""
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        words, folder = process.info["cmdline"] or [], process.info["cwd"] or ""
+        is_rank = "torch.distributed.run" not in words and any(word.endswith(job_file) for word in words)
+        if is_rank and folder.startswith(str(project.parent)):
+            return process
+    return None
+
+
+def _pause(process: "subprocess.Popen[bytes]", printed: Path) -> None:
+    if process.poll() is not None:
+        raise SystemExit(f"{process.args!r} ended early:\n{printed.read_text()[-2000:]}")
+    time.sleep(0.05)
 
 
 def _values(logs: list[dict[str, Any]], name: str) -> list[float]:
