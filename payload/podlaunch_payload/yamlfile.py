@@ -81,6 +81,10 @@ def setting(description: str, default: Any = ...) -> Any:
     return pydantic.Field(default, description=description)
 
 
+# For a list, lets a single text stand for a list of one.
+ONE_OR_LIST = pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
 def matching(pattern: str, problem: str) -> pydantic.AfterValidator:
     """Return a validator that reports `problem` unless the whole value matches `pattern`."""
 

@@ -1,12 +1,11 @@
 """The job's `train.lora` section. It imports no heavy library: the launcher loads it with every job."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
-import pydantic
 from pydantic import Field, PositiveInt
 
-from podlaunch_payload.yamlfile import Document, StoredSection, setting
+from podlaunch_payload.yamlfile import ONE_OR_LIST, Document, StoredSection, setting
 
 # What the common architectures call their embedding and their head.
 _EMBEDDING_NAMES = frozenset(("embed_tokens", "wte", "embed_in", "word_embeddings"))
@@ -30,16 +29,11 @@ class Lora(StoredSection):
     target_modules: str | list[str] = setting(
         "The layers to adapt: a list of their names, or a regular expression.", "all-linear"
     )
-    modules_to_save: list[str] = setting(
+    modules_to_save: Annotated[list[str], ONE_OR_LIST] = setting(
         "Modules that are trained whole beside the adapter, and saved with it, such as `embed_tokens` or `lm_head`.", []
     )
     use_dora: bool = setting("Whether to train DoRA, which also learns the length of each row of a weight.", False)
     use_rslora: bool = setting("Whether to scale the update by `alpha / sqrt(r)`, which suits high ranks.", False)
-
-    @pydantic.field_validator("modules_to_save", mode="before")
-    @classmethod
-    def _expand_single_name(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @property
     def saves_embeddings(self) -> bool:

@@ -28,7 +28,7 @@ from podlaunch_payload.train.recipe_inputs import (
 )
 from podlaunch_payload.train.rewards.naming import Reward
 from podlaunch_payload.train.strategy import Strategy
-from podlaunch_payload.yamlfile import Document, KeyPath, StoredSection, setting
+from podlaunch_payload.yamlfile import ONE_OR_LIST, Document, KeyPath, StoredSection, setting
 
 __all__ = [
     "DATA_INPUT",
@@ -69,7 +69,7 @@ class Recipe(StoredSection):
         "`sft` is supervised fine-tuning.",
         objectives.DEFAULT,
     )
-    rewards: list[Reward] = setting(
+    rewards: Annotated[list[Reward], ONE_OR_LIST] = setting(
         "The reward functions, for `objective: grpo`. Each is `FILE:FUNCTION`, or a name from `trl.rewards`. "
         "`{NAME: {KEY: VALUE}}` also passes arguments.",
         [],
@@ -121,11 +121,6 @@ class Recipe(StoredSection):
     @classmethod
     def _null_is_unset(cls, value: Any) -> Any:
         return None if value in ("", "null", "~") else value  # the key is kept as typed
-
-    @pydantic.field_validator("rewards", mode="before")
-    @classmethod
-    def _expand_single_reward(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @pydantic.field_validator("special_tokens")
     @classmethod

@@ -17,7 +17,7 @@ from podlaunch_payload.train.data.columns import fold
 from podlaunch_payload.train.data.formats import files
 from podlaunch_payload.train.data.rows import is_local
 from podlaunch_payload.train.objectives.base import Objective
-from podlaunch_payload.yamlfile import Document, KeyPath, StoredSection, setting
+from podlaunch_payload.yamlfile import ONE_OR_LIST, Document, KeyPath, StoredSection, setting
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _TEXT_KEYS = ("columns", "subset", "revision", "sheet", "encoding", "ignore")
@@ -48,7 +48,7 @@ class Data(StoredSection):
         "the names.",
         {},
     )
-    ignore: list[str] = setting(
+    ignore: Annotated[list[str], ONE_OR_LIST] = setting(
         "Fields of a row, and keys of a chat turn, that you leave out of training on purpose.", []
     )
     strict: bool = setting(
@@ -79,11 +79,6 @@ class Data(StoredSection):
         if isinstance(value, list):
             raise ValueError("a source has one path. For several sources, write `data: [A, B]`")
         return value
-
-    @pydantic.field_validator("ignore", mode="before")
-    @classmethod
-    def _expand_single_name(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @pydantic.field_validator("encoding")
     @classmethod
