@@ -1,0 +1,1 @@
+"""Recognises the checkpoints, metrics and final model of training loops that do not use transformers' Trainer."""
