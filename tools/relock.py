@@ -1,4 +1,4 @@
-"""Regenerates every lock: the hosts' environments, uv's, and the launcher's own. Run by `make lock`.
+"""Regenerates every lock: the hosts' environments, the tests', uv's, and the launcher's own. Run by `make lock`.
 
 Versions that are already locked stay unless --upgrade is given.
 """
@@ -17,6 +17,7 @@ from podlaunch.spec import environment
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_PYTHON = "3.11"
+TEST_ENVIRONMENTS = ROOT / "tests/environments"
 
 
 def compile_lock(
@@ -86,9 +87,8 @@ def main() -> None:
 
     if not options.only:
         lock_launcher(indexes, flags)
-    folders = [
-        folder for name, folder in environment.bundled_environments().items() if name in (options.only or [name])
-    ]
+    every_folder = [*environment.bundled_environments().values(), *sorted(TEST_ENVIRONMENTS.iterdir())]
+    folders = [folder for folder in every_folder if folder.name in (options.only or [folder.name])]
     # An environment that extends another needs that one's new lock, so it comes last.
     for folder in sorted(folders, key=lambda folder: bool(environment.read_wants(folder).extends)):
         lock_environment(folder, indexes, with_links, flags)
