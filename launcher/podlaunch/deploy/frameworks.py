@@ -1,0 +1,63 @@
+"""The table of the training frameworks that podlaunch recognises in a script, and what holds for which versions.
+
+`guarantees.py` compares it with a job's lock. A version is *tested* if it is in `tested`, *supported* if it is only in
+one of `ranges`, and otherwise *unknown*.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# "resume": a restart goes on from the newest checkpoint. "exact resume": it also ends with an unbroken run's weights.
+Guarantee = Literal["metrics", "checkpoints", "resume", "exact resume"]
+EVERYTHING: tuple[Guarantee, ...] = ("metrics", "checkpoints", "resume", "exact resume")
+
+
+@dataclass(frozen=True)
+class Range:
+    """Releases that behave alike. A job gets a warning if its release `lacks` something that the framework offers."""
+
+    versions: str  # a version specifier
+    lacks: tuple[Guarantee, ...] = ()
+    reason: str = ""  # the cause and the next step, as sentences
+    variable: str = ""  # if given, the range applies only to a job with this environment variable
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+    packages: tuple[str, ...]  # the names that it can have in a lock
+    offers: tuple[Guarantee, ...]  # what podlaunch gives a script on the framework's best releases
+    tested: tuple[str, ...]  # the releases that were installed, killed and resumed, oldest first
+    ranges: tuple[Range, ...]  # the first that has a version decides
+    inside: str = ""  # the name of a framework that this one trains through, so that it can offer no more than that one
+    is_incidental: bool = False  # most locks have its package for another reason
+
+
+FRAMEWORKS = (
+    Framework(
+        "Trainer",
+        ("transformers",),
+        EVERYTHING,
+        tested=("5.27.1",),
+        ranges=(
+            Range("<5.3", EVERYTHING, "Under XLA, Trainer needs transformers 5.3 or later.", "LAUNCH_XLA_ENGINE"),
+            Range(">=4.43,<5.28"),
+        ),
+    ),
+    Framework(
+        "trl",
+        ("trl",),
+        EVERYTHING,
+        tested=("1.20.0",),
+        ranges=(Range(">=0.9,<1.21"),),
+        inside="Trainer",
+    ),
+    Framework(
+        "DeepSpeed",
+        ("deepspeed",),
+        EVERYTHING,
+        tested=("0.20.3",),
+        ranges=(Range(">=0.14,<0.21"),),
+        inside="Trainer",
+    ),
+)
