@@ -32,7 +32,7 @@ def test_a_build_that_the_stack_cannot_use_is_refused(here):
         plan_of(here, "g6", environment="gemma")
 
 
-@pytest.mark.parametrize("family", environment.FAMILIES)
+@pytest.mark.parametrize("family", environment.JAX_FAMILIES)
 def test_twins_share_every_version(family):
     cpu, tpu = (
         set(

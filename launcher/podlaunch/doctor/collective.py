@@ -18,7 +18,7 @@ from podlaunch.progress import ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments
+from podlaunch.spec.environment import FAMILIES, JAX_FAMILIES, USUAL, build_of, bundled_environments
 from podlaunch.spec.job import Job
 from podlaunch.ssh.remote import Remote, on_each, try_each
 from podlaunch_payload.helper import facts, filesystem
@@ -89,9 +89,9 @@ def measure(hosts: list[Remote], tasks: Tasks, library: str) -> list[Check]:
 
 def _libraries(accelerator: str) -> dict[str, str]:
     """Return the bundled environments for an accelerator, the usual one first, each with its library."""
-    builds = [build_of(family, accelerator) for family in FAMILIES]
-    on_jax = {name: "jax" for name in builds if name in bundled_environments()}
-    return {USUAL[accelerator]: "torch_xla" if accelerator == "tpu" else "torch"} | on_jax
+    builds = {build_of(family, accelerator): "jax" if family in JAX_FAMILIES else "torch" for family in FAMILIES}
+    bundled = {name: library for name, library in builds.items() if name in bundled_environments()}
+    return {USUAL[accelerator]: "torch_xla" if accelerator == "tpu" else "torch"} | bundled
 
 
 def trial_of(hosts: list[Remote], library: str, job_variables: Mapping[str, str]) -> Trial:

@@ -4,7 +4,7 @@ from podlaunch.engines import deepspeed, jax, plain, torchrun, xla
 from podlaunch.engines.base import Engine, Environment
 from podlaunch.errors import InputError
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.environment import FAMILIES, build_of, cpu_twin
+from podlaunch.spec.environment import JAX_FAMILIES, TORCH_FAMILIES, build_of, cpu_twin
 from podlaunch.spec.job import Job
 from podlaunch_payload.yamlfile import Document
 
@@ -24,10 +24,12 @@ def find(name: str | None) -> Engine:
 
 def default_for(job: Job, environment: str, packages: set[str]) -> Engine:
     """Return the engine for a job that names none, going by its environment's name and packages."""
-    if cpu_twin(environment) in [build_of(family, "cpu") for family in FAMILIES]:
+    if cpu_twin(environment) in [build_of(family, "cpu") for family in JAX_FAMILIES]:
         return ENGINES["jax"]
     if job.is_shell:  # a shell script starts its own ranks
         return ENGINES["plain" if "torch" in packages or "jax" not in packages else "jax"]
+    if cpu_twin(environment) in [build_of(family, "cpu") for family in TORCH_FAMILIES]:
+        return ENGINES["torchrun"]  # as these trainers' own commands use, with or without DeepSpeed
     if job.train and xla.PACKAGE in packages:
         return ENGINES["xla-spmd"]
     return next((engine for engine in ENGINES.values() if engine.package in packages), ENGINES["plain"])

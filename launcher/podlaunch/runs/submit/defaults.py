@@ -5,7 +5,7 @@ from podlaunch.deploy.environment_request import EnvironmentRequest, read_enviro
 from podlaunch.engines.base import Trainer
 from podlaunch.spec import hardware
 from podlaunch.spec.cluster import Cluster
-from podlaunch.spec.environment import FAMILIES, USUAL, build_of, bundled_environments, is_among
+from podlaunch.spec.environment import FAMILIES, JAX_FAMILIES, USUAL, build_of, bundled_environments, is_among
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
 from podlaunch_payload.train import arguments, requisites
@@ -102,8 +102,9 @@ def _build_for(name: str, cluster: Cluster, document: Document) -> str:
     if name not in FAMILIES:
         return name
     if (build := build_of(name, cluster.accelerator)) not in bundled_environments():
-        problem = f"{name} has no pinned build for the GPUs of stack {cluster.stack}."
-        raise document.error(("environment",), f"{problem} Give a requirements.txt with it and jax[cuda13].")
+        problem = f"{name} has no pinned build for the {cluster.accelerator.upper()}s of stack {cluster.stack}."
+        advice = "Give a requirements.txt with it and jax[cuda13]." if name in JAX_FAMILIES else "Use a stack of GPUs."
+        raise document.error(("environment",), f"{problem} {advice}")
     return build
 
 
