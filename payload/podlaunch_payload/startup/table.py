@@ -24,11 +24,11 @@ class Patch(NamedTuple):
     needed_by: tuple[str, ...] = ()
 
 
-_TRANSFORMERS = ("transformers", ("5.5", "5.27"))
+_TRANSFORMERS = ("transformers", ("5.5", "5.6", "5.16", "5.27"))
 _TRANSFORMERS_ON_XLA = ("transformers", ("5.27",))
-_TRL = ("trl", ("1.20",))
-_ACCELERATE = ("accelerate", ("1.16",))
-_DEEPSPEED = ("deepspeed", ("0.20",))
+_TRL = ("trl", ("0.24", "1.9", "1.20"))
+_ACCELERATE = ("accelerate", ("1.11", "1.13", "1.16"))
+_DEEPSPEED = ("deepspeed", ("0.18", "0.20"))
 _BITSANDBYTES = ("bitsandbytes", ("0.50",))
 _TORCH = ("torch", ("2.9", "2.13"))
 _TORCH_XLA = ("torch-xla", ("2.9",))
