@@ -60,6 +60,11 @@ def idle_seconds() -> float:
     return seconds_setting("LAUNCH_IDLE_SECONDS", 600)
 
 
+def unsaved_seconds() -> float:
+    """Return how long a job may run without a checkpoint before its controller warns."""
+    return seconds_setting("LAUNCH_UNSAVED_SECONDS", 1800)
+
+
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:
     """Wait until `condition` holds or `seconds` have passed. The caller has to check which."""
     deadline = time.monotonic() + seconds

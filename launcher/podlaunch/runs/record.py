@@ -102,6 +102,7 @@ class Attempt:
     frozen: list[int] = field(default_factory=list)  # workers whose agent stopped working while the job ran
     left_on: list[int] = field(default_factory=list)  # workers with files of the job that only `collect` fetches
     warnings: list[str] = field(default_factory=list)  # of saves and results, for those who were not watching
+    unsaved_warnings: list[str] = field(default_factory=list)  # the kinds of `unsaved.Finding` among those
 
     @property
     def paid_seconds(self) -> float:

@@ -16,7 +16,7 @@ from podlaunch.progress import Event, hosts_text
 from podlaunch.provision import diagnosis, notices, spot, stacks
 from podlaunch.provision.state_cache import identities
 from podlaunch.runs import billing, controller_process, relocation, teardown, webhooks
-from podlaunch.runs.controller import lost_hosts, measurements, restarts
+from podlaunch.runs.controller import lost_hosts, measurements, restarts, unsaved
 from podlaunch.runs.controller.prepare import Preparation
 from podlaunch.runs.controller.watch import Watch
 from podlaunch.runs.decide import HostObservation
@@ -120,7 +120,14 @@ class Controller:
         attempt = self._progress.attempt
         if not attempt.prepared and (verdict := self._prepare()):
             return verdict
-        return self._watch(attempt).until_over(self._stop_request, self._record_observations)
+        may_restart = self._max_restarts() > 0 or spot.is_spot(self._definition.cluster)
+        saves = unsaved.UnsavedWatch(self._run, self._definition.job, self._progress, may_restart, self._connect)
+
+        def on_observations(observations: Sequence[HostObservation], step: int) -> None:
+            saves.update(observations)
+            self._record_observations(observations, step)
+
+        return self._watch(attempt).until_over(self._stop_request, on_observations)
 
     def _collect_ended(self, attempt: Attempt) -> Verdict:
         """Collect an ended attempt, and end whatever of it still runs on a host that was out of reach."""
@@ -203,6 +210,7 @@ class Controller:
             with self._cancellable_session() as session:
                 hosts = remotes(session, stacks.wake(self._definition.cluster))
                 Preparation(self._run, self._definition, progress, hosts).run()
+                unsaved.warn_if_starting_over(self._run, self._definition.job, progress, hosts)
         except ClosedError:
             return Verdict("stopped", 1)
         except (UnreachableError, StoreError) as error:
@@ -303,12 +311,15 @@ class Controller:
         if self._is_stopped():
             return restarts.Choice(False)
         cluster, limits = self._definition.cluster, self._definition.job.limits
-        default_restarts = restarts.CLOUD_RESTARTS if stacks.cached_stack(cluster) else 0
-        allowed = default_restarts if limits.max_restarts is None else limits.max_restarts
         verdict = self._progress.attempt.verdict
         is_at_block_end = verdict is not None and verdict.blame == "reservation"
         is_extended = is_at_block_end and notices.is_block_extended(cluster, limits.save_seconds, self._run.report)
-        return restarts.choose(self._progress.attempts, allowed, spot.is_spot(cluster), is_extended)
+        return restarts.choose(self._progress.attempts, self._max_restarts(), spot.is_spot(cluster), is_extended)
+
+    def _max_restarts(self) -> int:
+        default = restarts.CLOUD_RESTARTS if stacks.cached_stack(self._definition.cluster) else 0
+        chosen = self._definition.job.limits.max_restarts
+        return default if chosen is None else chosen
 
     def _diagnose_unreachable_hosts(self) -> None:
         if stack := stacks.cached_stack(self._definition.cluster):
