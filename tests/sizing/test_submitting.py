@@ -7,9 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from podlaunch import api
-from podlaunch.deploy import patch_versions
 from podlaunch.provision import bringup, bucket, stacks, takedown
-from podlaunch.runs import controller_process
+from podlaunch.runs import controller_process, version_checks
 from podlaunch.runs.definition import Definition
 from podlaunch.runs.submit import checking, data_checks, new_run, traffic
 from podlaunch.runs.submit.stack_up import StackUp
@@ -99,7 +98,7 @@ def test_a_rehearsal_on_hosts_refuses_a_broken_version_before_hosts_bill(steps, 
     def refuse_version(*_):
         raise api.InputError("`train` cannot run with transformers 4.46.3")
 
-    monkeypatch.setattr(patch_versions, "check", refuse_version)
+    monkeypatch.setattr(version_checks, "check", refuse_version)
     with pytest.raises(api.InputError, match="cannot run with transformers"):
         api.rehearse_on_hosts(None, "p4d", confirm=lambda _: steps.append("confirm"))
     assert steps == []

@@ -1,4 +1,4 @@
-"""The table of patches: the start-up hook that installs from it, and the launcher's comparison with a job's lock."""
+"""The table of patches, and the start-up hook that installs from it."""
 
 import ast
 import importlib
@@ -7,10 +7,9 @@ import types
 
 import pytest
 
-from podlaunch import api, paths
-from podlaunch.deploy import locks, patch_versions
+from podlaunch import paths
+from podlaunch.deploy import locks
 from podlaunch.errors import InputError
-from podlaunch.runs.submit import checking
 from podlaunch.spec.environment import bundled_environments
 from podlaunch_payload import startup
 from podlaunch_payload.startup import table
@@ -20,12 +19,7 @@ from podlaunch_payload.train.patches import joining, rehearsal
 from support.wheels import make_wheel
 
 TRAIN = paths.payload() / "train"
-ON_XLA = {xla.MODE_VARIABLE: xla.SPMD}
 EVERY_VARIABLE = {patch.variable: "1" for patch in PATCHES}
-
-
-def check(lock, trainer=None, variables=None):
-    return patch_versions.check(locks.parse(lock), variables or {}, trainer)
 
 
 @pytest.fixture
@@ -84,90 +78,18 @@ def test_another_packages_absence_is_not_blamed_on_the_patched_one(made_up):
         importlib.import_module("abacus")
 
 
-def test_a_new_entry_is_compared_with_the_lock(made_up):
-    made_up(first={"broken": "<1.5", "needed_by": ("torch",)})
-    assert check("abacus==2.0.7+cpu", "torch") is None
-    assert check("abacus==1.5", "torch") == "podlaunch is not tested with abacus 1.5 (tested: 2.0)"
-    with pytest.raises(InputError, match=r"cannot run with abacus 1\.4"):
-        check("abacus==1.4", "torch")
-
-
-@pytest.mark.parametrize(
-    ("lock", "trainer", "variables"),
-    [
-        ("transformers==4.48.3", "torch", {}),
-        ("transformers==4.46.3", "deepspeed", {}),
-        ("transformers==5.2.0", "xla", ON_XLA),
-    ],
-)
-def test_a_version_that_the_bundled_trainer_fails_on_is_refused(lock, trainer, variables):
-    with pytest.raises(InputError, match=r"Put transformers==5\.27\.\* in"):
-        check(lock, trainer, variables)
-
-
-@pytest.mark.parametrize(
-    ("lock", "trainer", "variables", "words"),
-    [
-        ("transformers==4.46.3", None, {}, "4.46.3 (known to fail if the job uses transformers.trainer)"),
-        ("transformers==4.46.3", "keras", {}, "known to fail if"),
-        ("transformers==4.57.6", None, ON_XLA, "known to fail if"),
-        ("transformers==4.46.3 ; os_name == 'nt'\ntransformers==5.27.1 ; os_name != 'nt'", "torch", {}, "4.46.3"),
-        ("transformers==4.49.0", "torch", {}, "4.49.0 (tested: 5.27)"),
-        ("transformers==5.3.0", "xla", ON_XLA, "5.3.0 (tested: 5.27)"),
-        ("transformers==4.57.6\ntorch==2.8.0", "torch", {}, "4.57.6 (tested: 5.27), torch 2.8.0 (tested: 2.13)"),
-    ],
-)
-def test_a_job_that_may_work_only_gets_a_warning(lock, trainer, variables, words):
-    assert words in check(lock, trainer, variables)
-
-
-@pytest.mark.parametrize("lock", ["jax==0.4.25", "transformers<4", "transformers @ https://example.com/t.zip", ""])
-def test_a_patch_that_the_job_does_not_get_and_an_unknown_version_give_no_warning(lock):
-    assert check(lock, "torch") is None
-
-
 def test_the_tested_versions_are_those_of_the_bundled_locks():
     pinned = set()
     for folder in bundled_environments().values():
         for path in folder.glob("lock*.txt"):
             pins = locks.parse(path.read_text())
             pinned |= {(pin.name, ".".join(pin.version.split(".")[:2])) for pin in pins}
-            has_xla = any(pin.name == "torch-xla" for pin in pins)
-            variables = {name: "1" for name in EVERY_VARIABLE if has_xla or name not in ON_XLA}
-            assert patch_versions.check(pins, variables, "torch") is None, path
     assert {(patch.package, series) for patch in PATCHES for series in patch.tested} <= pinned
 
 
 def test_the_tables_variables_are_those_that_the_engines_set():
     named = {xla.MODE_VARIABLE, jax.COORDINATOR_VARIABLE, joining.MUST_JOIN_VARIABLE, rehearsal.VARIABLE}
     assert set(EVERY_VARIABLE) - {""} == named
-
-
-@pytest.mark.slow
-def test_a_version_that_only_locking_reveals_is_found_before_hosts_are_made(here, monkeypatch):
-    make_wheel(wheels := here.parent / "wheels", "helper", "1", requires=["transformers<4.47"])
-    make_wheel(wheels, "transformers", "4.46.3")
-    settings = {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels.as_uri()}
-    for name, value in (settings | {"LAUNCH_CACHE": str(here.parent / "cache")}).items():
-        monkeypatch.setenv(name, value)
-    (here / "job.py").touch()
-    (here / "launch.yaml").write_text("{script: job.py, engine: plain, requirements: [helper]}")
-    events = []
-    checking.prepare_inputs(checking.check(None, "p4d", None, []), None, events.append)
-    assert "transformers 4.46.3 (known to fail" in events[-1].message
-
-
-def test_a_dry_run_refuses_a_pinned_version_unless_setup_may_replace_it(here):
-    (here / "requirements.txt").write_text("torch\ntrl\ntransformers==4.46.3\n")
-    (here / "data.jsonl").write_text('{"text": "Hello"}\n')
-    (here / "model").mkdir()
-    (here / "model/config.json").write_text("{}")
-    (here / "launch.yaml").write_text("{environment: requirements.txt, train: {model: ./model, data: data.jsonl}}")
-    with pytest.raises(InputError, match=r"`train` cannot run with transformers 4\.46\.3"):
-        api.dry_run()
-    events = []
-    api.dry_run(overrides=["setup=true && true"], report=events.append)
-    assert any("known to fail" in event.message for event in events)
 
 
 def patches_a_library(function, libraries):

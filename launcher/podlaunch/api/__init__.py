@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from podlaunch.api.hosts import HostResult, Transfer, pull, push, ssh, ssh_all
     from podlaunch.api.launching import DryRun, dry_run, resume, run
     from podlaunch.api.monitoring import RunStatus, follow, list_runs, logs, status, stop, wait
-    from podlaunch.api.planning import Change, Need, Plan, compare, plan
+    from podlaunch.api.planning import Change, Need, Plan, ScriptPlan, compare, plan
     from podlaunch.api.project import Converted, init, init_from, job_schema
     from podlaunch.api.provisioning import (
         Bucket,
@@ -69,6 +69,7 @@ __all__ = [
     "Rehearsal",
     "Removal",
     "RunStatus",
+    "ScriptPlan",
     "ShownRow",
     "SourceSummary",
     "StackStatus",
@@ -124,7 +125,7 @@ _NAMES_BY_MODULE = {
     "podlaunch.api.hosts": "HostResult Transfer pull push ssh ssh_all",
     "podlaunch.api.launching": "DryRun dry_run resume run",
     "podlaunch.api.monitoring": "RunStatus follow list_runs logs status stop wait",
-    "podlaunch.api.planning": "Change Need Plan compare plan",
+    "podlaunch.api.planning": "Change Need Plan ScriptPlan compare plan",
     "podlaunch.api.project": "Converted init init_from job_schema",
     "podlaunch.api.provisioning": (
         "Bucket Diagnosis LiveRun Proposal PulumiMissingError StackStatus TakenDown "

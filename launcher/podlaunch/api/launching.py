@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.api.monitoring import RunStatus, status
+from podlaunch.deploy.guarantees import Guarantees
 from podlaunch.progress import Event, Report, ignore
-from podlaunch.runs import webhooks
+from podlaunch.runs import version_checks, webhooks
 from podlaunch.runs.results import takeover
 from podlaunch.runs.submit import checking, data_checks, fit, generation_checks, new_run, resumption
 from podlaunch.runs.submit.stack_up import Ask, Confirm, StartOptions
@@ -36,6 +37,7 @@ class DryRun:
     secrets: list[str]
     code: list[str]
     hosts: list[PlannedHost]
+    guarantees: Guarantees | None = None  # None for a job with `train`
 
 
 def dry_run(
@@ -58,7 +60,8 @@ def dry_run(
         report(Event("warning", warning))
     data_checks.warn_of_unused(checked.job, report)
     generation_checks.report_on(checked.job_file, checked.environment, checked.cluster.profile, report)
-    checking.check_patch_versions(checked, report)
+    packages = checked.packages
+    version_checks.check(checked.job, packages, report)
     if resume_from is not None:
         checking.check_imported(checked, resume_from, report)
     hosts = [
@@ -74,7 +77,8 @@ def dry_run(
     ]
     filled_in = checked.job
     engine, environment = filled_in.engine or "", filled_in.environment or ""
-    return DryRun(checked.name, stack, engine, environment, filled_in.secrets, checked.code, hosts)
+    guarantees = version_checks.guarantees_of(filled_in, packages)
+    return DryRun(checked.name, stack, engine, environment, filled_in.secrets, checked.code, hosts, guarantees)
 
 
 def run(

@@ -10,12 +10,12 @@ from podlaunch.runs.chains import pinning
 from podlaunch.runs.submit import fit
 from podlaunch.sizing.job_inputs import JobInputs
 from podlaunch.sizing.needs import Need
-from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan
+from podlaunch.sizing.plan import SLOW_PROCESSORS, Plan, ScriptPlan
 from podlaunch.sizing.suggestions import Change
 from podlaunch.spec.jobfile import DEFAULT_RECIPE, JobFile, find_job, load_job
 from podlaunch.spec.offer import price_text
 
-__all__ = ["Change", "Need", "Plan", "compare", "plan"]
+__all__ = ["Change", "Need", "Plan", "ScriptPlan", "compare", "plan"]
 
 # What an hour of waiting counts for, in dollars. Without it, a free stack would lead however slow it is.
 _HOUR_OF_WAITING = 5

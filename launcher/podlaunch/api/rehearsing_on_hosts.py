@@ -127,7 +127,7 @@ class _OnHosts:
         try:
             checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
             locking.lock_ahead(checked.environment, self._cluster, self._report)
-            checking.check_patch_versions(checked, self._report)
+            checking.check_versions(checked, self._report)
             source = self._check_data(folder)
             hosts = self._reach_hosts(checked, confirm, retry_until_up)
             if self._check_hosts(hosts) and self._check_devices(folder, hosts):

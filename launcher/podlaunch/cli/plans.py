@@ -43,6 +43,7 @@ def show(plan: api.Plan) -> None:
             ("Time", _with_bound(plan, _hours(plan))),
             ("Cost", _with_bound(plan, _cost(plan)) if plan.price_per_hour else ""),
             ("Assumes", plan.assumption),
+            *(("Recovery", line) for line in _guarantees(plan)),
             *(("Beware", caveat) for caveat in (*plan.caveats, *plan.warnings)),
             *(("Note", note) for note in plan.notes),
         ]
@@ -83,7 +84,7 @@ def show_all(plans: list[api.Plan]) -> None:
         # Changes that cost quality are left to the stack's own plan.
         changes = [change for change in plan.changes if plan.fits is False and not change.loses_quality]
         advice = [f"it would fit if you {change.description}: {change.flags}" for change in changes]
-        for reason in (*plan.reasons, *plan.caveats, *plan.warnings, *advice):
+        for reason in (*plan.reasons, *plan.caveats, *_guarantees(plan), *plan.warnings, *advice):
             if reason not in shortfalls:  # those have their own table
                 stacks_by_reason.setdefault(reason.replace(f"stack {plan.stack}", "the stack"), []).append(plan.stack)
     output.line("")
@@ -94,6 +95,10 @@ def show_all(plans: list[api.Plan]) -> None:
         output.wrapped(f"Times and costs are for completions that all reach {limit}. Shorter ones take less.")
     if any(plan.fits is not None for plan in plans):
         output.wrapped("`launch plan --stack NAME` gives the details, and what would make the job fit.")
+
+
+def _guarantees(plan: api.Plan) -> list[str]:
+    return plan.guarantees.summary if isinstance(plan, api.ScriptPlan) else []
 
 
 def _is_short(plan: api.Plan) -> bool:

@@ -10,6 +10,7 @@ from typing import Literal
 # "resume": a restart goes on from the newest checkpoint. "exact resume": it also ends with an unbroken run's weights.
 Guarantee = Literal["metrics", "checkpoints", "resume", "exact resume"]
 EVERYTHING: tuple[Guarantee, ...] = ("metrics", "checkpoints", "resume", "exact resume")
+_TRAINER = "transformers' Trainer"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Range:
     versions: str  # a version specifier
     lacks: tuple[Guarantee, ...] = ()
     reason: str = ""  # the cause and the next step, as sentences
-    variable: str = ""  # if given, the range applies only to a job with this environment variable
+    beside: str = ""  # a requirement. If given, the range applies only to a lock that meets it.
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,21 @@ class Framework:
     tested: tuple[str, ...]  # the releases that were installed, killed and resumed, oldest first
     ranges: tuple[Range, ...]  # the first that has a version decides
     inside: str = ""  # the name of a framework that this one trains through, so that it can offer no more than that one
+    needs: tuple[str, ...] = ()  # packages without which a script cannot use it
     is_incidental: bool = False  # most locks have its package for another reason
 
 
 FRAMEWORKS = (
     Framework(
-        "Trainer",
+        _TRAINER,
         ("transformers",),
         EVERYTHING,
         tested=("5.27.1",),
         ranges=(
-            Range("<5.3", EVERYTHING, "Under XLA, Trainer needs transformers 5.3 or later.", "LAUNCH_XLA_ENGINE"),
+            Range("<5.3", EVERYTHING, "Under XLA, Trainer needs transformers 5.3 or later.", "torch-xla"),
             Range(">=4.43,<5.28"),
         ),
+        needs=("torch",),
     ),
     Framework(
         "trl",
@@ -50,7 +53,7 @@ FRAMEWORKS = (
         EVERYTHING,
         tested=("1.20.0",),
         ranges=(Range(">=0.9,<1.21"),),
-        inside="Trainer",
+        inside=_TRAINER,
     ),
     Framework(
         "DeepSpeed",
@@ -58,6 +61,6 @@ FRAMEWORKS = (
         EVERYTHING,
         tested=("0.20.3",),
         ranges=(Range(">=0.14,<0.21"),),
-        inside="Trainer",
+        inside=_TRAINER,
     ),
 )

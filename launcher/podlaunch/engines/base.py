@@ -33,6 +33,9 @@ class Trainer:
 
     name: fields.Trainer  # its column in `fields.TABLE`
     package: str = "trl"  # the environment must have it
+    # The releases that it cannot run without, as requirements. It imports `create_model_from_path` from trl.
+    needs: tuple[str, ...] = ("transformers>=4.49", "trl>=0.24")
+    tested_in: str = "cpu"  # the bundled environment whose versions it is tested with
     added_packages: tuple[str, ...] = ("peft",)  # installed if the environment lacks them
     tracker_packages: Mapping[str, str] = field(default_factory=dict)  # what else a value of `report_to` needs
     pads_to_max_length: bool = False

@@ -24,6 +24,8 @@ class Jax(Engine):
         xla.TRAINER,
         name="keras",
         package="keras-hub",
+        needs=(),
+        tested_in="keras-cpu",
         added_packages=(),
         tracker_packages={"tensorboard": "tensorboardx"},
     )

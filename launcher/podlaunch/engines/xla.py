@@ -19,6 +19,8 @@ from podlaunch_payload.yamlfile import Document
 PACKAGE = "torch-xla"
 TRAINER = Trainer(
     "xla",
+    needs=("transformers>=5.3", "trl>=0.24"),  # an older Trainer has no _clip_grad_norm or _get_grad_norm
+    tested_in="xla-cpu",
     pads_to_max_length=True,  # XLA would compile anew for every other shape
     tiles_logits=False,
     fuses_attention=False,

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 
+from podlaunch.deploy.guarantees import Guarantees
 from podlaunch.engines.sharding import Sharding
 from podlaunch.sizing import choose_sharding, generating, history, needs, speed, state_bytes, suggestions
 from podlaunch.sizing.choose_sharding import SizedSharding
@@ -88,6 +89,13 @@ class Plan:
     teacher_parameters: int | None = None
     generation: PlannedGeneration | None = None
     checkpoint_parts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScriptPlan(Plan):
+    """The plan of a job that runs the user's own script."""
+
+    guarantees: Guarantees = field(kw_only=True)
 
 
 def describe(sharding: Sharding) -> str:

@@ -1,7 +1,7 @@
 """The table of every patch that podlaunch applies to another library. The patches' code is under `train/`.
 
-The start-up hook installs from this table, and the launcher compares it with a job's lock. Every Python process of a
-job imports this module, so `Patch` is a NamedTuple: importing dataclasses would slow each start.
+The start-up hook installs from this table. Every Python process of a job imports this module, so `Patch` is a
+NamedTuple: importing dataclasses would slow each start.
 """
 
 from collections.abc import Mapping
@@ -17,11 +17,8 @@ class Patch(NamedTuple):
     function: str  # as "module:function", from podlaunch_payload.train
     package: str  # the name of the module's package in a lock
     tested: tuple[str, ...]  # the release series that the bundled environments have, such as "2.13" for 2.13.*
-    broken: str = ""  # a version specifier for the releases that lack something that the patch needs
     variable: str = ""  # if given, only a job with this environment variable gets the patch
     trigger: Trigger = "import"
-    # The bundled trainers that cannot work without the patch. Only their jobs are refused for a `broken` version.
-    needed_by: tuple[str, ...] = ()
 
 
 _TRANSFORMERS = ("transformers", ("5.5", "5.6", "5.16", "5.27"))
@@ -42,21 +39,8 @@ PATCHES = (
     Patch("transformers.trainer", "patches.resume_check:require_every_weight", *_TRANSFORMERS),
     Patch("transformers.trainer", "patches.adapters:keep_precision", *_TRANSFORMERS),
     Patch("transformers.trainer", "patches.exact_resume:patch_trainer", *_TRANSFORMERS),
-    Patch(
-        "transformers.trainer",
-        "xla.hook:patch_trainer",
-        *_TRANSFORMERS_ON_XLA,
-        broken="<5.3",  # Trainer has no _clip_grad_norm or _get_grad_norm
-        variable=_ON_XLA,
-        needed_by=("xla",),
-    ),
-    Patch(
-        "transformers.trainer",
-        "patches.trainer:patch_trainer",
-        *_TRANSFORMERS,
-        broken="<4.49",  # TrainerState has no compute_steps
-        needed_by=("torch", "deepspeed", "xla"),
-    ),
+    Patch("transformers.trainer", "xla.hook:patch_trainer", *_TRANSFORMERS_ON_XLA, variable=_ON_XLA),
+    Patch("transformers.trainer", "patches.trainer:patch_trainer", *_TRANSFORMERS),
     Patch("transformers.training_args", "patches.arguments:patch_arguments", *_TRANSFORMERS),
     Patch("transformers.integrations.sdpa_attention", "patches.workarounds:avoid_quadratic_attention", *_TRANSFORMERS),
     Patch("transformers.modeling_utils", "patches.rehearsal:patch_models", *_TRANSFORMERS, variable="LAUNCH_REHEARSAL"),

@@ -9,13 +9,14 @@ from pathlib import Path
 from podlaunch.deploy import apt_setup, bundles, locks
 from podlaunch.deploy.environment_request import EnvironmentRequest, read_environment
 from podlaunch.deploy.environments import Builder, Pinned
+from podlaunch.deploy.guarantees import Packages
 from podlaunch.deploy.tasks import Tasks
 from podlaunch.doctor import preflight
 from podlaunch.engines.placement import PORTS
 from podlaunch.engines.plan import AttemptSpec, Deployment, plan_attempt
 from podlaunch.progress import Event
 from podlaunch.provision import notices
-from podlaunch.runs import job_files, models, stack_busy
+from podlaunch.runs import job_files, models, stack_busy, version_checks
 from podlaunch.runs.chains import placing
 from podlaunch.runs.controller.restore_point import RestorePoint
 from podlaunch.runs.definition import Definition
@@ -118,7 +119,7 @@ class Preparation:
             builder.supply = placer.place_wheels
         # The first attempt pins the environment, so that every later attempt runs the same packages.
         request = self._definition.wanted
-        pinned = records.load_if_present(Pinned, self._run.pinned) or builder.choose(request)
+        pinned = records.load_if_present(Pinned, self._run.pinned) or self._pin(builder, request)
         builds = builder.build(pinned)
         records.save(self._run.pinned, pinned)
 
@@ -156,6 +157,13 @@ class Preparation:
             deployment, models=folders.get(MODEL_INPUT, {}), teachers=folders.get(TEACHER_INPUT, {})
         )
         return deployment, pinned
+
+    def _pin(self, builder: Builder, request: EnvironmentRequest) -> Pinned:
+        """Choose the job's lock, and check its versions unless that was done when the run was submitted."""
+        pinned = builder.choose(request)
+        if self._attempt.number > 1 or not version_checks.is_locked_ahead(request, self._cluster):
+            version_checks.check(self._job, Packages(locks.parse(pinned.lock)), self._run.report)
+        return pinned
 
     def _tasks(self, deployment: Deployment) -> Tasks:
         return Tasks.with_secrets(self._job, deployment, self._cluster, self._run.report)

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from podlaunch import engines
 from podlaunch.checkpoints import layouts
-from podlaunch.deploy import bundles, patch_versions, variables
+from podlaunch.deploy import bundles, guarantees, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.pipconfig import read_sources
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.engines.plan import AttemptSpec, Deployment, HostPlan, plan_attempt
 from podlaunch.errors import InputError, RefusedError
-from podlaunch.progress import Event, Report, ignore, size_text
+from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
-from podlaunch.runs import job_files, models
+from podlaunch.runs import job_files, models, version_checks
 from podlaunch.runs.chains import pinning, placing
 from podlaunch.runs.submit import deepspeed_files, defaults, device_batch, fit, locking
 from podlaunch.runs.submit.fit import Sized
@@ -52,6 +52,11 @@ class Checked:
     def job(self) -> Job:
         """The job as it will run: with its engine, its environment, and what sizing chose."""
         return self.sized.job
+
+    @property
+    def packages(self) -> guarantees.Packages:
+        """What is known of the job's packages at this moment."""
+        return guarantees.known_packages(self.environment, self.cluster.platform)
 
 
 @dataclass(frozen=True)
@@ -150,7 +155,7 @@ def _name_on_host(place: str) -> str:
 def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Report = ignore) -> HashedInputs:
     """Do the slow checks: lock the job's requirements, hash its inputs, and check the `resume_from` checkpoint."""
     locking.lock_ahead(checked.environment, checked.cluster, report)
-    check_patch_versions(checked, report)
+    check_versions(checked, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     for model in job.train.models() if job.train else ():
         if job.train and model.key in inputs:
@@ -188,14 +193,13 @@ def check_imported(checked: Checked, resume_from: str | Path, report: Report) ->
     return layout.ranks or 0
 
 
-def check_patch_versions(checked: Checked, report: Report) -> None:
-    """Refuse or warn of library versions that podlaunch's patches do not suit. Call it after locking, if you lock."""
-    job = checked.job
-    # `setup` may install other versions than the lock's, so such a job is never certain to fail.
-    trainer = engines.find(job.engine).trainer.name if job.train and not job.setup else None
-    pins = patch_versions.known_pins(checked.environment, checked.cluster.platform)
-    if warning := patch_versions.check(pins, checked.plans[0].assignment.env, trainer):
-        report(Event("warning", warning))
+def check_versions(checked: Checked, report: Report) -> None:
+    """Say what holds for a script, and check the built-in trainer's versions. Call it after locking.
+
+    A lock that is made only for the hosts is left to the run's controller. What the job pins may be refused already.
+    """
+    is_final = version_checks.is_locked_ahead(checked.environment, checked.cluster)
+    version_checks.check(checked.job, checked.packages, report if is_final else ignore)
 
 
 def _check_writable(folder: Path) -> None:

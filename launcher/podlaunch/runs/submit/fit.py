@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from podlaunch import engines
+from podlaunch.deploy import guarantees
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.engines import hosts_used, ranks_on
 from podlaunch.errors import InputError, LaunchError, RefusedError, StoreError
 from podlaunch.progress import Event, Report
 from podlaunch.provision import pulumi_source, stacks
+from podlaunch.runs import version_checks
 from podlaunch.runs.chains import pinning
 from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
 from podlaunch.runs.submit import deepspeed_files, defaults
@@ -19,7 +21,7 @@ from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, 
 from podlaunch.sizing.history import Estimate
 from podlaunch.sizing.job_inputs import JobInputs, UntrainableError
 from podlaunch.sizing.model_shape import UncountableError
-from podlaunch.sizing.plan import Plan
+from podlaunch.sizing.plan import Plan, ScriptPlan
 from podlaunch.sizing.suggestions import Change
 from podlaunch.sizing.workload import Workload
 from podlaunch.spec.cluster import Cluster
@@ -208,6 +210,9 @@ def on_stack(job_file: JobFile, stack: str, inputs: JobInputs | None, with_chang
         job_plan = size(filled_in, environment, cluster, inputs if job.train else None, with_changes).plan
     except matching.RanksError as error:
         job_plan = dataclasses.replace(_base_plan(cluster), fits=False, reasons=[str(error).rstrip(".")])
+    if found := version_checks.guarantees_of(filled_in, guarantees.known_packages(environment, cluster.platform)):
+        job_plan = dataclasses.replace(job_plan, warnings=[*job_plan.warnings, *found.warnings])
+        job_plan = ScriptPlan(**vars(job_plan), guarantees=found)
     return dataclasses.replace(job_plan, stack=stack)
 
 

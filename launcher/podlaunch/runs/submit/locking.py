@@ -10,6 +10,7 @@ from podlaunch.errors import InputError
 from podlaunch.progress import Report, ignore
 from podlaunch.providers.registry import kind_of
 from podlaunch.provision import stacks
+from podlaunch.runs import version_checks
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.hardware import IMAGES, Image
 from podlaunch.spec.stackconfig import CloudConfig
@@ -20,8 +21,7 @@ def lock_ahead(environment: EnvironmentRequest, cluster: Cluster, report: Report
 
     Local and adopted hosts exist already, so they are asked what they have when the environment is built.
     """
-    is_in_a_cloud = stacks.source_of(cluster.kind).uses_pulumi
-    if not environment.unlocked or not is_in_a_cloud or not cluster.platform.startswith("linux"):
+    if not environment.unlocked or not version_checks.is_locked_ahead(environment, cluster):
         return
     images, failures = possible_images(cluster), []
     for image in images:

@@ -115,6 +115,8 @@ class Objective(abc.ABC):
     engine_limit = ""
     # The class in trl whose fields `train.args` holds.
     config_class: str
+    # The releases that its trainer cannot be imported without, as requirements.
+    needs: tuple[str, ...] = ()
     # The `train.args` that change a row's tokens.
     token_arguments: tuple[str, ...]
     # "module:function". The function takes `trl_training.TrainerInputs`, and returns a transformers Trainer.

@@ -20,6 +20,7 @@ _WIDTHS = {"auto": 2, "float32": 4, "bfloat16": 2, "float16": 2}
 class Distillation(generating.Generating):
     name = "distill"
     config_class = "DistillationConfig"
+    needs = ("trl>1.9.0",)  # until then the trainer was experimental
     trainer = "podlaunch_payload.train.objectives.distill_trainer:build"
     own_keys = ("teacher",)
     field_rules = fields.Rules(

@@ -35,6 +35,7 @@ FIELD_GROUPS = (
 class Preference(Objective):
     """An objective whose parsed rows are `Answers`, and whose reference model is the model as training starts."""
 
+    needs = ("trl>=1.8",)  # for DataCollatorForUnpairedPreference
     token_arguments = ("chat_template_path", "eos_token", "pad_token")
     own_fields: Mapping[str, list[str]] = {name: ["null", "str"] for name in token_arguments}
 
