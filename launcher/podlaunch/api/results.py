@@ -1,7 +1,7 @@
 """Gives access to what a run has made: its checkpoints, its files and its model's answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from podlaunch.api.monitoring import RunStatus, status
@@ -13,6 +13,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.results import answers, extra_files, model_host, takeover
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.ssh.session import AskPassphrase, Session
+from podlaunch_payload.agent import save_paths
 from podlaunch_payload.store import commits
 
 
@@ -21,7 +22,8 @@ class Checkpoint:
     """A committed checkpoint.
 
     `step` counts through all the run's stages, and `stage_step` within `stage`. Each stage has at most one `best`.
-    `damaged` names a file that does not match its hash, and is set only when verifying.
+    `damaged` names a file that does not match its hash, and is set only when verifying. `saved_as` has the
+    paths that the script gave a named save.
     """
 
     step: int
@@ -32,6 +34,7 @@ class Checkpoint:
     stage: int = 1
     stage_step: int | None = None
     best: bool = False
+    saved_as: list[str] = field(default_factory=list)
 
 
 def checkpoints(name: str | None = None, *, verify: bool = False, report: Report = ignore) -> list[Checkpoint]:
@@ -60,6 +63,7 @@ def checkpoints(name: str | None = None, *, verify: bool = False, report: Report
             commit.origin.stage,
             commit.id.step - commit.origin.start,
             commit.id.step in best,
+            [save_paths.shown(path) for path in commit.origin.named.paths] if commit.origin.named else [],
         )
         for commit in committed
     ]

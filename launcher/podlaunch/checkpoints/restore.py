@@ -6,7 +6,7 @@ from collections.abc import Callable
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch_payload.helper.files import Entry
-from podlaunch_payload.store import commits
+from podlaunch_payload.store import commits, stages
 from podlaunch_payload.store.base import Store
 from podlaunch_payload.store.commits import Commit
 
@@ -39,7 +39,8 @@ def choose_commit(store: Store, step: int | None, find_damage: DamageCheck, repo
 def choose_companions(store: Store, newest: Commit, find_damage: DamageCheck, report: Report) -> list[Commit]:
     """Return what a job needs on its way back to `newest`, oldest first.
 
-    That is the last commit of each earlier stage, and the best commit of each stage that ends by loading it.
+    That is the last commit of each earlier stage, the best commit of each stage that ends by loading it, and the
+    named saves that no later one replaces.
     """
     older = [commit for commit in commits.committed(store) if commit.id < newest.id]
     earlier = [commit for step, commit in commits.by_step(older).items() if step != newest.id.step]
@@ -54,9 +55,16 @@ def choose_companions(store: Store, newest: Commit, find_damage: DamageCheck, re
     for stage in range(1, newest.origin.stage):
         of_stage = [commit for commit in reversed(earlier) if commit.origin.stage == stage]
         chosen += itertools.islice(filter(passes, of_stage), 1)
-    best = {commit.origin.best for commit in [*chosen, newest] if commit.origin.loads_best}
-    chosen += [commit for commit in earlier if commit.id.step in best and commit not in chosen and passes(commit)]
+    needed = {commit.origin.best for commit in [*chosen, newest] if commit.origin.loads_best}
+    needed.update(stages.newest_of_each_series({commit.id.step: commit.origin for commit in [*earlier, newest]}))
+    chosen += [commit for commit in earlier if commit.id.step in needed and commit not in chosen and passes(commit)]
     return sorted(chosen, key=lambda commit: commit.id)
+
+
+def of_other_hosts(commit: Commit, worker: int) -> list[str]:
+    """Return the paths of the files that a host gets from the other hosts' parts."""
+    own_key = commits.part_key(commit.id.prefix, worker)
+    return [entry.path for entry, key in keys_for(commit, worker).items() if key != own_key]
 
 
 def keys_for(commit: Commit, worker: int) -> dict[Entry, str]:

@@ -10,7 +10,7 @@ from podlaunch.engines.placement import Placement
 from podlaunch.spec.cluster import Cluster, Host
 from podlaunch.spec.environment import expand
 from podlaunch.spec.job import Job
-from podlaunch.spec.jobfile import PLACEHOLDER
+from podlaunch.spec.jobfile import CHECKPOINT, PLACEHOLDER
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
 from podlaunch_payload.agent.protocol import Action, HostAssignment, Peer
 from podlaunch_payload.store.access import BucketAccess, Metadata
@@ -105,7 +105,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         Placement(cluster, worker, folder, deployment.environment, python, attempt.rendezvous_port, rank_command)
     )
 
-    files = dict(launch.files)
+    files, resume_args = dict(launch.files), []
     if job.train:
         recipe_path = str(folder.root / "recipe.json")
         files[recipe_path] = _recipe_on_host(job.train, deployment, host, folder)
@@ -116,8 +116,10 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         program += launch.payload_flags
     else:
         places = {name: deployment.input(host, name) for name in job.inputs} | {"output_dir": str(folder.output)}
-        args = [PLACEHOLDER.sub(lambda match: places.get(match[1], match[0]), argument) for argument in job.args]
-        program = [*([f"./{job.script}"] if job.script else ["-m", job.module or ""]), *args]
+        program = [*([f"./{job.script}"] if job.script else ["-m", job.module or ""]), *_fill_in(job.args, places)]
+        if attempt.resume_step is not None:
+            places.pop(CHECKPOINT, None)  # an input may have that name
+            resume_args = _fill_in(job.checkpoints.resume_args, places)
 
     # An engine with interpreter flags has a start module, which must run first even for a shell script.
     is_bare_shell = job.is_shell and not launch.interpreter_flags
@@ -152,8 +154,13 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         down_after=attempt.down_after,
         keep_first=job.checkpoints.keep // 2 if attempt.is_rehearsal else 0,
         accelerator=cluster.accelerator,
+        resume_args=resume_args,
     )
     return HostPlan(assignment, files)
+
+
+def _fill_in(arguments: list[str], places: dict[str, str]) -> list[str]:
+    return [PLACEHOLDER.sub(lambda match: places.get(match[1], match[0]), argument) for argument in arguments]
 
 
 def _launch_variables(

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from podlaunch import paths
 from podlaunch.errors import InputError
 from podlaunch_payload.train.recipe import Recipe
-from podlaunch_payload.yamlfile import Section, matching, setting
+from podlaunch_payload.yamlfile import Section, StoredSection, matching, setting
 
 # The keys of `engines.ENGINES`, which this layer may not import. A test checks that the two agree.
 EngineName = Literal["deepspeed", "torchrun", "plain", "xla-spawn", "xla-spmd", "jax"]
@@ -61,13 +61,20 @@ Module = Annotated[str, matching(r"(?!.*\.py$)\w+(\.\w+)*", "not a module's name
 Seconds = Annotated[float, Field(ge=0)]
 
 
-class Checkpoints(Section):
+class Checkpoints(StoredSection):
+    later_keys = ("resume_args",)
+
     store: str | None = setting(
         "The folder or bucket URL where the run is stored, in a subfolder named after the run. The default is the "
         "stack's bucket, or `runs/RUN/store` if the stack has none.",
         None,
     )
     keep: PositiveInt = setting("How many of the newest committed checkpoints to keep.", 3)
+    resume_args: list[str] = setting(
+        "Arguments that are added to `args` when the run resumes from a checkpoint, such as "
+        '`[--resume, "{checkpoint}"]`. `{checkpoint}` is replaced by the checkpoint\'s path on the host.',
+        [],
+    )
 
 
 class Limits(Section):

@@ -21,6 +21,7 @@ JOB_FILE = "launch.yaml"
 DEFAULT_RECIPE = "persona"
 # `{name}` in a script's arguments, but not the shell's `${name}`.
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")
+CHECKPOINT = "checkpoint"  # the placeholder in `checkpoints.resume_args`, which is filled in on the host
 # The keys whose values may be paths, as --set names them.
 _PATH_KEYS = re.compile(
     r"environment|inputs\.[^.]+|checkpoints\.store"
@@ -172,7 +173,8 @@ def setup_script(setup: str) -> str | None:
 
 
 def _is_text(keys: KeyPath) -> bool:
-    return bool(keys) and (keys[0] in _TEXT_KEYS or keys == ("checkpoints", "store") or recipe.is_text(keys))
+    is_of_checkpoints = keys[:1] == ("checkpoints",) and keys[1:2] not in ((), ("keep",))
+    return bool(keys) and (keys[0] in _TEXT_KEYS or is_of_checkpoints or recipe.is_text(keys))
 
 
 def _check_one_program(job: Job, document: Document) -> None:
@@ -185,15 +187,22 @@ def _check_one_program(job: Job, document: Document) -> None:
         raise document.error(("stage",), "`model` goes with `train`. Give a script's model under `inputs`.")
     if job.train and job.args:
         raise document.error(("args",), "goes with `script` or `module`. Trainer settings go under train.args.")
+    if job.train and job.checkpoints.resume_args:
+        problem = "goes with `script` or `module`. The built-in trainer resumes by itself."
+        raise document.error(("checkpoints", "resume_args"), problem)
 
 
 def _check_placeholders(job: Job, document: Document) -> None:
     """Refuse a misspelt input name in braces. Other text in braces, such as a prompt's template, is allowed."""
     names = {"output_dir", *job.inputs}
-    for index, argument in enumerate(job.args):
-        for name in set(PLACEHOLDER.findall(argument)) - names:
-            if intended := closest(name, names, cutoff=0.8):
-                raise document.error(("args", index), f"{{{name}}} is not an input. Did you mean '{intended}'?")
+    for keys, arguments, known in (
+        (("args",), job.args, names),
+        (("checkpoints", "resume_args"), job.checkpoints.resume_args, names | {CHECKPOINT}),
+    ):
+        for index, argument in enumerate(arguments):
+            for name in set(PLACEHOLDER.findall(argument)) - known:
+                if intended := closest(name, known, cutoff=0.8):
+                    raise document.error((*keys, index), f"{{{name}}} is not an input. Did you mean '{intended}'?")
 
 
 def _resolve_location(

@@ -155,7 +155,9 @@ def _guard(folder: AttemptFolder, assignment: HostAssignment, secrets: AgentSecr
     os.waitpid(supervisor, 0)
     with contextlib.suppress(OSError):
         if not records.load(Status, folder.status).ending:
-            Peers(assignment.worker, assignment.peers, secrets.token).announce("failed")
+            peers = Peers(assignment.worker, assignment.peers, secrets.token)
+            peers.announce("failed")
+            peers.announce_staged_all()
     with Heartbeat(folder).in_background():
         finish.after_agent_died(folder, assignment)
 

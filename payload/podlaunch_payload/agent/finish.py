@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import hardlinks, marks, processes, results, sealing
+from podlaunch_payload.agent import hardlinks, marks, named_saves, processes, results, sealing
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.modelcheck import ModelError
 from podlaunch_payload.agent.protocol import Ending, HostAssignment, Status
@@ -48,7 +48,9 @@ def seal_results(folder: AttemptFolder, assignment: HostAssignment, status: Stat
     _end_last_metrics_line(folder)
     status.ungathered = ""
     try:
-        status.warnings += results.gather(folder, assignment.outputs, left_out)
+        status.warnings += results.gather(
+            folder, assignment.outputs, left_out, named_saves.files_by_save(folder), succeeded
+        )
         status.unmatched_outputs = results.unmatched(folder, assignment.outputs)
         status.has_left_files = folder.left_behind.exists()
         sealing.seal(folder, folder.results, assignment)
@@ -79,7 +81,7 @@ def _classify_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool
     survey = marks.survey(folder)
     status.spent_steps = {
         str(path.relative_to(folder.root)): step
-        for path, step in survey.staged.items()
+        for path, step in (survey.staged | named_saves.spent_paths(folder)).items()
         if path.is_relative_to(folder.root)
     }
     status.spent = sorted(status.spent_steps)
@@ -104,6 +106,6 @@ def after_agent_died(folder: AttemptFolder, assignment: HostAssignment) -> None:
         message = "the agent died: it was killed, or the host restarted"
         status.ending = Ending("failed", "agent", time.time(), message, tail=tail)
     sealer = sealing.Sealer(folder, assignment, status.warnings.append)
-    sealer.finish()
+    sealer.finish(status.ending.outcome)
     sealer.update(status)
     seal_results(folder, assignment, status)

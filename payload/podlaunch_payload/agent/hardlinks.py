@@ -61,20 +61,22 @@ def link(checkpoint: Path, stamps: Stamps, target: Path) -> None:
         raise
 
 
-def publish(folder: AttemptFolder, save: Save, drafted: Path) -> bool:
+def publish(folder: AttemptFolder, save: Save, drafted: Path, may_be_late: bool = False) -> bool:
     """Move a draft to its step's folder, where the agent writes its manifest.
 
     Return False, and leave the draft, unless its step is above all that were staged before. Otherwise the hosts could
-    not agree on the newest checkpoint.
+    not agree on the newest checkpoint. With `may_be_late`, the step only has to be a new one.
     """
     with locks.holding(folder.staging_lock):
-        if save.step <= max(saved_steps(folder), default=-1):
+        earlier = saved_steps(folder)
+        if save.step in earlier or (save.step < max(earlier, default=-1) and not may_be_late):
             return False
         # A copy on another disk may have less exact times than its source.
         staged = dataclasses.replace(save, stamps=stamps_of(drafted))
         # The order matters. The step's record exists before the agent can see its folder, and the job's own folder may
         # be deleted only once the staged one is in place.
         records.save(folder.save_record(save.step), staged, durable=False)
+        folder.sealed.mkdir(exist_ok=True)
         drafted.rename(folder.sealed_step(save.step))
         remember_source(folder, save)
     return True

@@ -118,6 +118,31 @@ class AttemptFolder:
         return self.root / "saves"
 
     @property
+    def drafts(self) -> Path:
+        """The named saves that are not yet known to be whole."""
+        return self.root / "drafts"
+
+    @property
+    def rank_positions(self) -> Path:
+        """A file for each rank that can make named saves, with the number of batches that it has begun."""
+        return self.root / "rank-positions"
+
+    @property
+    def put_back(self) -> Path:
+        """Lists the files of named saves that were put back at their own paths."""
+        return self.root / "put-back.json"
+
+    @property
+    def begun_saves(self) -> Path:
+        """A line for each named save that was begun. All of the run's attempts on this host share it."""
+        return self.root.parent / "begun-saves.jsonl"
+
+    @property
+    def scratch(self) -> Path:
+        """The host's scratch folder. `HostFolders.attempt` puts an attempt five folders below it."""
+        return self.root.parent.parent.parent.parent.parent
+
+    @property
     def staging_lock(self) -> Path:
         return self.root / "staging.lock"
 

@@ -1,17 +1,21 @@
 """Heartbeats between the agents of an attempt, so that they stop together without the controller."""
 
 import contextlib
+import dataclasses
 import hmac
 import json
 import socket
 import threading
 import time
 from dataclasses import dataclass
+from typing import Any
 
-from podlaunch_payload.agent.protocol import Outcome, Peer
+from podlaunch_payload import records
+from podlaunch_payload.agent.protocol import Outcome, Peer, SaveNews
 
 BEAT_SECONDS = 0.5
 _SIGNATURE_BYTES = 32
+_DATAGRAM_BYTES = 65_535
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class PeerHeartbeat:
     vote: int | None
     has_saved: bool
     ended_at: float  # meaningless without `outcome`
+    has_staged_all: bool
 
 
 class Peers:
@@ -37,6 +42,9 @@ class Peers:
         self.count = len(everyone)
         self.has_saved = False
         self._vote: int | None = None
+        self._news = SaveNews()
+        self._latest_news: dict[int, SaveNews] = {}
+        self._has_staged_all = False
         self._worker = worker
         self._token = token.encode()
         self._outcome: Outcome | None = None
@@ -72,10 +80,37 @@ class Peers:
     def all_have_saved(self) -> bool:
         return self.has_saved and all(peer.has_saved or peer.outcome for peer in self._latest.copy().values())
 
+    def exchange(self, news: SaveNews) -> list[SaveNews]:
+        """Tell the peers about this host's named saves, and return the latest news of each of them."""
+        is_urgent, self._news = news.saves != self._news.saves, news
+        if is_urgent:
+            self._send(self._news_fields())
+        return [self._latest_news.get(number, SaveNews()) for number in self._others]
+
+    def announce_staged_all(self) -> None:
+        """Tell the peers that this host will stage no further save of its own."""
+        self._has_staged_all = True
+        self.beat()
+
+    def still_staging(self) -> dict[int, float]:
+        """Return the seconds since the last heartbeat of each peer that may yet announce a save."""
+        now = time.monotonic()
+        return {number: now - peer.at for number, peer in self._latest.copy().items() if not peer.has_staged_all}
+
     def beat(self) -> None:
         # Times travel as ages, since no two hosts' clocks agree.
         outcome, now = self._outcome, time.monotonic()
         fields = [self._worker, outcome, now - self.last_progress, self._vote, self.has_saved, now - self._ended_at]
+        # The news has its own datagram, so that a heartbeat always fits in one packet. It must arrive first, and be no
+        # older than `has_staged_all`.
+        has_staged_all = self._has_staged_all
+        self._send(self._news_fields())
+        self._send([*fields, has_staged_all])
+
+    def _news_fields(self) -> dict[str, Any]:
+        return {"worker": self._worker, **dataclasses.asdict(self._news)}
+
+    def _send(self, fields: object) -> None:
         body = json.dumps(fields).encode()
         for peer in self._others.values():
             with contextlib.suppress(OSError):
@@ -119,20 +154,32 @@ class Peers:
     def _listen(self) -> None:
         while True:
             with contextlib.suppress(OSError):
-                datagram = self._socket.recv(1024)
+                datagram = self._socket.recv(_DATAGRAM_BYTES)
                 signature, body = datagram[:_SIGNATURE_BYTES], datagram[_SIGNATURE_BYTES:]
-                if hmac.compare_digest(signature, self._sign(body)):
-                    self._receive(*json.loads(body))
+                if not hmac.compare_digest(signature, self._sign(body)):
+                    continue
+                if isinstance(fields := json.loads(body), dict):
+                    self._latest_news[fields["worker"]] = records.build(SaveNews, fields)
+                else:
+                    self._receive(*fields)
 
     def _receive(
-        self, worker: int, outcome: Outcome | None, quiet_seconds: float, vote: int | None, saved: bool, age: float = 0
+        self,
+        worker: int,
+        outcome: Outcome | None,
+        quiet_seconds: float,
+        vote: int | None,
+        saved: bool,
+        age: float = 0,
+        has_staged_all: bool = False,
     ) -> None:
         before, now = self._latest.get(worker), time.monotonic()
         ended_at = before.ended_at if before and before.outcome else now - age
         # Datagrams can arrive out of order, so a late one must not clear an outcome, a vote or a save.
         if before:
             outcome, saved = outcome or before.outcome, saved or before.has_saved
+            has_staged_all = has_staged_all or before.has_staged_all
             vote = before.vote if vote is None else vote
-        self._latest[worker] = PeerHeartbeat(now, outcome, now - quiet_seconds, vote, saved, ended_at)
+        self._latest[worker] = PeerHeartbeat(now, outcome, now - quiet_seconds, vote, saved, ended_at, has_staged_all)
         if before is None and not self.missing():
             self.beat()

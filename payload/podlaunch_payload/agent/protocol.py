@@ -11,6 +11,7 @@ from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_payload.store.base import Store
 from podlaunch_payload.store.commits import outcome_key
+from podlaunch_payload.store.stages import Origin
 
 Outcome = Literal["succeeded", "failed", "stopped"]
 Cause = Literal[
@@ -68,6 +69,7 @@ class HostAssignment:
     accelerator: str = "cpu"
     owner: str = ""  # who started the attempt, as user@machine
     account_lock: str = ""  # like `live_lock`, but at a path that does not depend on the scratch folder
+    resume_args: list[str] = field(default_factory=list)  # added to `program`, with `{checkpoint}` filled in
 
     @property
     def marker(self) -> str:
@@ -157,6 +159,24 @@ class TokenizedCache:
     folder: str
     url: str = ""
     commits: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AnnouncedSave:
+    """A named save that a host has staged. `position` is the number of batches that its ranks had begun by then."""
+
+    step: int
+    position: int
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class SaveNews:
+    """What an agent tells the others about its named saves, in each heartbeat."""
+
+    saves: list[AnnouncedSave] = field(default_factory=list)
+    position: int = 0  # of its slowest rank
+    quiet_seconds: int = 0  # since it last saw a save being written
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,11 @@ def main(attempt_folder: str) -> int:
     The paths are spelt out here, because importing `layout` and `protocol` would delay the rank's start.
     """
     with open(f"{attempt_folder}/order.json", "rb") as file:
-        program = json.load(file)["program"]
+        order = json.load(file)
+    # Only the agent knows where a named save is on this host.
+    checkpoint = os.environ.get("LAUNCH_RESUME_FROM", "")
+    resume_args = [argument.replace("{checkpoint}", checkpoint) for argument in order.get("resume_args", ())]
+    program = order["program"] + resume_args
     report_path = f"{attempt_folder}/ranks/{own_rank()}.json"
     code = subprocess.call(program, env={**os.environ, REPORT_TO: report_path})
     _report(report_path, code, time.time())

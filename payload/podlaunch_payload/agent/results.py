@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from podlaunch_payload import records
@@ -37,16 +37,27 @@ _CLASHES = "job-folder"
 _MAX_LISTED = 5
 
 
-def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> list[str]:
+def gather(
+    folder: AttemptFolder,
+    outputs: list[str],
+    left_out: set[Path],
+    named_saves: Sequence[set[Path]] = (),
+    succeeded: bool = True,
+) -> list[str]:
     """Link the job's results into `folder.results`, and return warnings about those that are not there.
 
     The last saved model is the run's model; earlier ones join the output. So does what the job wrote into its own
     folder, up to a limit. The rest of that is linked into `folder.left_behind`, for `launch collect`.
+
+    `named_saves` has the files of each checkpoint that keeps its own name, newest first. They are committed by
+    themselves, so they only take the room that is left, and an attempt that did not succeed is not held up for them.
     """
     unwanted = {match for pattern in outputs if pattern.startswith("!") for match in _matches(folder, pattern[1:])}
     left_out = left_out | unwanted
-    tree = _declared_results(folder, [pattern for pattern in outputs if not pattern.startswith("!")], left_out)
-    taken = set(tree.sources.values())
+    saved = set().union(*named_saves)
+    wanted = [pattern for pattern in outputs if not pattern.startswith("!")]
+    tree = _declared_results(folder, wanted, left_out if succeeded else left_out | saved)
+    taken = set(tree.sources.values()) | saved
     written = {
         path: size
         for path, size in changes.written_by_job(folder).items()
@@ -55,6 +66,7 @@ def gather(folder: AttemptFolder, outputs: list[str], left_out: set[Path]) -> li
     chosen = changes.within_limit(written)
     for path in sorted(chosen):
         tree.add_output(path, changes.source_of(folder, path))
+    _add_named_saves(tree, folder, named_saves, left_out, [written[path] for path in chosen])
     over_limit = {path: size for path, size in written.items() if path not in chosen}
 
     files.remove(folder.left_behind)
@@ -117,6 +129,25 @@ def _declared_results(folder: AttemptFolder, outputs: list[str], left_out: set[P
         elif match not in left_out:
             tree.add_output(name, match)
     return tree
+
+
+def _add_named_saves(
+    tree: _Tree, folder: AttemptFolder, saves: Sequence[set[Path]], left_out: set[Path], used: list[int]
+) -> None:
+    """Add each save that fits whole into the limit. `used` has the sizes of the files that count against it so far."""
+    for save in saves:
+        taken = set(tree.sources.values())
+        paths = {
+            source: source.relative_to(root).as_posix()
+            for source in sorted(save - taken)
+            for root in (folder.code, folder.output)
+            if source.is_relative_to(root) and left_out.isdisjoint([source, *source.parents])
+        }
+        sizes = [*used, *(source.stat().st_size for source in paths)]
+        if sum(sizes) <= changes.MAX_BYTES and len(sizes) <= changes.MAX_FILES:
+            used = sizes
+            for source, path in paths.items():
+                tree.add_output(path, source)
 
 
 def _matches(folder: AttemptFolder, pattern: str) -> list[Path]:

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import hardlinks, marks
+from podlaunch_payload.agent import hardlinks, marks, named_saves, save_paths
 from podlaunch_payload.agent.layout import AttemptFolder, manifest_of
-from podlaunch_payload.agent.protocol import HostAssignment, Status
+from podlaunch_payload.agent.protocol import HostAssignment, Outcome, Status
 from podlaunch_payload.helper import files
 from podlaunch_payload.helper.wire import CHUNK
 from podlaunch_payload.store import stages
@@ -75,7 +75,13 @@ class Sealer:
     been copied.
     """
 
-    def __init__(self, folder: AttemptFolder, assignment: HostAssignment, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: AttemptFolder,
+        assignment: HostAssignment,
+        warn: Callable[[str], None],
+        exchange: named_saves.Exchange = lambda _: [],
+    ) -> None:
         self.sealed: list[int] = []
         self._saved: list[int] = []
         self._needed: list[int] = []
@@ -85,6 +91,8 @@ class Sealer:
         self._warned: set[str] = set()
         self._warning_files: set[Path] = set()
         self._marks = marks.Marks(folder)
+        self._named = named_saves.NamedSaves(folder, exchange)
+        self._outcome: Outcome | None = None
         self._origins: dict[int, Origin] = {}
         self._marked_at_start: set[Path] = set()  # marked folders that came with the job's code
         self._suspected: set[str] = set()
@@ -98,11 +106,18 @@ class Sealer:
         self._marked_at_start = marks.misplaced(self._folder)
         self._thread.start()
 
-    def finish(self) -> None:
-        """Stop the background thread, and seal the steps that the job completed last."""
+    def finish(self, outcome: Outcome = "failed", wait_for_peers: Callable[[], None] = lambda: None) -> None:
+        """Stop the background thread, and seal the steps that the job completed last.
+
+        `wait_for_peers` returns once the other hosts have announced their last saves, which need a part from this one.
+        """
         self._finishing.set()
         if self._thread.is_alive():
             self._thread.join()
+        self._outcome = outcome
+        for message in self._stage():
+            self._warn(message)
+        wait_for_peers()
         self.sweep()
         self._marks.close()
         with contextlib.suppress(OSError):
@@ -120,7 +135,7 @@ class Sealer:
             for message in self._stage():
                 self._warn(message)
             staged = self._folder.staged_steps()
-            if staged[-1:] != self._saved[-1:]:
+            if not set(staged) <= set(self._saved):
                 self._record_saves()
             kept = self._choose_kept(staged)
             # Unlist a step before deleting it. The list is replaced and not changed, since another thread reads it.
@@ -147,6 +162,7 @@ class Sealer:
         """Stage the folders that a script has marked, and return the new warnings from every process that stages."""
         try:
             self._marks.stage_new()
+            self._named.sweep(self._outcome)
         except OSError as error:  # the steps that are staged already must still be sealed
             self._warn(f"a checkpoint could not be sealed in {self._folder.sealed}: {error.strerror or error}")
         return hardlinks.new_warnings(self._folder, self._warning_files)
@@ -157,7 +173,8 @@ class Sealer:
         if self._saved and self._saved[0] < resumed:
             self._warn(
                 f"the job resumed from step {resumed}, but saved step {self._saved[0]}, which now counts as the "
-                "newer of the two. A script must load $LAUNCH_RESUME_FROM, and count its steps on from there."
+                "newer of the two. A script must load its checkpoint, and count its steps on from there. "
+                "$LAUNCH_RESUME_FROM names it, and `checkpoints.resume_args` can pass it as an argument."
             )
 
     def _choose_kept(self, staged: list[int]) -> set[int]:
@@ -208,6 +225,13 @@ class Sealer:
             is_spare = save.step < step and save.step not in kept and not save.origin.stages[-1].trainer
             if is_spare and shutil.disk_usage(part).free < _FREE_SAVES * size:
                 hardlinks.remove_if_unchanged(self._folder, Path(save.source))
+        named = list(named_saves.saves(self._folder))[::-1]
+        lasting = stages.lasting_steps({save.step: save.origin for save in named}) | kept
+        for save in named:
+            if save.step not in lasting and shutil.disk_usage(part).free < _FREE_SAVES * size:
+                own = {path: stamp for path, stamp in save.stamps.items() if not save_paths.may_be_shared(path)}
+                for path in named_saves.unchanged_files(self._folder, own):
+                    path.unlink(missing_ok=True)
         if shutil.disk_usage(part).free < size:
             self._warn(
                 f"{self._folder.root} has no room for another checkpoint of {size / 1e9:.1f} GB. Free some space."

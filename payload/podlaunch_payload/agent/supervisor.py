@@ -10,7 +10,7 @@ import threading
 import time
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import changes, finish, processes
+from podlaunch_payload.agent import changes, finish, processes, put_back
 from podlaunch_payload.agent.heartbeat import Heartbeat
 from podlaunch_payload.agent.jobenv import job_environment
 from podlaunch_payload.agent.joblog import JobLog
@@ -27,6 +27,7 @@ from podlaunch_payload.errors import Code
 TICK_SECONDS = 0.05
 # After a failure anywhere, the rank that caused it gets this long to exit with its own code.
 RANK_EXIT_SECONDS = 1.0
+_LAST_SAVES_SECONDS = 5  # how long the other hosts get to announce their saves after a failure or a stop
 RESERVE_BYTES = 1024 * 1024
 _ELAPSED_STEP_SECONDS = 10  # the elapsed time is rounded to this, since each change of the status is a write
 
@@ -43,7 +44,7 @@ class Supervisor:
         self._heartbeat = Heartbeat(folder)
         self._log = JobLog(folder.log, Masker(self._env.get(name, "") for name in secrets.masked))
         self._peers = Peers(assignment.worker, assignment.peers, secrets.token)
-        self._sealer = Sealer(folder, assignment, self._warn)
+        self._sealer = Sealer(folder, assignment, self._warn, self._peers.exchange)
         self._last_save = LastSave(folder, self._peers)
         self._notices = Notices(assignment.notices, assignment.save_seconds, self._warn)
         self._memory = MemoryGauge(folder, assignment.accelerator)
@@ -62,9 +63,10 @@ class Supervisor:
         self._folder.output.mkdir(exist_ok=True)
         with self._heartbeat.in_background():
             changes.record_initial_files(self._folder)
+            ending = self._put_back_saves()
         self._sealer.start()
         self._notices.start()
-        while not (ending := self._tick()):
+        while not (ending := ending or self._tick()):
             time.sleep(TICK_SECONDS)
         # Announce first, so that the other hosts stop while this one cleans up.
         self._peers.announce(ending.outcome, _age_of(ending))
@@ -72,6 +74,14 @@ class Supervisor:
             self._end_job(ending)
             finish.seal_results(self._folder, self._assignment, self._status)
             self._wait_for_peers()
+
+    def _put_back_saves(self) -> Ending | None:
+        try:
+            if path := put_back.put_back(self._folder):
+                self._env["LAUNCH_RESUME_FROM"] = str(path)
+        except OSError as error:
+            return self._ending("failed", "agent", f"the checkpoint cannot be put where the script saved it: {error}")
+        return None
 
     def _tick(self) -> Ending | None:
         self._heartbeat.beat()
@@ -207,8 +217,25 @@ class Supervisor:
             launcher.kill()  # it holds nothing of the user's, and would answer TERM with a traceback
         finish.end_processes(self._assignment, self._status)
         self._log.finish()
-        self._sealer.finish()  # after the processes have ended, so that no save is missed
+        # After the processes have ended, so that no save is missed.
+        self._sealer.finish(ending.outcome, lambda: self._wait_for_last_saves(ending))
         self._update_progress()
+
+    def _wait_for_last_saves(self, ending: Ending) -> None:
+        """Wait until the other hosts have announced their last named saves, if the job can make any.
+
+        After a success, another host's ranks may be saving for a long time yet.
+        """
+        self._peers.announce_staged_all()
+        if not self._folder.rank_positions.exists():
+            return
+        has_succeeded, deadline = ending.outcome == "succeeded", time.monotonic() + _LAST_SAVES_SECONDS
+        while any(seconds < self._assignment.silence_seconds for seconds in self._peers.still_staging().values()):
+            if has_succeeded and not (self._stop_requested.is_set() or self._save_requested.is_set()):
+                deadline = time.monotonic() + _LAST_SAVES_SECONDS
+            if time.monotonic() > deadline:
+                break
+            time.sleep(TICK_SECONDS)
 
     def _wait_for_peers(self) -> None:
         """Keep sending heartbeats while peers still work.

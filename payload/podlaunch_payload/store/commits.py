@@ -1,5 +1,6 @@
 """The keys in a run's store, and the rules for which checkpoints are committed, abandoned and pruned."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from podlaunch_payload import records
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store.base import Store
-from podlaunch_payload.store.stages import Origin, lasting_steps
+from podlaunch_payload.store.stages import Named, Origin, lasting_steps
 
 
 @dataclass(frozen=True, order=True)
@@ -53,7 +54,13 @@ class Commit:
 
     @property
     def origin(self) -> Origin:
-        return self.manifests[0].origin or Origin()
+        """Where the checkpoint was written. A named save has the paths of all hosts, since each may write its own."""
+        origins = [manifest.origin or Origin() for manifest in self.manifests]
+        if not (named := [origin.named for origin in origins if origin.named]):
+            return origins[0]
+        paths = list(dict.fromkeys(path for own in named for path in own.paths))
+        links = {link: target for own in reversed(named) for link, target in own.links.items()}
+        return dataclasses.replace(origins[0], named=Named(named[0].framework, paths, links))
 
     @property
     def size(self) -> int:

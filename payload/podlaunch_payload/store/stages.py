@@ -4,6 +4,7 @@ A stage is one call of `Trainer.train()`. Each counts its own steps from 0, so t
 stage's step N is the run's step `start + N`. Hosts, the store and the commands all know a checkpoint by the run's step.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -31,6 +32,28 @@ class Stage:
 _IDENTIFYING = ("program", "trainer", "output_dir", "model")
 
 
+# Names with a random part make a new series at every save, so only the newest few series can be kept.
+_MAX_SERIES = 3
+
+
+@dataclass(frozen=True)
+class Named:
+    """Where a script put a save that keeps its own name. Paths are stored paths, as in `agent/save_paths.py`."""
+
+    framework: str
+    paths: list[str]  # its files and folders, in the order in which they were saved
+    links: dict[str, str] = field(default_factory=dict)  # symbolic links to those, such as `latest`
+
+    @property
+    def series(self) -> set[str]:
+        """Its paths without their numbers. A script's `step_20` replaces its `step_10`, but not its `best`."""
+        return set(map(without_numbers, self.paths))
+
+
+def without_numbers(path: str) -> str:
+    return re.sub(r"\d+(\.\d+)?", "#", path)
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where in the job a checkpoint was written. The default stands for a job of one stage."""
@@ -41,6 +64,7 @@ class Origin:
     # does not validate, so stored records may also hold None or a number.
     loads_best: object = False
     stops_early: bool = False  # a callback ended the stage at this step
+    named: Named | None = None
 
     @property
     def stage(self) -> int:
@@ -56,6 +80,7 @@ class Origin:
 class Restored:
     step: int
     origin: Origin
+    of_other_hosts: list[str] = field(default_factory=list)  # in a named save, the files that this host did not write
 
 
 @dataclass(frozen=True)
@@ -93,10 +118,24 @@ class Finished:
 
 
 def lasting_steps(origins: Mapping[int, Origin]) -> set[int]:
-    """Return the steps that outlast `keep`: each stage's last and best. `origins` is by step, oldest first."""
+    """Return the steps that outlast `keep`: each stage's last and best, and the newest of each series.
+
+    `origins` is by step, oldest first.
+    """
     last = {origin.stage: step for step, origin in origins.items()}
     best = {origins[step].best for step in last.values()}
-    return {*last.values(), *(step for step in origins if step in best)}
+    return {*last.values(), *(step for step in origins if step in best), *newest_of_each_series(origins)}
+
+
+def newest_of_each_series(origins: Mapping[int, Origin]) -> list[int]:
+    """Return the steps of the named saves that no later one replaces, newest first. `origins` is oldest first."""
+    steps: list[int] = []
+    replaced: set[str] = set()
+    for step, origin in reversed(list(origins.items())):
+        if origin.named and not origin.named.series <= replaced:
+            steps.append(step)
+            replaced |= origin.named.series
+    return steps[:_MAX_SERIES]
 
 
 def recognise(stage: Stage, stages: Sequence[Stage], passed: int) -> int | None:

@@ -35,6 +35,8 @@ def _show(checkpoints: list[api.Checkpoint]) -> None:
         columns["STAGE"] = [f"{checkpoint.stage}, step {checkpoint.stage_step}" for checkpoint in checkpoints]
     if any(checkpoint.best for checkpoint in checkpoints):
         columns["BEST"] = ["best" if checkpoint.best else "" for checkpoint in checkpoints]
+    if any(checkpoint.saved_as for checkpoint in checkpoints):
+        columns["SAVED AS"] = [", ".join(checkpoint.saved_as) for checkpoint in checkpoints]
     columns["SIZE"] = [size_text(checkpoint.bytes) for checkpoint in checkpoints]
     columns["ATTEMPT"] = [checkpoint.attempt for checkpoint in checkpoints]
     columns["FOLDER"] = [checkpoint.path for checkpoint in checkpoints]

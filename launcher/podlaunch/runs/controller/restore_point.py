@@ -64,15 +64,25 @@ class RestorePoint:
         inputs.check_room_for_saves(self._run, self._definition, self._hosts, commit)
         for checkpoint in chosen:
             self._fit_to_ranks(checkpoint, checkpoint.id.step)
-        return self._write_resume(restored)
+        return self._write_resume(restored, chosen)
 
-    def _write_resume(self, restored: list[Restored]) -> Resume:
+    def _write_resume(self, restored: list[Restored], chosen: list[Commit]) -> Resume:
         """Record on every host which checkpoints it was given."""
         if restored and self._attempt.wanted_step:  # whoever names a step wants to train on from it
             restored[-1] = Restored(restored[-1].step, dataclasses.replace(restored[-1].origin, stops_early=False))
+        named = {commit.id.step: commit for commit in chosen if commit.origin.named}
+
+        def write(remote: Remote) -> None:
+            own = [
+                dataclasses.replace(each, of_other_hosts=restore.of_other_hosts(named[each.step], remote.worker))
+                if each.step in named
+                else each
+                for each in restored
+            ]
+            remote.write({str(self._folders[remote.worker].resume): records.encode(Resume(own)).decode()})
+
         if restored:
-            text = records.encode(Resume(restored)).decode()
-            on_each(self._hosts, lambda remote: remote.write({str(self._folders[remote.worker].resume): text}))
+            on_each(self._hosts, write)
         return Resume(restored)
 
     def _phase(self, message: str) -> None:

@@ -9,8 +9,10 @@ from podlaunch.runs.decide import HostObservation
 from podlaunch.runs.record import Attempt, Progress, RunRecord
 from podlaunch.runs.storage import logs
 from podlaunch.runs.storage.table import storage_of
+from podlaunch_payload.agent import save_paths
 from podlaunch_payload.helper import files
 from podlaunch_payload.store import commits
+from podlaunch_payload.store.stages import without_numbers
 
 _KEPT_WARNINGS = 20
 NOTHING_COLLECTED = (
@@ -54,6 +56,7 @@ def report_output(run: RunRecord, attempt: Attempt, observations: Sequence[HostO
             warn(run, attempt, f"outputs: '{pattern}' matches nothing in the job's folder on any host")
     if attempt.number == 1 or not (newest := _output_hashes(run, attempt.number)):
         return
+    newest = _without_named_saves(run, newest)  # a checkpoint such as last.ckpt is meant to be written anew
     for number in range(attempt.number - 1, 0, -1):
         earlier = _output_hashes(run, number)
         # Each file is compared only with the latest earlier attempt that wrote it.
@@ -62,6 +65,13 @@ def report_output(run: RunRecord, attempt: Attempt, observations: Sequence[HostO
             names = ", ".join(replaced[:3]) + (f" and {len(replaced) - 3:,} more" if len(replaced) > 3 else "")
             place = storage_of(run).store.where(commits.results_prefix(number))
             warn(run, attempt, f"attempt {attempt.number} wrote {names} anew. Attempt {number}'s version is in {place}")
+
+
+def _without_named_saves(run: RunRecord, hashes: dict[tuple[int, str], str]) -> dict[tuple[int, str], str]:
+    named = [commit for commit in commits.committed(storage_of(run).store) if commit.origin.named]
+    stored = {entry.path for commit in named for manifest in commit.manifests for entry in manifest.files}
+    saved = {without_numbers(f"output/{path}") for path in map(save_paths.in_output, stored) if path}
+    return {key: sha256 for key, sha256 in hashes.items() if without_numbers(key[1]) not in saved}
 
 
 def _output_hashes(run: RunRecord, attempt: int) -> dict[tuple[int, str], str]:

@@ -13,7 +13,7 @@ from typing import Any
 import transformers
 
 from podlaunch_payload import records, startup
-from podlaunch_payload.agent import hardlinks
+from podlaunch_payload.agent import hardlinks, rank_saves
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.store.stages import Finished, Stage
@@ -46,7 +46,7 @@ def patch_trainer(module: ModuleType) -> None:
             hardlinks.warn(folder, "the trials of hyperparameter_search are not committed, and a restart repeats them")
             return train(self, resume_from_checkpoint, *args, **kwargs)
         saving = _begin_stage(self, folder)
-        with saving.installed():
+        with saving.installed(), rank_saves.ignored():
             return train(self, saving.checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
 
     @functools.wraps(save_model)
