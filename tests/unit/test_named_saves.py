@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podlaunch.checkpoints import restore
+from podlaunch.checkpoints import layouts, restore
 from podlaunch_payload import records
 from podlaunch_payload.agent import changes, drafts, finish, hardlinks, named_saves, put_back, rank_saves, save_paths
 from podlaunch_payload.agent.layout import HostFolders
@@ -202,6 +202,31 @@ def test_an_asynchronous_save_counts_only_once_it_has_finished(job):
     job.go_on()
     job.sweep()
     assert job.part(1) == {"ckpt/weights": "whole"}
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_rank_that_saves_nothing_must_have_gone_past_the_save(tmp_path, goes_on):
+    """Otherwise it may have been killed just before it would have written its own files."""
+    job = Attempt(tmp_path, ranks=2)
+    job.go_on()
+    job.save(1, "ckpt")
+    job.go_on(0, *[1] * goes_on)
+    job.sweep("failed")
+    assert job.part(1) == ({"ckpt/rank-0": "1"} if goes_on else None)
+
+
+@pytest.mark.parametrize(
+    ("names", "fits"),
+    [
+        (["last.ckpt"], True),
+        (["step-5/.metadata", "step-5/__0_0.distcp"], True),
+        (["step_5/optimizer.bin", "step_5/random_states_0.pkl"], True),
+        (["last.ckpt/checkpoint/zero_pp_rank_0_mp_rank_00_optim_states.pt", "other.ckpt"], False),
+        (["rank-0.pt"], False),
+    ],
+)
+def test_only_saves_that_are_known_to_fit_may_move_to_other_ranks(names, fits):
+    assert (not layouts.layout_of(names).obstacle) == fits
 
 
 def test_a_save_that_raised_gets_no_empty_part_in_its_place(tmp_path):

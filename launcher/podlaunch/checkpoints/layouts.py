@@ -15,6 +15,8 @@ from podlaunch_payload.train.jax import STATE_FOLDER
 from podlaunch_payload.train.xla import SPMD_MARK
 
 STATE_FILE = "trainer_state.json"
+# torch.distributed.checkpoint reshards what it loads. Lightning's one file and accelerate's optimizer file are whole.
+_FITS_ANY_RANKS = re.compile(r"(^|/)(\.metadata|optimizer\.bin)$|\.ckpt$")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def layout_of(paths: Iterable[str]) -> Layout:
     if f"{STATE_FOLDER}/_METADATA" in names:  # Orbax reshards it itself
         return Layout(None, False, "")
     if STATE_FILE not in names:
+        if any(map(_FITS_ANY_RANKS.search, names)) and not any("zero_pp_rank_" in name for name in names):
+            return Layout(None, False, "")
         return Layout(None, False, "It is not a Trainer's, and only its script knows how it is sharded")
     shards = {match[1] for name in names if (match := re.search(r"zero_pp_rank_(\d+)_.*optim_states", name))}
     rng_files = [name for name in names if re.fullmatch(r"rng_state(_\d+)?\.pth", name)]

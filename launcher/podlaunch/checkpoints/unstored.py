@@ -31,8 +31,8 @@ class PartialSaves:
                 self._has_warned = True
                 return (
                     f"checkpoint {step} is finished on some hosts, but not on worker {_listed(missing_on)}. "
-                    "A checkpoint is committed only once every host has made its .done file, even a host that writes "
-                    "nothing."
+                    "A checkpoint is committed only once every host has finished it. A script that writes .done files "
+                    "must do so even on a host that saves nothing."
                 )
         return None
 
@@ -74,7 +74,7 @@ def spent_paths(status: Status, unstored: Collection[int]) -> list[str]:
 
 def _reason(missing_on: tuple[int, ...]) -> str:
     if missing_on:
-        return f"worker {_listed(missing_on)} did not finish the save with a .done file"
+        return f"worker {_listed(missing_on)} did not finish the save"
     return "the job saved again, changed the files or ended before the copy to the store was made"
 
 

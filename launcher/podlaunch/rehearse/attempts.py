@@ -123,7 +123,7 @@ class Attempts:
                 "save", "passed", f"every host's part is committed at steps {steps}; {size_text(saved[-1].size)} each"
             )
         else:
-            remedy = "On every host, write $LAUNCH_OUTPUT_DIR/checkpoint-N/ and then an empty .done in it."
+            remedy = "Have the script save checkpoints. If it does, name them under `checkpoints.pattern`."
             yield Check("save", "warning", "no checkpoint was committed, so a failure would cost the whole run", remedy)
 
     def _resume(self, step: int | None) -> None:
@@ -156,7 +156,10 @@ class Attempts:
         if ended.state == "failed":
             yield dataclasses.replace(self._failure(ended, resumed[-1]), name="resume")
         elif comparison.started_over(resumed[0], first):
-            remedy = "Have the script load the folder that $LAUNCH_RESUME_FROM names, when that is set."
+            remedy = (
+                "Pass the script's own resume flag under `checkpoints.resume_args`, or have it load what "
+                "$LAUNCH_RESUME_FROM names, when that is set."
+            )
             yield Check("resume", "failed", f"given checkpoint {first}, it started over", remedy)
         else:
             yield Check("resume", "passed", f"from step {', and then from step '.join(map(str, starts))}")
