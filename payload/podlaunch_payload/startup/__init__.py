@@ -3,16 +3,15 @@
 It must stay cheap: it imports a patch's code only when the job imports the library that the patch is for.
 """
 
-import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
 from typing import Any
 
-from podlaunch_payload.startup import table
+from podlaunch_payload.startup import guard, table
+from podlaunch_payload.startup.guard import explaining_missing_names as explaining_missing_names
 from podlaunch_payload.startup.table import Patch, Trigger
 
 _REPORT_VARIABLE = "LAUNCH_RANK_REPORT"
@@ -42,40 +41,13 @@ def apply_patches(trigger: Trigger) -> None:
             _apply(patch, module)
 
 
-@contextlib.contextmanager
-def explaining_missing_names(package: str) -> Iterator[None]:
-    """Turn a failure to find an attribute or a module of `package` into an error that says which version to use."""
-    try:
-        yield
-    except (AttributeError, ImportError) as error:
-        if isinstance(error, ImportError) and (error.name or "").partition(".")[0] != package.replace("-", "_"):
-            raise  # another package is at fault
-        raise _version_error(package, error) from error
-
-
-def _version_error(package: str, cause: Exception) -> Exception:
-    from importlib import metadata
-
-    from podlaunch_payload.errors import InputError
-
-    try:
-        installed = f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:  # a copy on PYTHONPATH, or in the job's folder
-        installed = f"this copy of {package}"
-    newest = next(patch.tested[-1] for patch in table.PATCHES if patch.package == package)
-    return InputError(
-        f"{installed} lacks something that podlaunch's patch for it needs: {cause}. "
-        f"Put {package}=={newest}.* in the job's requirements, or use a bundled environment."
-    )
-
-
 def _triggered_by(trigger: Trigger) -> list[Patch]:
     return [patch for patch in table.patches_for(os.environ) if patch.trigger == trigger]
 
 
 def _apply(patch: Patch, module: ModuleType) -> None:
     source, _, function = patch.function.partition(":")
-    with explaining_missing_names(patch.package):
+    with guard.applying(patch, module):
         getattr(importlib.import_module(f"podlaunch_payload.train.{source}"), function)(module)
 
 

@@ -19,6 +19,9 @@ class Patch(NamedTuple):
     tested: tuple[str, ...]  # the release series that the bundled environments have, such as "2.13" for 2.13.*
     variable: str = ""  # if given, only a job with this environment variable gets the patch
     trigger: Trigger = "import"
+    # What the job goes on without if the patch cannot be applied, for the warning. By default: the module's fixes.
+    provides: str = ""
+    is_essential: bool = False  # the job could not run as it was asked to without the patch, so a failure is an error
 
 
 _TRANSFORMERS = ("transformers", ("5.5", "5.6", "5.16", "5.27"))
@@ -34,16 +37,29 @@ _KERAS = ("keras", ("3.15", "3.16"))
 
 _ON_XLA, _ON_JAX = "LAUNCH_XLA_ENGINE", "LAUNCH_JAX_COORDINATOR"
 
+_TRAINER = "transformers.trainer"
+_TRAINER_HOOKS = "Trainer's metrics, committed checkpoints and resume, so a restart begins at step 0"
+_WEIGHT_CHECK = "the check that a resume loads every weight"
+_XLA_TRAINER = "the sharding, saving and resuming of Trainer under XLA"
+_ARGUMENTS = "use_cpu being set for it, and keeping its global batch on another number of ranks"
+
 # The patches of one module are applied in this order, so a later one wraps an earlier one.
 PATCHES = (
-    Patch("transformers.trainer", "patches.resume_check:require_every_weight", *_TRANSFORMERS),
-    Patch("transformers.trainer", "patches.adapters:keep_precision", *_TRANSFORMERS),
-    Patch("transformers.trainer", "patches.exact_resume:patch_trainer", *_TRANSFORMERS),
-    Patch("transformers.trainer", "xla.hook:patch_trainer", *_TRANSFORMERS_ON_XLA, variable=_ON_XLA),
-    Patch("transformers.trainer", "patches.trainer:patch_trainer", *_TRANSFORMERS),
-    Patch("transformers.training_args", "patches.arguments:patch_arguments", *_TRANSFORMERS),
+    Patch(_TRAINER, "patches.resume_check:require_every_weight", *_TRANSFORMERS, provides=_WEIGHT_CHECK),
+    Patch(_TRAINER, "patches.adapters:keep_precision", *_TRANSFORMERS, provides="exact resume"),
+    Patch(_TRAINER, "patches.old_loop:patch_trainer", *_TRANSFORMERS, provides="exact resume"),
+    Patch(_TRAINER, "patches.exact_resume:patch_trainer", *_TRANSFORMERS, provides="exact resume"),
+    Patch(_TRAINER, "xla.hook:patch_trainer", *_TRANSFORMERS_ON_XLA, variable=_ON_XLA, provides=_XLA_TRAINER),
+    Patch(_TRAINER, "patches.trainer:patch_trainer", *_TRANSFORMERS, provides=_TRAINER_HOOKS),
+    Patch("transformers.training_args", "patches.arguments:patch_arguments", *_TRANSFORMERS, provides=_ARGUMENTS),
     Patch("transformers.integrations.sdpa_attention", "patches.workarounds:avoid_quadratic_attention", *_TRANSFORMERS),
-    Patch("transformers.modeling_utils", "patches.rehearsal:patch_models", *_TRANSFORMERS, variable="LAUNCH_REHEARSAL"),
+    Patch(
+        "transformers.modeling_utils",
+        "patches.rehearsal:patch_models",
+        *_TRANSFORMERS,
+        variable="LAUNCH_REHEARSAL",
+        is_essential=True,
+    ),
     Patch("trl.trainer.dpo_trainer", "patches.reference_log_probs:patch_precomputing", *_TRL),
     Patch("trl.trainer.kto_trainer", "patches.reference_log_probs:patch_precomputing", *_TRL),
     Patch("accelerate.state", "patches.joining:join_ranks_on_cpu", *_ACCELERATE),
@@ -52,9 +68,21 @@ PATCHES = (
     Patch("torch.utils.file_baton", "patches.workarounds:lock_builds_by_flock", *_TORCH),
     Patch("torch.distributed", "patches.workarounds:patch_rendezvous", *_TORCH),
     Patch("torch.distributed", "patches.workarounds:wait_for_gloo_at_exit", *_TORCH),
-    Patch("torch.optim.optimizer", "patches.joining:require_joined_ranks", *_TORCH, variable="LAUNCH_RANKS_MUST_JOIN"),
     Patch(
-        "torch_xla._internal.pjrt", "xla.workarounds:spawn_in_place", *_TORCH_XLA, variable=_ON_XLA, trigger="xla-start"
+        "torch.optim.optimizer",
+        "patches.joining:require_joined_ranks",
+        *_TORCH,
+        variable="LAUNCH_RANKS_MUST_JOIN",
+        provides="the check that its ranks have joined",
+    ),
+    Patch("torch.serialization", "patches.joining:load_onto_numbered_cpus", *_TORCH),
+    Patch(
+        "torch_xla._internal.pjrt",
+        "xla.workarounds:spawn_in_place",
+        *_TORCH_XLA,
+        variable=_ON_XLA,
+        trigger="xla-start",
+        is_essential=True,
     ),
     Patch(
         "transformers.modeling_utils",
@@ -70,8 +98,8 @@ PATCHES = (
         variable=_ON_XLA,
         trigger="xla-threads",
     ),
-    Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX),
-    Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX),
+    Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX, is_essential=True),
+    Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX, provides="one seed for all hosts"),
 )
 
 

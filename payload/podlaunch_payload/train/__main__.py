@@ -8,6 +8,7 @@ from pathlib import Path
 from podlaunch_payload import startup
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.locations import is_run
+from podlaunch_payload.startup import guard
 from podlaunch_payload.train import importing, recipe
 from podlaunch_payload.train.dsconfig import matching
 from podlaunch_payload.yamlfile import Document
@@ -24,6 +25,7 @@ def main() -> None:
     parser.add_argument("--adapter", type=Path, help="the folder of an adapter to train further")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
     options = parser.parse_args()
+    guard.fail_loudly()  # the built-in trainer relies on every patch
 
     document = Document(options.job, recipe.is_text).load()
     # Under `launch run`, the launcher has checked the job and has set up the metrics and the patches.

@@ -33,7 +33,7 @@ def keep_precision(module: ModuleType) -> None:
 @contextlib.contextmanager
 def leaving_out_reference(trainer: Any) -> Iterator[None]:
     """Keep trl's reference adapter out of the models that are saved in the block. peft would put it in `ref/`."""
-    model = trainer.model
+    model: Any = getattr(trainer, "model", None)
     adapters = list(getattr(model, "peft_config", None) or ())
     # With `ref_adapter_name`, which an older trl has, the adapter is the script's own.
     is_from_trl = hasattr(trainer, "ref_model") and not hasattr(trainer, "ref_adapter_name")

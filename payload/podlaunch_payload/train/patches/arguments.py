@@ -7,6 +7,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+from podlaunch_payload.startup import guard
 from podlaunch_payload.train import rescaling, xla
 from podlaunch_payload.train.patches import joining, rehearsal
 from podlaunch_payload.train.xla import arguments as xla_arguments
@@ -24,8 +25,9 @@ def patch_arguments(training_args: ModuleType) -> None:
         xla_arguments.save_on_worker_0_only(arguments_class)
 
     @functools.wraps(post_init)
-    def adapt_then_post_init(self: Any) -> None:
-        _choose_device(self)
+    def adapt_then_post_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        with guard.bookkeeping("transformers", "use_cpu being set for it", is_collective=True):
+            _choose_device(self)
         has_global_batch = is_xla and xla_arguments.has_global_batch(self)
         if rehearsal.is_on():
             rehearsal.shorten(self, has_global_batch)
@@ -33,7 +35,7 @@ def patch_arguments(training_args: ModuleType) -> None:
             _keep_global_batch(self)
         if is_xla:
             xla_arguments.configure_sharding(self)
-        post_init(self)
+        post_init(self, *args, **kwargs)
 
     arguments_class.__post_init__ = adapt_then_post_init
 
@@ -60,9 +62,11 @@ def _keep_global_batch(arguments: Any) -> None:
     """
     first_ranks = int(os.environ.get(rescaling.FIRST_RANKS_VARIABLE, "0"))
     ranks = int(os.environ.get(xla.DEVICES_VARIABLE) or os.environ.get("WORLD_SIZE", "1"))
+    if not first_ranks or first_ranks == ranks:
+        return
     sizes = (arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps)
     # Arguments are often made again from finished ones, as SFTTrainer does.
-    if first_ranks and first_ranks != ranks and sizes not in _rescaled:
+    if sizes not in _rescaled:
         batch, accumulation = sizes
         generation = _batches_per_generation(arguments, first_ranks)
         sizes = rescaling.rescale(batch, accumulation, first_ranks, ranks, generation)

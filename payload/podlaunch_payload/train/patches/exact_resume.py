@@ -4,6 +4,7 @@ trl's trainers are recognised by their attributes. So subclasses and other relea
 lacks an attribute is left alone.
 """
 
+import contextlib
 import functools
 import sys
 from pathlib import Path
@@ -12,9 +13,17 @@ from typing import Any
 
 import transformers
 
-from podlaunch_payload.agent import hardlinks
-from podlaunch_payload.agent.layout import own_attempt
-from podlaunch_payload.train.patches import extra_state, moving_reference, pending_logs, reference_log_probs, rollouts
+from podlaunch_payload.startup import guard
+from podlaunch_payload.train.patches import (
+    extra_state,
+    moving_reference,
+    old_loop,
+    pending_logs,
+    reference_log_probs,
+    rollouts,
+)
+
+_guarded = functools.partial(guard.bookkeeping, "transformers", extra_state.EXACT_RESUME, is_collective=True)
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -24,37 +33,68 @@ def patch_trainer(module: ModuleType) -> None:
     end_step = trainer_class._maybe_log_save_evaluate
 
     @functools.wraps(end_step)
-    def note_and_end_step(self: Any, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        pending_logs.latest_step(self).update(grad_norm=grad_norm, learning_rate=kwargs.get("learning_rate"))
-        return end_step(self, tr_loss, grad_norm, *args, **kwargs)
+    def note_and_end_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _guarded():
+            given = dict(zip(("tr_loss", "grad_norm"), args, strict=False)) | kwargs
+            pending_logs.note_step(self, given["tr_loss"], given["grad_norm"], given.get("learning_rate"))
+        return end_step(self, *args, **kwargs)
 
     # Every rank calls this method, unless `save_only_model` is set, before the checkpoint's trainer_state.json exists.
     @functools.wraps(save_random_state)
-    def save_all_state(self: Any, output_dir: str) -> None:
-        save_random_state(self, output_dir)
+    def save_all_state(self: Any, output_dir: str, *args: Any, **kwargs: Any) -> None:
+        save_random_state(self, output_dir, *args, **kwargs)
+        # Each part waits for the other ranks before it does a rank's own work, so all ranks get to the next part.
         for part in (pending_logs, rollouts, moving_reference, reference_log_probs):
-            part.save(self, Path(output_dir, extra_state.FOLDER))
+            with _guarded():
+                part.save(self, Path(output_dir, extra_state.FOLDER))
 
     @functools.wraps(train)
     def train_with_all_state(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = resume_from_checkpoint
-        if checkpoint is True:
-            checkpoint = module.get_last_checkpoint(self.args.output_dir)
-        if not checkpoint:
-            if (problems := _inexact_settings(self)) and self.is_world_process_zero():
-                print(f"podlaunch: a resume may not equal an unbroken run: {'; '.join(problems)}", file=sys.stderr)
+        with contextlib.ExitStack() as stack:
+            with _guarded():
+                checkpoint = resume_from_checkpoint
+                if checkpoint is True:
+                    checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+                options = dict(zip(("trial", "ignore_keys_for_eval"), args, strict=False)) | kwargs
+                for callback in _prepare(self, checkpoint, options.get("ignore_keys_for_eval")):
+                    self.add_callback(callback)
+                    stack.callback(self.remove_callback, callback)
             return train(self, resume_from_checkpoint, *args, **kwargs)
-        reference_log_probs.compute_before_resuming(self)
-        _finish_interrupted_epoch(self)
-        self.add_callback(restoring := Restoring(self, Path(checkpoint)))
-        try:
-            return train(self, resume_from_checkpoint, *args, **kwargs)
-        finally:
-            self.remove_callback(restoring)
 
     trainer_class._maybe_log_save_evaluate = note_and_end_step
     trainer_class._save_rng_state = save_all_state
     trainer_class.train = train_with_all_state
+
+
+def _prepare(trainer: Any, checkpoint: str | None, ignored_keys: Any) -> list[Any]:
+    """Prepare a call of `train`, which may start from a checkpoint. Return the callbacks that it needs."""
+    if not checkpoint:
+        return [Starting(trainer)]
+    reference_log_probs.compute_before_resuming(trainer)
+    restoring = Restoring(trainer, Path(checkpoint))
+    if old_loop.is_used():
+        return [restoring, old_loop.FirstEpoch(trainer, checkpoint, ignored_keys)]
+    _finish_interrupted_epoch(trainer)
+    return [restoring]
+
+
+class Starting(transformers.TrainerCallback):  # type: ignore[misc]
+    """The callback that says, when training first starts, why a later resume would fail or differ."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @_guarded()
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        if problems := _inexact_settings(self._trainer, train_dataloader):
+            print(f"podlaunch: a resume may not equal an unbroken run: {'; '.join(problems)}", file=sys.stderr)
+        if args.save_strategy != "no" and not _can_load_checkpoints():
+            guard.warn(
+                "a restart will fail, because this transformers refuses to load a checkpoint with torch before 2.6. "
+                "Put torch>=2.6 or transformers<4.52 in the job's requirements."
+            )
 
 
 class Restoring(transformers.TrainerCallback):  # type: ignore[misc]
@@ -63,16 +103,26 @@ class Restoring(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, checkpoint: Path) -> None:
         self._trainer, self._folder = trainer, checkpoint / extra_state.FOLDER
 
+    @_guarded()
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         trainer, folder = self._trainer, self._folder
         pending_logs.restore(trainer, folder)
         lost = [rollouts.restore(trainer, folder, train_dataloader), moving_reference.restore(trainer, folder)]
-        problems = [*filter(None, lost), *_inexact_settings(trainer)]
+        problems = [*filter(None, lost), *_inexact_settings(trainer, train_dataloader)]
         if problems and state.is_world_process_zero and state.global_step < state.max_steps:
-            _warn(f"the resume from {folder.parent.name} is not exact: {'; '.join(problems)}")
+            guard.warn(f"the resume from {folder.parent.name} is not exact: {'; '.join(problems)}")
 
 
-def _inexact_settings(trainer: Any) -> list[str]:
+def _can_load_checkpoints() -> bool:
+    """Return whether transformers accepts this torch for loading. Since 4.52 it checks, but only when it loads."""
+    try:
+        getattr(transformers.utils, "check_torch_load_is_safe", lambda: None)()
+    except ValueError:
+        return False
+    return True
+
+
+def _inexact_settings(trainer: Any, loader: Any) -> list[str]:
     """Return the trainer's settings under which some state is in no checkpoint."""
     args, generates = trainer.args, rollouts.generates(trainer)
     has_unsaved_reference = moving_reference.of(trainer) is not None and not moving_reference.can_save(trainer)
@@ -87,15 +137,9 @@ def _inexact_settings(trainer: Any) -> list[str]:
         "ignore_data_skip starts the epoch again": args.ignore_data_skip,
         # A loader draws a seed only when it starts its workers, and trl's evaluation then also keeps its sampler.
         "dataloader_persistent_workers changes the random numbers": generates and args.dataloader_persistent_workers,
+        old_loop.MISCOUNT: old_loop.miscounts_batches(trainer, loader),
     }
     return [problem for problem, applies in problems.items() if applies]
-
-
-def _warn(message: str) -> None:
-    if attempt := own_attempt():
-        hardlinks.warn(attempt, message)
-    else:
-        print(f"podlaunch: {message}", file=sys.stderr)
 
 
 def _finish_interrupted_epoch(trainer: Any) -> None:
@@ -103,31 +147,22 @@ def _finish_interrupted_epoch(trainer: Any) -> None:
 
     Trainer would go straight to the next epoch. Evaluating draws random numbers, so all later steps would differ.
     """
-    run_epoch = getattr(trainer, "_run_epoch", None)
-    if run_epoch is None:  # an older transformers has no such method
-        return
+    run_epoch = trainer._run_epoch
 
-    def finish_then_run(**loop: Any) -> None:
+    def finish_then_run(*args: Any, **loop: Any) -> Any:
         trainer._run_epoch = run_epoch
-        if _is_before_end_of_epoch(trainer.args, trainer.state):
+        context = None
+        with _guarded():
+            if pending_logs.is_before_end_of_epoch(trainer.args, trainer.state):
+                context = [loop["model"], loop["trial"], loop["epoch"] - 1]
+                context += [loop["ignore_keys_for_eval"], loop["start_time"]]
+        if context:
             trainer._load_rng_state(loop["resume_from_checkpoint"])
             loop["resume_from_checkpoint"] = None  # or the random state would be loaded again
             loop["model"].train()  # trl logs its training metrics only in this mode
             trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-            context = [loop["model"], loop["trial"], loop["epoch"] - 1]
-            context += [loop["ignore_keys_for_eval"], loop["start_time"]]
             grad_norm, rate = map(pending_logs.latest_step(trainer).get, ("grad_norm", "learning_rate"))
             trainer._maybe_log_save_evaluate(trainer._tr_loss, grad_norm, *context, learning_rate=rate)
-        run_epoch(**loop)
+        return run_epoch(*args, **loop)
 
     trainer._run_epoch = finish_then_run
-
-
-def _is_before_end_of_epoch(args: Any, state: Any) -> bool:
-    """Return whether an epoch's last step is done, but not the log or the evaluation that is due after it."""
-    if not state.epoch or state.epoch % 1:
-        return False
-    logged = {key for record in state.log_history if record.get("step") == state.global_step for key in record}
-    is_evaluated = any(key.startswith("eval_") for key in logged) or state.epoch < args.eval_delay
-    lacks_log = args.logging_strategy == "epoch" and "loss" not in logged
-    return lacks_log or (args.eval_strategy == "epoch" and not is_evaluated)

@@ -3,9 +3,18 @@
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 
 # The added files are in a folder of their own, so that nothing takes them for a part of the model.
 FOLDER = "podlaunch_state"
+# What a job loses if the extra state cannot be saved or restored.
+EXACT_RESUME = "exact resume"
+
+
+def is_transformers_before(release: str) -> bool:
+    """Return whether transformers is older than a release. A development build counts as its coming release."""
+    return Version(transformers.__version__).release < Version(release).release
 
 
 def is_true_on_all_ranks(trainer: Any, is_true_here: bool) -> bool:

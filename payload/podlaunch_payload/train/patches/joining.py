@@ -14,6 +14,8 @@ from podlaunch_payload.errors import InputError
 
 # Set by the engines whose whole purpose is one process group. Under `plain`, hosts may work separately.
 MUST_JOIN_VARIABLE = "LAUNCH_RANKS_MUST_JOIN"
+# torch sorts its loaders by this number, which no other may have. Its own for `cpu` has 10.
+_CPU_LOADER_PRIORITY = 11
 
 
 def join_ranks_on_cpu(accelerate_state: ModuleType) -> None:
@@ -33,6 +35,15 @@ def join_ranks_on_cpu(accelerate_state: ModuleType) -> None:
         return choose_backend(self, True, *args, **kwargs)
 
     state_class._prepare_backend = choose_distributed_backend
+
+
+def load_onto_numbered_cpus(serialization: ModuleType) -> None:
+    """Make `torch.load` accept the device `cpu:0`, which accelerate gives to joined CPU ranks and Trainer passes on."""
+
+    def keep_on_cpu(storage: Any, location: str) -> Any:
+        return storage if location.startswith("cpu:") else None
+
+    serialization.register_package(_CPU_LOADER_PRIORITY, lambda _: None, keep_on_cpu)
 
 
 def require_gpu() -> None:

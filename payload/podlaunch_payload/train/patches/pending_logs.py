@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import trainer_pt_utils
 
 _FILE = "logs.json"
 # The trainer's attribute that holds `latest_step`.
 _LATEST_STEP = "_podlaunch_latest_step"
+# Before transformers 5.3, the sum of the losses is a local variable of the loop. These attributes of the trainer hold
+# that tensor, and a value that is still to be added to it.
+_LOOP_LOSS, _CARRIED_LOSS = "_podlaunch_loop_loss", "_podlaunch_carried_loss"
 
 
 def latest_step(trainer: Any) -> dict[str, Any]:
@@ -23,12 +27,36 @@ def latest_step(trainer: Any) -> dict[str, Any]:
     return record
 
 
+def note_step(trainer: Any, loss: Any, grad_norm: Any, learning_rate: Any) -> None:
+    """Record what the loop passes on for the log of a step. `loss` is its sum of the losses since the last log."""
+    latest_step(trainer).update(grad_norm=grad_norm, learning_rate=learning_rate)
+    if not hasattr(trainer, "_tr_loss"):
+        vars(trainer)[_LOOP_LOSS] = loss
+        if _CARRIED_LOSS in vars(trainer):
+            loss += vars(trainer).pop(_CARRIED_LOSS)
+
+
+def carry_loss(trainer: Any, loss: float) -> None:
+    """Have an older loop add `loss` to its sum at the end of its next step."""
+    vars(trainer)[_CARRIED_LOSS] = loss
+
+
+def is_before_end_of_epoch(args: Any, state: Any) -> bool:
+    """Return whether an epoch's last step is done, but not the log or the evaluation that is due after it."""
+    if not state.epoch or state.epoch % 1:
+        return False
+    logged = {key for record in state.log_history if record.get("step") == state.global_step for key in record}
+    is_evaluated = any(key.startswith("eval_") for key in logged) or state.epoch < args.eval_delay
+    lacks_log = args.logging_strategy == "epoch" and "loss" not in logged
+    return lacks_log or (args.eval_strategy == "epoch" and not is_evaluated)
+
+
 def save(trainer: Any, folder: Path) -> None:
     """Write the sums and lists behind the next log. All ranks call it, and the rank that saves the model writes."""
     saved: dict[str, Any] = {}
-    # Before transformers 5, the loss is a local variable of the training loop.
-    if hasattr(trainer, "_tr_loss") and trainer._globalstep_last_logged < trainer.state.global_step:
-        losses = trainer_pt_utils.nested_gather(trainer._tr_loss, trainer.args.parallel_mode)
+    loss = getattr(trainer, "_tr_loss", vars(trainer).get(_LOOP_LOSS))
+    if loss is not None and trainer._globalstep_last_logged < trainer.state.global_step:
+        losses = _gather(trainer, loss)
         saved |= {"last_logged_step": trainer._globalstep_last_logged, "losses": losses.cpu().reshape(-1).tolist()}
         saved["latest_step"] = {name: float(value) for name, value in latest_step(trainer).items() if value is not None}
     if not trainer.args.should_save:
@@ -39,6 +67,8 @@ def save(trainer: Any, folder: Path) -> None:
         saved["metrics"] = {name: list(map(float, values)) for name, values in metrics.items() if _are_numbers(values)}
     if completions := _completions_of(trainer):
         saved["completions"] = completions
+    if stoppers := early_stoppers(trainer):
+        saved["patience_used"] = [stopper.early_stopping_patience_counter for stopper in stoppers]
     folder.mkdir(exist_ok=True)
     (folder / _FILE).write_text(json.dumps(saved, default=_as_json, skipkeys=True))
 
@@ -48,7 +78,7 @@ def restore(trainer: Any, folder: Path) -> None:
     if not (folder / _FILE).exists():
         return
     saved = json.loads((folder / _FILE).read_bytes())
-    if "losses" in saved and hasattr(trainer, "_tr_loss"):
+    if "losses" in saved:
         _restore_loss(trainer, saved["losses"], saved["last_logged_step"])
     latest_step(trainer).update(saved.get("latest_step", {}))
     if "tokens" in saved:
@@ -58,13 +88,30 @@ def restore(trainer: Any, folder: Path) -> None:
     completions = _completions_of(trainer)
     for name in completions.keys() & saved.get("completions", {}).keys():
         _refill(completions[name], saved["completions"][name])
+    for stopper, used in zip(early_stoppers(trainer), saved.get("patience_used", ()), strict=False):
+        stopper.early_stopping_patience_counter = used
+
+
+def early_stoppers(trainer: Any) -> list[Any]:
+    """Return the trainer's callbacks that count evaluations without improvement. A resume would start them at 0."""
+    callbacks = trainer.callback_handler.callbacks
+    return [callback for callback in callbacks if isinstance(callback, transformers.EarlyStoppingCallback)]
+
+
+def _gather(trainer: Any, loss: Any) -> Any:
+    if hasattr(trainer_pt_utils, "nested_gather"):
+        return trainer_pt_utils.nested_gather(loss, trainer.args.parallel_mode)
+    return trainer._nested_gather(loss)  # before transformers 5.2
 
 
 def _restore_loss(trainer: Any, losses: list[float], last_logged_step: int) -> None:
     args, mean = trainer.args, statistics.fmean(losses)
     own = losses[args.process_index] if len(losses) == args.world_size else mean
-    trainer._tr_loss = torch.tensor(own, device=args.device)
     trainer._globalstep_last_logged = last_logged_step
+    if not hasattr(trainer, "_tr_loss"):
+        carry_loss(trainer, own)
+        return
+    trainer._tr_loss = torch.tensor(own, device=args.device)
     # The final `train_loss` divides this total by the steps since the resume, so the earlier steps must cancel out.
     is_complete = trainer.state.global_step >= trainer.state.max_steps or trainer.control.should_training_stop
     trainer._total_loss_scalar = -(own if is_complete else mean)

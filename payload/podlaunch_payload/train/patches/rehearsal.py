@@ -51,6 +51,8 @@ def shorten(arguments: Any, has_global_batch: bool) -> None:
 
     `has_global_batch` says that the batch sizes are those of all devices together, as they can be under SPMD.
     """
+    if getattr(arguments, "evaluation_strategy", None):  # an older name, which takes precedence
+        arguments.eval_strategy, arguments.evaluation_strategy = arguments.evaluation_strategy, None
     evaluates = getattr(arguments.eval_strategy, "value", arguments.eval_strategy) != "no"
     changes: dict[str, Any] = {
         "max_steps": STEPS,

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from podlaunch_payload.errors import InputError
+from podlaunch_payload.train.patches import extra_state
 
 
 def require_every_weight(module: ModuleType) -> None:
@@ -16,10 +18,10 @@ def require_every_weight(module: ModuleType) -> None:
     load = trainer_class._load_from_checkpoint
 
     @functools.wraps(load)
-    def load_and_check(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+    def load_and_check(self: Any, resume_from_checkpoint: str, model: Any = None, *args: Any, **kwargs: Any) -> None:
         checkpoint = resume_from_checkpoint
         if model is not None:  # wrapped by torch's FSDP, whose loading is strict
-            load(self, checkpoint, model)
+            load(self, checkpoint, model, *args, **kwargs)
             return
         # Marking the weights themselves works whatever a file calls them.
         left_out = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
@@ -31,9 +33,10 @@ def require_every_weight(module: ModuleType) -> None:
         with torch.no_grad():
             for weight in trained.values():
                 weight.fill_(torch.nan)
-        load(self, checkpoint)
-        if _still_marked(self.model, trained) and not getattr(self.model, "peft_config", None):
-            _load_renamed(self.model, checkpoint)
+        load(self, checkpoint, None, *args, **kwargs)
+        if _still_marked(self.model, trained):
+            load_rest = _load_first_adapter if getattr(self.model, "peft_config", None) else _load_renamed
+            load_rest(self.model, checkpoint)
         if unloaded := _still_marked(self.model, trained):
             raise InputError(
                 f"{checkpoint} leaves {len(unloaded)} of {len(trained)} trained weights unloaded or NaN, among them "
@@ -56,13 +59,21 @@ def _read_flags(flags: list[Any]) -> list[bool]:
     return list(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()) if flags else []
 
 
+def _load_first_adapter(model: Any, checkpoint: str) -> None:
+    """Load the adapter named `default`. An older Trainer loads only the others, if the checkpoint has any."""
+    has_several = any(Path(checkpoint).glob("*/adapter_config.json"))
+    if has_several and "default" in model.peft_config and Path(checkpoint, "adapter_config.json").exists():
+        model.load_adapter(checkpoint, "default", is_trainable=True)
+
+
 def _load_renamed(model: Any, checkpoint: str) -> None:
     """Load weights that are saved under an architecture's older names, which only from_pretrained translates."""
     if not hasattr(model, "from_pretrained"):
         return
+    precision = {"torch_dtype" if extra_state.is_transformers_before("4.56") else "dtype": model.dtype}
     try:
         saved, report = type(model).from_pretrained(
-            checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype, output_loading_info=True
+            checkpoint, config=copy.deepcopy(model.config), output_loading_info=True, **precision
         )
     except (OSError, ValueError, RuntimeError):
         return  # the caller reports the weights that are still unloaded

@@ -1,6 +1,7 @@
 """Resumes one call of `Trainer.train()` from its own checkpoint, and stages the checkpoints that it saves."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -15,8 +16,15 @@ from podlaunch_payload.agent.hardlinks import Save
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.sealing import KEEP_NEWEST
 from podlaunch_payload.helper import files
+from podlaunch_payload.startup import guard
 from podlaunch_payload.store.stages import Finished, Origin
-from podlaunch_payload.train.patches import model_copies, stages
+from podlaunch_payload.train.patches import extra_state, model_copies, pending_logs, stages
+
+# Work that only a host's first rank does is guarded by itself, so that this rank still gets to the next wait.
+_on_this_host = functools.partial(guard.bookkeeping, "transformers")
+_on_all_ranks = functools.partial(guard.bookkeeping, "transformers", is_collective=True)
+_CHECKPOINTS = "committing its checkpoints, so a restart repeats the steps since the last that was committed"
+_BEST = "the best checkpoint's weights on every rank"
 
 
 class Saving(transformers.TrainerCallback):  # type: ignore[misc]
@@ -40,6 +48,7 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         restored = self.place.restored
         self._best = restored.origin.best if restored else None
         self._saved: list[int] = []  # the run's steps that this stage has saved in this attempt
+        self._absent_best: str | None = None  # the checkpoint's best checkpoint, if this attempt lacks that folder
 
     def checkpoint_to_resume(self, requested: Any) -> Any:
         """Return what `train()` is to resume from. `requested` is the script's own choice."""
@@ -59,7 +68,8 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
 
         def prepare_and_save(*args: Any, **kwargs: Any) -> Any:
             self._prepare_to_save()
-            return save(*args, **kwargs)
+            with self._naming_absent_best():
+                return save(*args, **kwargs)
 
         trainer._save_checkpoint = prepare_and_save
         trainer.add_callback(self)
@@ -69,11 +79,14 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
             trainer.remove_callback(self)
             trainer._save_checkpoint = save
         if self._is_first_on_host:
-            finished = Finished(self.place.stages, self._run_step(trainer.state))
-            records.save(self._folder.finished_stages, finished, durable=False)
+            with _on_this_host("telling its stages apart"):
+                finished = Finished(self.place.stages, self._run_step(trainer.state))
+                records.save(self._folder.finished_stages, finished, durable=False)
 
+    @_on_all_ranks(_BEST)
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         place = self.place
+        self._stop_at_earlier_end(state, control)
         if state.is_world_process_zero and (place.number > 1 or place.end is not None):
             print(f"podlaunch: {self._introduction()}", file=sys.stderr)
         if args.load_best_model_at_end and self._best is not None:
@@ -82,8 +95,13 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
             else:
                 problem = f"the best checkpoint, {self._best}, could not be restored"
                 hardlinks.warn(self._folder, f"{problem}, so load_best_model_at_end will not load it")
-        self._stop_at_earlier_end(state, control)
+        # Older Trainers keep the name of a folder that is gone, and fail on it when training ends.
+        if state.best_model_checkpoint and extra_state.is_transformers_before("5.27"):
+            is_here = os.path.isdir(state.best_model_checkpoint)
+            if not extra_state.is_true_on_all_ranks(self._trainer, is_here):
+                self._absent_best, state.best_model_checkpoint = state.best_model_checkpoint, None
 
+    @_on_all_ranks("a last save before a stop")
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._stop_at_earlier_end(state, control)
         # While a finished stage is trained again, the newest checkpoint is a later stage's, and nothing can be lost.
@@ -91,6 +109,7 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if may_save and request.must_save(self._run_step(state), control.should_save):
             control.should_save = True
 
+    @_on_all_ranks(_CHECKPOINTS)
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._wait_for_everyone()  # Trainer does not wait for the other ranks' files
         step = self._run_step(state)
@@ -98,8 +117,27 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if not is_repeated:
             self._saved.append(step)
         self._update_best(state)
-        if not self._is_first_on_host:
+        if not args.should_save and self._best in self._saved:
+            # Trainer has looked for the folder before this host wrote to it. Ranks that disagreed on it would hang.
+            state.best_model_checkpoint = os.path.join(args.output_dir, self._checkpoint_of(self._best).name)
+        if self._is_first_on_host:
+            self._stage_and_rotate(args, step, is_repeated)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Leave what an unbroken stage would have left for the rest of the script, on every host."""
+        with _on_all_ranks(_BEST):
+            if args.load_best_model_at_end:
+                model_copies.share_weights_of_rank_0(self._trainer)
+        restored = self.place.restored
+        if not restored or self._saved:
             return
+        with _on_all_ranks(extra_state.EXACT_RESUME):
+            self._link_restored(restored.step)
+            if self._run_step(state) == restored.step:  # Trainer restores the random numbers only before a step
+                self._trainer._load_rng_state(str(self._folder.restored(restored.step)))
+
+    @_on_this_host(_CHECKPOINTS)
+    def _stage_and_rotate(self, args: Any, step: int, is_repeated: bool) -> None:
         origin = Origin(self.place.stages, self._best, args.load_best_model_at_end, self._has_stopped_early())
         self._stage(step, origin, is_repeated)
         self._folder.trainer_saving.unlink(missing_ok=True)
@@ -109,16 +147,15 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
                 if older != self._best:
                     hardlinks.remove_if_unchanged(self._folder, self._checkpoint_of(older))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Leave what an unbroken stage would have left for the rest of the script, on every host."""
-        if args.load_best_model_at_end:
-            model_copies.share_weights_of_rank_0(self._trainer)
-        restored = self.place.restored
-        if not restored or self._saved:
-            return
-        self._link_restored(restored.step)
-        if self._run_step(state) == restored.step:  # Trainer restores the random numbers only before a step
-            self._trainer._load_rng_state(str(self._folder.restored(restored.step)))
+    @contextlib.contextmanager
+    def _naming_absent_best(self) -> Iterator[None]:
+        """Name the absent best checkpoint during a save. Before 4.47, Trainer would take this save for the best."""
+        state = self._trainer.state
+        if self._absent_best and not state.best_model_checkpoint:
+            state.best_model_checkpoint = self._absent_best
+        yield
+        if self._absent_best and state.best_model_checkpoint == self._absent_best:
+            state.best_model_checkpoint = None
 
     def _introduction(self) -> str:
         place = self.place
@@ -131,14 +168,17 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         if self.place.end is not None and self._run_step(state) >= self.place.end:
             control.should_training_stop = True
 
+    @_on_all_ranks(_CHECKPOINTS)
     def _prepare_to_save(self) -> None:
         """Record which folder is being written, and unlink its staged files so that Trainer cannot overwrite them."""
         step = self._run_step(self._trainer.state)
+        checkpoint, may_hold_a_save = self._checkpoint_of(step), self.place.number > 1 or step in self._saved
         if self._is_first_on_host:
-            files.write_atomically(self._folder.trainer_saving, os.fsencode(self._checkpoint_of(step)), durable=False)
-        if self.place.number > 1 or step in self._saved:  # only then can the folder hold an earlier save
-            if self._is_first_on_host:
-                hardlinks.unlink_staged_files(self._folder, self._checkpoint_of(step))
+            with _on_this_host("telling a half-written checkpoint from a whole one"):
+                files.write_atomically(self._folder.trainer_saving, os.fsencode(checkpoint), durable=False)
+            if may_hold_a_save:
+                hardlinks.unlink_staged_files(self._folder, checkpoint)
+        if may_hold_a_save:
             self._wait_for_everyone()
 
     def _stage(self, step: int, origin: Origin, is_repeated: bool) -> None:
@@ -167,11 +207,8 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _has_stopped_early(self) -> bool:
         """Return whether early stopping has just ended the stage. Other callbacks may only be pausing it."""
-        return any(
-            isinstance(callback, transformers.EarlyStoppingCallback)
-            and callback.early_stopping_patience_counter >= callback.early_stopping_patience
-            for callback in self._trainer.callback_handler.callbacks
-        )
+        stoppers = pending_logs.early_stoppers(self._trainer)
+        return any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
 
     def _link_restored(self, step: int) -> Path:
         """Link a restored checkpoint to where the stage once saved it, and return that folder."""

@@ -2,11 +2,15 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import transformers
 
+from podlaunch_payload.startup import guard
 from podlaunch_payload.train import metrics
+
+ONE_RUN = "one run in TensorBoard and W&B for all attempts"
 
 
 def continue_one_run(trainer: Any, stage: int) -> None:
@@ -22,9 +26,16 @@ def continue_one_run(trainer: Any, stage: int) -> None:
         if (
             "TensorBoardCallback" in class_names
             and callback.tb_writer is None
-            and not getattr(callback, "logging_dir", None)
+            and not _has_folder(callback, trainer.args)
         ):
             handler.callbacks = [_History(callback, stage), *handler.callbacks]
+
+
+def _has_folder(board: Any, args: Any) -> bool:
+    """Return whether the script has chosen TensorBoard's folder. transformers 4 has that in its arguments."""
+    if hasattr(board, "logging_dir"):
+        return bool(board.logging_dir)
+    return bool(args.logging_dir) and Path(args.logging_dir).parent != Path(args.output_dir, "runs")
 
 
 class _History(transformers.TrainerCallback):  # type: ignore[misc]
@@ -33,6 +44,7 @@ class _History(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, board: Any, stage: int) -> None:
         self._board, self._stage = board, stage
 
+    @guard.bookkeeping("transformers", ONE_RUN)
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not state.is_world_process_zero or self._board.tb_writer:
             return
