@@ -133,7 +133,7 @@ def test_efa_cards_are_told_from_other_rdma_cards(tmp_path):
     [
         ("tpu-v4-32", {"engine": "xla-spmd"}),
         ("tpu-v3-8", {"engine": "xla-spawn"}),
-        *(("tpu-v6e-16", {"environment": family}) for family in ("jax", "keras", "easydel", "gemma")),
+        *(("tpu-v6e-16", {"environment": family}) for family in ("jax", "keras", "easydel", "easylm", "gemma")),
         *(("p4d-x2", {"engine": engine}) for engine in ("deepspeed", "torchrun", "plain", "jax")),
         ("g6", {"environment": "keras"}),
     ],

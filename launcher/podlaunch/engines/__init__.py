@@ -3,6 +3,7 @@
 from podlaunch.engines import deepspeed, jax, plain, torchrun, xla
 from podlaunch.engines.base import Engine, Environment
 from podlaunch.errors import InputError
+from podlaunch.spec import save_pattern
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import JAX_FAMILIES, TORCH_FAMILIES, build_of, cpu_twin
 from podlaunch.spec.job import Job
@@ -41,6 +42,7 @@ def check_job(job: Job, environment: Environment, cluster: Cluster, document: Do
     if xla.PACKAGE in environment.package_names and engine.package != xla.PACKAGE:
         xla.check_under_other_engine(job, environment, cluster, document)
     engine.check_job(job, environment, cluster, document)
+    save_pattern.check_for_hosts(job.checkpoints, len(hosts_used(cluster, job, environment.variables).hosts), document)
 
 
 def ranks_on(cluster: Cluster, engine: str | None) -> int:

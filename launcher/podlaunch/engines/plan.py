@@ -7,10 +7,12 @@ from pathlib import Path
 from podlaunch import engines
 from podlaunch.engines import allreduce
 from podlaunch.engines.placement import Placement
+from podlaunch.spec import save_pattern
 from podlaunch.spec.cluster import Cluster, Host
 from podlaunch.spec.environment import expand
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import CHECKPOINT, PLACEHOLDER
+from podlaunch_payload.agent import patterns
 from podlaunch_payload.agent.layout import AttemptFolder, run_name_of
 from podlaunch_payload.agent.protocol import Action, HostAssignment, Peer
 from podlaunch_payload.store.access import BucketAccess, Metadata
@@ -155,6 +157,7 @@ def _plan_host(job: Job, cluster: Cluster, worker: int, deployment: Deployment, 
         keep_first=job.checkpoints.keep // 2 if attempt.is_rehearsal else 0,
         accelerator=cluster.accelerator,
         resume_args=resume_args,
+        pattern=save_pattern.for_agent(job.checkpoints, len(cluster.hosts)),
     )
     return HostPlan(assignment, files)
 
@@ -187,6 +190,8 @@ def _launch_variables(
     }
     if attempt.is_rehearsal:
         variables[rehearsal.VARIABLE] = "1"
+    if job.checkpoints.pattern:
+        variables[patterns.VARIABLE] = "1"
     if attempt.first_ranks:
         variables[FIRST_RANKS_VARIABLE] = str(attempt.first_ranks)
     if attempt.resume_step is not None:

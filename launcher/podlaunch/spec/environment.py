@@ -16,7 +16,7 @@ PREFERRED_LOCK = "lock-preferred.txt"
 AGENT = "agent"
 USUAL = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}  # the default environment for each accelerator
 # A family has a build for each accelerator, such as jax-cpu. Its name alone means the build that suits the stack.
-JAX_FAMILIES = ("jax", "keras", "easydel", "gemma")
+JAX_FAMILIES = ("jax", "keras", "easydel", "easylm", "gemma")
 TORCH_FAMILIES = ("axolotl", "llamafactory")
 FAMILIES = (*JAX_FAMILIES, *TORCH_FAMILIES)
 _INHERITED = ("python", "platforms", "preferred")

@@ -8,8 +8,9 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from podlaunch import paths
 from podlaunch.errors import InputError
+from podlaunch_payload.agent import patterns
 from podlaunch_payload.train.recipe import Recipe
-from podlaunch_payload.yamlfile import Section, StoredSection, matching, setting
+from podlaunch_payload.yamlfile import ONE_OR_LIST, Section, StoredSection, matching, setting
 
 # The keys of `engines.ENGINES`, which this layer may not import. A test checks that the two agree.
 EngineName = Literal["deepspeed", "torchrun", "plain", "xla-spawn", "xla-spmd", "jax"]
@@ -59,10 +60,11 @@ RunName = Annotated[str, AfterValidator(_check_run_name)]
 Package = Annotated[str, matching(r"[a-z0-9][a-z0-9+.:-]+", "not the name of a Debian package")]
 Module = Annotated[str, matching(r"(?!.*\.py$)\w+(\.\w+)*", "not a module's name, such as pkg.train")]
 Seconds = Annotated[float, Field(ge=0)]
+SavePath = Annotated[str, AfterValidator(patterns.checked)]
 
 
 class Checkpoints(StoredSection):
-    later_keys = ("resume_args",)
+    later_keys = ("resume_args", "pattern", "done", "done_covers", "atomic")
 
     store: str | None = setting(
         "The folder or bucket URL where the run is stored, in a subfolder named after the run. The default is the "
@@ -74,6 +76,25 @@ class Checkpoints(StoredSection):
         "Arguments that are added to `args` when the run resumes from a checkpoint, such as "
         '`[--resume, "{checkpoint}"]`. `{checkpoint}` is replaced by the checkpoint\'s path on the host.',
         [],
+    )
+    pattern: Annotated[list[SavePath], ONE_OR_LIST] = setting(
+        "The file or folder of each save, for a script whose saves podlaunch does not recognise, or a list of those "
+        "that belong together. It is below the job's folder or starts with `{output_dir}/`, and may hold `{step}`, "
+        "`{rank}` and `*`.",
+        [],
+    )
+    done: SavePath | None = setting(
+        "The file that the script writes last in each save, and in one go. A bare name is in the folder that the "
+        "first `pattern` matches, or beside the file. A name with a slash is a path like `pattern`.",
+        None,
+    )
+    done_covers: Literal["all_hosts", "own_host"] | None = setting(
+        "Whether one host's `done` file means that the save is whole on all hosts, or every host writes its own. It "
+        "is needed on several hosts.",
+        None,
+    )
+    atomic: bool = setting(
+        "Whether the script renames the `done` file into place when it is whole, so that a save counts at once.", False
     )
 
 

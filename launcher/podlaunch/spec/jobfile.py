@@ -9,7 +9,7 @@ from typing import Any
 
 from podlaunch import paths
 from podlaunch.errors import InputError, closest, nearest
-from podlaunch.spec import environment
+from podlaunch.spec import environment, save_pattern
 from podlaunch.spec.job import Job
 from podlaunch_payload import locations, text
 from podlaunch_payload.train import recipe
@@ -100,6 +100,7 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     job = _apply_overrides(document, overrides)
     _check_one_program(job, document)
     _check_placeholders(job, document)
+    save_pattern.check(job, document)
     if script := setup_script(job.setup or ""):
         _existing_path(script, ("setup",), document)
     resolved: dict[str, Any] = {"environment": _locate_environment(job.environment, document), "inputs": {}}
@@ -173,7 +174,7 @@ def setup_script(setup: str) -> str | None:
 
 
 def _is_text(keys: KeyPath) -> bool:
-    is_of_checkpoints = keys[:1] == ("checkpoints",) and keys[1:2] not in ((), ("keep",))
+    is_of_checkpoints = keys[:1] == ("checkpoints",) and keys[1:2] not in ((), ("keep",), ("atomic",))
     return bool(keys) and (keys[0] in _TEXT_KEYS or is_of_checkpoints or recipe.is_text(keys))
 
 

@@ -37,7 +37,7 @@ def seal_results(folder: AttemptFolder, assignment: HostAssignment, status: Stat
     """Gather and check the results, and mark the status as ended."""
     assert status.ending
     succeeded = status.ending.outcome == "succeeded"
-    left_out = _classify_checkpoints(folder, status, succeeded)
+    left_out = _classify_checkpoints(folder, status, succeeded, bool(assignment.pattern))
     files.remove(folder.reserve)
     # Offloaded state, tokenized data and copies of another host's files are not results.
     files.remove(folder.swap)
@@ -73,12 +73,12 @@ def _end_last_metrics_line(folder: AttemptFolder) -> None:
             file.write(b"\n")
 
 
-def _classify_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool) -> set[Path]:
+def _classify_checkpoints(folder: AttemptFolder, status: Status, succeeded: bool, has_pattern: bool) -> set[Path]:
     """Record which checkpoint folders were staged, and return the paths to leave out of the output.
 
     Those are the files that were staged, and a save that was interrupted.
     """
-    survey = marks.survey(folder)
+    survey = marks.survey(folder, has_pattern)
     status.spent_steps = {
         str(path.relative_to(folder.root)): step
         for path, step in (survey.staged | named_saves.spent_paths(folder)).items()

@@ -132,14 +132,15 @@ class Survey:
     problems: list[str] = field(default_factory=list)
 
 
-def survey(folder: AttemptFolder) -> Survey:
-    """Compare the job's checkpoint folders with what was staged from them."""
+def survey(folder: AttemptFolder, has_pattern: bool = False) -> Survey:
+    """Compare the job's checkpoint folders with what was staged from them. A job with a pattern needs no marks."""
     result, saves = Survey(), {Path(save.source): save for save in hardlinks.sources(folder)}
     for checkpoint, save in saves.items():
         with contextlib.suppress(OSError):  # it is being removed, or cannot be read and so is kept
             _compare(folder, checkpoint, save, result)
     being_saved = _being_saved(folder)
-    candidates = {*folder.output.glob("checkpoint-*"), *([being_saved] if being_saved else [])} - saves.keys()
+    in_output = () if has_pattern else folder.output.glob("checkpoint-*")
+    candidates = {*in_output, *([being_saved] if being_saved else [])} - saves.keys()
     unmarked = {}
     for path in candidates:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Heartbeats between the agents of an attempt, so that they stop together without the controller."""
 
+import collections
 import contextlib
 import dataclasses
 import hmac
@@ -11,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlaunch_payload import records
-from podlaunch_payload.agent.protocol import Outcome, Peer, SaveNews
+from podlaunch_payload.agent.protocol import Outcome, PatternNews, Peer, SaveNews
 
 BEAT_SECONDS = 0.5
 _SIGNATURE_BYTES = 32
 _DATAGRAM_BYTES = 65_535
+_CLOCK_SAMPLES = 20  # few enough that two clocks do not drift apart meanwhile
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Peers:
         self._vote: int | None = None
         self._news = SaveNews()
         self._latest_news: dict[int, SaveNews] = {}
+        self._matches: PatternNews | None = None
+        self._latest_matches: dict[int, tuple[float, PatternNews]] = {}  # each with the time at which it was sent
+        self._clock_offsets: dict[int, collections.deque[float]] = {}
         self._has_staged_all = False
         self._worker = worker
         self._token = token.encode()
@@ -87,6 +92,13 @@ class Peers:
             self._send(self._news_fields())
         return [self._latest_news.get(number, SaveNews()) for number in self._others]
 
+    def exchange_matches(self, news: PatternNews) -> dict[int, PatternNews]:
+        """Tell the peers about this host's saves that match the job's pattern, and return their news by worker."""
+        before, self._matches = self._matches, news
+        if not before or news != dataclasses.replace(before, last_output=news.last_output):
+            self._send_matches()
+        return {number: theirs for number, (_, theirs) in self._latest_matches.copy().items()}
+
     def announce_staged_all(self) -> None:
         """Tell the peers that this host will stage no further save of its own."""
         self._has_staged_all = True
@@ -105,7 +117,13 @@ class Peers:
         # older than `has_staged_all`.
         has_staged_all = self._has_staged_all
         self._send(self._news_fields())
+        self._send_matches()
         self._send([*fields, has_staged_all])
+
+    def _send_matches(self) -> None:
+        sent_at = time.monotonic()  # read first, so that older news never has the later time
+        if news := self._matches:
+            self._send({"worker": self._worker, "sent_at": sent_at, "matches": dataclasses.asdict(news)})
 
     def _news_fields(self) -> dict[str, Any]:
         return {"worker": self._worker, **dataclasses.asdict(self._news)}
@@ -158,10 +176,22 @@ class Peers:
                 signature, body = datagram[:_SIGNATURE_BYTES], datagram[_SIGNATURE_BYTES:]
                 if not hmac.compare_digest(signature, self._sign(body)):
                     continue
-                if isinstance(fields := json.loads(body), dict):
-                    self._latest_news[fields["worker"]] = records.build(SaveNews, fields)
-                else:
+                if isinstance(fields := json.loads(body), list):
                     self._receive(*fields)
+                elif "matches" in fields:
+                    self._receive_matches(fields["worker"], fields["sent_at"], fields["matches"])
+                else:
+                    self._latest_news[fields["worker"]] = records.build(SaveNews, fields)
+
+    def _receive_matches(self, worker: int, sent_at: float, fields: object) -> None:
+        """Keep a peer's newest news, with its times on this host's clock. The quickest datagram gives the offset."""
+        offsets = self._clock_offsets.setdefault(worker, collections.deque(maxlen=_CLOCK_SAMPLES))
+        offsets.append(time.monotonic() - sent_at)
+        if worker not in self._latest_matches or sent_at > self._latest_matches[worker][0]:
+            news, offset = records.build(PatternNews, fields), min(offsets)
+            saves = [dataclasses.replace(save, done_at=save.done_at + offset) for save in news.saves]
+            news = dataclasses.replace(news, saves=saves, last_output=news.last_output + offset)
+            self._latest_matches[worker] = (sent_at, news)
 
     def _receive(
         self,

@@ -87,6 +87,27 @@ def with_file_open(candidates: Iterable[psutil.Process], path: Path) -> list[psu
     return matches
 
 
+def open_for_writing(paths: Iterable[Path]) -> set[Path]:
+    """Return the paths that a descendant of this process has open for writing. A Mac counts any that are open."""
+    by_real_path, found = {os.path.realpath(path): path for path in paths}, set()
+    for process in descendants([psutil.Process()]) if by_real_path else ():
+        with contextlib.suppress(psutil.Error, OSError):
+            found |= {file.path for file in process.open_files() if getattr(file, "mode", "w") != "r"}
+    return {path for real_path, path in by_real_path.items() if real_path in found}
+
+
+def any_exiting() -> bool:
+    """Return whether a descendant is in the middle of exiting.
+
+    Its files may be closed seconds before its parent hears of it, while it gives back its memory and devices.
+    """
+    for process in descendants([psutil.Process()]):
+        with contextlib.suppress(psutil.Error, OSError):
+            if _is_alive(process) and not process.memory_info().vms:
+                return True
+    return False
+
+
 def descendants(parents: Iterable[psutil.Process]) -> list[psutil.Process]:
     children = []
     for parent in parents:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from podlaunch_payload import records
+from podlaunch_payload.agent.patterns import SavePattern
 from podlaunch_payload.helper.files import Entry
 from podlaunch_payload.store.access import BucketAccess, Metadata
 from podlaunch_payload.store.base import Store
@@ -70,6 +71,7 @@ class HostAssignment:
     owner: str = ""  # who started the attempt, as user@machine
     account_lock: str = ""  # like `live_lock`, but at a path that does not depend on the scratch folder
     resume_args: list[str] = field(default_factory=list)  # added to `program`, with `{checkpoint}` filled in
+    pattern: SavePattern | None = None
 
     @property
     def marker(self) -> str:
@@ -177,6 +179,28 @@ class SaveNews:
     saves: list[AnnouncedSave] = field(default_factory=list)
     position: int = 0  # of its slowest rank
     quiet_seconds: int = 0  # since it last saw a save being written
+
+
+@dataclass(frozen=True)
+class MatchedSave:
+    """A save that matches the job's pattern, and that a host has copied. It gets its `step` when it is staged."""
+
+    serial: int
+    key: list[str]
+    done_at: float  # when its done file was written
+    paths: list[str]
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class PatternNews:
+    """What an agent tells the others about the saves that match the job's pattern. Times are monotonic."""
+
+    has_matched: bool = False
+    has_done: bool = False  # the job has written a done file on this host
+    leader: int | None = None
+    saves: list[MatchedSave] = field(default_factory=list)
+    last_output: float = 0
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch_payload.agent import drafts, hardlinks, put_back, save_paths
+from podlaunch_payload.agent import drafts, hardlinks, patterns, put_back, save_paths
 from podlaunch_payload.agent.drafts import Draft
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.sealing import read_number
@@ -156,7 +156,7 @@ class RestoredSave:
 
 def restored(step: int | None = None) -> RestoredSave | None:
     """Return the save of `step`, or else the newest, if it was put back for this attempt."""
-    folder = own_attempt()
+    folder = None if patterns.VARIABLE in os.environ else own_attempt()
     for checkpoint in reversed(hardlinks.resume_of(folder).checkpoints if folder else []):
         if folder and (named := checkpoint.origin.named) and step in (None, checkpoint.step):
             paths = [save_paths.on_host(folder, path) for path in named.paths]
@@ -176,7 +176,7 @@ def _prepare_path(folder: AttemptFolder, step: int, path: str) -> None:
 
 
 def _is_ignored() -> bool:
-    return bool(getattr(_nesting, "depth", 0))
+    return bool(getattr(_nesting, "depth", 0)) or patterns.VARIABLE in os.environ
 
 
 def _own_rank(folder: AttemptFolder) -> _Rank:

@@ -121,7 +121,7 @@ class Sealer:
         self.sweep()
         self._marks.close()
         with contextlib.suppress(OSError):
-            for checkpoint in sorted(marks.misplaced(self._folder) - self._marked_at_start):
+            for checkpoint in self._misplaced():
                 self._warn(marks.misplaced_warning(checkpoint))
 
     def update(self, status: Status) -> None:
@@ -151,17 +151,21 @@ class Sealer:
 
     def inspect(self) -> None:
         """Warn about saves that break the protocol. A problem must show twice, since the job may still be saving."""
-        problems = marks.survey(self._folder).problems
-        problems += map(marks.misplaced_warning, sorted(marks.misplaced(self._folder) - self._marked_at_start))
+        problems = marks.survey(self._folder, bool(self._assignment.pattern)).problems
+        problems += map(marks.misplaced_warning, self._misplaced())
         for problem in problems:
             if problem in self._suspected:
                 self._warn(problem)
         self._suspected = set(problems)
 
+    def _misplaced(self) -> list[Path]:
+        return [] if self._assignment.pattern else sorted(marks.misplaced(self._folder) - self._marked_at_start)
+
     def _stage(self) -> list[str]:
         """Stage the folders that a script has marked, and return the new warnings from every process that stages."""
         try:
-            self._marks.stage_new()
+            if not self._assignment.pattern:
+                self._marks.stage_new()
             self._named.sweep(self._outcome)
         except OSError as error:  # the steps that are staged already must still be sealed
             self._warn(f"a checkpoint could not be sealed in {self._folder.sealed}: {error.strerror or error}")

@@ -19,6 +19,7 @@ from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.masking import Masker
 from podlaunch_payload.agent.memory import MemoryGauge
 from podlaunch_payload.agent.metadata import Notices
+from podlaunch_payload.agent.pattern_saves import JobView, PatternSaves
 from podlaunch_payload.agent.peers import Peers
 from podlaunch_payload.agent.protocol import AgentSecrets, Cause, Ending, HostAssignment, Outcome, RankReport, Status
 from podlaunch_payload.agent.sealing import Sealer, read_number
@@ -45,6 +46,8 @@ class Supervisor:
         self._log = JobLog(folder.log, Masker(self._env.get(name, "") for name in secrets.masked))
         self._peers = Peers(assignment.worker, assignment.peers, secrets.token)
         self._sealer = Sealer(folder, assignment, self._warn, self._peers.exchange)
+        self._pattern_saves: PatternSaves | None = None
+        self._is_ending = False
         self._last_save = LastSave(folder, self._peers)
         self._notices = Notices(assignment.notices, assignment.save_seconds, self._warn)
         self._memory = MemoryGauge(folder, assignment.accelerator)
@@ -64,10 +67,12 @@ class Supervisor:
         with self._heartbeat.in_background():
             changes.record_initial_files(self._folder)
             ending = self._put_back_saves()
+            self._watch_pattern()
         self._sealer.start()
         self._notices.start()
         while not (ending := ending or self._tick()):
             time.sleep(TICK_SECONDS)
+        self._is_ending = True
         # Announce first, so that the other hosts stop while this one cleans up.
         self._peers.announce(ending.outcome, _age_of(ending))
         with self._heartbeat.in_background():
@@ -82,6 +87,18 @@ class Supervisor:
         except OSError as error:
             return self._ending("failed", "agent", f"the checkpoint cannot be put where the script saved it: {error}")
         return None
+
+    def _watch_pattern(self) -> None:
+        if pattern := (assignment := self._assignment).pattern:
+            job = JobView(lambda: self._log.last_output, self._is_sound)
+            self._pattern_saves = PatternSaves(
+                self._folder, pattern, assignment.worker, assignment.ranks, self._peers.exchange_matches, job
+            )
+            self._pattern_saves.start()
+
+    def _is_sound(self) -> bool:
+        """Return whether no rank of any host is known to have failed, and the job is not being ended."""
+        return not (self._rank_failure() or self._peers.failed_or_stopped() or self._is_ending)
 
     def _tick(self) -> Ending | None:
         self._heartbeat.beat()
@@ -218,7 +235,11 @@ class Supervisor:
         finish.end_processes(self._assignment, self._status)
         self._log.finish()
         # After the processes have ended, so that no save is missed.
-        self._sealer.finish(ending.outcome, lambda: self._wait_for_last_saves(ending))
+        if self._pattern_saves:
+            self._pattern_saves.job_ended(ending)
+            self._wait_for_last_saves(ending)
+            self._pattern_saves.finish()
+        self._sealer.finish(ending.outcome, lambda: None if self._pattern_saves else self._wait_for_last_saves(ending))
         self._update_progress()
 
     def _wait_for_last_saves(self, ending: Ending) -> None:
@@ -227,7 +248,7 @@ class Supervisor:
         After a success, another host's ranks may be saving for a long time yet.
         """
         self._peers.announce_staged_all()
-        if not self._folder.rank_positions.exists():
+        if not (self._pattern_saves or self._folder.rank_positions.exists()):
             return
         has_succeeded, deadline = ending.outcome == "succeeded", time.monotonic() + _LAST_SAVES_SECONDS
         while any(seconds < self._assignment.silence_seconds for seconds in self._peers.still_staging().values()):
@@ -235,6 +256,8 @@ class Supervisor:
                 deadline = time.monotonic() + _LAST_SAVES_SECONDS
             if time.monotonic() > deadline:
                 break
+            self._update_progress()
+            self._publish()
             time.sleep(TICK_SECONDS)
 
     def _wait_for_peers(self) -> None:

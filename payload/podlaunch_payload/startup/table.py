@@ -99,6 +99,7 @@ PATCHES = (
         trigger="xla-threads",
     ),
     Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX, is_essential=True),
+    Patch("jax", "jax.old_names:restore_tree_map", *_JAX, variable="LAUNCH_OLD_JAX_NAMES", provides="jax.tree_map"),
     Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX, provides="one seed for all hosts"),
 )
 

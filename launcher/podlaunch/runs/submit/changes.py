@@ -33,6 +33,8 @@ _FIXED_FOR_A_RUN = ("name", "checkpoints.store")
 # silently overrule it, as it does the learning rate.
 _CHANGEABLE = (
     *("requirements", "apt", "ops", "setup", "env", "secrets", "checkpoints.keep", "limits"),
+    *("checkpoints.pattern", "checkpoints.done", "checkpoints.done_covers", "checkpoints.atomic"),
+    "checkpoints.resume_args",
     *("script", "module", "args", "inputs", "outputs", "train.ask", "train.data.strict", "train.strategy"),
     "train.reward_trial_seconds",
 )
