@@ -1,23 +1,13 @@
 """trl's stock trainers under the start-up hook, resumed on ranks that each have their own folders and caches."""
 
-import itertools
-import json
 import os
-import shutil
-import subprocess
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
-from podlaunch import paths
 from podlaunch.checkpoints import layouts, to_model
 from podlaunch_payload.agent.modelcheck import check_model
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.rescaling import FIRST_RANKS_VARIABLE
-from support.forking import UNSET_ON_A_LAPTOP
-from support.project import NO_CLOUD, SCRIPTS
-from support.training import FAST_IMPORTS
+from support.ranks import assert_equal, serving, trainer_on
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.heavy, pytest.mark.slow]
 long = pytest.mark.long
@@ -31,66 +21,18 @@ UNEVEN = {"gradient_accumulation_steps": 2, "steps_per_generation": 3, "rows": 6
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
 BY_EPOCH = {"eval_strategy": "epoch"}
 ADAPTIVE = {"use_adaptive_entropy": True, "entropy_coef": 0.01, "entropy_target": 9.0}
-# These are timed, or cover only the steps since the resume.
-UNREPEATABLE = ("runtime", "per_second", "step_time", "train_loss", "total_flos")
-
-
-@dataclass
-class Attempt:
-    hosts: list[Path]
-
-    @property
-    def result(self):
-        return json.loads((self.hosts[0] / "result.json").read_text())
-
-    @property
-    def logs(self):
-        records = self.result["logs"]
-        return [{key: value for key, value in each.items() if not key.endswith(UNREPEATABLE)} for each in records]
-
-    @property
-    def weights(self):
-        (file,) = (self.hosts[0] / "model").glob("*.safetensors")
-        return file.read_bytes()
-
-    @property
-    def output(self):
-        return "".join((host / "log").read_text() for host in self.hosts)
 
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    env = {name: value for name, value in os.environ.items() if name not in UNSET_ON_A_LAPTOP} | NO_CLOUD
     # TRL_SOURCE can name a folder that holds another release of trl.
-    search = [paths.payload().parent, FAST_IMPORTS, *filter(None, [os.environ.get("TRL_SOURCE")])]
-    env |= {"PYTHONPATH": os.pathsep.join(map(str, search)), "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    env |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PATH": f"{Path(tiny.python).parent}:{env['PATH']}"}
-    command = [tiny.python, SCRIPTS / "trl_ranks.py"]
-    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with serving(tiny.python, "trl_cases", os.environ.get("TRL_SOURCE"), DS_ACCELERATOR="cpu") as process:
         yield process
 
 
 @pytest.fixture
 def train(server, tiny, tmp_path):
-    """Trains a case from the start and saves at every step, or resumes it from the `step` of an `earlier` attempt."""
-    numbers = itertools.count(1)
-
-    def run(case, earlier=None, step=None, ranks=2, without=None):
-        folder = tmp_path / f"attempt-{next(numbers)}"
-        attempt = Attempt([folder / f"host-{rank}" for rank in range(ranks)])
-        for host, source in itertools.product(attempt.hosts, earlier.hosts if earlier else ()):
-            ignore = shutil.ignore_patterns(without) if without else None
-            name = f"checkpoint-{step}"
-            shutil.copytree(source / "out" / name, host / "restored" / name, ignore=ignore, dirs_exist_ok=True)
-        saving = {"save_strategy": "no"} if earlier else {"save_steps": 1}
-        env = {FIRST_RANKS_VARIABLE: len(earlier.hosts)} if earlier else {}
-        request = {"folder": str(folder), "ranks": ranks, "env": env, "case": {"base": str(tiny.model)} | case | saving}
-        print(json.dumps(request), file=server.stdin, flush=True)
-        codes = next(json.loads(line.split(" ", 1)[1]) for line in server.stdout if line.startswith("ended "))
-        assert codes == [0] * ranks, attempt.output
-        return attempt
-
-    return run
+    return trainer_on(server, tmp_path, base=str(tiny.model))
 
 
 def case(label, name, steps, *settings, marks=long, **more):
@@ -122,12 +64,6 @@ CASES = [
     case("qlora", "Distillation", [4], method="qlora", bf16=True),
     case("by-epoch", "SFT", [3, 4], BY_EPOCH, logging_steps=5),
 ]
-
-
-def assert_equal(resumed, unbroken):
-    assert resumed.logs == unbroken.logs
-    assert resumed.weights == unbroken.weights
-    assert "not exact" not in resumed.output
 
 
 @pytest.mark.parametrize(("settings", "steps"), CASES)

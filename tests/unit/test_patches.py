@@ -83,9 +83,7 @@ def test_a_patch_that_cannot_be_applied_is_undone_with_one_warning(made_up, warn
     abacus = importlib.import_module("abacus")
     assert abacus.calls == ["second"] and abacus.Frame.rows == 10 and not hasattr(abacus.Frame, "new")
     (warning,) = warnings()
-    assert re.match(
-        r"the job goes on without its sums, .* abacus 1\.4 failed: .*beads.* Put abacus==2\.0\.\* in", warning
-    )
+    assert re.match(r".* abacus 1\.4 failed .*beads.* goes on without its sums\. Put abacus==2\.0\.\* in", warning)
 
 
 def test_only_worker_0_warns_of_what_fails_on_every_host(made_up, warnings, monkeypatch):

@@ -129,9 +129,8 @@ def _given_up_warning(package: str, provides: str, error: Exception) -> str:
     from podlaunch_payload.agent.masking import Masker
 
     cause = Masker.from_environment().mask(f"{type(error).__name__}: {error}").partition("\n")[0][:300]
-    warning = (
-        f"the job goes on without {provides}, because podlaunch's patch for {_installed(package)} failed: {cause}."
-    )
+    failure = f"podlaunch's patch for {_installed(package)} failed ({cause})"
+    warning = f"{failure}, and the job goes on without {provides}."
     return f"{warning} {_advice(package)}" if isinstance(error, _VERSION_ERRORS) else warning
 
 

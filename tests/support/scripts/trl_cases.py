@@ -5,10 +5,16 @@ import os
 from pathlib import Path
 
 import datasets
+import deepspeed  # noqa: F401
 import peft
 import torch
 import transformers
+import transformers.models.llama.modeling_llama
 import trl
+
+# These are imported before the ranks are forked, so that each rank need not.
+for objective in ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation"):
+    getattr(trl, f"{objective}Trainer", None)
 
 COMMON = {
     "max_steps": 7,

@@ -126,7 +126,10 @@ def _metrics_of(trainer: Any) -> dict[str, Any] | None:
 
 
 def _are_numbers(values: Any) -> bool:
-    return isinstance(values, list) and all(isinstance(value, int | float) for value in values)
+    """Return whether this is a list of numbers. An older trl keeps each as a tensor."""
+    return isinstance(values, list) and all(
+        isinstance(value, int | float) or (torch.is_tensor(value) and value.dim() == 0) for value in values
+    )
 
 
 def _completions_of(trainer: Any) -> dict[str, Any]:

@@ -125,8 +125,9 @@ class Metrics(transformers.TrainerCallback):  # type: ignore[misc]
                 setattr(state, name, math.ceil(interval * state.max_steps) if is_fraction else interval)
 
     @_guarded(_METRICS)
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if state.is_world_process_zero:
+            logs = given["logs"]
             stats = {"step_seconds": self._clock.median_seconds(), "peak_memory": step_stats.peak_memory()}
             stats["max_steps"] = state.max_steps
             values = logs | (stats if logs.keys() & {"loss", "train_loss"} else {})

@@ -1,9 +1,10 @@
-"""Trains one of `trl_cases` for each line of JSON on standard input, and answers with the ranks' exit codes.
+"""Trains a case for each line of JSON on standard input, and answers with the ranks' exit codes.
 
-The libraries are imported once, and each rank is a new fork, as fresh as a restarted process. It works in the folder of
-its own host, which also holds its temporary files.
+The argument names the module whose `build` makes a case's trainer. The libraries are imported once, and each rank is a
+new fork, as fresh as a restarted process. It works in the folder of its own host, which also holds its temporary files.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -17,13 +18,7 @@ from podlaunch_payload import startup
 
 startup.install()
 
-import deepspeed  # noqa: E402, F401
-import transformers.models.llama.modeling_llama  # noqa: E402, F401
-import trl  # noqa: E402
-import trl_cases  # noqa: E402
-
-for name in ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation"):
-    getattr(trl, f"{name}Trainer", None)
+cases = importlib.import_module(sys.argv[1])
 
 
 def train(request, rank, port):
@@ -36,14 +31,18 @@ def train(request, rank, port):
         os.dup2(log, stream)
     place = {"RANK": rank, "WORLD_SIZE": request["ranks"], "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": port}
     os.environ.update({key: str(value) for key, value in (place | request["env"]).items()}, MASTER_ADDR="127.0.0.1")
+    if request["in_attempt"]:
+        Path("attempt").mkdir()
+        os.environ.update(LAUNCH_ATTEMPT_DIR=str(host / "attempt"), LAUNCH_SCRATCH=str(host), LAUNCH_WORKER=str(rank))
     if Path("restored").exists():
         os.environ["LAUNCH_RESUME_FROM"] = str(next(Path("restored").absolute().iterdir()))
-    trainer = trl_cases.build(**request["case"])
+    trainer = cases.build(**request["case"])
     trainer.train()
     trainer.save_model("model")
     sizes = {name: getattr(trainer.args, name, None) for name in ("generation_batch_size", "steps_per_generation")}
-    Path("result.json").write_text(json.dumps({"logs": trainer.state.log_history} | sizes))
-    trainer.accelerator.wait_for_everyone()
+    total = sum(weight.double().sum().item() for weight in trainer.model.parameters())
+    Path("result.json").write_text(json.dumps({"logs": trainer.state.log_history, "sum": total} | sizes))
+    trainer.accelerator.state.wait_for_everyone()
 
 
 def start(request, rank, port):
