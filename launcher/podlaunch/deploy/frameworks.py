@@ -10,6 +10,8 @@ from typing import Literal
 # "resume": a restart goes on from the newest checkpoint. "exact resume": it also ends with an unbroken run's weights.
 Guarantee = Literal["metrics", "checkpoints", "resume", "exact resume"]
 EVERYTHING: tuple[Guarantee, ...] = ("metrics", "checkpoints", "resume", "exact resume")
+# A loop that a script has written itself resumes only as exactly as the script's own code does.
+_WITHOUT_EXACTNESS: tuple[Guarantee, ...] = ("metrics", "checkpoints", "resume")
 _TRAINER = "transformers' Trainer"
 
 
@@ -62,5 +64,20 @@ FRAMEWORKS = (
         tested=("0.20.3",),
         ranges=(Range(">=0.14,<0.21"),),
         inside=_TRAINER,
+    ),
+    Framework(
+        "accelerate",
+        ("accelerate",),
+        _WITHOUT_EXACTNESS,
+        tested=("0.33.0", "1.11.0", "1.16.0"),
+        ranges=(Range(">=0.33,<1.17"),),
+    ),
+    Framework(
+        "torch.distributed.checkpoint",
+        ("torch",),
+        _WITHOUT_EXACTNESS,
+        tested=("2.13.0",),
+        ranges=(Range(">=2.3,<2.14"),),
+        is_incidental=True,
     ),
 )

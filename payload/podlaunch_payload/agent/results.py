@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import changes
+from podlaunch_payload.agent import changes, final_model
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.modelcheck import WEIGHT_FILES, check_index, check_model
+from podlaunch_payload.agent.modelcheck import WEIGHT_FILES, ModelError, check_index, check_model
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.helper import files
 
@@ -19,18 +19,8 @@ MODEL_FILES = (
     "*.safetensors.index.json",
     "pytorch_model*.bin*",
     "adapter_*",
-    "config.json",
-    "generation_config.json",
-    "*processor_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "chat_template.*",
     "training_args.bin",
-    "README.md",
+    *final_model.SETTINGS_AND_TOKENIZER,
 )
 # The folder for a file whose path in `output/` is taken by another file.
 _CLASHES = "job-folder"
@@ -67,12 +57,17 @@ def gather(
     for path in sorted(chosen):
         tree.add_output(path, changes.source_of(folder, path))
     _add_named_saves(tree, folder, named_saves, left_out, [written[path] for path in chosen])
-    over_limit = {path: size for path, size in written.items() if path not in chosen}
 
     files.remove(folder.left_behind)
     files.remove(folder.results)
     folder.results.mkdir()
     warnings = _link(tree.sources, folder.results)
+    in_model = _add_final_model(folder, warnings)
+    over_limit = {
+        path: size
+        for path, size in written.items()
+        if path not in chosen and changes.source_of(folder, path).resolve() not in in_model
+    }
     warnings += _link({path: changes.source_of(folder, path) for path in over_limit}, folder.left_behind)
     return [*warnings, _over_limit_warning(over_limit)] if over_limit else warnings
 
@@ -131,6 +126,22 @@ def _declared_results(folder: AttemptFolder, outputs: list[str], left_out: set[P
     return tree
 
 
+def _add_final_model(folder: AttemptFolder, warnings: list[str]) -> set[Path]:
+    """Make a loop's final model the run's model, unless the job has named one. Return the files that were taken."""
+    model = folder.results / "model"
+    if model.exists() or _saved_models(folder) or not (sources := final_model.sources(folder)):
+        return set()
+    warnings += _link(sources, model)
+    try:
+        _check_parts(model)
+        check_index(model)
+    except ModelError as error:
+        files.remove(model)
+        warnings.append(f"the model that the script saved last is unsound, so the run has no model/: {error}")
+        return set()
+    return {source.resolve() for source in sources.values()}
+
+
 def _add_named_saves(
     tree: _Tree, folder: AttemptFolder, saves: Sequence[set[Path]], left_out: set[Path], used: list[int]
 ) -> None:
@@ -184,14 +195,17 @@ def _over_limit_warning(sizes: dict[str, int]) -> str:
 def check(folder: AttemptFolder) -> None:
     """Raise ModelError if the gathered model fails its check. A job need not save a model."""
     saved, model = _saved_models(folder), folder.results / "model"
-    # Other scripts may save parts in folders of their own, or a shard on each host.
-    parts = {path.parent for pattern in WEIGHT_FILES for path in model.rglob(pattern)}
     if saved:
         check_model(model, saved[-1].tensors)
         check_index(model)
-        parts.discard(model)
-    for part in parts:
-        check_model(part, {})
+    _check_parts(model, but=model if saved else None)
+
+
+def _check_parts(model: Path, but: Path | None = None) -> None:
+    """Check each folder with weights. A script may save parts in folders of their own, or a shard on each host."""
+    for part in {path.parent for pattern in WEIGHT_FILES for path in model.rglob(pattern)}:
+        if part != but:
+            check_model(part, {})
 
 
 def _saved_models(folder: AttemptFolder) -> list[SavedModel]:

@@ -42,6 +42,10 @@ _TRAINER_HOOKS = "Trainer's metrics, committed checkpoints and resume, so a rest
 _WEIGHT_CHECK = "the check that a resume loads every weight"
 _XLA_TRAINER = "the sharding, saving and resuming of Trainer under XLA"
 _ARGUMENTS = "use_cpu being set for it, and keeping its global batch on another number of ranks"
+_DCP = "torch.distributed.checkpoint"
+_LOOP_SAVES = "committed checkpoints for a loop of its own, so a restart begins at step 0"
+_LOOP_STEPS = "a true count of its own loop's steps"
+_LOOP_LOGS, _LOOP_MODEL = "the metrics that its own loop logs", "collecting its own loop's final model as model/"
 
 # The patches of one module are applied in this order, so a later one wraps an earlier one.
 PATCHES = (
@@ -101,6 +105,22 @@ PATCHES = (
     Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX, is_essential=True),
     Patch("jax", "jax.old_names:restore_tree_map", *_JAX, variable="LAUNCH_OLD_JAX_NAMES", provides="jax.tree_map"),
     Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX, provides="one seed for all hosts"),
+    # For loops that scripts write themselves. These do nothing in a process that has a Trainer.
+    Patch("torch.optim.optimizer", "frameworks.loop:count_optimizer_steps", *_TORCH, provides=_LOOP_STEPS),
+    Patch(_TRAINER, "frameworks.loop:leave_to_trainer", *_TRANSFORMERS),
+    Patch("lightning.pytorch.trainer.trainer", "frameworks.loop:leave_to_trainer", "lightning", ()),
+    Patch("pytorch_lightning.trainer.trainer", "frameworks.loop:leave_to_trainer", "pytorch-lightning", ()),
+    Patch("accelerate.accelerator", "frameworks.accelerator:patch_accelerator", *_ACCELERATE, provides=_LOOP_SAVES),
+    Patch("accelerate.optimizer", "frameworks.accelerator:patch_optimizer", *_ACCELERATE, provides=_LOOP_STEPS),
+    Patch("accelerate.data_loader", "frameworks.accelerator:patch_data_loaders", *_ACCELERATE),
+    Patch(f"{_DCP}.state_dict_saver", "frameworks.distributed_checkpoint:patch_saver", *_TORCH, provides=_LOOP_SAVES),
+    Patch(f"{_DCP}.filesystem", "frameworks.distributed_checkpoint:patch_reader", *_TORCH, provides=_LOOP_STEPS),
+    Patch(f"{_DCP}.state_dict", "frameworks.distributed_checkpoint:skip_initial_step", *_TORCH, provides=_LOOP_STEPS),
+    Patch("transformers.modeling_utils", "frameworks.loop_results:patch_model", *_TRANSFORMERS, provides=_LOOP_MODEL),
+    Patch("peft.peft_model", "frameworks.loop_results:patch_peft_model", "peft", (), provides=_LOOP_MODEL),
+    Patch("torch.utils.tensorboard.writer", "frameworks.loop_results:patch_tensorboard", *_TORCH, provides=_LOOP_LOGS),
+    Patch("tensorboardX.writer", "frameworks.loop_results:patch_tensorboard", "tensorboardx", (), provides=_LOOP_LOGS),
+    Patch("wandb.sdk.wandb_run", "frameworks.loop_results:patch_wandb", "wandb", (), provides=_LOOP_LOGS),
 )
 
 

@@ -11,12 +11,12 @@ from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.train import step_stats
 
 
-def append(step: int, values: Mapping[str, object]) -> None:
-    """Append a record to the attempt's metrics file, if there is one."""
+def append(step: int, values: Mapping[str, object], at: float | None = None) -> None:
+    """Append a record to the attempt's metrics file, if there is one. `at` is its time, if that is not now."""
     if path := os.environ.get("LAUNCH_METRICS"):
         record = {"step": step, **{name: _for_json(value) for name, value in values.items()}}
         with open(path, "a") as file:
-            file.write(json.dumps({**record, "time": round(time.time(), 3)}, default=str) + "\n")
+            file.write(json.dumps({**record, "time": round(at or time.time(), 3)}, default=str) + "\n")
 
 
 def report_step(step: int) -> None:

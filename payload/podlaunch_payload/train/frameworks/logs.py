@@ -15,7 +15,7 @@ _SPELLINGS = {
 _SEPARATORS = re.compile(r"[/\-. ]")
 
 
-def record(step: int, values: Mapping[str, object], **extra: object) -> None:
+def record(step: int, values: Mapping[str, object], *, at: float | None = None, **extra: object) -> None:
     """Append the script's `values` and podlaunch's own `extra` fields as one record. Call this on one rank."""
     logged = {str(name): value for name, value in values.items()}
     if isinstance(own_step := logged.get("step"), int | float) and own_step == step:
@@ -23,7 +23,7 @@ def record(step: int, values: Mapping[str, object], **extra: object) -> None:
     # These place the record in the run, so the script's values of those names get other names.
     for name in logged.keys() & {"step", "time", "run_step"}:
         logged[f"logged_{name}"] = logged.pop(name)
-    metrics.append(step, logged | usual_names(logged) | extra)
+    metrics.append(step, logged | usual_names(logged) | extra, at)
 
 
 def usual_names(values: Mapping[str, object]) -> dict[str, object]:

@@ -1,0 +1,240 @@
+"""Counts the steps of a training loop that a script has written itself, for its checkpoints, metrics and status.
+
+Such a loop keeps its step to itself, so podlaunch counts optimizer steps, which all ranks make alike. The count goes on
+from a checkpoint's step once the script loads that checkpoint.
+
+Loaded while torch is being imported, so nothing here imports torch at the top.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from podlaunch_payload.agent import final_model, hardlinks, rank_saves, save_paths
+from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
+from podlaunch_payload.agent.sealing import read_number
+from podlaunch_payload.startup import guard
+from podlaunch_payload.store.stages import without_numbers
+from podlaunch_payload.train import metrics
+from podlaunch_payload.train.frameworks.loop_records import Records
+
+ACCELERATE, DISTRIBUTED_CHECKPOINT = "accelerate", "torch.distributed.checkpoint"
+_LOADERS = {ACCELERATE: "load_state", DISTRIBUTED_CHECKPOINT: "torch.distributed.checkpoint.load"}
+_STEP_IN_NAME = re.compile(r"step[-_=]?(\d{1,12})(?!\d)", re.IGNORECASE)
+_REPORT_SECONDS = 1
+
+_counting = guard.bookkeeping("torch", "the count of its steps, which numbers its checkpoints")
+_logging = guard.bookkeeping("torch", "the metrics that its loop logs")
+
+_has_trainer = threading.Event()
+_nesting = threading.local()
+
+
+class Loop:
+    """This process's training loop."""
+
+    def __init__(self, folder: AttemptFolder) -> None:
+        self.folder = folder
+        restored = rank_saves.restored()
+        self._restored = restored if restored and restored.framework in _LOADERS else None
+        # A checkpoint of another kind is loaded in a way that cannot be seen, so the script is trusted to load it.
+        trusted_step = None if self._restored else hardlinks.resume_of(folder).step
+        # A shell script may run several loops one after another, and their steps have to go on rising.
+        self.step = read_number(folder.step) or trusted_step or 0
+        self.records = Records()
+        self.has_resumed = bool(trusted_step)
+        self.has_stepped = self.has_saved_model = False
+        # Any torch script makes optimizer steps. It may number its checkpoints and metrics in another way, so the
+        # count is shown only once the script has used one of the frameworks.
+        self.is_recognised = False
+        self._trained: set[int] = set()  # the ids of parameters, since torch cannot swap tensors with weak references
+        self._stepped: set[tuple[type, int]] = set()  # the optimizers that have taken part in the current step
+        self._saved_names: set[str] = set()  # at the current step, without their numbers
+        self._reported = (-1, 0.0)
+
+    def recognise(self) -> None:
+        self.is_recognised = True
+
+    def go_on(self) -> None:
+        """Record that the loop works on another batch, and so has finished with its saves so far."""
+        self.write_records()
+        rank_saves.go_on()
+
+    @_counting
+    def count_step(self, optimizer: Any) -> None:
+        """Count a step of an optimizer. Several optimizers, as a GAN has, make one step between them."""
+        first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
+        # By its parameters, so that a new optimizer for the same model goes on where the old one stopped.
+        identity = (type(optimizer), id(first))
+        if identity in self._stepped or not self._stepped:
+            self._stepped.clear()
+            self.begin_step()
+        self._stepped.add(identity)
+
+    @_counting
+    def begin_step(self) -> None:
+        self.go_on()
+        if not self.has_stepped and not self.has_resumed and rank() == 0:
+            self._warn_of_unused_checkpoint()
+        if self.has_saved_model:
+            final_model.withdraw(self.folder)
+        self.step, self.has_stepped, self.has_saved_model = self.step + 1, True, False
+        self.report()
+
+    def report(self) -> None:
+        """Tell the agent the step, which also shows that the job has not stalled."""
+        step, reported_at = self._reported
+        if step == self.step and time.monotonic() - reported_at < _REPORT_SECONDS:
+            return
+        self._reported = (self.step, time.monotonic())
+        if self.is_recognised and os.environ.get("LOCAL_RANK", "0") == "0":
+            with contextlib.suppress(OSError):
+                metrics.report_step(self.step)
+
+    def step_of_save(self, path: Path) -> int:
+        """Return the step of a save that is about to be made."""
+        self.recognise()
+        self.write_records()
+        named = int(match[1]) if (match := _STEP_IN_NAME.search(path.name)) else None
+        # A script's own background thread finds the count at a different step on each rank.
+        if self.has_stepped and named is not None and threading.current_thread() is not threading.main_thread():
+            return named
+        if not self.has_stepped:
+            self._step_by_saves(without_numbers(str(path)), named)
+        self.report()
+        return self.step
+
+    def _step_by_saves(self, name: str, named_step: int | None) -> None:
+        """Advance the step of a loop whose optimizer is not seen, because it is compiled or is not one of torch's."""
+        step = max(named_step or 0, self.step + (name in self._saved_names))
+        if step > self.step:
+            self.step = step
+            self._saved_names.clear()
+            rank_saves.go_on()
+        self._saved_names.add(name)
+
+    @_counting
+    def note_load(self, path: Path) -> None:
+        """Go on from the step of the checkpoint that this attempt was given, if that is what the script has loaded."""
+        self.recognise()
+        restored = self._restored
+        if restored and not self.has_stepped and any(_overlap(path, other) for other in restored.paths):
+            self.step, self.has_resumed = restored.step, True
+            self.report()
+
+    @_counting
+    def note_trained(self, parameters: Iterable[Any]) -> None:
+        self._trained.update(map(id, parameters))
+
+    def has_trained(self, model: Any) -> bool:
+        """Return whether the loop has trained this model, a part of it, or an adapter around it."""
+        return (self.has_stepped or self.has_resumed) and not self._trained.isdisjoint(map(id, model.parameters()))
+
+    @_logging
+    def log(self, values: Any, logged_step: Any) -> None:
+        """Keep what the script has logged until `write_records`. `logged_step` is the step that the script gave."""
+        if rank() == 0:
+            is_own_step_better = not self.has_stepped and isinstance(logged_step, int)
+            self.records.add(logged_step if is_own_step_better else self.step, values, logged_step)
+
+    @_logging
+    def write_records(self) -> None:
+        if self.is_recognised and not _has_trainer.is_set():
+            self.records.write()
+
+    def _warn_of_unused_checkpoint(self) -> None:
+        if restored := self._restored:
+            path = save_paths.shown(save_paths.stored_path(self.folder, restored.paths[0]))
+            hardlinks.warn(
+                self.folder,
+                f"checkpoint {restored.step} was put back at {path}, but the script began to train "
+                f"without calling {_LOADERS[restored.framework]} on it, so it starts over. Give the script's own "
+                'resume flag under `checkpoints.resume_args`, such as [--resume_from_checkpoint, "{checkpoint}"].',
+            )
+
+
+def current() -> Loop | None:
+    """Return this process's loop, or None if a Trainer runs it, or if the caller is inside an `unobserved` block."""
+    if _has_trainer.is_set() or getattr(_nesting, "depth", 0) > 0 or "torch" not in sys.modules:
+        return None
+    return _loop_of(folder) if (folder := own_attempt()) else None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep this thread's steps, saves and logs inside the block from counting as the loop's own."""
+    _nesting.depth = getattr(_nesting, "depth", 0) + 1
+    try:
+        yield
+    finally:
+        _nesting.depth -= 1
+
+
+def rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return int(os.environ.get("RANK") or 0)
+
+
+def is_compiling() -> bool:
+    """Return whether torch.compile is tracing the caller. It could not compile what a loop's hooks do."""
+    compiler = getattr(sys.modules["torch"], "compiler", None)
+    return compiler is not None and hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
+
+
+def count_optimizer_steps(torch_optimizer: ModuleType) -> None:
+    """Count the steps of every torch optimizer, and note which parameters it trains."""
+    optimizer_class = torch_optimizer.Optimizer
+    construct = optimizer_class.__init__
+
+    @functools.wraps(construct)
+    def construct_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        if loop := current():
+            loop.note_trained(parameter for group in self.param_groups for parameter in group["params"])
+
+    def count(optimizer: Any, *_: Any) -> None:
+        if not is_compiling() and (loop := current()):
+            loop.count_step(optimizer)
+
+    optimizer_class.__init__ = construct_and_note
+    torch_optimizer.register_optimizer_step_pre_hook(count)
+
+
+def leave_to_trainer(module: ModuleType) -> None:
+    """Stop observing the process once it uses the module's `Trainer`, which has patches of its own."""
+    trainer_class = module.Trainer
+
+    def stopping_first(method: Any) -> Any:
+        @functools.wraps(method)
+        def stop_and_call(*args: Any, **kwargs: Any) -> Any:
+            _has_trainer.set()
+            return method(*args, **kwargs)
+
+        return stop_and_call
+
+    # Some of trl's trainers never call the constructor of transformers' Trainer, but do save through it.
+    for name in vars(trainer_class).keys() & {"__init__", "save_model"}:
+        setattr(trainer_class, name, stopping_first(getattr(trainer_class, name)))
+
+
+@functools.cache
+def _loop_of(folder: AttemptFolder) -> Loop:
+    loop = Loop(folder)
+    atexit.register(loop.write_records)
+    return loop
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    one, other = one.resolve(), other.resolve()
+    return one.is_relative_to(other) or other.is_relative_to(one)
