@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from podlaunch_payload.helper import files
+from support.package_server import serving
 from support.project import Project
 from support.waiting import wait_for
 
@@ -44,6 +45,12 @@ def launch(request, tmp_path, shared_root):
         raise
     finally:
         empty_all_but_the_hosts(shared_root)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with serving(tmp_path) as start:
+        yield start
 
 
 def end_all_but_the_hosts(project):

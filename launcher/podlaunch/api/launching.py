@@ -9,7 +9,7 @@ from podlaunch.deploy.guarantees import Guarantees
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import version_checks, webhooks
 from podlaunch.runs.results import takeover
-from podlaunch.runs.submit import checking, data_checks, fit, generation_checks, new_run, resumption
+from podlaunch.runs.submit import build_notice, checking, data_checks, fit, generation_checks, new_run, resumption
 from podlaunch.runs.submit.stack_up import Ask, Confirm, StartOptions
 from podlaunch.ssh.session import AskPassphrase, Session
 
@@ -62,6 +62,7 @@ def dry_run(
     generation_checks.report_on(checked.job_file, checked.environment, checked.cluster.profile, report)
     packages = checked.packages
     version_checks.check(checked.job, packages, report)
+    build_notice.report_named(checked.environment, checked.cluster, report)
     if resume_from is not None:
         checking.check_imported(checked, resume_from, report)
     hosts = [

@@ -19,7 +19,7 @@ from podlaunch.provision.pulumi_cli import PulumiMissingError
 from podlaunch.rehearse import attempts, devices, small_job, trial_hosts
 from podlaunch.rehearse.bugreport import BugReport
 from podlaunch.runs import billing, job_files, record, stack_busy, teardown
-from podlaunch.runs.submit import checking, locking, new_run
+from podlaunch.runs.submit import build_notice, checking, locking, new_run
 from podlaunch.runs.submit.stack_up import Confirm, StackUp, StartOptions
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import JobFile
@@ -128,6 +128,7 @@ class _OnHosts:
             checked = checking.check_on(self._job_file, self._cluster, folder.name, folder, True)
             locking.lock_ahead(checked.environment, self._cluster, self._report)
             checking.check_versions(checked, self._report)
+            build_notice.report_planned(checked.job, checked.environment, self._cluster, self._report)
             source = self._check_data(folder)
             hosts = self._reach_hosts(checked, confirm, retry_until_up)
             if self._check_hosts(hosts) and self._check_devices(folder, hosts):

@@ -9,9 +9,11 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from podlaunch.deploy import locks, requirements, uv
-from podlaunch.deploy.pipconfig import PackageSources
+from podlaunch.deploy.builds import prebuilt
+from podlaunch.deploy.pipconfig import NO_ISOLATION, PackageSources
 from podlaunch.errors import InputError
 from podlaunch.spec import environment
+from podlaunch.spec.job import is_local_wheel
 from podlaunch_payload import text
 
 _PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
@@ -50,15 +52,36 @@ class EnvironmentRequest:
 
     @property
     def package_names(self) -> set[str]:
-        return {pin.name for pin in locks.parse("\n".join([self.variants[-1].lock, *self.unlocked]))}
+        return {pin.name for pin in self._pins(self.variants[-1])}
 
     def plus(self, more: list[str]) -> "EnvironmentRequest":
         """Return the request with `more` requirements added."""
         return replace(self, unlocked=[*self.unlocked, *more])
 
+    def with_requirements(self, lines: list[str], job_folder: Path) -> "EnvironmentRequest":
+        """Return the request with a job's `requirements` added. Refuse a named wheel that cannot work with it."""
+        request = self
+        for line in lines:
+            if line.endswith(NO_ISOLATION) or is_local_wheel(line):
+                read = requirements.read_line(line, job_folder)
+                request = replace(request.plus(_lines(read.pins)), source_options=request.source_options + read.options)
+            else:  # stored runs and locks are found by these lines, so they stay as typed
+                request = request.plus([line])
+        pins = request._pins(request.variants[-1])
+        prebuilt.check_python(pins, request.pythons)
+        prebuilt.check_torch(pins)
+        return request
+
+    def _pins(self, variant: Variant) -> list[locks.Pin]:
+        return locks.parse("\n".join([variant.lock, *self.unlocked]))
+
+    def pythons_of(self, variant: Variant) -> list[str]:
+        """Return the Pythons that a variant can have. A wheel that the job names may leave only one, or none."""
+        return prebuilt.pythons_for(self._pins(variant), variant.pythons or self.pythons)
+
     def choose_python(self, variant: Variant, hosts_have: Callable[[str], bool]) -> str:
         """Return the first of the variant's Pythons that every host has, or else its first, which uv then downloads."""
-        pythons = variant.pythons or self.pythons
+        pythons = self.pythons_of(variant) or variant.pythons or self.pythons
         return next(filter(hosts_have, pythons), pythons[0])
 
     def is_satisfied_by(self, earlier: "EnvironmentRequest") -> bool:

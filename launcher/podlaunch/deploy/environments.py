@@ -7,13 +7,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from podlaunch.deploy import hostsystem, locks, resolving, uv, wheelhouse
+from podlaunch.deploy import bundles, hostsystem, locks, resolving, uv, wheelhouse
+from podlaunch.deploy.builds import failures, recognising
+from podlaunch.deploy.builds.wheels import BuiltWheel
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.output_progress import Relay
-from podlaunch.deploy.pipconfig import PackageSources, read_sources, variables_in
+from podlaunch.deploy.pipconfig import NO_ISOLATION, PackageSources, read_sources, variables_in
 from podlaunch.deploy.sources import pins_in, pins_on, sources_on
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore, size_text
@@ -48,9 +50,10 @@ _STEP_FAILURES = (
 class BuildError(LaunchError):
     """A host could not build an environment. `step` is the failed step's index in `_STEP_FAILURES`."""
 
-    def __init__(self, message: str, step: int) -> None:
+    def __init__(self, message: str, step: int, failure: failures.BuildFailure | None = None) -> None:
         super().__init__(message)
         self.step = step
+        self.failure = failure  # of a source package's own build, if that was the cause
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,26 @@ class Pinned:
     variables: dict[str, str] = field(default_factory=dict)
     trial: str = ""
     torch_backend: str | None = None
+    unisolated: list[str] = field(
+        default_factory=list
+    )  # packages that are built beside the rest, if they have no wheel
+    wheels: list[BuiltWheel] = field(default_factory=list)  # installed in place of those packages' sources
+    left_out: list[str] = field(default_factory=list)  # packages of the lock that are not installed
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(f"python {self.python}\n{self.lock}".encode()).hexdigest()
+        changes = [*(wheel.file.sha256 for wheel in self.wheels), *(f"without {name}" for name in self.left_out)]
+        return hashlib.sha256(f"python {self.python}\n{self.lock}{' '.join(changes)}".encode()).hexdigest()
+
+    @property
+    def fetched(self) -> "Pinned":
+        """The part of the environment that comes from the package sources."""
+        if not (others := {*self.left_out, *(wheel.package for wheel in self.wheels)}):
+            return self
+        pins = [pin for pin in locks.parse(self.lock) if pin.name not in others]
+        return replace(
+            self, lock=locks.with_options(locks.options(self.lock), locks.render(pins)), wheels=[], left_out=[]
+        )
 
     @property
     def name(self) -> str:
@@ -76,13 +95,16 @@ class Pinned:
 
 # Puts a lock's packages on the hosts, and returns each host's folder of packages.
 WheelSupply = Callable[[Pinned], list[Path]]
+# Puts a named bundle in a folder on each host.
+Placer = Callable[[str, bundles.Bundle, list[Path]], None]
 
 
 def _pinned(request: EnvironmentRequest, variant: Variant, python: str, lock: str) -> Pinned:
-    options = "".join(f"{option}\n" for option in request.source_options)
-    return Pinned(
-        request.label, python, options + lock, request.imports, request.variables, variant.trial, variant.torch_backend
+    lock = locks.with_options(request.source_options, lock)
+    plain = Pinned(
+        request.label, python, lock, request.imports, request.variables, variant.trial, variant.torch_backend
     )
+    return replace(plain, unisolated=recognising.unisolated_in(lock, request.variables))
 
 
 class Builder:
@@ -95,6 +117,7 @@ class Builder:
         self._sources = read_sources()
         self._has_uv = False
         self.supply: WheelSupply | None = None  # for hosts that reach no index
+        self.place: Placer = self._place_over_ssh  # for wheels that a host has built
         self._supplied: list[Path] = []
         self._build_ids: dict[str, list[str]] = {}  # by environment, for those that every host is known to have
 
@@ -116,16 +139,16 @@ class Builder:
             self._report(Event("warning", note))
         if existing := self.find(request):
             return existing
-        self._system.check_can_run(request.variants[-1].lock, self._where)
+        self.system.check_can_run(request.variants[-1].lock, self._where)
         *preferred, default = request.variants
         variant = next((variant for variant in preferred if self._is_obtainable(request, variant)), default)
         python = request.choose_python(variant, self._hosts_have)
         if not request.unlocked:
             return _pinned(request, variant, python, variant.lock)
-        lock = resolving.kept(request, variant, python, self._system)
+        lock = resolving.kept(request, variant, python, self.system)
         if lock is None:
             flags = self._source_flags(variant.trial, variant.torch_backend, python)
-            lock = resolving.resolve(request, variant, python, self._system, flags, self._report)
+            lock = resolving.resolve(request, variant, python, self.system, flags, self._report)
         return _pinned(request, variant, python, lock)
 
     def build(self, pinned: Pinned) -> list[str]:
@@ -134,15 +157,35 @@ class Builder:
             self._look_up_builds([pinned])
         if pinned.name in self._build_ids:
             return self._build_ids[pinned.name]
-        self._system.check_can_run(pinned.lock, self._where)
+        self.system.check_can_run(pinned.lock, self._where)
         self._report(Event("phase", f"Installing the {pinned.label} environment (Python {pinned.python})"))
         self._ensure_uv()
         flags = self._source_flags(pinned.trial, pinned.torch_backend, pinned.python)
-        self._supplied = self.supply(pinned) if self.supply else []
+        self._supplied = self.supply(pinned.fetched) if self.supply else []
+        for wheel in pinned.wheels:
+            self.place(wheel.package, wheel.bundle, [_folder_of(wheel, remote) for remote in self._hosts])
         return on_each(self._hosts, lambda remote: self._build_on(remote, pinned, flags, self._report))
 
+    def variables(self, remote: Remote, pinned: Pinned) -> dict[str, str]:
+        """Return the variables with which a host installs an environment, or builds a package in it."""
+        env = environment.expand(pinned.variables, remote.host.folders.environments / pinned.name, pinned.python)
+        env |= self._uv_variables(remote)
+        # Some libraries take the TPU or join the pod as they are imported, and would wait for hosts that do not build.
+        # These two are for the build alone: the job gets the environment's own variables.
+        env |= {"JAX_PLATFORMS": "cpu", "ENABLE_DISTRIBUTED_INIT": "0"}
+        env["LD_PRELOAD"] = ""  # older TPU images preload tcmalloc, which aborts `import torch_xla`
+        # Where there are TPU chips, `import torch_xla` needs the metadata server to learn their version.
+        if self._cluster.is_this_machine and not devices.tpu_chips():
+            env["TPU_SKIP_MDS_QUERY"] = "1"
+        return env
+
+    def _place_over_ssh(self, name: str, bundle: bundles.Bundle, targets: list[Path]) -> None:
+        on_each(
+            self._hosts, lambda remote: bundles.place_in(remote, name, bundle, targets[remote.worker], self._report)
+        )
+
     @functools.cached_property
-    def _system(self) -> hostsystem.HostSystem:
+    def system(self) -> hostsystem.HostSystem:
         return hostsystem.found_on(self._hosts)
 
     @property
@@ -177,6 +220,8 @@ class Builder:
 
     def _is_obtainable(self, request: EnvironmentRequest, variant: Variant) -> bool:
         """Return whether every host can get a preferred variant, and a Python for it."""
+        if not request.pythons_of(variant):
+            return False
         python = request.choose_python(variant, self._hosts_have)
         names = ", ".join(pin.requirement for pin in locks.parse(variant.trial))
         self._report(Event("phase", f"Fetching {names} for Python {python}"))
@@ -214,14 +259,22 @@ class Builder:
         if build := _builds_on(remote, [pinned.name]):
             return build[pinned.name]
         hidden = [*self._sources_for(pinned).confidential, *variables_in(pinned.lock).values()]
-        relay = Relay(remote.worker, report, hidden, _UV_PROGRESS)
+        relay = Relay(remote.worker, _until_a_failed_build(report), hidden, _UV_PROGRESS)
         steps = self._steps(remote, pinned, flags, folder)
-        pins = locks.parse(pinned.lock)
+        pins = locks.parse(pinned.fetched.lock)
         pins = pins_in(self._supplied[remote.worker], pins) if self._supplied else pins_on(remote, pins, report)
+        for wheel in pinned.wheels:
+            url = (_folder_of(wheel, remote) / wheel.file.path).as_uri()
+            pins.append(locks.Pin(f"{wheel.package} @ {url}", hashes=(f"--hash=sha256:{wheel.file.sha256}",)))
         with _reporting_disk_use(remote, folder.parent, pinned.label, report):
             lock = locks.exactly(locks.render(pins))
             result = remote.call_with(CallOptions(relay), builds.build_environment, str(folder), lock, steps)
         if result["failed_step"] is not None:
+            if (failure := failures.find(relay.output())) and failure.pin:
+                message = f"{remote.label} could not build {failure.pin.name}:\n{failure.reason}{failure.advice}"
+                if not failure.missing_module:
+                    message += f" If it must be built against the job's packages, write {NO_ISOLATION} after it."
+                raise BuildError(message, result["failed_step"], failure)
             what, advice = (text.format(python=pinned.python) for text in _STEP_FAILURES[result["failed_step"]])
             raise BuildError(f"{remote.label} {what}:\n{relay.tail()}{advice}", result["failed_step"])
         return str(result["build"])
@@ -236,8 +289,8 @@ class Builder:
             staged = [self._supplied[remote.worker].as_uri()]
             sources = PackageSources(no_index=True, find_links=staged, build_flags=sources.build_flags)
         else:
-            sources = sources_on(remote, sources, pinned.lock, self._report)
-        pins, python = locks.parse(pinned.lock), str(folder / "bin/python")
+            sources = sources_on(remote, sources, pinned.fetched.lock, self._report)
+        pins, python = locks.parse(pinned.fetched.lock), str(folder / "bin/python")
         install = [
             *(self._uv(remote), "pip", "sync", f"{folder}.txt", "--python", python, "--allow-empty-requirements"),
             # A git requirement has no hash, only its commit; the hashes that are there are still checked.
@@ -247,21 +300,15 @@ class Builder:
         ]
         commands = [
             [self._uv(remote), "venv", "--quiet", "--no-project", "--python", pinned.python, str(folder)],
-            install if pins else [python, "-I", "-c", ""],
+            install if pins or pinned.wheels else [python, "-I", "-c", ""],
             [python, "-I", "-c", Path(libpython.__file__).read_text()],
             # Also compiles the bytecode that the job will need.
             [python, "-I", "-c", "import importlib,sys;[*map(importlib.import_module,sys.argv[1:])]", *pinned.imports],
         ]
-        env = environment.expand(pinned.variables, folder, pinned.python)
-        env |= self._uv_variables(remote) | sources.variables
+        env = self.variables(remote, pinned) | sources.variables
         env |= variables_in(pinned.lock)  # uv expands them in URLs, so no password is written to the host's disk
-        # Some libraries take the TPU or join the pod as they are imported, and would wait for hosts that do not build.
-        # These two are for the build alone: the job gets the environment's own variables.
-        env |= {"JAX_PLATFORMS": "cpu", "ENABLE_DISTRIBUTED_INIT": "0"}
-        env["LD_PRELOAD"] = ""  # older TPU images preload tcmalloc, which aborts `import torch_xla`
-        # Where there are TPU chips, `import torch_xla` needs the metadata server to learn their version.
-        if self._cluster.is_this_machine and not devices.tpu_chips():
-            env["TPU_SKIP_MDS_QUERY"] = "1"
+        # Released wheels are often renamed for a torch and a CUDA, and their metadata keeps another version.
+        env["UV_SKIP_WHEEL_FILENAME_CHECK"] = "1"
         return [{"command": command, "env": env, "cwd": str(folder.parent)} for command in commands]
 
     @staticmethod
@@ -279,6 +326,23 @@ class Builder:
             "PYTHONPATH": "",
             "PYTHONHOME": "",
         }
+
+
+def _folder_of(wheel: BuiltWheel, remote: Remote) -> Path:
+    return remote.host.folders.input(wheel.bundle.digest)
+
+
+def _until_a_failed_build(report: Report) -> Report:
+    """Return a report that drops uv's account of a failed build. The build is tried another way, or explained."""
+    has_failed = False
+
+    def pass_on(event: Event) -> None:
+        nonlocal has_failed
+        has_failed = has_failed or bool(failures.FAILED_TO_BUILD.search(event.message))
+        if not has_failed:
+            report(event)
+
+    return pass_on
 
 
 def _builds_on(remote: Remote, names: list[str]) -> dict[str, str]:

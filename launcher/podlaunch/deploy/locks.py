@@ -5,6 +5,7 @@ import re
 import urllib.parse
 from dataclasses import dataclass
 
+from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 _URL = re.compile(
@@ -98,8 +99,21 @@ def options(lock: str) -> list[str]:
     return [line for _, line in logical_lines(lock) if line.startswith("-")]
 
 
+def with_options(lines: list[str], lock: str) -> str:
+    """Return a lock with option lines before it."""
+    return "".join(f"{line}\n" for line in lines) + lock
+
+
 def render(pins: list[Pin]) -> str:
     return "".join(f"{pin}\n" for pin in pins)
+
+
+def for_host(pins: list[Pin], python: str, platform: str) -> list[Pin]:
+    """Return the pins whose markers hold for a Python version on a platform such as linux-x86_64."""
+    system, _, machine = platform.partition("-")
+    host = {"python_version": python, "python_full_version": f"{python}.0", "platform_machine": machine}
+    host |= {"sys_platform": system, "platform_system": system.capitalize()}
+    return [pin for pin in pins if not pin.marker or Marker(pin.marker).evaluate(host)]
 
 
 def exactly(lock: str) -> str:

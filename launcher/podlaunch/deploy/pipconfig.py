@@ -8,11 +8,17 @@ import sys
 import urllib.parse
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from podlaunch.errors import InputError
 
+if TYPE_CHECKING:  # it is slow to import
+    import requests
+
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")  # the only form that pip and uv expand
 OWN_INDEX = "--index-of"  # how an --index-url on one requirement's line is stored: `--index-of NAME=URL`
+NO_ISOLATION = "--no-build-isolation"  # it is stored with a package's name after it, or with `:all:`
+_DOWNLOAD_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,36 @@ class PackageSources:
         """Return the URLs that contain a login, and so must be masked."""
         urls = [self.index or "", self.proxy or "", *self.extra_indexes, *self.find_links]
         return [url for url in urls if "@" in urllib.parse.urlsplit(url).netloc]
+
+    def trusts(self, url: str) -> bool:
+        """Return whether the certificate of a URL's host is left unchecked."""
+        address = urllib.parse.urlsplit(url)
+        return bool({address.hostname, address.netloc.rpartition("@")[2]} & set(self.trusted_hosts))
+
+    def get(self, url: str) -> "requests.Response":
+        """Fetch a URL as pip would, with the login of an index on the same host. Raise InputError if that fails."""
+        import requests
+
+        address = urllib.parse.urlsplit(expanded := expand_variables(url))
+        logins = (
+            (urllib.parse.unquote(known.username or ""), urllib.parse.unquote(known.password or ""))
+            for known in (address, *map(urllib.parse.urlsplit, self.confidential))
+            if known.username and (known.hostname, known.port) == (address.hostname, address.port)
+        )
+        try:
+            response = requests.get(
+                expanded,
+                auth=next(logins, None),
+                timeout=_DOWNLOAD_SECONDS,
+                verify=False if self.trusts(expanded) else self.cert or True,
+                cert=self.client_cert,
+                proxies=dict.fromkeys(("http", "https"), self.proxy) if self.proxy else None,
+            )
+        except requests.RequestException as error:  # its text may hold a password
+            raise InputError(f"{url} cannot be fetched ({type(error).__name__}). Check the URL.") from None
+        if not response.ok:
+            raise InputError(f"{url} cannot be fetched (HTTP {response.status_code}). Check the URL.")
+        return response
 
 
 def expand_variables(text: str) -> str:

@@ -16,6 +16,8 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
 from podlaunch.deploy import localpackages, locks, pipconfig
+from podlaunch.deploy.builds.recognising import EVERY_PACKAGE
+from podlaunch.deploy.pipconfig import NO_ISOLATION
 from podlaunch.errors import InputError
 from podlaunch_payload import text
 
@@ -36,12 +38,12 @@ OPTIONS_WITH_VALUE = {
     "--hash": [],
     "--config-settings": ["-C"],
 }
-SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-require-hashes")
+# pip takes the last only on its command line.
+SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-require-hashes", NO_ISOLATION)
 _LOCATIONS = ("--index-url", "--extra-index-url", "--find-links")
 _OF_ONE_REQUIREMENT = ("--editable", "--hash", "--config-settings")
 _ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _NAMED_URL = re.compile(r"(?P<name>[\w.-]+\s*(?:\[[^\]]*\])?)\s*@\s*(?P<target>\S.*)")
-_DOWNLOAD_SECONDS = 60
 
 Option = tuple[str, str]  # a long name, and its value, which is empty for a switch
 
@@ -88,6 +90,16 @@ def read_lines(content: str, path: Path) -> Requirements:
     return reader.result
 
 
+def read_line(line: str, folder: Path) -> Requirements:
+    """Read one of the `requirements` of a job in `folder`."""
+    reader = _Reader(folder)
+    try:
+        reader.result.pins.append(reader.requirement(*_split(line), str(folder / "job"), "requirements"))
+    except _LineError as error:
+        raise InputError(f"requirements: {error}") from None
+    return reader.result
+
+
 class _Reader:
     def __init__(self, folder: Path) -> None:
         self.result = Requirements()
@@ -108,7 +120,7 @@ class _Reader:
             try:
                 requirement, options = _split(line)
                 if requirement or any(name == "--editable" for name, _ in options):
-                    pin = self._requirement(requirement, options, source, place)
+                    pin = self.requirement(requirement, options, source, place)
                     (self.result.constraints if is_constraints else self.result.pins).append(pin)
                     continue
                 for name, value in options:
@@ -130,6 +142,8 @@ class _Reader:
                 # A missing private index must not be replaced by the public one.
                 return ["--no-index"] if name == "--index-url" else []
             return [name, location]
+        if name == NO_ISOLATION:
+            return [name, EVERY_PACKAGE]
         if name in ("--require-hashes", "--no-require-hashes"):
             self.requires_hashes = name == "--require-hashes"
         elif name == "--use-feature":
@@ -152,12 +166,12 @@ class _Reader:
             )
         return value
 
-    def _requirement(self, line: str, options: list[Option], source: str, place: str) -> locks.Pin:
+    def requirement(self, line: str, options: list[Option], source: str, place: str) -> locks.Pin:
         editable = next((value for name, value in options if name == "--editable"), None)
         self.result.notes += [
             f"{place}: {name} is not used beside a requirement. Put it on a line of its own"
             for name, _ in options
-            if name not in (*_OF_ONE_REQUIREMENT, "--index-url")
+            if name not in (*_OF_ONE_REQUIREMENT, "--index-url", NO_ISOLATION)
         ]
         settings = [value for name, value in options if name == "--config-settings"]
         written = locks.parse_line(editable or line)
@@ -168,7 +182,10 @@ class _Reader:
         except InvalidMarker:
             raise _LineError(f"{marker!r:.80} is not a marker, such as `python_version < '3.12'`. Fix it.") from None
         hashes = tuple(f"--hash={value}" for name, value in options if name == "--hash")
-        pin = locks.Pin(self._target(written.requirement, settings, source), marker, hashes)
+        is_isolated = (NO_ISOLATION, "") not in options
+        pin = locks.Pin(self._target(written.requirement, settings, source, is_isolated), marker, hashes)
+        if not is_isolated:
+            self.result.options.append(f"{NO_ISOLATION} {pin.name}")
         if marker and pin.url == pin.requirement and "egg" in locks.fragment(pin.url):
             # Without a name, uv would fetch the URL to learn the name, even where the marker leaves it out.
             pin = locks.Pin(f"{pin.name} @ {pin.url}", marker, hashes)
@@ -179,7 +196,7 @@ class _Reader:
         self.result.options += [shlex.join(["--config-settings", f"{pin.name}:{setting}"]) for setting in settings]
         return pin
 
-    def _target(self, written: str, settings: list[str], source: str) -> str:
+    def _target(self, written: str, settings: list[str], source: str, is_isolated: bool) -> str:
         """Return what uv is to install: a name with its versions, or a URL with or without a name before it."""
         named = _NAMED_URL.fullmatch(written)
         name, target = (named["name"].strip(), named["target"]) if named else ("", written)
@@ -198,7 +215,9 @@ class _Reader:
         path, extras = _without_extras(expanded.partition("#")[0])
         if named or path.startswith((".", "~", "file:")) or "/" in path or path.lower().endswith(_ARCHIVES):
             extras = _without_extras(name)[1] or extras or _without_extras(locks.fragment(expanded).get("egg", ""))[1]
-            return self._local_package(path, locks.fragment(expanded).get("subdirectory", ""), extras, settings, source)
+            subdirectory = locks.fragment(expanded).get("subdirectory", "")
+            package = self._local_package(path, subdirectory, localpackages.Build(settings, is_isolated), source)
+            return f"{package.name}{extras} @ {package.file.as_uri()}"
         try:
             Requirement(expanded)
         except InvalidRequirement:
@@ -207,15 +226,15 @@ class _Reader:
             ) from None
         return expanded
 
-    def _local_package(self, location: str, subdirectory: str, extras: str, settings: list[str], source: str) -> str:
+    def _local_package(
+        self, location: str, subdirectory: str, build: localpackages.Build, source: str
+    ) -> localpackages.LocalPackage:
         try:
             if location.startswith("git+"):
-                package = localpackages.from_repository(location.removeprefix("git+"), subdirectory, settings)
-            else:
-                package = localpackages.from_path(self._local_path(location, source) / subdirectory, settings)
+                return localpackages.from_repository(location.removeprefix("git+"), subdirectory, build)
+            return localpackages.from_path(self._local_path(location, source) / subdirectory, build)
         except InputError as error:
             raise _LineError(str(error)) from None
-        return f"{package.name}{extras} @ {package.file.as_uri()}"
 
     def _local_path(self, location: str, source: str) -> Path:
         """Resolve a path. A relative path starts from the job's folder, or else from the file that names it."""
@@ -224,24 +243,10 @@ class _Reader:
         return next(filter(localpackages.is_package, candidates), next(filter(Path.exists, candidates), candidates[0]))
 
     def _download(self, url: str) -> str:
-        import requests
-
-        sources = pipconfig.read_sources().with_options(self.result.options)
-        address = urllib.parse.urlsplit(expanded := _expanded(url))
-        is_trusted = {address.hostname, address.netloc.rpartition("@")[2]} & set(sources.trusted_hosts)
         try:
-            response = requests.get(
-                expanded,
-                timeout=_DOWNLOAD_SECONDS,
-                verify=False if is_trusted else sources.cert or True,
-                cert=sources.client_cert,
-                proxies=dict.fromkeys(("http", "https"), sources.proxy) if sources.proxy else None,
-            )
-        except requests.RequestException as error:  # its text may hold a password
-            raise _LineError(f"{url} cannot be fetched ({type(error).__name__}). Check the URL.") from None
-        if not response.ok:
-            raise _LineError(f"{url} cannot be fetched (HTTP {response.status_code}). Check the URL.")
-        return response.text
+            return pipconfig.read_sources().with_options(self.result.options).get(url).text
+        except InputError as error:
+            raise _LineError(str(error)) from None
 
 
 def _split(line: str) -> tuple[str, list[Option]]:

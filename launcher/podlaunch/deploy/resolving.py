@@ -9,9 +9,11 @@ from pathlib import Path
 
 from podlaunch import paths
 from podlaunch.deploy import locks, uv
+from podlaunch.deploy.builds import failures, prebuilt
+from podlaunch.deploy.builds.metadata import StatedMetadata
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.hostsystem import HostSystem
-from podlaunch.deploy.pipconfig import PackageSources, expand_variables, read_sources, variables_in
+from podlaunch.deploy.pipconfig import NO_ISOLATION, PackageSources, expand_variables, read_sources, variables_in
 from podlaunch.errors import InputError
 from podlaunch.progress import Event, Report
 from podlaunch.spec.hardware import IMAGES
@@ -44,27 +46,35 @@ def resolve(
     base, asked = locks.parse(variant.lock), locks.parse("\n".join(request.unlocked))
     constraint_pins = locks.parse("\n".join(request.constraints))
     sources = read_sources().with_options(request.source_options)
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-        constraints.write("\n".join(pin.constraint for pin in [*base, *constraint_pins]))
-        constraints.flush()
+    with tempfile.TemporaryDirectory() as scratch:
+        constraints = Path(scratch, "constraints.txt")
+        constraints.write_text("\n".join(pin.constraint for pin in [*base, *constraint_pins]))
         arguments = [
-            *("pip", "compile", "-", "--constraints", Path(constraints.name).as_uri()),
+            *("pip", "compile", "-", "--constraints", constraints.as_uri()),
             *("--generate-hashes", "--no-header", "--no-annotate"),
             *("--python-version", python, "--python-platform", system.uv_target, *flags),
             *sources.release_flags,
         ]
+
+        def run_uv(pins: list[locks.Pin], more_flags: list[str]) -> list[locks.Pin]:
+            chosen = _from_own_indexes([*arguments, *more_flags], sources, pins, system, report)
+            lines = "\n".join(pin.constraint for pin in [*pins, *chosen])
+            resolved = _compile([*arguments, *more_flags], sources, lines, system, report)
+            return [_as_asked(pin, [*asked, *constraint_pins, *chosen]) for pin in locks.parse(resolved)]
+
+        metadata = StatedMetadata(request.source_options, sources, python, system, Path(scratch))
         try:
-            chosen = _from_own_indexes(arguments, sources, asked, system, report)
-            lines = "\n".join(pin.constraint for pin in [*asked, *chosen])
-            resolved = _compile(arguments, sources, lines, system, report)
+            pins = locks.extend(base, metadata.resolve(asked, run_uv))
         except uv.UvError as error:
+            advice = "Check their names and versions, or give the job an `environment` of its own."
+            if failures.find(str(error)):
+                advice = f"If only the hosts can build that package, write {NO_ISOLATION} after its requirement."
             raise InputError(
                 f"requirements: they cannot be locked for the {request.label} environment, for Python {python} on "
-                f"{system.platform} with {system.release_name}:\n{error}\n"
-                "Check their names and versions, or give the job an `environment` of its own."
+                f"{system.platform} with {system.release_name}:\n{error}\n{advice}"
             ) from None
-    pins = [_as_asked(pin, [*asked, *constraint_pins, *chosen]) for pin in locks.parse(resolved)]
-    lock = locks.render(locks.extend(base, pins))
+    prebuilt.check_torch(pins)
+    lock = locks.render(metadata.finish(pins, request.variables))
     files.write_atomically(_path(request, variant, python, system), lock.encode())
     return lock
 

@@ -52,13 +52,15 @@ def run_here(
     stdin: str = "",
     cwd: Path | None = None,
     variables: dict[str, str] | None = None,
+    is_quiet: bool = True,
 ) -> str:
     """Run uv on this machine with the user's pip settings and none of their uv settings, and return its output."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     own = {"UV_CACHE_DIR": str(paths.cache() / "uv-cache"), "UV_NO_CONFIG": "1", "UV_PYTHON_DOWNLOADS": "never"}
+    output_flags = ["--quiet", "--color=never"] if is_quiet else ["--color=never"]
     try:
         result = subprocess.run(
-            [uv.find_uv_bin(), *arguments, *sources.flags, "--python", sys.executable, "--quiet", "--color=never"],
+            [uv.find_uv_bin(), *arguments, *sources.flags, "--python", sys.executable, *output_flags],
             input=stdin,
             capture_output=True,
             text=True,

@@ -6,11 +6,9 @@ import subprocess
 import sys
 import tempfile
 
-from packaging.markers import Marker
-
 from podlaunch import paths
 from podlaunch.deploy import bundles, locks
-from podlaunch.deploy.pipconfig import OWN_INDEX, read_sources, variables_in
+from podlaunch.deploy.pipconfig import NO_ISOLATION, OWN_INDEX, read_sources, variables_in
 from podlaunch.errors import LaunchError
 from podlaunch.progress import Event, Report, ignore
 from podlaunch_payload.agent.masking import Masker
@@ -31,15 +29,13 @@ def gather(lock: str, python: str, platform: str, report: Report) -> bundles.Bun
     folder = paths.cache() / "wheelhouses" / hashlib.sha256(f"{python} {platform} {lock}".encode()).hexdigest()[:24]
     if not (done_mark := folder.with_suffix(".done")).exists() or not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
-        host = {"python_version": python, "python_full_version": f"{python}.0", "platform_machine": machine}
-        host |= {"sys_platform": "linux", "platform_system": "Linux"}
-        pins = [pin for pin in locks.parse(lock) if not pin.marker or Marker(pin.marker).evaluate(host)]
+        pins = locks.for_host(locks.parse(lock), python, platform)
         if unhashed := [pin.name for pin in pins if not pin.hashes]:
             raise DownloadError(f"{', '.join(unhashed)} cannot be staged from a URL. Put a wheel in pip's find-links.")
         tags = [*(f"manylinux_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014", "linux"]
         target = ["--python-version", python, *(word for tag in tags for word in ("--platform", f"{tag}_{machine}"))]
         # The markers are left out, because pip would evaluate them for this machine.
-        lines = [" ".join([pin.requirement, *pin.hashes]) for pin in pins]
+        lines = [" ".join([locks.exactly(pin.requirement), *pin.hashes]) for pin in pins]
         if pins:
             report(Event("phase", f"Downloading {len(pins)} packages for the hosts"))
             _download([*_pip_options(lock), *lines], ["--dest", str(folder), *target])
@@ -59,7 +55,7 @@ def is_obtainable(lock: str, python: str, platform: str) -> bool:
 
 def _pip_options(lock: str) -> list[str]:
     """Return the lock's options as pip accepts them. Build settings are left out, since the hosts do the builds."""
-    options = [line for line in locks.options(lock) if not line.startswith("--config-settings")]
+    options = [line for line in locks.options(lock) if not line.startswith(("--config-settings", NO_ISOLATION))]
     return [re.sub(rf"^{OWN_INDEX} ('?)[^=]+=", r"--extra-index-url \1", line) for line in options]
 
 
@@ -75,4 +71,7 @@ def _download(lines: list[str], flags: list[str], with_dependencies: bool = Fals
     if result.returncode:
         masker = Masker([*read_sources().confidential, *variables_in(" ".join(lines)).values()])
         output = masker.mask(result.stderr.strip()[-2000:])
-        raise DownloadError(f"the environment could not be downloaded for staging:\n{output}\nCheck your pip settings.")
+        advice = "Check your pip settings."
+        if "No module named" in output:  # pip runs the build of a source package to read its metadata
+            advice = f"Write {NO_ISOLATION} after the requirement whose build imports that module."
+        raise DownloadError(f"the environment could not be downloaded for staging:\n{output}\n{advice}")

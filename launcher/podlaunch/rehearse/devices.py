@@ -3,6 +3,7 @@
 from podlaunch import engines
 from podlaunch.checklist import Check
 from podlaunch.deploy import apt_setup, bundles, locks
+from podlaunch.deploy.builds.building import Installer
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.tasks import Tasks
@@ -25,9 +26,7 @@ def install(job: Job, environment: EnvironmentRequest, hosts: list[Remote], repo
     builder = Builder(hosts, report)
     if "environment" in job.stage:
         builder.supply = inputs.wheels_over_ssh(hosts, report)
-    pinned = builder.choose(environment)
-    builder.build(pinned)
-    return pinned
+    return Installer(builder, hosts, job.env, report).install(builder.choose(environment))
 
 
 def all_reduce(job: Job, pinned: Pinned, hosts: list[Remote], report: Report) -> list[Check]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from podlaunch import engines, paths
 from podlaunch.checklist import Check
 from podlaunch.deploy import bucket_cache, bundles, variables
+from podlaunch.deploy.builds.building import Installer
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.environments import Builder
 from podlaunch.deploy.tasks import Tasks
@@ -134,8 +135,7 @@ def miniature_of(
     """
     assert job.train
     builder, remote = Builder(hosts, report), hosts[0]
-    pinned = builder.choose(environment)
-    builder.build(pinned)
+    pinned = Installer(builder, hosts, job.env, report).install(builder.choose(environment))
     changes, trusts_code = job.train.config, job.train.trusts_code
     key = ascii((changes, trusts_code, seed, source.digest, pinned.name, Path(miniature.__file__).read_bytes()))
     cached = paths.cache() / "miniatures" / hashlib.sha256(key.encode()).hexdigest()[:24]

@@ -98,17 +98,18 @@ class Gpu:
     link_gbps: int  # what an all-gather within a host reaches, in GB a second
     memory_gbps: int  # the bandwidth of its memory, in GB a second
     has_bf16: bool = True
+    capability: str = ""  # its compute capability
 
 
 GPUS = {
-    "T4": Gpu(65, 6, 320, has_bf16=False),
-    "V100": Gpu(125, 60, 900, has_bf16=False),
-    "A10G": Gpu(70, 8, 600),
-    "L4": Gpu(121, 8, 300),
-    "L40S": Gpu(362, 12, 864),
-    "A100": Gpu(312, 150, 1555),
-    "H100": Gpu(989, 300, 3350),
-    "H200": Gpu(989, 300, 4800),
+    "T4": Gpu(65, 6, 320, has_bf16=False, capability="7.5"),
+    "V100": Gpu(125, 60, 900, has_bf16=False, capability="7.0"),
+    "A10G": Gpu(70, 8, 600, capability="8.6"),
+    "L4": Gpu(121, 8, 300, capability="8.9"),
+    "L40S": Gpu(362, 12, 864, capability="8.9"),
+    "A100": Gpu(312, 150, 1555, capability="8.0"),
+    "H100": Gpu(989, 300, 3350, capability="9.0"),
+    "H200": Gpu(989, 300, 4800, capability="9.0"),
 }
 
 

@@ -24,18 +24,25 @@ def _check_run_name(name: str) -> str:
         raise ValueError(str(error)) from None
 
 
-def _check_requirement(line: str) -> str:
+def is_local_wheel(requirement: str) -> bool:
+    """Return whether one of a job's `requirements` is the path of a wheel."""
+    return requirement.endswith(".whl") and "://" not in requirement
+
+
+def _check_requirement(written: str) -> str:
+    if is_local_wheel(line := written.removesuffix(" --no-build-isolation")):
+        return written
     is_bare_url = line.startswith(("git+https://", "git+http://", "git+ssh://", "https://", "http://"))
     try:
         url = Requirement(f"unnamed @ {line}" if is_bare_url else line).url
     except InvalidRequirement:
         raise ValueError(
-            "not a requirement. Write `name`, `name==1.2` or a URL. Paths and pip's options go in a requirements.txt, "
-            "as the job's `environment`"
+            "not a requirement. Write `name`, `name==1.2`, a URL or a wheel's path. Other paths and pip's options go "
+            "in a requirements.txt, as the job's `environment`"
         ) from None
     if url and url.startswith("file:"):
-        raise ValueError("hosts cannot read this machine's files. Put the wheel in pip's find-links folder")
-    return line
+        raise ValueError("hosts cannot read this machine's files. Write the wheel's path, without `file:`")
+    return written
 
 
 def _check_output_pattern(pattern: str) -> str:
@@ -133,7 +140,9 @@ class Job(Section):
         None,
     )
     requirements: list[Annotated[str, AfterValidator(_check_requirement)]] = setting(
-        "Python packages to install in addition to the environment.", []
+        "Python packages to install in addition to the environment. Each is a name with its versions, a URL or a "
+        "wheel's path. `NAME --no-build-isolation` builds a package against the others.",
+        [],
     )
     apt: list[Package] = setting("Debian packages to install, once on each host.", [])
     setup: str | None = setting("A shell command to run once on each host, before the job.", None)

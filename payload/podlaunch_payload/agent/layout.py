@@ -299,6 +299,9 @@ class HostFolders:
     def input(self, digest: str) -> Path:
         return self.root / "inputs" / digest
 
+    def wheel_build(self, key: str) -> Path:
+        return self.root / "wheel-builds" / key
+
     def setup_mark(self, digest: str) -> Path:
         return self.root / "prepared" / self.machine / digest
 

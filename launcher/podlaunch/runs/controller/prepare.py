@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from podlaunch.deploy import apt_setup, bundles, locks
+from podlaunch.deploy.builds.building import Installer
 from podlaunch.deploy.environment_request import EnvironmentRequest, read_environment
 from podlaunch.deploy.environments import Builder, Pinned
 from podlaunch.deploy.guarantees import Packages
@@ -23,6 +24,7 @@ from podlaunch.runs.definition import Definition
 from podlaunch.runs.limits import seconds_left
 from podlaunch.runs.record import Progress, RunRecord
 from podlaunch.runs.storage import ownership, tokenized
+from podlaunch.runs.storage.built_wheels import BucketWheels
 from podlaunch.runs.storage.host_fetch import HostFetch
 from podlaunch.runs.storage.inputs import InputPlacer, check_room, wheels_over_ssh
 from podlaunch.runs.storage.table import storage_of
@@ -120,6 +122,9 @@ class Preparation:
         # The first attempt pins the environment, so that every later attempt runs the same packages.
         request = self._definition.wanted
         pinned = records.load_if_present(Pinned, self._run.pinned) or self._pin(builder, request)
+        builder.place = placer.place
+        installer = Installer(builder, self._hosts, self._job.env, self._run.report, BucketWheels(self._run))
+        pinned = installer.install(pinned)
         builds = builder.build(pinned)
         records.save(self._run.pinned, pinned)
 

@@ -18,7 +18,7 @@ from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models, version_checks
 from podlaunch.runs.chains import pinning, placing
-from podlaunch.runs.submit import deepspeed_files, defaults, device_batch, fit, locking
+from podlaunch.runs.submit import build_notice, deepspeed_files, defaults, device_batch, fit, locking
 from podlaunch.runs.submit.fit import Sized
 from podlaunch.runs.submit.run_name import choose_name, folder_store
 from podlaunch.spec.cluster import Cluster
@@ -156,6 +156,7 @@ def prepare_inputs(checked: Checked, resume_from: str | Path | None, report: Rep
     """Do the slow checks: lock the job's requirements, hash its inputs, and check the `resume_from` checkpoint."""
     locking.lock_ahead(checked.environment, checked.cluster, report)
     check_versions(checked, report)
+    build_notice.report_planned(checked.job, checked.environment, checked.cluster, report)
     job, inputs = checked.job, job_files.bundle_inputs(checked.job, checked.cluster.profile)
     for model in job.train.models() if job.train else ():
         if job.train and model.key in inputs:

@@ -21,7 +21,8 @@ def choose_environment(job_file: JobFile, cluster: Cluster) -> tuple[Job, Enviro
     job, document = job_file.job, job_file.document
     name = job.environment or _default_environment(job, cluster, document)
     build = _build_for(name, cluster, document)
-    environment = read_environment(build, cluster.platform, job_file.folder).plus(job.requirements)
+    environment = read_environment(build, cluster.platform, job_file.folder)
+    environment = environment.with_requirements(job.requirements, job_file.folder)
     packages = environment.package_names
     engine = engines.find(job.engine) if job.engine else engines.default_for(job, name, packages)
     trainer = engine.trainer

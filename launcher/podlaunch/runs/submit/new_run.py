@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.deploy import bundles, wheelhouse
+from podlaunch.deploy.builds.recognising import unisolated_in
 from podlaunch.deploy.code import commit_of
 from podlaunch.deploy.links import bundles_of
+from podlaunch.deploy.locks import with_options
 from podlaunch.engines import hosts_used
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
@@ -110,7 +112,9 @@ def upload_inputs(checked: Checked, inputs: HashedInputs, stack_store: str, prof
         inputs.inputs | bundles_of(inputs.links) | ({"--resume-from": inputs.imported} if inputs.imported else {})
     )
     environment = checked.environment
-    if "environment" in job.stage and not environment.unlocked:
+    # What is staged of a lock with packages to build is known only once they are built.
+    lock = with_options(environment.source_options, environment.variants[-1].lock)
+    if "environment" in job.stage and not environment.unlocked and not unisolated_in(lock, environment.variables):
         python, variants = environment.pythons[0], environment.variants
         obtainable = (variant for variant in variants if wheelhouse.is_obtainable(variant.trial, python, platform))
         variant = next(obtainable, variants[-1])

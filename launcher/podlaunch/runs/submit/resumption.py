@@ -23,6 +23,7 @@ from podlaunch.runs.storage import logs, staged_inputs
 from podlaunch.runs.storage.base import StoredRun
 from podlaunch.runs.storage.table import storage_of
 from podlaunch.runs.submit import (
+    build_notice,
     changes,
     data_checks,
     device_batch,
@@ -153,6 +154,7 @@ def _check(
         report(Event("warning", warning))
     if amended.definition.wanted != stored.wanted:
         locking.lock_ahead(amended.definition.wanted, cluster, report)
+    build_notice.report_planned(job, amended.definition.wanted, cluster, report)
     if amended.plan:
         fit.admit(amended.plan, force, report)
         traffic.warn_of_saves(job, amended.plan, cluster, workspace, report, run.header.bucket)
