@@ -20,7 +20,7 @@ from podlaunch.provision import stacks
 from podlaunch.sizing.data_size import DataSize
 from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.environment import cpu_twin
-from podlaunch.spec.job import Checkpoints, Job, Limits
+from podlaunch.spec.job import Job, Limits
 from podlaunch.ssh.remote import Remote
 from podlaunch.ssh.transfer import download, list_files
 from podlaunch_payload.helper import files, filesystem
@@ -62,7 +62,7 @@ def _shortened(job: Job, minutes: float, env: dict[str, str], store: str | None)
     changes: dict[str, object] = {
         "env": job.env | env | {"WANDB_MODE": "disabled"},
         "secrets": [name for name in job.secrets if name not in variables.unset(job.secrets)],
-        "checkpoints": Checkpoints(store=store, keep=_KEPT_CHECKPOINTS),
+        "checkpoints": job.checkpoints.model_copy(update={"store": store, "keep": _KEPT_CHECKPOINTS}),
         "limits": Limits(max_restarts=0, save_seconds=0, stall_seconds=minutes * 60),
     }
     return job.model_copy(update=changes)

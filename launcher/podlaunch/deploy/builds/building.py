@@ -29,9 +29,9 @@ from podlaunch.ssh.transfer import download, list_files
 from podlaunch_payload.errors import MISSING_PACKAGES_EXIT_CODE
 from podlaunch_payload.helper import builds, commands, files, filesystem
 from podlaunch_payload.train.tasks import messages
-from podlaunch_payload.train.tasks import wheel as wheel_task
 
 _PROGRESS_SECONDS = 15
+_OUTPUT = "wheel"  # the wheel's folder, in the build's
 
 
 class WheelStore(Protocol):
@@ -139,9 +139,9 @@ class Installer:
             raise LaunchError(
                 f"{remote.label} could not build {name}:\n{failure.reason}{failure.advice}\nThe output is in {log}."
             )
-        built = next(entry for entry in list_files(remote, folder / wheel_task.OUTPUT) if entry.path.endswith(".whl"))
+        built = next(entry for entry in list_files(remote, folder / _OUTPUT) if entry.path.endswith(".whl"))
         wheel = BuiltWheel(name, plan.key, built)
-        download(remote, folder / wheel_task.OUTPUT, [built], wheel.folder, name, self._report, durable=True)
+        download(remote, folder / _OUTPUT, [built], wheel.folder, name, self._report, durable=True)
         wheels.keep(wheel)
         remote.call(filesystem.remove, folder=str(folder.parent), patterns=[folder.name])
         self._report(Event("detail", f"built {built.path} in {duration_text(time.monotonic() - began)}", remote.worker))
@@ -157,10 +157,11 @@ class Installer:
             given.setdefault(f"{plan.known.switches}FORCE_BUILD", "TRUE")
         if plan.source.project.root.partition("/")[0] == PACKED_ROOT:  # without git's files, which may hold its version
             given.setdefault("SETUPTOOLS_SCM_PRETEND_VERSION", plan.source.project.version)
-        request = wheel_task.Request(
+        request = messages.WheelRequest(
             archive=str(archive),
             root=plan.source.project.root,
             folder=str(folders.wheel_build(plan.key)),
+            output=str(folders.wheel_build(plan.key) / _OUTPUT),
             uv=str(folders.uv(uv.version())),
             settings=plan.settings,
             suffixes=plan.source.project.suffixes,
@@ -170,7 +171,7 @@ class Installer:
         env = self._builder.variables(remote, replace(environment, variables=given))
         env["PYTHONPATH"] = str(folders.payload(payload.digest))
         python = folders.environments / environment.name / "bin/python"
-        command = [str(python), "-P", "-m", wheel_task.__name__, json.dumps(request)]
+        command = [str(python), "-P", "-m", "podlaunch_payload.train.tasks.wheel", json.dumps(request)]
         return command, {"env": env, "path_first": str(python.parent)}
 
     def _run(

@@ -129,6 +129,20 @@ BUILDING_PREFIX = "building "
 FETCHED_SO_FAR = " GB so far, "
 
 
+class WheelRequest(TypedDict):
+    """The argument of the `wheel` task, as JSON."""
+
+    archive: str
+    root: str  # the project's folder in the archive
+    folder: str  # where to build
+    output: str  # the folder for the wheel
+    uv: str
+    settings: list[str]  # for the build backend, each as KEY=VALUE
+    suffixes: list[str]  # of the project's files that are compiled
+    cuda: str  # the release that torch was built with, such as 13.0
+    given: list[str]  # the names of the variables that the environment and the job set
+
+
 class MissingPackages(NamedTuple):
     """The last line of the `ops` task when it exits with MISSING_PACKAGES_EXIT_CODE."""
 

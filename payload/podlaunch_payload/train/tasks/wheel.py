@@ -7,27 +7,14 @@ import tarfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
 
 from podlaunch_payload.agent import hostenv
 from podlaunch_payload.errors import MISSING_PACKAGES_EXIT_CODE
 from podlaunch_payload.helper import facts, files
 from podlaunch_payload.train.tasks import messages, ops
 
-OUTPUT = "wheel"  # the wheel's folder, in the build's
 # The memory to allow one compiler. flash-attn's setup.py gives 9 GB for nvcc with several architectures at once.
 _GB_FOR_CPP, _GB_FOR_ONE_ARCHITECTURE, _GB_FOR_SEVERAL = 2, 5, 9
-
-
-class Request(TypedDict):
-    archive: str
-    root: str  # the project's folder in the archive
-    folder: str  # where to build
-    uv: str
-    settings: list[str]  # for the build backend, each as KEY=VALUE
-    suffixes: list[str]  # of the project's files that are compiled
-    cuda: str  # the release that torch was built with, such as 13.0
-    given: list[str]  # the names of the variables that the environment and the job set
 
 
 def parallel_jobs(cores: int, memory: int, has_cuda_code: bool, architectures: str) -> int:
@@ -47,7 +34,7 @@ def cuda_home(environment: Path, release: str, toolkits: Path = Path("/usr/local
     return next((home for home in candidates if (home / "bin/nvcc").exists()), None)
 
 
-def _variables(request: Request, inherited: Mapping[str, str]) -> dict[str, str]:
+def _variables(request: messages.WheelRequest, inherited: Mapping[str, str]) -> dict[str, str]:
     environment, given = Path(sys.prefix), {name: inherited[name] for name in request["given"]}
     has_cuda_code, architectures = ".cu" in request["suffixes"], inherited.get("TORCH_CUDA_ARCH_LIST", "")
     defaults = {"MAX_JOBS": str(parallel_jobs(facts.cores(), facts.memory(), has_cuda_code, architectures))}
@@ -78,15 +65,15 @@ def _unpack(archive: Path, target: Path) -> None:
     draft.rename(target)
 
 
-def main(request: Request) -> None:
+def main(request: messages.WheelRequest) -> None:
     if request["suffixes"] and (missing := ops.missing_packages([])):
         print(messages.MissingPackages(f"lacks {' and '.join(missing.values())}", list(missing)).line())
         sys.exit(MISSING_PACKAGES_EXIT_CODE)
     folder = Path(request["folder"])
     _unpack(Path(request["archive"]), folder / "source")
-    files.remove(folder / OUTPUT)
+    files.remove(Path(request["output"]))
     command = [request["uv"], "build", "--wheel", "--no-build-isolation", "--no-config", "--no-sources"]
-    command += ["--python", sys.executable, "--out-dir", str(folder / OUTPUT), str(folder / "source" / request["root"])]
+    command += ["--python", sys.executable, "--out-dir", request["output"], str(folder / "source" / request["root"])]
     command += [f"--config-setting={setting}" for setting in request["settings"]]
     os.execve(command[0], command, _variables(request, os.environ))
 
