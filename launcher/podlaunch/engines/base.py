@@ -107,6 +107,10 @@ class Engine(ABC):
         """Return a plan's warnings about settings that may fail on this kind of device."""
         return []
 
+    def script_warnings(self, job: Job, folder: Path) -> list[str]:
+        """Return warnings about what the job's script, in `folder`, expects of its launcher."""
+        return []
+
     def check_job(self, job: Job, environment: Environment, cluster: Cluster, document: Document) -> None:
         """Raise InputError if the engine cannot run the job in this environment, on this stack."""
         return

@@ -1,16 +1,21 @@
 """DeepSpeed's launcher and ZeRO. The launcher runs on every host with --no_ssh, so that no host holds a private key."""
 
+import re
 from pathlib import Path
 
 from podlaunch.engines.base import Engine, Trainer
 from podlaunch.engines.placement import Launch, Placement
 from podlaunch.engines.sharding import Sharding
 from podlaunch.errors import InputError
+from podlaunch.spec.job import Job
+from podlaunch_payload.agent.rank import LOCAL_RANK
 from podlaunch_payload.train import strategy
 from podlaunch_payload.train.dsconfig import checking
 from podlaunch_payload.train.patches.joining import MUST_JOIN_VARIABLE
+from podlaunch_payload.train.patches.old_deepspeed import RUNNER
 from podlaunch_payload.train.recipe import Recipe, Strategy
 
+_DECLARES_LOCAL_RANK = re.compile(rb"""add_argument\(\s*["']--local_rank["']""")
 # Stage 1 is a little slower than stage 2 unless it saves traffic, and stage 3 hooks every module.
 _SLOWDOWN_OF_STAGE = {0: 1, 1: 1.02, 2: 1, 3: 1.1}
 
@@ -46,9 +51,10 @@ class DeepSpeed(Engine):
         # DeepSpeed's launcher computes a local rank as the global rank modulo the host's slots.
         place.require_even_slots(self.name, ", or use torchrun")
         hostfile = str(place.folder.root / "hostfile")
+        # On a host with an older DeepSpeed, `old_deepspeed.replace_runner` translates this command.
         return Launch(
             command=[
-                *(place.python, "-P", "-m", "deepspeed.launcher.runner"),
+                *(place.python, "-P", "-m", RUNNER),
                 *("--no_ssh", "--hostfile", hostfile, "--node_rank", str(place.worker)),
                 *("--master_addr", place.rendezvous_address, "--master_port", str(place.rendezvous_port)),
                 *("--quiet", "--no_local_rank", "--no_python", *place.rank_command),
@@ -84,6 +90,16 @@ class DeepSpeed(Engine):
         if device_kind == "cpu" and recipe.args.get("fp16"):
             return ["the job asks for fp16, which DeepSpeed refuses on most processors. Turn it off for this stack"]
         return []
+
+    def script_warnings(self, job: Job, folder: Path) -> list[str]:
+        # DeepSpeed's own command passes --local_rank. We cannot, since a script without that option would fail.
+        if not job.script or any("local_rank" in argument for argument in job.args):
+            return []
+        source = (folder / job.script).read_bytes()
+        if not (_DECLARES_LOCAL_RANK.search(source) and b".local_rank" in source) or b"LOCAL_RANK" in source:
+            return []
+        advice = f'Add "--local_rank={LOCAL_RANK}" to `args`'
+        return [f"{job.script} reads --local_rank, which it is not given, so all ranks may use one device. {advice}"]
 
     def check_resume_from(self, folder: Path, is_zero: bool) -> None:
         if not is_zero:

@@ -11,6 +11,7 @@ import sys
 import time
 
 REPORT_TO = "LAUNCH_RANK_REPORT"
+LOCAL_RANK = "{local_rank}"
 _WAIT_FOR_AGENT_SECONDS = 5
 
 
@@ -28,11 +29,17 @@ def main(attempt_folder: str) -> int:
     # Only the agent knows where a named save is on this host.
     checkpoint = os.environ.get("LAUNCH_RESUME_FROM", "")
     resume_args = [argument.replace("{checkpoint}", checkpoint) for argument in order.get("resume_args", ())]
-    program = order["program"] + resume_args
+    program = [_with_local_rank(word) for word in order["program"] + resume_args]
     report_path = f"{attempt_folder}/ranks/{own_rank()}.json"
     code = subprocess.call(program, env={**os.environ, REPORT_TO: report_path})
     _report(report_path, code, time.time())
     return code if code >= 0 else 128 - code
+
+
+def _with_local_rank(argument: str) -> str:
+    """Fill in an argument whose whole value is `{local_rank}`. Within a text, it may be the script's own template."""
+    option, equals, value = argument.rpartition("=")
+    return option + equals + os.environ.get("LOCAL_RANK", "0") if value == LOCAL_RANK else argument
 
 
 def _report(report_path: str, code: int, ended: float) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from podlaunch import engines
 from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.errors import InputError
 from podlaunch.runs.submit import plan_choices
@@ -31,11 +32,11 @@ def check(job: Job, environment: EnvironmentRequest) -> list[str]:
 
 
 def script_warnings(job: Job, environment: EnvironmentRequest, folder: Path) -> list[str]:
-    """Return what is wrong with the DeepSpeed files among a script's arguments.
+    """Return what is wrong with the DeepSpeed files among a script's arguments, and with the arguments themselves.
 
     None of it is an error, since the script may change the configuration before DeepSpeed sees it.
     """
-    warnings = []
+    warnings = engines.find(job.engine).script_warnings(job, folder)
     for name in (argument.rpartition("=")[2] for argument in job.args if argument.endswith(".json")):
         with contextlib.suppress(InputError):
             config = reading.read(name, folder)

@@ -14,16 +14,14 @@ from typing import Any
 
 from podlaunch_payload.agent import hostenv
 from podlaunch_payload.helper import locks
-from podlaunch_payload.train.patches import zero_resume
 
 
-def patch_deepspeed(deepspeed: ModuleType) -> None:
-    """Skip a slow build, fix DeepSpeed's resume, and let its builds find NVIDIA's libraries."""
+def patch_deepspeed(_deepspeed: ModuleType) -> None:
+    """Skip a slow build of DeepSpeed's, and let its other builds find NVIDIA's libraries."""
     # On CPU, DeepSpeed spends minutes compiling an optional all-reduce at its first start. Its own switch, in
     # `ops.__compatible_ops__`, runs compilers and queries GPUs when read, which its launchers would then do too.
     if backend := sys.modules.get("deepspeed.comm.torch"):
         vars(backend)["build_shm_op"] = lambda: None
-    zero_resume.patch_engine(deepspeed.DeepSpeedEngine)
     if "LAUNCH_RUN" not in os.environ and os.access(sys.prefix, os.W_OK):  # the agent does it for its own jobs
         hostenv.prepare_nvidia_libraries(Path(sys.prefix))
 

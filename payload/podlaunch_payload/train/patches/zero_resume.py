@@ -1,18 +1,27 @@
-"""Fixes DeepSpeed's resume: with the optimizer offloaded, and from a checkpoint of another number of ranks."""
+"""Fixes DeepSpeed's resume: with the optimizer offloaded, on another number of ranks, and on a newer torch."""
 
+import contextlib
 import copy
 import functools
+import os
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from podlaunch_payload import startup
+from podlaunch_payload.startup import guard
+from podlaunch_payload.train.patches import old_deepspeed
 
 # The file by which DeepSpeed finds a universal checkpoint, which any number of ranks can load.
 UNIVERSAL_POINTER = "latest_universal"
+_ANY_OBJECTS, _ONLY_WEIGHTS = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
-def patch_engine(engine_class: Any) -> None:
+def patch_engine(deepspeed: ModuleType) -> None:
     """Make `load_checkpoint` restore all of a ZeRO optimizer's state."""
+    engine_class = deepspeed.DeepSpeedEngine
     load = engine_class.load_checkpoint
 
     @functools.wraps(load)
@@ -28,20 +37,39 @@ def patch_engine(engine_class: Any) -> None:
             return stock_load()
         if not options.get("tag") and (Path(load_dir) / UNIVERSAL_POINTER).exists():
             loaded = _load_universal(self, stock_load)
-        elif _offloads_to_nvme(self):
+        elif _skips_optimizer_file(self):
             loaded = _load_with_nvme(self, Path(load_dir) / str(tag), stock_load)
         else:
             loaded = stock_load()
-        with startup.explaining_missing_names("deepspeed"):
-            _restore_step_counts(self.optimizer.optimizer)
+        with guard.bookkeeping("deepspeed", "exact resume"):
+            _restore_step_counts(getattr(self.optimizer, "optimizer", None))  # an engine for inference has none
         return loaded
 
-    engine_class.load_checkpoint = load_all_state
+    engine_class.load_checkpoint = reading_pickled_objects()(load_all_state)
 
 
-def _offloads_to_nvme(engine: Any) -> bool:
-    with startup.explaining_missing_names("deepspeed"):
-        return bool(engine.zero_nvme_offload_optimizer())
+@contextlib.contextmanager
+def reading_pickled_objects() -> Iterator[None]:
+    """Let `torch.load` read DeepSpeed's own classes from a checkpoint, in this process and in those that it starts.
+
+    Since torch 2.6 it reads only tensors unless it is asked to, and DeepSpeed asks only since 0.16. The variable has no
+    effect on a call that says which it wants.
+    """
+    if os.environ.keys() & {_ANY_OBJECTS, _ONLY_WEIGHTS}:  # the job has chosen
+        yield
+        return
+    os.environ[_ANY_OBJECTS] = "1"
+    warnings.filterwarnings("ignore", message=f"Environment variable {_ANY_OBJECTS} detected")
+    try:
+        yield
+    finally:
+        os.environ.pop(_ANY_OBJECTS, None)
+
+
+def _skips_optimizer_file(engine: Any) -> bool:
+    """Return whether DeepSpeed would load only the swap files of an optimizer on NVMe, as it does since 0.18."""
+    is_on_nvme = getattr(engine.optimizer, "swap_optimizer", False)
+    return bool(is_on_nvme) and old_deepspeed.release(sys.modules["deepspeed"]) >= (0, 18)
 
 
 def _restore_step_counts(optimizer: Any) -> None:
@@ -91,7 +119,9 @@ def _load_with_nvme(engine: Any, folder: Path, load: Any) -> Any:
     import torch
 
     zero, rank = engine.optimizer, torch.distributed.get_rank(engine.optimizer.dp_process_group)
-    paths = list(folder.glob(f"*zero_pp_rank_{rank}_mp_rank_{engine.checkpoint_mp_rank:02}_optim_states.pt"))
+    model_rank = 0 if engine.mpu is None else engine.mpu.get_model_parallel_rank()
+    model_rank = getattr(engine, "checkpoint_mp_rank", model_rank)  # since 0.20
+    paths = list(folder.glob(f"*zero_pp_rank_{rank}_mp_rank_{model_rank:02}_optim_states.pt"))
     if not paths or not (folder / "offloaded_tensors").is_dir():
         raise RuntimeError(f"{folder} was not saved by rank {rank} with the optimizer on NVMe, so it cannot be loaded.")
     saved = torch.load(paths[0], map_location="cpu", weights_only=False)["optimizer_state_dict"]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.patches.zero_resume import UNIVERSAL_POINTER
+from podlaunch_payload.train.patches.zero_resume import UNIVERSAL_POINTER, reading_pickled_objects
 
 
 def convert(checkpoint: Path) -> int:
@@ -20,7 +20,8 @@ def convert(checkpoint: Path) -> int:
     folders = ["--input_folder", str(checkpoint / tag), "--output_folder", str(target)]
     options = ["--inject_missing_state", "--num_extract_workers", workers]
     converter = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal"]
-    return subprocess.run([*converter, *folders, *options]).returncode
+    with reading_pickled_objects():
+        return subprocess.run([*converter, *folders, *options]).returncode
 
 
 if __name__ == "__main__":
