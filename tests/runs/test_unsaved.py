@@ -13,7 +13,8 @@ def test_the_warnings_come_once_while_the_job_runs_and_a_restart_says_that_it_st
         """
         pause("save")
         if WORKER:
-            (folder := Path(os.environ["LAUNCH_SCRATCH"], "saved")).mkdir(exist_ok=True)
+            (folder := Path("saved")).mkdir()
+            Path(os.environ["LAUNCH_SCRATCH"], "downloaded.safetensors").write_text("base")
             (folder / f"ckpt_{ATTEMPT}.pt").write_text("weights")
         pause("fail")
         sys.exit(2 - ATTEMPT)
@@ -29,6 +30,6 @@ def test_the_warnings_come_once_while_the_job_runs_and_a_restart_says_that_it_st
     launch("attach")
     nothing, files, starting_over = launch.json("status")["warnings"][:3]
     assert "No file in the job's folder" in nothing
-    assert "saved/ckpt_1.pt (7 B)" in files and 'saved/ckpt_*.pt"' in files
-    assert starting_over.startswith("attempt 2 begins at step 0") and "ckpt_1.pt" in starting_over
+    assert "saved/ckpt_1.pt (7 B)" in files and 'saved/ckpt_{step}.pt"' in files and "downloaded" not in files
+    assert starting_over.startswith("attempt 2 begins at step 0") and "SCRATCH/downloaded" in starting_over
     assert sum("would begin at step 0" in event["message"] for event in launch.events("warning")) == 2

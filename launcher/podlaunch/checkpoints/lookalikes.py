@@ -1,7 +1,6 @@
 """Groups the files that look like checkpoints into saves, and words the warning about them. It does no I/O."""
 
 import dataclasses
-import glob
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -9,13 +8,21 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from podlaunch.progress import size_text
+from podlaunch_payload.agent.patterns import RANK, STAR, STEP
 from podlaunch_payload.helper.lookalikes import CHECKPOINT_WORDS, Found
 
 _FOLDER_OF_A_SAVE = re.compile(
     r"(.*[-_])?((checkpoint|ckpt|snapshot|steps?|epochs?|iters?|iteration)[-_=]?\d+.*|last|latest|best)", re.IGNORECASE
 )
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+# What a pattern has in place of each kind of text, in the order in which they are replaced.
+_PLACEHOLDERS = (
+    (re.compile(r"[][?{}*]+"), STAR),
+    (re.compile(r"(rank[-_=]?)\d+", re.IGNORECASE), rf"\1{RANK}"),
+    (re.compile(r"((?:^|checkpoint|ckpt|steps?|iters?|iteration)[-_=]?)\d+(?![\d]|\.\d)", re.IGNORECASE), rf"\1{STEP}"),
+    (re.compile(r"[\d*]*\d[\d*]*(\.\d+)?"), STAR),
+)
 _MAX_NAMED = 3
+SCRATCH = "$LAUNCH_SCRATCH"
 
 
 @dataclass(frozen=True)
@@ -26,25 +33,42 @@ class Lookalike:
     is_named_as_a_save: bool  # otherwise it may as well be a downloaded model, or data
     size: int = 0
     modified: int = 0
+    last_file: str = ""  # the one that was written last, by its path in the save's folder
 
     @property
     def pattern(self) -> str:
-        """The glob for this save and for those that differ from it only in their numbers."""
+        """The pattern for this save and for those that differ from it only in their numbers."""
         path = PurePosixPath(self.path)
+        if not self.is_named_as_a_save:
+            return self.path
         suffix = path.suffix if path.suffix[1:2].isalpha() else ""
-        parts = _NUMBER.split(path.name.removesuffix(suffix)) if self.is_named_as_a_save else [path.stem]
-        return str(PurePosixPath(glob.escape(str(path.parent)), "*".join(map(glob.escape, parts)) + suffix))
+        name = path.name.removesuffix(suffix)
+        for text, placeholder in _PLACEHOLDERS:
+            name = text.sub(placeholder, name)
+        return str(path.with_name(name + suffix))
+
+    @property
+    def done(self) -> str:
+        """The likely `checkpoints.done`."""
+        if not self.last_file:
+            return PurePosixPath(self.pattern).name
+        # The step may be in the files' names too.
+        own_step = re.search(r"\d+", PurePosixPath(self.path).name) if STEP in self.pattern else None
+        name = re.sub(rf"(?<!\d){own_step[0]}(?!\d)", STEP, self.last_file) if own_step else self.last_file
+        return f"{self.pattern}/{name}" if "/" in name else name
+
+    def is_named_by(self, patterns: Sequence[str]) -> bool:
+        globs = (pattern.replace(STEP, STAR).replace(RANK, STAR).rstrip("/") for pattern in patterns)
+        return any(PurePosixPath("/", self.path).match(f"/{glob}") for glob in globs)
 
 
 def group(files: Iterable[Found]) -> list[Lookalike]:
     """Return the saves that the files would belong to. The likeliest come first, and of those the newest."""
     saves: dict[str, Lookalike] = {}
-    for file in files:
+    for file in sorted(files, key=lambda file: file["modified"]):
         new = _save_of(file)
-        save = saves.get(new.path, new)
-        saves[new.path] = dataclasses.replace(
-            save, size=save.size + file["size"], modified=max(save.modified, file["modified"])
-        )
+        size = file["size"] + (saves[new.path].size if new.path in saves else 0)
+        saves[new.path] = dataclasses.replace(new, size=size, modified=file["modified"])
     return sorted(saves.values(), key=lambda save: (save.is_named_as_a_save, save.modified, save.path), reverse=True)
 
 
@@ -53,7 +77,7 @@ def _save_of(file: Found) -> Lookalike:
     for folder in reversed(path.parents):
         is_numbered_child = folder.name.isdigit() and CHECKPOINT_WORDS.search(folder.parent.name)
         if is_numbered_child or _FOLDER_OF_A_SAVE.fullmatch(folder.name):
-            return Lookalike(str(file["root"] / folder), True)
+            return Lookalike(str(file["root"] / folder), True, last_file=str(path.relative_to(folder)))
     return Lookalike(str(file["root"] / path), bool(CHECKPOINT_WORDS.search(path.stem)))
 
 
@@ -74,7 +98,7 @@ def finished(before: Sequence[Lookalike], now: Sequence[Lookalike]) -> list[Look
     return [save for save in now if save.pattern in patterns]
 
 
-def advice(saves: Sequence[Lookalike], own_pattern: str | None) -> str:
+def advice(saves: Sequence[Lookalike], own_patterns: Sequence[str], hosts: int) -> str:
     """Return the sentences that name the saves, and say how to have them committed."""
     if not saves:
         return (
@@ -83,9 +107,14 @@ def advice(saves: Sequence[Lookalike], own_pattern: str | None) -> str:
         )
     named = [f"{save.path} ({size_text(save.size)})" for save in saves[:_MAX_NAMED]]
     more = f" and {len(saves) - _MAX_NAMED:,} more" if len(saves) > _MAX_NAMED else ""
-    setting = f"checkpoints: {{pattern: {json.dumps(saves[0].pattern, ensure_ascii=False)}}}"
-    if own_pattern:
-        remedy = f"checkpoints.pattern is {own_pattern!r}, and has matched no whole save. `{setting}` would match them."
-    else:
-        remedy = f"To have them kept and put back after a restart, add `{setting}` to the job."
-    return f"These look like checkpoints: {', '.join(named)}{more}. {remedy}"
+    found, first = f"These look like checkpoints: {', '.join(named)}{more}.", saves[0]
+    if first.path.startswith(SCRATCH):
+        return f"{found} Have the script save in its own folder or in {{output_dir}}, and set `checkpoints.pattern`."
+    keys = [f"{key}: {json.dumps(getattr(first, key), ensure_ascii=False)}" for key in ("pattern", "done")]
+    if hosts > 1 and RANK not in first.done:
+        keys.append("done_covers: all_hosts")
+    remedy = "The job's checkpoints.pattern has matched no whole save. Try" if own_patterns else "To keep them, add"
+    return (
+        f"{found} {remedy} `checkpoints: {{{', '.join(keys)}}}`, and check that `done` is written last of all the "
+        "files of a save. docs/scripts.md#checkpoints-by-pattern explains these keys."
+    )

@@ -35,22 +35,24 @@ class Finding:
 class Evidence:
     """Decides from successive searches of the hosts when to warn. It reads no clock."""
 
-    def __init__(self, job: Job, patience: float) -> None:
-        self._job, self._patience = job, patience
+    def __init__(self, job: Job, hosts: int, patience: float) -> None:
+        self._job, self._hosts, self._patience = job, hosts, patience
         self._before: list[Lookalike] = []
 
     def add(self, saves: list[Lookalike], seconds: float) -> Finding | None:
         """Take the result of a search that was made after `seconds` without a checkpoint."""
         finished, before, self._before = lookalikes.finished(self._before, saves), self._before, saves
+        # A save that the job's pattern names is staged once the job has gone on from it, which may take long to show.
+        finished = [save for save in finished if not save.is_named_by(self._job.checkpoints.pattern)]
         loss = "so a restart would begin at step 0"
         if finished:
             problem = f"the job has saved nothing that podlaunch recognises, {loss}"
-            return Finding("files", f"{problem}. {_advice(self._job, finished)}")
+            return Finding("files", f"{problem}. {_advice(self._job, finished, self._hosts)}")
         is_saving = any(save.is_named_as_a_save and save not in before for save in saves)
         if seconds < self._patience or is_saving:
             return None
         problem = f"after {duration_text(seconds)}, the job has saved no checkpoint that podlaunch recognises, {loss}"
-        return Finding("nothing", f"{problem}. {_advice(self._job, saves)}")
+        return Finding("nothing", f"{problem}. {_advice(self._job, saves, self._hosts)}")
 
 
 class UnsavedWatch:
@@ -64,7 +66,7 @@ class UnsavedWatch:
         has_saved = any(attempt.has_committed for attempt in progress.attempts)
         self._is_on = may_restart and not (has_saved or run.header.is_rehearsal or "files" in self._warned)
         patience = daemons.unsaved_seconds()
-        self._evidence, self._interval = Evidence(job, patience), patience / _SEARCHES
+        self._evidence, self._interval = Evidence(job, run.header.workers, patience), patience / _SEARCHES
         self._began, self._due = math.inf, -math.inf
         self._thread = ThreadPoolExecutor(1)
         self._searching: Future[list[Lookalike] | None] | None = None
@@ -107,7 +109,7 @@ def warn_if_starting_over(run: RunRecord, job: Job, progress: Progress, hosts: l
     message = f"attempt {attempt.number} begins at step 0{lost}, since the run has no checkpoint."
     with contextlib.suppress(LaunchError):  # hosts that were replaced do not have the earlier attempt's folder
         if saves := search(run, ran[-1].number, hosts):
-            message += f" {_advice(job, saves)}"
+            message += f" {_advice(job, saves, len(hosts))}"
     collected.warn(run, attempt, message)
 
 
@@ -119,11 +121,14 @@ def search(run: RunRecord, attempt: int, hosts: list[Remote]) -> list[Lookalike]
         return remote.call_with(
             CallOptions(within=_SEARCH_SECONDS),
             on_host.search,
-            roots={"": str(folder.code), "{output_dir}": str(folder.output), "$LAUNCH_SCRATCH": str(folders.scratch)},
+            roots={"": str(folder.code), "{output_dir}": str(folder.output), lookalikes.SCRATCH: str(folders.scratch)},
             skipped=[str(folders.root), str(folders.cache), str(folders.scratch / "cache")],
             since=str(folder.order),
             # A job that can make a last save, as a Trainer can, has a first save that is only not due yet.
-            signs=[glob.escape(str(path)) for path in (folder.rank_steps, folder.trainer_saving)],
+            signs=[
+                *(glob.escape(str(path)) for path in (folder.rank_steps, folder.trainer_saving)),
+                f"{glob.escape(str(folder.drafts))}/step-*",
+            ],
         )
 
     searches = on_each(hosts, search_host)
@@ -132,7 +137,7 @@ def search(run: RunRecord, attempt: int, hosts: list[Remote]) -> list[Lookalike]
     return lookalikes.group(file for found in searches for file in found["files"])
 
 
-def _advice(job: Job, saves: list[Lookalike]) -> str:
+def _advice(job: Job, saves: list[Lookalike], hosts: int) -> str:
     if job.train:
         return "Set train.args.save_strategy to `steps` or `epoch`."
-    return lookalikes.advice(saves, None)
+    return lookalikes.advice(saves, job.checkpoints.pattern, hosts)
