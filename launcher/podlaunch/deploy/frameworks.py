@@ -80,4 +80,14 @@ FRAMEWORKS = (
         ranges=(Range(">=2.3,<2.14"),),
         is_incidental=True,
     ),
+    Framework(
+        "Lightning",
+        ("lightning", "pytorch-lightning"),
+        _WITHOUT_EXACTNESS,
+        tested=("2.2.5", "2.6.6"),
+        ranges=(
+            Range("<2", _WITHOUT_EXACTNESS, "Use Lightning 2.2 or later, or name the saves in `checkpoints.pattern`."),
+            Range(">=2.2,<2.7"),
+        ),
+    ),
 )

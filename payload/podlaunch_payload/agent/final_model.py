@@ -12,6 +12,7 @@ from pathlib import Path
 
 from podlaunch_payload import records
 from podlaunch_payload.agent.layout import AttemptFolder
+from podlaunch_payload.helper import files
 
 # The model's folder often holds checkpoints, or is one. Files of these kinds count only if the save itself wrote them.
 _WEIGHTS = ("*.safetensors", "*.bin")
@@ -61,16 +62,25 @@ def record(folder: AttemptFolder, root: Path, written: list[str]) -> bool:
     return False
 
 
+def record_checkpoint(folder: AttemptFolder, paths: dict[Path, Path]) -> None:
+    """Record a checkpoint as the model, for a script that saves no other. `paths` are by their names in `model/`."""
+    files.remove(root := _checkpoint_of(folder))
+    for name, source in paths.items():
+        files.link_or_copy(source, root / name)
+
+
 def withdraw(folder: AttemptFolder) -> None:
     """Forget the recorded model, because training has gone on."""
     with contextlib.suppress(OSError):
+        files.remove(_checkpoint_of(folder))
         _record_of(folder).unlink()
 
 
 def sources(folder: AttemptFolder) -> dict[str, Path]:
     """Return each file of the recorded model by its path in `model/`. There are none if the script has moved it."""
     if not (model := records.load_if_present(_FinalModel, _record_of(folder))):
-        return {}
+        root = _checkpoint_of(folder)
+        return {path: root / path for path in files.walk(root)} if root.is_dir() else {}
     root = Path(model.folder)
     if not all((root / path).is_file() for path in model.written):
         return {}
@@ -83,6 +93,10 @@ def sources(folder: AttemptFolder) -> dict[str, Path]:
 
 def _record_of(folder: AttemptFolder) -> Path:
     return folder.saved_models / "of-loop" / "final.json"
+
+
+def _checkpoint_of(folder: AttemptFolder) -> Path:
+    return _record_of(folder).with_name("checkpoint")
 
 
 def _matches(path: str, patterns: Iterable[str]) -> bool:

@@ -32,6 +32,7 @@ _DEEPSPEED = ("deepspeed", ("0.18", "0.20"))
 _BITSANDBYTES = ("bitsandbytes", ("0.50",))
 _TORCH = ("torch", ("2.9", "2.13"))
 _TORCH_XLA = ("torch-xla", ("2.9",))
+_OLD_NAME = ("pytorch-lightning", ())
 _JAX = ("jax", ("0.9", "0.10"))
 _KERAS = ("keras", ("3.15", "3.16"))
 
@@ -39,6 +40,7 @@ _ON_XLA, _ON_JAX = "LAUNCH_XLA_ENGINE", "LAUNCH_JAX_COORDINATOR"
 
 _TRAINER = "transformers.trainer"
 _TRAINER_HOOKS = "Trainer's metrics, committed checkpoints and resume, so a restart begins at step 0"
+_LIGHTNING = "Lightning's metrics, committed checkpoints and resume, so a restart begins at step 0"
 _WEIGHT_CHECK = "the check that a resume loads every weight"
 _XLA_TRAINER = "the sharding, saving and resuming of Trainer under XLA"
 _ARGUMENTS = "use_cpu being set for it, and keeping its global batch on another number of ranks"
@@ -106,6 +108,10 @@ PATCHES = (
         variable=_ON_XLA,
         trigger="xla-threads",
     ),
+    Patch("lightning.pytorch", "frameworks.lightning.trainer:patch_lightning", "lightning", (), provides=_LIGHTNING),
+    Patch("lightning.fabric", "frameworks.lightning.fabric:patch_fabric", "lightning", (), provides=_LIGHTNING),
+    Patch("pytorch_lightning", "frameworks.lightning.trainer:patch_lightning", *_OLD_NAME, provides=_LIGHTNING),
+    Patch("lightning_fabric", "frameworks.lightning.fabric:patch_fabric", *_OLD_NAME, provides=_LIGHTNING),
     Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX, is_essential=True),
     Patch("jax", "jax.old_names:restore_tree_map", *_JAX, variable="LAUNCH_OLD_JAX_NAMES", provides="jax.tree_map"),
     Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX, provides="one seed for all hosts"),

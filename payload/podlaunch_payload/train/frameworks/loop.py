@@ -28,7 +28,12 @@ from podlaunch_payload.train import metrics
 from podlaunch_payload.train.frameworks.loop_records import Records
 
 ACCELERATE, DISTRIBUTED_CHECKPOINT = "accelerate", "torch.distributed.checkpoint"
-_LOADERS = {ACCELERATE: "load_state", DISTRIBUTED_CHECKPOINT: "torch.distributed.checkpoint.load"}
+FABRIC = "Lightning Fabric"
+_LOADERS = {
+    ACCELERATE: "load_state",
+    DISTRIBUTED_CHECKPOINT: "torch.distributed.checkpoint.load",
+    FABRIC: "fabric.load",
+}
 _STEP_IN_NAME = re.compile(r"step[-_=]?(\d{1,12})(?!\d)", re.IGNORECASE)
 _REPORT_SECONDS = 1
 
@@ -56,6 +61,7 @@ class Loop:
         # Any torch script makes optimizer steps. It may number its checkpoints and metrics in another way, so the
         # count is shown only once the script has used one of the frameworks.
         self.is_recognised = False
+        self.is_of_lightning = False
         self._trained: set[int] = set()  # the ids of parameters, since torch cannot swap tensors with weak references
         self._stepped: set[tuple[type, int]] = set()  # the optimizers that have taken part in the current step
         self._saved_names: set[str] = set()  # at the current step, without their numbers
@@ -85,10 +91,15 @@ class Loop:
         self.go_on()
         if not self.has_stepped and not self.has_resumed and rank() == 0:
             self._warn_of_unused_checkpoint()
+        self.withdraw_model()
+        self.step, self.has_stepped = self.step + 1, True
+        self.report()
+
+    def withdraw_model(self) -> None:
+        """Record that training goes on, so that a model that was saved before is not the final one."""
         if self.has_saved_model:
             final_model.withdraw(self.folder)
-        self.step, self.has_stepped, self.has_saved_model = self.step + 1, True, False
-        self.report()
+        self.has_saved_model = False
 
     def report(self) -> None:
         """Tell the agent the step, which also shows that the job has not stalled."""
@@ -167,6 +178,21 @@ def current() -> Loop | None:
     if _has_trainer.is_set() or getattr(_nesting, "depth", 0) > 0 or "torch" not in sys.modules:
         return None
     return _loop_of(folder) if (folder := own_attempt()) else None
+
+
+def current_for_models() -> Loop | None:
+    """Return what `current` does, but also under Lightning's Trainer, which has no `save_model` of its own."""
+    folder = own_attempt()
+    is_of_lightning = folder and _loop_of(folder).is_of_lightning and not getattr(_nesting, "depth", 0)
+    return _loop_of(folder) if is_of_lightning else current()
+
+
+def note_lightning_fit(folder: AttemptFolder, parameters: Iterable[Any]) -> Loop:
+    """Record that Lightning's Trainer trains these parameters, and return the loop."""
+    loop = _loop_of(folder)
+    loop.is_of_lightning = loop.is_recognised = loop.has_stepped = True
+    loop.note_trained(parameters)
+    return loop
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def patch_peft_model(module: ModuleType) -> None:
 @contextlib.contextmanager
 def saving_model(model: Any, directory: str | os.PathLike[str]) -> Iterator[None]:
     """Make the weights that the block writes the run's model, if they are the trained ones and no step follows."""
-    if not (own := loop.current()):
+    if not (own := loop.current_for_models()):
         yield
         return
     before = None
