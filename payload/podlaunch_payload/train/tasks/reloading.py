@@ -22,13 +22,13 @@ def load(folder: Path, base: str | None, on_gpu: bool | None = None, four_bit: b
     placement: dict[str, Any] = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}
     loading = devices.without_hub_kernels() | loading
     if not (folder / ADAPTER_CONFIG).exists():
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, **placement | loading)
+        return _auto_class(folder, loading).from_pretrained(folder, **placement | loading)
     import peft  # a job without adapters need not have it
 
     base = base or base_name_of(folder)
     if on_gpu and four_bit:
         placement = devices.four_bit(torch.bfloat16 if devices.has_bf16() else torch.float16, 0)
-    base_model = transformers.AutoModelForCausalLM.from_pretrained(base, **placement | loading)
+    base_model = _auto_class(base, loading, folder).from_pretrained(base, **placement | loading)
     embedding = base_model.get_input_embeddings()
     names = [f"{name}.weight" for name, module in base_model.named_modules() if module is embedding]
     if (rows := rows_needed(folder, names)) > len(embedding.weight):
@@ -37,6 +37,20 @@ def load(folder: Path, base: str | None, on_gpu: bool | None = None, four_bit: b
     if (folder / "generation_config.json").exists():
         model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model
+
+
+def _auto_class(model: Path | str, loading: dict[str, Any], adapter: Path | None = None) -> Any:
+    """Return the Auto class that loads a language model, or a vision-language model that a script has trained.
+
+    Some models have both. Their language model alone names its layers differently, so the adapter's names decide.
+    """
+    location = {name: loading[name] for name in ("revision", "trust_remote_code") if name in loading}
+    kind = type(transformers.AutoConfig.from_pretrained(model, **location))
+    if kind in getattr(transformers, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", ()):
+        names = vocabulary.stored_shapes(list(adapter.glob(ADAPTER_WEIGHTS))) if adapter else ()
+        if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or any(".language_model." in name for name in names):
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def rows_needed(adapter: Path, tables: Collection[str]) -> int:

@@ -1,0 +1,3 @@
+environment: llamafactory   # llamafactory-cuda on GPUs, and llamafactory-cpu on `local`
+module: llamafactory.launcher
+args: [config.yaml]
