@@ -35,3 +35,58 @@ def test_the_build_for_gpus_adds_only_cudas_compiler(family):
     folders = environment.bundled_environments()
     cpu, cuda = (set(locks.parse((folders[f"{family}-{kind}"] / "lock.txt").read_text())) for kind in ("cpu", "cuda"))
     assert cpu < cuda and all(pin.name.startswith("nvidia-") for pin in cuda - cpu)
+
+
+@pytest.fixture
+def project(here):
+    (here / "data").mkdir()
+    index = {"mine": {"file_name": "rows.jsonl"}, "lost": {"file_name": "gone.json"}, "hub": {"hf_hub_url": "a/b"}}
+    (here / "data/dataset_info.json").write_text(json.dumps(index))
+    for name in ("data/rows.jsonl", "secret.jsonl"):
+        (here / name).write_text("{}\n")
+    (here / ".launchignore").write_text("secret.jsonl\n")
+    return here
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "job", "said"),
+    [
+        ("axolotl", "seed: 1", {"args": ["confg.yaml"]}, "args.*does not exist. Did you mean 'config.yaml'"),
+        ("axolotl", "seed: [1", {}, "config.yaml cannot be read: .*line 1"),
+        ("axolotl", "- seed", {}, "does not hold a mapping"),
+        ("axolotl", "deepspeed: deepspeed_configs/zero2.json", {}, "deepspeed: .*zero2.json does not exist"),
+        ("axolotl", "datasets: [{path: data/row.jsonl}]", {}, "datasets: .*Did you mean 'rows.jsonl'"),
+        ("axolotl", "test_datasets: [{path: secret.jsonl}]", {}, "Add `!secret.jsonl` to .launchignore"),
+        ("axolotl", "base_model: ../model", {}, "base_model: only .* is sent to the hosts"),
+        ("axolotl", "output_dir: /bucket/out", {"stack": "p4d"}, "hosts have no /bucket/out.* --output_dir=PATH in"),
+        ("axolotl", "wandb_project: p", {}, "wandb_project: needs a login.*WANDB_API_KEY"),
+        ("axolotl", "hub_model_id: me/m", {}, "hub_model_id: needs a login.*HF_TOKEN"),
+        ("llamafactory", "dataset: mine, mnie", {}, "does not describe the dataset 'mnie'"),
+        ("llamafactory", "eval_dataset: lost", {}, "eval_dataset: .*gone.json does not exist"),
+        ("llamafactory", "{dataset: mine, dataset_dir: d}", {}, "dataset: .*d/dataset_info.json does not exist"),
+        ("llamafactory", "report_to: wandb", {}, "report_to: needs a login"),
+    ],
+)
+def test_a_config_that_would_fail_on_the_hosts_is_refused(project, family, config, job, said):
+    with pytest.raises(api.InputError, match=said):
+        plan_of(project, family, config=config, **job)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "job"),
+    [
+        ("axolotl", "{base_model: gpt2, datasets: [{path: ./data}, {path: org/rows.json}, {path: json}]}", {}),
+        ("axolotl", "datasets: [{path: /mnt/rows.jsonl}, {path: 's3://b/rows.jsonl'}]\ndeepspeed:\ndeepspeed:", {}),
+        ("axolotl", "deepspeed: zero2.json", {"setup": "axolotl fetch deepspeed_configs"}),
+        ("axolotl", "base_model: ./gone", {"args": ["config.yaml", "--base-model", "gpt2"]}),
+        ("axolotl", "output_dir: /mnt/out", {}),
+        ("axolotl", "output_dir: /mnt/out", {"stack": "p4d", "args": ["config.yaml", "--output_dir=out"]}),
+        ("axolotl", "{wandb_project: p, wandb_mode: offline}", {}),
+        ("llamafactory", "report_to: wandb", {"env": {"WANDB_MODE": "offline"}}),
+        ("llamafactory", "dataset: mine, hub", {}),
+        ("llamafactory", "{dataset: org/rows, dataset_dir: ONLINE}", {}),
+        ("llamafactory", "dataset: big", {"args": ["config.yaml", "dataset_dir={big}"], "inputs": {"big": "data"}}),
+    ],
+)
+def test_a_config_that_may_work_is_not_refused(project, family, config, job):
+    assert plan_of(project, family, config=config, **job).engine == "torchrun"

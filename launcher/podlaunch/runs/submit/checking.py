@@ -18,7 +18,7 @@ from podlaunch.progress import Report, ignore, size_text
 from podlaunch.provision import stacks
 from podlaunch.runs import job_files, models, version_checks
 from podlaunch.runs.chains import pinning, placing
-from podlaunch.runs.submit import build_notice, deepspeed_files, defaults, device_batch, fit, locking
+from podlaunch.runs.submit import build_notice, deepspeed_files, defaults, device_batch, fit, locking, trainer_configs
 from podlaunch.runs.submit.fit import Sized
 from podlaunch.runs.submit.run_name import choose_name, folder_store
 from podlaunch.spec.cluster import Cluster
@@ -99,6 +99,7 @@ def check_on(
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
     read_sources()  # refuses settings of pip or uv that cannot be used
     code = job_files.select_code(job_file)
+    trainer_configs.check(job_file, code, stack, is_rehearsal)
     for folder in filter(None, (str(results_in), folder_store(job))):
         _check_writable(Path(folder).absolute())
     run_name = choose_name(name, job, job_file, results_in)
