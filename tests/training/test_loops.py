@@ -49,8 +49,8 @@ def losses_by_step(launch, run="r"):
     ("layout", "environment", "engine", "zero", "last"),
     [
         ("fixed", "cpu", "plain", [], "out/state"),
-        pytest.param("automatic", str(OLDEST), "plain", [], "out/checkpoints/checkpoint_3", marks=LONG),
-        pytest.param("main-only", str(MIDDLE), "torchrun", [], "out/step_8", marks=LONG),
+        pytest.param("automatic", str(MIDDLE), "plain", [], "out/checkpoints/checkpoint_3", marks=LONG),
+        pytest.param("main-only", str(OLDEST), "torchrun", [], "out/step_8", marks=LONG),
         pytest.param("steps", "cpu", "deepspeed", ["--zero", "2"], "out/step_8", marks=LONG),
     ],
     ids=["fixed", "automatic", "main-only", "deepspeed"],
@@ -172,7 +172,7 @@ class Outcome:
 
 @pytest.fixture(
     scope="module",
-    params=["cpu", pytest.param(str(OLDEST), marks=LONG), pytest.param(str(MIDDLE), marks=LONG)],
+    params=["cpu", str(OLDEST), pytest.param(str(MIDDLE), marks=LONG)],
     ids=["pinned", "oldest", "middle"],
 )
 def outcome_of(request, tmp_path_factory):
@@ -209,6 +209,7 @@ def outcome_of(request, tmp_path_factory):
     ("case", "saves"),
     [
         ("accumulation", {2: "epoch_0", 4: "epoch_1"}),
+        ("random_state", {1: "state"}),
         ("no_optimizer", {1: "epoch_1", 10: "step_10"}),
         ("failed_save", {}),
         ("every_way_to_save", {1: "by-id", 3: "by-writer", 4: "deprecated", 5: "in-background"}),

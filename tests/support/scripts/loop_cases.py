@@ -60,6 +60,15 @@ def accumulation():
 
 
 @case
+def random_state():
+    accelerator = Accelerated().train(1).accelerator
+    accelerator.save_state("state")
+    drawn = torch.rand(1)
+    accelerator.load_state("state")
+    assert torch.rand(1) == drawn
+
+
+@case
 def no_optimizer():
     accelerator = accelerate.Accelerator()
     accelerator.prepare(torch.nn.Linear(2, 2))

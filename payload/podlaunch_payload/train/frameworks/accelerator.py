@@ -6,6 +6,7 @@ transformers' Trainer has an Accelerator inside. Every wrapper here passes a Tra
 import functools
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ from typing import Any
 from podlaunch_payload.agent import rank_saves
 from podlaunch_payload.startup import guard
 from podlaunch_payload.train.frameworks import loop, loop_results
+from podlaunch_payload.train.patches import random_state
 
 _AUTOMATIC_NAME = re.compile(r"checkpoint_(\d+)")
 _committing = guard.bookkeeping("accelerate", "committing what save_state saves")
@@ -23,6 +25,9 @@ def patch_accelerator(module: ModuleType) -> None:
     _follow_training(module.Accelerator)
     _follow_checkpoints(module.Accelerator)
     _follow_results(module.Accelerator)
+    # Later releases load through a function of their own, and have neither fault.
+    if not hasattr(sys.modules["accelerate.checkpointing"], "load"):
+        vars(module)["load_accelerator_state"] = _loading_random_state(module.load_accelerator_state)
 
 
 def patch_optimizer(module: ModuleType) -> None:
@@ -55,6 +60,19 @@ def patch_data_loaders(module: ModuleType) -> None:
 
     for loader_class in (module.DataLoaderShard, module.DataLoaderDispatcher):
         loader_class.__iter__ = reporting(loader_class.__iter__)
+
+
+def _loading_random_state(load: Any) -> Any:
+    """Make an older accelerate load its random state on today's torch, and go on if a rank has saved none."""
+
+    @functools.wraps(load)
+    def load_with_step(*args: Any, **kwargs: Any) -> Any:
+        with random_state.allowing_numpy_arrays():
+            attributes = load(*args, **kwargs)
+        # The count of accumulated batches is stored with the random state, and 0.33 fails without it.
+        return {"step": 0} | attributes if isinstance(attributes, dict) else attributes
+
+    return load_with_step
 
 
 def _reporting_each(batches: Iterator[Any], own: loop.Loop) -> Iterator[Any]:

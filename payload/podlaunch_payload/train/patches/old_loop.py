@@ -3,7 +3,6 @@
 That method cannot be entered in the middle, so each correction goes through something that it calls.
 """
 
-import contextlib
 import functools
 import inspect
 import logging
@@ -11,12 +10,11 @@ import time
 from types import ModuleType
 from typing import Any
 
-import numpy
 import torch
 import transformers
 
 from podlaunch_payload.startup import guard
-from podlaunch_payload.train.patches import extra_state, pending_logs
+from podlaunch_payload.train.patches import extra_state, pending_logs, random_state
 
 MISCOUNT = (
     "transformers before 4.57 loses its place in the data when gradient_accumulation_steps does not divide an epoch's "
@@ -46,26 +44,12 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(load_random_state)
     def load_with_numpy_arrays(self: Any, checkpoint: Any) -> None:
-        with _allowing_numpy_arrays():
+        with random_state.allowing_numpy_arrays():
             load_random_state(self, checkpoint)
 
     vars(module)["skip_first_batches"] = skip_in_same_epoch
     if not hasattr(module, "safe_globals"):
         trainer_class._load_rng_state = load_with_numpy_arrays
-
-
-def _allowing_numpy_arrays() -> contextlib.AbstractContextManager[Any]:
-    """Let `torch.load` read numpy's random state. Since torch 2.6 it refuses to, and Trainer asks only since 4.47."""
-    serialization = torch.serialization
-    if not hasattr(serialization, "safe_globals"):  # this torch loads anything
-        return contextlib.nullcontext()
-    keys = numpy.zeros(1, numpy.uint32)
-    needed = (keys.__reduce__()[0], numpy.ndarray, numpy.dtype, type(keys.dtype))
-    # The block's end takes them off the list again, so those that the script has allowed must not be among them.
-    allowing: contextlib.AbstractContextManager[Any] = serialization.safe_globals(
-        [name for name in needed if name not in serialization.get_safe_globals()]
-    )
-    return allowing
 
 
 def miscounts_batches(trainer: Any, loader: Any) -> bool:
