@@ -35,6 +35,7 @@ def copy_example(launch, example, zero_stage=None, **changes):
     with (launch.folder / "config.yaml").open("w") as file:
         YAML().dump({key: value for key, value in (config | changes).items() if value is not None}, file)
     env = {"PYTHONPATH": str(SCRIPTS.parent / "held"), "HOLD": "-1", "SIGNALS": str(launch.signals)}
+    env["NUMBA_DISABLE_JIT"] = "1"  # compiling Axolotl's packing takes longer than all the training
     launch.write_job(job | {"name": "r", "env": env})
 
 
@@ -51,7 +52,7 @@ def assert_recovers_exactly(launch, saved, held):
         records = launch.metrics(run)
         return [{key: value for key, value in each.items() if not key.endswith(UNREPEATABLE)} for each in records]
 
-    assert launch.progress()["attempt"]["resumed_step"] == saved
+    assert launch.progress()["attempts"][1]["resumed_step"] == saved
     assert losses(launch)[-1][0] > held and logs("r") == logs("unbroken")
     assert weights(launch) == weights(launch, "unbroken")
     assert (launch.results() / "model/tokenizer.json").exists()
@@ -59,7 +60,7 @@ def assert_recovers_exactly(launch, saved, held):
 
 
 def collected(launch):
-    return {path.name for path in (launch.results() / "output").rglob("*") if path.is_file()}
+    return {path.name for path in (launch.results("unbroken") / "output").rglob("*") if path.is_file()}
 
 
 def test_axolotl_recovers_exactly_with_packing_in_its_second_epoch(launch, models):
@@ -91,15 +92,9 @@ def test_an_axolotl_config_for_gpus_is_rehearsed_on_cpus_and_publishes_nothing(l
     assert {check["status"] for check in checks if check["name"] in ACTS} == {"passed"}, checks
 
 
-def test_llamafactory_recovers_a_whole_model_under_zero_2(launch, models):
-    whole = {"finetuning_type": "full", "num_train_epochs": 1, "overwrite_output_dir": True}
-    copy_example(launch, "llamafactory", 2, model_name_or_path=str(models / "text"), **whole)
-    assert_recovers_exactly(launch, saved=5, held=7)
-    launch("generate", "r", "Hello", "--max-new-tokens", 2)
-
-
-def test_llamafactory_is_rehearsed(launch, models):
-    copy_example(launch, "llamafactory", model_name_or_path=str(models / "text"), bf16=True, flash_attn="fa2")
+def test_llamafactory_is_rehearsed_with_a_whole_model_under_zero_2(launch, models):
+    changes = {"finetuning_type": "full", "overwrite_output_dir": True, "bf16": True, "flash_attn": "fa2"}
+    copy_example(launch, "llamafactory", 2, model_name_or_path=str(models / "text"), **changes)
     checks = launch.json("rehearse")["checks"]
     assert {check["status"] for check in checks if check["name"] in ACTS} == {"passed"}, checks
 

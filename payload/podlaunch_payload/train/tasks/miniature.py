@@ -67,19 +67,11 @@ def make(request: messages.MiniatureRequest) -> messages.MiniatureReply:
     """Write the miniature model, with the tokenizer of the full one, to the request's target."""
     import transformers
 
-    from podlaunch_payload.train import architecture
-    from podlaunch_payload.train.recipe import Data, Recipe
     from podlaunch_payload.train.tasks import fetch, frameworks
 
     transformers.logging.disable_progress_bar()
     source, target, trusts_code = Path(request["source"]), Path(request["target"]), request["trust_remote_code"]
-    recipe = Recipe(
-        model=str(source),
-        data=Data(path="", eval=None),
-        config=request["changes"],
-        args={"trust_remote_code": trusts_code},
-    )
-    config = shrunk(architecture.config_of(recipe))
+    config = shrunk(_config_of(source, request["changes"], trusts_code))
     draft = files.temporary_beside(target)
     if frameworks.is_keras():
         parameters = frameworks.import_module("miniature").write_random(config, draft)
@@ -95,6 +87,18 @@ def make(request: messages.MiniatureRequest) -> messages.MiniatureReply:
         files.remove(target)
         draft.rename(target)
     return {"parameters": parameters}
+
+
+def _config_of(source: Path, changes: dict[str, Any], trusts_code: bool) -> Any:
+    import transformers
+
+    if not changes:  # as for every script, whose environment need not have the packages that a recipe imports
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusts_code)
+    from podlaunch_payload.train import architecture
+    from podlaunch_payload.train.recipe import Data, Recipe
+
+    data, args = Data(path="", eval=None), {"trust_remote_code": trusts_code}
+    return architecture.config_of(Recipe(model=str(source), data=data, config=changes, args=args))
 
 
 def _write_random(config: Any, trusts_code: bool, seed: int, folder: Path) -> int:
