@@ -9,7 +9,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from support.project import SCRIPTS
-from support.training import losses, make_models, weights
+from support.training import losses, make_models, use_one_host
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.heavy, pytest.mark.long, pytest.mark.timeout(1800)]
@@ -52,9 +52,12 @@ def assert_recovers_exactly(launch, saved, held):
         records = launch.metrics(run)
         return [{key: value for key, value in each.items() if not key.endswith(UNREPEATABLE)} for each in records]
 
+    def weights(run):
+        return {path.name: path.read_bytes() for path in (launch.results(run) / "model").glob("*.safetensors")}
+
     assert launch.progress()["attempts"][1]["resumed_step"] == saved
     assert losses(launch)[-1][0] > held and logs("r") == logs("unbroken")
-    assert weights(launch) == weights(launch, "unbroken")
+    assert weights("r") and weights("r") == weights("unbroken")
     assert (launch.results() / "model/tokenizer.json").exists()
     assert not launch.events("warning", "unbroken")
 
@@ -97,6 +100,19 @@ def test_llamafactory_is_rehearsed_with_a_whole_model_under_zero_2(launch, model
     copy_example(launch, "llamafactory", 2, model_name_or_path=str(models / "text"), **changes)
     checks = launch.json("rehearse")["checks"]
     assert {check["status"] for check in checks if check["name"] in ACTS} == {"passed"}, checks
+
+
+def test_a_reward_model_of_llamafactory_recovers_with_its_value_head(launch, models):
+    use_one_host(launch)
+    stage = {"stage": "rm", "num_train_epochs": 1}
+    copy_example(launch, "llamafactory", model_name_or_path=str(models / "text"), **stage)
+    pairs = [{"instruction": f"{number} + 1?", "chosen": str(number + 1), "rejected": "0"} for number in range(8)]
+    launch.write("data/pairs.json", json.dumps(pairs))
+    columns = {"prompt": "instruction", "chosen": "chosen", "rejected": "rejected"}
+    index = {"workshop": {"file_name": "pairs.json", "ranking": True, "columns": columns}}
+    launch.write("data/dataset_info.json", json.dumps(index))
+    assert_recovers_exactly(launch, saved=5, held=7)
+    assert (launch.results() / "model/value_head.safetensors").exists()
 
 
 def test_a_vision_model_recovers_exactly_and_keeps_its_processor(launch, models):

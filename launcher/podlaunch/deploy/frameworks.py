@@ -42,7 +42,7 @@ FRAMEWORKS = (
         _TRAINER,
         ("transformers",),
         EVERYTHING,
-        tested=("5.27.1",),
+        tested=("5.6.0", "5.16.1", "5.27.1"),
         ranges=(
             Range("<5.3", EVERYTHING, "Under XLA, Trainer needs transformers 5.3 or later.", "torch-xla"),
             Range(">=4.43,<5.28"),
@@ -63,6 +63,15 @@ FRAMEWORKS = (
         EVERYTHING,
         tested=("0.20.3",),
         ranges=(Range(">=0.14,<0.21"),),
+        inside=_TRAINER,
+    ),
+    Framework("Axolotl", ("axolotl",), EVERYTHING, tested=("0.19.0",), ranges=(Range("==0.19.*"),), inside=_TRAINER),
+    Framework(
+        "LLaMA-Factory",
+        ("llamafactory",),
+        EVERYTHING,
+        tested=("0.9.5",),
+        ranges=(Range("==0.9.*"),),
         inside=_TRAINER,
     ),
     Framework(

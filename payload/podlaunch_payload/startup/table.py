@@ -29,6 +29,7 @@ _TRANSFORMERS_ON_XLA = ("transformers", ("5.27",))
 _TRL = ("trl", ("0.24", "1.9", "1.20"))
 _ACCELERATE = ("accelerate", ("1.11", "1.13", "1.16"))
 _AXOLOTL = ("axolotl", ("0.19",))
+_LLAMAFACTORY = ("llamafactory", ("0.9",))
 _DEEPSPEED = ("deepspeed", ("0.18", "0.20"))
 _BITSANDBYTES = ("bitsandbytes", ("0.50",))
 _TORCH = ("torch", ("2.9", "2.13"))
@@ -72,6 +73,7 @@ PATCHES = (
     Patch("axolotl.cli.config", "patches.axolotl:patch_config", *_AXOLOTL),
     Patch("axolotl.train", "patches.axolotl:patch_training", *_AXOLOTL),
     Patch("axolotl.utils.environment", "patches.axolotl:skip_gpu_check_on_cpus", *_AXOLOTL),
+    Patch("llamafactory.train.rm.trainer", "patches.llamafactory:patch_reward_trainer", *_LLAMAFACTORY),
     Patch("accelerate.state", "patches.joining:join_ranks_on_cpu", *_ACCELERATE),
     Patch("accelerate.state", "patches.old_deepspeed:use_plugin_on_cpu", *_ACCELERATE, provides="ZeRO on CPUs"),
     Patch("deepspeed", "patches.old_deepspeed:replace_runner", *_DEEPSPEED, provides="support for its older launcher"),

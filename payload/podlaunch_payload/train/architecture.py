@@ -4,13 +4,15 @@ It does not import torch.
 """
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from podlaunch_payload.errors import InputError, nearest
-from podlaunch_payload.train.recipe import Recipe
+
+if TYPE_CHECKING:  # a script's model is also loaded with this, in an environment that may lack pydantic
+    from podlaunch_payload.train.recipe import Recipe
 
 
-def config_of(recipe: Recipe, token: str | None = None) -> Any:
+def config_of(recipe: "Recipe", token: str | None = None) -> Any:
     """Return the model's config, with the changes in `train.config`.
 
     The config is built again from its file, so that fields that are derived from the changed ones are updated too.

@@ -10,7 +10,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors
 import safetensors.torch
@@ -21,13 +21,15 @@ from podlaunch_payload.agent.layout import own_attempt
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import files, locks
 from podlaunch_payload.train import architecture
-from podlaunch_payload.train.recipe import Recipe
 from podlaunch_payload.train.tasks import fetch
+
+if TYPE_CHECKING:  # a script's model is also loaded with this, in an environment that may lack pydantic
+    from podlaunch_payload.train.recipe import Recipe
 
 _INDEX = "model.safetensors.index.json"
 
 
-def with_embeddings(recipe: Recipe, tokenizer: Any, base_tokenizer: Any) -> Recipe:
+def with_embeddings(recipe: "Recipe", tokenizer: Any, base_tokenizer: Any) -> "Recipe":
     """Return the recipe with a model that has embeddings for the tokens that `tokenizer` adds to `base_tokenizer`."""
     known = base_tokenizer.get_vocab()
     pieces = {
