@@ -101,6 +101,14 @@ PATCHES = (
         is_essential=True,
     ),
     Patch(
+        "torch_xla.debug.metrics",
+        "xla.recompiling:watch",
+        *_TORCH_XLA,
+        variable=_ON_XLA,
+        trigger="xla-start",
+        provides="the warning about recompiling",
+    ),
+    Patch(
         "transformers.modeling_utils",
         "xla.workarounds:build_models_one_at_a_time",
         *_TRANSFORMERS_ON_XLA,

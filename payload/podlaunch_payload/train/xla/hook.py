@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,9 +13,6 @@ import transformers
 
 from podlaunch_payload.train import shards
 from podlaunch_payload.train.xla import saving, sharding, workarounds
-
-# The first steps, the first log and the first save each compile something.
-_MANY_COMPILING_STEPS = 10
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -65,11 +61,7 @@ def _has_shards(checkpoint: str) -> bool:
 
 
 class Steps(transformers.TrainerCallback):  # type: ignore[misc]
-    """The callback that makes every step run the same XLA program, and warns if steps keep compiling."""
-
-    def __init__(self) -> None:
-        self._compilations = 0
-        self._compiling_steps = 0
+    """The callback that makes every step run the same XLA program, and logs the count of programs."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -78,18 +70,12 @@ class Steps(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         workarounds.seed_step(args.seed, state.global_step, args.process_index)
-        self._compilations = _compilations()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         torch_xla.sync()  # or all of a step's batches would be one program, and in memory together
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         torch_xla.sync()
-        if _compilations() > self._compilations:
-            self._compiling_steps += 1
-            if self._compiling_steps == _MANY_COMPILING_STEPS and state.is_world_process_zero:
-                advice = "Pad every batch to one length, and read no tensor's value within a step."
-                print(f"podlaunch: XLA keeps compiling, which is slow. {advice}", file=sys.stderr)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" in logs:
