@@ -24,8 +24,12 @@ model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
 rows = datasets.Dataset.from_list([{"input_ids": [0, 1] * half} for half in range(17, 29)])
 padding = int(os.environ["PAD"]) if "PAD" in os.environ else None
 options = dict(per_device_train_batch_size=1, max_steps=12, save_strategy="no", bf16=False, optim="sgd")
+options["learning_rate"] = 0.1
 config = trl.SFTConfig("out", packing=True, max_length=64, pad_to_multiple_of=padding, **options)
+before = model.model.layers[0].mlp.up_proj.weight.detach().clone()
 trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer).train()
+if padding:  # trl recomputes the layers' activations, and their gradients must still arrive
+    tell("learned", not before.equal(model.model.layers[0].mlp.up_proj.weight.cpu()))
 """
 LOOPS = """
 import torch, torch_xla
@@ -96,4 +100,4 @@ def test_the_warnings_advice_ends_the_compiling(launch):
     use_one_host(launch)
     launch.job(source_of() + PACKING, engine="xla-spawn", environment=None, env=QUICK | {"PAD": "64"})
     assert "keeps compiling" not in launch("run").stderr
-    assert launch.metrics()[-1]["step"] == 12
+    assert launch.metrics()[-1]["step"] == 12 and launch.heard("learned")

@@ -54,6 +54,7 @@ def patch_trainer(module: ModuleType) -> None:
         for name, value in sharding.parameters(self.model).items()
     }
     workarounds.fix_trainer(trainer_class)
+    workarounds.recompute_with_xla(transformers.modeling_utils)
 
 
 def _has_shards(checkpoint: str) -> bool:

@@ -205,6 +205,18 @@ def _with_building_lock(build: Callable[..., Any]) -> Callable[..., Any]:
     return locked
 
 
+def recompute_with_xla(modeling_utils: Any) -> None:
+    """Give transformers torch_xla's activation checkpointing, which trl turns on by default. torch's fails on XLA."""
+    from torch_xla.utils.checkpoint import checkpoint
+
+    def recompute(function: Callable[..., Any], *args: Any, **_: Any) -> Any:
+        # torch_xla's passes no gradient to a layer's weights unless one of the layer's inputs needs a gradient too.
+        can_recompute = any(getattr(argument, "requires_grad", False) for argument in args)
+        return checkpoint(function, *args) if can_recompute else function(*args)
+
+    modeling_utils.checkpoint = recompute
+
+
 def recompute_in_each_thread(checkpoint: Any) -> None:
     """Give each thread its own flag that a layer is being recomputed. torch_xla has one for the whole process."""
     per_thread = threading.local()
