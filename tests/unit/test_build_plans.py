@@ -92,6 +92,9 @@ def test_only_the_hosts_gpus_are_compiled_for_and_missing_tools_are_added():
 def test_a_package_that_the_hosts_cannot_run_is_not_built():
     assert "capability 8.0, and the hosts have 7.5" in plan(capabilities=["7.5"]).unusable_because
     assert "the hosts have none" in plan(capabilities=[]).unusable_because and not plan().unusable_because
+    named = {"TORCH_CUDA_ARCH_LIST": "8.0"}
+    assert plan(capabilities=[], variables=named).unusable_because  # as in a rehearsal, which has no compiler
+    assert not plan(capabilities=[], variables=named | {"CUDA_HOME": "/cuda"}).unusable_because
 
 
 def test_compilers_are_limited_by_memory_and_cores():

@@ -127,6 +127,7 @@ class PackageSources:
             response = requests.get(
                 expanded,
                 auth=next(logins, None),
+                headers={"Accept-Encoding": "identity"},  # or an archive could arrive unpacked, and fail its hash
                 timeout=_DOWNLOAD_SECONDS,
                 verify=False if self.trusts(expanded) else self.cert or True,
                 cert=self.client_cert,

@@ -68,7 +68,8 @@ class BuildPlan:
         if not least or not self.has_cuda_code or f"{self.known.switches}SKIP_CUDA_BUILD" in variables:
             return ""
         if not self.target.capabilities:
-            return "" if ARCHITECTURES in variables else "it needs NVIDIA GPUs, and the hosts have none"
+            is_for_other_hosts = ARCHITECTURES in variables and "CUDA_HOME" in variables
+            return "" if is_for_other_hosts else "it needs NVIDIA GPUs, and the hosts have none"
         oldest = min(self.target.capabilities, key=float)
         return (
             f"it needs GPUs of compute capability {least}, and the hosts have {oldest}" if float(oldest) < least else ""
