@@ -129,6 +129,7 @@ def test_staging_a_renamed_wheel_and_a_package_for_gpus_on_hosts_without_any(alo
     said = " ".join(alone("run").stderr.split())
     assert packages.new_builds() == ["fused"] and alone.heard("r1")["named"] == "elsewhere"
     assert "flash-attn is not installed: it needs NVIDIA GPUs" in said
+    assert (alone.home / "runs/r/code/job.py").exists() and not list(alone.home.glob("runs/r/code/*.whl"))
 
 
 @pytest.mark.heavy

@@ -8,7 +8,7 @@ from podlaunch import engines, paths
 from podlaunch.deploy import bundles, code
 from podlaunch.deploy.bundles import Bundle
 from podlaunch.errors import InputError, UnreachableError
-from podlaunch.spec.job import Job
+from podlaunch.spec.job import Job, is_local_wheel
 from podlaunch.spec.jobfile import JobFile, setup_script
 from podlaunch_payload.locations import is_run, is_url
 from podlaunch_payload.train import rescaling, strategy
@@ -37,7 +37,8 @@ def select_code(job_file: JobFile) -> list[str]:
         return []
     local = filter(is_local, [job.checkpoints.store or "", *places_of(job).values(), *job_file.left_out])
     store_and_inputs = [path for place in local for path in globs.files_of(place)]
-    chosen = code.select(job_file.folder, [paths.home(), paths.cache(), Path("runs"), *store_and_inputs])
+    wheels = [job_file.folder / line for line in job.requirements if is_local_wheel(line)]  # sent with the environment
+    chosen = code.select(job_file.folder, [paths.home(), paths.cache(), Path("runs"), *store_and_inputs, *wheels])
     for keys, needed in (*needs, (("setup",), setup_script(job.setup or ""))):
         if needed and needed not in chosen:
             problem = f"{needed} would not be sent, since it is ignored or an input. Add `!{needed}` to .launchignore."
