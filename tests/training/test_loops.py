@@ -215,6 +215,7 @@ def outcome_of(request, tmp_path_factory):
         ("every_way_to_save", {1: "by-id", 3: "by-writer", 4: "deprecated", 5: "in-background"}),
         ("two_optimizers", {3: "both"}),
         ("failed_background_save", {}),
+        ("resumed_from_an_earlier_save", {14: "next"}),
         ("own_thread", {2: "step-2"}),
         ("compiled_optimizer", {1: "step-1"}),
     ],
@@ -223,6 +224,13 @@ def test_a_finished_save_is_staged_under_the_number_of_optimizer_steps(outcome_o
     outcome = outcome_of(case)
     assert outcome.saves == {step: [path] for step, path in saves.items()}
     assert not outcome.warnings
+
+
+def test_a_loop_that_loads_other_weights_than_its_save_is_told_that_it_starts_over(outcome_of):
+    outcome = outcome_of("loaded_something_else")
+    assert outcome.saves == {5: ["next"]}
+    (warning,) = outcome.warnings
+    assert "checkpoint 10 was put back at last" in warning and "checkpoints.resume_args" in warning
 
 
 def test_logged_numbers_are_recorded_at_the_runs_step_and_under_the_usual_names(outcome_of):

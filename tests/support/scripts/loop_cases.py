@@ -15,6 +15,11 @@ import transformers
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
+from podlaunch_payload import records
+from podlaunch_payload.agent.layout import own_attempt
+from podlaunch_payload.store.stages import Named, Origin, Restored, Resume
+from podlaunch_payload.train.frameworks import loop
+
 CASES = []
 case = CASES.append
 
@@ -189,6 +194,37 @@ def own_thread():
     thread = threading.Thread(target=lambda: checkpoint.save(STATE, checkpoint_id="step-2"))
     thread.start()
     thread.join()
+
+
+def put_back(**steps):
+    """Leave the folder as an agent does that has put back these saves, each with its step."""
+    with loop.unobserved():
+        for name in steps:
+            checkpoint.save(STATE, checkpoint_id=name)
+    origins = {step: Origin(named=Named(loop.DISTRIBUTED_CHECKPOINT, [name])) for name, step in steps.items()}
+    records.save(own_attempt().resume, Resume([Restored(step, origin) for step, origin in origins.items()]))
+
+
+def step_load_and_save(name):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+    optimizer.step()
+    checkpoint.load(STATE, checkpoint_id=name)
+    plain_steps(4, optimizer)
+    checkpoint.save(STATE, checkpoint_id="next")
+
+
+@case
+def resumed_from_an_earlier_save():
+    put_back(last=10, best=15)
+    step_load_and_save("last")
+
+
+@case
+def loaded_something_else():
+    put_back(last=10)
+    with loop.unobserved():
+        checkpoint.save(STATE, checkpoint_id="pretrained")
+    step_load_and_save("pretrained")
 
 
 @case

@@ -36,6 +36,8 @@ _LOADERS = {
 }
 _STEP_IN_NAME = re.compile(r"step[-_=]?(\d{1,12})(?!\d)", re.IGNORECASE)
 _REPORT_SECONDS = 1
+# Some scripts make their optimizer take a step before they load a checkpoint, so that it has a state to load into.
+_STEPS_BEFORE_LOADING = 2
 
 _counting = guard.bookkeeping("torch", "the count of its steps, which numbers its checkpoints")
 _logging = guard.bookkeeping("torch", "the metrics that its loop logs")
@@ -49,10 +51,9 @@ class Loop:
 
     def __init__(self, folder: AttemptFolder) -> None:
         self.folder = folder
-        restored = rank_saves.restored()
-        self._restored = restored if restored and restored.framework in _LOADERS else None
+        self._unloaded = _restored_saves(folder)  # empty once the script has loaded one, or has started over
         # A checkpoint of another kind is loaded in a way that cannot be seen, so the script is trusted to load it.
-        trusted_step = None if self._restored else hardlinks.resume_of(folder).step
+        trusted_step = None if self._unloaded else hardlinks.resume_of(folder).step
         # A shell script may run several loops one after another, and their steps have to go on rising.
         self.step = read_number(folder.step) or trusted_step or 0
         self.records = Records()
@@ -65,6 +66,7 @@ class Loop:
         self._trained: set[int] = set()  # the ids of parameters, since torch cannot swap tensors with weak references
         self._stepped: set[tuple[type, int]] = set()  # the optimizers that have taken part in the current step
         self._saved_names: set[str] = set()  # at the current step, without their numbers
+        self._steps_made = 0
         self._reported = (-1, 0.0)
 
     def recognise(self) -> None:
@@ -89,10 +91,10 @@ class Loop:
     @_counting
     def begin_step(self) -> None:
         self.go_on()
-        if not self.has_stepped and not self.has_resumed and rank() == 0:
-            self._warn_of_unused_checkpoint()
         self.withdraw_model()
-        self.step, self.has_stepped = self.step + 1, True
+        self.step, self._steps_made, self.has_stepped = self.step + 1, self._steps_made + 1, True
+        if self._steps_made > _STEPS_BEFORE_LOADING:
+            self._start_over()
         self.report()
 
     def withdraw_model(self) -> None:
@@ -119,7 +121,9 @@ class Loop:
         # A script's own background thread finds the count at a different step on each rank.
         if self.has_stepped and named is not None and threading.current_thread() is not threading.main_thread():
             return named
-        if not self.has_stepped:
+        if self.has_stepped:
+            self._start_over()
+        else:
             self._step_by_saves(without_numbers(str(path)), named)
         self.report()
         return self.step
@@ -135,11 +139,11 @@ class Loop:
 
     @_counting
     def note_load(self, path: Path) -> None:
-        """Go on from the step of the checkpoint that this attempt was given, if that is what the script has loaded."""
+        """Go on from the step of a save that was put back, if that is what the script has loaded."""
         self.recognise()
-        restored = self._restored
-        if restored and not self.has_stepped and any(_overlap(path, other) for other in restored.paths):
-            self.step, self.has_resumed = restored.step, True
+        if loaded := next((save for save in self._unloaded if any(_overlap(path, own) for own in save.paths)), None):
+            self.step, self.has_resumed, self._unloaded = loaded.step, True, []
+            self._stepped.clear()
             self.report()
 
     @_counting
@@ -162,8 +166,11 @@ class Loop:
         if self.is_recognised and not _has_trainer.is_set():
             self.records.write()
 
-    def _warn_of_unused_checkpoint(self) -> None:
-        if restored := self._restored:
+    def _start_over(self) -> None:
+        """Stop waiting for the script to load a save that was put back, and warn if it has not."""
+        unloaded, self._unloaded = self._unloaded, []
+        if unloaded and rank() == 0:
+            restored = unloaded[0]
             path = save_paths.shown(save_paths.stored_path(self.folder, restored.paths[0]))
             hardlinks.warn(
                 self.folder,
@@ -259,6 +266,15 @@ def _loop_of(folder: AttemptFolder) -> Loop:
     loop = Loop(folder)
     atexit.register(loop.write_records)
     return loop
+
+
+def _restored_saves(folder: AttemptFolder) -> list[rank_saves.RestoredSave]:
+    """Return the saves that were put back, newest first, or none if the run does not go on from a loop's save."""
+    if not (newest := rank_saves.restored()) or newest.framework not in _LOADERS:
+        return []
+    # The newest may be `best/`, while the script resumes from an earlier `last/`.
+    steps = [checkpoint.step for checkpoint in reversed(hardlinks.resume_of(folder).checkpoints)]
+    return [save for step in steps if (save := rank_saves.restored(step))]
 
 
 def _overlap(one: Path, other: Path) -> bool:
