@@ -185,20 +185,25 @@ def test_the_plan_and_the_dry_run_show_the_guarantees_as_text_and_as_json(here, 
     assert not found["is_locked"] and found["frameworks"][0]["lacks"] == ["exact resume"]
 
 
-def offer_old_transformers(folder):
-    """Make wheels by which `helper` brings an old transformers, and return the variables that offer only those."""
-    make_wheel(folder / "wheels", "helper", "1", requires=["transformers<4.47", "torch"])
-    make_wheel(folder / "wheels", "transformers", "4.30.0")
-    make_wheel(folder / "wheels", "torch", "2.13.0")
-    return {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": (folder / "wheels").as_uri()}
-
-
 @pytest.mark.slow
 def test_a_version_that_only_locking_reveals_is_found_before_hosts_are_made(here, monkeypatch):
-    for name, value in (offer_old_transformers(here.parent) | {"LAUNCH_CACHE": str(here.parent / "cache")}).items():
+    make_wheel(wheels := here.parent / "wheels", "helper", "1", requires=["transformers<4.47", "torch"])
+    make_wheel(wheels, "transformers", "4.30.0")
+    make_wheel(wheels, "torch", "2.13.0")
+    settings = {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels.as_uri()}
+    for name, value in (settings | {"LAUNCH_CACHE": str(here.parent / "cache")}).items():
         monkeypatch.setenv(name, value)
     (here / "job.py").touch()
     (here / "launch.yaml").write_text("{script: job.py, engine: plain, requirements: [helper]}")
     events = []
     checking.prepare_inputs(checking.check(None, "p4d", None, []), None, events.append)
     assert any("Trainer 4.30.0, podlaunch cannot promise" in event.message for event in events)
+
+
+@pytest.mark.heavy
+def test_on_local_hosts_it_is_said_once_the_lock_is_made_and_before_the_job_starts(launch):
+    make_wheel(wheels := launch.root / "wheels", "lightning", "1.0.999")
+    launch.job("pass", requirements=["lightning>=1.0.999,<1.1"])
+    said = launch("run", env={"PIP_FIND_LINKS": wheels.as_uri(), "LAUNCH_CACHE": str(launch.root / "cache")}).stderr
+    assert said.count("Lightning 1.0.999, it gets no") == 1
+    assert said.index("Locking") < said.index("it gets no") < said.index("Starting")

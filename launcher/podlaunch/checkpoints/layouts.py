@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.version import Version
+
 from podlaunch.errors import InputError, RefusedError
 from podlaunch.progress import Event, Report
 from podlaunch_payload import text
@@ -26,6 +28,7 @@ class Layout:
     ranks: int | None  # None unless a Trainer wrote it
     is_zero: bool
     obstacle: str  # why it fits only the ranks that wrote it; empty if it fits any
+    is_zero_3: bool = False
 
     def refuse_other_size(self, what: str, before: str, now: str) -> None:
         """Raise RefusedError if the checkpoint fits only the ranks that wrote it."""
@@ -33,6 +36,19 @@ class Layout:
             raise RefusedError(
                 f"{what} was saved on {before}, and this stack has {now}. {self.obstacle}, so resume it on {before}."
             )
+
+    def check_converter(self, ranks: int, deepspeed: str, report: Report) -> None:
+        """Refuse or warn if this version of DeepSpeed cannot reshard the checkpoint. An empty version is not known."""
+        if not (self.is_zero and deepspeed) or self.ranks in (None, ranks):
+            return
+        problem = (
+            f"the checkpoint was saved on {self.ranks} ranks, and DeepSpeed {deepspeed} cannot reshard it for {ranks}"
+        )
+        advice = f"Resume it on {self.ranks} ranks, or with DeepSpeed {'0.18' if self.is_zero_3 else '0.14.5'} or later"
+        if Version(deepspeed) < Version("0.14.5"):  # its converter takes only Megatron's checkpoints
+            raise RefusedError(f"{problem}. {advice}.")
+        if self.is_zero_3 and Version(deepspeed) < Version("0.18"):
+            report(Event("warning", f"{problem} unless the optimizer has a single parameter group. {advice}"))
 
     def warn_of_other_ranks(self, ranks: int, report: Report) -> None:
         """Warn that a resume is not exact, if the checkpoint was saved on another number of ranks."""
@@ -61,7 +77,8 @@ def layout_of(paths: Iterable[str]) -> Layout:
     spmd_devices = next(
         (int(match[1]) for name in names if (match := re.fullmatch(SPMD_MARK.format(r"(\d+)"), name))), 0
     )
-    return Layout(spmd_devices or len(shards) or len(rng_files) or 1, bool(shards), obstacle)
+    is_zero_3 = any(re.search(r"zero_pp_rank_\d+_.*model_states", name) for name in names)
+    return Layout(spmd_devices or len(shards) or len(rng_files) or 1, bool(shards), obstacle, is_zero_3)
 
 
 def layout_of_imported(folder: Path) -> Layout:

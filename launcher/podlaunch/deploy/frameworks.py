@@ -61,8 +61,11 @@ FRAMEWORKS = (
         "DeepSpeed",
         ("deepspeed",),
         EVERYTHING,
-        tested=("0.20.3",),
-        ranges=(Range(">=0.14,<0.21"),),
+        tested=("0.14.4", "0.17.6", "0.20.3"),
+        ranges=(
+            Range("<0.14.4", EVERYTHING, "It cannot be imported with torch 2.4 or later. Use 0.14.4.", "torch>=2.4"),
+            Range(">=0.14,<0.21"),
+        ),
         inside=_TRAINER,
     ),
     Framework("Axolotl", ("axolotl",), EVERYTHING, tested=("0.19.0",), ranges=(Range("==0.19.*"),), inside=_TRAINER),

@@ -1,6 +1,6 @@
 """Trains with DeepSpeed's engine alone on two forked ranks, reloads a checkpoint, and prints how the weights differ.
 
-Each argument is a case, as JSON: a `zero_optimization` section, and `bf16` or `ranks` for the ranks that resume.
+Each argument is a `zero_optimization` section as JSON, perhaps with `bf16`, `cpu_adam` or the `ranks` that resume.
 """
 
 import json
@@ -20,7 +20,7 @@ import deepspeed  # noqa: E402
 import torch  # noqa: E402
 import torch._dynamo  # noqa: E402  # an optimizer imports it, which each forked rank would repeat
 
-SAVED, LAST, ROWS, WIDTH = 2, 4, 4, 768
+SAVED, LAST, ROWS, WIDTH = 6, 8, 4, 768
 
 
 def train(case, folder, name):
@@ -33,7 +33,7 @@ def train(case, folder, name):
         {"params": [weight for weight in model.parameters() if weight.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.1), (1, 0))
     ]
-    zero = {key: value for key, value in case.items() if key not in ("bf16", "ranks")}
+    zero = {key: value for key, value in case.items() if key not in ("bf16", "ranks", "cpu_adam")}
     if "offload_optimizer" in zero:
         zero["offload_optimizer"] = {"device": zero["offload_optimizer"], "nvme_path": str(folder / f"swap-{name}")}
     config = {
@@ -42,7 +42,8 @@ def train(case, folder, name):
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": case.get("bf16", False)},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-3), config=config)
+    optimizer = (deepspeed.ops.adam.DeepSpeedCPUAdam if case.get("cpu_adam") else torch.optim.AdamW)(groups, lr=1e-3)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     if name == "resumed":
         assert engine.load_checkpoint(str(folder / "saved"))[0]
     for step in range(engine.global_steps, LAST):

@@ -187,6 +187,8 @@ def check_imported(checked: Checked, resume_from: str | Path, report: Report) ->
             "for train_batch_size in the DeepSpeed file, and give train.args the batch that each of those ranks had."
         )
     job_files.check_batch_divides(job, layout.ranks or ranks, ranks)
+    if not job.setup:  # which may install another version
+        layout.check_converter(ranks, checked.packages.version("deepspeed"), report)
     layout.warn_of_other_ranks(ranks, report)
     before, after = (
         device_batch.batch_of(job, layout.ranks or ranks, count) for count in (layout.ranks or ranks, ranks)

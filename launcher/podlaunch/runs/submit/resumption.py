@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.checkpoints.restore import choose_commit
-from podlaunch.deploy import bundles, variables
+from podlaunch.deploy import bundles, guarantees, variables
 from podlaunch.deploy.code import commit_of
+from podlaunch.deploy.environments import Pinned
+from podlaunch.deploy.locks import parse as parse_lock
 from podlaunch.engines import ranks_on
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report, ignore
@@ -137,7 +139,9 @@ def _check(
     job = amended.definition.job
     _check_links(amended, workspace, report)
     if layout:
-        layout.warn_of_other_ranks(ranks_on(amended.definition.cluster, job.engine), report)
+        ranks = ranks_on(amended.definition.cluster, job.engine)
+        layout.check_converter(ranks, _deepspeed_version(run, amended), report)
+        layout.warn_of_other_ranks(ranks, report)
         before, after = (
             device_batch.batch_of(run_as.job, stored.ranks_at_first, ranks_on(run_as.cluster, run_as.job.engine))
             for run_as in (stored, amended.definition)
@@ -163,6 +167,16 @@ def _check(
         transfers.warn_of_traffic(workspace, cluster.zone, run.header.bucket, restoring, commit.size, report)
     limits.seconds_left(job, cluster, progress)
     return amended
+
+
+def _deepspeed_version(run: RunRecord, amended: Amended) -> str:
+    """Return the next attempt's version of DeepSpeed, or "" if that is not known yet."""
+    definition, pinned = amended.definition, records.load_if_present(Pinned, run.pinned)
+    if definition.job.setup:  # which may install another version
+        return ""
+    if pinned and definition.wanted == amended.before.wanted:
+        return guarantees.Packages(parse_lock(pinned.lock)).version("deepspeed")
+    return guarantees.known_packages(definition.wanted, definition.cluster.platform).version("deepspeed")
 
 
 def _check_links(amended: Amended, workspace: Workspace | None, report: Report) -> None:

@@ -76,7 +76,8 @@ def _restore_step_counts(optimizer: Any) -> None:
     """Give each group its own step count. Loaded from a universal checkpoint, they share one tensor and all add to it.
 
     CPU Adam also keeps a running power of its betas, which rounds differently from a power that is computed at once.
-    So this replays the earlier steps on dummy tensors.
+    So this replays the earlier steps on dummy tensors. In older releases a step's second update computes the power
+    anew, so that one is replayed too.
     """
     import torch
 
@@ -89,7 +90,8 @@ def _restore_step_counts(optimizer: Any) -> None:
             group.setdefault("bias_correction", True)  # absent if torch's Adam wrote the checkpoint
         group, dummies = optimizer.param_groups[0], [torch.zeros(1) for _ in range(4)]
         for step in range(1, with_step[0]["step"] + 1):
-            optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0, *group["betas"], 1, 0, True, *dummies)
+            for _ in with_step[:2]:
+                optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0, *group["betas"], 1, 0, True, *dummies)
 
 
 def _load_universal(engine: Any, load: Any) -> Any:
