@@ -117,9 +117,9 @@ class Attempt:
     def warnings(self):
         return "\n".join(hardlinks.new_warnings(self.folders[0], set()))
 
-    def output(self, outcome):
+    def output(self, outcome, keep):
         folder = self.folders[0]
-        order = HostAssignment("r", 1, 0, [Peer("", 0)], 1, [], [], {}, "", [], "")
+        order = HostAssignment("r", 1, 0, [Peer("", 0)], 1, [], [], {}, "", [], "", keep=keep)
         finish.seal_results(folder, order, status := Status(ending=Ending(outcome, "finished", 0)))
         return sorted(path.removeprefix("output/") for path in files.walk(folder.results)), status
 
@@ -354,16 +354,18 @@ def test_hosts_that_share_a_disk_wait_for_each_others_files(tmp_path):
 
 
 @pytest.mark.parametrize("outcome", ["succeeded", "failed"])
-def test_saves_join_the_output_while_they_fit_and_never_hold_the_hosts(job, monkeypatch, outcome):
+@pytest.mark.parametrize("keep", [1, 3])
+def test_saves_join_the_output_while_they_fit_and_are_left_behind_if_not_kept(job, monkeypatch, outcome, keep):
     monkeypatch.setattr(changes, "MAX_BYTES", 2 * LARGE + 5)
     for step in (1, 2, 3):
         job.save(step, f"out/step_{step}")
         job.go_on()
     job.write("plot.png", "png")
     job.sweep(outcome)
-    collected, status = job.output(outcome)
+    collected, status = job.output(outcome, keep)
     assert collected == ["out/step_2/rank-0", "out/step_3/rank-0", "plot.png"]
-    assert not status.has_left_files
+    is_left = (outcome, keep) == ("succeeded", 1)
+    assert status.has_left_files == (job.folders[0].left_behind / "out/step_1/rank-0").exists() == is_left
     assert status.spent_steps == {f"code/out/step_{step}": step for step in (1, 2, 3)}
 
 

@@ -48,9 +48,8 @@ def seal_results(folder: AttemptFolder, assignment: HostAssignment, status: Stat
     _end_last_metrics_line(folder)
     status.ungathered = ""
     try:
-        status.warnings += results.gather(
-            folder, assignment.outputs, left_out, named_saves.files_by_save(folder), succeeded
-        )
+        saves, not_kept = named_saves.files_by_save(folder), named_saves.files_not_kept(folder, assignment.keep)
+        status.warnings += results.gather(folder, assignment.outputs, left_out, saves, not_kept if succeeded else None)
         status.unmatched_outputs = results.unmatched(folder, assignment.outputs)
         status.has_left_files = folder.left_behind.exists()
         sealing.seal(folder, folder.results, assignment)

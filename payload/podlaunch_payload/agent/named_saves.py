@@ -16,7 +16,7 @@ from podlaunch_payload.agent.hardlinks import Save, Stamps
 from podlaunch_payload.agent.layout import CHECKPOINT_NAME, DONE, AttemptFolder, checkpoints_in
 from podlaunch_payload.agent.protocol import AnnouncedSave, Outcome, SaveNews
 from podlaunch_payload.helper import files
-from podlaunch_payload.store.stages import Origin, without_numbers
+from podlaunch_payload.store.stages import Origin, lasting_steps, without_numbers
 
 # A save from which the script has not gone on counts after no host has saved for this long, as in a long evaluation.
 QUIET_SECONDS = 5
@@ -171,6 +171,17 @@ def files_by_save(folder: AttemptFolder) -> list[set[Path]]:
     """Return the unchanged files of each save that was staged, newest first, and then those that were put back."""
     every = [*(save.stamps for save in saves(folder)), put_back.files_put_back(folder).stamps]
     return [unchanged for stamps in every if (unchanged := unchanged_files(folder, stamps))]
+
+
+def files_not_kept(folder: AttemptFolder, keep: int) -> set[Path]:
+    """Return the files of the saves that the script still has, and that are too old for the store to keep."""
+    staged = list(saves(folder))[::-1]
+    kept = {*(save.step for save in staged[-keep:]), *lasting_steps({save.step: save.origin for save in staged})}
+    older: set[Path] = set()
+    newer: set[Path] = set()
+    for save in staged:
+        (newer if save.step in kept else older).update(unchanged_files(folder, save.stamps))
+    return older - newer
 
 
 def spent_paths(folder: AttemptFolder) -> dict[Path, int]:

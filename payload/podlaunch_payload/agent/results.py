@@ -32,7 +32,7 @@ def gather(
     outputs: list[str],
     left_out: set[Path],
     named_saves: Sequence[set[Path]] = (),
-    succeeded: bool = True,
+    not_kept: set[Path] | None = None,
 ) -> list[str]:
     """Link the job's results into `folder.results`, and return warnings about those that are not there.
 
@@ -41,12 +41,13 @@ def gather(
 
     `named_saves` has the files of each checkpoint that keeps its own name, newest first. They are committed by
     themselves, so they only take the room that is left, and an attempt that did not succeed is not held up for them.
+    After a success, `not_kept` has those of their files that the store does not keep. These are left behind too.
     """
     unwanted = {match for pattern in outputs if pattern.startswith("!") for match in _matches(folder, pattern[1:])}
     left_out = left_out | unwanted
     saved = set().union(*named_saves)
     wanted = [pattern for pattern in outputs if not pattern.startswith("!")]
-    tree = _declared_results(folder, wanted, left_out if succeeded else left_out | saved)
+    tree = _declared_results(folder, wanted, left_out | saved if not_kept is None else left_out)
     taken = set(tree.sources.values()) | saved
     written = {
         path: size
@@ -63,6 +64,9 @@ def gather(
     folder.results.mkdir()
     warnings = _link(tree.sources, folder.results)
     in_model = _add_final_model(folder, warnings)
+    for source in (not_kept or set()) - set(tree.sources.values()):
+        if source.is_relative_to(folder.code) and left_out.isdisjoint([source, *source.parents]):
+            written[source.relative_to(folder.code).as_posix()] = source.stat().st_size
     over_limit = {
         path: size
         for path, size in written.items()
