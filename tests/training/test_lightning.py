@@ -125,6 +125,10 @@ def test_a_link_to_the_last_checkpoint_keeps_its_name_and_is_right_on_every_host
     assert first["last"] == second["last"] == first["weights"] and "last-v1.ckpt" not in first["files"]
 
 
+def test_no_batches_are_skipped_for_a_sampler_that_keeps_its_own_position(cases):
+    assert_resumed_exactly(cases["sampler_with_a_position"], 2)
+
+
 def test_files_with_only_weights_are_not_resumed_from(cases):
     resumed = cases["only_weights"]["resumed"]
     assert resumed["ranks"][0]["trained"][0] == 0 and resumed["model_step"] == 12

@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import shutil
+import signal
 import socket
 import sys
 import threading
@@ -119,12 +120,28 @@ def _():
 def _():
     class Slow(Net):
         def on_validation_end(self):
-            while self.global_step and self.global_step not in hardlinks.saved_steps(own_attempt()):
+            while self.global_step == 8 and 8 not in hardlinks.saved_steps(own_attempt()):
                 time.sleep(0.01)
 
     best = Checkpoint(monitor="val_loss", filename="best")
     fitting, result = fit(best, every(4), validates=True, max_epochs=5, model=Slow())
     return result | tested_best(fitting, best)
+
+
+@case("sampler_with_a_position", 4)
+def _():
+    class Resuming(torch.utils.data.SequentialSampler):
+        first = 4 * ("attempt-2" in os.getcwd())  # the rows of the two steps before the save
+
+        def __iter__(self):
+            return iter(range(self.first, len(self)))
+
+        def load_state_dict(self, state):
+            self.first = state["first"]
+
+    model, rows = Net(), loader().dataset
+    trainer(every(2), max_epochs=1).fit(model, torch.utils.data.DataLoader(rows, 2, sampler=Resuming(rows)))
+    return {"weights": digest(model), "trained": model.trained}
 
 
 @case("only_weights", 7)
@@ -262,6 +279,7 @@ if not hasattr(pl.strategies, "ModelParallelStrategy"):
 
 
 def run_rank(case, folder, variables):
+    signal.alarm(300)  # so that a rank that hangs fails its case, and is not left behind
     os.environ.update(variables)
     os.chdir(folder.code)
     with open(folder.log, "w") as log:

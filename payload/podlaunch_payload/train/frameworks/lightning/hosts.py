@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,8 @@ from podlaunch_payload.helper import files
 from podlaunch_payload.train.patches.joining import MUST_JOIN_VARIABLE
 
 _CHUNK_BYTES = 64 << 20
-_has_asked_for_several = threading.Event()  # a Trainer or Fabric of this process has not said `devices=1`
+# For each Trainer and Fabric of this process so far, whether it was written for one device and has got every host.
+_widened: list[bool] = []
 
 
 def use_every_rank(connector_class: Any) -> None:
@@ -54,15 +54,15 @@ def _for_every_rank(devices: Any, nodes: Any, hosts: int, slots: int) -> dict[st
     """Return the arguments that make Lightning use the ranks that the engine has started."""
     count = len(devices) if isinstance(devices, list | tuple) else int(devices) if str(devices).isdigit() else None
     # A script that trains on all devices often tests on one, with a Trainer that only rank 0 makes.
-    if count == nodes == 1 and (slots > 1 or _has_asked_for_several.is_set()):
+    is_for_one = count == nodes == 1
+    _widened.append(is_for_one and slots == 1 and (_widened[0] if _widened else not distributed.is_initialized()))
+    if is_for_one and not _widened[-1]:
         return {}
     if count not in (None, slots) or nodes not in (1, hosts):
         raise InputError(
             f"the script gives Lightning devices={devices!r} and num_nodes={nodes!r}, but the job has {hosts} "
             f"host(s) with {slots} rank(s) each. Leave both arguments out, and podlaunch fills them in."
         )
-    if count != 1 or nodes != 1:
-        _has_asked_for_several.set()
     return {"devices": slots if devices == "auto" else devices, "num_nodes": hosts}
 
 

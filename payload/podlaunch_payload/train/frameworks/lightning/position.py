@@ -26,6 +26,7 @@ class Position:
         self._trainer = trainer
         self._at_first_batch: RandomState | None = None  # of the current epoch
         self._restored: dict[str, RandomState | None] | None = None
+        self._has_data_module_state = False
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         """Add every rank's random state to a checkpoint. All ranks call this."""
@@ -40,6 +41,7 @@ class Position:
     def load(self, checkpoint: dict[str, Any]) -> None:
         states, trainer = json.loads(checkpoint.get(KEY, "[]")), self._trainer
         self._restored = states[trainer.global_rank] if len(states) == trainer.world_size else {}
+        self._has_data_module_state = type(trainer.datamodule).__qualname__ in checkpoint
 
     def correct_progress(self) -> None:
         """Correct the counts of a resumed fit where they would have Lightning train on a batch too many."""
@@ -100,8 +102,13 @@ class Position:
         set_random_state(now)
 
     def _keeps_own_position(self) -> bool:
-        """Return whether a loader has a state of its own, which Lightning restores."""
-        return any(hasattr(loader, "load_state_dict") for loader in self._trainer.fit_loop._combined_loader.flattened)
+        """Return whether the data has a state of its own. Skipping batches as well would leave rows untrained."""
+        trainer = self._trainer
+        loaders = trainer.fit_loop._combined_loader.flattened
+        parts = [getattr(loader, name, None) for loader in loaders for name in ("dataset", "sampler", "batch_sampler")]
+        # Lightning may have wrapped the script's sampler in a distributed one.
+        parts += [getattr(getattr(part, "dataset", None), "_sampler", None) for part in parts]
+        return self._has_data_module_state or any(hasattr(part, "load_state_dict") for part in (*loaders, *parts))
 
     def _at_iteration(self) -> RandomState | None:
         return getattr(self._trainer.fit_loop._combined_loader, _AT_ITERATION, None)
