@@ -23,6 +23,7 @@ class Reporting:
     def __init__(self, trainer: Any, place: Place, fixed_step: int | None = None) -> None:
         self._trainer, self._place, self._fixed_step = trainer, place, fixed_step
         self._clock, self._clocked_step = step_stats.StepClock(), -1
+        self._is_within_epoch = False
         self._loss: Any = None
         self._learning_rate: Any = None
         self._size = _size_of_metrics()
@@ -36,6 +37,7 @@ class Reporting:
         if self._step != self._clocked_step:  # with accumulation, a step has several batches
             self._clocked_step = self._step
             self._clock.begin()
+        self._is_within_epoch = True
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         self._learning_rate = groups[0].get("lr") if groups else None
 
@@ -47,6 +49,9 @@ class Reporting:
         self._loss = loss.detach() if hasattr(loss, "detach") and loss.numel() == 1 else None
         self.report_step()
 
+    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._is_within_epoch = False
+
     @_reporting
     def report_step(self, *_: Any, **__: Any) -> None:
         if self._trainer.local_rank == 0:
@@ -55,7 +60,7 @@ class Reporting:
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = report_step
 
     @_reporting
-    def record(self, logged: Mapping[str, Any], is_of_a_step: bool) -> None:
+    def record(self, logged: Mapping[str, Any]) -> None:
         """Write what Lightning passes to its loggers, after a training step, an epoch or an evaluation."""
         trainer = self._trainer
         # A script that writes to the file itself would have its values twice.
@@ -64,7 +69,7 @@ class Reporting:
         values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in logged.items()}
         if not trainer.training and "loss" in values:
             values["test_loss" if trainer.testing else "eval_loss"] = values.pop("loss")
-        extra = self._of_training_step(logs.usual_names(values)) if is_of_a_step else {}
+        extra = self._of_training_step(logs.usual_names(values)) if trainer.training and self._is_within_epoch else {}
         if not values and "loss" not in extra:
             return
         if self._place.number > 1:

@@ -185,7 +185,7 @@ def _follow_logs(connector_class: Any) -> None:
     def record_and_log(self: Any, metrics: Any, step: int | None = None) -> None:
         # Only the values of single evaluation batches come with a step, which is not a training step.
         if step is None and (reporting := _callback_of(self.trainer, Reporting)):
-            reporting.record(metrics, is_of_a_step=self.trainer.training and self._first_loop_iter is not None)
+            reporting.record(metrics)
         log_metrics(self, metrics, step)
 
     # This comes after the hooks of the callbacks and of the module, so their saves of the step are known.
