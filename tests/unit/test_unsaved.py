@@ -5,7 +5,9 @@ import os
 
 import pytest
 
+from podlaunch import api
 from podlaunch.checkpoints import lookalikes
+from podlaunch.errors import InputError
 from podlaunch.runs.controller.unsaved import Evidence
 from podlaunch.spec import save_pattern
 from podlaunch.spec.job import Job
@@ -140,3 +142,11 @@ def test_a_data_set_does_not_use_up_the_search_before_a_deeper_checkpoint(host, 
     host.write("runs/first/version_0/saved/ckpt.pt")
     found = [file["path"] for file in host.search()["files"]]
     assert "runs/first/version_0/saved/ckpt.pt" in found and len(found) < 10
+
+
+def test_a_bad_waiting_time_is_refused_before_the_run(here, monkeypatch):
+    monkeypatch.setenv("LAUNCH_UNSAVED_SECONDS", "soon")
+    (here / "train.py").touch()
+    (here / "launch.yaml").write_text("{script: train.py, engine: plain}")
+    with pytest.raises(InputError, match="LAUNCH_UNSAVED_SECONDS is 'soon'"):
+        api.dry_run()

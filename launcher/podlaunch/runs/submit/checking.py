@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch import engines
+from podlaunch import daemons, engines
 from podlaunch.checkpoints import layouts
 from podlaunch.deploy import bundles, guarantees, variables
 from podlaunch.deploy.environment_request import EnvironmentRequest
@@ -98,6 +98,7 @@ def check_on(
     cluster = hosts_used(stack, job, environment.variables)
     job_files.refuse_written_secrets(job, variables.secret_values(job.secrets))
     read_sources()  # refuses settings of pip or uv that cannot be used
+    daemons.unsaved_seconds()  # a bad setting is reported here, not in the controller's log
     code = job_files.select_code(job_file)
     trainer_configs.check(job_file, code, stack, is_rehearsal)
     for folder in filter(None, (str(results_in), folder_store(job))):
