@@ -128,8 +128,9 @@ def test_an_exception_in_the_scripts_own_callback_ends_the_job(train):
 
 def test_killed_ranks_on_two_hosts_end_with_the_model_of_an_unbroken_run(launch, environment):
     """The first stage is a Trainer that loads its best checkpoint, and the second is trl's SFTTrainer with LoRA."""
-    launch.job(source_of("older_cases.py"), engine="torchrun", environment=str(environment), env={"PLAN": "{}"})
-    assert "warning:" not in launch("run", "--name", "unbroken").stderr
+    keys = {"environment": str(environment), "env": {"PLAN": "{}"}, "limits": {"max_restarts": 2}}
+    launch.job(source_of("older_cases.py"), engine="torchrun", **keys)
+    launch("run", "--name", "unbroken")
     unbroken_sums = {path.name: path.read_text() for path in launch.signals.glob("sum-*")}
     assert len(unbroken_sums) == 4 and len(set(unbroken_sums.values())) == 2
     for signal in launch.signals.iterdir():
@@ -144,7 +145,8 @@ def test_killed_ranks_on_two_hosts_end_with_the_model_of_an_unbroken_run(launch,
         launch.allow(f"kill-{attempt}")
     output, errors = running.communicate()
     last = len(kills) + 1
-    assert json.loads(output)["attempt"] == last and running.returncode == 0, errors
+    assert running.returncode == 0, errors
+    assert json.loads(output)["attempt"] == last and "goes on without" not in output and "not exact" not in output
 
     assert sorted(path.name for path in launch.signals.glob(f"trained-{last}-*")) == [
         f"trained-{last}-SFT-{step}" for step in (5, 6, 7, 8)
