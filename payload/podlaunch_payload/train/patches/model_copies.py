@@ -1,9 +1,11 @@
-"""Saves a stage's model on every host, where a shell script's next command may load it.
+"""Brings a model to the other hosts: a stage's saved model, and the best checkpoint that is loaded at the end.
 
 Trainer saves a model only on the host of rank 0, and the hosts share no disk.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,11 @@ from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import HostAssignment
 from podlaunch_payload.train import xla
+from podlaunch_payload.train.patches import extra_state
+
+# The files of a DeepSpeed checkpoint that only rank 0 writes, and that every rank reads.
+_DEEPSPEED_FILES = ("latest", "*/mp_rank_*_model_states.pt")
+_CHUNK_BYTES = 2**26
 
 
 def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) -> None:
@@ -42,9 +49,45 @@ def save_on_this_host(trainer: Any, destination: Path, folder: AttemptFolder) ->
 def share_weights_of_rank_0(trainer: Any) -> None:
     """Give every rank the best weights, which Trainer loads only where their file is. All ranks call it."""
     if trainer.args.world_size > 1 and not (trainer.is_deepspeed_enabled or _is_sharded(trainer)):
-        for weight in trainer.model.parameters():
-            if weight.requires_grad:
-                torch.distributed.broadcast(weight.data, src=0)
+        # Training also changes the statistics of batch normalization.
+        statistics = [value for name, value in trainer.model.named_buffers() if ".running_" in name]
+        for weight in (*(weight for weight in trainer.model.parameters() if weight.requires_grad), *statistics):
+            torch.distributed.broadcast(weight.data, src=0)
+
+
+@contextlib.contextmanager
+def with_best_files_of_rank_0(trainer: Any) -> Iterator[None]:
+    """Give every host, for the block, what DeepSpeed needs to load the best checkpoint. All ranks call it."""
+    if trainer.args.world_size == 1 or not trainer.is_deepspeed_enabled:
+        yield
+        return
+    best = Path(trainer.state.best_model_checkpoint)
+    names = _from_rank_0([path.relative_to(best) for pattern in _DEEPSPEED_FILES for path in best.glob(pattern)])
+    copies = []
+    for path in (best / name for name in names):
+        is_here = path.exists()
+        if not extra_state.is_true_on_all_ranks(trainer, is_here):
+            is_receiver = trainer.is_local_process_zero() and not is_here
+            _broadcast_file(path, trainer.args.process_index == 0, is_receiver)
+            copies += [path] if is_receiver else []
+    torch.distributed.barrier()
+    yield
+    torch.distributed.barrier()
+    for path in copies:  # or they would be collected, as files that the job added to a checkpoint
+        path.unlink(missing_ok=True)
+
+
+def _broadcast_file(path: Path, is_sender: bool, is_receiver: bool) -> None:
+    with open(path if is_sender or is_receiver else os.devnull, "rb" if is_sender else "wb") as file:
+        while chunk := _from_rank_0(file.read(_CHUNK_BYTES) if is_sender else b""):
+            if is_receiver:
+                file.write(chunk)
+
+
+def _from_rank_0(value: Any) -> Any:
+    values = [value]
+    torch.distributed.broadcast_object_list(values, src=0)
+    return values[0]
 
 
 def _is_sharded(trainer: Any) -> bool:

@@ -71,6 +71,14 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
             with self._naming_absent_best():
                 return save(*args, **kwargs)
 
+        def load_best_on_every_host(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                with _on_all_ranks(_BEST):
+                    stack.enter_context(model_copies.with_best_files_of_rank_0(trainer))
+                return load_best(*args, **kwargs)
+
+        with _on_all_ranks(_BEST):
+            load_best, trainer._load_best_model = trainer._load_best_model, load_best_on_every_host
         trainer._save_checkpoint = prepare_and_save
         trainer.add_callback(self)
         try:
@@ -78,6 +86,7 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         finally:
             trainer.remove_callback(self)
             trainer._save_checkpoint = save
+            vars(trainer).pop("_load_best_model", None)
         if self._is_first_on_host:
             with _on_this_host("telling its stages apart"):
                 finished = Finished(self.place.stages, self._run_step(trainer.state))
