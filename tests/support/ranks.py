@@ -38,6 +38,11 @@ class Attempt:
         return file.read_bytes()
 
     @property
+    def sums(self):
+        """The sum of the weights that each rank holds after training."""
+        return [json.loads((host / "result.json").read_text())["sum"] for host in self.hosts]
+
+    @property
     def output(self):
         """What the ranks printed, and the warnings that they left for their agents."""
         files = [file for host in self.hosts for file in (host / "log", *host.glob("attempt/**/*.txt"))]

@@ -44,11 +44,6 @@ def train(server, tmp_path):
     return trainer_on(server, tmp_path, in_attempt=True)
 
 
-def sums(attempt):
-    """Return the sum of the weights that each rank holds after training."""
-    return [json.loads((host / "result.json").read_text())["sum"] for host in attempt.hosts]
-
-
 @pytest.mark.parametrize(
     ("settings", "steps"),
     [
@@ -93,7 +88,7 @@ def test_an_epoch_that_ends_in_a_short_step_resumes_exactly_or_is_warned_of_firs
 def test_every_rank_ends_with_the_best_weights(train, best, lora):
     attempt = train(BEST | {"scores": [int(step == best) for step in (1, 2, 3, 4)], "lora": lora})
     (saved,) = (attempt.hosts[0] / f"out/checkpoint-{best}").glob("*.safetensors")
-    assert attempt.weights == saved.read_bytes() and len(set(sums(attempt))) == 1
+    assert attempt.weights == saved.read_bytes() and len(set(attempt.sums)) == 1
 
 
 @long

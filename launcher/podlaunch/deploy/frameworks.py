@@ -42,10 +42,22 @@ FRAMEWORKS = (
         _TRAINER,
         ("transformers",),
         EVERYTHING,
-        tested=("5.6.0", "5.16.1", "5.27.1"),
+        tested=("4.43.3", "4.57.1", "5.6.0", "5.16.1", "5.27.1"),
         ranges=(
             Range("<5.3", EVERYTHING, "Under XLA, Trainer needs transformers 5.3 or later.", "torch-xla"),
-            Range(">=4.43,<5.28"),
+            Range(
+                ">=4.52,<5.28",
+                ("resume", "exact resume"),
+                "It refuses to load a checkpoint with torch before 2.6. Put torch>=2.6 in the job's requirements.",
+                "torch<2.6",
+            ),
+            Range(
+                ">=4.43,<4.57",
+                ("exact resume",),
+                "A resume is still exact if gradient_accumulation_steps is 1 or divides an epoch's batches, and the "
+                "job's log says if it does not. From transformers 4.57, that does not matter.",
+            ),
+            Range(">=4.57,<5.28"),
         ),
         needs=("torch",),
     ),
@@ -53,7 +65,7 @@ FRAMEWORKS = (
         "trl",
         ("trl",),
         EVERYTHING,
-        tested=("1.20.0",),
+        tested=("0.9.6", "0.24.0", "1.20.0"),
         ranges=(Range(">=0.9,<1.21"),),
         inside=_TRAINER,
     ),

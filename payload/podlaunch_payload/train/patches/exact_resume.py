@@ -79,22 +79,15 @@ def _prepare(trainer: Any, checkpoint: str | None, ignored_keys: Any) -> list[An
 
 
 class Starting(transformers.TrainerCallback):  # type: ignore[misc]
-    """The callback that says, when training first starts, why a later resume would fail or differ."""
+    """The callback that says, when training first starts, why a later resume would differ."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     @_guarded()
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
-        if not state.is_world_process_zero:
-            return
-        if problems := _inexact_settings(self._trainer, train_dataloader):
+        if (problems := _inexact_settings(self._trainer, train_dataloader)) and state.is_world_process_zero:
             print(f"podlaunch: a resume may not equal an unbroken run: {'; '.join(problems)}", file=sys.stderr)
-        if args.save_strategy != "no" and not _can_load_checkpoints():
-            guard.warn(
-                "a restart will fail, because this transformers refuses to load a checkpoint with torch before 2.6. "
-                "Put torch>=2.6 or transformers<4.52 in the job's requirements."
-            )
 
 
 class Restoring(transformers.TrainerCallback):  # type: ignore[misc]
@@ -111,15 +104,6 @@ class Restoring(transformers.TrainerCallback):  # type: ignore[misc]
         problems = [*filter(None, lost), *_inexact_settings(trainer, train_dataloader)]
         if problems and state.is_world_process_zero and state.global_step < state.max_steps:
             guard.warn(f"the resume from {folder.parent.name} is not exact: {'; '.join(problems)}")
-
-
-def _can_load_checkpoints() -> bool:
-    """Return whether transformers accepts this torch for loading. Since 4.52 it checks, but only when it loads."""
-    try:
-        getattr(transformers.utils, "check_torch_load_is_safe", lambda: None)()
-    except ValueError:
-        return False
-    return True
 
 
 def _inexact_settings(trainer: Any, loader: Any) -> list[str]:
