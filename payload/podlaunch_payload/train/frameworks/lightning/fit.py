@@ -185,7 +185,8 @@ class Fit:
         if not own or own.framework != saves.FRAMEWORK:
             return None
         later = {path for save in self._restored_saves(any_stage=True) if save.step > own.step for path in save.paths}
-        return None if own.paths[-1] in later else str(own.paths[-1])
+        newest = next((path for path in reversed(own.paths) if path.exists()), None)  # the script may have deleted one
+        return str(newest) if newest and newest not in later else None
 
     def _restored_saves(self, any_stage: bool = False) -> list[rank_saves.RestoredSave]:
         every = (rank_saves.restored(each.step) for each in hardlinks.resume_of(self._folder).checkpoints)

@@ -15,7 +15,6 @@ from podlaunch_payload.agent import hardlinks
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.startup import guard
 from podlaunch_payload.store.stages import Stage
-from podlaunch_payload.train import metrics
 from podlaunch_payload.train.frameworks.lightning import PACKAGE, fit, hosts, position, saves, tracked_files
 from podlaunch_payload.train.frameworks.lightning.fit import Fit
 from podlaunch_payload.train.frameworks.lightning.reporting import Reporting
@@ -84,7 +83,6 @@ def _callbacks_for(trainer: Any, model: Any, folder: AttemptFolder, kinds: dict[
     if fit.is_left_to_script(folder):
         return [kinds[Reporting](trainer, Place([Stage()]))]
     place = fit.locate(trainer, model, folder)
-    metrics.name_wandb_run(place.number)
     return [kinds[Reporting](trainer, place), kinds[Fit](trainer, folder, place)]
 
 
