@@ -26,6 +26,7 @@ from podlaunch.runs.submit.stack_up import StartOptions
 from podlaunch.runs.verdict import ADVICE_PREFIX, MODEL_CODES
 from podlaunch.ssh.remote import remotes
 from podlaunch.ssh.session import Session
+from podlaunch_payload.agent import patterns
 from podlaunch_payload.store import commits
 from podlaunch_payload.train.patches import rehearsal
 from podlaunch_payload.train.tasks import messages
@@ -123,7 +124,7 @@ class Attempts:
                 "save", "passed", f"every host's part is committed at steps {steps}; {size_text(saved[-1].size)} each"
             )
         else:
-            remedy = "Have the script save checkpoints. If it does, name them under `checkpoints.pattern`."
+            remedy = "Have the script save checkpoints. If it does, name them under `checkpoints.pattern` and `done`."
             yield Check("save", "warning", "no checkpoint was committed, so a failure would cost the whole run", remedy)
 
     def _resume(self, step: int | None) -> None:
@@ -164,6 +165,9 @@ class Attempts:
         else:
             yield Check("resume", "passed", f"from step {', and then from step '.join(map(str, starts))}")
             is_whole = not (was_cut_short or self._is_out_of_time)
+            if (pattern := self._checked.job.checkpoints.pattern) and patterns.STEP not in pattern[0]:
+                unbroken = comparison.with_last_save_only(unbroken, is_whole)
+                resumed = [comparison.with_last_save_only(each, each is resumed[-1]) for each in resumed]
             yield self._compare(unbroken if is_whole else dataclasses.replace(unbroken, results={}), resumed)
 
     def _kill(self) -> bool:

@@ -1,6 +1,7 @@
 """Collects what each attempt of a rehearsal produced, and compares the resumed attempts with the unbroken one."""
 
 import contextlib
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,12 @@ def _record(line: bytes) -> dict[str, Any]:
 
 def _hashes(manifests: list[Manifest]) -> Hashes:
     return {(part.worker, entry.path): entry.sha256 for part in manifests for entry in part.files}
+
+
+def with_last_save_only(evidence: Evidence, has_finished: bool) -> Evidence:
+    """Return the evidence of a job whose saves are numbered by counting, so that only its very last can be compared."""
+    last = [evidence.checkpoints[step] for step in sorted(evidence.checkpoints)[-1:] if has_finished]
+    return dataclasses.replace(evidence, checkpoints=dict(enumerate(last)))
 
 
 def started_over(resumed: Evidence, step: int) -> bool:

@@ -23,6 +23,7 @@ from podlaunch_payload.helper.wire import CHUNK
 from podlaunch_payload.store.stages import without_numbers
 
 _ZIP_START = b"PK\x03\x04"
+_MAX_HELD = 100  # a process may have only so many open files
 
 
 class Version(NamedTuple):
@@ -249,6 +250,41 @@ class PatternFiles:
         if version not in self._done_times:
             self._done_times[version] = max(version.changed_at, path.lstat().st_ctime_ns)
         return self._done_times[version]
+
+
+class Reads:
+    """Notices whether the job reads any of the files that were put back, by their times of access.
+
+    The files are held open, because the script may replace them.
+    """
+
+    def __init__(self, folder: AttemptFolder) -> None:
+        self._held: list[int] = []
+        stamps = put_back.files_put_back(folder).stamps
+        paths = [save_paths.on_host(folder, stored) for stored, stamp in stamps.items() if stamp]
+        with contextlib.suppress(OSError):
+            if 0 < len(paths) <= _MAX_HELD and any(map(_records_reads, paths)):
+                self._held = [os.open(_unread(path), os.O_RDONLY) for path in paths]
+
+    def are_none(self) -> bool:
+        """Return whether it is certain that no file was read."""
+        return bool(self._held) and not any(os.fstat(file).st_atime_ns for file in self._held)
+
+    def close(self) -> None:
+        while self._held:
+            os.close(self._held.pop())
+
+
+def _unread(path: Path) -> Path:
+    os.utime(path, ns=(0, path.stat().st_mtime_ns))
+    return path
+
+
+def _records_reads(path: Path) -> bool:
+    """Return whether reading this file sets its time of access. A disk that is mounted with `noatime` does not."""
+    with _unread(path).open("rb") as file:
+        file.read(1)
+    return path.stat().st_atime_ns != 0
 
 
 def monotonic_at(disk_time: int) -> float:

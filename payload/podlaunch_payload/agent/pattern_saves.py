@@ -19,7 +19,7 @@ from typing import Any
 from podlaunch_payload.agent import changes, hardlinks, pattern_files, processes, save_paths
 from podlaunch_payload.agent.hardlinks import Save
 from podlaunch_payload.agent.layout import AttemptFolder
-from podlaunch_payload.agent.pattern_files import Marked, NotWholeError, Part, PatternFiles, Version, Versions
+from podlaunch_payload.agent.pattern_files import Marked, NotWholeError, Part, PatternFiles, Reads, Version, Versions
 from podlaunch_payload.agent.patterns import RANK, Key, SavePattern
 from podlaunch_payload.agent.protocol import Ending, MatchedSave, PatternNews
 from podlaunch_payload.helper import files
@@ -70,6 +70,8 @@ class PatternSaves:
     ) -> None:
         self._folder, self._pattern, self._worker, self._exchange, self._job = folder, pattern, worker, exchange, job
         self._files = PatternFiles(folder, pattern, ranks)
+        # With {step}, the step of its next save shows that a script has started over.
+        self._reads = None if pattern.has_step else Reads(folder)
         self._news = PatternNews(leader=None if pattern.covers_all_hosts else 0)
         self._peers: dict[int, PatternNews] = {}
         self._ending: Ending | None = None
@@ -112,6 +114,8 @@ class PatternSaves:
         self.sweep()
         for copy in self._copies[:]:
             self._discard(copy)
+        if self._reads:
+            self._reads.close()
         if not self._has_stood_down:
             for message in list(self._misses.values())[-1:]:
                 self._warn(message)
@@ -131,6 +135,8 @@ class PatternSaves:
     def _sweep(self) -> None:
         self._files.look()
         marked = self._files.marked()
+        if marked and self._reads:
+            self._warn_if_unread(self._reads)
         self._tell(has_done=self._news.has_done or bool(marked), last_output=self._last_output())
         leader = self._elect()
         if leader is not None and self._pattern.covers_all_hosts and leader != self._worker:
@@ -269,9 +275,9 @@ class PatternSaves:
                     self._copies.append(_Copy(save, *copied))
             copy = next((copy for copy in self._copies if copy.save.serial == save.serial), None)
             if copy and save.step is not None:
-                if self._is_behind(copy):
+                if self._is_out_of_step(copy):
                     cause = (
-                        f"worker {self._worker} had not finished its own files when {self._pattern.done} was written"
+                        f"worker {self._worker} did not have its own files whole when {self._pattern.done} was written"
                     )
                     self._miss(save.serial, copy.part, f"{cause}. See `checkpoints.done_covers`", save.paths[0])
                     self._discard(copy)
@@ -280,15 +286,16 @@ class PatternSaves:
         for copy in [copy for copy in self._copies if copy.save.serial not in {save.serial for save in saves}]:
             self._discard(copy)
 
-    def _is_behind(self, copy: _Copy) -> bool:
-        """Return whether this host's files contradict the job's word that the leader's done file covers them."""
-        own, before = copy.part.files, self._last_files
-        if self._pattern.key_length:
-            now = self._files.part(tuple(copy.save.key), None).files
-            self._last_files = now or before
-            is_first_of_name = tuple(copy.save.key) not in self._staged.values()
-            return (is_first_of_name and not now.keys() <= own.keys()) or (bool(before) and not own)
-        self._last_files = own
+    def _is_out_of_step(self, copy: _Copy) -> bool:
+        """Return whether this host had not finished its files when they were copied, or had begun to remove them."""
+        key, own, before = tuple(copy.save.key), copy.part.files, self._last_files
+        self._last_files = own or before
+        if len(own) < len(before):
+            return True
+        if not own:  # a host that has files of any save writes some in each
+            return any(self._files.part(other, None).files for other in self._files.new_saves())
+        if key and key not in self._staged.values():
+            return not self._files.part(key, None).files.keys() <= own.keys()
         self._files_change |= bool(before) and own != before
         return self._files_change and own == before
 
@@ -345,6 +352,15 @@ class PatternSaves:
                 "own functions, whose checkpoints are committed anyway. Remove the pattern."
             )
         return self._has_stood_down
+
+    def _warn_if_unread(self, reads: Reads) -> None:
+        if reads.are_none():
+            self._warn(
+                f"the job saved again without having read checkpoint {self._step}, so it seems to have started over. "
+                "Give the script's own resume flag under `checkpoints.resume_args`."
+            )
+        reads.close()
+        self._reads = None
 
     def _doubt_atomic(self, save: Marked) -> None:
         if self._is_atomic and not _is_empty(save):

@@ -372,6 +372,28 @@ def test_a_host_that_writes_after_the_done_file_that_should_cover_it_adds_no_par
     assert hosts[1].staged() == {} and "See `checkpoints.done_covers`" in hosts[1].warnings()
 
 
+def test_a_host_that_has_removed_its_files_adds_no_empty_part(job):
+    hosts = job.start("step-{step}", "done", hosts=2, covers_all=True)
+    hosts[0].write("step-1/done")
+    hosts[1].write("step-2/rank-1", "it keeps only its newest save")
+    job.go_on()
+    assert [list(host.staged()) for host in hosts] == [[1], []]
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_script_that_saves_again_without_reading_its_checkpoint_gets_a_warning(job, is_read):
+    os.utime(probe := job.hosts[0].write("probe", "x"), (0, 0))
+    if probe.read_text() and not probe.stat().st_atime:
+        pytest.skip("this disk records no reads")
+    job.hosts[0].resume(3, ["ckpt.pt"], ["ckpt.pt"])
+    host = job.start("ckpt.pt", "ckpt.pt")
+    if is_read:
+        (host.folder.code / "ckpt.pt").read_text()
+    host.write("ckpt.tmp", "new").rename(host.folder.code / "ckpt.pt")
+    job.end("succeeded")
+    assert ("without having read checkpoint 3" in host.warnings()) != is_read
+
+
 def test_hosts_with_their_own_done_files_agree_on_a_number_for_each_name(job):
     hosts = job.start("epoch-*", "done", hosts=2)
     for worker, name in ((0, "a"), (1, "b"), (0, "b"), (0, "c")):
