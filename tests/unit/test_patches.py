@@ -12,7 +12,7 @@ import pytest
 from podlaunch import paths
 from podlaunch.deploy import locks
 from podlaunch.errors import InputError
-from podlaunch.spec.environment import bundled_environments
+from podlaunch.spec.environment import bundled_environments, read_wants
 from podlaunch_payload import startup
 from podlaunch_payload.agent import hardlinks, masking
 from podlaunch_payload.agent.layout import AttemptFolder
@@ -163,7 +163,8 @@ def test_the_tested_versions_are_those_of_the_bundled_locks():
 
 def test_the_tables_variables_are_those_that_the_engines_set():
     named = {xla.MODE_VARIABLE, jax.COORDINATOR_VARIABLE, joining.MUST_JOIN_VARIABLE, rehearsal.VARIABLE}
-    assert set(EVERY_VARIABLE) - {""} == named
+    easylm = read_wants(bundled_environments()["easylm-cpu"]).variables
+    assert set(EVERY_VARIABLE) - {""} == named | {name for name in easylm if name.startswith("LAUNCH_")}
 
 
 def patches_a_library(function, libraries):

@@ -99,12 +99,13 @@ def of_script(packages: Packages, has_pattern: bool = False) -> Guarantees:
             warnings += _warnings(framework, standing, span)
             is_recognised |= not (framework.inside or framework.is_incidental)
             shown += [] if framework.is_incidental else [standing]
-    if is_recognised:
+    if is_recognised and not has_pattern:
         return Guarantees(packages.is_locked, standings, _summary(shown, packages.is_locked), warnings)
+    if has_pattern:
+        last = "Checkpoints and resume hold for the saves that `checkpoints.pattern` names"
+        return Guarantees(packages.is_locked, standings, [last], warnings)
     if not packages.is_locked:
         last = "What holds for the script is known once its requirements are locked"
-    elif has_pattern:
-        last = "Checkpoints and resume hold for the saves that `checkpoints.pattern` names"
     else:
         last = f"The lock has no training framework that podlaunch recognises. {_OTHER_SCRIPTS}"
     lines = _summary([standing for standing in standings if standing.holds], packages.is_locked)

@@ -30,7 +30,7 @@ def engine_version(job: Job, packages: Packages) -> str:
 
 def guarantees_of(job: Job, packages: Packages) -> Guarantees | None:
     """Return what holds for the job's script, or None for a job with `train`."""
-    return None if job.train else guarantees.of_script(packages)
+    return None if job.train else guarantees.of_script(packages, bool(job.checkpoints.pattern))
 
 
 def check(job: Job, packages: Packages, report: Report) -> None:

@@ -36,6 +36,8 @@ def job_schema() -> dict[str, Any]:
     # A reward is a name, or a mapping of one name to its arguments.
     reward = {"anyOf": [{"type": ["string", "object"], "maxProperties": 1}, train["rewards"].pop("items")]}
     train["rewards"]["anyOf"] = [{"type": "string"}, {"type": train["rewards"].pop("type"), "items": reward}]
+    for part, key in (("Checkpoints", "pattern"), ("Data", "ignore"), ("Lora", "modules_to_save")):
+        parts[part]["properties"][key]["type"] = ["string", "array"]  # one text stands for a list of one
     train["objective"]["enum"] = list(OBJECTIVES)
     column_keys = dict.fromkeys(part for objective in OBJECTIVES.values() for part in objective.parts)
     data["columns"]["propertyNames"] = {"enum": list(column_keys)}

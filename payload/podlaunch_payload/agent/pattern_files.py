@@ -197,7 +197,7 @@ class PatternFiles:
     def too_late(self, path: Path) -> str:
         return (
             f"{self.shown(path)} was changed after {self._pattern.done} was written. `checkpoints.done` must name the "
-            "file that is written last"
+            "file that is written last, and the script must leave time to copy a save"
         )
 
     def shown(self, path: Path) -> str:

@@ -135,13 +135,13 @@ class PatternSaves:
     def _sweep(self) -> None:
         self._files.look()
         marked = self._files.marked()
-        if marked and self._reads:
-            self._warn_if_unread(self._reads)
         self._tell(has_done=self._news.has_done or bool(marked), last_output=self._last_output())
         leader = self._elect()
         if leader is not None and self._pattern.covers_all_hosts and leader != self._worker:
             self._follow(self._peers.get(leader, PatternNews()).saves)
         elif leader is not None:
+            if marked and self._reads:
+                self._warn_if_unread(self._reads)
             self._copy_marked(marked)
             self._settle(marked)
         if time.monotonic() > self._survey_at:
@@ -354,7 +354,7 @@ class PatternSaves:
         return self._has_stood_down
 
     def _warn_if_unread(self, reads: Reads) -> None:
-        if reads.are_none():
+        if reads.are_none() and self._news.leader == self._worker:  # one rank may read it for all
             self._warn(
                 f"the job saved again without having read checkpoint {self._step}, so it seems to have started over. "
                 "Give the script's own resume flag under `checkpoints.resume_args`."
