@@ -25,4 +25,5 @@ def test_the_best_checkpoint_is_loaded_and_no_copied_file_is_left(server, tmp_pa
     first, second = (host / "out/checkpoint-2" for host in attempt.hosts)
     assert attempt.weights == (first / "model.safetensors").read_bytes()
     assert zero == 3 or len(set(attempt.sums)) == 1  # under ZeRO-3, a rank holds only its shards
-    assert not (second / "latest").exists() and not list(second.glob("*/mp_rank_*"))
+    assert not (second / "latest").exists() and not list(second.glob("*/*pp_rank_0*"))
+    assert not list(second.glob("*/mp_rank_*")) and not list(first.glob("*/*pp_rank_1*"))

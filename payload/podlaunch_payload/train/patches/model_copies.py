@@ -20,6 +20,8 @@ from podlaunch_payload.train.patches import extra_state
 
 # The files of a DeepSpeed checkpoint that only rank 0 writes, and that every rank reads.
 _DEEPSPEED_FILES = ("latest", "*/mp_rank_*_model_states.pt")
+# Each rank reads only its own of these, but DeepSpeed first checks that all exist.
+_DEEPSPEED_SHARDS = "*/*zero_pp_rank_*optim_states.pt"
 _CHUNK_BYTES = 2**26
 
 
@@ -70,6 +72,14 @@ def with_best_files_of_rank_0(trainer: Any) -> Iterator[None]:
             is_receiver = trainer.is_local_process_zero() and not is_here
             _broadcast_file(path, trainer.args.process_index == 0, is_receiver)
             copies += [path] if is_receiver else []
+    shards_by_rank: list[Any] = [None] * trainer.args.world_size
+    torch.distributed.all_gather_object(
+        shards_by_rank, [path.relative_to(best) for path in best.glob(_DEEPSPEED_SHARDS)]
+    )
+    for path in {best / name for shards in shards_by_rank for name in shards}:
+        if trainer.is_local_process_zero() and not path.exists():
+            path.touch()
+            copies.append(path)
     torch.distributed.barrier()
     yield
     torch.distributed.barrier()
