@@ -40,6 +40,18 @@ def _run_as_one_job(folder, scripts, environment):
     return launch.results()
 
 
+def python_of(environment, folder):
+    """Return the Python of an environment, which a job in `folder` builds if need be."""
+    launch = Project(folder, forks=True)
+    use_one_host(launch)
+    launch.job("tell('python', sys.executable)", environment=str(environment))
+    try:
+        launch("run")
+    finally:
+        launch.close()
+    return launch.heard("python")
+
+
 def shared_models(tmp_path_factory, environment):
     """Return the results folder with every tiny model. They are made once for all of a session's xdist workers."""
     session = tmp_path_factory.getbasetemp()

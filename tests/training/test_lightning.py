@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.project import SCRIPTS, Project
-from support.training import run_python, use_one_host
+from support.project import SCRIPTS
+from support.training import python_of, run_python
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.timeout(1500), pytest.mark.heavy]
@@ -82,15 +82,9 @@ def test_a_stop_gets_a_last_save_within_the_epoch(launch):
 def cases(request, tmp_path_factory):
     """What became of each script in lightning_cases.py."""
     environment, package = request.param
-    launch = Project(root := tmp_path_factory.mktemp("lightning"), forks=True)
-    use_one_host(launch)
-    launch.job("tell('python', sys.executable)", environment=str(environment))
-    try:
-        launch("run")
-    finally:
-        launch.close()
+    python = python_of(environment, root := tmp_path_factory.mktemp("lightning"))
     variables = {"PACKAGE": package, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    run_python(launch.heard("python"), SCRIPTS / "lightning_cases.py", root, env=variables)
+    run_python(python, SCRIPTS / "lightning_cases.py", root, env=variables)
     return json.loads((root / "results.json").read_text())
 
 

@@ -6,9 +6,8 @@ import os
 import pytest
 
 from support.older import MIDDLE, OLDEST
-from support.project import Project
 from support.ranks import assert_equal, serving, trainer_on
-from support.training import source_of, use_one_host, weights
+from support.training import python_of, source_of, weights
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.heavy]
 long = pytest.mark.long
@@ -27,15 +26,9 @@ def environment(request):
 
 @pytest.fixture(scope="module")
 def server(environment, tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("install"), forks=True)
-    use_one_host(project)
-    project.job("tell('python', sys.executable)", environment=str(environment))
-    try:
-        project("run")
-    finally:
-        project.close()
+    python = python_of(environment, tmp_path_factory.mktemp("install"))
     # TRANSFORMERS_SOURCE can name a folder that holds another release of transformers.
-    with serving(project.heard("python"), "older_cases", os.environ.get("TRANSFORMERS_SOURCE")) as process:
+    with serving(python, "older_cases", os.environ.get("TRANSFORMERS_SOURCE")) as process:
         yield process
 
 

@@ -23,8 +23,6 @@ from podlaunch_payload.train.patches import (
     rollouts,
 )
 
-_guarded = functools.partial(guard.bookkeeping, "transformers", extra_state.EXACT_RESUME, is_collective=True)
-
 
 def patch_trainer(module: ModuleType) -> None:
     """Make Trainer save the extra state with each checkpoint, and restore it in `train`."""
@@ -34,7 +32,7 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(end_step)
     def note_and_end_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _guarded():
+        with extra_state.guarded():
             given = dict(zip(("tr_loss", "grad_norm"), args, strict=False)) | kwargs
             pending_logs.note_step(self, given["tr_loss"], given["grad_norm"], given.get("learning_rate"))
         return end_step(self, *args, **kwargs)
@@ -45,13 +43,13 @@ def patch_trainer(module: ModuleType) -> None:
         save_random_state(self, output_dir, *args, **kwargs)
         # Each part waits for the other ranks before it does a rank's own work, so all ranks get to the next part.
         for part in (pending_logs, rollouts, moving_reference, reference_log_probs):
-            with _guarded():
+            with extra_state.guarded():
                 part.save(self, Path(output_dir, extra_state.FOLDER))
 
     @functools.wraps(train)
     def train_with_all_state(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            with _guarded():
+            with extra_state.guarded():
                 checkpoint = resume_from_checkpoint
                 if checkpoint is True:
                     checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
@@ -68,6 +66,7 @@ def patch_trainer(module: ModuleType) -> None:
 
 def _prepare(trainer: Any, checkpoint: str | None, ignored_keys: Any) -> list[Any]:
     """Prepare a call of `train`, which may start from a checkpoint. Return the callbacks that it needs."""
+    pending_logs.carry_loss(trainer, 0)  # an earlier call that trained nothing may have left some
     if not checkpoint:
         return [Starting(trainer)]
     reference_log_probs.compute_before_resuming(trainer)
@@ -84,7 +83,7 @@ class Starting(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    @_guarded()
+    @extra_state.guarded()
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         if (problems := _inexact_settings(self._trainer, train_dataloader)) and state.is_world_process_zero:
             print(f"podlaunch: a resume may not equal an unbroken run: {'; '.join(problems)}", file=sys.stderr)
@@ -96,7 +95,7 @@ class Restoring(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, checkpoint: Path) -> None:
         self._trainer, self._folder = trainer, checkpoint / extra_state.FOLDER
 
-    @_guarded()
+    @extra_state.guarded()
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         trainer, folder = self._trainer, self._folder
         pending_logs.restore(trainer, folder)
@@ -136,7 +135,7 @@ def _finish_interrupted_epoch(trainer: Any) -> None:
     def finish_then_run(*args: Any, **loop: Any) -> Any:
         trainer._run_epoch = run_epoch
         context = None
-        with _guarded():
+        with extra_state.guarded():
             if pending_logs.is_before_end_of_epoch(trainer.args, trainer.state):
                 context = [loop["model"], loop["trial"], loop["epoch"] - 1]
                 context += [loop["ignore_keys_for_eval"], loop["start_time"]]

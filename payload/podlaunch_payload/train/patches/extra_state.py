@@ -1,15 +1,18 @@
 """What the modules that add to a Trainer's checkpoint share."""
 
+import functools
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
 
+from podlaunch_payload.startup import guard
+
 # The added files are in a folder of their own, so that nothing takes them for a part of the model.
 FOLDER = "podlaunch_state"
-# What a job loses if the extra state cannot be saved or restored.
-EXACT_RESUME = "exact resume"
+
+guarded = functools.partial(guard.bookkeeping, "transformers", "exact resume", is_collective=True)
 
 
 def is_transformers_before(release: str) -> bool:

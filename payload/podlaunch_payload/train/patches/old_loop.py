@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import transformers
 
-from podlaunch_payload.startup import guard
 from podlaunch_payload.train.patches import extra_state, pending_logs, random_state
 
 MISCOUNT = (
@@ -75,9 +74,12 @@ class FirstEpoch(transformers.TrainerCallback):  # type: ignore[misc]
         if self._has_begun:
             return
         self._has_begun = True
-        if pending_logs.is_before_end_of_epoch(args, state):
+        is_unfinished = False
+        with extra_state.guarded():
+            is_unfinished = pending_logs.is_before_end_of_epoch(args, state)
+        if is_unfinished:  # unguarded, since it runs the script's evaluation
             self._finish_epoch()
-        with guard.bookkeeping("transformers", extra_state.EXACT_RESUME, is_collective=True):
+        with extra_state.guarded():
             if state.global_step >= state.max_steps or control.should_training_stop:
                 _skip_epoch(self._trainer, train_dataloader)
 

@@ -32,8 +32,8 @@ def note_step(trainer: Any, loss: Any, grad_norm: Any, learning_rate: Any) -> No
     latest_step(trainer).update(grad_norm=grad_norm, learning_rate=learning_rate)
     if not hasattr(trainer, "_tr_loss"):
         vars(trainer)[_LOOP_LOSS] = loss
-        if _CARRIED_LOSS in vars(trainer):
-            loss += vars(trainer).pop(_CARRIED_LOSS)
+        if carried := vars(trainer).pop(_CARRIED_LOSS, 0):
+            loss += carried
 
 
 def carry_loss(trainer: Any, loss: float) -> None:

@@ -140,7 +140,7 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
         restored = self.place.restored
         if not restored or self._saved:
             return
-        with _on_all_ranks(extra_state.EXACT_RESUME):
+        with extra_state.guarded():
             self._link_restored(restored.step)
             if self._run_step(state) == restored.step:  # Trainer restores the random numbers only before a step
                 self._trainer._load_rng_state(str(self._folder.restored(restored.step)))

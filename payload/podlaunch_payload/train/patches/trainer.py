@@ -57,7 +57,7 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(train)
     def train_or_resume(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with _guarded(extra_state.EXACT_RESUME, is_collective=True):
+        with extra_state.guarded():
             workarounds.skip_epoch_when_complete(self)
         if not (folder := own_attempt()):  # started by hand
             return train(self, os.environ.get("LAUNCH_RESUME_FROM") or resume_from_checkpoint, *args, **kwargs)
