@@ -24,7 +24,7 @@ SYSTEMS = [
     HostSystem("linux-x86_64", UBUNTU_22_04.glibc),
 ]
 # These publish no wheels, and need no compiler to be installed.
-SOURCE_ONLY = ["axolotl-contribs-lgpl", "axolotl-contribs-mit", "deepspeed", "promise"]
+SOURCE_ONLY = ["axolotl-contribs-lgpl", "axolotl-contribs-mit", "deepspeed", "mlxu", "promise"]
 # Some mirrors of the index withhold these.
 OFTEN_WITHHELD = ["libtpu"]
 

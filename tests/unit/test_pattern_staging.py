@@ -168,6 +168,15 @@ def test_a_file_that_is_still_open_is_not_whole(job, held):
     assert list(host.staged()) == [1]
 
 
+def test_a_save_that_becomes_whole_after_a_later_one_does_not_count_as_the_newer(job):
+    host = job.start("model_*", "model_*")
+    with host.write("model_a", "a").open("a") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file):
+        host.write("model_b", "b")
+        job.go_on()
+    job.end("succeeded")
+    assert host.staged() == {1: {"model_b": "b"}}
+
+
 def test_a_file_that_is_opened_again_and_added_to_is_not_taken_for_two_saves(job):
     host = job.start("ckpt.pt", "ckpt.pt")
     host.write("ckpt.pt", "head")

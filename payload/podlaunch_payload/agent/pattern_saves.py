@@ -79,9 +79,7 @@ class PatternSaves:
         self._has_empty_done: bool | None = None  # unknown until a save was whole
         self._copies: list[_Copy] = []
         self._last_sweep: set[frozenset[Version]] = set()
-        self._handled: dict[
-            frozenset[Version], Versions
-        ] = {}  # the done files of the saves that were copied or skipped
+        self._handled: dict[frozenset[Version], Versions] = {}  # done files that were copied or passed over
         self._last_handled: frozenset[Version] = frozenset()
         self._followed = 0  # the serial of the leader's last save that this host has handled
         self._last_files: Versions = {}
@@ -161,8 +159,6 @@ class PatternSaves:
         """Copy the newest save with a done file, and the one before it, which is needed if the newest is not whole."""
         new = [save for save in marked if self._is_new(save)]
         last_sweep, self._last_sweep = self._last_sweep, {save.versions for save in new}
-        for save in new[:-2]:
-            self._handled[save.versions] = save.done
         for save in new[-2:]:
             # After a pause between sweeps, any further write gives the file another time.
             if save is new[-1] and save.versions not in last_sweep and not self._ending:
@@ -172,7 +168,9 @@ class PatternSaves:
                 continue
             closed_at = self._job.clock()
             if copied := self._copy(save.key, save.done, save.done_at, save.versions):
-                self._handled[save.versions], self._last_handled = save.done, save.versions
+                # An earlier save must not be copied after this one, since it would then count as the newer.
+                self._handled |= {each.versions: each.done for each in new if each.order <= save.order}
+                self._last_handled = save.versions
                 paths = [save_paths.stored_path(self._folder, path) for path in copied[0].paths]
                 serial = 1 + max((own.serial for own in self._news.saves), default=0)
                 matched = MatchedSave(serial, list(save.key), pattern_files.monotonic_at(save.done_at), paths)
@@ -276,10 +274,8 @@ class PatternSaves:
             copy = next((copy for copy in self._copies if copy.save.serial == save.serial), None)
             if copy and save.step is not None:
                 if self._is_out_of_step(copy):
-                    cause = (
-                        f"worker {self._worker} did not have its own files whole when {self._pattern.done} was written"
-                    )
-                    self._miss(save.serial, copy.part, f"{cause}. See `checkpoints.done_covers`", save.paths[0])
+                    cause = f"this host's files were not whole when another wrote {self._pattern.done}"
+                    self._miss(save.serial, copy.part, f"{cause}. See `checkpoints.done_covers`")
                     self._discard(copy)
                 else:
                     self._stage(copy, save.step)
@@ -301,11 +297,8 @@ class PatternSaves:
 
     def _stage(self, copy: _Copy, step: int) -> None:
         key, folder = tuple(copy.save.key), self._folder
-        if (
-            key in self._staged.values()
-            and not (self._pattern.has_step or self._pattern.covers_all_hosts)
-            and self._peers
-        ):
+        is_matched_by_name = self._peers and not (self._pattern.has_step or self._pattern.covers_all_hosts)
+        if is_matched_by_name and key in self._staged.values():
             self._miss(copy.save.serial, copy.part, "its name was used before, so the hosts cannot tell the two apart")
         elif step > 0 and step not in self._staged:  # a script may well save once more at its last step
             own = [save_paths.stored_path(folder, path) for path in copy.part.paths]
@@ -370,11 +363,9 @@ class PatternSaves:
                 "under that name and does not rename it. Remove the key."
             )
 
-    def _miss(self, identity: object, part: Part, cause: str, otherwise: str = "") -> None:
+    def _miss(self, identity: object, part: Part, cause: str) -> None:
         """Note that a save was not staged. That may be chance, so only the second in a row gives a warning."""
-        name = (
-            self._files.shown(part.paths[0]) if part.paths else save_paths.shown(otherwise) if otherwise else "a save"
-        )
+        name = self._files.shown(part.paths[0]) if part.paths else "a save"
         is_second = len(self._misses) == 1 and identity not in self._misses
         self._misses[identity] = message = f"{name} was not committed, because {cause}."
         if is_second:
