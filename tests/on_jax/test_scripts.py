@@ -143,7 +143,12 @@ def test_an_example_learns_as_one_process_does_and_recovers(launch, stacks, requ
     args = ["--data=corpus.txt", "--steps=8", "--save-steps=2", "--batch=4", "--length=16", "--rate=1e-2"]
     if library == "easydel":
         args.append(f"--model={request.getfixturevalue('reference').models / 'gemma3-wide'}")
-    launch.job((SCRIPTS / "held_example.py").read_text(), engine=None, environment=library, args=args)
+    # Compiling takes most of the time, and every run compiles the same programs.
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(launch.signals / "xla"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    launch.job((SCRIPTS / "held_example.py").read_text(), engine=None, environment=library, args=args, env=cache)
     launch("run", "--name", "unbroken")
     launch("run", "--name", "alone", "--stack", "one")
     unbroken = dict(losses(launch, "unbroken"))
@@ -158,3 +163,5 @@ def test_an_example_learns_as_one_process_does_and_recovers(launch, stacks, requ
     launch("attach")
     assert launch.json("status")["attempt"] == 2
     assert dict(losses(launch)) == unbroken and model_files(launch) == model_files(launch, "unbroken")
+    assert [event["step"] for event in launch.events("checkpoint")].count(4) == 1  # it did not start over
+    assert not list(launch.results().glob("[mc]*/**/worker-1")) and not launch.json("status")["warnings"]

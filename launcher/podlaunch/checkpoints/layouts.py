@@ -13,7 +13,6 @@ from podlaunch.progress import Event, Report
 from podlaunch_payload import text
 from podlaunch_payload.agent.layout import checkpoints_in
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.jax import STATE_FOLDER
 from podlaunch_payload.train.xla import SPMD_MARK
 
 STATE_FILE = "trainer_state.json"
@@ -61,7 +60,7 @@ class Layout:
 def layout_of(paths: Iterable[str]) -> Layout:
     """Return the layout of a checkpoint that has these files."""
     names = list(paths)
-    if f"{STATE_FOLDER}/_METADATA" in names:  # Orbax reshards it itself
+    if any(name.endswith(("/_METADATA", "/tensorstore_index.json")) for name in names):  # Orbax and EasyDeL reshard
         return Layout(None, False, "")
     if STATE_FILE not in names:
         if any(map(_FITS_ANY_RANKS.search, names)) and not any("zero_pp_rank_" in name for name in names):

@@ -7,11 +7,14 @@ one of `ranges`, and otherwise *unknown*.
 from dataclasses import dataclass
 from typing import Literal
 
+from podlaunch_payload.train.jax import OLDEST_ORBAX
+
 # "resume": a restart goes on from the newest checkpoint. "exact resume": it also ends with an unbroken run's weights.
 Guarantee = Literal["metrics", "checkpoints", "resume", "exact resume"]
 EVERYTHING: tuple[Guarantee, ...] = ("metrics", "checkpoints", "resume", "exact resume")
 # A loop that a script has written itself resumes only as exactly as the script's own code does.
 _WITHOUT_EXACTNESS: tuple[Guarantee, ...] = ("metrics", "checkpoints", "resume")
+_SAVES: tuple[Guarantee, ...] = ("checkpoints", "resume")
 _TRAINER = "transformers' Trainer"
 
 
@@ -114,4 +117,21 @@ FRAMEWORKS = (
             Range(">=2.2,<2.7"),
         ),
     ),
+    Framework(
+        "Orbax",
+        ("orbax-checkpoint",),
+        _SAVES,
+        tested=(OLDEST_ORBAX, "0.11.20", "0.12.13"),
+        ranges=(
+            Range(
+                f"<{OLDEST_ORBAX}",
+                _SAVES,
+                "That release needs a disk that all hosts share, so only a script on one host has its saves committed. "
+                f"Several hosts, and podlaunch's `checkpoints` module, need orbax-checkpoint>={OLDEST_ORBAX}.",
+            ),
+            Range("<0.13"),
+        ),
+    ),
+    Framework("Kauldron", ("kauldron",), EVERYTHING, tested=("1.4.4",), ranges=(Range(">=1.4,<1.5"),)),
+    Framework("EasyDeL", ("easydel",), EVERYTHING, tested=("0.3.0",), ranges=(Range(">=0.3,<0.4"),)),
 )

@@ -94,10 +94,13 @@ class Saving:
             rank.returned.add(self.step)
 
 
-def begin(step: int, path: str | os.PathLike[str], framework: str, origin: Origin | None = None) -> Saving:
+def begin(
+    step: int, path: str | os.PathLike[str], framework: str, origin: Origin | None = None, writes_over: bool = True
+) -> Saving:
     """Record that this rank is about to write a file or folder that belongs to the checkpoint of `step`.
 
     All saves of one step become one checkpoint, with the latest `origin`. The default is that of a script's own save.
+    Unless the framework `writes_over` the files at the path, it deletes them all, and none is given back.
     """
     if _is_ignored() or "://" in os.fspath(path) or not (folder := own_attempt()):
         return Saving()
@@ -111,7 +114,7 @@ def begin(step: int, path: str | os.PathLike[str], framework: str, origin: Origi
             drafts.save(folder, draft := Draft(step, origin))
             draft.began_at = drafts.changed_at(folder, step)
         if stored not in named.paths or (rank.number in draft.gone_on and not draft.writing):
-            _prepare_path(folder, step, stored)
+            _prepare_path(folder, step, stored, writes_over)
         draft.origin, draft.position = origin, max(draft.position, rank.position)
         draft.change([*named.paths, stored])
         draft.writing.append(rank.number)
@@ -164,7 +167,7 @@ def restored(step: int | None = None) -> RestoredSave | None:
     return None
 
 
-def _prepare_path(folder: AttemptFolder, step: int, path: str) -> None:
+def _prepare_path(folder: AttemptFolder, step: int, path: str, writes_over: bool) -> None:
     """Keep the earlier saves at a path from being changed by the new one, or from becoming a part of it."""
     for earlier in drafts.load_all(folder):
         if earlier.step != step and any(save_paths.is_within(other, path) for other in earlier.named.paths):
@@ -172,7 +175,8 @@ def _prepare_path(folder: AttemptFolder, step: int, path: str) -> None:
             drafts.save(folder, earlier)
     drafts.note_begun(folder, step, path)
     put_back.remove_other_hosts_files(folder, path)
-    drafts.hold_linked(folder, step, path)
+    if writes_over:
+        drafts.hold_linked(folder, step, path)
 
 
 def _is_ignored() -> bool:

@@ -36,6 +36,7 @@ _TORCH = ("torch", ("2.9", "2.13"))
 _TORCH_XLA = ("torch-xla", ("2.9",))
 _OLD_NAME = ("pytorch-lightning", ())
 _JAX = ("jax", ("0.9", "0.10"))
+_EASYDEL = ("easydel", ("0.3",))
 _KERAS = ("keras", ("3.15", "3.16"))
 
 _ON_XLA, _ON_JAX = "LAUNCH_XLA_ENGINE", "LAUNCH_JAX_COORDINATOR"
@@ -129,6 +130,11 @@ PATCHES = (
     Patch("jax", "jax.joining:patch_jax", *_JAX, variable=_ON_JAX, is_essential=True),
     Patch("jax", "jax.old_names:restore_tree_map", *_JAX, variable="LAUNCH_OLD_JAX_NAMES", provides="jax.tree_map"),
     Patch("keras", "jax.joining:seed_keras", *_KERAS, variable=_ON_JAX, provides="one seed for all hosts"),
+    Patch("orbax.checkpoint", "jax.orbax:patch_orbax", "orbax-checkpoint", ("0.12",), provides=_LOOP_SAVES),
+    Patch("kauldron.train.metric_writer", "jax.trainers:patch_kauldron", "kauldron", ("1.4",), provides=_LOOP_LOGS),
+    Patch("easydel.trainers.base_trainer", "jax.trainers:patch_easydel_trainer", *_EASYDEL, provides=_LOOP_SAVES),
+    Patch("easydel.infra.mixins.bridge", "jax.trainers:patch_easydel_models", *_EASYDEL),
+    Patch("eformer.serialization.checkpointer", "jax.trainers:patch_easydel_loading", "eformer", ("0.0",)),
     # For loops that scripts write themselves. These do nothing in a process that has a Trainer.
     Patch("torch.optim.optimizer", "frameworks.loop:count_optimizer_steps", *_TORCH, provides=_LOOP_STEPS),
     Patch(_TRAINER, "frameworks.loop:leave_to_trainer", *_TRANSFORMERS),

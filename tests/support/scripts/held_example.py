@@ -8,8 +8,6 @@ import sys
 
 from kit import ATTEMPT, SIGNALS, WORKER, pause, tell
 
-from podlaunch_payload.train.jax import metrics
-
 
 def add_tiny_gemma():
     import jax
@@ -28,14 +26,29 @@ def add_tiny_gemma():
     sys.argv += ["--model=Tiny", f"--weights={weights}", f"--tokenizer={words}.model"]
 
 
-def log_or_hold(step, log=metrics.log, **values):
-    if (ATTEMPT, step) == (1, int(os.environ.get("HOLD", "0"))):
+def hold_at(step):
+    if (ATTEMPT, step) == (1, int(os.environ.get("HOLD", "-1"))):
         tell(f"held-{WORKER}", os.getpid())
         pause()
-    log(step, **values)
+
+
+def holding(log):
+    """Return a function that logs a step as the library does, after holding the example if this is the step."""
+
+    def hold_then_log(*args, step, **kwargs):
+        hold_at(step)
+        log(*args, step=step, **kwargs)
+
+    return hold_then_log
 
 
 if importlib.util.find_spec("gemma"):
+    from kauldron.train.metric_writer import WriterBase
+
     add_tiny_gemma()
-metrics.log = log_or_hold
+    WriterBase.write_step_metrics = holding(WriterBase.write_step_metrics)
+else:
+    from easydel import Trainer
+
+    Trainer.log_metrics = holding(Trainer.log_metrics)
 runpy.run_path("train.py", run_name="__main__")

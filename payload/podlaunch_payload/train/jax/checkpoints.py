@@ -21,7 +21,7 @@ from podlaunch_payload.agent.layout import CHECKPOINT_NAME, own_attempt
 from podlaunch_payload.agent.request import must_save
 from podlaunch_payload.errors import InputError
 from podlaunch_payload.helper import files
-from podlaunch_payload.train.jax import STATE_FOLDER
+from podlaunch_payload.train.jax import STATE_FOLDER, old_orbax_error
 
 __all__ = ["must_save", "restore", "save", "save_model"]
 
@@ -59,9 +59,9 @@ def restore(state: Tree) -> tuple[int, Tree]:
         raise InputError(
             f"{folder.name} was not written by checkpoints.save. Start over with `launch resume --step 0`."
         )
-    shapes = jax.tree.map(_storable, state)
+    checkpointer, shapes = _checkpointer(), jax.tree.map(_storable, state)
     restore_args = ocp.args.PyTreeRestore(shapes, ocp.checkpoint_utils.construct_restore_args(shapes))
-    restored = _checkpointer().restore(folder / STATE_FOLDER, args=restore_args)
+    restored = checkpointer.restore(folder / STATE_FOLDER, args=restore_args)
     return int(name[1]), jax.tree.map(_in_original_form, state, restored)
 
 
@@ -125,8 +125,11 @@ def _checkpointer() -> Any:
     It writes a file for each shard, in place of an index that one host would have to merge.
     """
     logging.getLogger("absl").addFilter(_is_unexpected)
-    options, handlers = ocp.options.MultiprocessingOptions(primary_host=None), ocp.type_handlers
-    arrays = handlers.ArrayHandler(primary_host=None, use_replica_parallel=False)
+    try:
+        options, handlers = ocp.options.MultiprocessingOptions(primary_host=None), ocp.type_handlers
+        arrays = handlers.ArrayHandler(primary_host=None, use_replica_parallel=False)
+    except (AttributeError, TypeError):
+        raise old_orbax_error("work with podlaunch's `checkpoints` module") from None
     registry = handlers.create_type_handler_registry(
         *((kind, arrays if kind is jax.Array else handlers.get_type_handler(kind)) for kind in _LEAF_TYPES)
     )

@@ -24,6 +24,7 @@ from podlaunch_payload.train.jax import (
 
 # JAX gives up after five minutes on a host that is still tokenizing, or still uploading. The agent detects stalls.
 _TIMEOUT_SECONDS = 7 * 24 * 3600
+_CPU_COLLECTIVES = "jax_cpu_collectives_implementation"
 _joining = threading.RLock()
 
 
@@ -94,6 +95,9 @@ def _join(initialize: Callable[..., None], script_options: dict[str, Any]) -> No
     options |= {"coordinator_address": coordinator, "coordinator_bind_address": coordinator}
     options |= {"num_processes": len(hosts), "process_id": worker, "cluster_detection_method": "deactivate"}
     _bind_gloo_to(hosts[worker])
+    config = sys.modules["jax"].config
+    if config.values.get(_CPU_COLLECTIVES) == "none":  # the default of JAX 0.4, with which CPUs cannot cooperate
+        config.update(_CPU_COLLECTIVES, "gloo")
     accepted = inspect.signature(initialize).parameters  # an older JAX has fewer
     initialize(**{name: value for name, value in options.items() if name in accepted})
     # Restore Python's SIGTERM handler. JAX's only records the signal, so the job would have to be killed.
