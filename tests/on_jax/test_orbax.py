@@ -119,6 +119,8 @@ def test_an_old_orbax_commits_on_one_host_and_names_the_version_that_two_hosts_n
 
         if "OWN_MODULE" in os.environ:
             checkpoints.save(1, {"value": numpy.ones(2)})
+        if "ON_TWO_HOSTS" in os.environ:  # this JAX cannot compute across CPU hosts, as a manager would
+            ocp.PyTreeCheckpointer().save(Path("save").absolute(), {"value": numpy.ones(2)})
         manager = ocp.CheckpointManager(Path("saves").absolute())
         if done := manager.latest_step():
             tell("restored", manager.restore(done, args=ocp.args.StandardRestore())["value"].tolist())
@@ -130,5 +132,7 @@ def test_an_old_orbax_commits_on_one_host_and_names_the_version_that_two_hosts_n
     launch("run", "--stack", "one")
     launch("resume", "--step", "3", "-y")
     assert launch.heard("restored") == [1, 1]
-    refused = launch("run", "--name", "own", "--stack", "one", "--set", "env.OWN_MODULE=1", expect=1).stderr
-    assert "orbax-checkpoint 0.5.3 is too old" in refused and "orbax-checkpoint>=0.11.0" in refused
+    for variable, stack, action in (("OWN_MODULE", "one", "work with"), ("ON_TWO_HOSTS", "local", "save to")):
+        failed = launch("run", "--name", stack, "--stack", stack, "--set", f"env.{variable}=1", expect=1)
+        assert f"orbax-checkpoint 0.5.3 is too old to {action}" in failed.stderr
+        assert "Put orbax-checkpoint>=0.11.0" in failed.stderr

@@ -15,6 +15,9 @@ folder = Path("saves").absolute()
 standard, tree = ocp.StandardCheckpointer(), ocp.PyTreeCheckpointer()
 background = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
 found = {}
+# Each host's half is larger than the blocks in which hosts exchange files.
+bits = np.random.default_rng(0).integers(2**32, size=9_000_000, dtype="uint32")
+noise = jax.make_array_from_callback(bits.shape, split, bits.__getitem__)
 
 
 def state(first):
@@ -36,6 +39,7 @@ def save_all():
         flax_checkpoints.save_checkpoint_multiprocess(folder / "flax", state(step + 3), step, keep=1)
         if hasattr(ocp, "v1"):
             ocp.v1.save_checkpointables(folder / f"step_{step}" / "v1", {"state": state(step + 4)})
+    standard.save(folder / "step_20" / "noise", {"values": noise})
     tree.save(SIGNALS / "shared", state(30))
     standard.wait_until_finished()
     background.wait_until_finished()
@@ -49,6 +53,10 @@ found["described"] = (
     sorted(tree.metadata(folder / "best").item_metadata) if hasattr(ocp, "v1") else ["count", "weights"]
 )
 found["flax's"] = sorted(os.listdir(folder / "flax"))
+restored = standard.restore(
+    folder / "step_20" / "noise", {"values": jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=everywhere)}
+)
+assert np.array_equal(restored["values"].addressable_data(0), bits)
 note("params", standard.restore(folder / "step_20" / "params", like))
 note("moments", background.restore(folder / "step_20" / "moments", like, restore_args=shardings))
 note("best", tree.restore(folder / "best", like, restore_args=shardings))

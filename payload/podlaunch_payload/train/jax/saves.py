@@ -196,10 +196,12 @@ def is_last_save_due(step: int) -> bool:
     Every host calls this at the same steps, as often as it likes.
     """
     if step != history.training_step:
+        # A stop must not wait for a script that asks only at the steps at which it saves anyway.
+        asks_at_every_step = history.training_step == step - 1
         history.training_step = step
         metrics.report_step(step)
         close_checkpoint()
-        if must_save(step):
+        if asks_at_every_step and must_save(step):
             history.last_save_step = step
     return step == history.last_save_step
 
