@@ -55,7 +55,8 @@ def test_tested_and_merely_supported_releases_are_told_apart_without_a_warning(s
 
 def test_what_a_release_lacks_is_warned_of_once_and_is_not_promised_for_what_trains_through_it(said):
     found = said("old-abacus==1.4", "rods==1.0")
-    assert found.warnings == ["if the script uses Abacus 1.4, it gets no exact resume. It forgets its beads. Use 1.5"]
+    (warning,) = found.warnings
+    assert warning.endswith("Abacus 1.4, podlaunch cannot promise exact resume. It forgets its beads. Use 1.5")
     assert found.frameworks == [
         Standing("Abacus", "old-abacus", "1.4", "supported", list(EVERYTHING[:3]), ["exact resume"]),
         Standing("Rods", "rods", "1.0", "tested", list(EVERYTHING[:3])),
@@ -180,7 +181,7 @@ def test_the_plan_and_the_dry_run_show_the_guarantees_as_text_and_as_json(here, 
     (here / "requirements.txt").write_text("abacus==1.4\n")
     (here / "launch.yaml").write_text("{script: job.py, environment: requirements.txt}")
     text = " ".join(CliRunner().invoke(launch, command).output.split())
-    assert "Metrics, checkpoints and resume hold for Abacus 1.4" in text and text.count("no exact resume") == 1
+    assert "Metrics, checkpoints and resume hold for Abacus 1.4" in text and text.count("cannot promise") == 1
     found = json.loads(CliRunner().invoke(launch, [*command, "--json"]).stdout)["guarantees"]
     assert not found["is_locked"] and found["frameworks"][0]["lacks"] == ["exact resume"]
 
@@ -205,5 +206,5 @@ def test_on_local_hosts_it_is_said_once_the_lock_is_made_and_before_the_job_star
     make_wheel(wheels := launch.root / "wheels", "lightning", "1.0.999")
     launch.job("pass", requirements=["lightning>=1.0.999,<1.1"])
     said = launch("run", env={"PIP_FIND_LINKS": wheels.as_uri(), "LAUNCH_CACHE": str(launch.root / "cache")}).stderr
-    assert said.count("Lightning 1.0.999, it gets no") == 1
-    assert said.index("Locking") < said.index("it gets no") < said.index("Starting")
+    assert said.count("Lightning 1.0.999, podlaunch cannot promise") == 1
+    assert said.index("Locking") < said.index("podlaunch cannot promise") < said.index("Starting")

@@ -146,7 +146,7 @@ def _warnings(framework: Framework, standing: Standing, span: Range | None) -> l
     """Return the warning for a release that lacks a guarantee or is outside every range, if it is such a release."""
     start = f"if the script uses {framework.name} {standing.version}"
     if span and standing.lacks:
-        return [f"{start}, it gets no {_listed(standing.lacks, 'or')}. {span.reason}".rstrip(". ")]
+        return [f"{start}, podlaunch cannot promise {_listed(standing.lacks, 'or')}. {span.reason}".rstrip(". ")]
     if span is None and standing.version and not framework.is_incidental:
         advice = f"The newest tested release is {standing.package}=={framework.tested[-1]}" if framework.tested else ""
         doubt = f"podlaunch cannot promise {_listed(framework.offers, 'or')}: that release is not in a supported range"

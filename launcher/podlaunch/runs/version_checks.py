@@ -22,12 +22,6 @@ def is_locked_ahead(environment: EnvironmentRequest, cluster: Cluster) -> bool:
     return is_in_a_cloud or not environment.unlocked
 
 
-def engine_version(job: Job, packages: Packages) -> str:
-    """Return the version of the package that the job's engine needs, or "" if only the hosts can know it."""
-    package = engines.find(job.engine).package
-    return packages.version(package) if package and not job.setup else ""  # `setup` may install another version
-
-
 def guarantees_of(job: Job, packages: Packages) -> Guarantees | None:
     """Return what holds for the job's script, or None for a job with `train`."""
     return None if job.train else guarantees.of_script(packages, bool(job.checkpoints.pattern))
@@ -47,22 +41,24 @@ def check(job: Job, packages: Packages, report: Report) -> None:
 
 def _trainer_warnings(job: Job, recipe: Recipe, packages: Packages) -> list[str]:
     """Raise InputError if the built-in trainer is certain to fail. Otherwise return what is doubtful."""
-    engine, warnings = engines.find(job.engine), []
-    for requirement in (*recipe.objective_entry.needs, *engine.trainer.needs):
+    trainer, is_certain = engines.find(job.engine).trainer, False
+    problems: dict[str, str] = {}  # the requirement that each release fails
+    for requirement in (*recipe.objective_entry.needs, *trainer.needs):
         if not all(results := packages.meet(requirement)):
             package = Requirement(requirement).name
-            version = packages.versions(package)[results.index(False)]
-            problem = f"`train` cannot run with {package} {version}, because this job needs {requirement}"
+            problems.setdefault(f"{package} {packages.versions(package)[results.index(False)]}", requirement)
             # Markers may choose another version on the hosts, and `setup` may install one.
-            if not any(results) and not job.setup:
-                advice = "Raise it in the job's requirements, use a bundled environment, or bring your own `script`."
-                raise InputError(f"environment: {problem}. {advice}")
-            warnings.append(problem)
-    untested = _untested(packages, engine.trainer.tested_in)
-    if untested and not warnings:
-        doubt = "so it may fail, or not resume exactly. The bundled environments have the tested versions"
-        warnings.append(f"the built-in trainer is not tested with {', '.join(untested)}, {doubt}")
-    return warnings
+            is_certain |= not any(results) and not job.setup
+    if problems:
+        found, needed = " and ".join(problems), " and ".join(problems.values())
+        problem = f"`train` cannot run with {found}, because this job needs {needed}"
+        if is_certain:
+            advice = "Change the job's requirements, use a bundled environment, or bring your own `script`."
+            raise InputError(f"environment: {problem}. {advice}")
+        return [problem]
+    untested = _untested(packages, trainer.tested_in)
+    doubt = "so it may fail, or not resume exactly. The bundled environments have the tested versions"
+    return [f"the built-in trainer is not tested with {', '.join(untested)}, {doubt}"] if untested else []
 
 
 def _untested(packages: Packages, environment: str) -> list[str]:
