@@ -79,6 +79,7 @@ PATCHES = (
     Patch("accelerate.state", "patches.old_deepspeed:use_plugin_on_cpu", *_ACCELERATE, provides="ZeRO on CPUs"),
     Patch("deepspeed", "patches.old_deepspeed:replace_runner", *_DEEPSPEED, provides="support for its older launcher"),
     Patch("deepspeed", "patches.old_deepspeed:wait_for_every_gather", *_DEEPSPEED, provides="a fix to ZeRO-3 on CPUs"),
+    Patch("deepspeed", "patches.old_deepspeed:detach_flat_weights", *_DEEPSPEED, provides="a fix to ZeRO-1 and ZeRO-2"),
     Patch("deepspeed", "patches.zero_resume:patch_engine", *_DEEPSPEED, provides="exact resume under ZeRO"),
     Patch("deepspeed", "patches.workarounds:patch_deepspeed", *_DEEPSPEED),
     Patch("bitsandbytes.nn.modules", "patches.workarounds:keep_four_bit_layers_trainable", *_BITSANDBYTES),

@@ -62,6 +62,23 @@ def wait_for_every_gather(deepspeed: ModuleType) -> None:
     partitioner_class._allgather_params_coalesced = gather_each
 
 
+def detach_flat_weights(deepspeed: ModuleType) -> None:
+    """Keep the flat copy of the weights that ZeRO-1 and ZeRO-2 make out of autograd, as later releases do.
+
+    0.18.9 leaves it attached, and torch then refuses the first step's gather into it.
+    """
+    if not (0, 18, 0) <= release(deepspeed) < (0, 20, 3):
+        return
+    optimizer_class = importlib.import_module("deepspeed.runtime.zero.stage_1_and_2").DeepSpeedZeroOptimizer
+    flatten = optimizer_class.flatten_dense_tensors_aligned
+
+    @functools.wraps(flatten)
+    def flatten_and_detach(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return flatten(self, *args, **kwargs).detach()
+
+    optimizer_class.flatten_dense_tensors_aligned = flatten_and_detach
+
+
 def use_plugin_on_cpu(accelerate_state: ModuleType) -> None:
     """Make an older accelerate use DeepSpeed for a Trainer with `use_cpu`, as later releases do.
 
