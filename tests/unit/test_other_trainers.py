@@ -1,12 +1,15 @@
 """What is settled and refused for a job of Axolotl or LLaMA-Factory before any host is touched."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from podlaunch import api
 from podlaunch.deploy import locks
 from podlaunch.spec import environment
+from podlaunch_payload.train import rescaling
+from podlaunch_payload.train.patches import axolotl
 
 MODULES = {"axolotl": "axolotl.cli.train", "llamafactory": "llamafactory.launcher"}
 
@@ -90,3 +93,23 @@ def test_a_config_that_would_fail_on_the_hosts_is_refused(project, family, confi
 )
 def test_a_config_that_may_work_is_not_refused(project, family, config, job):
     assert plan_of(project, family, config=config, **job).engine == "torchrun"
+
+
+class AxolotlConfig(dict):
+    """Like Axolotl's own class, this has its keys as attributes, and gives None for a missing one."""
+
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+@pytest.mark.parametrize("batch", [{"gradient_accumulation_steps": 3}, {"batch_size": 6}])
+def test_axolotl_counts_its_steps_from_the_same_global_batch_on_fewer_ranks(monkeypatch, batch):
+    monkeypatch.setenv(rescaling.FIRST_RANKS_VARIABLE, "4")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    module = SimpleNamespace(prepare_plugins=lambda _: None, normalize_config=lambda _: None)
+    axolotl.patch_config(module)
+    config = AxolotlConfig(micro_batch_size=2, **batch)
+    for _ in range(2):  # the second must change nothing
+        module.prepare_plugins(config)
+        assert config == {"micro_batch_size": 2, "gradient_accumulation_steps": 6}
