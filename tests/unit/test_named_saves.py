@@ -183,6 +183,7 @@ def test_a_save_into_a_folder_of_other_things_takes_only_its_own_files(job):
         os.utime(job.folders[0].code / path, (0, 0))
     job.save(2, "out")
     job.go_on()
+    job.sweep()
     os.utime(job.folders[0].code / "out/rank-0", (0, 0))
     job.save(3, ".")
     job.go_on()
@@ -270,6 +271,129 @@ def test_a_save_before_a_long_evaluation_counts_once_no_host_is_saving(tmp_path,
     now[0] += named_saves.QUIET_SECONDS
     job.sweep()
     assert (job.part(1, 0), job.part(1, 1)) == ({"ckpt/rank-0": "1"}, {})
+
+
+def test_a_quiet_save_does_not_count_while_its_ranks_are_being_killed(job, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(named_saves.time, "monotonic", lambda: now[0])
+    job.save(1, "ckpt")
+    job.write("ckpt/average", "half".rjust(LARGE))
+    job.agents[0].is_ending = True
+    for now[0] in (0, 100):
+        job.sweep()
+    job.sweep("failed")
+    assert job.part(1) is None
+
+
+def test_a_save_is_given_up_if_the_script_wrote_over_it_before_the_next_one_began(job):
+    for step in (1, 2):
+        job.write("ckpt/average", str(step).rjust(LARGE + step))
+        job.save(step, "ckpt")
+        job.go_on()
+    job.sweep()
+    assert (job.part(1), job.part(2)) == (None, {"ckpt/average": "2", "ckpt/rank-0": "2"})
+
+
+def test_an_asynchronous_save_is_given_up_if_the_next_one_began_at_its_path(job):
+    with job.rank():
+        first = rank_saves.begin(1, "ckpt", "test")
+    job.go_on()
+    job.save(2, "ckpt")
+    first.finish()
+    job.go_on()
+    job.sweep()
+    assert (job.part(1), job.part(2)) == (None, {"ckpt/rank-0": "2"})
+
+
+def test_the_last_save_of_one_process_does_not_hold_up_the_saves_of_the_next(job):
+    job.save(1, "ckpt")
+    job.pids = [next(PIDS)]
+    job.go_on()
+    job.save(2, "ckpt")
+    job.go_on()
+    job.sweep()
+    assert (job.part(1), job.part(2)) == ({"ckpt/rank-0": "1"}, {"ckpt/rank-0": "2"})
+
+
+def test_other_hosts_hear_of_the_best_save_among_many_that_are_staged_at_once(tmp_path):
+    job = Attempt(tmp_path, hosts=2)
+    for step in range(1, 8):
+        job.save(step, f"step_{step}" if step > 1 else "best")
+        job.go_on()
+    job.sweep()
+    assert job.part(1, 1) == job.part(7, 1) == {}
+
+
+def test_records_that_a_power_failure_emptied_do_not_keep_an_attempt_from_ending(job):
+    job.save(1, "ckpt")
+    folder = job.folders[0]
+    for path in (folder.drafts / "step-1.json", folder.put_back, folder.rank_positions / "0"):
+        path.write_bytes(bytes(20))
+    job.sweep("failed")
+    assert job.part(1) is None and job.output("failed", 1)[1].ended
+
+
+@pytest.fixture
+def other_disk(tmp_path):
+    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev:
+        pytest.skip("there is no second disk")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as root:
+        yield Path(root)
+
+
+def test_a_save_on_another_disk_is_left_to_the_script_if_there_is_no_room_to_copy_it(job, other_disk, monkeypatch):
+    monkeypatch.setattr(files, "LEAST_FREE_BYTES", 1 << 60)
+    job.save(1, other_disk / "ckpt")
+    job.go_on()
+    job.sweep()
+    assert job.part(1) is None and "has no room for a copy" in job.warnings()
+    job.restart()
+    assert os.listdir(other_disk) == ["ckpt"]
+
+
+def test_a_copy_of_another_hosts_unfinished_file_is_never_staged(tmp_path, other_disk):
+    job, shared = Attempt(tmp_path, hosts=2), other_disk / "ckpt"
+    for step in (1, 2):
+        with job.rank(1):
+            slow = rank_saves.begin(step, shared, "test")
+        job.write(shared / "rank-1", "half")
+        job.save(step, shared)
+        job.go_on(0)
+        job.write(shared / "rank-1", str(step))
+        slow.finish()
+        job.go_on(1)
+    job.sweep()
+    assert job.part(1, 0) is None
+    assert list(job.part(2, 0).values()) == list(job.part(2, 1).values()) == ["2", "2"]
+
+
+def test_a_rank_that_has_moved_to_another_host_leaves_no_old_shard_behind(job):
+    for rank in (0, 1):
+        job.save(1, "ckpt", name=f"__{rank}_0.distcp")
+    job.sweep("succeeded")
+    job = job.restart(1)
+    job.save(2, "ckpt", name="__0_0.distcp")
+    job.sweep("succeeded")
+    assert job.part(2) == {"ckpt/__0_0.distcp": "2"}
+
+
+def test_a_save_into_the_folder_around_a_restored_one_leaves_that_whole(tmp_path):
+    job = Attempt(tmp_path, hosts=2)
+    for rank in (0, 1):
+        job.save(1, "out/step_1", rank)
+    job.sweep("succeeded")
+    job = job.restart(1)
+    job.save(2, "out")
+    assert sorted(job.job_folder()) == ["out/rank-0", "out/step_1/rank-0", "out/step_1/rank-1"]
+
+
+def test_the_other_saves_of_a_script_that_marks_its_checkpoints_are_not_set_aside(job):
+    own = job.folders[0].scratch / "own"
+    job.save(500, own)
+    folder = Attempt(job.root, number=2).folders[0]
+    records.save(folder.resume, Resume([Restored(1, Origin())]))
+    put_back.put_back(folder)
+    assert own.exists()
 
 
 def test_a_script_that_marks_its_checkpoints_keeps_doing_so(job):

@@ -6,7 +6,9 @@ publishes them in `named_saves`. Every function here expects its caller to hold 
 
 import contextlib
 import dataclasses
+import errno
 import fnmatch
+import functools
 import os
 import shutil
 from collections.abc import Iterator
@@ -41,6 +43,7 @@ class Draft:
     is_overwritten: bool = False  # a later save has begun at one of its paths
     inodes: dict[str, int] = field(default_factory=dict)  # of its paths and their folders, to follow a rename
     at_return: Stamps = field(default_factory=dict)  # its files when the framework last returned
+    taken: Stamps | None = None  # the draft's own files after the latest `refresh`
 
     @property
     def named(self) -> Named:
@@ -61,7 +64,9 @@ def files_of(folder: AttemptFolder, step: int) -> Path:
 
 
 def load(folder: AttemptFolder, step: int) -> Draft | None:
-    return records.load_if_present(Draft, _record_of(folder, step))
+    with contextlib.suppress(records.RecordError):  # emptied by a power failure
+        return records.load_if_present(Draft, _record_of(folder, step))
+    return None
 
 
 def steps(folder: AttemptFolder) -> list[int]:
@@ -119,7 +124,32 @@ def note_return(folder: AttemptFolder, draft: Draft) -> None:
 
 
 def refresh(folder: AttemptFolder, draft: Draft) -> None:
-    """Make the draft's files the same as those at the save's paths now. If the script deleted the save, keep them."""
+    """Make the draft's files the same as those at the save's paths now. If the script deleted the save, keep them.
+
+    If that cannot be done, the draft has failed, and its files are removed so that they do not fill the job's disk.
+    """
+    try:
+        if not draft.has_failed:
+            _take_files(folder, draft)
+            draft.taken = hardlinks.stamps_of(files_of(folder, draft.step))
+    except OSError as error:
+        draft.has_failed = True
+        files.remove(files_of(folder, draft.step))
+        place = save_paths.on_host(folder, draft.named.paths[0]).parent
+        hardlinks.warn(folder, f"a save in {place} is not committed: {error.strerror or error}")
+        if not (hardlinks.saved_steps(folder) or hardlinks.resume_of(folder).checkpoints):
+            # A restart must not set the save aside, since the run has no checkpoint to put in its place.
+            keep_begun(folder, [save for save in begun(folder) if save.step != draft.step])
+
+
+def is_on_another_disk(folder: AttemptFolder, stored: str) -> bool:
+    """Return whether the files at a stored path have to be copied, because they cannot be linked."""
+    with contextlib.suppress(FileNotFoundError):
+        return save_paths.on_host(folder, stored).stat().st_dev != folder.drafts.stat().st_dev
+    return False
+
+
+def _take_files(folder: AttemptFolder, draft: Draft) -> None:
     return_held(folder, draft.step)
     draft.change([_follow_rename(folder, draft, path) for path in draft.named.paths])
     target = files_of(folder, draft.step)
@@ -132,10 +162,14 @@ def refresh(folder: AttemptFolder, draft: Draft) -> None:
         files.remove(target)
         target.mkdir()
         present = {}
-    for stored, stamp in wanted.items():
-        if present.get(stored) != stamp:
-            with contextlib.suppress(FileNotFoundError):  # a temporary file of a rank that is still saving
-                _add(save_paths.on_host(folder, stored), target / stored, stamp)
+    new = {stored: stamp for stored, stamp in wanted.items() if present.get(stored) != stamp}
+    to_copy = sum(stamp[0] for stored, stamp in new.items() if stamp and is_on_another_disk(folder, stored))
+    if to_copy and shutil.disk_usage(target).free < to_copy + files.LEAST_FREE_BYTES:
+        problem = f"it is on another disk, and {folder.scratch} has no room for a copy"
+        raise OSError(errno.ENOSPC, f"{problem}. Give the hosts a larger scratch disk.")
+    for stored, stamp in new.items():
+        with contextlib.suppress(FileNotFoundError):  # a temporary file of a rank that is still saving
+            _add(save_paths.on_host(folder, stored), target / stored, stamp)
     draft.change(draft.named.paths, links)
 
 
@@ -145,7 +179,7 @@ def stamps_of(folder: AttemptFolder, draft: Draft) -> Stamps:
     for path in draft.named.paths:
         at_path = stamps_at(folder, path)
         # A folder that holds the job's code or other saves is not all this save's.
-        if save_paths.is_place(path) or _holds_other_saves(folder, path):
+        if save_paths.is_place(path) or holds_other_saves(folder, path):
             at_path = {stored: stamp for stored, stamp in at_path.items() if stamp and stamp[1] >= draft.began_at}
         stamps |= at_path
     return stamps
@@ -155,16 +189,19 @@ def stamps_at(folder: AttemptFolder, path: str) -> Stamps:
     """Return the stamp of the file at a stored path, or of each file in the folder there, by stored path."""
     source = save_paths.on_host(folder, path)
     found: Stamps = {}
+    is_place = save_paths.is_place(path)  # only then can a file be below another place, which is slow to find out
     with contextlib.suppress(FileNotFoundError):
         for below in files.walk(source) if source.is_dir() else [""]:
             with contextlib.suppress(FileNotFoundError):
-                stored, status = save_paths.stored_path(folder, source / below), (source / below).stat()
+                status = (source / below).stat()
+                stored = save_paths.stored_path(folder, source / below) if is_place else f"{path}/{below}".rstrip("/")
                 found |= {f"{stored}/": []} if below.endswith("/") else {stored: [status.st_size, status.st_mtime_ns]}
     return found
 
 
-def _holds_other_saves(folder: AttemptFolder, path: str) -> bool:
-    return any(save.path != path and save_paths.is_within(save.path, path) for save in begun(folder))
+def holds_other_saves(folder: AttemptFolder, path: str) -> bool:
+    """Return whether a save was begun below a stored path that is not a whole place."""
+    return any(save.path.startswith(f"{path}/") for save in begun(folder))
 
 
 @dataclass(frozen=True)
@@ -186,7 +223,17 @@ def begun(folder: AttemptFolder) -> Iterator[Begun]:
     with contextlib.suppress(FileNotFoundError):
         for line in folder.begun_saves.read_bytes().splitlines():
             with contextlib.suppress(records.RecordError):  # cut short by a power failure
-                yield records.decode(Begun, line, folder.begun_saves)
+                yield _decode_begun(line)
+
+
+def keep_begun(folder: AttemptFolder, saves: list[Begun]) -> None:
+    """Forget every begun save but these."""
+    files.write_atomically(folder.begun_saves, b"".join(map(records.encode, saves)), durable=False)
+
+
+@functools.cache  # every save reads all earlier lines
+def _decode_begun(line: bytes) -> Begun:
+    return records.decode(Begun, line, "a begun save")
 
 
 def _follow_rename(folder: AttemptFolder, draft: Draft, path: str) -> str:

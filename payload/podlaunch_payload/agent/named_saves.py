@@ -20,7 +20,7 @@ from podlaunch_payload.store.stages import Origin, lasting_steps, without_number
 
 # A save from which the script has not gone on counts after no host has saved for this long, as in a long evaluation.
 QUIET_SECONDS = 5
-_ANNOUNCED = 4  # how many of its newest saves a host repeats in each heartbeat
+_ANNOUNCED = 4  # how many of its newest saves a host repeats in each heartbeat, besides those that outlast `keep`
 
 # Sends this host's news to the other hosts, and returns theirs.
 Exchange = Callable[[SaveNews], list[SaveNews]]
@@ -36,6 +36,7 @@ class NamedSaves:
         self._settled: set[int] = set()  # the steps that were staged or given up
         self._activity: list[tuple[int, int, Stamps]] = []
         self._active_at = -math.inf
+        self.is_ending = False  # ranks are being killed, so a save that is quiet may have been cut short
 
     def sweep(self, outcome: Outcome | None = None) -> None:
         """Stage the saves that are whole. `outcome` says that the job's processes have ended, and how."""
@@ -71,7 +72,9 @@ class NamedSaves:
                 files.remove(part)
             return False
         if drafted:
-            self._announced = [*self._announced, AnnouncedSave(step, position, origin)][-_ANNOUNCED:]
+            every = [*self._announced, AnnouncedSave(step, position, origin)]
+            lasting = lasting_steps({save.step: save.origin for save in every})
+            self._announced = [save for save in every if save.step in lasting or save in every[-_ANNOUNCED:]]
         return True
 
     def _settle(self, draft: Draft, positions: dict[int, int], peers: list[SaveNews], outcome: Outcome | None) -> bool:
@@ -86,24 +89,36 @@ class NamedSaves:
             all(position > draft.position for position in others)
             and ((not draft.returned and is_alone) or self._is_finished_anyway(draft, peers, outcome))
         )
-        if draft.writing or draft.has_failed or not is_whole:
-            if not (outcome or draft.has_failed):
-                return False
-            self._settled.add(draft.step)  # no empty part may stand in for it
-            self._heard.pop(draft.step, None)
-        elif draft.step > 0 and not script_marks_its_saves(folder):
+        is_whole = is_whole and not draft.writing
+        if not (is_whole or outcome or draft.has_failed):
+            return False
+        if is_whole and draft.step > 0 and not script_marks_its_saves(folder):
             if (draft.returned or is_shared) and not draft.is_overwritten:
                 drafts.refresh(folder, draft)
-            (part := drafts.files_of(folder, draft.step)).mkdir(exist_ok=True)
-            if not self.stage(draft.step, draft.origin, part, draft.position):
+            is_sound = not (draft.has_failed or self._may_be_mixed(draft, peers))
+            part = drafts.files_of(folder, draft.step)
+            if is_sound and not self.stage(draft.step, draft.origin, part, draft.position):
                 self._warn_if_out_of_order(draft)
+        self._settled.add(draft.step)  # no empty part may stand in for one that was given up
+        self._heard.pop(draft.step, None)
         drafts.remove(folder, draft.step)
         return True
+
+    def _may_be_mixed(self, draft: Draft, peers: list[SaveNews]) -> bool:
+        """Return whether a later save at its path may have come before this one's files were safe."""
+        if not draft.is_overwritten:
+            return False
+        # A copy of a file that another host was still writing cannot be taken again.
+        paths = filter(save_paths.may_be_shared, draft.named.paths if peers else [])
+        if any(drafts.is_on_another_disk(self._folder, path) for path in paths):
+            return True
+        return hardlinks.stamps_of(drafts.files_of(self._folder, draft.step)) != draft.taken
 
     def _is_finished_anyway(self, draft: Draft, peers: list[SaveNews], outcome: Outcome | None) -> bool:
         """Return whether a save is whole although the script has not gone on from it, and may have more to add."""
         quiet = min([time.monotonic() - self._active_at, *(news.quiet_seconds for news in peers)])
-        if draft.is_overwritten or (not outcome and quiet < QUIET_SECONDS) or _awaits_mark(draft):
+        is_early = not outcome and (self.is_ending or quiet < QUIET_SECONDS)
+        if draft.is_overwritten or is_early or _awaits_mark(draft):
             return False
         drafts.refresh(self._folder, draft)
         drafts.save(self._folder, draft)
@@ -132,8 +147,11 @@ class NamedSaves:
             hardlinks.warn(self._folder, hardlinks.out_of_order_warning(self._folder, path))
 
     def _note_activity(self, own: list[Draft]) -> None:
-        activity = [(draft.step, len(draft.returned), drafts.stamps_of(self._folder, draft)) for draft in own]
-        if activity and (activity != self._activity or any(draft.writing for draft in own)):
+        is_writing = any(draft.writing for draft in own)
+        # Listing a save's files keeps the ranks waiting for the lock, so it is done only where it can tell something.
+        watched = [] if is_writing else [draft for draft in own if not draft.is_overwritten]
+        activity = [(draft.step, len(draft.returned), drafts.stamps_of(self._folder, draft)) for draft in watched]
+        if is_writing or (activity and activity != self._activity):
             self._active_at = time.monotonic()
         self._activity = activity
 
@@ -145,7 +163,8 @@ class NamedSaves:
         positions = {}
         for path in self._folder.rank_positions.glob("*"):
             with contextlib.suppress(OSError):
-                positions[int(path.name)] = int(path.read_text() or 0)
+                # A power failure may leave zero bytes in place of the number.
+                positions[int(path.name)] = int(path.read_text().strip("\0") or 0)
         return positions
 
 
@@ -154,6 +173,11 @@ def saves(folder: AttemptFolder) -> Iterator[Save]:
     for step in reversed(hardlinks.saved_steps(folder)):
         if (save := hardlinks.save_of(folder, step)) and save.origin.named:
             yield save
+
+
+def has_shared_draft(folder: AttemptFolder) -> bool:
+    """Return whether a save that is not staged yet is at a path to which other hosts may be writing."""
+    return any(save_paths.may_be_shared(path) for draft in drafts.load_all(folder) for path in draft.named.paths)
 
 
 def unchanged_files(folder: AttemptFolder, stamps: Stamps) -> set[Path]:
@@ -200,7 +224,7 @@ def script_marks_its_saves(folder: AttemptFolder) -> bool:
     """Return whether the script commits its checkpoints itself, with `.done` files. Its other saves are then output."""
     newest = [hardlinks.save_of(folder, step) for step in hardlinks.saved_steps(folder)[-1:]]
     origins = [save.origin for save in [*hardlinks.resume_of(folder).checkpoints, *newest] if save]
-    return any(not origin.named and not origin.stages[-1].trainer for origin in origins) or any(
+    return any(origin.is_marked for origin in origins) or any(
         (path / DONE).exists() for path in checkpoints_in(folder.output).values()
     )
 

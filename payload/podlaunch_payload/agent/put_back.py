@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,9 @@ from podlaunch_payload.agent.hardlinks import Stamps
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.helper import files
 from podlaunch_payload.store.stages import Restored
+
+# Files that one rank writes. On a stack of another size, that rank may be on another host.
+_OF_ONE_RANK = re.compile(r"/(__\d+_\d+\.distcp|random_states_\d+\.pkl)$")
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,8 @@ def put_back(folder: AttemptFolder) -> Path | None:
     """Move each restored named save to its own path. Return the path of the one that the script is to resume from."""
     resume = hardlinks.resume_of(folder)
     named = [checkpoint for checkpoint in resume.checkpoints if checkpoint.origin.named]
-    _set_aside_later_saves(folder, resume.step or 0)
+    if not any(checkpoint.origin.is_marked for checkpoint in resume.checkpoints):
+        _set_aside_later_saves(folder, resume.step or 0)
     stamps: Stamps = {}
     of_other_hosts: set[str] = set()
     # Newest first, since a path that was saved again must get nothing of its earlier saves.
@@ -44,19 +49,25 @@ def put_back(folder: AttemptFolder) -> Path | None:
 
 
 def files_put_back(folder: AttemptFolder) -> PutBack:
-    return records.load_if_present(PutBack, folder.put_back) or PutBack()
+    with contextlib.suppress(records.RecordError):  # emptied by a power failure
+        return records.load_if_present(PutBack, folder.put_back) or PutBack()
+    return PutBack()
 
 
 def remove_other_hosts_files(folder: AttemptFolder, path: str) -> None:
-    """Remove the files that came from other hosts, from a path that is saved again.
+    """Remove the files that were put back and that other hosts may write, from a path that is saved again.
 
     Those hosts write them anew on their own disks, and the copies here would otherwise mix two saves.
     """
     record = files_put_back(folder)
-    if of_other_hosts := set(record.of_other_hosts):
-        for stored, stamp in drafts.stamps_at(folder, path).items():
-            if stored in of_other_hosts and stamp and stamp == record.stamps.get(stored):
-                save_paths.on_host(folder, stored).unlink(missing_ok=True)
+    if not (replaced := {*record.of_other_hosts, *filter(_OF_ONE_RANK.search, record.stamps)}):
+        return
+    named = [checkpoint.origin.named for checkpoint in hardlinks.resume_of(folder).checkpoints]
+    inner = [own for save in named if save for own in save.paths if own != path and save_paths.is_within(own, path)]
+    for stored, stamp in drafts.stamps_at(folder, path).items():
+        is_stale = stored in replaced and stamp and stamp == record.stamps.get(stored)
+        if is_stale and not any(save_paths.is_within(stored, other_save) for other_save in inner):
+            save_paths.on_host(folder, stored).unlink(missing_ok=True)
 
 
 def _move(folder: AttemptFolder, checkpoint: Restored, taken: list[str]) -> Stamps:
@@ -100,15 +111,12 @@ def _set_aside_later_saves(folder: AttemptFolder, step: int) -> None:
     for path in sorted(later):
         source = save_paths.on_host(folder, path)
         aside = source.with_name(f".{source.name}.before-{folder.root.name}") if source.name else source
-        holds_more = save_paths.is_place(path) or any(
-            save.path != path and save_paths.is_within(save.path, path) for save in begun
-        )
+        holds_more = save_paths.is_place(path) or drafts.holds_other_saves(folder, path)
         # On a disk that hosts share, another host may have renamed it, and have put the checkpoint in its place.
         if not (holds_more or source.is_relative_to(folder.root) or os.path.lexists(aside)):
             with contextlib.suppress(OSError):
                 source.rename(aside)
                 problem = f"{save_paths.shown(path)} was saved after step {step}, from which the run goes on"
                 hardlinks.warn(folder, f"{problem}, so it was renamed to {aside.name}")
-    kept = [records.encode(save) for save in begun if save.step <= step]
     if later:
-        files.write_atomically(folder.begun_saves, b"".join(kept), durable=False)
+        drafts.keep_begun(folder, [save for save in begun if save.step <= step])

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from podlaunch_payload.agent import drafts, hardlinks, patterns, put_back, save_paths
+from podlaunch_payload.agent import drafts, hardlinks, named_saves, patterns, put_back, save_paths
 from podlaunch_payload.agent.drafts import Draft
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.sealing import read_number
@@ -28,9 +28,9 @@ class _Rank:
 
     def __init__(self, folder: AttemptFolder) -> None:
         self.folder, self.number = folder, _rank_number()
-        self.returned: set[int] = set()
         folder.rank_positions.mkdir(exist_ok=True)
         # A shell script may run several processes one after another as this rank.
+        self.returned = set(drafts.steps(folder))
         self.position = read_number(path := folder.rank_positions / str(self.number)) or 0
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self.write_position()
@@ -107,6 +107,8 @@ def begin(
     with _warning_of_errors(folder), drafts.locked(folder):
         rank, stored = _own_rank(folder), save_paths.stored_path(folder, path)
         rank.leave_saves(but=step)
+        if named_saves.script_marks_its_saves(folder) and not drafts.load(folder, step):
+            return Saving()
         draft = drafts.load(folder, step)
         named = draft.named if draft else Named(framework, [])
         origin = dataclasses.replace(origin or hardlinks.script_origin(folder), named=named)

@@ -106,6 +106,10 @@ class Sealer:
         self._marked_at_start = marks.misplaced(self._folder)
         self._thread.start()
 
+    def expect_kill(self) -> None:
+        """Stop taking a quiet save for a whole one. Ranks can take longer to end than a save must be quiet."""
+        self._named.is_ending = True
+
     def finish(self, outcome: Outcome = "failed", wait_for_peers: Callable[[], None] = lambda: None) -> None:
         """Stop the background thread, and seal the steps that the job completed last.
 

@@ -8,9 +8,10 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import changes, finish, processes, put_back
+from podlaunch_payload.agent import changes, finish, named_saves, processes, put_back
 from podlaunch_payload.agent.heartbeat import Heartbeat
 from podlaunch_payload.agent.jobenv import job_environment
 from podlaunch_payload.agent.joblog import JobLog
@@ -219,6 +220,8 @@ class Supervisor:
     def _end_job(self, ending: Ending) -> None:
         """Record the ending, end the job's processes, and seal its last checkpoints."""
         launcher = self._launcher
+        if ending.outcome != "succeeded":
+            self._sealer.expect_kill()
         if launcher and (ending.cause == "rank" or "failed" in self._peers.failed_or_stopped().values()):
             time.sleep(RANK_EXIT_SECONDS)
             ending = self._rank_failure() or ending
@@ -239,23 +242,31 @@ class Supervisor:
             self._pattern_saves.job_ended(ending)
             self._wait_for_last_saves(ending)
             self._pattern_saves.finish()
-        self._sealer.finish(ending.outcome, lambda: None if self._pattern_saves else self._wait_for_last_saves(ending))
+            self._sealer.finish(ending.outcome)
+        else:
+            if named_saves.has_shared_draft(self._folder):
+                self._wait_for(self._peers.working, ending)
+            # This host's last part is sealed meanwhile, since another host may fail long after it was saved.
+            self._sealer.finish(ending.outcome, lambda: self._wait_for_last_saves(ending, self._sealer.sweep))
         self._update_progress()
 
-    def _wait_for_last_saves(self, ending: Ending) -> None:
-        """Wait until the other hosts have announced their last named saves, if the job can make any.
-
-        After a success, another host's ranks may be saving for a long time yet.
-        """
+    def _wait_for_last_saves(self, ending: Ending, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Wait until the other hosts have announced their last named saves, if the job can make any."""
         self._peers.announce_staged_all()
-        if not (self._pattern_saves or self._folder.rank_positions.exists()):
-            return
+        if self._pattern_saves or self._folder.rank_positions.exists():
+            self._wait_for(self._peers.still_staging, ending, meanwhile)
+
+    def _wait_for(
+        self, busy_peers: Callable[[], dict[int, float]], ending: Ending, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """Wait until every busy peer is silent. Only after a success may that be long, as their ranks go on saving."""
         has_succeeded, deadline = ending.outcome == "succeeded", time.monotonic() + _LAST_SAVES_SECONDS
-        while any(seconds < self._assignment.silence_seconds for seconds in self._peers.still_staging().values()):
+        while any(seconds < self._assignment.silence_seconds for seconds in busy_peers().values()):
             if has_succeeded and not (self._stop_requested.is_set() or self._save_requested.is_set()):
                 deadline = time.monotonic() + _LAST_SAVES_SECONDS
             if time.monotonic() > deadline:
                 break
+            meanwhile()
             self._update_progress()
             self._publish()
             time.sleep(TICK_SECONDS)

@@ -75,6 +75,11 @@ class Origin:
     def start(self) -> int:
         return self.stages[-1].start
 
+    @property
+    def is_marked(self) -> bool:
+        """Whether a script had the checkpoint committed by itself, as with a `.done` file."""
+        return not self.named and not self.stages[-1].trainer
+
 
 @dataclass(frozen=True)
 class Restored:
