@@ -250,7 +250,9 @@ def test_a_host_that_is_only_slow_gets_time_before_its_missing_mark_is_reported(
 
 def test_a_scripts_older_checkpoints_give_way_only_when_the_disk_runs_short(tmp_path, monkeypatch):
     folder, warnings = AttemptFolder(tmp_path), []
-    sealer = sealing.Sealer(folder, SimpleNamespace(worker=0, peers=[None], keep_first=0), warnings.append)
+    sealer = sealing.Sealer(
+        folder, SimpleNamespace(worker=0, peers=[None], keep_first=0, pattern=None), warnings.append
+    )
 
     def save(step, free):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
