@@ -90,6 +90,16 @@ def test_a_mac_gets_the_wheels_of_its_own_macos(wheels, macos, expected):
     assert locks.parse(lock)[0].version == expected
 
 
+@pytest.mark.parametrize(("more", "expected"), [([], "2"), (["torch==2+cpu"], "2+cpu")])
+@pytest.mark.heavy
+def test_a_requirement_keeps_the_environments_build_of_torch_unless_the_job_names_another(wheels, more, expected):
+    base = make_wheel(wheels, "torch", "2")
+    make_wheel(wheels, "torch", "2+cpu"), make_wheel(wheels, "kernels", "1", ["torch"])
+    wanted = EnvironmentRequest("cuda", ["3.11"], [Variant(base)], ["kernels", *more])
+    lock = resolving.resolve(wanted, wanted.variants[0], "3.11", HostSystem("linux-x86_64", (2, 35)), [], ignore)
+    assert locks.parse(lock)[1].version == expected
+
+
 @linux_only
 @pytest.mark.heavy
 def test_hosts_reuse_the_lock_that_was_made_for_their_image_unless_their_glibc_is_older(launch, own_hosts, wheels):

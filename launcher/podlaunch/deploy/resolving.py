@@ -46,9 +46,12 @@ def resolve(
     base, asked = locks.parse(variant.lock), locks.parse("\n".join(request.unlocked))
     constraint_pins = locks.parse("\n".join(request.constraints))
     sources = read_sources().with_options(request.source_options)
+    # Unless the job asks for such builds, a source's `torch==2.13.0+cpu` must not replace the lock's `torch==2.13.0`.
+    names_builds = sources.own_indexes or any("+" in pin.version for pin in [*asked, *constraint_pins])
+    kept_versions = [pin.constraint if names_builds else locks.exactly(pin.constraint) for pin in base]
     with tempfile.TemporaryDirectory() as scratch:
         constraints = Path(scratch, "constraints.txt")
-        constraints.write_text("\n".join(pin.constraint for pin in [*base, *constraint_pins]))
+        constraints.write_text("\n".join([*kept_versions, *(pin.constraint for pin in constraint_pins)]))
         arguments = [
             *("pip", "compile", "-", "--constraints", constraints.as_uri()),
             *("--generate-hashes", "--no-header", "--no-annotate"),
