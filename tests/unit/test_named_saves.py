@@ -377,6 +377,16 @@ def test_a_rank_that_has_moved_to_another_host_leaves_no_old_shard_behind(job):
     assert job.part(2) == {"ckpt/__0_0.distcp": "2"}
 
 
+def test_a_restored_save_that_joins_a_later_checkpoint_keeps_its_shards(job):
+    job.save(1, "best", name="__0_0.distcp")
+    job.sweep("succeeded")
+    job = job.restart(1)
+    with job.rank():
+        rank_saves.begin(2, "best", "test", is_written=True).finish()
+    job.sweep("succeeded")
+    assert job.part(2) == {"best/__0_0.distcp": "1"}
+
+
 def test_a_save_into_the_folder_around_a_restored_one_leaves_that_whole(tmp_path):
     job = Attempt(tmp_path, hosts=2)
     for rank in (0, 1):

@@ -95,12 +95,18 @@ class Saving:
 
 
 def begin(
-    step: int, path: str | os.PathLike[str], framework: str, origin: Origin | None = None, writes_over: bool = True
+    step: int,
+    path: str | os.PathLike[str],
+    framework: str,
+    origin: Origin | None = None,
+    writes_over: bool = True,
+    is_written: bool = False,
 ) -> Saving:
     """Record that this rank is about to write a file or folder that belongs to the checkpoint of `step`.
 
     All saves of one step become one checkpoint, with the latest `origin`. The default is that of a script's own save.
-    Unless the framework `writes_over` the files at the path, it deletes them all, and none is given back.
+    Unless the framework `writes_over` the files at the path, it deletes them all, and none is given back. A path that
+    `is_written` already only joins the checkpoint, so its files are left as they are.
     """
     if _is_ignored() or "://" in os.fspath(path) or not (folder := own_attempt()):
         return Saving()
@@ -115,7 +121,7 @@ def begin(
         if not draft:
             drafts.save(folder, draft := Draft(step, origin))
             draft.began_at = drafts.changed_at(folder, step)
-        if stored not in named.paths or (rank.number in draft.gone_on and not draft.writing):
+        if not is_written and (stored not in named.paths or (rank.number in draft.gone_on and not draft.writing)):
             _prepare_path(folder, step, stored, writes_over)
         draft.origin, draft.position = origin, max(draft.position, rank.position)
         draft.change([*named.paths, stored])

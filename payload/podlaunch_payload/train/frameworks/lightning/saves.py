@@ -57,7 +57,7 @@ class Saves:
         steps = self._steps | {self._stored(each): step for each in (*joining, path)}
         origin = self._origin(steps[self._stored(best_paths[0])] if best_paths else None)
         for best in joining:
-            rank_saves.begin(step, best, FRAMEWORK, origin).finish()
+            rank_saves.begin(step, best, FRAMEWORK, origin, is_written=True).finish()
         save = rank_saves.begin(step, path, FRAMEWORK, origin)
         # As after a long validation, the agent may have taken the step's checkpoint already.
         if strategy.reduce_boolean_decision(step in hardlinks.saved_steps(self._folder), all=False):
