@@ -7,7 +7,7 @@ import pytest
 
 from support.older import MIDDLE, OLDEST
 from support.ranks import assert_equal, serving, trainer_on
-from support.training import python_of, source_of, weights
+from support.training import python_of, run_python, source_of, weights
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.heavy]
 long = pytest.mark.long
@@ -25,8 +25,12 @@ def environment(request):
 
 
 @pytest.fixture(scope="module")
-def server(environment, tmp_path_factory):
-    python = python_of(environment, tmp_path_factory.mktemp("install"))
+def python(environment, tmp_path_factory):
+    return python_of(environment, tmp_path_factory.mktemp("install"))
+
+
+@pytest.fixture(scope="module")
+def server(python):
     # TRANSFORMERS_SOURCE can name a folder that holds another release of transformers.
     with serving(python, "older_cases", os.environ.get("TRANSFORMERS_SOURCE")) as process:
         yield process
@@ -112,6 +116,16 @@ def test_an_exception_in_the_scripts_own_callback_ends_the_job(train):
     for earlier in (None, train(settings)):
         failed = train(settings | {"fault": "fail_in_the_script"}, earlier, 3, expect=1)
         assert "no attribute 'no_such_field'" in failed.output and "goes on without" not in failed.output
+
+
+@long
+def test_a_model_is_loaded_and_asked_in_the_scripts_own_environment(train, python):
+    model = train({"name": "SFT", "max_steps": 1}, ranks=1).hosts[0] / "model"
+    request = {"model": str(model), "base": None, "revision": None, "four_bit": False, "trust_remote_code": False}
+    request |= {"questions": ["1 2"], "max_new_tokens": 3}
+    program = f"from podlaunch_payload.train.tasks import generate; print(*generate.main({request!r}))"
+    answer = run_python(python, "-c", program, env={}).stdout.splitlines()[-1]
+    assert answer.replace(" ", "").isdigit()
 
 
 def test_killed_ranks_on_two_hosts_end_with_the_model_of_an_unbroken_run(launch, environment):

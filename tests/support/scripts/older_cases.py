@@ -34,6 +34,7 @@ def tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(WORDS)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    special["chat_template"] = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
     names = ["input_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=names, **special)
 

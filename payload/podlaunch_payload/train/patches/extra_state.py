@@ -4,8 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import transformers
-from packaging.version import Version
 
 from podlaunch_payload.startup import guard
 
@@ -13,11 +11,6 @@ from podlaunch_payload.startup import guard
 FOLDER = "podlaunch_state"
 
 guarded = functools.partial(guard.bookkeeping, "transformers", "exact resume", is_collective=True)
-
-
-def is_transformers_before(release: str) -> bool:
-    """Return whether transformers is older than a release. A development build counts as its coming release."""
-    return Version(transformers.__version__).release < Version(release).release
 
 
 def is_true_on_all_ranks(trainer: Any, is_true_here: bool) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from podlaunch_payload.train import releases
 from podlaunch_payload.train.patches import extra_state, pending_logs, random_state
 
 MISCOUNT = (
@@ -23,7 +24,7 @@ _NO_ROWS_WARNING = "not a single sample in your epoch_iterator"
 
 
 def is_used() -> bool:
-    return extra_state.is_transformers_before("5.3")
+    return releases.is_transformers_before("5.3")
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -57,7 +58,7 @@ def miscounts_batches(trainer: Any, loader: Any) -> bool:
     Before 4.52, Trainer finds its place as if the batches left over were never trained. Until 4.57, a resumed epoch
     lacks the short step that should end it.
     """
-    if not extra_state.is_transformers_before("4.57") or not transformers.trainer_utils.has_length(loader):
+    if not releases.is_transformers_before("4.57") or not transformers.trainer_utils.has_length(loader):
         return False
     whole_steps, left_over = divmod(len(loader), trainer.args.gradient_accumulation_steps)
     return bool(left_over) and trainer.state.max_steps > whole_steps

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from podlaunch_payload.errors import InputError
-from podlaunch_payload.train.patches import extra_state
+from podlaunch_payload.train import releases
 
 
 def require_every_weight(module: ModuleType) -> None:
@@ -70,7 +70,7 @@ def _load_renamed(model: Any, checkpoint: str) -> None:
     """Load weights that are saved under an architecture's older names, which only from_pretrained translates."""
     if not hasattr(model, "from_pretrained"):
         return
-    precision = {"torch_dtype" if extra_state.is_transformers_before("4.56") else "dtype": model.dtype}
+    precision = releases.loading_options(dtype=model.dtype)
     try:
         saved, report = type(model).from_pretrained(
             checkpoint, config=copy.deepcopy(model.config), output_loading_info=True, **precision

@@ -18,6 +18,7 @@ from podlaunch_payload.agent.sealing import KEEP_NEWEST
 from podlaunch_payload.helper import files
 from podlaunch_payload.startup import guard
 from podlaunch_payload.store.stages import Finished, Origin
+from podlaunch_payload.train import releases
 from podlaunch_payload.train.patches import extra_state, model_copies, pending_logs, stages
 
 # Work that only a host's first rank does is guarded by itself, so that this rank still gets to the next wait.
@@ -105,7 +106,7 @@ class Saving(transformers.TrainerCallback):  # type: ignore[misc]
                 problem = f"the best checkpoint, {self._best}, could not be restored"
                 hardlinks.warn(self._folder, f"{problem}, so load_best_model_at_end will not load it")
         # Older Trainers keep the name of a folder that is gone, and fail on it when training ends.
-        if state.best_model_checkpoint and extra_state.is_transformers_before("5.27"):
+        if state.best_model_checkpoint and releases.is_transformers_before("5.27"):
             is_here = os.path.isdir(state.best_model_checkpoint)
             if not extra_state.is_true_on_all_ranks(self._trainer, is_here):
                 self._absent_best, state.best_model_checkpoint = state.best_model_checkpoint, None

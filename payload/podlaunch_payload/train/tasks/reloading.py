@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from podlaunch_payload.train import devices, vocabulary
+from podlaunch_payload.train import devices, releases, vocabulary
 from podlaunch_payload.train.modelfolder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_name_of
 from podlaunch_payload.train.tasks import messages
 
@@ -22,17 +22,20 @@ def load(folder: Path, base: str | None, on_gpu: bool | None = None, four_bit: b
     placement: dict[str, Any] = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}
     loading = devices.without_hub_kernels() | loading
     if not (folder / ADAPTER_CONFIG).exists():
-        return _auto_class(folder, loading).from_pretrained(folder, **placement | loading)
+        return _auto_class(folder, loading).from_pretrained(folder, **releases.loading_options(**placement | loading))
     import peft  # a job without adapters need not have it
 
     base = base or base_name_of(folder)
     if on_gpu and four_bit:
         placement = devices.four_bit(torch.bfloat16 if devices.has_bf16() else torch.float16, 0)
-    base_model = _auto_class(base, loading, folder).from_pretrained(base, **placement | loading)
+    options = releases.loading_options(**placement | loading)
+    base_model = _auto_class(base, loading, folder).from_pretrained(base, **options)
     embedding = base_model.get_input_embeddings()
     names = [f"{name}.weight" for name, module in base_model.named_modules() if module is embedding]
     if (rows := rows_needed(folder, names)) > len(embedding.weight):
-        base_model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter has the new rows
+        # The adapter has the new rows, so they need none of the starting values that releases since 4.46 work out.
+        quickly = {} if releases.is_transformers_before("4.46") else {"mean_resizing": False}
+        base_model.resize_token_embeddings(rows, **quickly)
     model = peft.PeftModel.from_pretrained(base_model, str(folder))
     if (folder / "generation_config.json").exists():
         model.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(folder)
