@@ -35,7 +35,8 @@ if done:
     restored = restore(done)
     state = restored.state
     assert restored.data == {"row": done}
-tell(f"found-{ATTEMPT}-{WORKER}", [list(manager.all_steps()), manager.metadata().custom_metadata])
+metadata = manager.metadata()  # a plain dict in Orbax 0.11.0
+tell(f"found-{ATTEMPT}-{WORKER}", [list(manager.all_steps()), getattr(metadata, "custom_metadata", metadata)])
 
 for step in range(done + 1, 11):
     if (ATTEMPT, step) == (1, int(os.environ.get("HOLD", "0"))):

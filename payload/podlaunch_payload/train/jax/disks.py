@@ -42,13 +42,13 @@ class Channel:
         """Return every host's `value`, which must suit JSON, in the order of the processes."""
         client: Any = distributed.global_state.client
         key = next(self._keys)
-        own_key = f"{key}/{jax.process_index():06}"
+        keys = [f"{key}/{process}" for process in range(jax.process_count())]
+        own_key = keys[jax.process_index()]
         client.key_value_set(own_key, base64.b64encode(zlib.compress(json.dumps(value).encode())).decode())
-        client.wait_at_barrier(f"{key}-set", _TIMEOUT_MILLISECONDS)
-        values = sorted(client.key_value_dir_get(f"{key}/"))
-        client.wait_at_barrier(f"{key}-read", _TIMEOUT_MILLISECONDS)
+        texts = [client.blocking_key_value_get(each, _TIMEOUT_MILLISECONDS) for each in keys]
+        self.wait_for_all()
         client.key_value_delete(own_key)
-        return [json.loads(zlib.decompress(base64.b64decode(text))) for _, text in values]
+        return [json.loads(zlib.decompress(base64.b64decode(text))) for text in texts]
 
     def wait_for_all(self) -> None:
         client: Any = distributed.global_state.client
