@@ -136,3 +136,13 @@ def test_an_old_orbax_commits_on_one_host_and_names_the_version_that_two_hosts_n
         failed = launch("run", "--name", stack, "--stack", stack, "--set", f"env.{variable}=1", expect=1)
         assert f"orbax-checkpoint 0.5.3 is too old to {action}" in failed.stderr
         assert "Put orbax-checkpoint>=0.11.0" in failed.stderr
+
+
+@long
+def test_an_older_v1_names_the_version_that_two_hosts_need_and_does_not_hang(launch):
+    code = """
+        import numpy, orbax.checkpoint.experimental.v1 as ocp
+        ocp.save_pytree(Path("save").absolute(), {"value": numpy.ones(2)})
+    """
+    orbax_job(launch, code, MIDDLE, limits={"max_restarts": 0})
+    assert "Put orbax-checkpoint>=0.12.8" in launch("run", expect=1).stderr

@@ -9,6 +9,7 @@ import orbax.checkpoint as ocp
 from flax.training import checkpoints as flax_checkpoints
 from kit import ATTEMPT, SIGNALS, WORKER, tell
 
+IS_PINNED = ocp.__version__.startswith("0.12")
 mesh = jax.sharding.Mesh(jax.devices(), "all")
 split, everywhere = (jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes)) for axes in (["all"], []))
 folder = Path("saves").absolute()
@@ -37,7 +38,7 @@ def save_all():
         background.save(folder / f"step_{step}" / "moments", state(step + 1))
         tree.save(folder / "best", state(step + 2), force=True)
         flax_checkpoints.save_checkpoint_multiprocess(folder / "flax", state(step + 3), step, keep=1)
-        if hasattr(ocp, "v1"):
+        if IS_PINNED:
             ocp.v1.save_checkpointables(folder / f"step_{step}" / "v1", {"state": state(step + 4)})
     standard.save(folder / "step_20" / "noise", {"values": noise})
     tree.save(SIGNALS / "shared", state(30))
@@ -49,9 +50,7 @@ if ATTEMPT == 1:
     save_all()
 like = state(0)
 shardings = ocp.checkpoint_utils.construct_restore_args(like)
-found["described"] = (
-    sorted(tree.metadata(folder / "best").item_metadata) if hasattr(ocp, "v1") else ["count", "weights"]
-)
+found["described"] = sorted(tree.metadata(folder / "best").item_metadata) if IS_PINNED else ["count", "weights"]
 found["flax's"] = sorted(os.listdir(folder / "flax"))
 restored = standard.restore(
     folder / "step_20" / "noise", {"values": jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=everywhere)}
@@ -62,6 +61,6 @@ note("moments", background.restore(folder / "step_20" / "moments", like, restore
 note("best", tree.restore(folder / "best", like, restore_args=shardings))
 note("flax", flax_checkpoints.restore_checkpoint(folder / "flax", like))
 note("shared", tree.restore(SIGNALS / "shared", like, restore_args=shardings))
-if hasattr(ocp, "v1"):
+if IS_PINNED:
     note("v1", ocp.v1.load_checkpointables(folder / "step_20" / "v1", {"state": like})["state"])
 tell(f"found-{ATTEMPT}-{WORKER}", found)

@@ -27,10 +27,10 @@ def has_orbax(oldest: str) -> bool:
     return _numbers(_orbax_version()) >= _numbers(oldest)
 
 
-def old_orbax_error(action: str, alternative: str = "") -> InputError:
+def old_orbax_error(action: str, oldest: str = OLDEST_ORBAX) -> InputError:
     return InputError(
-        f"orbax-checkpoint {_orbax_version()} is too old to {action}. Put orbax-checkpoint>={OLDEST_ORBAX} and a JAX "
-        f"that suits it in the job's requirements, or use `environment: jax`{alternative}."
+        f"orbax-checkpoint {_orbax_version()} is too old to {action}. Put orbax-checkpoint>={oldest} and a JAX "
+        "that suits it in the job's requirements, or use `environment: jax`."
     )
 
 

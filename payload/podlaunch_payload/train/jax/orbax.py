@@ -41,6 +41,8 @@ def patch_orbax(ocp: ModuleType) -> None:
         logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
     if has_orbax(_OLDEST_WITH_V1):
         wrappers += _for_v1()
+    elif v1 := sys.modules.get(_V1.removesuffix("._src")):
+        wrappers += [(v1, name, _refuse_old_v1) for name in vars(v1) if name.startswith(("save_pytree", "save_check"))]
     wrap(*wrappers)
 
 
@@ -90,7 +92,7 @@ def _begin(location: object, primary: int | None, active_processes: Any, replace
     best = find_best() if (find_best := getattr(_manager_save, "find_best", None)) else None
     save = saves.begin(path, "Orbax", is_collective=is_collective, primary=primary, best=best)
     if save and save.disk and not has_orbax(OLDEST_ORBAX):
-        raise old_orbax_error(f"save to {location} on hosts that share no disk", ", or save to a gs:// folder")
+        raise old_orbax_error(f"save to {location} on hosts that share no disk")
     return save
 
 
@@ -262,6 +264,15 @@ def _delete_step(original: Any, deleter: Any, step: int) -> None:
 def _v1_options() -> tuple[int | None, Any]:
     options = importlib.import_module(f"{_V1}.context.context").get_context().multiprocessing_options
     return options.primary_host, options.active_processes
+
+
+def _refuse_old_v1(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Raise where the other hosts would wait for the primary's folder until they time out."""
+    with _bookkeeping():
+        local = disks.local_path(path)
+        if local and _is_collective(_v1_options()[1]) and not disks.probe(local.parent).is_shared:
+            raise old_orbax_error(f"save to {path} with its v1 functions on hosts that share no disk", _OLDEST_WITH_V1)
+    return original(path, *args, **kwargs)
 
 
 def _save_v1(original: Any, path: Any, *args: Any, overwrite: bool, **kwargs: Any) -> Any:
