@@ -38,7 +38,7 @@ def test_its_own_trainer_goes_on_from_its_streaming_train_state(launch):
     wait_for(lambda: launch.events("checkpoint"), seconds=900)  # the environment may have to be installed
     [rank] = [each for each in launch.processes("gemma_train") if each.environ()["LAUNCH_WORKER"] == "1"]
     rank.kill()
-    wait_for(lambda: (resumed := launch.progress().attempt).number == 2 and resumed.has_committed, seconds=600)
+    wait_for(lambda: list(launch.results().glob("store/attempt-2/step-*/worker-1.json")), seconds=600)
     launch("stop")
 
     for worker in (0, 1):
