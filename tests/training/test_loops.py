@@ -226,6 +226,10 @@ def test_a_finished_save_is_staged_under_the_number_of_optimizer_steps(outcome_o
     assert not outcome.warnings
 
 
+def test_the_step_is_shown_from_a_torch_loops_first_save_on(outcome_of):
+    assert outcome_of("shown_step").step == "2"
+
+
 def test_a_loop_that_loads_other_weights_than_its_save_is_told_that_it_starts_over(outcome_of):
     outcome = outcome_of("loaded_something_else")
     assert outcome.saves == {5: ["next"]}

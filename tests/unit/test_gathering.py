@@ -5,7 +5,7 @@ import os
 import pytest
 
 from podlaunch_payload import records
-from podlaunch_payload.agent import changes, results
+from podlaunch_payload.agent import changes, final_model, results
 from podlaunch_payload.agent.layout import AttemptFolder
 from podlaunch_payload.agent.protocol import SavedModel
 from podlaunch_payload.helper import files
@@ -79,3 +79,20 @@ def test_what_is_over_the_limit_is_named_and_crowds_no_result_out(folder, monkey
     gathered, left = contents(folder.results / "output"), contents(folder.left_behind)
     assert {"listed", "scores.json", "final/config.json"} <= gathered.keys()
     assert sorted([*gathered, *left]) == sorted(changes.written_by_job(folder))
+
+
+def test_a_loops_final_model_is_collected_whatever_its_size_and_is_not_said_to_be_left_behind(folder, monkeypatch):
+    monkeypatch.setattr(changes, "MAX_BYTES", 5)
+    put(folder.code, "out/config.json")
+    put(folder.code, "out/pytorch_model.bin", content="many weights")
+    final_model.record(folder, folder.code / "out", ["pytorch_model.bin"])
+    assert results.gather(folder, [], set()) == []
+    assert contents(folder.results).keys() == {"model/config.json", "model/pytorch_model.bin", "output/out/config.json"}
+    assert not folder.left_behind.exists()
+
+
+def test_a_final_model_that_the_script_has_moved_is_only_output(folder):
+    put(folder.code, "final/pytorch_model.bin")
+    final_model.record(folder, folder.code / "temporary", ["pytorch_model.bin"])
+    results.gather(folder, [], set())
+    assert contents(folder.results).keys() == {"output/final/pytorch_model.bin"}

@@ -179,6 +179,12 @@ def two_optimizers():
 
 
 @case
+def shown_step():
+    plain_steps(2)
+    checkpoint.save(STATE, checkpoint_id="state")
+
+
+@case
 def failed_background_save():
     class FullDisk(checkpoint.FileSystemWriter):
         def finish(self, *_, **__):

@@ -106,10 +106,9 @@ class Loop:
     def report(self) -> None:
         """Tell the agent the step, which also shows that the job has not stalled."""
         step, reported_at = self._reported
-        if step == self.step and time.monotonic() - reported_at < _REPORT_SECONDS:
-            return
-        self._reported = (self.step, time.monotonic())
-        if self.is_recognised and os.environ.get("LOCAL_RANK", "0") == "0":
+        is_due = step != self.step or time.monotonic() - reported_at >= _REPORT_SECONDS
+        if is_due and self.is_recognised and os.environ.get("LOCAL_RANK", "0") == "0":
+            self._reported = (self.step, time.monotonic())
             with contextlib.suppress(OSError):
                 metrics.report_step(self.step)
 
