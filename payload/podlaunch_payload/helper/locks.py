@@ -28,6 +28,8 @@ def holding(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        # Closing alone would leave the lock with any child that was forked meanwhile, such as a data loader's worker.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
