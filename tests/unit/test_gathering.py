@@ -1,5 +1,6 @@
 """What a host gathers of the files that a job wrote into its own folder."""
 
+import errno
 import os
 
 import pytest
@@ -89,6 +90,21 @@ def test_a_loops_final_model_is_collected_whatever_its_size_and_is_not_said_to_b
     assert results.gather(folder, [], set()) == []
     assert contents(folder.results).keys() == {"model/config.json", "model/pytorch_model.bin", "output/out/config.json"}
     assert not folder.left_behind.exists()
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_checkpoint_on_another_disk_is_copied_only_at_the_end_and_only_whole(folder, monkeypatch, is_deleted):
+    def refuse(*_, **__):
+        raise OSError(errno.EXDEV, "another disk")
+
+    monkeypatch.setattr(os, "link", refuse)
+    put(disk := folder.root / "disk", "0.distcp", "1.distcp")
+    final_model.record_checkpoint(folder, {path.relative_to(folder.root): path for path in disk.iterdir()})
+    assert [path.resolve().parent for path in final_model.sources(folder).values()] == [disk.resolve()] * 2
+    if is_deleted:
+        (disk / "1.distcp").unlink()
+    results.gather(folder, [], set())
+    assert contents(folder.results / "model") == ({} if is_deleted else {"disk/0.distcp": "x", "disk/1.distcp": "x"})
 
 
 def test_a_final_model_that_the_script_has_moved_is_only_output(folder):

@@ -6,6 +6,7 @@ the other results, and cannot fail the run.
 
 import contextlib
 import fnmatch
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,13 @@ def record(folder: AttemptFolder, root: Path, written: list[str]) -> bool:
 def record_checkpoint(folder: AttemptFolder, paths: dict[Path, Path]) -> None:
     """Record a checkpoint as the model, for a script that saves no other. `paths` are by their names in `model/`."""
     files.remove(root := _checkpoint_of(folder))
-    for name, source in paths.items():
-        files.link_or_copy(source, root / name)
+    for name, path in paths.items():
+        source, target = path.resolve(), root / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:  # another disk. A copy would hold up training at each save, and could fill this one.
+            target.symlink_to(source)
 
 
 def withdraw(folder: AttemptFolder) -> None:
@@ -80,7 +86,8 @@ def sources(folder: AttemptFolder) -> dict[str, Path]:
     """Return each file of the recorded model by its path in `model/`. There are none if the script has moved it."""
     if not (model := records.load_if_present(_FinalModel, _record_of(folder))):
         root = _checkpoint_of(folder)
-        return {path: root / path for path in files.walk(root)} if root.is_dir() else {}
+        is_whole = root.is_dir() and all(path.exists() for path in root.rglob("*"))
+        return {path: root / path for path in files.walk(root)} if is_whole else {}
     root = Path(model.folder)
     if not all((root / path).is_file() for path in model.written):
         return {}

@@ -19,6 +19,14 @@ def append(step: int, values: Mapping[str, object], at: float | None = None) -> 
             file.write(json.dumps({**record, "time": round(at or time.time(), 3)}, default=str) + "\n")
 
 
+def file_size() -> int:
+    """Return the size of the attempt's metrics file. A hook tells by it whether the script writes to the file too."""
+    try:
+        return os.path.getsize(os.environ.get("LAUNCH_METRICS", ""))
+    except OSError:
+        return 0
+
+
 def report_step(step: int) -> None:
     """Write the current step and the device's memory for the agent.
 

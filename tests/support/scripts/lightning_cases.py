@@ -8,6 +8,7 @@ import dataclasses
 import importlib
 import json
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -247,6 +248,19 @@ def _():
 @case("too_many_devices", hosts=2)
 def _():
     return fit(devices=8)[1]
+
+
+class Pickling(pl.Callback):
+    """Pickles the callbacks, as a loader does that spawns its workers and has a method of the data module."""
+
+    def on_train_start(self, trainer, _):
+        self.copied = len(pickle.loads(pickle.dumps(trainer.callbacks)))
+
+
+@case("pickled")
+def _():
+    fit(pickling := Pickling(), max_epochs=1)
+    return {"copied": pickling.copied}
 
 
 @case("fabric", 6, hosts=2)

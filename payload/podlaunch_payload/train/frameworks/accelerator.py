@@ -40,7 +40,7 @@ def patch_optimizer(module: ModuleType) -> None:
         if loop.is_compiling() or not (own := loop.current()):
             return step(self, *args, **kwargs)
         if self.gradient_state.sync_gradients:
-            own.count_step(self.optimizer)
+            own.count_step(self.optimizer, is_prepared=True)
         with loop.unobserved():
             return step(self, *args, **kwargs)
 
@@ -97,7 +97,7 @@ def _follow_training(accelerator_class: Any) -> None:
         with loop.unobserved():
             prepared = prepare(self, *args, **kwargs)
         if own := loop.current():
-            own.note_trained(_parameters_of_trained_models(self))
+            own.note_prepared(_parameters_of_trained_models(self))
         return prepared
 
     @functools.wraps(backward)

@@ -64,8 +64,10 @@ class Loop:
         self.is_recognised = False
         self.is_of_lightning = False
         self._trained: set[int] = set()  # the ids of parameters, since torch cannot swap tensors with weak references
+        self._prepared: set[int] = set()  # those among them that accelerate has prepared
         self._stepped: set[tuple[type, int]] = set()  # the optimizers that have taken part in the current step
-        self._saved_names: set[str] = set()  # at the current step, without their numbers
+        # The saves at the current step, by their paths without numbers. Each has the step in its name, if any.
+        self._saves: dict[str, int | None] = {}
         self._steps_made = 0
         self._reported = (-1, 0.0)
 
@@ -78,9 +80,12 @@ class Loop:
         rank_saves.go_on()
 
     @_counting
-    def count_step(self, optimizer: Any) -> None:
+    def count_step(self, optimizer: Any, is_prepared: bool = False) -> None:
         """Count a step of an optimizer. Several optimizers, as a GAN has, make one step between them."""
         first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
+        # One rank may fit a model of its own, such as a probe, and would then number its saves unlike the others.
+        if self._prepared and not is_prepared and id(first) not in self._prepared:
+            return
         # By its parameters, so that a new optimizer for the same model goes on where the old one stopped.
         identity = (type(optimizer), id(first))
         if identity in self._stepped or not self._stepped:
@@ -92,6 +97,7 @@ class Loop:
     def begin_step(self) -> None:
         self.go_on()
         self.withdraw_model()
+        self._saves.clear()
         self.step, self._steps_made, self.has_stepped = self.step + 1, self._steps_made + 1, True
         if self._steps_made > _STEPS_BEFORE_LOADING:
             self._start_over()
@@ -122,19 +128,22 @@ class Loop:
             return named
         if self.has_stepped:
             self._start_over()
-        else:
-            self._step_by_saves(without_numbers(str(path)), named)
+        self._step_by_saves(without_numbers(str(path)), named)
         self.report()
         return self.step
 
     def _step_by_saves(self, name: str, named_step: int | None) -> None:
-        """Advance the step of a loop whose optimizer is not seen, because it is compiled or is not one of torch's."""
-        step = max(named_step or 0, self.step + (name in self._saved_names))
-        if step > self.step:
+        """Advance the step of a loop whose optimizer is not seen, because it is compiled or is not one of torch's.
+
+        An optimizer in a CUDA graph is seen for its first steps only. The names of the saves then rise without a step.
+        """
+        earlier = self._saves.get(name)
+        is_unseen = not self.has_stepped or (earlier is not None and earlier < (named_step or 0))
+        if is_unseen and (step := max(named_step or 0, self.step + (name in self._saves))) > self.step:
             self.step = step
-            self._saved_names.clear()
+            self._saves.clear()
             rank_saves.go_on()
-        self._saved_names.add(name)
+        self._saves[name] = named_step
 
     @_counting
     def note_load(self, path: Path) -> None:
@@ -148,6 +157,11 @@ class Loop:
     @_counting
     def note_trained(self, parameters: Iterable[Any]) -> None:
         self._trained.update(map(id, parameters))
+
+    @_counting
+    def note_prepared(self, parameters: Iterable[Any]) -> None:
+        self._prepared.update(map(id, parameters))
+        self._trained |= self._prepared
 
     def has_trained(self, model: Any) -> bool:
         """Return whether the loop has trained this model, a part of it, or an adapter around it."""

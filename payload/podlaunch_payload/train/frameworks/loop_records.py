@@ -3,13 +3,13 @@
 import collections
 import contextlib
 import numbers
-import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from podlaunch_payload.train import metrics
 from podlaunch_payload.train.frameworks import logs
 
 # A script that never turns out to use a framework must not fill the memory with records that are never written.
@@ -28,7 +28,7 @@ class Records:
 
     def __init__(self) -> None:
         self._waiting: collections.deque[_Record] = collections.deque(maxlen=_MAX_WAITING)
-        self._size = _size_of_metrics()
+        self._size = metrics.file_size()
         self._lock = threading.Lock()
 
     def add(self, step: int, values: Any, logged_step: Any) -> None:
@@ -48,12 +48,12 @@ class Records:
         if not self._waiting:
             return
         with self._lock, contextlib.suppress(OSError):
-            if _size_of_metrics() != self._size:
+            if metrics.file_size() != self._size:
                 self._waiting.clear()
             while self._waiting:
                 record = self._waiting.popleft()
                 logs.record(record.step, record.values, at=record.time)
-                self._size = _size_of_metrics()
+                self._size = metrics.file_size()
 
 
 def _numbers_in(values: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -71,10 +71,3 @@ def _is_readable_scalar(value: Any) -> bool:
         return False
     # A DTensor has `placements`. Reading an XLA tensor runs its graph, with any collectives in it.
     return not (hasattr(value, "placements") or getattr(value, "is_xla", False) or getattr(value, "is_meta", False))
-
-
-def _size_of_metrics() -> int:
-    try:
-        return os.path.getsize(os.environ.get("LAUNCH_METRICS", ""))
-    except OSError:
-        return 0

@@ -54,7 +54,8 @@ def _follow_checkpoints(fabric_class: Any, folder: AttemptFolder) -> None:
             save(self, path, *args, **kwargs)
             return
         with hosts.own_paths(self.strategy, folder):
-            agreed = self.strategy.broadcast(Path(path).absolute())
+            # As text, since the broadcast of XLA's strategies uses torch.load, which refuses a Path.
+            agreed = Path(self.strategy.broadcast(str(Path(path).absolute())))
             hosts.drop_copies(folder, agreed)
             with rank_saves.saving(own.step_of_save(agreed), agreed, loop.FABRIC), loop.unobserved():
                 save(self, path, *args, **kwargs)

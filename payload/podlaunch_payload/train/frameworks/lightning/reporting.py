@@ -1,7 +1,6 @@
 """Writes what a LightningModule logs to `metrics.jsonl`, and tells the agent the step."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +25,7 @@ class Reporting:
         self._is_within_epoch = False
         self._loss: Any = None
         self._learning_rate: Any = None
-        self._size = _size_of_metrics()
+        self._size = metrics.file_size()
 
     @property
     def _step(self) -> int:
@@ -64,7 +63,7 @@ class Reporting:
         """Write what Lightning passes to its loggers, after a training step, an epoch or an evaluation."""
         trainer = self._trainer
         # A script that writes to the file itself would have its values twice.
-        if not trainer.is_global_zero or _size_of_metrics() != self._size:
+        if not trainer.is_global_zero or metrics.file_size() != self._size:
             return
         values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in logged.items()}
         if not trainer.training and "loss" in values:
@@ -75,7 +74,7 @@ class Reporting:
         if self._place.number > 1:
             extra |= {"stage": self._place.number, "run_step": self._place.start + self._step}
         logs.record(self._step, {"epoch": trainer.current_epoch} | values, **extra)
-        self._size = _size_of_metrics()
+        self._size = metrics.file_size()
 
     def _of_training_step(self, logged: Mapping[str, object]) -> dict[str, Any]:
         """Return the figures of a training step that the script has not logged itself."""
@@ -90,10 +89,3 @@ class Reporting:
         if 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
             figures["max_steps"] = steps
         return {name: value for name, value in figures.items() if name not in logged}
-
-
-def _size_of_metrics() -> int:
-    try:
-        return os.path.getsize(os.environ.get("LAUNCH_METRICS", ""))
-    except OSError:
-        return 0

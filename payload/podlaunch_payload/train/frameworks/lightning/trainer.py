@@ -47,7 +47,9 @@ def patch_lightning(package: ModuleType) -> None:
 def _follow_runs(trainer_class: Any, callback_base: type, folder: AttemptFolder) -> None:
     """Wrap `_run`, which `fit`, `test` and the others call in each rank, also in one that Lightning has started."""
     run = trainer_class._run
-    kinds = {kind: type(f"Podlaunch{kind.__name__}", (kind, callback_base), {}) for kind in (Fit, Reporting)}
+    # A copy of the Trainer gets idle callbacks in their place. A loader's spawned worker gets one with a data module.
+    idle_copy = {"__reduce__": lambda _: (callback_base, ())}
+    kinds = {kind: type(f"Podlaunch{kind.__name__}", (kind, callback_base), idle_copy) for kind in (Fit, Reporting)}
 
     @functools.wraps(run)
     def run_with_callbacks(self: Any, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
