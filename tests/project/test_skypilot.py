@@ -75,9 +75,11 @@ def test_installs_become_the_environment_only_where_the_line_is_understood(here)
         "uv pip install -r needs.txt",
         "pip install 'torch>=2.1' \\\n  trl",
         "pip install flash-attn --no-build-isolation",
+        "pip install mamba-ssm kernels-of-mine --no-build-isolation",
     ]
     (here / "needs.txt").touch()
     (here / "task.yaml").write_text(json.dumps({"setup": "\n".join(setup), "run": "true"}))
     notes, job = api.init_from("task.yaml").notes, load_job(here / "launch.yaml").job
-    assert (job.apt, job.requirements, job.environment) == (["ffmpeg"], ["torch>=2.1", "trl"], str(here / "needs.txt"))
-    assert f"(\n{setup[-1]}\n)" in (here / "launch-run.sh").read_text() and "flash-attn" in notes[0]
+    assert (job.apt, job.environment) == (["ffmpeg"], str(here / "needs.txt"))
+    assert job.requirements == ["torch>=2.1", "trl", "flash-attn"]
+    assert f"(\n{setup[-1]}\n)" in (here / "launch-run.sh").read_text() and "kernels-of-mine" in notes[0]

@@ -9,6 +9,8 @@ from string import Template
 from packaging.requirements import InvalidRequirement, Requirement
 
 from podlaunch.deploy import localpackages, locks
+from podlaunch.deploy.builds.recognising import KNOWN
+from podlaunch.deploy.pipconfig import NO_ISOLATION
 from podlaunch.skypilot import places
 from podlaunch_payload import text
 
@@ -21,8 +23,8 @@ _IGNORED_OPTIONS = re.compile(
 _FILE_OPTIONS = {"-f": "--find-links"} | {
     name: name for name in ("--find-links", "--extra-index-url", "--trusted-host", "--no-binary", "--only-binary")
 }
-# These compile against the torch that is installed, so they stay in the script.
-_BUILT_AGAINST_TORCH = ("flash-attn", "apex", "transformer-engine", "mamba-ssm", "causal-conv1d")
+# PyPI's apex is not NVIDIA's, and transformer-engine is built against whichever frameworks it finds.
+_LEFT_IN_THE_SCRIPT = ("apex", "transformer-engine")
 
 
 class PipLines:
@@ -78,10 +80,14 @@ class PipLines:
                 options.append(f"{_FILE_OPTIONS[word]} {shlex.quote(next(remaining, ''))}")
             elif word in ("--pre", "--prefer-binary"):
                 options.append(word)
-            elif word not in ("-e", "--editable") and not _IGNORED_OPTIONS.fullmatch(word):
+            elif word not in ("-e", "--editable", NO_ISOLATION) and not _IGNORED_OPTIONS.fullmatch(word):
                 if (requirement := self._requirement(word)) is None:
                     return None
                 requirements.append(requirement)
+        # Well-known packages are built against the lock without this option. For others, it may affect their needs too.
+        is_known = all(locks.parse_line(line).name in KNOWN for line in requirements if line)
+        if NO_ISOLATION in words and (options or not is_known):
+            return None
         # The index goes on each requirement, since it must not apply to the packages of other commands.
         lines = [*options, *(line + index for line in requirements if line)]
         has_password = any("--" in line and re.search(r"://[^/\s]*@", line) for line in lines)
@@ -106,7 +112,7 @@ class PipLines:
         except InvalidRequirement:
             return None
         pin = locks.parse_line(str(requirement))
-        if pin.name in _BUILT_AGAINST_TORCH or (requirement.specifier and pin.name in self._pinned_in_files()):
+        if pin.name in _LEFT_IN_THE_SCRIPT or (requirement.specifier and pin.name in self._pinned_in_files()):
             return None  # a later pip command may overrule a file, which one lock cannot
         return "" if pin.name in ("pip", "uv") else str(requirement)
 
