@@ -11,12 +11,15 @@ from podlaunch.spec.cluster import Cluster
 from podlaunch.spec.job import Job
 
 
+def planned(job: Job, environment: EnvironmentRequest, cluster: Cluster) -> list[plans.BuildPlan]:
+    """Return the builds that the hosts are expected to need, with their sources fetched and checked."""
+    target = _target(job, environment, cluster)
+    return plans.plans_for(recognising.unisolated_in(target.lock, environment.variables), target) if target else []
+
+
 def report_planned(job: Job, environment: EnvironmentRequest, cluster: Cluster, report: Report) -> None:
-    """Fetch and check the sources, and warn of each build whose wheel this machine lacks. Call it after locking."""
-    target = _target(job, environment, cluster) if _is_rented(cluster) else None
-    for plan in (
-        plans.plans_for(recognising.unisolated_in(target.lock, environment.variables), target) if target else ()
-    ):
+    """Warn of each build whose wheel this machine lacks. Call it after locking."""
+    for plan in planned(job, environment, cluster) if _is_rented(cluster) else ():
         if reason := plan.unusable_because:
             report(Event("warning", f"{plan.pin.name} will not be installed: {reason}"))
         elif not wheels.cached(plan.key):

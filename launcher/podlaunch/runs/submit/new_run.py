@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podlaunch.deploy import bundles, wheelhouse
-from podlaunch.deploy.builds.recognising import unisolated_in
 from podlaunch.deploy.code import commit_of
 from podlaunch.deploy.links import bundles_of
-from podlaunch.deploy.locks import with_options
 from podlaunch.engines import hosts_used
 from podlaunch.errors import RefusedError
 from podlaunch.progress import Event, Report
@@ -24,7 +22,7 @@ from podlaunch.runs.stack_busy import refuse_if_busy
 from podlaunch.runs.storage import staged_inputs
 from podlaunch.runs.storage.base import StoredRun
 from podlaunch.runs.storage.table import storage_of
-from podlaunch.runs.submit import checking, data_checks, fit, generation_checks, traffic
+from podlaunch.runs.submit import build_notice, checking, data_checks, fit, generation_checks, traffic
 from podlaunch.runs.submit.checking import Checked, HashedInputs
 from podlaunch.runs.submit.run_name import choose_name, names_in, store_of, taken_by
 from podlaunch.runs.submit.stack_up import StackUp, StartOptions, warn_of_lost_hosts
@@ -112,9 +110,9 @@ def upload_inputs(checked: Checked, inputs: HashedInputs, stack_store: str, prof
         inputs.inputs | bundles_of(inputs.links) | ({"--resume-from": inputs.imported} if inputs.imported else {})
     )
     environment = checked.environment
+    is_staged = "environment" in job.stage and not environment.unlocked
     # What is staged of a lock with packages to build is known only once they are built.
-    lock = with_options(environment.source_options, environment.variants[-1].lock)
-    if "environment" in job.stage and not environment.unlocked and not unisolated_in(lock, environment.variables):
+    if is_staged and not build_notice.planned(job, environment, checked.cluster):
         python, variants = environment.pythons[0], environment.variants
         obtainable = (variant for variant in variants if wheelhouse.is_obtainable(variant.trial, python, platform))
         variant = next(obtainable, variants[-1])
