@@ -78,9 +78,10 @@ class _InputShapes:
     def __init__(self) -> None:
         self.shapes: dict[tuple[int, str], list[Shape]] = {}  # the first distinct ones, by module and argument
         self._thread = threading.local()
+        # An older torch refuses `with_kwargs`, and no other hook may be left behind then.
         self._hooks = [
-            register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, with_kwargs=True, always_call=True),
+            register_module_forward_pre_hook(self._enter),
         ]
 
     def stop(self) -> None:
