@@ -81,6 +81,23 @@ def test_the_key_ignores_other_packages_and_variables():
     assert plan(capabilities=[], variables={"TORCH_CUDA_ARCH_LIST": "8.6"}).key == plan().key
 
 
+@pytest.mark.parametrize(
+    ("file", "variables", "is_for_one_processor"),
+    [
+        ("op_builder/builder.py", {}, True),
+        ("README.md", {"CXXFLAGS": "-O3 -march=native"}, True),
+        ("csrc/library/CMakeLists.txt", {}, False),
+    ],
+)
+def test_a_wheel_for_one_processor_is_not_reused_on_another(tmp_path, file, variables, is_for_one_processor):
+    with zipfile.ZipFile(archive := tmp_path / "main.zip", "w") as zipped:
+        zipped.writestr(f"main/{file}", "flags = '-march=native'")
+    source = Source("", "a", project.read(archive))
+    targets = (dataclasses.replace(TARGET, variables=variables, processor=each) for each in ("avx2", "avx2 avx512f"))
+    first, second = (BuildPlan(locks.Pin("kernels==1"), source, target).key for target in targets)
+    assert (first != second) == is_for_one_processor
+
+
 def test_only_the_hosts_gpus_are_compiled_for_and_missing_tools_are_added():
     both = plan(capabilities=["8.9", "9.0"]).variables
     assert both == {"TORCH_CUDA_ARCH_LIST": "8.9;9.0", "FLASH_ATTN_CUDA_ARCHS": "80;90"}

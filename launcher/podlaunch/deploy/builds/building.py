@@ -89,8 +89,8 @@ class Installer:
         return replace(pinned, unisolated=sorted([*pinned.unisolated, name]))
 
     def _with_wheels(self, pinned: Pinned) -> Pinned:
-        variables = {**pinned.variables, **self._env}
-        target = plans.Target(pinned.lock, pinned.python, self._builder.system, self._capabilities(), variables)
+        variables, system = {**pinned.variables, **self._env}, self._builder.system
+        target = plans.Target(pinned.lock, pinned.python, system, self._capabilities(), variables, self._processor())
         planned = plans.plans_for(pinned.unisolated, target)
         done = replace(pinned, wheels=[], left_out=[plan.pin.name for plan in planned])
         for plan in planned:
@@ -117,6 +117,10 @@ class Installer:
         cluster = self._hosts[0].cluster
         answers = on_each(self._hosts, ask) if cluster.accelerator == "gpu" else []
         return sorted({each for answer in answers for each in answer}, key=float) or expected_capabilities(cluster)
+
+    def _processor(self) -> str:
+        """Return the line of features that Linux gives for an x86 or Arm processor, on the host that builds."""
+        return self._hosts[0].run(["grep", "-m1", "-E", "^(flags|Features)", "/proc/cpuinfo"], timeout=60).text
 
     def _build(self, plan: BuildPlan, rest: Pinned) -> BuiltWheel:
         """Build a wheel on the first host, in an environment with the `rest` of the lock, and bring it here."""

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from podlaunch.deploy import locks, resolving
 from podlaunch.deploy.builds import fetching, prebuilt, recognising
 from podlaunch.deploy.builds.fetching import Source
+from podlaunch.deploy.builds.project import NATIVE
 from podlaunch.deploy.builds.recognising import KNOWN, USUAL_TOOLS, Known
 from podlaunch.deploy.environment_request import EnvironmentRequest, Variant
 from podlaunch.deploy.hostsystem import HostSystem
@@ -39,6 +40,7 @@ class Target:
     system: HostSystem
     capabilities: list[str]  # of the hosts' GPUs, such as 8.0
     variables: Mapping[str, str]  # the environment's, and the job's `env`
+    processor: str = ""  # the features of the first host's processor, once that host exists
 
     @property
     def pins(self) -> list[locks.Pin]:
@@ -154,7 +156,10 @@ class BuildPlan:
         }
         system = (self.target.python, self.target.system.platform, self.target.system.release)
         parts = (self.source.identity, self.source.project.root, system, sorted(packages), sorted(variables.items()))
-        return f"{self.pin.name}-{hashlib.sha256(repr((*parts, self.settings)).encode()).hexdigest()[:24]}"
+        # On another processor, such a wheel can die of an illegal instruction.
+        is_native = self.source.project.is_native or any(map(NATIVE.search, [*variables.values(), *self.settings]))
+        digest = hashlib.sha256(repr((*parts, self.settings, self.target.processor if is_native else "")).encode())
+        return f"{self.pin.name}-{digest.hexdigest()[:24]}"
 
 
 def plans_for(names: list[str], target: Target) -> list[BuildPlan]:

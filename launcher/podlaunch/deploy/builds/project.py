@@ -24,6 +24,7 @@ _BUILD_FILES = re.compile(
     r"PKG-INFO|pyproject\.toml|[^/]*\.py|[^/]*build[^/]*/.*\.py|(.*/)?(CMakeLists\.txt|Makefile|[^/]*\.cmake)"
     r"|(src/)?[^/]*/(__init__|_?version)\.py"
 )
+NATIVE = re.compile(r"-m(arch|cpu)=native")
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 
 
@@ -40,6 +41,7 @@ class Project:
     variables: list[str] = field(default_factory=list)  # the words in its build files that may name a variable
     suffixes: list[str] = field(default_factory=list)  # those of COMPILED that its files have
     root: str = ""  # its folder in the archive
+    is_native: bool = False  # its build compiles for the processor that it runs on, as DeepSpeed's does
 
 
 def read(archive: Path, subdirectory: str = "") -> Project:
@@ -101,6 +103,8 @@ def _project(texts: dict[str, str], suffixes: list[str], root: str) -> Project:
         variables=sorted({word for path in texts.keys() - {"PKG-INFO"} for word in _VARIABLE.findall(texts[path])}),
         suffixes=suffixes,
         root=root,
+        # Libraries that a project has copied in bring CMake files that its build never reads.
+        is_native=any(NATIVE.search(text) for path, text in texts.items() if path.endswith(".py") or "/" not in path),
     )
 
 
