@@ -26,7 +26,7 @@ ABACUS = Framework(
     ("1.6.1", "2.0.0"),
     (Range("<1.2", EVERYTHING, "It does not import.", "frame>=3"), INEXACT, Range(">=1.5,<2.1")),
 )
-RODS = Framework("Rods", ("rods",), EVERYTHING, ("1.0",), (Range("<2"),), inside="Abacus")
+RODS = Framework("Rods", ("rods",), EVERYTHING, ("1.0",), (Range("<2"),), inside="Abacus", only_when="on an Abacus")
 SLATE = Framework("Slate", ("slate",), ("checkpoints", "resume"), ("1.0",), (Range("<2"),), needs=("chalk",))
 FRAME = Framework("frame.saving", ("frame",), ("checkpoints", "resume"), ("3.0",), (Range("<4"),), is_incidental=True)
 ALL_HOLD = "Metrics, checkpoints, resume and exact resume hold for"
@@ -46,8 +46,8 @@ def said(monkeypatch):
 def test_tested_and_merely_supported_releases_are_told_apart_without_a_warning(said):
     found = said("abacus==2.0.0+cpu", "abacus==2.0.0", "rods==1.1", "slate==1.0", "chalk==1", "frame==3.0")
     assert found.summary == [
-        f"{ALL_HOLD} Abacus 2.0.0 (tested); Rods 1.1 (in the supported range, not tested)",
-        "Checkpoints and resume hold for Slate 1.0 (tested)",
+        f"{ALL_HOLD} Abacus 2.0.0 (tested on CPUs); Rods 1.1 on an Abacus (in the supported range, not tested)",
+        "Checkpoints and resume hold for Slate 1.0 (tested on CPUs)",
     ]
     assert found.warnings == []
     assert [standing.support for standing in found.frameworks] == ["tested", "supported", "tested", "tested"]
@@ -84,7 +84,7 @@ def test_each_release_that_markers_may_choose_is_judged(said):
 def test_a_lock_without_a_usable_framework_points_to_the_pattern(said, pins):
     found = said(*pins)
     assert "set `checkpoints.pattern`" in found.summary[-1] and found.warnings == []
-    assert ("frame.saving 3.0 (tested)" in found.summary[0]) == (pins == ["frame==3.0"])
+    assert ("frame.saving 3.0 (tested on CPUs)" in found.summary[0]) == (pins == ["frame==3.0"])
     assert "hold for the saves that `checkpoints.pattern` names" in said(*pins, has_pattern=True).summary[-1]
 
 

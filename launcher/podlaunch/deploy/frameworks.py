@@ -37,6 +37,7 @@ class Framework:
     ranges: tuple[Range, ...]  # the first that has a version decides
     inside: str = ""  # the name of a framework that this one trains through, so that it can offer no more than that one
     needs: tuple[str, ...] = ()  # packages without which a script cannot use it
+    only_when: str = ""  # said after its version, if scripts also use it in ways for which nothing holds
     is_incidental: bool = False  # most locks have its package for another reason
 
 
@@ -82,6 +83,7 @@ FRAMEWORKS = (
             Range(">=0.14,<0.21"),
         ),
         inside=_TRAINER,
+        only_when="under Trainer",
     ),
     Framework("Axolotl", ("axolotl",), EVERYTHING, tested=("0.19.0",), ranges=(Range("==0.19.*"),), inside=_TRAINER),
     Framework(

@@ -14,7 +14,7 @@ from podlaunch.deploy.environment_request import EnvironmentRequest
 from podlaunch.deploy.frameworks import Framework, Guarantee, Range
 
 Support = Literal["tested", "supported", "unknown"]
-_SUPPORT_WORDS = {"tested": "tested", "supported": "in the supported range, not tested"}
+_SUPPORT_WORDS = {"tested": "tested on CPUs", "supported": "in the supported range, not tested"}
 _OTHER_SCRIPTS = "For checkpoints and resume, set `checkpoints.pattern` or follow docs/scripts.md"
 
 
@@ -157,10 +157,11 @@ def _warnings(framework: Framework, standing: Standing, span: Range | None) -> l
 def _summary(standings: list[Standing], is_locked: bool) -> list[str]:
     """Return one line for each set of guarantees that some frameworks share, and one for unknown versions."""
     groups: dict[tuple[Guarantee, ...], dict[str, list[str]]] = {}
+    conditions = {framework.name: framework.only_when for framework in frameworks.FRAMEWORKS}
     for standing in standings:
         if standing.holds:
             names = groups.setdefault(tuple(standing.holds), {}).setdefault(standing.support, [])
-            names.append(f"{standing.framework} {standing.version}")
+            names.append(f"{standing.framework} {standing.version} {conditions[standing.framework]}".rstrip())
     lines = []
     for holds, by_support in groups.items():
         parts = [f"{_listed(names)} ({_SUPPORT_WORDS[support]})" for support, names in by_support.items()]
