@@ -4,6 +4,7 @@ Every host calls these functions at the same point of the program.
 """
 
 import base64
+import contextlib
 import functools
 import itertools
 import json
@@ -47,7 +48,8 @@ class Channel:
         client.key_value_set(own_key, base64.b64encode(zlib.compress(json.dumps(value).encode())).decode())
         texts = [client.blocking_key_value_get(each, _TIMEOUT_MILLISECONDS) for each in keys]
         self.wait_for_all()
-        client.key_value_delete(own_key)
+        with contextlib.suppress(TypeError):  # jaxlib 0.4.24 cannot return this call's result
+            client.key_value_delete(own_key)
         return [json.loads(zlib.decompress(base64.b64decode(text))) for text in texts]
 
     def wait_for_all(self) -> None:
