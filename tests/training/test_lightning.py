@@ -185,6 +185,10 @@ def test_devices_and_nodes_are_filled_in_unless_the_script_has_chosen(cases):
     assert "devices=8 and num_nodes=1, but the job has 2 host(s)" in ranks_of("too_many_devices")[0]["error"]
 
 
+def test_a_script_for_one_device_gets_every_prediction(cases):
+    assert [rank["predicted"] == rank["rows"] for rank in cases["predicting"]["unbroken"]["ranks"]] == [True, True]
+
+
 def test_the_callbacks_can_be_pickled_during_a_fit(cases):
     assert cases["pickled"]["unbroken"]["ranks"][0].get("copied")
 

@@ -245,6 +245,13 @@ def _():
     return {"ranks": [fit(max_epochs=1)[0].world_size, trainer(devices=1).world_size]}
 
 
+@case("predicting", hosts=2)
+def _():
+    model = Net()
+    model.predict_step = lambda batch, *_: len(batch[0])
+    return {"predicted": sum(trainer().predict(model, rows := loader(False))), "rows": len(rows.dataset)}
+
+
 @case("too_many_devices", hosts=2)
 def _():
     return fit(devices=8)[1]

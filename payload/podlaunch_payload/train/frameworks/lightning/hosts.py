@@ -35,10 +35,13 @@ def use_every_rank(connector_class: Any) -> None:
         # Lightning reads the host's number from a variable that only torchrun sets.
         if worker := os.environ.get("LAUNCH_WORKER"):
             os.environ.setdefault("NODE_RANK", worker)
+        is_for_one_device = False
         if hosts_and_slots := shape():
             devices, nodes = call.arguments.get("devices", "auto"), call.arguments.get("num_nodes", 1)
             call.arguments.update(_for_every_rank(devices, nodes, *hosts_and_slots))
+            is_for_one_device = hosts_and_slots[1] == nodes == 1 and call.arguments.get("strategy", "auto") == "auto"
         construct(*call.args, **call.kwargs)
+        args[0].podlaunch_is_for_one_device = is_for_one_device
 
     connector_class.__init__ = construct_for_job
 
@@ -64,6 +67,23 @@ def _for_every_rank(devices: Any, nodes: Any, hosts: int, slots: int) -> dict[st
             f"host(s) with {slots} rank(s) each. Leave both arguments out, and podlaunch fills them in."
         )
     return {"devices": slots if devices == "auto" else devices, "num_nodes": hosts}
+
+
+@contextlib.contextmanager
+def all_rows_unless_fitting(trainer: Any) -> Iterator[None]:
+    """Give each rank all rows in `predict`, `test` and `validate`, if the Trainer would have used one device.
+
+    Such a script expects every prediction back, and Lightning does not gather them from the ranks.
+    """
+    connector = getattr(trainer, "_accelerator_connector", None)
+    if not connector or trainer.state.fn == "fit" or not getattr(connector, "podlaunch_is_for_one_device", False):
+        yield
+        return
+    before, connector.use_distributed_sampler = connector.use_distributed_sampler, False
+    try:
+        yield
+    finally:
+        connector.use_distributed_sampler = before
 
 
 def refuse_to_train_alone(strategy: Any) -> None:

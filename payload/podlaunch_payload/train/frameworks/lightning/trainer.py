@@ -61,7 +61,8 @@ def _follow_runs(trainer_class: Any, callback_base: type, folder: AttemptFolder)
                 ckpt_path = own.checkpoint_to_resume(ckpt_path)
         _running.append(self)
         try:
-            return run(self, model, ckpt_path, *args, **kwargs)
+            with hosts.all_rows_unless_fitting(self):
+                return run(self, model, ckpt_path, *args, **kwargs)
         finally:
             _running.pop()
             self.callbacks = [callback for callback in self.callbacks if callback not in added]
