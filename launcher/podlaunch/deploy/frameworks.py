@@ -77,7 +77,7 @@ FRAMEWORKS = (
         "DeepSpeed",
         ("deepspeed",),
         EVERYTHING,
-        tested=("0.14.4", "0.17.6", "0.20.3"),
+        tested=("0.14.4", "0.17.6", "0.18.9", "0.20.3"),
         ranges=(
             Range("<0.14.4", EVERYTHING, "It cannot be imported with torch 2.4 or later. Use 0.14.4.", "torch>=2.4"),
             Range(">=0.14,<0.21"),
