@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 
 from podlaunch import api
 from podlaunch.cli import main
+from podlaunch.deploy.frameworks import FRAMEWORKS
 from podlaunch.spec.job import Job
 from podlaunch.spec.jobfile import recipes
 from podlaunch.spec.outputs import ClusterOutput
@@ -83,3 +84,11 @@ def test_the_schema_takes_every_bundled_job_and_no_slip(here):
     ):
         assert not jsonschema.Draft202012Validator(schema).is_valid(slip)
     assert not jsonschema.Draft202012Validator(schema).is_valid({"train": train | {"args": {"max_steps": "many"}}})
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
+def test_the_table_of_frameworks_has_the_releases_that_a_plan_calls_tested(framework):
+    section = (ROOT / "docs/scripts.md").read_text().partition("## Frameworks and versions")[2].partition("\n## ")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in section.splitlines() if line.startswith("|")]
+    (row,) = [row for row in rows if row[0].lstrip("[").startswith(framework.name)]
+    assert row[2] == ", ".join(framework.tested)
