@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import subprocess
+import threading
 import time
 import zipfile
 
@@ -66,7 +67,7 @@ class Job:
     def __init__(self, root):
         self.hosts = [Host(root / str(worker)) for worker in range(2)]
         self.now, self.printed_at, self.is_sound = time.monotonic(), 0, True
-        self.news, self.watchers = {}, []
+        self.news, self.watchers, self.has_told = {}, [], threading.Event()
 
     def start(self, paths, done, hosts=1, covers_all=False, ranks=1, atomic=False):
         pattern = SavePattern([paths] if isinstance(paths, str) else paths, done, atomic, covers_all)
@@ -78,6 +79,7 @@ class Job:
     def _exchange_for(self, worker):
         def exchange(news):
             self.news[worker] = news
+            self.has_told.set()
             return {other: theirs for other, theirs in self.news.items() if other != worker}
 
         return exchange
@@ -85,6 +87,12 @@ class Job:
     def sweep(self, ending=None):
         for watcher in self.watchers * (len(self.watchers) + 1):
             watcher.sweep(ending)
+
+    def wait_for_a_look(self):
+        """Wait until an agent that is copying has looked at the job. It tells its news before each look."""
+        for _ in range(2):
+            self.has_told.clear()
+            assert self.has_told.wait(10)
 
     def wait(self, prints=False):
         self.sweep()
@@ -131,6 +139,35 @@ def test_an_error_that_is_printed_late_is_not_going_on(job):
     job.wait()
     job.end("failed")
     assert host.staged() == {}
+
+
+@pytest.mark.parametrize("prints", [True, False])
+def test_a_job_that_goes_on_and_is_stopped_while_its_save_is_copied_keeps_that_save(job, monkeypatch, prints):
+    host, copy, told = job.start("ckpt.pt", "ckpt.pt"), shutil.copy2, []
+
+    def copy_slowly(source, target):
+        for _ in range(2):
+            job.now += 1.1 * SETTLE_SECONDS
+            job.printed_at = job.now if prints else 0
+            job.wait_for_a_look()
+        told.append(job.news[0].is_copying)
+        job.is_sound = False
+        copy(source, target)
+
+    monkeypatch.setattr(shutil, "copy2", copy_slowly)
+    host.write("ckpt.pt", "large")
+    job.sweep()
+    job.end("stopped")
+    assert host.staged() == ({1: {"ckpt.pt": "large"}} if prints else {})
+    assert told == [True] and not job.news[0].is_copying
+
+
+def test_a_save_that_a_stop_may_have_cut_short_is_not_even_copied(job, monkeypatch):
+    host, copied = job.start("ckpt.pt", "ckpt.pt"), []
+    monkeypatch.setattr(shutil, "copy2", lambda source, _: copied.append(source))
+    host.write("ckpt.pt", "ha")
+    job.end("stopped")
+    assert not copied and "ckpt.pt was not committed, because the job ended before" in host.warnings()
 
 
 def test_a_silent_scripts_save_counts_at_its_next_save_or_its_success(job):

@@ -248,6 +248,13 @@ def test_a_host_that_is_only_slow_gets_time_before_its_missing_mark_is_reported(
     assert partial.warning(statuses, 99) is None
 
 
+def test_a_host_may_take_long_to_copy_a_patterns_save_and_one_that_it_skips_gets_the_patterns_advice():
+    partial, statuses = unstored.PartialSaves(has_pattern=True), {0: Status(saved=[1, 2]), 1: Status(saved=[1])}
+    assert [partial.warning(statuses, now) for now in (0, 600)] == [None, None]
+    warning = partial.warning({0: Status(saved=[1, 2, 3]), 1: Status(saved=[1, 3])}, 601)
+    assert "checkpoint 2 " in warning and "`done_covers`" in warning and ".done files" not in warning
+
+
 def test_a_scripts_older_checkpoints_give_way_only_when_the_disk_runs_short(tmp_path, monkeypatch):
     folder, warnings = AttemptFolder(tmp_path), []
     sealer = sealing.Sealer(

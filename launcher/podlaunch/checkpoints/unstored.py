@@ -8,12 +8,18 @@ from podlaunch_payload.agent.protocol import Status
 
 # How long a save may be finished on only some hosts before the user is warned.
 _LAG_SECONDS, _LAG_SECONDS_ONCE_PASSED = 30, 5
+_MARK_ON_EVERY_HOST = "A script that writes .done files must do so even on a host that saves nothing."
+_CHECK_PATTERN = (
+    "Check that `checkpoints.done` and `done_covers` describe how the script saves, and that it leaves the hosts time "
+    "to copy a save before it changes the files."
+)
 
 
 class PartialSaves:
     """Notices, while a job runs, that some hosts do not finish a save that others have."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_pattern: bool = False) -> None:
+        self._has_pattern = has_pattern
         self._first_seen: dict[int, float] = {}
         self._has_warned = False
 
@@ -27,12 +33,14 @@ class PartialSaves:
             missing_on = [worker for worker, steps in saved.items() if step not in steps]
             is_passed_over = any(max(saved[worker], default=-1) > step for worker in missing_on)
             waited = now - self._first_seen.setdefault(step, now)
-            if is_passed_over or waited > (_LAG_SECONDS_ONCE_PASSED if step < max(anywhere) else _LAG_SECONDS):
+            is_late = waited > (_LAG_SECONDS_ONCE_PASSED if step < max(anywhere) else _LAG_SECONDS)
+            # A host copies a save that matches a pattern, which may take minutes. Its agent warns if that fails.
+            if is_passed_over or (is_late and not self._has_pattern):
                 self._has_warned = True
                 return (
                     f"checkpoint {step} is finished on some hosts, but not on worker {_listed(missing_on)}. "
-                    "A checkpoint is committed only once every host has finished it. A script that writes .done files "
-                    "must do so even on a host that saves nothing."
+                    "A checkpoint is committed only once every host has finished it. "
+                    f"{_CHECK_PATTERN if self._has_pattern else _MARK_ON_EVERY_HOST}"
                 )
         return None
 

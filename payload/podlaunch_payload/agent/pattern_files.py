@@ -186,6 +186,10 @@ class PatternFiles:
                         return True
         return False
 
+    def is_first_path(self, marked: Marked) -> bool:
+        """Return whether a done file is itself what the first pattern names, and so is more than a marker."""
+        return any(match.path in marked.done for match in self._matches[0])
+
     def written_after(self, marked: Marked) -> Versions:
         """Return the save's files that are newer than its done files, unless those have been written again too."""
         if _versions(marked.done) != marked.done:

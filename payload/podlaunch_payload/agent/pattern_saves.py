@@ -1,14 +1,16 @@
 """Stages the saves that match the job's pattern as named saves, once they are known to be whole on every host.
 
 The done file says that the rest of a save is whole. But a rank that dies while it writes that file closes it too, so
-the done file itself counts only once the job has gone on from it. `_is_whole` lists the signs of that.
+the done file itself counts only once the job has gone on from it. `_is_whole` and `_has_gone_on` have the signs.
 
 One host, the *leader*, numbers the saves and announces them. If its done file covers all hosts, the others stage what
 they had written by then, which may be nothing. Otherwise each host waits for its own done file.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -34,6 +36,7 @@ _SURVEY_SECONDS = 5
 _ELECTION_SECONDS = 5
 _CLOCK_TICK_NS = 10_000_000  # the disk's clock may be this far behind
 _ANNOUNCED = 4
+_ENDED_TOO_SOON = "the job ended before it had gone on from that save, which may be half written"
 
 # Sends this host's news to the other hosts, and returns theirs by worker, with their times on this host's clock.
 Exchange = Callable[[PatternNews], dict[int, PatternNews]]
@@ -49,6 +52,15 @@ class JobView:
 
 
 @dataclass
+class _GoingOn:
+    """What the job has shown since a save's files were closed. Times are on the job's clock."""
+
+    closed_at: float = 0
+    printed_at: float | None = None
+    is_certain: bool = False
+
+
+@dataclass
 class _Copy:
     """A copy of this host's part of a save, which is not yet staged."""
 
@@ -56,8 +68,7 @@ class _Copy:
     part: Part
     folder: Path
     marked: Marked | None = None  # None if the leader's done file marks it
-    closed_at: float = 0
-    went_on_at: float | None = None
+    going_on: _GoingOn = field(default_factory=_GoingOn)
     late: Versions = field(default_factory=dict)  # files that were written after the done file
     is_whole: bool = False
 
@@ -166,15 +177,20 @@ class PatternSaves:
             if processes.open_for_writing(save.done):
                 self._doubt_atomic(save)
                 continue
-            closed_at = self._job.clock()
-            if copied := self._copy(save.key, save.done, save.done_at, save.versions):
+            if self._ending and not (_is_empty(save) or self._is_whole(save, marked)):  # a copy would only take time
+                self._miss(save.versions, self._files.part(save.key, save.done), _ENDED_TOO_SOON)
+                continue
+            going_on = _GoingOn(self._job.clock())
+            # A large save takes minutes to copy, and the job may go on from it and then end within that time.
+            meanwhile = functools.partial(self._has_gone_on, going_on, save)
+            if copied := self._copy(save.key, save.done, save.done_at, save.versions, meanwhile):
                 # An earlier save must not be copied after this one, since it would then count as the newer.
                 self._handled |= {each.versions: each.done for each in new if each.order <= save.order}
                 self._last_handled = save.versions
                 paths = [save_paths.stored_path(self._folder, path) for path in copied[0].paths]
                 serial = 1 + max((own.serial for own in self._news.saves), default=0)
                 matched = MatchedSave(serial, list(save.key), pattern_files.monotonic_at(save.done_at), paths)
-                self._copies.append(_Copy(matched, *copied, save, closed_at))
+                self._copies.append(_Copy(matched, *copied, save, going_on))
                 self._announce(matched)
 
     def _is_new(self, save: Marked) -> bool:
@@ -183,9 +199,22 @@ class PatternSaves:
             return True
         return save.versions == self._last_handled and save.done != self._handled[save.versions]
 
-    def _copy(self, key: Key, done: Versions | None, done_at: int, identity: object) -> tuple[Part, Path] | None:
+    def _copy(
+        self,
+        key: Key,
+        done: Versions | None,
+        done_at: int,
+        identity: object,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> tuple[Part, Path] | None:
+        """Copy a save if its files are of one save. While that takes, keep the peers informed and call `meanwhile`."""
         try:
-            part, copied = self._files.copy(key, done, done_at)
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                copying = thread.submit(self._files.copy, key, done, done_at)
+                while concurrent.futures.wait([copying], _SWEEP_SECONDS).not_done:
+                    self._tell(is_copying=True, last_output=self._last_output())
+                    meanwhile()
+            part, copied = copying.result()
         except NotWholeError as error:
             self._miss(identity, self._files.part(key, done), str(error))
         except FileNotFoundError:  # the script rotated it away
@@ -194,6 +223,8 @@ class PatternSaves:
             if part.paths or done is None:
                 return part, copied
             files.remove(copied)
+        finally:
+            self._tell(is_copying=False)
         return None
 
     def _settle(self, marked: list[Marked]) -> None:
@@ -223,34 +254,39 @@ class PatternSaves:
             raise NotWholeError(f"the script opened {self._pattern.done} again and added to it")
         # At a fixed path, newer files may be the start of the next save. They are not if the job goes on from them.
         if (late := self._files.written_after(save)) != copy.late:
-            copy.late, copy.closed_at, copy.went_on_at = late, self._job.clock(), None
-        is_whole = self._is_whole(copy, save, marked)
+            copy.late, copy.going_on = late, _GoingOn(self._job.clock())
+        is_whole = self._is_whole(save, marked) or self._has_gone_on(copy.going_on, save)
         if late and (is_whole or save.key):
             raise NotWholeError(self._files.too_late(min(late)))
         if not is_whole and self._ending:
-            raise NotWholeError("the job ended before it had gone on from that save, which may be half written")
+            raise NotWholeError(_ENDED_TOO_SOON)
         return is_whole
 
-    def _is_whole(self, copy: _Copy, save: Marked, marked: list[Marked]) -> bool:
-        """Return whether the script is known to have finished the done files, and did not close them by failing."""
+    def _is_whole(self, save: Marked, marked: list[Marked]) -> bool:
+        """Return whether the done files are whole by their kind, by the job's success, or by a later save."""
         ending = self._ending
         if self._is_atomic or (self._has_empty_done and _is_empty(save)) or (ending and ending.outcome == "succeeded"):
             return True
-        now = self._job.clock()  # before the check, so that the job was sound at this time
-        if not ending and (not self._job.is_sound() or processes.any_exiting()):
-            return False
         # A later save counts unless it is one that the script made on its way out.
         later = [other for other in marked if other.versions.isdisjoint(save.versions) and other.order > save.order]
-        if any(not ending or other.done_at < ending.time * 1e9 for other in later):
-            return True
         if ending:
-            return False
+            return any(other.done_at < ending.time * 1e9 for other in later)
+        return bool(later) and self._is_sound()
+
+    def _has_gone_on(self, going_on: _GoingOn, save: Marked) -> bool:
+        """Return whether the job has shown by running on that it did not close the done files by failing."""
+        now = self._job.clock()  # before the check, so that the job was sound at this time
         last_output = max(news.last_output for news in [self._news, *self._peers.values()])
-        if copy.went_on_at is None and last_output > copy.closed_at + SETTLE_SECONDS:
-            copy.went_on_at = now
-        is_marker = _is_empty(save) and self._has_empty_done is None and not save.done.keys() & set(copy.part.paths[:1])
-        since = copy.closed_at if is_marker else copy.went_on_at
-        return since is not None and now > since + SETTLE_SECONDS
+        if going_on.printed_at is None and last_output > going_on.closed_at + SETTLE_SECONDS:
+            going_on.printed_at = now
+        is_marker = _is_empty(save) and self._has_empty_done is None and not self._files.is_first_path(save)
+        since = going_on.closed_at if is_marker else going_on.printed_at
+        if not going_on.is_certain and since is not None and now > since + SETTLE_SECONDS:
+            going_on.is_certain = self._is_sound()
+        return going_on.is_certain
+
+    def _is_sound(self) -> bool:
+        return not self._ending and self._job.is_sound() and not processes.any_exiting()
 
     def _step_of(self, copy: _Copy) -> int | None:
         """Return the step under which a whole save is committed, or None while the leader has not numbered it."""

@@ -109,6 +109,10 @@ class Peers:
         now = time.monotonic()
         return {number: now - peer.at for number, peer in self._latest.copy().items() if not peer.has_staged_all}
 
+    def copying(self) -> set[int]:
+        """Return the peers that are copying a save that matches the job's pattern."""
+        return {number for number, (_, news) in self._latest_matches.copy().items() if news.is_copying}
+
     def beat(self) -> None:
         # Times travel as ages, since no two hosts' clocks agree.
         outcome, now = self._outcome, time.monotonic()

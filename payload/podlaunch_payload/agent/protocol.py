@@ -201,6 +201,7 @@ class PatternNews:
     leader: int | None = None
     saves: list[MatchedSave] = field(default_factory=list)
     last_output: float = 0
+    is_copying: bool = False  # so it may yet announce a save, even if its job has ended
 
 
 @dataclass(frozen=True)

@@ -259,10 +259,12 @@ class Supervisor:
     def _wait_for(
         self, busy_peers: Callable[[], dict[int, float]], ending: Ending, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """Wait until every busy peer is silent. Only after a success may that be long, as their ranks go on saving."""
+        """Wait until every busy peer is silent. That is long only while their ranks or agents go on saving."""
         has_succeeded, deadline = ending.outcome == "succeeded", time.monotonic() + _LAST_SAVES_SECONDS
         while any(seconds < self._assignment.silence_seconds for seconds in busy_peers().values()):
-            if has_succeeded and not (self._stop_requested.is_set() or self._save_requested.is_set()):
+            heard = {worker for worker, seconds in busy_peers().items() if seconds < _LAST_SAVES_SECONDS}
+            is_asked_to_end = self._stop_requested.is_set() or self._save_requested.is_set()
+            if (has_succeeded and not is_asked_to_end) or heard & self._peers.copying():
                 deadline = time.monotonic() + _LAST_SAVES_SECONDS
             if time.monotonic() > deadline:
                 break

@@ -50,7 +50,7 @@ class Watch:
         self._collecting: Future[None] | None = None
         self._warned: set[str] = set()  # so that each warning is given once
         self._store_failures = 0
-        self._partial_saves = unstored.PartialSaves()
+        self._partial_saves = unstored.PartialSaves(bool(job.checkpoints.pattern))
         self._absent_hosts = AbsentHosts(self._storage, attempt.number, self._agents.hosts[0].cluster)
 
     def until_over(self, stop_request: Callable[[], str | None], on_observations: OnObservations) -> Verdict:
