@@ -12,6 +12,7 @@ from podlaunch_payload.train import rescaling
 from podlaunch_payload.train.patches import axolotl
 
 MODULES = {"axolotl": "axolotl.cli.train", "llamafactory": "llamafactory.launcher"}
+SHARDED = "fsdp_config: {final_state_dict_type: SHARDED_STATE_DICT}"
 
 
 def plan_of(here, family, stack="local", config="seed: 1", **job):
@@ -64,6 +65,7 @@ def project(here):
         ("axolotl", "output_dir: /bucket/out", {"stack": "p4d"}, "hosts have no /bucket/out.* --output_dir=PATH in"),
         ("axolotl", "wandb_project: p", {}, "wandb_project: needs a login.*WANDB_API_KEY"),
         ("axolotl", "hub_model_id: me/m", {}, "hub_model_id: needs a login.*HF_TOKEN"),
+        ("axolotl", SHARDED, {"stack": "p4d-x2"}, "config.yaml: fsdp_config.final_state_dict_type: .*share none"),
         ("llamafactory", "dataset: mine, mnie", {}, "does not describe the dataset 'mnie'"),
         ("llamafactory", "eval_dataset: lost", {}, "eval_dataset: .*gone.json does not exist"),
         ("llamafactory", "{dataset: mine, dataset_dir: d}", {}, "dataset: .*d/dataset_info.json does not exist"),
@@ -83,6 +85,7 @@ def test_a_config_that_would_fail_on_the_hosts_is_refused(project, family, confi
         ("axolotl", "deepspeed: zero2.json", {"setup": "axolotl fetch deepspeed_configs"}),
         ("axolotl", "base_model: ./gone", {"args": ["config.yaml", "--base-model", "gpt2"]}),
         ("axolotl", "output_dir: /mnt/out", {}),
+        ("axolotl", SHARDED, {"stack": "p4d"}),
         ("axolotl", "output_dir: /mnt/out", {"stack": "p4d", "args": ["config.yaml", "--output_dir=out"]}),
         ("axolotl", "{wandb_project: p, wandb_mode: offline}", {}),
         ("llamafactory", "report_to: wandb", {"env": {"WANDB_MODE": "offline"}}),

@@ -100,7 +100,7 @@ def check_on(
     read_sources()  # refuses settings of pip or uv that cannot be used
     daemons.unsaved_seconds()  # a bad setting is reported here, not in the controller's log
     code = job_files.select_code(job_file)
-    trainer_configs.check(job_file, code, stack, is_rehearsal)
+    trainer_configs.check(job_file, code, cluster, is_rehearsal)
     for folder in filter(None, (str(results_in), folder_store(job))):
         _check_writable(Path(folder).absolute())
     run_name = choose_name(name, job, job_file, results_in)

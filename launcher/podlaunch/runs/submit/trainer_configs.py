@@ -1,6 +1,6 @@
 """Checks the config file of a job that runs Axolotl or LLaMA-Factory, for what would fail only on the hosts.
 
-Only files and logins are checked. The trainers check their own settings, which `launch rehearse` has them do.
+Only what depends on the hosts is checked. The trainers check their own settings, as in `launch rehearse`.
 """
 
 import json
@@ -122,6 +122,14 @@ def check(job_file: JobFile, sent: Collection[str], stack: Cluster, is_rehearsal
             _refuse_absolute_paths(trainer, config, folder / name)
     if is_bundled and not is_rehearsal:  # a rehearsal publishes nothing
         _check_logins(trainer, config, folder / name, job)
+    if len(stack.hosts) > 1 and not is_rehearsal and not any(key.startswith("fsdp_config") for key in replaced):
+        _refuse_sharded_model(config.get("fsdp_config"), folder / name)
+
+
+def _refuse_sharded_model(fsdp: Any, file: Path) -> None:
+    if isinstance(fsdp, dict) and fsdp.get("final_state_dict_type") == "SHARDED_STATE_DICT":
+        problem = "Axolotl merges a sharded model from one disk, and these hosts share none"
+        raise InputError(f"{file}: fsdp_config.final_state_dict_type: {problem}. Remove the setting.")
 
 
 def _refuse_absolute_paths(trainer: Trainer, config: Config, file: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import jax
 
-from podlaunch_payload.agent import hardlinks, named_saves, rank_saves
+from podlaunch_payload.agent import hardlinks, named_saves, patterns, rank_saves
 from podlaunch_payload.agent.layout import AttemptFolder, own_attempt
 from podlaunch_payload.agent.request import must_save
 from podlaunch_payload.agent.sealing import read_number
@@ -201,9 +201,15 @@ def is_last_save_due(step: int) -> bool:
         history.training_step = step
         metrics.report_step(step)
         close_checkpoint()
-        if asks_at_every_step and must_save(step):
+        if asks_at_every_step and _are_saves_committed() and must_save(step):
             history.last_save_step = step
     return step == history.last_save_step
+
+
+def _are_saves_committed() -> bool:
+    """Return False if the job has its checkpoints committed in another way. A stop would wait in vain for this save."""
+    folder = own_attempt()
+    return folder is not None and patterns.VARIABLE not in os.environ and not named_saves.script_marks_its_saves(folder)
 
 
 def close_checkpoint() -> None:

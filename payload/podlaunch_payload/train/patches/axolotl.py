@@ -74,7 +74,7 @@ def _adapt_filled_in(cfg: Any) -> None:
     if folder := own_attempt():
         _name_checkpoint(cfg, folder)
         _gather_final_model(cfg)
-        _mark_as_cache(Path(cfg.dataset_prepared_path or _DEFAULT_PREPARED_PATH))
+        _mark_as_cache(Path(cfg.dataset_prepared_path or _DEFAULT_PREPARED_PATH), Path(cfg.output_dir or "."))
 
 
 def _is_on_cpus() -> bool:
@@ -138,9 +138,9 @@ def _gather_final_model(cfg: Any) -> None:
     cfg.fsdp_config.final_state_dict_type = cfg.fsdp_config.final_state_dict_type or "FULL_STATE_DICT"
 
 
-def _mark_as_cache(prepared: Path) -> None:
-    """Keep the tokenized data out of the run's results, unless its folder holds something else already."""
-    if not prepared.exists():
+def _mark_as_cache(prepared: Path, output: Path) -> None:
+    """Keep the tokenized data out of the run's results, unless its folder holds something else, or is going to."""
+    if not prepared.exists() and not output.resolve().is_relative_to(prepared.resolve()):
         prepared.mkdir(parents=True, exist_ok=True)
         (prepared / "CACHEDIR.TAG").write_text(_CACHE_TAG)
 
