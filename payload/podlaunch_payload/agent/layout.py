@@ -205,7 +205,7 @@ class AttemptFolder:
 
     @property
     def hashed(self) -> Path:
-        """Touched whenever the agent makes progress in hashing a checkpoint or the results."""
+        """Touched whenever the agent makes progress in copying or hashing a checkpoint or the results."""
         return self.root / "hashed"
 
     @property

@@ -213,6 +213,8 @@ class PatternSaves:
                 copying = thread.submit(self._files.copy, key, done, done_at)
                 while concurrent.futures.wait([copying], _SWEEP_SECONDS).not_done:
                     self._tell(is_copying=True, last_output=self._last_output())
+                    with contextlib.suppress(OSError):  # so that the watchdog does not end a host in its last copy
+                        self._folder.hashed.touch()
                     meanwhile()
             part, copied = copying.result()
         except NotWholeError as error:
