@@ -343,6 +343,8 @@ def _explain(model: Any, error: Any) -> str:
     if kind == "literal_error":
         choices = [choice.strip("' ") for choice in error["ctx"]["expected"].replace(" or ", ",").split(",")]
         return f"{value!r:.80} is not a choice. {nearest(str(value), choices)}"
+    if kind == "string_type" and isinstance(value, dict) and len(value) == 1 and not any(value.values()):
+        return f"YAML reads {{{next(iter(value))!s:.80}}} as a mapping. Put the value in quotes."
     expected = error["msg"].removeprefix("Input should be ").partition(", unable")[0]
     if kind in ("model_type", "dict_type"):
         expected = "a set of `key: value` lines"

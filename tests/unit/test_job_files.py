@@ -54,7 +54,7 @@ def job(here):
         (SCRIPT + "name: ../up", "cannot name a run"),
         (SCRIPT + "args: --one string", "args: expected a valid list"),
         (SCRIPT + "args: ['{outputdir}']", "args[0]: {outputdir} is not an input. Did you mean 'output_dir'?"),
-        (SCRIPT + "args: [{output_dir}]", "args[0]: expected a valid string"),
+        (SCRIPT + "args: [{output_dir}]", "args[0]: YAML reads {output_dir} as a mapping"),
         (SCRIPT + "env: {BAD-NAME: x}", "env.BAD-NAME: not a variable's name"),
         (SCRIPT + "env: {LAUNCH_RUN: x}", "set by podlaunch"),
         (SCRIPT + "env: {T: x}\nsecrets: [T]", "env.T: is also under `secrets`"),

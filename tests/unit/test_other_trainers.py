@@ -56,7 +56,7 @@ def project(here):
     ("family", "config", "job", "said"),
     [
         ("axolotl", "seed: 1", {"args": ["confg.yaml"]}, "args.*does not exist. Did you mean 'config.yaml'"),
-        ("axolotl", "seed: [1", {}, "config.yaml cannot be read: .*line 1"),
+        ("axolotl", "seed: [1", {}, "config.yaml:1 cannot be read: expected"),
         ("axolotl", "- seed", {}, "does not hold a mapping"),
         ("axolotl", "deepspeed: deepspeed_configs/zero2.json", {}, "deepspeed: .*zero2.json does not exist"),
         ("axolotl", "datasets: [{path: data/row.jsonl}]", {}, "datasets: .*Did you mean 'rows.jsonl'"),

@@ -383,6 +383,14 @@ def test_a_file_that_every_host_writes_is_taken_from_the_leader_alone(job):
     hosts[0].write("ckpt.pt", "whole")
     job.go_on()
     assert [host.staged() for host in hosts] == [{1: {"ckpt.pt": "whole"}}, {1: {}}]
+    assert "only worker 0's is committed" in hosts[1].warnings() and not hosts[0].warnings()
+
+
+def test_a_job_that_fails_is_told_that_its_saves_had_no_done_file(job):
+    host = job.start("ckpt.pt", "typo")
+    host.write("ckpt.pt", "whole")
+    job.end("failed")
+    assert "because they have no typo" in host.warnings()
 
 
 def test_what_was_put_back_from_another_host_is_left_out_of_the_next_save(job):

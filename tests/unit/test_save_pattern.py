@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from podlaunch import api
 from podlaunch.errors import InputError
 from podlaunch.spec import jobfile, save_pattern
 
@@ -23,6 +24,13 @@ def load(folder, checkpoints, hosts=2, **keys):
         *(({"pattern": path}, "below the job's folder") for path in ("/a", "../a", "~/a", "$HOME/a", "s3://b/a")),
         *(({"pattern": path}, "files or folders of one save") for path in ("", ".", "*", "{output_dir}")),
         *(({"pattern": path}, "has no meaning") for path in ("a{epoch}", "a{step:06d}", "**/a", "a[0-9]", "a{")),
+        ({"pattern": "s%06d.pt"}, "has no meaning"),
+        ({"pattern": "out\\a.pt"}, "separate folders with /"),
+        ({"pattern": "a.pt, b.pt"}, "as a list"),
+        ({"pattern": "a.pt", "done": "true"}, "takes the name of the file"),
+        ({"resume_args": ["--resume {checkpoint}"]}, "would be one argument"),
+        ({"resume_args": ["--resume", "{ckpt}"]}, "{ckpt} is not filled in"),
+        ({"resume_args": ["--resume=$LAUNCH_RESUME_FROM"]}, "Write {checkpoint}"),
         ({"pattern": "a{step}*"}, "fixed text between"),
         ({"pattern": "out/ckpt.pt"}, 'name that file: `done: "ckpt.pt"`'),
         ({"done": "done"}, "goes with `checkpoints.pattern`"),
@@ -58,3 +66,17 @@ def test_a_pattern_that_does_not_suit_the_program_is_refused(tmp_path, keys, pro
 def test_one_host_needs_no_word_on_what_the_done_file_covers(tmp_path):
     pattern = load(tmp_path, {"pattern": "{output_dir}/model_*.pt", "done": "model_*.pt", "atomic": True}, hosts=1)
     assert (pattern.paths, pattern.atomic, pattern.covers_all_hosts) == (["{output_dir}/model_*.pt"], True, False)
+
+
+def test_a_dry_run_shows_what_a_save_and_a_resume_will_use(here):
+    (here / "train.py").touch()
+    (here / "launch.yaml").write_text(
+        "script: train.py\nenvironment: minimal\nargs: ['--from={checkpoint}']\n"
+        "checkpoints: {pattern: my out/a.pt, done: a.pt, done_covers: all_hosts, resume_args: [-r, '{checkpoint}']}"
+    )
+    events = []
+    api.dry_run(report=events.append)
+    shown = "\n".join(event.message for event in events)
+    assert "A save is 'my out/a.pt', and is whole once a.pt is written" in shown
+    assert "A resume adds the arguments -r '{checkpoint}'" in shown
+    assert "args: {checkpoint} reaches the script as typed" in shown

@@ -37,7 +37,7 @@ def test_a_decision_starts_ends_or_finishes_an_attempt_only_when_it_may(sights, 
 @pytest.mark.parametrize(
     ("tail", "advice"),
     [
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate", "Lower per_device_train_batch_size"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate", "lower per_device_train_batch_size"),
         ("OSError: You are trying to access a gated repo.", "secrets: [HF_TOKEN]"),
         ("OSError: [Errno 28] No space left on device", "under /mnt/nvme"),
         ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "launch ssh-all --stack s -- nvidia-smi"),

@@ -9,7 +9,16 @@ from podlaunch.deploy.guarantees import Guarantees
 from podlaunch.progress import Event, Report, ignore
 from podlaunch.runs import version_checks, webhooks
 from podlaunch.runs.results import takeover
-from podlaunch.runs.submit import build_notice, checking, data_checks, fit, generation_checks, new_run, resumption
+from podlaunch.runs.submit import (
+    build_notice,
+    checking,
+    data_checks,
+    fit,
+    generation_checks,
+    new_run,
+    resumption,
+    script_notes,
+)
 from podlaunch.runs.submit.stack_up import Ask, Confirm, StartOptions
 from podlaunch.ssh.session import AskPassphrase, Session
 
@@ -60,6 +69,8 @@ def dry_run(
         report(Event("warning", warning))
     data_checks.warn_of_unused(checked.job, report)
     generation_checks.report_on(checked.job_file, checked.environment, checked.cluster.profile, report)
+    script_notes.report_doubts(checked.job, report)
+    script_notes.report_recovery(checked.job, report)
     packages = checked.packages
     version_checks.check(checked.job, packages, report)
     build_notice.report_named(checked.environment, checked.cluster, report)

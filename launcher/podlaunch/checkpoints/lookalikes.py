@@ -111,10 +111,12 @@ def advice(saves: Sequence[Lookalike], own_patterns: Sequence[str], hosts: int) 
     if first.path.startswith(SCRATCH):
         return f"{found} Have the script save in its own folder or in {{output_dir}}, and set `checkpoints.pattern`."
     keys = [f"{key}: {json.dumps(getattr(first, key), ensure_ascii=False)}" for key in ("pattern", "done")]
+    covers = ""
     if hosts > 1 and RANK not in first.done:
         keys.append("done_covers: all_hosts")
+        covers = " `all_hosts` keeps one host's copy of that file, so use `own_host` if each host writes its own."
     remedy = "The job's checkpoints.pattern has matched no whole save. Try" if own_patterns else "To keep them, add"
     return (
         f"{found} {remedy} `checkpoints: {{{', '.join(keys)}}}`, and check that `done` is written last of all the "
-        "files of a save. docs/scripts.md#checkpoints-by-pattern explains these keys."
+        f"files of a save.{covers} docs/scripts.md#checkpoints-by-pattern explains these keys."
     )

@@ -148,7 +148,10 @@ def _warnings(framework: Framework, standing: Standing, span: Range | None) -> l
     if span and standing.lacks:
         return [f"{start}, podlaunch cannot promise {_listed(standing.lacks, 'or')}. {span.reason}".rstrip(". ")]
     if span is None and standing.version and not framework.is_incidental:
-        advice = f"The newest tested release is {standing.package}=={framework.tested[-1]}" if framework.tested else ""
+        oldest, newest = framework.tested[0], framework.tested[-1]
+        advice = f"The newest tested release is {standing.package}=={newest}"
+        if oldest != newest and Version(standing.version) < Version(oldest):
+            advice += f", and the oldest is {oldest}"
         doubt = f"podlaunch cannot promise {_listed(framework.offers, 'or')}: that release is not in a supported range"
         return [f"{start}, {doubt}. {advice}".rstrip(". ")]
     return []

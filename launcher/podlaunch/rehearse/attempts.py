@@ -111,7 +111,8 @@ class Attempts:
             remedy = "Check the labels with `launch data`, and lower the learning rate."
             yield Check("train", "failed", f"the loss is {'not a number' if None in losses else 'always 0'}", remedy)
         else:
-            detail = f"{len(losses)} steps; loss {losses[0]:.3f} to {losses[-1]:.3f}" if losses else "it exits with 0"
+            count = max([len(losses), *evidence.series("loss")])  # a script need not log every step
+            detail = f"{count} steps; loss {losses[0]:.3f} to {losses[-1]:.3f}" if losses else "it exits with 0"
             yield Check("train", "passed", detail)
         if None in evaluated:
             yield Check("evaluate", "failed", "its loss is not a number", "See that the evaluated rows have answers.")

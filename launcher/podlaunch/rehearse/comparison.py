@@ -110,6 +110,8 @@ def compare(unbroken: Evidence, resumed: list[Evidence]) -> Check:
         return Check(name, "failed", detail, _ADVICE)
     if not compared:
         return Check(name, "skipped", "the job leaves no loss, model, later checkpoint or output to compare")
+    # Lightning's checkpoints hold their own absolute paths, which differ between attempts.
+    output = {key: sha for key, sha in output.items() if not key[1].endswith(".ckpt")}
     if not unbroken.weights and (differing := _first_difference(output, last.results)):
         detail = f"the {' and '.join(compared)} are equal, but {differing} is not"
         return Check(name, "warning", detail, f"That is as it should be for a log. Otherwise: {_ADVICE.lower()}")

@@ -19,8 +19,9 @@ MODEL_CODES = (Code.MODEL_INVALID, Code.WEIGHTS_EMPTY, Code.WEIGHTS_NOT_FINITE) 
 ADVICE_PREFIX = "Next: "
 
 _USE_LESS_MEMORY = (
-    "Lower per_device_train_batch_size or max_length, or use activation_checkpointing: `launch resume --set` takes "
-    "these. Or use `method: lora` or `qlora`, zero_stage 3, or offloading."
+    "Train on smaller batches or shorter rows. In a job with `train`, lower per_device_train_batch_size or max_length, "
+    "or use activation_checkpointing: `launch resume --set` takes these. Or use `method: lora` or `qlora`, "
+    "zero_stage 3, or offloading."
 )
 _ADVICE: dict[str, str] = {
     Code.OUT_OF_MEMORY: f"Memory ran out. {_USE_LESS_MEMORY}",

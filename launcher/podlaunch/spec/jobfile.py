@@ -100,6 +100,7 @@ def _check_and_resolve(document: Document, overrides: Sequence[str], check_rows:
     job = _apply_overrides(document, overrides)
     _check_one_program(job, document)
     _check_placeholders(job, document)
+    _check_resume_args(job, document)
     save_pattern.check(job, document)
     if script := setup_script(job.setup or ""):
         _existing_path(script, ("setup",), document)
@@ -196,14 +197,22 @@ def _check_one_program(job: Job, document: Document) -> None:
 def _check_placeholders(job: Job, document: Document) -> None:
     """Refuse a misspelt input name in braces. Other text in braces, such as a prompt's template, is allowed."""
     names = {"output_dir", *job.inputs}
-    for keys, arguments, known in (
-        (("args",), job.args, names),
-        (("checkpoints", "resume_args"), job.checkpoints.resume_args, names | {CHECKPOINT}),
-    ):
-        for index, argument in enumerate(arguments):
-            for name in set(PLACEHOLDER.findall(argument)) - known:
-                if intended := closest(name, known, cutoff=0.8):
-                    raise document.error((*keys, index), f"{{{name}}} is not an input. Did you mean '{intended}'?")
+    for index, argument in enumerate(job.args):
+        for name in set(PLACEHOLDER.findall(argument)) - names:
+            if intended := closest(name, names, cutoff=0.8):
+                raise document.error(("args", index), f"{{{name}}} is not an input. Did you mean '{intended}'?")
+
+
+def _check_resume_args(job: Job, document: Document) -> None:
+    """Refuse what would reach the script as typed. It would show only at a restart, perhaps hours into the run."""
+    for index, argument in enumerate(job.checkpoints.resume_args):
+        keys = ("checkpoints", "resume_args", index)
+        unknown = set(PLACEHOLDER.findall(argument)) - {CHECKPOINT, "output_dir", *job.inputs}
+        if unknown or "LAUNCH_RESUME_FROM" in argument:
+            word = f"{{{min(unknown)}}}" if unknown else "$LAUNCH_RESUME_FROM"
+            raise document.error(keys, f"{word} is not filled in. Write {{{CHECKPOINT}}} for the checkpoint's path.")
+        if re.match(r"-[\w-]+\s", argument):
+            raise document.error(keys, "would be one argument. Give the flag and its value as two items of the list.")
 
 
 def _resolve_location(

@@ -51,6 +51,8 @@ def check(job: Job, document: Document) -> None:
 
 def _check_done(job: Job, done: str, document: Document) -> None:
     checkpoints, first = job.checkpoints, job.checkpoints.pattern[0]
+    if done.lower() in ("true", "false"):
+        raise document.error(_DONE, "takes the name of the file that the script writes last in each save.")
     if done.endswith("/"):
         raise document.error(_DONE, "names a folder. Name the file that the script writes last in each save.")
     is_bare, is_for_each_rank = "/" not in done, SavePattern(checkpoints.pattern, done).has_done_for_each_rank

@@ -36,7 +36,10 @@ _SURVEY_SECONDS = 5
 _ELECTION_SECONDS = 5
 _CLOCK_TICK_NS = 10_000_000  # the disk's clock may be this far behind
 _ANNOUNCED = 4
-_ENDED_TOO_SOON = "the job ended before it had gone on from that save, which may be half written"
+_ENDED_TOO_SOON = (
+    "the job ended before it had gone on from that save, which may be half written. If the script renames its `done` "
+    "file into place, set `checkpoints.atomic: true`"
+)
 
 # Sends this host's news to the other hosts, and returns theirs by worker, with their times on this host's clock.
 Exchange = Callable[[PatternNews], dict[int, PatternNews]]
@@ -98,7 +101,7 @@ class PatternSaves:
         self._staged: dict[int, Key] = {}
         self._step = hardlinks.resume_of(folder).step or 0
         self._misses: dict[object, str] = {}  # the warning for each save that was missed since the last staged one
-        self._has_stood_down = False
+        self._has_stood_down = self._has_own_done = False
         self._survey_at = 0.0
         self._lock = threading.Lock()
         self._finishing = threading.Event()
@@ -148,6 +151,7 @@ class PatternSaves:
         leader = self._elect()
         if leader is not None and self._pattern.covers_all_hosts and leader != self._worker:
             self._follow(self._peers.get(leader, PatternNews()).saves)
+            self._warn_of_own_done(marked, leader)
         elif leader is not None:
             if marked and self._reads:
                 self._warn_if_unread(self._reads)
@@ -393,6 +397,16 @@ class PatternSaves:
         reads.close()
         self._reads = None
 
+    def _warn_of_own_done(self, marked: list[Marked], leader: int) -> None:
+        """Warn if this host writes a done file with content, although only the leader's is committed."""
+        if not self._has_own_done and not all(map(_is_empty, marked)):
+            self._has_own_done = True
+            self._warn(
+                f"this host also writes {self._pattern.done}, but with `done_covers: all_hosts` only worker {leader}'s "
+                "is committed, and every host resumes from that one. If the hosts' files differ, put {step} in the "
+                "saves' names and set `done_covers: own_host`."
+            )
+
     def _doubt_atomic(self, save: Marked) -> None:
         if self._is_atomic and not _is_empty(save):
             self._is_atomic = False
@@ -429,7 +443,7 @@ class PatternSaves:
                 )
         elif any(news.has_done for news in others):
             return
-        elif saves and (is_complete or len(saves) > 2):
+        elif saves and (is_last or len(saves) > 2):
             first = self._files.shown(next(iter(saves.values())))
             each = " for every rank" if pattern.has_done_for_each_rank else ""
             self._warn(f"saves such as {first} are not committed, because they have no {pattern.done}{each}.")

@@ -17,6 +17,7 @@ VARIABLE = "LAUNCH_CHECKPOINT_PATTERN"  # set in a job with a pattern, whose fra
 STEP, RANK, STAR = "{step}", "{rank}", "*"
 _OUTPUT = "{output_dir}/"
 _TOKEN = re.compile(r"(\{step\}|\{rank\}|\*)")
+_FOREIGN_SYNTAX = re.compile(r"\{[^{}]*\}?|\}|\*\*|[?\[\]\0]|%\d*[ds]")  # of format strings and of other globs
 _EXPRESSIONS = {STEP: "([0-9]+)", RANK: "([0-9]+)", STAR: "([^/]*)"}
 
 # What tells one save from another: its step, or else the text that each `*` stands for. A fixed path has nothing.
@@ -79,11 +80,15 @@ def checked(pattern: str) -> str:
         raise ValueError("name the files or folders of one save, such as ckpt/step-{step} or out/ckpt.pt")
     if path.is_absolute() or ".." in path.parts or below.startswith(("~", "$")) or "://" in below:
         raise ValueError("give a path below the job's folder, or one that starts with {output_dir}/")
-    if unknown := re.search(r"\{[^{}]*\}?|\}|\*\*|[?\[\]\0]", _TOKEN.sub(lambda token: token[0].strip("{}"), below)):
+    if unknown := _FOREIGN_SYNTAX.search(_TOKEN.sub(lambda token: token[0].strip("{}"), below)):
         raise ValueError(
             f"{unknown[0]!r} has no meaning here. Use {{step}} and {{rank}} for numbers, with or without leading "
             "zeros, and * for any other part of a name"
         )
+    if "\\" in below:
+        raise ValueError("separate folders with /, as the hosts do")
+    if ", " in below:
+        raise ValueError("write several patterns as a list, such as [out/state, out/data.pkl]")
     if re.search(f"{_TOKEN.pattern}{{2}}", below):
         raise ValueError("put some of the name's fixed text between its placeholders")
     return pattern

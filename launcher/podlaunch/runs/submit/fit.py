@@ -15,7 +15,7 @@ from podlaunch.provision import pulumi_source, stacks
 from podlaunch.runs import version_checks
 from podlaunch.runs.chains import pinning
 from podlaunch.runs.job_files import ACCUMULATION, BATCH, BATCH_DEFAULTS
-from podlaunch.runs.submit import deepspeed_files, defaults
+from podlaunch.runs.submit import build_notice, deepspeed_files, defaults
 from podlaunch.runs.submit.plan_choices import with_choices
 from podlaunch.sizing import choose_sharding, history, host_specs, needs, plan, speed, suggestions
 from podlaunch.sizing.history import Estimate
@@ -213,6 +213,9 @@ def on_stack(job_file: JobFile, stack: str, inputs: JobInputs | None, with_chang
     if found := version_checks.guarantees_of(filled_in, guarantees.known_packages(environment, cluster.platform)):
         job_plan = dataclasses.replace(job_plan, warnings=[*job_plan.warnings, *found.warnings])
         job_plan = ScriptPlan(**vars(job_plan), guarantees=found)
+    builds: list[Event] = []
+    build_notice.report_named(environment, cluster, builds.append)
+    job_plan = dataclasses.replace(job_plan, warnings=[*job_plan.warnings, *(event.message for event in builds)])
     return dataclasses.replace(job_plan, stack=stack)
 
 

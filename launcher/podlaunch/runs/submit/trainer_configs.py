@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from podlaunch.errors import InputError, nearest
 from podlaunch.provision import stacks
@@ -203,6 +203,10 @@ def _parse_yaml(source: str) -> Any:
 def _read(path: Path, parse: Callable[[str], Any]) -> Config:
     try:
         content = parse(text.read_small(path))
+    except MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = "Check that line and the one before it, for a space after each colon and for the indentation."
+        raise InputError(f"{path}{line} cannot be read: {error.problem}. {advice}") from None
     except (YAMLError, json.JSONDecodeError) as error:
         raise InputError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
