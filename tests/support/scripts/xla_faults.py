@@ -74,6 +74,9 @@ def checkpoint_through_fsdp():
     return raises(lambda: model(ROWS[0]["input_ids"][None].to("xla"), use_cache=False), "xla")
 
 
+recompute_with_xla = checkpoint_through_fsdp  # the same fault, in a model that is not sharded
+
+
 def unfuse_adamw():
     made = wrapped()
     for shard in made.model.parameters():
