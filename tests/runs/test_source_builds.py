@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import uuid
 
 import pytest
 
@@ -136,21 +137,22 @@ def test_staging_a_renamed_wheel_and_a_package_for_gpus_on_hosts_without_any(alo
 @pytest.mark.long
 def test_a_cpp_extension_is_compiled_against_the_real_torch(launch, own_hosts, tmp_path):
     require("c++")
-    (project := tmp_path / "doubling-1").mkdir()
+    version = uuid.uuid4().time_low  # the tests' shared cache has the lock and the wheel of any earlier version
+    (project := tmp_path / f"doubling-{version}").mkdir()
     (project / "setup.py").write_text(
         "from setuptools import setup\nfrom torch.utils.cpp_extension import BuildExtension, CppExtension\n"
-        "setup(name='doubling', version='1', ext_modules=[CppExtension('doubling', ['op.cpp'], "
+        f"setup(name='doubling', version='{version}', ext_modules=[CppExtension('doubling', ['op.cpp'], "
         "extra_compile_args=['-O0', '-g0'])], cmdclass={'build_ext': BuildExtension})"
     )
     (project / "op.cpp").write_text(
         "#include <ATen/ops/add.h>\n#include <torch/csrc/utils/pybind.h>\n"
         'PYBIND11_MODULE(doubling, module) { module.def("twice", [](at::Tensor x) { return at::add(x, x); }); }'
     )
-    links = shutil.make_archive(tmp_path / "links/doubling-1", "gztar", tmp_path, project.name).rpartition("/")[0]
+    links = shutil.make_archive(tmp_path / "links" / project.name, "gztar", tmp_path, project.name).rpartition("/")[0]
     launch.env["PIP_FIND_LINKS"] = f"{launch.env.get('PIP_FIND_LINKS', '')} {links}"
     launch.write("env/wants.toml", 'python = ["3.11"]\nwants = ["torch==2.13.0"]')
     code = "import torch, doubling; tell(os.environ['LAUNCH_WORKER'], doubling.twice(torch.tensor(21)).item())"
-    launch.job(code, environment="env", requirements=["doubling --no-build-isolation"])
+    launch.job(code, environment="env", requirements=[f"doubling=={version} --no-build-isolation"])
     said = launch("run").stderr
     assert (launch.heard("0"), launch.heard("1"), said.count("Building doubling")) == (42, 42, 1)
 

@@ -107,7 +107,8 @@ def of_script(packages: Packages, has_pattern: bool = False) -> Guarantees:
     if not packages.is_locked:
         last = "What holds for the script is known once its requirements are locked"
     else:
-        last = f"The lock has no training framework that podlaunch recognises. {_OTHER_SCRIPTS}"
+        other = " other" if any(standing.holds for standing in standings) else ""
+        last = f"The lock has no{other} training framework that podlaunch recognises. {_OTHER_SCRIPTS}"
     lines = _summary([standing for standing in standings if standing.holds], packages.is_locked)
     return Guarantees(packages.is_locked, standings, [*lines, last], warnings)
 

@@ -133,7 +133,7 @@ def _check(archive: Path, url: str, hashes: tuple[str, ...]) -> None:
     if hashes and not any(map(matches, hashes)):
         raise InputError(
             f"{url} does not have the hash that the lock gives it, so it is not built. If the file was meant to "
-            "change, lock it again."
+            "change, update your own hash of it, or delete locks/ in podlaunch's cache (LAUNCH_CACHE)."
         )
 
 
