@@ -1,7 +1,9 @@
 """Files that arrive in blocks get their names only when they are whole and have the right hash."""
 
+import contextlib
 import hashlib
 import random
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -57,3 +59,23 @@ def test_two_writers_of_one_file_do_not_disturb_each_other(tmp_path):
 
     receiving.receive(tmp_path, entry, 0, interrupted_by_a_second_writer())
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("f", b"abcd")]
+
+
+def test_a_program_can_run_while_a_second_writer_is_still_receiving_it(tmp_path):
+    content = b"#!/bin/sh\nexit 7\n"
+    entry, codes = files.Entry("program", len(content), hashlib.sha256(content).hexdigest(), 0o755), []
+    first = contextlib.ExitStack()
+    partial, file = first.enter_context(
+        receiving._claim_partial(receiving._partial_path(tmp_path / "program", entry), 0)
+    )
+
+    def finish_the_first_and_run():
+        with first:
+            file.write(content)
+            partial.chmod(entry.mode)
+            partial.replace(tmp_path / "program")
+        codes.append(subprocess.call([tmp_path / "program"]))
+        yield content
+
+    receiving.receive(tmp_path, entry, 0, finish_the_first_and_run())
+    assert codes == [7]

@@ -141,6 +141,7 @@ def _claim_partial(shared: Path, offset: int) -> Iterator[tuple[Path, BinaryIO]]
                 while copy.tell() < offset:
                     copy.write(file.read(min(CHUNK, offset - copy.tell())))
                 copy.seek(0)
+                file.close()  # its owner gives it the final name, and a program cannot run while it is open for writing
                 yield own, copy
         finally:
             own.unlink(missing_ok=True)
