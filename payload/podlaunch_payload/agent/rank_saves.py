@@ -27,7 +27,8 @@ class _Rank:
     """This process's position, and the saves that it has yet to go on from."""
 
     def __init__(self, folder: AttemptFolder) -> None:
-        self.folder, self.number = folder, _rank_number()
+        # A script that starts its ranks itself may give them only a local number.
+        self.folder, self.number = folder, global_rank(int(os.environ.get("LOCAL_RANK") or 0))
         folder.rank_positions.mkdir(exist_ok=True)
         # A shell script may run several processes one after another as this rank.
         self.returned = set(drafts.steps(folder))
@@ -113,9 +114,9 @@ def begin(
     with _warning_of_errors(folder), drafts.locked(folder):
         rank, stored = _own_rank(folder), save_paths.stored_path(folder, path)
         rank.leave_saves(but=step)
-        if named_saves.script_marks_its_saves(folder) and not drafts.load(folder, step):
-            return Saving()
         draft = drafts.load(folder, step)
+        if not draft and named_saves.script_marks_its_saves(folder):
+            return Saving()
         named = draft.named if draft else Named(framework, [])
         origin = dataclasses.replace(origin or hardlinks.script_origin(folder), named=named)
         if not draft:
@@ -201,12 +202,12 @@ def _rank_of(folder: AttemptFolder, _pid: int) -> _Rank:
     return _Rank(folder)
 
 
-def _rank_number() -> int:
-    """Return a number that tells this host's ranks apart, also if the script has started them itself."""
+def global_rank(default: int = 0) -> int:
+    """Return this process's rank in its process group, or else the one that its engine gave it, or else `default`."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
+    return int(os.environ.get("RANK") or default)
 
 
 @contextlib.contextmanager

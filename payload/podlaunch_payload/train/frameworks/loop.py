@@ -170,7 +170,7 @@ class Loop:
     @_logging
     def log(self, values: Any, logged_step: Any) -> None:
         """Keep what the script has logged until `write_records`. `logged_step` is the step that the script gave."""
-        if rank() == 0:
+        if rank_saves.global_rank() == 0:
             is_own_step_better = not self.has_stepped and isinstance(logged_step, int)
             self.records.add(logged_step if is_own_step_better else self.step, values, logged_step)
 
@@ -182,7 +182,7 @@ class Loop:
     def _start_over(self) -> None:
         """Stop waiting for the script to load a save that was put back, and warn if it has not."""
         unloaded, self._unloaded = self._unloaded, []
-        if unloaded and rank() == 0:
+        if unloaded and rank_saves.global_rank() == 0:
             restored = unloaded[0]
             path = save_paths.shown(save_paths.stored_path(self.folder, restored.paths[0]))
             hardlinks.warn(
@@ -223,13 +223,6 @@ def unobserved() -> Iterator[None]:
         yield
     finally:
         _nesting.depth -= 1
-
-
-def rank() -> int:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    return int(os.environ.get("RANK") or 0)
 
 
 def is_compiling() -> bool:

@@ -64,7 +64,7 @@ def saving_model(model: Any, directory: str | os.PathLike[str]) -> Iterator[None
         return
     before = None
     with guard.bookkeeping("torch", _MODEL):
-        if own.is_recognised and loop.rank() == 0 and own.has_trained(model):
+        if own.is_recognised and rank_saves.global_rank() == 0 and own.has_trained(model):
             before = final_model.stamps_in(root := Path(directory).absolute())
     # A model may be written with torch.distributed.checkpoint, and is no checkpoint for that.
     with loop.unobserved(), rank_saves.ignored():

@@ -217,7 +217,7 @@ def _prepare_root(manager: Any) -> None:
 
 
 def _should_save(original: Any, manager: Any, step: int, **kwargs: Any) -> bool:
-    """Also save at the step after which podlaunch ends the job."""
+    """Return whether the manager should save this step, by its own rules or because podlaunch is ending the job."""
     is_due = disks.local_path(manager.directory) in _own_roots and saves.is_last_save_due(int(step))
     latest = manager.latest_step()
     return bool(original(manager, step, **kwargs)) or (is_due and (latest is None or latest < step))

@@ -115,7 +115,7 @@ def _begin(location: object, is_checkpoint: bool) -> None:
 
 
 def _save_at_step(original: Any, trainer: Any, state: Any, *, step: int, force: bool = False, **kwargs: Any) -> Any:
-    """Also save at the step after which podlaunch ends the job. EasyDeL calls this at the end of every step."""
+    """Save this step if EasyDeL would, or if podlaunch is ending the job. EasyDeL calls this after every step."""
     root = disks.local_path(trainer.arguments.get_path())
     if root and force and (saved := root / f"run-{step}") in saves.history.steps:
         return str(saved)  # the save at the end of training, at a step that has just been saved
